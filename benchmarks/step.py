@@ -1,0 +1,129 @@
+"""DeepFM's training step beside PyTorch with sparse embeddings and SparseAdam.
+
+    python benchmarks/step.py
+
+Both sides start from NumPy batches and do all host work inside the clock. Ids are uniform, so almost
+every lookup is a row of its own: the hardest case for touched-rows updates. Each contender lives in
+its own process, and they take turns, so that a slow minute on the machine hits all of them.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from multiprocessing.connection import Connection
+
+import numpy as np
+from _report import table
+
+BATCH, FIELDS, DIM, NUMBERS, HIDDEN = 4096, 26, 16, 13, (400, 400, 400)
+SIZES = (1_000_000, 10_000_000)
+ROUNDS, STEPS = 9, 10
+
+Batches = list[dict[str, np.ndarray]]
+
+
+def draw(rows: int, rng: np.random.Generator) -> Batches:
+    per_field = rows // FIELDS
+    return [
+        {
+            "ids": (rng.integers(1, per_field, (BATCH, FIELDS)) + np.arange(FIELDS) * per_field).astype(np.int32),
+            "numbers": rng.standard_normal((BATCH, NUMBERS), np.float32),
+            "label": rng.integers(0, 2, BATCH).astype(np.float32),
+        }
+        for _ in range(STEPS)
+    ]
+
+
+def ours(rows: int) -> Callable[[Batches], None]:
+    import jax
+
+    from tensorspan import models
+
+    models.configure()
+    model = models.DeepFM(rows, FIELDS, NUMBERS, key=jax.random.key(0), embedding_dim=DIM, hidden=HIDDEN)
+    trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3))
+    state = trainer.init(model)
+
+    def run(batches: Batches) -> None:
+        nonlocal state
+        for batch in batches:
+            state, _ = trainer.step(state, trainer.prepare(batch))
+        jax.block_until_ready(state)
+
+    return run
+
+
+def pytorch(rows: int) -> Callable[[Batches], None]:
+    import torch
+    from torch import nn
+
+    embedding, linear = nn.Embedding(rows, DIM, sparse=True), nn.Embedding(rows, 1, sparse=True)
+    nn.init.normal_(embedding.weight, std=0.01)
+    nn.init.zeros_(linear.weight)
+    widths = (FIELDS * DIM + NUMBERS, *HIDDEN)
+    layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU(inplace=True))]
+    deep, linear_numbers = nn.Sequential(*layers, nn.Linear(widths[-1], 1)), nn.Linear(NUMBERS, 1, bias=False)
+    optimizers = [
+        torch.optim.SparseAdam([embedding.weight, linear.weight], lr=1e-3),
+        torch.optim.Adam([*deep.parameters(), *linear_numbers.parameters()], lr=1e-3, fused=True),
+    ]
+
+    def run(batches: Batches) -> None:
+        for batch in batches:
+            ids, numbers, label = (torch.from_numpy(batch[name]) for name in ("ids", "numbers", "label"))
+            vectors = embedding(ids)
+            logits = (
+                linear(ids).sum((1, 2))
+                + linear_numbers(numbers)[:, 0]
+                + 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
+                + deep(torch.cat([vectors.flatten(1), numbers], 1))[:, 0]
+            )
+            nn.functional.binary_cross_entropy_with_logits(logits, label).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return run
+
+
+def serve(build: Callable[[int], Callable[[Batches], None]], rows: int, pipe: Connection) -> None:
+    run, rng = build(rows), np.random.default_rng(0)
+    while pipe.recv():
+        batches = draw(rows, rng)
+        start = time.perf_counter()
+        run(batches)
+        pipe.send((time.perf_counter() - start) / STEPS * 1000)
+
+
+def main() -> None:
+    context = multiprocessing.get_context("spawn")
+    pipes, times = {}, {}
+    for rows in SIZES:
+        for build in (ours, pytorch):
+            pipes[build, rows], theirs = context.Pipe()
+            context.Process(target=serve, args=(build, rows, theirs), daemon=True).start()
+            theirs.close()
+    for _ in range(1 + ROUNDS):
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            times.setdefault(name, []).append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    ms = {name: statistics.median(values[1:]) for name, values in times.items()}
+    small, large = SIZES
+    table(
+        ["ms a step", "1M table rows", "10M table rows", "10M / 1M"],
+        [
+            ["tensorspan", ms[ours, small], ms[ours, large], ms[ours, large] / ms[ours, small]],
+            ["PyTorch", ms[pytorch, small], ms[pytorch, large], ms[pytorch, large] / ms[pytorch, small]],
+            ["speed-up", *(ms[pytorch, rows] / ms[ours, rows] for rows in SIZES), ""],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The settings of XLA and of the process on which equal bits and speed depend."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+THREADS = 8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+HUGE_PAGE, MADV_HUGEPAGE, MADV_COLLAPSE = 2 << 20, 14, 25
+
+
+def configure(*, allocator: bool = True) -> None:
+    """Set this process up for training. Call it before JAX computes anything; a later call warns.
+
+    It gives XLA's CPU pool at least 8 threads. Smaller pools split sums differently, so results would
+    depend on the number of cores. With `allocator`, it also has glibc keep freed blocks of up to 256 MiB,
+    or each step would fault its scratch memory in anew. That changes speed only.
+    """
+    if allocator and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(M_MMAP_THRESHOLD, 256 << 20):  # refused before glibc 2.35
+            mallopt(M_TRIM_THRESHOLD, 512 << 20)
+            mallopt(M_ARENA_MAX, 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    size = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores)
+    if size >= THREADS:
+        return
+    from jax._src import xla_bridge  # JAX has no public way to ask without starting the back end.
+
+    if not xla_bridge.backends_are_initialized():
+        os.environ["PJRT_NPROC"] = str(THREADS)
+    elif jax.default_backend() == "cpu":
+        warnings.warn(
+            f"JAX has started with {size} CPU threads, so these weights may differ in their last bits from "
+            f"those of other machines. Set PJRT_NPROC={THREADS}, or call models.configure(), first.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def advise_huge_pages(tree: Any) -> None:
+    """Ask Linux for huge pages under large CPU arrays. Random rows of a large table otherwise miss the TLB."""
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    for shard in (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards):
+        if shard.device.platform == "cpu" and shard.data.nbytes >= 2 * HUGE_PAGE:
+            address = shard.data.block_until_ready().unsafe_buffer_pointer()
+            start, stop = -(-address // HUGE_PAGE) * HUGE_PAGE, address + shard.data.nbytes
+            for advice in (MADV_HUGEPAGE, MADV_COLLAPSE):  # a kernel may decline; that costs only speed
+                madvise(ctypes.c_void_p(start), ctypes.c_size_t((stop - start) // HUGE_PAGE * HUGE_PAGE), advice)
+
+
+@functools.cache
+def compiler_options(backend: str) -> dict[str, Any]:
+    """Options for the outermost `jit`, less those that this jaxlib doesn't know."""
+    wanted: dict[str, dict[str, Any]] = {
+        # YNN's fused reductions are slow, and wrong in jaxlib 0.10.2. Its plain matrix products are fast.
+        "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
+        "gpu": {"xla_gpu_deterministic_ops": True},
+    }
+    return {name: value for name, value in wanted.get(backend, {}).items() if _known(name, value)}
+
+
+def _known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(jnp.negative).lower(1.0).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
