@@ -1,0 +1,117 @@
+"""Local copies of remote files, of bounded total size, shared between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ._errors import DatasetError
+from ._manifest import DataFile
+from ._storage import Folder
+
+T = TypeVar("T")
+
+DEFAULT_SIZE = 16 << 30
+OURS = re.compile(r"[0-9a-f]{32}\.(arrow|part)")
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A file is downloaded under a lock for its name, and room is made under a lock for the folder."""
+
+    folder: Path
+    size: int
+
+    def use(self, remote: Folder, entry: DataFile, open_copy: Callable[[str], T], fresh: bool = False) -> T:
+        """`open_copy` of a local copy, which can't be evicted meanwhile. If it finds damage, fetch once more."""
+        if entry.bytes > self.size:
+            raise DatasetError(
+                f"{remote.show(entry.path)} has {entry.bytes:,} bytes, and the cache holds {self.size:,}. "
+                "Pass a larger cache_size."
+            )
+        copy = self.folder / f"{hashlib.sha256(repr(tuple(entry)).encode()).hexdigest()[:32]}.arrow"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock(copy.name[:2]):
+                if copy.exists() and not fresh:
+                    with contextlib.suppress(DatasetError):
+                        os.utime(copy)
+                        return open_copy(str(copy))
+                copy.unlink(missing_ok=True)
+                return self._download(remote, entry, copy, open_copy)
+        except DatasetError:
+            raise
+        except OSError as error:
+            raise _unwritable(copy, error) from error
+
+    def _download(self, remote: Folder, entry: DataFile, copy: Path, open_copy: Callable[[str], T]) -> T:
+        part = copy.with_suffix(".part")
+
+        def fetch() -> None:
+            with remote.fs.open_input_stream(remote.path(entry.path), compression=None) as source:
+                with part.open("r+b", buffering=0) as file:
+                    # One byte more than promised shows a file that grew, and no more is fetched.
+                    while chunk := source.read(min(32 << 20, entry.bytes + 1 - file.tell())):
+                        try:
+                            while chunk:
+                                chunk = chunk[file.write(chunk) :]
+                        except OSError as error:
+                            raise _unwritable(part, error) from error
+                    file.truncate()
+
+        try:
+            while not self._reserve(part, entry.bytes):
+                time.sleep(0.05)  # other processes' downloads fill the cache for now
+            remote.attempt("read", entry.path, fetch)
+            opened = open_copy(str(part))
+            with self._lock("folder"):
+                part.replace(copy)
+            return opened
+        finally:
+            part.unlink(missing_ok=True)
+
+    def _reserve(self, part: Path, size: int) -> bool:
+        """Evict the least recently used copies until `size` fits, and claim it."""
+        from filelock import Timeout
+
+        with self._lock("folder"):
+            part.unlink(missing_ok=True)
+            files = []
+            for path in self.folder.iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    if OURS.fullmatch(path.name):
+                        files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+            total = sum(used for _, used, _ in files)
+            for _, used, path in sorted(files):
+                if total + size <= self.size:
+                    break
+                held = path.name[:2] == part.name[:2]
+                with contextlib.suppress(Timeout), contextlib.nullcontext() if held else self._lock(path.name[:2], 0):
+                    path.unlink(missing_ok=True)
+                    total -= used
+            if total + size > self.size:
+                return False
+            with part.open("wb") as file:
+                file.truncate(size)
+            return True
+
+    def _lock(self, name: str, timeout: float = -1) -> Any:
+        from filelock import FileLock
+
+        return FileLock(self.folder / f"{name}.lock", timeout=timeout)
+
+
+def cache_at(folder: str | os.PathLike[str] | None, size: int | None) -> Cache:
+    default = os.environ.get("TENSORSPAN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorspan")
+    return Cache(Path(os.path.expanduser(folder or default)).absolute(), DEFAULT_SIZE if size is None else size)
+
+
+def _unwritable(path: Path, error: OSError) -> DatasetError:
+    return DatasetError(f"can't write the cache file {path}: {error}. Pass another cache, or a smaller cache_size.")

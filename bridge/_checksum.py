@@ -1,0 +1,58 @@
+"""A digest of a dataset's content that doesn't depend on how it is cut into files."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._ragged import Ragged
+
+POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power in the highest bit
+
+Sums = list[tuple[int, int]]  # (CRC-32, bytes) of each stream
+
+
+def stream_sums(data: Sequence[Ragged]) -> Sums:
+    """The streams are each column's lengths, level by level, and its values."""
+    streams = [x for column in data for x in (*map(np.diff, column.offsets), column.values)]
+    return [(zlib.crc32(as_bytes(x).data), x.nbytes) for x in streams]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def joined_sums(parts: Iterable[Sums], start: Sums) -> Sums:
+    """The sums that the parts' streams would have had end to end. A CRC allows that; SHA-256 doesn't."""
+    for part in parts:
+        start = [(_times(_shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
+    return start
+
+
+def json_sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _times(a: int, b: int) -> int:
+    """The product of two polynomials over GF(2), modulo the CRC's."""
+    product = 0
+    for bit in range(31, -1, -1):
+        product ^= b if a >> bit & 1 else 0
+        b = b >> 1 ^ (POLYNOMIAL if b & 1 else 0)
+    return product
+
+
+@functools.lru_cache(maxsize=4096)
+def _shift(size: int) -> int:
+    """x to the power of `size` bytes' bits."""
+    result, square = 1 << 31, 1 << 23
+    while size:
+        result = _times(result, square) if size & 1 else result
+        square, size = _times(square, square), size >> 1
+    return result

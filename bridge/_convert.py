@@ -1,0 +1,86 @@
+"""The one converter behind every entry point: Arrow batches in, unpadded columns out."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from . import _lists
+from ._errors import ConversionError, Place
+from ._extract import Even, Walk
+from ._leaf import Leaf
+from ._memory import GIB, empty, fits, is_wasteful
+from ._plan import Plan
+from ._ragged import Ragged, offsets_of, row_of
+from ._vectors import dense_sizes
+
+PIECE_BYTES = 32 << 20  # larger batches are converted in slices, which bounds all scratch memory
+
+
+class Converter:
+    """Converts consecutive batches, counting rows and remembering the length of even lists.
+
+    With `keeps_all`, the caller stores every row, so sparse vectors that would become mostly zeros are refused.
+    """
+
+    def __init__(self, plan: Plan, *, keeps_all: bool, partition: int | None = None) -> None:
+        self._plan, self._keeps_all, self._partition = plan, keeps_all, partition
+        self._dense = [leaf for group in plan.groups for leaf in group.leaves if leaf.kind in ("vector", "matrix")]
+        self._dense_bytes: Counter[str] = Counter()
+        self._stored_bytes: Counter[str] = Counter()
+        self.even: dict[int, Even] = defaultdict(dict)  # by column
+        self.rows = 0
+
+    def convert(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Ragged]]:
+        """Pieces of at least one row, each with a `Ragged` per column of the layout. They may be views."""
+        for batch in batches:
+            if not batch.num_rows:
+                continue
+            size = batch.get_total_buffer_size()
+            size = (batch.nbytes if size > PIECE_BYTES else size) + sum(self._expansion(x, batch) for x in self._dense)
+            step = max(1, batch.num_rows * PIECE_BYTES // max(size, PIECE_BYTES))
+            for start in range(0, batch.num_rows, step):
+                yield self._piece(batch.slice(start, step))
+
+    def _piece(self, batch: pa.RecordBatch) -> list[Ragged]:
+        start, arrays, piece = Place(self.rows, self._partition), batch.columns, []
+        for group in self._plan.groups:
+            walked = [Walk(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves]
+            piece += [_stacked(parts) for parts in zip(*walked, strict=True)] if group.stacked else walked[0]
+        self.rows += batch.num_rows
+        return piece
+
+    def _expansion(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
+        """The bytes that this batch's vectors take when dense, worked out before any is made so."""
+        array, offsets = batch.column(leaf.input), []
+        for step in leaf.route:
+            if step is None:
+                lengths, array = _lists.unnested(_lists.decoded(array))
+                offsets.append(offsets_of(lengths))
+            else:
+                array = _lists.child(_lists.decoded(array), step)
+        sizes = dense_sizes(_lists.decoded(array))
+        size = 8 * int(sizes.sum())
+        self._dense_bytes[leaf.name] += size
+        self._stored_bytes[leaf.name] += array.nbytes
+        total, by_data = self._dense_bytes[leaf.name], leaf.levels[-1].size is None
+        wasteful = self._keeps_all and by_data and is_wasteful(total, self._stored_bytes[leaf.name])
+        if size and (wasteful or not fits(8 * int(sizes.max()))):
+            place = Place(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
+            raise ConversionError(
+                f"column {leaf.name!r} has a sparse {leaf.kind} of {sizes.max():,} values at {place}. Made dense, the "
+                f"first {self.rows + batch.num_rows:,} rows alone would take {total / GIB:,.1f} GiB.\n"
+                "Keep vectors sparse with Tensor(ragged=True), use stream, or insist with Tensor(shape=...)."
+            )
+        return size
+
+
+def _stacked(parts: tuple[Ragged, ...]) -> Ragged:
+    out = empty((parts[0].rows, len(parts)), parts[0].values.dtype)
+    step = max(256, (1 << 18) // (out.itemsize * len(parts)))  # the strided writes stay within the cache
+    for start in range(0, len(out), step):
+        np.stack([part.values[start : start + step] for part in parts], axis=1, out=out[start : start + step])
+    return Ragged(out)

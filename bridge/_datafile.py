@@ -1,0 +1,92 @@
+"""One file of a dataset: unpadded columns as a single Arrow record batch."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ._checksum import as_bytes
+from ._errors import DatasetError
+from ._layout import Column, Layout
+from ._manifest import DataFile
+from ._ragged import Ragged
+from ._storage import Folder
+
+
+def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]) -> DataFile:
+    arrays = [_to_arrow(column, ragged) for column, ragged in zip(layout.columns, data, strict=True)]
+    batch = pa.record_batch(arrays, names=[column.name for column in layout.columns])
+    with folder.create(name) as file:
+        sink = _Summing(file)
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+    return DataFile(name, batch.num_rows, sink.size, sink.crc)
+
+
+def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Ragged]:
+    """Views of a local file, after checking all of it. The mapping lasts as long as they do."""
+    with pa.memory_map(path) as file:
+        buffer = file.read_buffer()
+    problem = None
+    if buffer.size != entry.bytes:
+        problem = f"it has {buffer.size:,} bytes, and should have {entry.bytes:,}"
+    elif zlib.crc32(buffer) != entry.crc32:
+        problem = "its checksum doesn't match"
+    else:
+        try:
+            batch = pa.ipc.open_file(buffer).get_batch(0)
+            batch.validate(full=True)  # rows are read by address, so offsets must be known to be sound
+            if batch.num_rows != entry.rows:
+                raise ValueError(f"it has {batch.num_rows} rows, and should have {entry.rows}")
+            return [_from_arrow(column, array) for column, array in zip(layout.columns, batch.columns, strict=True)]
+        except (ValueError, OSError) as error:
+            problem = str(error)
+    raise DatasetError(f"{shown} is damaged: {problem}. Restore it, or materialize the dataset again.")
+
+
+class _Summing:
+    """A file that counts and sums what goes through it."""
+
+    closed = False
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.size, self.crc = file, 0, 0
+
+    def write(self, data: Any) -> None:
+        self._file.write(data)
+        self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
+
+
+def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
+    values, offsets = ragged.values, list(ragged.offsets)
+    data = pa.py_buffer(as_bytes(values))
+    if column.text:
+        last = offsets.pop()
+        array = pa.Array.from_buffers(pa.large_string(), len(last) - 1, [None, pa.py_buffer(last), data])
+    else:
+        # Arrow packs booleans into bits, and has no NaT, so those are stored as the integers they are in NumPy.
+        stored = {"b": np.uint8, "m": np.int64, "M": np.int64}.get(values.dtype.kind, values.dtype)
+        array = pa.Array.from_buffers(pa.from_numpy_dtype(stored), values.size, [None, data])
+    if column.inner:
+        array = pa.Array.from_buffers(pa.list_(array.type, math.prod(column.inner)), len(values), [None], children=[array])
+    for level in reversed(offsets):
+        array = pa.LargeListArray.from_arrays(level, array)
+    return array
+
+
+def _from_arrow(column: Column, array: pa.Array) -> Ragged:
+    if array.type != _to_arrow(column, column.no_rows()).type:
+        raise ValueError(f"column {column.name!r} has the type {array.type}")
+    buffers, count, offsets = array.buffers(), len(array), []
+    for level, width in enumerate(column.widths):
+        offsets.append(np.frombuffer(buffers[2 * level + 1], np.int64, count + 1) if count else np.zeros(1, np.int64))
+        if offsets[-1][0] or np.diff(offsets[-1]).max(initial=0) > (width or 0):
+            raise ValueError(f"column {column.name!r} has lists that the manifest doesn't describe")
+        count = int(offsets[-1][-1])
+    values = np.frombuffer(buffers[-1] or b"", column.dtype, count * math.prod(column.inner))
+    return Ragged(values.reshape(count, *column.inner), tuple(offsets))

@@ -1,0 +1,156 @@
+"""A stored dataset, open for reading."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ._cache import Cache, cache_at
+from ._layout import Arrays, check_batching
+from ._manifest import Manifest, read_manifest
+from ._prefetch import prefetch as run_ahead
+from ._reader import Reader
+from ._shuffle import rows_at
+from ._storage import Folder, folder_at
+
+ORDER_ROWS = 1 << 16  # positions are mapped to rows this many at a time
+
+
+class Dataset:
+    """Rows that `materialize` stored. Get one from `materialize` or `open`; it can be sent to other processes.
+
+    Each file is checked against its checksum when first read, and a fault raises `DatasetError`.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest, cache: Cache | None = None) -> None:
+        self._folder, self._manifest, self._cache = folder, manifest, cache or cache_at(None, None)
+        self._reader, self._layout = Reader(folder, manifest, self._cache), manifest.layout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._folder, self._manifest, self._cache)
+
+    def __len__(self) -> int:
+        return int(self._reader.starts[-1])
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._folder.shown!r}, rows={len(self)}, digest={self.digest[:12]!r})"
+
+    @property
+    def schema(self) -> dict[str, tuple[np.dtype, tuple[int | None, ...]]]:
+        """Each key's dtype and shape. The first size is None where it isn't the number of rows."""
+        arrays = self._layout.assemble(self._layout.no_rows())
+        first = {output.name: len(self) if output.by_row else None for output in self._layout.outputs}
+        return {name: (array.dtype, (first[name], *array.shape[1:])) for name, array in arrays.items()}
+
+    @property
+    def digest(self) -> str:
+        """Equal for datasets with the same keys and rows in the same order, however they were partitioned."""
+        return self._manifest.digest
+
+    @property
+    def files(self) -> dict[str, int]:
+        """Each data file's path inside the folder, and its bytes."""
+        return {file.path: file.bytes for file in self._manifest.files}
+
+    def verify(self) -> None:
+        """Read every file, and raise `DatasetError` at the first that is missing or damaged."""
+        for number in range(len(self._manifest.files)):
+            self._reader.load(number, fresh=True)
+
+    def __getitem__(self, indices: Any) -> Arrays:
+        """Arrays `(k, ...)` for a slice, `k` integers or a boolean mask. One integer drops that axis."""
+        if isinstance(indices, slice):
+            return self._read(np.arange(*indices.indices(len(self))))
+        rows = np.asarray(indices)
+        if rows.dtype == bool and rows.shape == (len(self),):
+            return self._read(np.flatnonzero(rows))
+        if rows.ndim > 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise TypeError(
+                f"a dataset's rows are picked by an integer, a slice, integers or a mask of all rows, not {indices!r}. "
+                "For one key, write dataset[:][key]."
+            )
+        if (outside := (rows >= len(self)) | (rows < -len(self))).any():
+            raise IndexError(f"there is no row {rows[outside].flat[0]} in a dataset of {len(self)} rows.")
+        flat = rows.astype(np.int64).reshape(-1)
+        arrays = self._read(np.where(flat < 0, flat + len(self), flat))
+        if rows.ndim:
+            return arrays
+        return {o.name: arrays[o.name][0] if o.by_row else arrays[o.name] for o in self._layout.outputs}
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Arrays]:
+        """Single rows, read together. PyTorch's `DataLoader` calls this."""
+        if not all(output.by_row for output in self._layout.outputs):
+            return [self[index] for index in indices]
+        arrays = self[indices]
+        return [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        epoch: int = 0,
+        shard: tuple[int, int] = (0, 1),
+        start: int = 0,
+        last: Literal["keep", "drop", "pad"] = "keep",
+        block_size: int | None = None,
+        blocks: int = 4,
+        prefetch: int = 2,
+    ) -> Generator[Arrays, None, None]:
+        """One epoch, as dicts of arrays `(batch_size / world, ...)`.
+
+        The order follows from `seed`, `epoch` and the number of rows alone; `seed=None` is stored order.
+        `shard=(rank, world)` takes that slice of each global batch, and `start` skips batches without reading
+        them. With `last="pad"`, or `"keep"` on several ranks, a short last batch is filled with zeros, and every
+        batch has `_valid`. With `block_size`, only `blocks` runs of that many rows are in use at a time, for data
+        larger than the disk. A thread reads `prefetch` batches ahead.
+        """
+        check_batching(batch_size, last)
+        rank, world = map(operator.index, shard)
+        if not 0 <= rank < world or batch_size % world:
+            raise ValueError(
+                f"shard=(rank, world) needs 0 <= rank < world, and a world that divides batch_size, the global "
+                f"batch; got shard={shard} and batch_size={batch_size}."
+            )
+        if operator.index(start) < 0 or blocks < 1 or (block_size is not None and block_size < 1):
+            raise ValueError(f"start={start} must be at least 0, and block_size={block_size} and blocks={blocks} at least 1.")
+        key = None if seed is None else (operator.index(seed), operator.index(epoch))
+        size, local, padded = len(self), batch_size // world, last == "pad" or (last == "keep" and world > 1)
+        stop = size // batch_size if last == "drop" else -(-size // batch_size)
+        together = max(1, ORDER_ROWS // local)
+
+        def read() -> Iterator[Arrays]:
+            for first in range(start, stop, together):
+                numbers = np.arange(first, min(first + together, stop))
+                rows = ((numbers * batch_size + rank * local)[:, None] + np.arange(min(local, size))).ravel()
+                rows = rows[rows < size]
+                if key and len(rows):
+                    rows = rows_at(rows, size, *key, block_size, blocks)
+                for index in range(len(numbers)):
+                    part = rows[index * local : (index + 1) * local]
+                    yield self._layout.pad_rows(self._read(part), len(part), local) if padded else self._read(part)
+
+        return run_ahead(read(), prefetch)
+
+    def _read(self, rows: np.ndarray) -> Arrays:
+        return self._layout.assemble(self._reader.read(rows))
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    filesystem: Any = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | None = None,
+) -> Dataset:
+    """Open the dataset in a folder, at a URI, or on `filesystem`. It needs no Spark. Raises `DatasetError`.
+
+    Remote files are read through the folder `cache` (default: `$TENSORSPAN_CACHE` or `~/.cache/tensorspan`),
+    which holds at most `cache_size` bytes (default: 16 GiB).
+    """
+    folder = folder_at(path, filesystem)
+    return Dataset(folder, read_manifest(folder), cache_at(cache, cache_size))

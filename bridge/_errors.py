@@ -1,0 +1,49 @@
+"""The bridge's errors, and the wording they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class ConversionError(ValueError):
+    """A schema or a value has no exact tensor form. The message names the column, the row and the fix."""
+
+
+class DatasetError(OSError):
+    """A stored dataset can't be written or read. The message names the file."""
+
+
+class FeatureError(ValueError):
+    """A feature's definition, or the data given to it, is unusable. The message names it and the fix."""
+
+
+class Place(NamedTuple):
+    """A row of the whole source or, on an executor, of one partition."""
+
+    row: int
+    partition: int | None = None
+
+    def __str__(self) -> str:
+        return f"row {self.row}" + ("" if self.partition is None else f" of partition {self.partition}")
+
+
+class Fault(Exception):
+    """A bad item in a flat array, raised by code that knows neither the column nor the row."""
+
+    def __init__(self, index: int, problem: str, fix: str) -> None:
+        super().__init__(problem)
+        self.index, self.problem, self.fix = int(index), problem, fix
+
+    def at(self, column: str, place: Place) -> ConversionError:
+        return ConversionError(f"column {column!r} {self.problem} at {place}.\n{self.fix}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name or, if none is near, the first few."""
+    names = list(dict.fromkeys(known))
+    folded = {candidate.casefold(): candidate for candidate in names}
+    if near := difflib.get_close_matches(name.casefold(), folded, n=1):
+        return f"Did you mean {folded[near[0]]!r}?"
+    return f"Choose from: {', '.join(map(repr, names[:30]))}{', ...' if len(names) > 30 else '.'}"

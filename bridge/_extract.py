@@ -1,0 +1,144 @@
+"""Walk one leaf of one Arrow batch, level by level, into unpadded arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from . import _lists, _vectors
+from ._errors import ConversionError, Fault, Place
+from ._leaf import Leaf, Level
+from ._plan import open_levels
+from ._ragged import Ragged, offsets_of, row_of
+from ._values import read_values, validity
+
+PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
+
+Even = dict[int, tuple[int, Place]]  # by level: the length that all its lists must have, and where it was set
+
+
+class Walk:
+    """The state of one walk: the offsets and masks of the levels passed so far."""
+
+    def __init__(self, leaf: Leaf, start: Place, even: Even) -> None:
+        self._leaf, self._start, self._even = leaf, start, even
+        self._offsets: list[np.ndarray] = []
+        self._extras: list[Ragged] = []
+
+    def run(self, array: pa.Array) -> list[Ragged]:
+        """The leaf's values, then its masks, then a sparse vector's indices and sizes."""
+        try:
+            for step in self._leaf.route:
+                array = _lists.decoded(array)
+                if step is None:
+                    self._mask(array)
+                    array = self._enter(array, null_allowed=False)
+                else:
+                    array = _lists.child(array, step)
+            array = _lists.decoded(array)
+            self._mask(array)
+            values = self._values(array if self._leaf.kind == "value" else self._open(array))
+        except Fault as fault:
+            raise fault.at(self._leaf.name, self._place(fault.index)) from None
+        levels = self._leaf.levels
+        main = _folded(Ragged(values, tuple(self._offsets)), levels, self._leaf.hole)
+        return [main, *(_folded(extra, levels[: len(extra.offsets)], False) for extra in self._extras)]
+
+    def _place(self, index: int) -> Place:
+        return Place(self._start.row + row_of(index, self._offsets), self._start.partition)
+
+    def _mask(self, array: pa.Array) -> None:
+        if len(self._offsets) < self._leaf.masks:
+            valid = validity(array)
+            self._extras.append(Ragged(np.ones(len(array), bool) if valid is None else valid, tuple(self._offsets)))
+
+    def _check_nulls(self, array: pa.Array, example: str) -> None:
+        if array.null_count and self._leaf.fill is None and len(self._offsets) >= self._leaf.masks:
+            inside = bool(self._offsets)
+            raise Fault(
+                array.is_null().index(True).as_py(),
+                "has a null inside a list" if inside else "is null",
+                f"Replace nulls with Tensor(fill={example}), or mark them with Tensor(mask={'all' if inside else True!r}).",
+            )
+
+    def _open(self, array: pa.Array) -> pa.Array:
+        """Go through the levels inside strings, vectors or matrices."""
+        leaf = self._leaf
+        if leaf.kind in ("bytes", "text"):
+            self._check_nulls(array, "''")
+            if array.null_count and leaf.fill:
+                array = array.cast(pa.large_binary()).fill_null(leaf.fill)
+            if leaf.kind == "text":
+                _lists.check_text(array)
+            return self._enter(_lists.bytes_as_lists(array, leaf.stored))
+        if leaf.levels[-1].holes:
+            self._check_nulls(array, "0")
+        if leaf.kind == "vector":
+            return self._enter(_vectors.dense_vectors(array))
+        if leaf.kind == "matrix":
+            return self._enter(self._enter(_vectors.dense_matrices(array)))
+        stored, indices, sizes = _vectors.sparse_vectors(array)
+        values = self._enter(stored)
+        self._extras += [Ragged(indices, tuple(self._offsets)), Ragged(sizes.astype(np.int32), tuple(self._offsets[:-1]))]
+        return values
+
+    def _enter(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:
+        level, valid = self._leaf.levels[len(self._offsets)], validity(lists)
+        if valid is not None and level.mode == "even" and not null_allowed:
+            raise Fault(valid.argmin(), "has a null list", f"Make null lists empty {PAD_OR_RAGGED}")
+        starts, lengths = _lists.spans(lists, valid)
+        if level.size is not None:
+            if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.holes):
+                kept = np.minimum(lengths, level.size)
+                starts, lengths = starts + lengths - kept if self._leaf.truncate == "start" else starts, kept
+            self._check_size(level, lengths, valid)
+        elif level.mode == "even":
+            self._check_even(lengths, valid)
+        self._offsets.append(offsets_of(lengths))
+        return _lists.items(lists, starts, lengths)
+
+    def _check_size(self, level: Level, lengths: np.ndarray, valid: np.ndarray | None) -> None:
+        wrong = lengths != level.size if level.mode == "even" else lengths > level.size
+        if (index := _first(wrong, valid)) is not None:
+            fix = "truncate='start' or 'end' to cut it" if lengths[index] > level.size else "pad=0 to fill it up"
+            problem = f"has {lengths[index]:,} values where its shape has room for {level.size:,},"
+            raise Fault(index, problem, f"Correct the shape, or add {fix}.")
+
+    def _check_even(self, lengths: np.ndarray, valid: np.ndarray | None) -> None:
+        depth = len(self._offsets)
+        if depth not in self._even:
+            if (first := _first(np.ones(len(lengths), bool), valid)) is None:
+                return
+            self._even[depth] = int(lengths[first]), self._place(first)
+        if (index := _first(lengths != self._even[depth][0], valid)) is not None:
+            raise uneven(self._leaf.name, self._even[depth], (int(lengths[index]), self._place(index)))
+
+    def _values(self, array: pa.Array) -> np.ndarray:
+        leaf, valid = self._leaf, validity(array)
+        self._check_nulls(array, "False" if leaf.dtype.kind == "b" else "0")
+        values = read_values(array, valid, leaf.dtype, leaf.rounds, leaf.cast_fix)
+        return values if valid is None or leaf.fill is None else np.where(valid, values, leaf.fill)
+
+
+def uneven(name: str, one: Sequence[Any], other: Sequence[Any]) -> ConversionError:
+    """The error for two (length, place) pairs."""
+    return ConversionError(
+        f"column {name!r} has lists of different lengths: {one[0]} at {one[1]}, {other[0]} at {other[1]}.\n"
+        f"Pad them {PAD_OR_RAGGED}"
+    )
+
+
+def _first(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
+    flags = flags if valid is None else flags & valid
+    return int(flags.argmax()) if flags.any() else None
+
+
+def _folded(ragged: Ragged, levels: Sequence[Level], pad: Any) -> Ragged:
+    count = open_levels(levels)
+    if count == len(levels):
+        return ragged
+    inner = Ragged(ragged.values, ragged.offsets[count:])
+    return Ragged(inner.padded([level.size or 0 for level in levels[count:]], pad), ragged.offsets[:count])

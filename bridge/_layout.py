@@ -1,0 +1,211 @@
+"""From unpadded columns to the dict of arrays that a user gets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ._errors import ConversionError
+from ._memory import GIB, fits, is_wasteful
+from ._ragged import Ragged, row_of
+
+Arrays = dict[str, np.ndarray]
+
+
+class Extent(NamedTuple):
+    """The longest list of a level, and the first row that has one."""
+
+    length: int
+    row: int
+
+
+Extents = dict[tuple[int, int], Extent]  # by (column, level)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Describes a `Ragged` whose values are `dtype` and `(m, *inner)`.
+
+    `widths` has an entry per level of offsets, None until the data has settled it; `widest` then has
+    the row that did. A mask takes its widths from the column `follows`. `pad` is the padding value's
+    bytes. With `text`, the last level is the UTF-8 bytes of a string.
+    """
+
+    name: str
+    dtype: str
+    inner: tuple[int, ...] = ()
+    widths: tuple[int | None, ...] = ()
+    widest: tuple[int | None, ...] = ()
+    pad: bytes = b""
+    text: bool = False
+    follows: int | None = None
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The widths that become axes."""
+        return tuple(width or 0 for width in self.widths[: len(self.widths) - self.text])
+
+    @property
+    def pad_value(self) -> Any:
+        if self.text:
+            return self.pad.decode()
+        return np.frombuffer(self.pad, self.dtype)[0] if self.pad else np.zeros((), self.dtype)
+
+    def no_rows(self) -> Ragged:
+        return Ragged(np.empty((0, *self.inner), self.dtype), tuple(np.zeros(1, np.int64) for _ in self.widths))
+
+
+@dataclass(frozen=True)
+class Output:
+    """One key of the result. `shape`, if given, replaces the last axis of a padded, flat or joined array."""
+
+    name: str
+    kind: Literal["padded", "joined", "flat", "lengths", "offsets"]
+    columns: tuple[int, ...]
+    level: int = 0
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def by_row(self) -> bool:
+        return self.kind not in ("flat", "offsets")
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: tuple[Column, ...]
+    outputs: tuple[Output, ...]
+
+    def no_rows(self) -> list[Ragged]:
+        return [column.no_rows() for column in self.columns]
+
+    def measure(self, data: Sequence[Ragged], first_row: int = 0) -> Extents:
+        """The extents of the levels whose width is open."""
+        extents = {}
+        for index, column in enumerate(self.columns):
+            for level, width in enumerate(column.widths):
+                offsets = data[index].offsets
+                if width is None and column.follows is None and len(offsets[level]) > 1:
+                    lengths = np.diff(offsets[level])
+                    item = int(lengths.argmax())
+                    extents[index, level] = Extent(int(lengths[item]), first_row + row_of(item, offsets[:level]))
+        return extents
+
+    def settled(self, extents: Mapping[tuple[int, int], Extent]) -> Layout:
+        """This layout with every open width set."""
+        columns = list(self.columns)
+        for index, column in enumerate(columns):
+            if None in column.widths:
+                owner = index if column.follows is None else column.follows
+                found = [
+                    extents.get((owner, level), (0, None)) if width is None else (width, None)
+                    for level, width in enumerate(column.widths)
+                ]
+                widths, widest = zip(*found, strict=True)
+                columns[index] = replace(column, widths=widths, widest=widest)
+        return Layout(tuple(columns), self.outputs)
+
+    def assemble(self, data: Sequence[Ragged]) -> Arrays:
+        self.check_size(data)
+        return {output.name: self.build(output, data) for output in self.outputs}
+
+    def build(self, output: Output, data: Sequence[Ragged] | Mapping[int, Ragged]) -> np.ndarray:
+        column, ragged = self.columns[output.columns[0]], data[output.columns[0]]
+        if output.kind == "offsets":
+            return ragged.offsets[output.level]
+        if output.kind == "lengths":
+            return ragged.lengths(output.level).padded(column.axes[: output.level], 0)
+        if output.kind == "flat":
+            array = (_decoded(ragged) if column.text else ragged).values
+        elif output.kind == "padded":
+            array = _padded(column, ragged)
+        else:
+            parts = [_padded(self.columns[index], data[index]) for index in output.columns]
+            parts = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
+            array = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        return array if output.shape is None else array.reshape(*array.shape[:-1], *output.shape)
+
+    def check_shapes(self) -> None:
+        """Refuse a shape that the joined columns, now that their widths are known, don't fill."""
+        for output in self.outputs:
+            if output.kind == "joined" and output.shape is not None:
+                size = sum(math.prod((*self.columns[i].axes, *self.columns[i].inner)) for i in output.columns)
+                if size != math.prod(output.shape):
+                    raise ConversionError(
+                        f"the columns of {output.name!r} have {size} values a row, "
+                        f"and shape={output.shape} needs {math.prod(output.shape)}. Correct the shape."
+                    )
+
+    def check_size(self, data: Sequence[Ragged]) -> None:
+        """Refuse padding that is mostly waste, or that memory can't hold, before any is allocated."""
+        if data[0].rows:
+            self.check_shapes()
+        total = 0
+        for output in self.outputs:
+            for index in output.columns if output.kind in ("padded", "joined") else ():
+                column, ragged = self.columns[index], data[index]
+                if not column.axes:
+                    continue
+                shape = (ragged.rows, *column.axes, *column.inner)
+                size = math.prod(shape) * (8 if column.text else ragged.values.itemsize)
+                total += max(size - ragged.nbytes, 0)
+                by_data = any(row is not None for row in column.widest[: len(column.axes)])
+                if (by_data and is_wasteful(size, ragged.nbytes)) or not fits(total):
+                    raise _too_large(column, shape, size, ragged.nbytes)
+
+    def pad_rows(self, arrays: Arrays, rows: int, size: int) -> Arrays:
+        """Fill a batch of `rows` up to `size` with empty rows of zeros, and add `_valid`."""
+        if "_valid" in arrays:
+            raise ConversionError("last='pad' adds the key '_valid', which a column has too. Rename that column.")
+        padded = dict(arrays)
+        for output in self.outputs if rows < size else ():
+            array = arrays[output.name]
+            if output.by_row:
+                filler = np.zeros((size - rows, *array.shape[1:]), array.dtype)
+                if array.dtype.hasobject:
+                    filler[...] = ""
+                padded[output.name] = np.concatenate([array, filler])
+            elif output.kind == "offsets" and output.level == 0:
+                padded[output.name] = np.pad(array, (0, size - rows), "edge")
+        return padded | {"_valid": np.arange(size) < rows}
+
+
+def widen(extents: Extents, later: Extents) -> None:
+    """Take the extents of later rows into `extents`."""
+    for key, extent in later.items():
+        if key not in extents or extent.length > extents[key].length:
+            extents[key] = extent
+
+
+def check_batching(batch_size: int, last: str) -> None:
+    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+    if last not in ("keep", "drop", "pad"):
+        raise ValueError(f"last is 'keep', 'drop' or 'pad', not {last!r}.")
+
+
+def _padded(column: Column, ragged: Ragged) -> np.ndarray:
+    if not column.widths:
+        return ragged.values
+    return (_decoded(ragged) if column.text else ragged).padded(column.axes, column.pad_value)
+
+
+def _decoded(ragged: Ragged) -> Ragged:
+    *outer, last = ragged.offsets
+    buffers = [None, pa.py_buffer(last), pa.py_buffer(ragged.values)]
+    strings = pa.Array.from_buffers(pa.large_string(), len(last) - 1, buffers)
+    return Ragged(strings.to_numpy(zero_copy_only=False), tuple(outer))
+
+
+def _too_large(column: Column, shape: tuple[int, ...], size: int, data: int) -> ConversionError:
+    by_data = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
+    cause = ", because row {1} has a length of {0:,}".format(*max(by_data)) if by_data else ""
+    return ConversionError(
+        f"column {column.name!r} would be padded to {shape}{cause}: {size / GIB:,.1f} GiB for "
+        f"{data / GIB:,.3f} GiB of data.\nKeep it unpadded with Tensor(ragged=True), or cut it with "
+        "Tensor(shape=(length,), pad=0, truncate='end')."
+    )

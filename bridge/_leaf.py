@@ -1,0 +1,191 @@
+"""Decide how one leaf of a column is read: its dtype, its levels, and what its nulls become."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from ._errors import ConversionError
+from ._lists import is_bytes, is_string
+from ._schema import SHAPE, Found, ml_kind, refusal
+from ._spec import Tensor
+from ._values import WIDER, can_cast, is_number, natural_dtype, scalar_as
+
+NARROW = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map the values to smaller ones first."
+
+
+@dataclass(frozen=True)
+class Level:
+    """One level of nesting. Where `holes` is set, a null is allowed among even lists, and is padded."""
+
+    mode: Literal["even", "padded", "ragged"]
+    size: int | None = None
+    holes: bool = False
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The call's `fill` and `pad`, and what JAX needs: no text or times, and perhaps only 32 bits."""
+
+    fill: Any = None
+    pad: Any = None
+    numbers_only: bool = False
+    narrow: bool = False
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    input: int
+    route: tuple[int | None, ...]
+    kind: str  # value, bytes, text, vector, sparse or matrix
+    stored: np.dtype  # what binary values are read as
+    dtype: np.dtype
+    rounds: bool
+    cast_fix: str
+    levels: tuple[Level, ...]
+    tail: tuple[int, ...] | None  # what the last axis is reshaped to
+    truncate: str | None
+    fill: Any  # None: a null is an error, unless a mask records it
+    pad: Any
+    hole: Any  # what a null vector, or a null binary value of fixed shape, is made of
+    masks: int  # how many depths have a mask, from the row inwards
+
+
+def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
+    """With `strict`, the tensor is for this leaf alone, so a `fill` or `pad` that doesn't fit is an error."""
+    tensor = _with_stored_shape(found, tensor)
+    kind, stored = _kind(found, tensor)
+    dtype = wanted = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
+    if defaults.numbers_only and (kind == "text" or dtype.kind in "mM"):
+        fix = "Leave dtype='str' out to get its bytes" if kind == "text" else "Use Tensor(dtype='int64') for a count"
+        raise ConversionError(f"column {found.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
+                              f"lacks.\n{fix}, or cast it to a number in Spark.")
+    if defaults.narrow and dtype.itemsize == 8:
+        dtype = np.dtype(f"{dtype.kind}4")
+
+    def option(name: str, convert: Any) -> Any:
+        own, default = getattr(tensor, name), getattr(defaults, name)
+        if own is not None and (value := convert(own)) is not None:
+            return value
+        if own is not None and strict:
+            raise ConversionError(f"{name}={own!r} doesn't fit column {found.name!r}, which becomes "
+                                  f"{'text' if kind == 'text' else dtype}.\nGive a value of that type, or another dtype.")
+        return None if default is None else convert(default)
+
+    blank = np.zeros((), dtype)[()]
+    absent = np.array("NaN" if dtype.kind == "f" else "NaT", dtype)[()] if dtype.kind in "fmM" else None
+    if kind in ("bytes", "text"):
+        fill = option("fill", lambda value: b"" if is_number(value) else _encoded(value))
+        pads = tensor.pad is not None or defaults.pad is not None
+        pad = (_encoded(tensor.pad) or b"") if kind == "text" else _byte_pad(tensor.pad, dtype)
+    else:
+        fill = option("fill", lambda value: scalar_as(value, dtype))
+        fill = absent if fill is None else fill
+        # No number means anything among booleans or times, so there any number asks for their blank.
+        neutral = {"b": blank, "m": absent, "M": absent}.get(dtype.kind)
+        pad = option("pad", lambda value: _first(scalar_as(value, dtype), neutral if is_number(value) else None))
+        pads = pad is not None
+
+    mode: Any = "ragged" if tensor.ragged else "padded" if pads else "even"
+    levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in found.sizes]
+    levels += _own_levels(found, kind, tensor, pads)
+    levels, tail = _shaped(found.name, levels, tensor.shape, kind)
+    hole = option("fill", lambda value: _first(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
+    return Leaf(
+        name=found.name,
+        input=input,
+        route=found.route,
+        kind=kind,
+        stored=stored,
+        dtype=dtype,
+        rounds=tensor.dtype is not None or dtype != wanted,
+        cast_fix=WIDER if dtype == wanted else NARROW,
+        levels=tuple(levels),
+        tail=tail,
+        truncate=tensor.truncate,
+        fill=fill,
+        pad=_first(pad, blank),
+        hole=_first(hole, blank),
+        masks=len(found.sizes) + 1 if tensor.mask == "all" else int(tensor.mask),
+    )
+
+
+def _kind(found: Found, tensor: Tensor) -> tuple[str, np.dtype]:
+    type, text = found.type, isinstance(tensor.dtype, str)
+    if is_bytes(type):
+        stored = np.dtype(np.uint8) if text or tensor.dtype is None else tensor.dtype
+        if stored.kind in "mM" or (is_string(type) and stored != np.uint8):
+            raise ConversionError(f"column {found.name!r} is {type}, and is not parsed as {stored}. Cast it first.")
+        return "text" if text else "bytes", stored
+    ml = ml_kind(type)
+    natural = np.dtype(np.float64) if ml else natural_dtype(type)
+    if natural is None:
+        raise refusal(found.name, type, "Cast it to a number or a string")
+    if tensor.dtype is not None and (text or not can_cast(natural, tensor.dtype)):
+        raise ConversionError(f"column {found.name!r} is {ml or type}, and can't become {tensor.dtype}. Cast it first.")
+    return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
+
+
+def _own_levels(found: Found, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
+    """The levels inside a string, a vector or a matrix. The call's `pad` reaches them only inside a list."""
+    if kind == "value":
+        return []
+    count = 2 if kind == "matrix" else 1
+    loose = tensor.pad is not None or tensor.truncate is not None
+    if kind == "bytes":
+        own = tuple(tensor.shape or ())[len(found.sizes) :]
+        sized = (own and None not in own) or (tensor.shape == () and not found.sizes)
+        # `pad` on a list of images is for the list: each image must still be whole.
+        if sized and not is_string(found.type) and (found.sizes or not loose):
+            return [Level("even", holes=True)]
+        return [Level("ragged" if tensor.ragged else "padded")]
+    if kind == "text" or tensor.ragged:
+        return [Level("ragged")] * count
+    padded = pads and (tensor.pad is not None or bool(found.sizes))
+    return [Level("padded") if padded else Level("even", holes=True)] * count
+
+
+def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list[Level], tuple[int, ...] | None]:
+    """Give each level its size. Sizes beyond the last level reshape that level."""
+    if shape is None:
+        return levels, None
+    count = len(levels) - (kind in ("text", "sparse"))
+    sizes, tail = list(shape), None
+    if len(shape) > count or (not shape and count == 1 and levels[0].mode == "even"):
+        tail = tuple(shape[max(count - 1, 0) :])
+        if not count or None in tail or kind in ("text", "sparse") or levels[-1].mode == "ragged":
+            raise ConversionError(
+                f"shape={shape} doesn't fit column {name!r}, which has {count} level(s) that can be sized.\n"
+                "Give one size per level or, to reshape the last one, only whole numbers and no ragged=True."
+            )
+        sizes = [*shape[: count - 1], math.prod(tail)]
+    sizes += [None] * (len(levels) - len(sizes))
+    return [replace(level, size=size) for level, size in zip(levels, sizes, strict=True)], tail
+
+
+def _with_stored_shape(found: Found, tensor: Tensor) -> Tensor:
+    """Use the shape that `to_spark` or Arrow's tensor type left in the schema, unless the user chose a form."""
+    if tensor.shape is not None or tensor.ragged or tensor.pad is not None:
+        return tensor
+    if not found.route and tensor.dtype is None and SHAPE in (found.field.metadata or {}) and is_bytes(found.type):
+        return replace(tensor, shape=json.loads(found.field.metadata[SHAPE]))
+    return replace(tensor, shape=found.shape) if found.shape else tensor
+
+
+def _byte_pad(pad: Any, dtype: np.dtype) -> Any:
+    encoded = _encoded(pad)
+    return scalar_as(encoded[0] if encoded and len(encoded) == 1 else pad, dtype)
+
+
+def _encoded(value: Any) -> bytes | None:
+    return value.encode() if isinstance(value, str) else bytes(value) if isinstance(value, bytes | bytearray) else None
+
+
+def _first(value: Any, otherwise: Any) -> Any:
+    return otherwise if value is None else value

@@ -1,0 +1,112 @@
+"""Arrow's many list-like encodings, each seen as lengths and items."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ._errors import Fault
+from ._ragged import offsets_of
+from ._values import first_failure, validity
+
+
+def decoded(array: pa.Array) -> pa.Array:
+    """The array without dictionary, run-end or extension wrapping."""
+    while True:
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        elif isinstance(array, pa.DictionaryArray):
+            values = array.dictionary
+            array = (values.cast(pa.large_binary()) if is_bytes(values.type) else values).take(array.indices)
+        elif isinstance(array, pa.RunEndEncodedArray):
+            array = pc.run_end_decode(array)
+        else:
+            return array
+
+
+def is_string(type: pa.DataType) -> bool:
+    return type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(type: pa.DataType) -> bool:
+    binaries = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return is_string(type) or type in binaries or pa.types.is_fixed_size_binary(type)
+
+
+def child(struct: pa.Array, index: int) -> pa.Array:
+    """A field, null wherever the struct is."""
+    return pc.struct_field(struct, [index]) if struct.null_count else struct.field(index)
+
+
+def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each list's start in `lists.values`, and its length. A null list is empty."""
+    if pa.types.is_fixed_size_list(lists.type):
+        size = lists.type.list_size
+        starts, lengths = (lists.offset + np.arange(len(lists))) * size, np.full(len(lists), size)
+    elif not len(lists):
+        starts = lengths = np.zeros(0, np.int64)
+    else:
+        views = isinstance(lists, pa.ListViewArray | pa.LargeListViewArray)
+        large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
+        buffers, index = lists.buffers(), np.dtype(np.int64 if large else np.int32)
+
+        def numbers(buffer: pa.Buffer, count: int) -> np.ndarray:
+            return np.frombuffer(buffer, index, count, lists.offset * index.itemsize).astype(np.int64)
+
+        edges = numbers(buffers[1], len(lists) + (not views))
+        starts, lengths = (edges, numbers(buffers[2], len(lists))) if views else (edges[:-1], np.diff(edges))
+    return starts, lengths if valid is None else np.where(valid, lengths, 0)
+
+
+def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
+    """The items of those spans, joined: a slice where they lie end to end."""
+    used = lengths > 0
+    if not used.all():
+        starts, lengths = starts[used], lengths[used]
+    if not len(starts):
+        return lists.values.slice(0, 0)
+    if (starts[1:] == starts[:-1] + lengths[:-1]).all():
+        return lists.values.slice(int(starts[0]), int(lengths.sum()))
+    return pa.LargeListViewArray.from_arrays(starts, lengths, lists.values).flatten()
+
+
+def unnested(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Lengths, and all items."""
+    starts, lengths = spans(lists, validity(lists))
+    return lengths, items(lists, starts, lengths)
+
+
+def nested(values: pa.Array, lengths: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
+    mask = None if valid is None else pa.array(~valid)
+    return pa.LargeListArray.from_arrays(pa.array(offsets_of(lengths)), values, mask=mask)
+
+
+def check_text(array: pa.Array) -> None:
+    """Spark lets any bytes into a string, so text has to be checked."""
+
+    def validate(part: pa.Array) -> None:
+        part.cast(pa.large_binary()).cast(pa.large_string())
+
+    try:
+        validate(array)
+    except pa.ArrowInvalid:
+        fix = "Leave dtype='str' out to get the bytes, or decode them from their own encoding first."
+        raise Fault(first_failure(array, validate), "is not UTF-8", fix) from None
+
+
+def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
+    """Strings or binary values as lists of little-endian `dtype`."""
+    array = array.cast(pa.large_binary())
+    buffers, valid = array.buffers(), validity(array)
+    data = pa.array(np.frombuffer(buffers[2] or b"", np.uint8))
+    lists = pa.Array.from_buffers(pa.large_list(pa.uint8()), len(array), buffers[:2], -1, array.offset, [data])
+    if dtype.itemsize == 1 and dtype.kind != "i":
+        return lists
+    lengths, data = unnested(lists)
+    if (rest := lengths % dtype.itemsize).any():
+        index = int((rest > 0).argmax())
+        problem = f"has {lengths[index]} bytes, which is no whole number of {dtype} values,"
+        raise Fault(index, problem, "Correct the dtype, or filter such rows out.")
+    values = np.require(data.to_numpy().view(dtype.newbyteorder("<")), dtype, "A")
+    return nested(pa.array(values), lengths // dtype.itemsize, valid)

@@ -1,0 +1,76 @@
+"""A dataset's manifest. docs/datasets.md specifies it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ._errors import DatasetError
+from ._layout import Column, Layout, Output
+from ._storage import Folder
+
+NAME, FORMAT, VERSION = "manifest.json", "tensorspan.dataset", 1
+WRITE_FOLDER = re.compile(r"data-[0-9a-f]{32}")
+FILE_PATH = re.compile(WRITE_FOLDER.pattern + r"/[0-9a-f-]+\.arrow")
+
+
+class DataFile(NamedTuple):
+    path: str
+    rows: int
+    bytes: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    layout: Layout
+    files: tuple[DataFile, ...]
+    digest: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "rows": sum(file.rows for file in self.files),
+            "digest": self.digest,
+            **layout_to_json(self.layout),
+            "files": [file._asdict() for file in self.files],
+        }
+
+
+def layout_to_json(layout: Layout) -> dict[str, Any]:
+    columns = [asdict(column) | {"pad": column.pad.hex()} for column in layout.columns]
+    for column in columns:
+        del column["follows"]  # it has done its work once the widths are settled
+    return {"columns": columns, "outputs": [asdict(output) for output in layout.outputs]}
+
+
+def is_manifest(folder: Folder) -> bool:
+    """Whether the folder's manifest is ours, though perhaps damaged. Other programs use that name too."""
+    return folder.exists(NAME) and f'"{FORMAT}"'.encode() in folder.read(NAME)
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    where = folder.show(NAME)
+    if not folder.exists(NAME):
+        if not folder.exists():
+            raise DatasetError(f"there is no dataset at {folder.shown}: no such folder. Check the path.")
+        raise DatasetError(
+            f"{where} is missing, so this is not a dataset, or its write never finished. "
+            "Check the path, or materialize it again."
+        )
+
+    def check_paths(body: dict[str, Any]) -> None:
+        for file in body["files"]:
+            if not FILE_PATH.fullmatch(file["path"]):
+                raise DatasetError(f"{where} names {file['path']!r}, which is outside its data folders. It is not read.")
+
+    body = folder.read_json(NAME, FORMAT, VERSION, check_paths)
+    files = tuple(DataFile(**file) for file in body["files"])
+
+    def tuples(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
+
+    columns = tuple(Column(**tuples(entry) | {"pad": bytes.fromhex(entry["pad"])}) for entry in body["columns"])
+    return Manifest(Layout(columns, tuple(Output(**tuples(entry)) for entry in body["outputs"])), files, body["digest"])

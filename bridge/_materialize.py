@@ -1,0 +1,133 @@
+"""Write a dataset so that it exists whole or not at all."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import uuid
+from typing import Any
+
+import pyarrow.fs as pafs
+
+from . import _manifest
+from ._checksum import joined_sums, json_sha256, stream_sums
+from ._dataset import Dataset
+from ._errors import DatasetError, Place
+from ._extract import uneven
+from ._layout import Extent, Extents, Layout, widen
+from ._leaf import Defaults
+from ._manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
+from ._plan import Plan, make_plan
+from ._ship import executor_errors, shipped
+from ._source import ArrowSource, open_source
+from ._spec import Spec
+from ._storage import Folder, folder_at
+from ._write import PROBE, write_partition, write_rows
+
+
+def materialize(
+    source: Any,
+    path: str | os.PathLike[str],
+    spec: Spec = None,
+    *,
+    overwrite: bool = False,
+    fill: Any = None,
+    pad: Any = None,
+    filesystem: Any = None,
+) -> Dataset:
+    """Convert `source` as `to_numpy` would, store it in the folder `path`, and return it opened.
+
+    Spark's executors write the files, so all of them must see `path`: a shared folder, a URI, or a path on
+    `filesystem` (pyarrow's or fsspec's). With `overwrite`, an old dataset stays until the new one is whole.
+    Raises `ConversionError` and `DatasetError`.
+    """
+    opened, folder = open_source(source, spec), folder_at(path, filesystem)
+    plan = make_plan(opened.schema, spec, Defaults(fill, pad))
+    replacing = _check_target(folder, overwrite)
+    earlier = [entry.base_name for entry in folder.list() if WRITE_FOLDER.fullmatch(entry.base_name)]
+    if not replacing:
+        _discard(folder, earlier)
+    into = f"data-{uuid.uuid4().hex}"
+    try:
+        folder.make(into)
+        with folder.create(f"{into}/{PROBE}"):
+            pass
+        manifest = _manifest_of(plan.layout, _write(opened, plan, folder, into))
+        _keep_only(folder, into, manifest, sync=replacing)
+        if not overwrite and folder.exists(_manifest.NAME):
+            raise DatasetError(f"another writer made a dataset at {folder.shown} meanwhile. Choose another path.")
+    except BaseException:
+        _discard(folder, [into])
+        raise
+    folder.write_json(_manifest.NAME, manifest.to_json(), into)
+    _discard(folder, earlier)
+    return Dataset(folder, manifest)
+
+
+def _check_target(folder: Folder, overwrite: bool) -> bool:
+    """Whether a dataset is there. Raises unless writing is safe."""
+    if folder.info().type == pafs.FileType.File:
+        raise DatasetError(f"{folder.shown} is a file. Name a folder for the dataset.")
+    if is_manifest(folder):
+        if not overwrite:
+            raise DatasetError(f"{folder.shown} holds a dataset. Pass overwrite=True, or choose another path.")
+        return True
+    for entry in folder.list():
+        if not WRITE_FOLDER.fullmatch(entry.base_name) and entry.base_name not in (".DS_Store", "lost+found"):
+            raise DatasetError(
+                f"{folder.shown} holds {entry.base_name!r} and is not a dataset, so nothing is written there. "
+                "Choose a new or empty folder."
+            )
+    return False
+
+
+def _write(source: Any, plan: Plan, folder: Folder, into: str) -> list[dict[str, Any]]:
+    if isinstance(source, ArrowSource):
+        return [json.loads(write_rows(source.read(plan.paths), plan, folder, into, None))]
+    task = shipped(functools.partial(write_partition, plan=plan, folder=folder, into=into))
+    with executor_errors():
+        # Spark returns the result of one attempt per partition: those are the winners.
+        reports = source.select(plan.paths).mapInArrow(task, "report string").collect()
+    return [json.loads(report) for (report,) in reports]
+
+
+def _manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
+    files: list[DataFile] = []
+    extents: Extents = {}
+    even: dict[tuple[int, int], tuple[int, Place]] = {}
+    rows = 0
+    for report in reports:
+        for column, level, length, *place in report["even"]:
+            first = even.setdefault((column, level), (length, Place(*place)))
+            if first[0] != length:
+                raise uneven(layout.columns[column].name, first, (length, Place(*place)))
+        widen(extents, {(column, level): Extent(n, rows + row) for column, level, n, row in report["extents"]})
+        files += [DataFile(*file) for file in report["files"]]
+        rows += sum(file[1] for file in report["files"])
+    layout = layout.settled(extents)
+    if rows:
+        layout.check_shapes()
+    sums = joined_sums((report["sums"] for report in reports), stream_sums(layout.no_rows()))
+    return Manifest(layout, tuple(files), json_sha256([layout_to_json(layout), rows, sums]))
+
+
+def _keep_only(folder: Folder, into: str, manifest: Manifest, sync: bool) -> None:
+    """Check that the driver sees the winners' files, and delete those of failed and speculated attempts."""
+    sizes = {f"{into}/{entry.base_name}": entry.size for entry in folder.list(into)}
+    for file in manifest.files:
+        if sizes.pop(file.path, None) != file.bytes:
+            raise DatasetError(
+                f"an executor wrote {folder.show(file.path)}, and the driver doesn't see it whole.\n"
+                "Give a path that all machines share, and that no other job is writing."
+            )
+        if sync:  # the old files are about to go, so a power cut must not take the new ones too
+            folder.sync(file.path)
+    for name in sizes:
+        if manifest.files or not name.endswith(PROBE):  # an object store has no empty folders
+            folder.discard(name)
+
+
+def _discard(folder: Folder, names: list[str]) -> None:
+    for name in names:
+        folder.discard(name, folder=True)

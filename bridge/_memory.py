@@ -1,0 +1,105 @@
+"""Memory for results: aligned, checked before it is taken, and grown without a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+ALIGNMENT = 64  # JAX adopts a host array without a copy only at this alignment
+GIB = 1 << 30
+
+# Padding that the data chose, not the user, is refused past both of these.
+WASTE_BYTES, WASTE_FACTOR = GIB, 32
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    dtype = np.dtype(dtype)
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """The array itself if PyTorch and JAX can adopt it, or else a copy that they can."""
+    if array.flags.carray and (array.ctypes.data % ALIGNMENT == 0 or array.dtype.hasobject):
+        return array
+    copy = empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def is_wasteful(size: int, data: int) -> bool:
+    return size > WASTE_BYTES and size > WASTE_FACTOR * data
+
+
+def fits(size: int) -> bool:
+    """Whether `size` more bytes are to be had, in this machine and this container."""
+    return size < GIB // 4 or size < _available()
+
+
+def _available() -> float:
+    limits = [math.inf]
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    with contextlib.suppress(OSError, IndexError):
+        limits.append(_field("/proc/meminfo", "MemAvailable:") * 1024)
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        limits.append(limit - _field("/sys/fs/cgroup/memory.stat", "anon"))
+    return min(limits)
+
+
+def _field(path: str, name: str) -> int:
+    return int(re.findall(rf"^{name} +(\d+)", Path(path).read_text(), re.MULTILINE)[0])
+
+
+class GrowingArray:
+    """An array of unknown final length. Linux grows it by remapping pages, so it is never held twice."""
+
+    def __init__(self, dtype: Any, inner: tuple[int, ...] = ()) -> None:
+        self._dtype, self._inner = np.dtype(dtype), inner
+        self._map = _anonymous(mmap.PAGESIZE)
+        self._used = self._released = self.length = 0
+
+    def append(self, values: np.ndarray) -> None:
+        needed = self._used + values.nbytes
+        if needed > len(self._map):
+            self._resize(needed + needed // 2)
+        np.ndarray(values.shape, self._dtype, self._map, self._used)[...] = values
+        self._used, self.length = needed, self.length + len(values)
+
+    def finish(self) -> np.ndarray:
+        if sys.platform == "linux":
+            self._resize(max(self._used, 1))
+        return np.ndarray((self.length, *self._inner), self._dtype, self._map)
+
+    def release(self, items: int) -> None:
+        """Give back the pages of the first `items`, which nothing will read again."""
+        stop = items * math.prod(self._inner) * self._dtype.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
+        if sys.platform == "linux" and stop > self._released:
+            self._map.madvise(mmap.MADV_DONTNEED, self._released, stop - self._released)
+            self._released = stop
+
+    def _resize(self, size: int) -> None:
+        if sys.platform == "linux":
+            self._map.resize(size)
+            if size >= 32 << 20:  # far fewer page faults, for at most 2 MiB more
+                with contextlib.suppress(OSError):
+                    self._map.madvise(mmap.MADV_HUGEPAGE)
+        else:
+            larger = _anonymous(size)
+            larger.write(memoryview(self._map)[: self._used])
+            self._map = larger
+
+
+def _anonymous(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

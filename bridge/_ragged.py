@@ -1,0 +1,89 @@
+"""Nested lists as flat values and offsets: the form that rows have between conversion and padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._memory import empty
+
+
+class Ragged(NamedTuple):
+    """`values` `(m, ...)`, and for each level of nesting, outermost first, int64 offsets that start at 0."""
+
+    values: np.ndarray
+    offsets: tuple[np.ndarray, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets[0]) - 1 if self.offsets else len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + sum(level.nbytes for level in self.offsets)
+
+    def slice(self, start: int, stop: int) -> Ragged:
+        offsets = []
+        for level in self.offsets:
+            part = level[start : stop + 1]
+            start, stop = part[0], part[-1]
+            offsets.append(part - start)
+        return Ragged(self.values[start:stop], tuple(offsets))
+
+    def take(self, rows: np.ndarray) -> Ragged:
+        offsets = []
+        for level in self.offsets:
+            lengths = level[rows + 1] - level[rows]
+            offsets.append(offsets_of(lengths))
+            rows = ranges(level[rows], lengths)
+        return Ragged(self.values[rows], tuple(offsets))
+
+    def lengths(self, level: int) -> Ragged:
+        """The lengths of the lists at `level`, nested in the levels above it."""
+        return Ragged(np.diff(self.offsets[level]), self.offsets[:level])
+
+    def is_full(self, widths: Sequence[int]) -> bool:
+        return len(self.values) == self.rows * math.prod(widths)
+
+    def padded(self, widths: Sequence[int], pad: Any) -> np.ndarray:
+        """`(rows, *widths, ...)`, a view if nothing is missing. No list may be longer than its width."""
+        shape = (self.rows, *widths, *self.values.shape[1:])
+        if self.is_full(widths):
+            return self.values.reshape(shape)
+        lengths = self.lengths(len(widths) - 1).padded(widths[:-1], 0)
+        out = empty(shape, self.values.dtype)
+        out[...] = pad
+        index = np.min_scalar_type(widths[-1])
+        out[np.arange(widths[-1], dtype=index) < lengths.astype(index)[..., None]] = self.values
+        return out
+
+
+def concatenate(pieces: Sequence[Ragged]) -> Ragged:
+    """The pieces' rows in memory of their own."""
+    first = pieces[0].values
+    values = empty((sum(len(piece.values) for piece in pieces), *first.shape[1:]), first.dtype)
+    np.concatenate([piece.values for piece in pieces], out=values)
+    levels = zip(*(piece.offsets for piece in pieces), strict=True)
+    return Ragged(values, tuple(offsets_of(np.concatenate([np.diff(o) for o in level])) for level in levels))
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Any, lengths: np.ndarray, step: int = 1) -> np.ndarray:
+    """`lengths[i]` numbers from `starts[i]` on, for each `i`, joined."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1] * step, lengths) + np.arange(0, offsets[-1] * step, step)
+
+
+def row_of(index: int, offsets: Sequence[np.ndarray]) -> int:
+    """The row that holds item `index` of the level below `offsets`."""
+    for level in reversed(offsets):
+        index = int(np.searchsorted(level, index, "right")) - 1
+    return index

@@ -1,0 +1,87 @@
+"""Read a dataset's rows by number, mapping its files as they are needed."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from ._cache import Cache
+from ._datafile import map_file
+from ._gather import addresses_of, gather
+from ._manifest import Manifest
+from ._ragged import Ragged, concatenate, offsets_of
+from ._storage import Folder
+
+MOST_MAPPED = 16_384  # Linux allows a process some 65,000 mappings
+
+
+class Reader:
+    def __init__(self, folder: Folder, manifest: Manifest, cache: Cache) -> None:
+        self._folder, self._manifest, self._cache = folder, manifest, cache
+        self.starts = offsets_of(np.array([file.rows for file in manifest.files], np.int64))
+        self._bytes = np.array([file.bytes for file in manifest.files], np.int64)
+        # A mapped file keeps its disk space even when evicted, so a process maps no more than the cache holds.
+        self._budget = np.inf if folder.local else cache.size
+        self._all_fit = len(self._bytes) <= MOST_MAPPED and self._bytes.sum() <= self._budget
+        self._reset()
+
+    def _reset(self) -> None:
+        arrays = sum(len(column.widths) + 1 for column in self._manifest.layout.columns)
+        self._addresses = np.zeros((arrays, len(self._bytes)), np.int64)
+        self._mapped: dict[int, list[Ragged]] = {}  # least recently used first
+        self._lock, self._pid = threading.Lock(), os.getpid()
+
+    def read(self, rows: np.ndarray) -> list[Ragged]:
+        """`rows` are int64, and all exist."""
+        if self._pid != os.getpid():  # another thread may have held the lock at the fork
+            self._reset()
+        files = np.searchsorted(self.starts, rows, "right") - 1
+        within, layout = rows - self.starts[files], self._manifest.layout
+        if self._all_fit and len(self._mapped) == len(self._bytes):
+            return gather(layout, self._addresses, files, within)
+        parts, places = [], []
+        with self._lock:
+            for group in self._groups(np.unique(files)):
+                self._map(group)
+                places.append(np.flatnonzero((files >= group[0]) & (files <= group[-1])))
+                parts.append(gather(layout, self._addresses, files[places[-1]], within[places[-1]]))
+        if len(parts) <= 1:
+            return parts[0] if parts else layout.no_rows()
+        order = np.argsort(np.concatenate(places))
+        return [concatenate(column).take(order) for column in zip(*parts, strict=True)]
+
+    def load(self, number: int, fresh: bool = False) -> list[Ragged]:
+        """Map and check one file. With `fresh`, the store's own bytes are checked, not the cache's."""
+        folder, entry = self._folder, self._manifest.files[number]
+
+        def open_copy(path: str) -> list[Ragged]:
+            return map_file(path, folder.show(entry.path), entry, self._manifest.layout)
+
+        if folder.local:
+            return folder.attempt("read", entry.path, lambda: open_copy(folder.path(entry.path)))
+        return self._cache.use(folder, entry, open_copy, fresh)
+
+    def _groups(self, files: np.ndarray) -> Iterator[list[int]]:
+        """The files, in runs that can be mapped together."""
+        while len(files):
+            count = max(1, int(np.searchsorted(np.cumsum(self._bytes[files[:MOST_MAPPED]]), self._budget, "right")))
+            yield files[:count].tolist()
+            files = files[count:]
+
+    def _map(self, files: list[int]) -> None:
+        missing = [number for number in files if number not in self._mapped]
+        if not self._all_fit:
+            for number in files:
+                if number in self._mapped:
+                    self._mapped[number] = self._mapped.pop(number)
+        for number in missing:
+            while not self._all_fit and self._mapped and (
+                len(self._mapped) >= MOST_MAPPED or self._bytes[[*self._mapped, number]].sum() > self._budget
+            ):
+                del self._mapped[next(iter(self._mapped))]
+            data = self.load(number)
+            self._addresses[:, number] = addresses_of(data)
+            self._mapped[number] = data

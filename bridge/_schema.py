@@ -1,0 +1,142 @@
+"""Find the leaves of nested Arrow columns by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from ._errors import ConversionError, suggestion
+
+MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
+
+# Field metadata. A Spark type that Arrow or NumPy lacks is marked with its name and the cast that helps.
+REFUSED, REFUSED_FIX, SHAPE = b"tensorspan.refused", b"tensorspan.fix", b"tensorspan.shape"
+
+VECTOR = ["type", "size", "indices", "values"]
+MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"]
+
+
+@dataclass(frozen=True)
+class Found:
+    """A leaf. `path` picks the column and struct fields to read; `route` goes on from there.
+
+    A step of the route is a field's index, or None for a list's items. `sizes` has each list's size
+    where the type fixes it, and `shape` is that of Arrow's tensor type.
+    """
+
+    names: tuple[str, ...]
+    path: tuple[int, ...]
+    route: tuple[int | None, ...]
+    sizes: tuple[int | None, ...]
+    field: pa.Field
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.names)
+
+    @property
+    def type(self) -> pa.DataType:
+        return plain(self.field.type)
+
+
+def plain(type: pa.DataType) -> pa.DataType:
+    """The type without its encoding."""
+    while True:
+        if isinstance(type, pa.BaseExtensionType):
+            _check_extension(type)
+            type = type.storage_type
+        elif pa.types.is_dictionary(type) or pa.types.is_run_end_encoded(type):
+            type = type.value_type
+        else:
+            return type
+
+
+def is_list(type: pa.DataType) -> bool:
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+    return isinstance(type, lists)
+
+
+def ml_kind(type: pa.DataType) -> str | None:
+    """ "vector" or "matrix" for the structs as which Spark ML's types cross Arrow."""
+    if not pa.types.is_struct(type) or not type.num_fields or type[0].type != pa.int8():
+        return None
+    names = [field.name for field in type]
+    return "vector" if names == VECTOR else "matrix" if names == MATRIX else None
+
+
+def find(schema: pa.Schema, name: str) -> list[Found]:
+    """The leaves under the column, or else under the dotted field, called `name`."""
+    exact = schema.get_all_field_indices(name)
+    parents = [] if exact else [i for i, top in enumerate(schema.names) if name.startswith(top + ".")]
+    matches: dict[tuple[int, ...], list[Found]] = {}
+    for index in exact or parents:
+        for leaf in _leaves(Found((schema[index].name,), (index,), (), (), schema[index])):
+            steps = (index, *(step for step in leaf.route if step is not None))
+            for count in range(1, len(leaf.names) + 1):
+                if ".".join(leaf.names[:count]) == name:
+                    matches.setdefault(steps[:count], []).append(_pruned(leaf, schema[index].type, count - 1))
+    if len(matches) > 1:
+        raise ConversionError(
+            f"{len(matches)} columns are called {name!r}, as after a join.\n"
+            "Rename or drop all but one, for example with df.toDF(...), or leave it out of the spec."
+        )
+    if not matches:
+        nested = [leaf.name for i in parents for leaf in _leaves(Found((schema[i].name,), (), (), (), schema[i]))]
+        raise ConversionError(f"there is no column {name!r}. {suggestion(name, [*schema.names, *nested])}")
+    (leaves,) = matches.values()
+    for path in {leaf.path for leaf in leaves}:
+        for leaf in _leaves(Found((name,), (), (), (), field_at(schema, path))):
+            if REFUSED in (metadata := leaf.field.metadata or {}):
+                raise refusal(leaf.name, metadata[REFUSED].decode(), metadata[REFUSED_FIX].decode())
+    return leaves
+
+
+def field_at(schema: pa.Schema, path: tuple[int, ...]) -> pa.Field:
+    field = schema[path[0]]
+    for index in path[1:]:
+        field = field.type[index]
+    return field
+
+
+def refusal(name: str, type: object, fix: str) -> ConversionError:
+    return ConversionError(
+        f"column {name!r} has the type {type}, which has no tensor form.\n{fix}, or leave it out of the spec."
+    )
+
+
+def _leaves(node: Found) -> Iterator[Found]:
+    if len(node.route) > MAX_DEPTH:
+        raise ConversionError(f"column {node.names[0]!r} is nested more than {MAX_DEPTH} deep. Flatten it first.")
+    type = node.type
+    if pa.types.is_map(type):
+        for index, (name, field) in enumerate([("keys", type.key_field), ("values", type.item_field)]):
+            names, route = (*node.names, name), (*node.route, None, index)
+            yield from _leaves(Found(names, node.path, route, (*node.sizes, None), field))
+    elif is_list(type):
+        sizes = (*node.sizes, getattr(type, "list_size", None))
+        tensor = isinstance(node.field.type, pa.FixedShapeTensorType)
+        shape = (*node.sizes, *node.field.type.shape) if tensor else None
+        yield from _leaves(Found(node.names, node.path, (*node.route, None), sizes, type.value_field, shape))
+    elif pa.types.is_struct(type) and type.num_fields and not ml_kind(type):
+        for index, field in enumerate(type):
+            yield from _leaves(Found((*node.names, field.name), node.path, (*node.route, index), node.sizes, field))
+    else:
+        yield node
+
+
+def _pruned(leaf: Found, type: pa.DataType, most: int) -> Found:
+    """Move up to `most` leading fields from the route to the path, so that their siblings aren't read."""
+    while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
+        if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
+            break  # Spark picks fields by name, whatever their case
+        leaf, type, most = replace(leaf, path=(*leaf.path, step), route=leaf.route[1:]), type[step].type, most - 1
+    return leaf
+
+
+def _check_extension(type: pa.BaseExtensionType) -> None:
+    order = getattr(type, "permutation", None)
+    if order and list(order) != sorted(order):
+        raise ConversionError(f"a column has the type {type}, whose axes are permuted. Store it in row-major order.")

@@ -1,0 +1,68 @@
+"""The order of an epoch, as a pure mapping from position to row.
+
+It uses only integer arithmetic and SHA-256, so no library's version can change it. A test pins it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+ROUNDS = 8
+MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
+
+
+def permuted(positions: np.ndarray, size: int, *key: object) -> np.ndarray:
+    """A permutation of `range(size)`, chosen by `key`, at `positions`.
+
+    A Feistel network permutes the next power of two. A result past `size` goes through it again.
+    """
+    bits, keys = max(6, (size - 1).bit_length()), _words(*key)
+    rows = _feistel(positions, bits, keys)
+    outside = np.flatnonzero(rows >= size)
+    while len(outside):
+        rows[outside] = again = _feistel(rows[outside], bits, keys)
+        outside = outside[again >= size]
+    return rows
+
+
+def rows_at(positions: np.ndarray, size: int, seed: int, epoch: int, block_size: int | None, blocks: int) -> np.ndarray:
+    """The rows at ascending `positions` of an epoch.
+
+    With `block_size`, the rows are cut, from a random start, into `blocks` stripes, each walked in a random
+    direction. A window holds the next block of every stripe, shuffled. As each stripe moves steadily on, a file
+    that straddles two blocks is needed by two consecutive windows, and is still in the cache for the second.
+    """
+    if block_size is None or block_size * blocks >= size:
+        return permuted(positions, size, seed, epoch)
+    window, places = block_size * blocks, np.empty_like(positions)
+    for number in range(int(positions[0]) // window, int(positions[-1]) // window + 1):
+        start = number * window
+        part = slice(*np.searchsorted(positions, [start, start + window]))
+        places[part] = start + permuted(positions[part] - start, min(window, size - start), seed, epoch, number)
+    step, stripe = np.divmod(places, blocks)
+    lengths = size // blocks + (np.arange(blocks) < size % blocks)
+    backwards = np.array([_words(seed, epoch, "direction", i)[0] & 1 for i in range(blocks)], bool)
+    high, low = map(int, _words(seed, epoch, "start")[:2])
+    within = np.where(backwards[stripe], lengths[stripe] - 1 - step, step)
+    return ((np.cumsum(lengths) - lengths)[stripe] + within + (high << 32 | low) % size) % size
+
+
+def _words(*key: object) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(" ".join(map(str, key)).encode()).digest(), "<u4", ROUNDS)
+
+
+def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
+    left_bits, right_bits = bits // 2, bits - bits // 2
+    left, right = (values >> right_bits).astype(np.uint32), (values & (1 << right_bits) - 1).astype(np.uint32)
+    for key in keys:
+        mixed = (right ^ key) * MULTIPLIERS[0]
+        mixed ^= mixed >> np.uint32(15)
+        mixed *= MULTIPLIERS[1]
+        mixed >>= np.uint32(32 - left_bits)
+        # Addition, unlike xor, also gives odd permutations.
+        mixed += left
+        mixed &= np.uint32((1 << left_bits) - 1)
+        left, right, left_bits, right_bits = right, mixed, right_bits, left_bits
+    return left.astype(np.int64) << right_bits | right

@@ -1,0 +1,100 @@
+"""What a user asks for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ._errors import ConversionError
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """How one output is made. docs/conversion.md has the rules for each type.
+
+    columns: the source, if its name isn't the output's. A list joins numbers, lists and vectors to `(n, k)`.
+    dtype: a NumPy dtype, or `"str"`. A float dtype rounds to nearest; any other cast must keep the value.
+    shape: the sizes after the first axis. `None` or -1 leaves one to the data.
+    fill: what a null becomes.
+    pad: what short lists are filled up with. Adds `<name>_lengths`, int64 `(n,)`.
+    truncate: the side, `"start"` or `"end"`, that is cut from what is longer than `shape`.
+    ragged: give flat values and `<name>_offsets`, int64 `(n + 1,)`. A vector stays sparse.
+    mask: add `<name>_mask`, bool `(n,)`, true where present. `"all"` adds one for each level of a list too.
+    """
+
+    columns: str | Sequence[str] | None = None
+    _: KW_ONLY
+    dtype: Any = None
+    shape: Sequence[int | None] | None = None
+    fill: Any = None
+    pad: Any = None
+    truncate: Literal["start", "end"] | None = None
+    ragged: bool = False
+    mask: bool | Literal["all"] = False
+
+    def __post_init__(self) -> None:
+        if self.columns is not None and not isinstance(self.columns, str):
+            object.__setattr__(self, "columns", _names(self.columns, "Tensor(columns=...)"))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", _dtype(self.dtype))
+        if self.shape is not None:
+            object.__setattr__(self, "shape", _shape(self.shape))
+        if self.truncate not in (None, "start", "end"):
+            raise ConversionError(f"truncate is 'start' or 'end', the side to cut, not {self.truncate!r}.")
+        if self.truncate and not any(size is not None for size in self.shape or ()):
+            raise ConversionError("truncate needs a length to cut to. Add one, as in shape=(50,).")
+        if self.ragged and self.pad is not None:
+            raise ConversionError("a Tensor is padded or ragged, not both. Remove pad or ragged.")
+        if self.mask not in (False, True, "all"):
+            raise ConversionError(f"mask is False, True or 'all', not {self.mask!r}.")
+
+
+Spec = Mapping[str, Tensor] | Sequence[str] | None
+
+
+def tensors_of(spec: Mapping[str, Tensor] | Sequence[str]) -> list[tuple[str, Tensor]]:
+    names = _names([spec] if isinstance(spec, str) else spec, "the spec")
+    if not isinstance(spec, Mapping):
+        return [(name, Tensor()) for name in names]
+    for name, tensor in spec.items():
+        if not isinstance(tensor, Tensor):
+            raise ConversionError(f"the spec maps {name!r} to {tensor!r}. Map it to a bridge.Tensor(...).")
+    return list(spec.items())
+
+
+def _names(names: Any, what: str) -> tuple[str, ...]:
+    listed = tuple(names) if hasattr(type(names), "__len__") else ()
+    if not listed or not all(isinstance(name, str) for name in listed):
+        raise ConversionError(f"{what} must name at least one column, as strings; got {names!r}.")
+    return listed
+
+
+def _dtype(dtype: Any) -> Any:
+    if dtype is str or (isinstance(dtype, str) and dtype == "str"):
+        return "str"
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        found = np.dtype(object)
+    timed = found.kind in "mM" and np.datetime_data(found)[0] not in ("generic", "Y", "M")
+    if not (found.kind in "biuf" or timed) or found.itemsize > 8 or not found.isnative:
+        raise ConversionError(
+            f"dtype={dtype!r} is not supported. Use bool, an int or float of up to 64 bits, "
+            "a time with a unit such as 'datetime64[us]', or 'str'."
+        )
+    return found
+
+
+def _shape(shape: Any) -> tuple[int | None, ...]:
+    try:
+        listed = [shape] if isinstance(shape, int) else shape
+        sizes = tuple(None if size is None or size == -1 else operator.index(size) for size in listed)
+    except TypeError:
+        sizes = (-2,)
+    if any(size is not None and size < 0 for size in sizes):
+        raise ConversionError(f"shape={shape!r} is not a tuple of sizes, such as (28, 28).")
+    return sizes

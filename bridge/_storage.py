@@ -1,0 +1,176 @@
+"""A folder on any file system."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import posixpath
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from ._checksum import json_sha256
+from ._errors import DatasetError
+
+T = TypeVar("T")
+
+RETRY_PAUSES = (0.2, 0.6, 2.0, 5.0)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """`shown` is the path for messages, without a URI's credentials and options."""
+
+    fs: Any
+    root: str
+    shown: str
+
+    @property
+    def local(self) -> bool:
+        return isinstance(self.fs, pafs.LocalFileSystem)
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+    def show(self, name: str) -> str:
+        return f"{self.shown}/{name}" if name else self.shown
+
+    def child(self, name: str) -> Folder:
+        return Folder(self.fs, self.path(name), self.show(name))
+
+    def info(self, name: str = "") -> Any:
+        return self.attempt("look at", name, lambda: self.fs.get_file_info(self.path(name)))
+
+    def exists(self, name: str = "") -> bool:
+        return bool(self.info(name).type != pafs.FileType.NotFound)
+
+    def list(self, name: str = "") -> list[Any]:
+        selector = pafs.FileSelector(self.path(name), allow_not_found=True)
+        return self.attempt("list", name, lambda: self.fs.get_file_info(selector))
+
+    def read(self, name: str) -> bytes:
+        def whole() -> bytes:
+            with self.fs.open_input_stream(self.path(name), compression=None) as file:
+                return bytes(file.read())
+
+        return self.attempt("read", name, whole)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[Any]:
+        with self._named("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
+            yield file
+
+    def read_checked(self, name: str, sha256: str) -> bytes:
+        data = self.read(name)
+        if hashlib.sha256(data).hexdigest() != sha256:
+            raise self.damaged(name, "its checksum doesn't match")
+        return data
+
+    def read_json(self, name: str, format: str, version: int, check: Callable[[Any], None] | None = None) -> Any:
+        """What `write_json` wrote, if it has this format, at most this version, and its checksum."""
+        try:
+            body = json.loads(self.read(name))
+            if body.get("format") != format:
+                raise DatasetError(f"{self.show(name)} doesn't have the format {format}. Check the path.")
+            if body["version"] > version:
+                raise DatasetError(
+                    f"{self.show(name)} has format version {body['version']}, and this tensorspan reads up to "
+                    f"{version}. Upgrade tensorspan."
+                )
+            if check:
+                check(body)
+            if body.pop("sha256") != json_sha256(body):
+                raise ValueError("its checksum doesn't match")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise self.damaged(name, error) from None
+        return body
+
+    def write_json(self, name: str, body: dict[str, Any], scratch: str = "") -> None:
+        self.publish(name, json.dumps(body | {"sha256": json_sha256(body)}, indent=1).encode(), scratch)
+
+    def damaged(self, name: str, problem: object) -> DatasetError:
+        return DatasetError(f"{self.show(name)} is damaged: {problem}. Restore it, or write it again.")
+
+    def publish(self, name: str, data: bytes, scratch: str = "") -> None:
+        """Make `name` appear whole or not at all, by way of the folder `scratch`."""
+        atomic_put = self.fs.type_name in ("s3", "gcs", "abfs")
+        temporary = name if atomic_put else posixpath.join(scratch, f"{uuid.uuid4().hex}.tmp")
+        with self.create(temporary) as file:
+            file.write(data)
+        if not atomic_put:
+            self.sync(temporary)
+            with self._named("write", name):
+                self.fs.move(self.path(temporary), self.path(name))
+
+    def sync(self, name: str) -> None:
+        if self.local:
+            with self._named("write", name), open(self.path(name), "rb+") as file:
+                os.fsync(file.fileno())
+
+    def make(self, name: str) -> None:
+        with self._named("create", name):
+            self.fs.create_dir(self.path(name))
+
+    def discard(self, name: str, *, folder: bool = False) -> None:
+        """Delete what nothing refers to any more. A failure leaves only litter, which the next write clears."""
+        with contextlib.suppress(OSError):
+            (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
+
+    def attempt(self, verb: str, name: str, action: Callable[[], T]) -> T:
+        """Run a read, and on a remote store repeat it after a failure that may pass."""
+        with self._named(verb, name):
+            for pause in () if self.local else RETRY_PAUSES:
+                try:
+                    return action()
+                except (FileNotFoundError, PermissionError, DatasetError):
+                    raise
+                except OSError as error:
+                    if re.search(r"ACCESS_DENIED|SIGNATURE_DOES_NOT|INVALID_ACCESS_KEY", str(error)):
+                        raise
+                    time.sleep(pause)
+            return action()
+
+    @contextlib.contextmanager
+    def _named(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError:
+            raise
+        except FileNotFoundError as error:
+            fix = "Check the path, restore it, or write it again." if verb == "read" else "Check the path."
+            raise DatasetError(f"can't {verb} {self.show(name)}: it is missing. {fix}") from error
+        except OSError as error:
+            full = " Free some space, or choose another path." if "No space" in str(error) else ""
+            raise DatasetError(f"can't {verb} {self.show(name)}: {error}.{full}") from error
+
+
+def folder_at(path: str | os.PathLike[str], filesystem: Any = None) -> Folder:
+    """`path` is local, a URI, or a path on `filesystem`, which is pyarrow's or fsspec's."""
+    text = os.fspath(path)
+    uri = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text)
+    shown = re.sub(r"://[^/]*@", "://", text).partition("?")[0].rstrip("/") if uri else text.rstrip("/")
+    if not text:
+        raise DatasetError("the path is empty. Name a folder.")
+    if filesystem is not None:
+        root = shown.partition("://")[2] if uri else shown
+    elif not uri:
+        filesystem, root = pafs.LocalFileSystem(), os.path.expanduser(text)
+    else:
+        try:
+            filesystem, root = pafs.FileSystem.from_uri(re.sub(r"^s3[an]://", "s3://", text))
+        except (pa.ArrowException, OSError) as error:
+            raise DatasetError(f"can't use {shown}: {str(error).replace(text, shown)}. Pass filesystem=.") from None
+    if not isinstance(filesystem, pafs.FileSystem):
+        local = type(filesystem).__name__ == "LocalFileSystem"
+        filesystem = pafs.LocalFileSystem() if local else pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
+    if isinstance(filesystem, pafs.LocalFileSystem):
+        root = os.path.abspath(root)  # executors have another working directory
+    return Folder(filesystem, root.rstrip("/"), shown)

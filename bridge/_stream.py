@@ -1,0 +1,80 @@
+"""A source as batches of one size, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any, Literal
+
+from ._convert import Converter
+from ._layout import Arrays, Extent, check_batching
+from ._leaf import Defaults
+from ._memory import aligned
+from ._plan import Plan, make_plan
+from ._prefetch import prefetch
+from ._progress import row_counter
+from ._ragged import Ragged, concatenate
+from ._source import Batches, open_source
+from ._spec import Spec
+
+
+def stream(
+    source: Any,
+    spec: Spec = None,
+    *,
+    batch_size: int,
+    last: Literal["keep", "drop", "pad"] = "keep",
+    fill: Any = None,
+    pad: Any = None,
+    progress: bool = False,
+) -> Generator[Arrays, None, None]:
+    """Yield dicts of arrays `(batch_size, ...)` in the source's order, while Spark computes later partitions.
+
+    A short last batch is kept, dropped, or padded with zeros; with `"pad"` every batch has `_valid`, bool
+    `(batch_size,)`. Without a `shape`, a padded width is the longest in the batch. Closing the generator, or
+    dropping it, cancels its Spark jobs. The other arguments are those of `to_numpy`.
+    """
+    check_batching(batch_size, last)
+    opened = open_source(source, spec)
+    plan = make_plan(opened.schema, spec, Defaults(fill, pad))
+    batches = opened.read(plan.paths)
+    return prefetch(_rebatched(batches, plan, batch_size, last, progress), cancel=batches.cancel)
+
+
+def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool) -> Iterator[Arrays]:
+    converter, layout = Converter(plan, keeps_all=False), plan.layout
+    vectors = [(group.column, i) for group in plan.groups for i, level in enumerate(group.leaves[0].levels)
+               if level.holes and level.size is None and None not in group.leaves[0].route]
+    waiting: deque[list[Ragged]] = deque()
+    sent = used = 0  # rows yielded, and rows of the first waiting piece among them
+
+    def take(rows: int) -> Arrays:
+        nonlocal sent, used
+        parts, missing = [], rows
+        while missing:
+            stop = min(used + missing, waiting[0][0].rows)
+            parts.append([column.slice(used, stop) for column in waiting[0]])
+            missing, used = missing - (stop - used), stop
+            if used == waiting[0][0].rows:
+                waiting.popleft()
+                used = 0
+        data = [concatenate(column) for column in zip(*parts, strict=True)]
+        even = {(c, i): Extent(n, at.row) for c, levels in converter.even.items() for i, (n, at) in levels.items()}
+        arrays = layout.settled(layout.measure(data, sent) | even).assemble(data)
+        sent += rows
+        if last == "pad":
+            arrays = layout.pad_rows(arrays, rows, size)
+        return {name: aligned(array) for name, array in arrays.items()}
+
+    source: Any = iter(batches)
+    with contextlib.closing(source), row_counter(progress) as count:
+        for piece in converter.convert(source):
+            waiting.append(piece)
+            count(piece[0].rows)
+            # Leading null vectors wait for the first real one, which tells their size.
+            if all(level in converter.even[column] for column, level in vectors):
+                while converter.rows - sent >= size:
+                    yield take(size)
+    while (left := converter.rows - sent) >= (size if last == "drop" else 1):
+        yield take(min(left, size))

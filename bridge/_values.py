@@ -1,0 +1,155 @@
+"""Flat Arrow arrays of numbers and times to NumPy, without changing a value."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ._errors import Fault
+
+WIDER = "Choose a dtype that holds it, or change the value first."
+NAT = np.iinfo(np.int64).min
+
+
+def natural_dtype(type: pa.DataType) -> np.dtype | None:
+    """The dtype that a column gets by default, or None if it isn't a number or a time."""
+    if pa.types.is_boolean(type):
+        return np.dtype(bool)
+    if pa.types.is_integer(type) or pa.types.is_floating(type):
+        kind = "f" if pa.types.is_floating(type) else "i" if pa.types.is_signed_integer(type) else "u"
+        return np.dtype(f"{kind}{type.byte_width}")
+    if pa.types.is_decimal(type) or pa.types.is_null(type):
+        return np.dtype(np.float64)
+    if pa.types.is_date(type):
+        return np.dtype("datetime64[D]")
+    if pa.types.is_timestamp(type):
+        return np.dtype(f"datetime64[{type.unit}]")
+    if pa.types.is_duration(type):
+        return np.dtype(f"timedelta64[{type.unit}]")
+    return None
+
+
+def can_cast(source: np.dtype, target: np.dtype) -> bool:
+    """Numbers become numbers. A time becomes another unit, or the count of its own unit."""
+    return target.kind in "biuf" if source.kind in "biuf" else target.kind in source.kind + "iuf"
+
+
+def scalar_as(value: Any, dtype: np.dtype) -> Any:
+    """A user's `fill` or `pad` as `dtype`, or None if it is of another kind or doesn't fit."""
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, datetime.date):
+        value = np.datetime64(value)
+    elif isinstance(value, datetime.timedelta):
+        value = np.timedelta64(value)
+    elif isinstance(value, decimal.Decimal) or (isinstance(value, int) and not -(2**63) <= value < 2**64):
+        value = float(value)
+    source = np.asarray([value])
+    kinds = {"b": "biuf", "m": "m", "M": "M"}.get(dtype.kind, "iuf")
+    if source.shape != (1,) or source.dtype.kind not in kinds:
+        return None
+    try:
+        return cast(source, dtype, rounds=True)[0]
+    except Fault:
+        return None
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool | np.timedelta64)
+
+
+def validity(array: pa.Array) -> np.ndarray | None:
+    """True where a value is present, or None if all are."""
+    return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, rounds: bool, fix: str) -> np.ndarray:
+    """The array as `dtype`, with zeros for nulls. Raises `Fault`, with `fix`, where a value would change."""
+    type = array.type
+    if pa.types.is_null(type) or not len(array):
+        return np.zeros(len(array), dtype)
+    if pa.types.is_boolean(type):
+        return cast(array.fill_null(False).to_numpy(zero_copy_only=False), dtype, rounds, fix)
+    if pa.types.is_decimal(type):
+        return cast(_decimals(array, valid, dtype), dtype, True, fix)
+    natural = natural_dtype(type)
+    assert natural is not None
+    timed = natural.kind in "mM"
+    values = np.frombuffer(array.buffers()[1], f"i{type.byte_width}" if timed else natural, array.offset + len(array))
+    values = values[array.offset :] if valid is None else np.where(valid, values[array.offset :], 0)
+    if timed and dtype.kind in "mM" and values.min() == NAT:
+        raise Fault(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
+    if pa.types.is_date64(type):
+        values = cast(values.view("datetime64[ms]"), natural, False).view(np.int64)
+    if timed and dtype.kind in "mM":
+        values = values.astype(np.int64, copy=False).view(natural)
+    return cast(values, dtype, rounds, fix)
+
+
+def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER) -> np.ndarray:
+    """`values.astype(dtype)`, or `Fault` at the first that would change. With `rounds`, floats may round."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        try:
+            out = values.astype(dtype)
+        except OverflowError:  # only between units of time
+            raise Fault(np.abs(values.view(np.int64)).argmax(), f"holds a time past {dtype}'s range", fix) from None
+        if dtype.kind in "mM":
+            changed = (out.astype(values.dtype) != values) & ~np.isnat(values)
+        elif dtype.kind != "f":
+            changed = ~_fits_integer(values, dtype)
+        elif rounds or values.dtype.kind == "f":
+            changed = np.isinf(out) & ~np.isinf(values)
+        else:
+            changed = ~_fits_integer(out, values.dtype) | (out.astype(values.dtype) != values)
+    if changed.any():
+        index = int(changed.argmax())
+        raise Fault(index, f"holds {values[index]}, which {dtype} can't hold,", fix)
+    return out
+
+
+def first_failure(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
+    """The first item on which `attempt` raises, by bisection, since Arrow's errors don't say."""
+    low, high = 0, len(array)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            attempt(array.slice(low, middle - low))
+            low = middle
+        except pa.ArrowInvalid:
+            high = middle
+    return low
+
+
+def _fits_integer(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    if values.dtype.kind == "f":
+        values = values.astype(np.float64)
+        return (values >= low) & (values < float(high + 1)) & (values == np.trunc(values))
+    return np.ones(len(values), bool) if values.dtype.kind == "b" else (values >= low) & (values <= high)
+
+
+def _decimals(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind != "f":
+        whole = pa.uint64() if dtype == np.uint64 else pa.int64()
+        try:
+            return array.cast(whole).fill_null(0).to_numpy()
+        except pa.ArrowInvalid:
+            index = first_failure(array, lambda part: part.cast(whole))
+            raise Fault(index, f"holds {array[index]}, which {dtype} can't hold,", WIDER) from None
+    if dtype != np.float32 and pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 22:
+        words = np.frombuffer(array.buffers()[1], np.int64, 2 * len(array), 16 * array.offset).reshape(-1, 2)
+        low, high = (words if valid is None else np.where(valid[:, None], words, 0)).T
+        if ((high == low >> 63) & (low >= -(2**53)) & (low <= 2**53)).all():
+            return low / float(10**array.type.scale)  # both are exact, so the quotient is correctly rounded
+    # Arrow's own cast rounds twice. Its parser doesn't.
+    text = array.cast(pa.string()).fill_null("0")
+    rounded = text.cast(pa.float32() if dtype == np.float32 else pa.float64()).to_numpy()
+    return text.cast(pa.float64()).to_numpy() if np.isinf(rounded).any() else rounded

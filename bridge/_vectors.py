@@ -1,0 +1,87 @@
+"""Spark ML's vectors and matrices, sparse and dense in one column, as Arrow lists of doubles."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from ._errors import Fault
+from ._lists import child, nested, unnested
+from ._ragged import offsets_of, ranges, row_of
+from ._values import validity
+
+SPARSE = 0  # the struct's `type`; dense is 1
+
+
+def dense_sizes(array: pa.Array) -> np.ndarray:
+    """How many values each vector or matrix has in dense form."""
+    if array.type[1].name == "numRows":
+        return _numbers(array, 1) * _numbers(array, 2)
+    return np.where(_is_sparse(array), _numbers(array, 1), unnested(child(array, 3))[0])
+
+
+def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The stored values as lists, their flat int32 indices, and each vector's size."""
+    stored, sparse, sizes = child(array, 3), _is_sparse(array), dense_sizes(array)
+    counts = unnested(stored)[0]
+    indices = ranges(0, counts)
+    indices[np.repeat(sparse, counts)] = _indices(child(array, 2), sparse, counts, sizes)
+    return stored, indices.astype(np.int32), sizes
+
+
+def dense_vectors(array: pa.Array) -> pa.Array:
+    if not _is_sparse(array).any():
+        return child(array, 3)
+    stored, indices, sizes = sparse_vectors(array)
+    return nested(_scattered(stored, indices, sizes), sizes, validity(array))
+
+
+def dense_matrices(array: pa.Array) -> pa.Array:
+    """Lists of rows. Spark stores a matrix by column, or by row if it `isTransposed`."""
+    rows, columns, by_row = _numbers(array, 1), _numbers(array, 2), _numbers(array, 6) == 1
+    stored, sparse = child(array, 5), _is_sparse(array)
+    counts = unnested(stored)[0]
+    line = np.where(by_row, columns, rows)  # the length of a stored column, or row
+    major, minor = np.divmod(ranges(0, counts), np.repeat(np.maximum(line, 1), counts))
+
+    in_sparse = np.repeat(sparse, counts)
+    pointer_counts, pointers = unnested(child(array, 3).filter(sparse))
+    lines = ranges(0, pointer_counts)
+    entries = np.where(lines > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
+    major[in_sparse] = np.repeat(lines - 1, entries)
+    minor[in_sparse] = _indices(child(array, 4), sparse, counts, line)
+
+    width = np.repeat(columns, counts)
+    places = np.where(np.repeat(by_row, counts), major * width + minor, minor * width + major)
+    values = _scattered(stored, places, rows * columns)
+    return nested(nested(values, np.repeat(columns, rows)), rows, validity(array))
+
+
+def _numbers(array: pa.Array, field: int) -> np.ndarray:
+    return child(array, field).cast(pa.int64()).fill_null(0).to_numpy()
+
+
+def _is_sparse(array: pa.Array) -> np.ndarray:
+    return child(array, 0).fill_null(1).to_numpy() == SPARSE
+
+
+def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """The flat indices of the sparse rows, checked, since a wrong one would land in another row."""
+    lengths, flat = unnested(lists.filter(sparse))
+    indices, rows = flat.fill_null(-1).to_numpy(), np.flatnonzero(sparse)
+    fix = "Rebuild or filter that value."
+    if (unequal := lengths != counts[rows]).any():
+        raise Fault(rows[unequal.argmax()], "has unequal numbers of sparse indices and values", fix)
+    if (outside := (indices < 0) | (indices >= np.repeat(limits[rows], lengths))).any():
+        item = int(outside.argmax())
+        row = rows[row_of(item, [offsets_of(lengths)])]
+        raise Fault(row, f"has the sparse index {indices[item]} for a size of {limits[row]}", fix)
+    return indices
+
+
+def _scattered(stored: pa.Array, places: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    counts, values = unnested(stored)
+    offsets = offsets_of(sizes)
+    dense = np.zeros(offsets[-1])
+    dense[np.repeat(offsets[:-1], counts) + places] = values.to_numpy(zero_copy_only=False)
+    return pa.array(dense)

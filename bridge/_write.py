@@ -1,0 +1,68 @@
+"""One task's share of a dataset. This runs on executors."""
+
+from __future__ import annotations
+
+import json
+import socket
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from ._checksum import joined_sums, stream_sums
+from ._convert import Converter
+from ._datafile import write_file
+from ._errors import DatasetError
+from ._layout import Extents, widen
+from ._plan import Plan
+from ._ragged import Ragged, concatenate
+from ._storage import Folder
+
+FILE_BYTES = 16 << 20  # a file is closed once it has this much
+PROBE = "probe"
+
+
+def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, into: str, partition: int | None) -> str:
+    """Write the files, under names of this attempt's own, and return a JSON report of them."""
+    if not folder.exists(f"{into}/{PROBE}"):
+        raise DatasetError(
+            f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
+            "Give a path that all machines share, such as a network mount or s3://bucket/path."
+        )
+    converter, layout, attempt = Converter(plan, keeps_all=True, partition=partition), plan.layout, uuid.uuid4().hex
+    files: list[Any] = []
+    extents: Extents = {}
+    sums = stream_sums(layout.no_rows())
+    for data in _grouped(converter.convert(batches)):
+        widen(extents, layout.measure(data, converter.rows - data[0].rows))
+        sums = joined_sums([stream_sums(data)], sums)
+        files.append(write_file(folder, f"{into}/{partition or 0:05}-{len(files):04}-{attempt}.arrow", layout, data))
+    even = [[column, level, length, *place] for column, levels in converter.even.items() for level, (length, place) in levels.items()]
+    listed = [[*key, *extent] for key, extent in extents.items()]
+    return json.dumps({"partition": partition, "files": files, "sums": sums, "extents": listed, "even": even})
+
+
+def write_partition(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, into: str) -> Iterator[pa.RecordBatch]:
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    assert context is not None
+    yield pa.record_batch({"report": [write_rows(batches, plan, folder, into, context.partitionId())]})
+
+
+def _grouped(pieces: Iterable[list[Ragged]]) -> Iterator[list[Ragged]]:
+    waiting: list[list[Ragged]] = []
+    size = 0
+
+    def joined() -> list[Ragged]:
+        return waiting[0] if len(waiting) == 1 else [concatenate(column) for column in zip(*waiting, strict=True)]
+
+    for piece in pieces:
+        waiting.append(piece)
+        size += sum(column.nbytes for column in piece)
+        if size >= FILE_BYTES:
+            yield joined()
+            waiting, size = [], 0
+    if waiting:
+        yield joined()

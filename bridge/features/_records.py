@@ -1,0 +1,73 @@
+"""Named Arrow columns from whatever a server has at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .._errors import suggestion
+from .._source import open_source
+from ._kinds import FeatureError
+
+
+def position_of(names: Sequence[str], column: str) -> int:
+    if column not in names:
+        raise FeatureError(f"the data has no column {column!r}, which a feature needs. {suggestion(column, names)}")
+    if names.count(column) > 1:
+        raise FeatureError(f"{names.count(column)} columns are called {column!r}. Rename or drop all but one.")
+    return names.index(column)
+
+
+def is_record(source: Any, columns: Sequence[str], multi: set[str]) -> bool:
+    """Whether a dict holds one row's values, rather than columns."""
+    if not isinstance(source, Mapping):
+        return False
+    for name in sorted(columns, key=multi.__contains__):  # a single-valued column tells at once
+        value = source[list(source)[position_of(list(source), name)]]
+        if name not in multi or not _is_sequence(value):
+            return not _is_sequence(value)
+        if any(_is_sequence(item) for item in value):
+            return False
+    return True
+
+
+def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iterator[list[pa.Array]]:
+    """At least one batch, each with an array for every column."""
+    if is_record(source, columns, multi):
+        source = [source]
+    if isinstance(source, list | tuple):
+        for record in source:
+            if not isinstance(record, Mapping):
+                raise TypeError(f"a list must hold records, as dicts, not {type(record).__name__}.")
+            for name in columns if not record.keys() >= set(columns) else ():
+                position_of(list(record), name)
+        source = {name: [record[name] for record in source] for name in columns}
+    if isinstance(source, Mapping):
+        arrays = [_array(name, source[list(source)[position_of(list(source), name)]]) for name in columns]
+        if len(set(map(len, arrays))) > 1:
+            raise FeatureError(f"the columns differ in length: {dict(zip(columns, map(len, arrays), strict=True))}.")
+        yield arrays
+        return
+    opened = open_source(source, columns)
+    paths = [(position_of(opened.schema.names, name),) for name in columns]
+    yield [pa.nulls(0)] * len(columns)
+    yield from (batch.columns for batch in opened.read(paths))
+
+
+def _is_sequence(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+
+
+def _array(name: str, values: Any) -> pa.Array:
+    if isinstance(values, np.ndarray) and (values.ndim > 1 or values.dtype.kind in "UT"):
+        values = values.tolist()
+    try:
+        if not _is_sequence(values):
+            raise TypeError("it is a single value, and other columns are lists")
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise FeatureError(f"column {name!r} is not a list of values of one type: {error}.") from None
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

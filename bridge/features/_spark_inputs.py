@@ -1,0 +1,109 @@
+"""Keys and numbers as Spark SQL. `_arrow_inputs` does the same without a JVM.
+
+Columns are named by position, and the one piece of users' text, a delimiter, is written as character codes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from .._lists import is_bytes
+from .._schema import REFUSED, is_list
+from .._spark import SparkSource
+from ._arrow_inputs import check_type
+from ._kinds import FeatureError, Input
+from ._records import position_of
+
+
+class Category(NamedTuple):
+    """SQL for a value's canonical text, and for whether it is a fraction, whose text is Java's."""
+
+    text: str
+    fraction: str = "false"
+
+    @property
+    def key(self) -> str:
+        key = f"xxhash64({self.text})"
+        if self.fraction != "false":
+            key = f"IF({self.fraction}, xxhash64(CAST({self.text} AS DOUBLE)), {key})"
+        return f"IF({self.text} IS NULL, NULL, {key})"
+
+
+class SparkInputs:
+    def __init__(self, frame: Any) -> None:
+        self.schema = SparkSource(frame).schema
+        self.frame = frame.toDF(*(f"c{index}" for index in range(len(self.schema))))
+
+    def is_list(self, column: str) -> bool:
+        return is_list(self.schema[position_of(self.schema.names, column)].type)
+
+    def select(self, inputs: Sequence[Input], keep: Sequence[str]) -> Any:
+        """A column for each input, and then the kept ones."""
+        columns = [self.mapped(input, lambda sql, type, input=input: _value(input, sql, type)) for input in inputs]  # type: ignore[misc]
+        columns += [f"c{position_of(self.schema.names, name)}" for name in keep]
+        return self.frame.selectExpr(*(f"{sql} AS i{index}" for index, sql in enumerate(columns)))
+
+    def mapped(self, input: Input, function: Callable[[str, pa.DataType], str]) -> str:
+        """SQL for `function` of the input's value or, if it is multi-valued, of each of its values."""
+        index = position_of(self.schema.names, input.column)
+        field, sql = self.schema[index], f"c{index}"
+        type = field.type
+        if refused := ((type.value_field if is_list(type) else field).metadata or {}).get(REFUSED):
+            raise FeatureError(f"column {input.column!r} has the type {refused.decode()}. Cast it first.")
+        check_type(input, type)
+        if not input.multi:
+            return function(*_part(sql, type, input.part))
+        if is_list(type):
+            type = type.value_type
+        elif pa.types.is_null(type):
+            sql = "array()"
+        else:
+            pattern = "".join(f"\\x{{{ord(character):x}}}" for character in input.delimiter or "")
+            split = f"split({_binary_order(sql)}, CAST(X'{pattern.encode().hex()}' AS STRING))"
+            sql = f"filter(transform({split}, x -> trim(x)), x -> length(x) > 0)"
+        return f"transform({sql}, x -> {function(*_part('x', type, input.part))})"
+
+
+def category(sql: str, type: pa.DataType) -> Category:
+    if pa.types.is_floating(type):
+        number = f"CAST({sql} AS DOUBLE)"
+        whole = f"(abs({number}) < 9223372036854775808D AND {number} = rint({number}))"
+        digits = f"CAST(CAST({number} AS BIGINT) AS STRING)"
+        return Category(f"CASE WHEN {whole} THEN {digits} WHEN NOT isnan({number}) THEN CAST({number} AS STRING) END", f"NOT {whole}")
+    if pa.types.is_decimal(type) and type.scale:
+        whole = f"({sql} = floor({sql}))"
+        digits = f"CAST(CAST({sql} AS DECIMAL(38, 0)) AS STRING)"
+        return Category(f"IF({whole}, {digits}, CAST({sql} AS STRING))", f"NOT {whole}")
+    return Category(_binary_order(sql) if is_bytes(type) else f"CAST({sql} AS STRING)")
+
+
+def number(sql: str, type: pa.DataType) -> str:
+    return f"CAST({sql} AS DOUBLE)"
+
+
+def _value(input: Input, sql: str, type: pa.DataType) -> str:
+    if input.want == "key":
+        return category(sql, type).key
+    return sql if is_bytes(type) else number(sql, type)
+
+
+def _binary_order(sql: str) -> str:
+    """The same text without a collation, which would make unlike strings equal."""
+    return f"CAST(CAST({sql} AS BINARY) AS STRING)"
+
+
+def _part(sql: str, type: pa.DataType, part: str | None) -> tuple[str, pa.DataType]:
+    """Whole-number arithmetic, since Spark's own functions would go by the session's time zone."""
+    if part is None or pa.types.is_null(type):
+        return sql, type
+    if pa.types.is_date(type):
+        days, hour = f"unix_date({sql})", f"unix_date({sql}) * 0"
+    elif type.tz is None:
+        days, hour = f"unix_date(CAST({sql} AS DATE))", f"hour({sql})"
+    else:
+        within = f"pmod(unix_micros({sql}), 86400000000)"
+        days, hour = f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)", f"{within} DIV 3600000000"
+    return {"days": days, "hour": hour}.get(part, f"{part}(date_from_unix_date({days}))"), pa.int64()
