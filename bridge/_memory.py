@@ -43,10 +43,10 @@ def is_wasteful(size: int, data: int) -> bool:
 
 def fits(size: int) -> bool:
     """Whether `size` more bytes are to be had, in this machine and this container."""
-    return size < GIB // 4 or size < _available()
+    return size < GIB // 4 or size < available()
 
 
-def _available() -> float:
+def available() -> float:
     limits = [math.inf]
     with contextlib.suppress(OSError, ValueError, AttributeError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)

@@ -27,24 +27,30 @@ def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
     """
     from pyspark import cloudpickle
 
-    def reporting(batches: Any) -> Iterator[Any]:
-        try:
-            yield from function(batches)
-        except (ConversionError, DatasetError, FeatureError) as error:
-            # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
-            raise RuntimeError(f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}") from None
-
     with _registry_lock, contextlib.ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith(PACKAGE + ".") and name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        payload = cloudpickle.dumps(reporting)
+        payload = cloudpickle.dumps(reporting(function))
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         import pickle
 
         yield from pickle.loads(payload)(batches)
+
+    return run
+
+
+def reporting(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    """A function for `mapInArrow` whose errors `executor_errors` can raise again on the driver."""
+
+    def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
+        try:
+            yield from function(batches)
+        except (ConversionError, DatasetError, FeatureError) as error:
+            # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
+            raise RuntimeError(f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}") from None
 
     return run
 

@@ -4,7 +4,7 @@ from ._deepfm import DeepFM
 from ._embedding import Embedding
 from ._fields import Bag
 from ._losses import binary_loss
-from ._metrics import auc, log_loss
+from ._metrics import auc, log_loss, pr_auc
 from ._optimizers import optimizer
 from ._runtime import configure
 from ._trainer import Trainer, TrainState
@@ -21,6 +21,7 @@ __all__ = [
     "configure",
     "log_loss",
     "optimizer",
+    "pr_auc",
     "weights_from_bytes",
     "weights_sha256",
     "weights_to_bytes",

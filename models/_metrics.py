@@ -20,6 +20,16 @@ def auc(labels: ArrayLike, scores: ArrayLike) -> float:
     return (below + not_above) / (2 * len(positives) * len(negatives))
 
 
+def pr_auc(labels: ArrayLike, scores: ArrayLike) -> float:
+    """The area under the precision-recall curve, as average precision: a sum of steps, not of trapezoids."""
+    positive, values = _checked(labels, scores)
+    if not positive.any() or np.isnan(values).any():
+        return float("nan")
+    positives = np.sort(values[positive])
+    hits = len(positives) - np.searchsorted(positives, positives)
+    return float((hits / (len(values) - np.searchsorted(np.sort(values), positives))).mean())
+
+
 def log_loss(labels: ArrayLike, logits: ArrayLike) -> float:
     """The mean cross-entropy of `logits` `(n,)` for 0/1 `labels` `(n,)`. Nothing is clipped."""
     positive, values = _checked(labels, logits)

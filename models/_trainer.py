@@ -112,10 +112,18 @@ class Trainer:
         """The next state and the batch's mean loss. The old state's buffers are reused, so it is gone."""
         return self._step(state, inputs)
 
-    def predict(self, state: TrainState, batch: Mapping[str, np.ndarray]) -> jax.Array:
-        """`model(batch)`, `(n, ...)`, computed lane by lane."""
+    def compile(self, state: TrainState, inputs: StepInputs) -> None:
+        """Compile the step now, so that the first one takes no longer than the others."""
+        self._step.lower(state, inputs).compile()
+
+    def place(self, tree: Any) -> Any:
+        """Host arrays, such as saved weights, on the trainer's devices."""
+        return jax.device_put(tree, self._whole)
+
+    def predict(self, params: Any, batch: Mapping[str, np.ndarray]) -> jax.Array:
+        """`model(batch)`, `(n, ...)`, with the weights `params`, computed lane by lane."""
         self._check_size(batch)
-        return self._predict(state.params, jax.device_put(dict(batch), self._split))
+        return self._predict(params, jax.device_put(dict(batch), self._split))
 
     def _check_size(self, batch: Mapping[str, np.ndarray]) -> int:
         size = len(next(iter(batch.values())))

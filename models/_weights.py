@@ -15,7 +15,7 @@ import safetensors.numpy
 def named_arrays(tree: Any) -> dict[str, Any]:
     """Every array in `tree` under its path, such as `deep.layers.0.weight`."""
     leaves = jax.tree.leaves_with_path(tree)
-    return {_name(path): leaf for path, leaf in leaves if eqx.is_array(leaf)}
+    return {_name(path): leaf for path, leaf in leaves if _is_array(leaf)}
 
 
 def weights_to_bytes(model: Any) -> bytes:
@@ -33,7 +33,7 @@ def weights_from_bytes(like: Any, data: bytes) -> Any:
                 f"the weights don't fit the model: {name!r} is {found.get(name, 'absent')} in the file, "
                 f"and {wanted.get(name, 'absent')} in the model."
             )
-    return jax.tree.map_with_path(lambda p, x: jnp.asarray(stored[_name(p)]) if eqx.is_array(x) else x, like)
+    return jax.tree.map_with_path(lambda p, x: jnp.asarray(stored[_name(p)]) if _is_array(x) else x, like)
 
 
 def weights_sha256(model: Any) -> str:
@@ -44,6 +44,10 @@ def weights_sha256(model: Any) -> str:
         digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def _is_array(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _name(path: Any) -> str:

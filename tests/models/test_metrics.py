@@ -12,6 +12,7 @@ def test_metrics_match_scikit_learn_with_and_without_ties(decimals):
     labels = rng.random(5000) < 0.2
     logits = (rng.standard_normal(5000) + labels).round(decimals)
     assert models.auc(labels, logits) == pytest.approx(metrics.roc_auc_score(labels, logits), abs=1e-12)
+    assert models.pr_auc(labels, logits) == pytest.approx(metrics.average_precision_score(labels, logits))
     assert models.log_loss(labels, logits) == pytest.approx(metrics.log_loss(labels, expit(logits)), abs=1e-12)
 
 

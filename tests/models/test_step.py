@@ -200,7 +200,7 @@ def test_same_bits_on_any_cores_threads_and_devices(size):
                 batch = dict(ids=rng.zipf(1.2, ({size}, 26)) % 60_000, label=np.float32(rng.random({size}) < 0.3),
                              numbers=rng.standard_normal(({size}, 13), np.float32))
                 state, _ = trainer.step(state, trainer.prepare(batch))
-            print(models.weights_sha256((state, trainer.predict(state, batch))))
+            print(models.weights_sha256((state, trainer.predict(state.params, batch))))
     """
     runs = [
         run_python(code),

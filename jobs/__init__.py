@@ -1,0 +1,8 @@
+"""Whole jobs: read, prepare, train and predict. Spark and JAX are imported only by the steps that need them."""
+
+from ._errors import JobError
+from ._prepare import prepare
+from ._run import Run, load
+from ._train import train
+
+__all__ = ["JobError", "Run", "load", "prepare", "train"]

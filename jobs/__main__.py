@@ -1,0 +1,5 @@
+import sys
+
+from tensorspan.jobs._cli import main
+
+sys.exit(main())

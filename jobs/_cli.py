@@ -1,0 +1,143 @@
+"""The `tensorspan` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+EXAMPLES = """examples:
+  tensorspan train clicks.csv --label clicked --drop request_id --out runs/first
+  tensorspan prepare 'logs/*.parquet' --label clicked --out prepared
+  tensorspan train prepared --out runs/second --epochs 5
+  tensorspan predict runs/first today.csv --out scores.csv --keep request_id
+  tensorspan inspect runs/first
+
+DATA is a file, a folder, a glob, table:NAME or sql:QUERY."""
+
+# The config's keys that have a flag of the same name.
+FILE_KEYS = ("format", "delimiter", "encoding", "header", "skip_rows", "decimal", "date_format", "missing")
+FLAGS = {"data": ("label", "positive", "valid", "test", *FILE_KEYS), "train": ("epochs", "seed")}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    from tensorspan import bridge
+
+    from ._errors import JobError
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.filterwarnings("ignore", module="pyspark")
+    logging.disable()  # pyspark logs each error, with its JVM stack, before raising it
+    try:
+        arguments.command(arguments)
+    except (JobError, bridge.ConversionError, bridge.features.FeatureError, OSError) as error:
+        print(f"tensorspan: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("tensorspan: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"epilog": EXAMPLES, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser("tensorspan", description="From Spark to tensors, and on to trained models.", **style)
+    parser.add_argument("--version", action="version", version=f"tensorspan {metadata.version('tensorspan')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, help: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(function.__name__[1:], help=help, description=help, **style)
+        added.set_defaults(command=function)
+        return added
+
+    train = command(_train, "train a model on DATA, or on prepared data")
+    prepare = command(_prepare, "do only the Spark half of train")
+    for job in (train, prepare):
+        job.add_argument("data", nargs="?", metavar="DATA")
+        job.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
+        job.add_argument("--label", metavar="COLUMN", help="the column to predict, with two values")
+        job.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
+        job.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
+        job.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
+        job.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
+        job.add_argument("--test", metavar="DATA", help="test rows, instead of a share of DATA")
+    train.add_argument("--model", metavar="NAME", help="default: deepfm")
+    train.add_argument("--optimizer", metavar="NAME", help="default: adam")
+    train.add_argument("--epochs", type=int, metavar="N", help="at most this many (default: 20)")
+    train.add_argument("--seed", type=int, metavar="N", help="for the weights and the order, not the split (default: 0)")
+
+    predict = command(_predict, "write DATA's columns and a prediction for each row, in order")
+    predict.add_argument("run", metavar="RUN")
+    predict.add_argument("data", metavar="DATA")
+    predict.add_argument("--out", required=True, metavar="DATA", help="a new file, a folder for Parquet, or table:NAME")
+    predict.add_argument("--keep", action="append", metavar="COLUMN", help="write only these input columns; repeatable")
+
+    for reader in (train, prepare, predict):
+        reader.add_argument("--master", metavar="URL", help="Spark's master, or sc://... (default: local[*])")
+        files = reader.add_argument_group("files, where they are ambiguous")
+        files.add_argument("--format", choices=["csv", "json", "parquet", "orc"])
+        files.add_argument("--delimiter", metavar="CHARACTER", help="or 'tab'")
+        files.add_argument("--encoding", metavar="NAME")
+        files.add_argument("--header", action=argparse.BooleanOptionalAction)
+        files.add_argument("--skip-rows", type=int, metavar="N", help="lines above the header")
+        files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
+        files.add_argument("--date-format", metavar="PATTERN", help="such as dd/MM/yyyy")
+        files.add_argument("--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable")
+
+    inspect = command(_inspect, "describe a dataset, prepared data or a run")
+    inspect.add_argument("path", metavar="PATH")
+    inspect.add_argument("--verify", action="store_true", help="read every file and check its checksum")
+    return parser
+
+
+def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
+
+
+def _config(arguments: argparse.Namespace) -> dict[str, Any]:
+    from ._config import read_config
+
+    written = read_config(arguments.config)
+    flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
+    flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}
+    if arguments.drop:
+        flags["data"]["drop"] = list(dict.fromkeys([*written.data.drop, *arguments.drop]))
+    return read_config(written.given, flags).given
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from tensorspan.bridge._storage import folder_at
+
+    from ._console import Console
+    from ._train import run_job
+
+    run_job(arguments.data, folder_at(arguments.out), _config(arguments), arguments.master, Console(True), own_process=True)
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    from ._prepare import prepare
+
+    prepare(arguments.data, arguments.out, _config(arguments), master=arguments.master, progress=True)
+    print(f"wrote {arguments.out}")
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from ._console import Console
+    from ._predict import predict_files
+    from ._run import load
+
+    options = _given(arguments, FILE_KEYS)
+    predict_files(load(arguments.run), arguments.data, arguments.out, arguments.keep, options, arguments.master, Console(True))
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from ._console import Console
+    from ._inspect import inspect
+
+    inspect(arguments.path, arguments.verify, Console(True))

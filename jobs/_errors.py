@@ -1,0 +1,17 @@
+"""The error for what a user can put right."""
+
+from __future__ import annotations
+
+import importlib.util
+
+EXTRAS = {"spark": ("pyspark", "pandas"), "train": ("jax", "equinox", "optax", "safetensors")}
+
+
+class JobError(ValueError):
+    """A job's input, config or output path is unusable. The message names the cause and the fix."""
+
+
+def require(extra: str) -> None:
+    for module in EXTRAS[extra]:
+        if importlib.util.find_spec(module) is None:
+            raise JobError(f"this needs {module}, which is not installed. Run: pip install 'tensorspan[{extra}]'")

@@ -1,0 +1,42 @@
+"""Find a Java that can run Spark. As a script, it exits with 0 if there is one, and needs no other package."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+LEAST = 17
+ADVICE = (
+    f"Spark needs a JDK, {LEAST} or newer. Install one (apt install openjdk-17-jre-headless, brew install openjdk@17, "
+    "or conda install -c conda-forge openjdk=17), and put it on PATH or in JAVA_HOME."
+)
+
+
+def java_home() -> Path | None:
+    """The first that suits, of JAVA_HOME, the one that `make` installs in the environment, and the one on PATH."""
+    installed = [Path(sys.prefix, "java", "lib", "jvm"), Path(sys.prefix, "lib", "jvm")]
+    homes = [Path(home) for home in (os.environ.get("JAVA_HOME"), *installed) if home]
+    for java in (*(home / "bin" / "java" for home in homes), shutil.which("java")):
+        if java and (home := _suitable(str(java))):
+            return home
+    return None
+
+
+def _suitable(java: str) -> Path | None:
+    # Trimmed runtimes lack this module, and Spark asks for it.
+    command = [java, "--add-modules=jdk.incubator.vector", "-XshowSettings:properties", "-version"]
+    try:
+        settings = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stderr
+    except (OSError, subprocess.SubprocessError):
+        return None
+    version = re.search(r"java\.specification\.version = (\d+)", settings)
+    home = re.search(r"java\.home = (.+)", settings)
+    return Path(home[1].strip()) if version and home and int(version[1]) >= LEAST else None
+
+
+if __name__ == "__main__":
+    sys.exit(None if java_home() else ADVICE)
