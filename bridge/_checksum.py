@@ -30,8 +30,9 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 def joined_sums(parts: Iterable[Sums], start: Sums) -> Sums:
     """The sums that the parts' streams would have had end to end. A CRC allows that; SHA-256 doesn't."""
+    shift = functools.cache(_shift)  # not as a decorator: a cached function can't be shipped to executors
     for part in parts:
-        start = [(_times(_shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
+        start = [(_times(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
     return start
 
 
@@ -48,7 +49,6 @@ def _times(a: int, b: int) -> int:
     return product
 
 
-@functools.lru_cache(maxsize=4096)
 def _shift(size: int) -> int:
     """x to the power of `size` bytes' bits."""
     result, square = 1 << 31, 1 << 23

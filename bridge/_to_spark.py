@@ -43,19 +43,24 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
     if len(set(rows.values())) != 1:
         raise ConversionError(f"to_spark needs at least one array, and one number of rows in all; got {rows}.")
 
-    def spark_type(type: pa.DataType) -> Any:
+    def spark_type(type: pa.DataType, vector: Any) -> Any:
         if pa.types.is_large_list(type):
-            return T.ArrayType(spark_type(type.value_type))
-        return VectorUDT() if pa.types.is_struct(type) else from_arrow_type(type)
+            return T.ArrayType(spark_type(type.value_type, vector))
+        return vector if pa.types.is_struct(type) else from_arrow_type(type)
 
-    schema = T.StructType([T.StructField(name, spark_type(c.type), True, meta) for name, (c, meta) in columns.items()])
+    plain, schema = (
+        T.StructType([T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in columns.items()])
+        for vector in (VectorUDT.sqlType(), VectorUDT())
+    )
     table = pa.table({name: column for name, (column, _) in columns.items()})
     # Spark's Arrow has 32-bit offsets, so the table goes in batches, each with offsets of its own.
     step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
     if step < table.num_rows:
         batches = [pa.record_batch([pa.concat_arrays([c]) for c in b.columns], b.schema) for b in table.to_batches(step)]
         table = pa.Table.from_batches(batches)
-    return spark.createDataFrame(table, schema)
+    frame = spark.createDataFrame(table, plain)
+    # createDataFrame takes no vectors from Arrow, and mapInArrow does.
+    return frame if plain == schema else frame.mapInArrow(lambda batches: batches, schema)
 
 
 def _array(name: Any, value: Any) -> np.ndarray:

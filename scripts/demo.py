@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from tensorspan.models import auc
 
-USERS, ITEMS, TASTES = 500, 200, 3
+USERS, ITEMS, TASTES = 200, 100, 3
 DEVICES, SLOTS = np.array(["phone", "tablet", "desktop"]), np.array(["top", "side", "feed", "footer"])
 
 
@@ -35,7 +35,7 @@ def click_log(rows: int, seed: int) -> tuple[pa.Table, np.ndarray]:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="tensorspan-demo-") as folder:
         test, truth = click_log(20_000, seed=1)
-        pyarrow.csv.write_csv(click_log(200_000, seed=0)[0], f"{folder}/clicks.csv")
+        pyarrow.csv.write_csv(click_log(100_000, seed=0)[0], f"{folder}/clicks.csv")
         pyarrow.csv.write_csv(test, f"{folder}/later.csv")
         arguments = ["train", "clicks.csv", "--label", "clicked", "--test", "later.csv", "--out", "run"]
         print("On a synthetic click log:\n$ tensorspan", *arguments, flush=True)

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ.update(
     PJRT_NPROC="8",
@@ -11,10 +11,13 @@ os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
 )
 
+# No shrinking: where an example costs Spark jobs, that would take many minutes.
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, phases=[Phase.explicit, Phase.generate], deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
@@ -24,6 +27,9 @@ def spark(tmp_path_factory):
     """One session for the whole suite. A task gets three attempts, as on a cluster."""
     from pyspark.sql import SparkSession
 
+    from tensorspan.jobs._java import ADVICE, java_home
+
+    os.environ["JAVA_HOME"] = str(java_home() or pytest.fail(ADVICE))
     session = (
         SparkSession.builder.master("local[2,3]")
         .config("spark.driver.bindAddress", "127.0.0.1")
@@ -48,3 +54,26 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set TENSORSPAN_TEST_DATA to the folder with the real data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def connect(spark, tmp_path_factory):
+    """A session on a real Spark Connect server. Its executors' Python has Spark's dependencies and no tensorspan."""
+    from servers import connect_session
+
+    with connect_session(tmp_path_factory.mktemp("connect")) as session:
+        yield session
+
+
+@pytest.fixture(params=["spark", "connect"])
+def session(request):
+    """Classic Spark, and then Spark Connect."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from servers import seaweedfs
+
+    with seaweedfs(tmp_path_factory.mktemp("s3")) as server:
+        yield server

@@ -1,0 +1,43 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint java s3
+
+demo: java
+	@$(BIN)/python scripts/demo.py
+
+test: $(VENV)/.test java
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: $(VENV)/.test $(VENV)/.peers java s3
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@# mypy can't follow the editable install's import hook, so it gets the installed layout as links.
+	@mkdir -p build/typing/tensorspan && for name in bridge models jobs; do ln -sfn ../../../$$name build/typing/tensorspan/$$name; done
+	MYPYPATH=build/typing $(BIN)/mypy -p tensorspan.bridge -p tensorspan.models -p tensorspan.jobs
+
+java: $(VENV)/.run
+	@scripts/get-java.sh $(VENV)
+
+s3: $(VENV)/.run
+	@command -v weed >/dev/null || test -x $(VENV)/s3/bin/weed || scripts/conda-install.sh $(VENV)/s3 seaweedfs \
+		|| echo "No SeaweedFS, so the S3 tests will skip. Put weed on PATH, or install micromamba."
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tensorspan needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[spark,train]' && touch $@
+
+$(VENV)/.test: $(VENV)/.run
+	$(BIN)/pip install -q -e '.[test,lint]' && touch $@
+
+# The loaders that a dataset is tested with. The library itself never imports them.
+$(VENV)/.peers: $(VENV)/.test
+	$(BIN)/pip install -q grain torch==2.13.0 && touch $@

@@ -1,0 +1,83 @@
+"""Peak memory of the Python process, and tensors past 2 GiB. Each figure comes from a fresh process.
+
+    python benchmarks/memory.py
+"""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import multiprocessing
+import time
+from typing import Any
+
+import numpy as np
+from _report import table
+from _tables import CASES, peak_growth, session, write_parquet
+
+from tensorspan import bridge
+
+MB = 1e6
+SIDE = 512  # the large tensors are images of 512 x 512 x 3 bytes
+
+
+def in_memory(name: str, peer: bool) -> list[Any]:
+    case = CASES[name]
+    with session() as (spark, folder):
+        frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows))
+        bridge.to_numpy(frame.limit(1), case.spec), frame.limit(1).toArrow()  # imports
+        release()
+        peak, arrays = peak_growth(lambda: case.from_arrow(frame.toArrow()) if peer else bridge.to_numpy(frame, case.spec))
+    return [peak / sum(array.nbytes for array in arrays.values())]
+
+
+def streamed(times: int) -> float:
+    case = CASES["arrays"]
+    with session() as (spark, folder):
+        frame = spark.read.parquet(*write_parquet(folder, "arrays", case.make, case.rows) * times)
+        bridge.to_numpy(frame.limit(1))
+        release()
+        return peak_growth(lambda: collections.deque(bridge.stream(frame, batch_size=4096), 0))[0] / MB
+
+
+def large(rows: int, whole: bool) -> list[Any]:
+    """Image `i` is the byte `i % 100` throughout, and every byte is checked."""
+    spec, seen = {"id": bridge.Tensor(), "image": bridge.Tensor(shape=(SIDE, SIDE, 3))}, 0
+
+    def check(arrays: dict[str, np.ndarray]) -> None:
+        nonlocal seen
+        flat = arrays["image"].reshape(len(arrays["id"]), -1)
+        expected = np.arange(seen, seen + len(flat)) % 100
+        assert (flat.min(1) == expected).all() and (flat.max(1) == expected).all()
+        seen += len(flat)
+
+    with session() as (spark, _):
+        image = f"CAST(repeat(char(id % 100), {SIDE * SIDE * 3}) AS BINARY) AS image"
+        frame, start = spark.range(0, rows, 1, rows // 100).selectExpr("id", image), time.perf_counter()
+        if whole:
+            peak, _ = peak_growth(lambda: check(bridge.to_numpy(frame, spec)))
+        else:
+            peak, _ = peak_growth(lambda: collections.deque(map(check, bridge.stream(frame, spec, batch_size=32)), 0))
+        assert seen == rows
+        return [rows * SIDE * SIDE * 3 / 1e9, time.perf_counter() - start, peak / MB]
+
+
+def release() -> None:
+    """Memory that the allocators kept from writing the files would hide growth."""
+    import ctypes
+
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def fresh(function: Any, *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+if __name__ == "__main__":
+    table(["peak / result", "`to_numpy`", "`toArrow`, then NumPy"], [[n, *fresh(in_memory, n, False), *fresh(in_memory, n, True)] for n in CASES])
+    table(["`stream`, arrays", "8 partitions", "80 partitions"], [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]])
+    table(["byte tensor", "GB", "seconds", "peak MB"], [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]])

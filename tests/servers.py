@@ -1,0 +1,110 @@
+"""Real servers for the tests, on loopback."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow.fs
+import pytest
+from support import free_port, listening, wait_for
+
+
+@contextlib.contextmanager
+def running(command, folder, ports, **options):
+    with open(folder / "server.log", "wb") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True, **options)
+    try:
+        wait_for(lambda: process.poll() is not None or all(map(listening, ports)), command[0])
+        assert process.poll() is None, (folder / "server.log").read_text()[-3000:]
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def bare_python(folder, packages):
+    """An interpreter that has only those installed packages whose folder starts with one of `packages`."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/python*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if packages(entry.name):
+            (site / entry.name).symlink_to(entry)
+    return folder / "bin" / "python"
+
+
+@contextlib.contextmanager
+def connect_session(folder):
+    import pyspark
+    from pyspark.sql.connect.session import SparkSession
+
+    python = bare_python(folder / "python", lambda name: name.startswith(("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")))
+    port = free_port()
+    settings = {
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": port,
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.maxResultSize": "64m",
+        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -XX:TieredStopAtLevel=1",
+        "spark.ui.enabled": "false",
+        "spark.sql.shuffle.partitions": 4,
+    }
+    command = [
+        str(Path(pyspark.__file__).parent / "bin" / "spark-submit"),
+        *("--master", "local[2,3]", "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"),
+        *(f"--conf={key}={value}" for key, value in settings.items()),
+        "spark-internal",
+    ]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"PYSPARK_PYTHON": str(python), "SPARK_HOME": str(Path(pyspark.__file__).parent)}
+    with running(command, folder, [port], env=environment):
+        session = SparkSession(f"sc://127.0.0.1:{port}")
+        # With this variable, pyspark's functions would build Connect columns for the classic session too.
+        os.environ.pop("SPARK_CONNECT_MODE_ENABLED", None)
+        yield session
+        session.stop()
+
+
+class S3(NamedTuple):
+    port: int
+
+    def uri(self, path, port=None):
+        return f"s3://bucket/{path}?endpoint_override=127.0.0.1:{port or self.port}&scheme=http&region=us-east-1"
+
+    def filesystem(self, port=None, **options):
+        address = f"127.0.0.1:{port or self.port}"
+        return pyarrow.fs.S3FileSystem(endpoint_override=address, scheme="http", region="us-east-1", **options)
+
+
+@contextlib.contextmanager
+def seaweedfs(folder):
+    weed = shutil.which("weed") or shutil.which("weed", path=Path(sys.prefix, "s3", "bin"))
+    if not weed:
+        pytest.skip("needs SeaweedFS: run `make s3`")
+    ports = {f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")}
+    command = [
+        *(weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"),
+        "-volume.minFreeSpace=100MiB",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with running(command, folder, ports.values()):
+        server = S3(ports["s3.port"])
+
+        def writable():
+            with contextlib.suppress(OSError):
+                filesystem = server.filesystem(allow_bucket_creation=True)
+                filesystem.create_dir("bucket")
+                with filesystem.open_output_stream("bucket/ready") as file:
+                    return file.write(b"1")
+
+        wait_for(writable, "the S3 server")
+        yield server
