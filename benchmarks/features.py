@@ -1,0 +1,90 @@
+"""Fitting and applying features beside Spark ML, a column of ten million values, and the time to score one record.
+
+    python benchmarks/features.py
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from _report import table
+from _tables import peak_growth, race, session, write_parquet
+from pyspark.ml import Pipeline
+from pyspark.ml.feature import StandardScaler, StringIndexer, VectorAssembler
+
+from tensorspan import jobs
+from tensorspan.bridge import features
+
+ROWS = 500_000
+NUMBERS, CATEGORIES = [f"i{i}" for i in range(13)], [f"c{i}" for i in range(26)]
+WANTED = {name: features.Numeric() for name in NUMBERS} | {name: features.Vocabulary() for name in CATEGORIES}
+
+
+def criteo_shaped(rows: int, rng: np.random.Generator) -> pa.Table:
+    """Synthetic: 13 counts, and 26 columns of 8 hex digits, Zipf-distributed over 10 to a million values."""
+    columns = {"label": rng.integers(0, 2, rows)} | {name: rng.lognormal(2, 1.5, rows).astype(np.int32) for name in NUMBERS}
+    for index, name in enumerate(CATEGORIES):
+        values, places = np.unique(rng.zipf(1.2, rows) % 10 ** (1 + index % 6), return_inverse=True)
+        columns[name] = pa.array([f"{value * 2654435761 % 2**32:08x}" for value in values.tolist()]).take(places)
+    return pa.table(columns)
+
+
+def drain(frame: Any) -> None:
+    frame.write.format("noop").mode("overwrite").save()
+
+
+def beside_spark_ml(frame: Any) -> None:
+    indexes = [f"{name}_id" for name in CATEGORIES]
+    pipeline = Pipeline(
+        stages=[
+            StringIndexer(inputCols=CATEGORIES, outputCols=indexes, handleInvalid="keep"),
+            VectorAssembler(inputCols=NUMBERS, outputCol="numbers"),
+            StandardScaler(inputCol="numbers", outputCol="scaled", withMean=True),
+            VectorAssembler(inputCols=[*indexes, "scaled"], outputCol="features"),
+        ]
+    )
+    fitted: dict[str, Any] = {}
+    seconds = race(
+        {
+            "our fit": lambda: fitted.update(ours=features.fit(frame, WANTED)),
+            "our transform": lambda: drain(fitted["ours"].apply(frame, keep=["label"])),
+            "their fit": lambda: fitted.update(theirs=pipeline.fit(frame)),
+            "their transform": lambda: drain(fitted["theirs"].transform(frame).select("label", "features")),
+        },
+        rounds=3,
+    )
+    ours, theirs = ([seconds[f"{side} fit"], seconds[f"{side} transform"]] for side in ("our", "their"))
+    ours, theirs = [*ours, sum(ours)], [*theirs, sum(theirs)]
+    speed_up = [b / a for a, b in zip(ours, theirs, strict=True)]
+    table(["seconds", "fit", "transform", "both"], [["tensorspan", *ours], ["Spark ML", *theirs], ["speed-up", *speed_up]])
+
+
+def ten_million_values(spark: Any) -> None:
+    frame, rows = spark.range(0, 11_000_000, 1, 8).selectExpr("hex(xxhash64(id % 10000000)) AS user"), []
+    for title, feature in (("`min_count=2`", features.Vocabulary(min_count=2)), ("all", features.Vocabulary())):
+        start = time.perf_counter()
+        peak, transform = peak_growth(lambda feature=feature: features.fit(frame, {"user": feature}))
+        rows.append([title, f"{transform.sizes['user'] - 3:,}", time.perf_counter() - start, peak / 1e6])
+    table(["10M distinct values", "kept", "seconds", "driver's peak MB"], rows)
+
+
+def one_record(frame: Any, folder: str) -> None:
+    run = jobs.train(frame.limit(20_000), folder, {"data": {"label": "label"}, "features": WANTED, "train": {"epochs": 1}})
+    times = []
+    for record in criteo_shaped(1000, np.random.default_rng(99)).to_pylist():
+        start = time.perf_counter()
+        run.predict(record)
+        times.append((time.perf_counter() - start) * 1000)
+    table(["one record", "median", "99th percentile"], [["ms", statistics.median(times[1:]), float(np.percentile(times[1:], 99))]])
+
+
+if __name__ == "__main__":
+    with session() as (spark, folder):
+        frame = spark.read.parquet(*write_parquet(folder, "criteo", criteo_shaped, ROWS))
+        beside_spark_ml(frame)
+        ten_million_values(spark)
+        one_record(frame, f"{folder}/run")
