@@ -12,6 +12,7 @@ from __future__ import annotations
 import multiprocessing
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -21,7 +22,7 @@ from _report import table
 
 BATCH, FIELDS, DIM, NUMBERS, HIDDEN = 4096, 26, 16, 13, (400, 400, 400)
 SIZES = (1_000_000, 10_000_000)
-ROUNDS, STEPS = 9, 10
+ROUNDS, STEPS = 25, 4
 
 Batches = list[dict[str, np.ndarray]]
 
@@ -38,14 +39,17 @@ def draw(rows: int, rng: np.random.Generator) -> Batches:
     ]
 
 
-def ours(rows: int) -> Callable[[Batches], None]:
+def ours(rows: int, deterministic: bool = True) -> Callable[[Batches], None]:
     import jax
 
     from tensorspan import models
 
+    if not deterministic:
+        jax.devices()  # starts XLA with its own choice of threads
+        warnings.simplefilter("ignore")
     models.configure()
     model = models.DeepFM(rows, FIELDS, NUMBERS, key=jax.random.key(0), embedding_dim=DIM, hidden=HIDDEN)
-    trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3))
+    trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3), lanes=8 if deterministic else 1)
     state = trainer.init(model)
 
     def run(batches: Batches) -> None:
@@ -55,6 +59,10 @@ def ours(rows: int) -> Callable[[Batches], None]:
         jax.block_until_ready(state)
 
     return run
+
+
+def unordered(rows: int) -> Callable[[Batches], None]:
+    return ours(rows, deterministic=False)
 
 
 def pytorch(rows: int) -> Callable[[Batches], None]:
@@ -103,7 +111,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     pipes, times = {}, {}
     for rows in SIZES:
-        for build in (ours, pytorch):
+        for build in (ours, unordered, pytorch):
             pipes[build, rows], theirs = context.Pipe()
             context.Process(target=serve, args=(build, rows, theirs), daemon=True).start()
             theirs.close()
@@ -119,8 +127,10 @@ def main() -> None:
         ["ms a step", "1M table rows", "10M table rows", "10M / 1M"],
         [
             ["tensorspan", ms[ours, small], ms[ours, large], ms[ours, large] / ms[ours, small]],
+            ["the same, with one lane and XLA's own pool", *(ms[unordered, rows] for rows in SIZES), ""],
             ["PyTorch", ms[pytorch, small], ms[pytorch, large], ms[pytorch, large] / ms[pytorch, small]],
-            ["speed-up", *(ms[pytorch, rows] / ms[ours, rows] for rows in SIZES), ""],
+            ["speed-up over PyTorch", *(ms[pytorch, rows] / ms[ours, rows] for rows in SIZES), ""],
+            ["cost of the same bits", *(f"{ms[ours, rows] / ms[unordered, rows] - 1:+.0%}" for rows in SIZES), ""],
         ],
     )
 

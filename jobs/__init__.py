@@ -1,8 +1,9 @@
 """Whole jobs: read, prepare, train and predict. Spark and JAX are imported only by the steps that need them."""
 
 from ._errors import JobError
+from ._fit import Fitted, fit
 from ._prepare import prepare
 from ._run import Run, load
 from ._train import train
 
-__all__ = ["JobError", "Run", "load", "prepare", "train"]
+__all__ = ["Fitted", "JobError", "Run", "fit", "load", "prepare", "train"]

@@ -31,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from ._errors import JobError
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    def interrupt(number: int, frame: Any) -> None:
+        raise KeyboardInterrupt(number)
+
+    signal.signal(signal.SIGTERM, interrupt)
     warnings.filterwarnings("ignore", module="pyspark")
     logging.disable()  # pyspark logs each error, with its JVM stack, before raising it
     try:
@@ -39,9 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (JobError, bridge.ConversionError, bridge.features.FeatureError, OSError) as error:
         print(f"tensorspan: error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("tensorspan: interrupted", file=sys.stderr)
-        return 130
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
     return 0
 
 
@@ -67,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
         job.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
         job.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
         job.add_argument("--test", metavar="DATA", help="test rows, instead of a share of DATA")
+        job.add_argument("--init-from", metavar="RUN", help="go on from that run's features and state, with new data")
+    train.add_argument("--resume", action="store_true", help="go on from --out's last checkpoint, if it has one")
     train.add_argument("--model", metavar="NAME", help="default: deepfm")
     train.add_argument("--optimizer", metavar="NAME", help="default: adam")
     train.add_argument("--epochs", type=int, metavar="N", help="at most this many (default: 20)")
@@ -115,15 +120,16 @@ def _train(arguments: argparse.Namespace) -> None:
     from tensorspan.bridge._storage import folder_at
 
     from ._console import Console
-    from ._train import run_job
+    from ._train import Job
 
-    run_job(arguments.data, folder_at(arguments.out), _config(arguments), arguments.master, Console(True), own_process=True)
+    job = Job(folder_at(arguments.out), arguments.master, Console(True), own_process=True)
+    job.run(arguments.data, _config(arguments), arguments.resume, arguments.init_from)
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
     from ._prepare import prepare
 
-    prepare(arguments.data, arguments.out, _config(arguments), master=arguments.master, progress=True)
+    prepare(arguments.data, arguments.out, _config(arguments), init_from=arguments.init_from, master=arguments.master, progress=True)
     print(f"wrote {arguments.out}")
 
 

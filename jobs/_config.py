@@ -89,10 +89,44 @@ class Model:
     dropout: float = _within(0.0, 0, 0.99)
 
 
+RATES = {"sgd": 0.1, "momentum": 0.01, "adagrad": 0.05, "adagrad_da": 0.5, "adadelta": 1.0, "adamax": 2e-3, "ftrl": 0.5}
+RULE_OPTIONS = (
+    "momentum nesterov initial_accumulator_value eps eps_root rho b1 b2 decay initial_scale eps_in_sqrt centered "
+    "bias_correction l1 l2 l2_shrinkage beta learning_rate_power"
+).split()
+
+
 @dataclass(frozen=True)
-class Optimizer:
-    name: Literal["adam", "adagrad", "sgd"] = "adam"
-    learning_rate: float = _within(1e-3, 1e-30, 3e38)
+class Rule:
+    """`options` has those of the keys that are the rule's own, such as `b1`."""
+
+    name: Literal["sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"] = "adam"
+    learning_rate: float | None = _within(None, 1e-30, 3e38)
+    weight_decay: float = _within(0.0, 0)
+    options: dict = field(default_factory=dict)
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or RATES.get(self.name, 1e-3)
+
+
+@dataclass(frozen=True)
+class Optimizer(Rule):
+    """`groups` maps patterns of parameter names to a `Rule` each."""
+
+    clip_norm: float | None = _within(None, 1e-30)
+    schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
+    warmup_steps: int = _within(0, 0, 2**30)
+    frozen: tuple[str, ...] = ()
+    groups: dict = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        rules = {}
+        for pattern, entries in self.groups.items():
+            if not isinstance(entries, Mapping):
+                raise JobError(f'[optimizer.groups] {pattern} must be a table, such as {{ name = "ftrl" }}.')
+            rules[pattern] = build(Rule, entries, f'optimizer.groups."{pattern}"')
+        object.__setattr__(self, "groups", rules)
 
 
 @dataclass(frozen=True)
@@ -104,6 +138,11 @@ class Train:
     seed: int = _within(0, 0, 2**32 - 1)
     lanes: int = _within(8, 1, 4096)
     embedding_updates: Literal["auto", "dense", "sparse"] = "auto"
+    plateau_factor: float | None = _within(None, 1e-9, 1)
+    plateau_patience: int = _within(1, 1)
+    checkpoint_steps: int | None = _within(None, 1)
+    checkpoint_seconds: float = _within(600.0, 0)
+    keep_checkpoints: int = _within(2, 1)
 
     def __post_init__(self) -> None:
         if self.lanes & (self.lanes - 1):
@@ -146,10 +185,15 @@ def read_config(*layers: ConfigLike) -> Config:
 
 
 def build(kind: Any, entries: Mapping[str, Any], section: str) -> Any:
-    hints, fields, values = typing.get_type_hints(kind), {f.name: f for f in dataclasses.fields(kind)}, {}
+    hints, fields = typing.get_type_hints(kind), {f.name: f for f in dataclasses.fields(kind)}
+    values: dict[str, Any] = {}
+    own = RULE_OPTIONS if fields.pop("options", None) else []
     for key, value in entries.items():
+        if key in own:  # the optimizer checks these itself
+            values.setdefault("options", {})[key] = value
+            continue
         if key not in fields:
-            raise JobError(f"[{section}] has no key {key!r}. {_home_of(key) or suggestion(key, fields)}")
+            raise JobError(f"[{section}] has no key {key!r}. {_home_of(key) or suggestion(key, [*fields, *own])}")
         if not _matches(value, hints[key]):
             raise JobError(f"[{section}] {key} can't be {value!r}. {_expected(value, hints[key])}")
         low, high = fields[key].metadata.get("range", (None, None))
@@ -159,6 +203,20 @@ def build(kind: Any, entries: Mapping[str, Any], section: str) -> Any:
             raise JobError(f"[{section}] {key} must be {bounds}, not {value!r}.")
         values[key] = tuple(value) if isinstance(value, list) else value
     return kind(**values)
+
+
+def decisive(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide the weights, as JSON values under names for messages. Paths are not among them."""
+    found = {}
+    for section in SECTIONS.keys() & sections.keys():
+        for key, value in dataclasses.asdict(sections[section]).items():
+            if "checkpoint" not in key and (section != "data" or key not in ("path", "valid", "test")):
+                found[f"[{section}] {key}"] = sorted(value) if key == "drop" else value
+    if "optimizer" in sections:
+        found["[optimizer] learning_rate"] = sections["optimizer"].rate
+        found["the order of [optimizer.groups]"] = list(sections["optimizer"].groups)
+    found |= {f"[features] {name}": to_dict(feature) for name, feature in sections.get("features", {}).items()}
+    return dict(_plain(found))
 
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from tensorspan.bridge._spark import SparkSource
 from tensorspan.bridge._storage import Folder
 from tensorspan.bridge.features import Crossed, Hashed, Numeric, Transform, Vocabulary
 from tensorspan.bridge.features._fit import check_references
-from tensorspan.bridge.features._kinds import FIRST, Feature, columns_of, crosses_ids, to_dict
+from tensorspan.bridge.features._kinds import FIRST, Feature, columns_of, from_dict, to_dict
 
 from . import _infer, _prepared, _split
 from ._config import Config, read_config
@@ -28,23 +28,32 @@ from ._labels import Classes, find_classes, label_text
 from ._output import PREPARED
 from ._profile import is_number, profile
 from ._read import read_table
+from ._run import Run
 from ._table import Request, Table
 
 Types = dict[str, pa.DataType]
 
 
-def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Config, console: Console) -> None:
+def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Config, earlier: Run | None, console: Console) -> None:
     data, label = config.data, str(config.data.label)
-    wants = _wants(config.features) | {label: "text"}
-    table = read_table(spark, source, Request(data, scratch, console, (label,), wants))
-    _check_names(table, config)
-    classes = find_classes(table, label, data.positive)
-    types = _types(table)
-    rows = table.frame.select("*", (label_text(table, label) == classes.positive).alias("label"))
-    features, left_out = _choose(table, rows, types, config, console)
+    before = earlier._about["data"] if earlier else {}
+    wants = before.get("columns") or _wants(config.features)
+    # The split's column is typed even if it is dropped.
+    typed = {key: "any" for key in (config.split.by, config.split.time) if key} | wants | {label: "text"}
+    table = read_table(spark, source, Request(data, scratch, console, (label,), typed, "text" if earlier else "infer"))
+    if earlier:
+        features = {name: from_dict(name, entry) for name, entry in before["features"].items()}
+        _check_names(table, config, features)
+        classes, reading = find_classes(table, label, data.positive, Classes(**before["classes"])), wants
+        left_out = {name: "the earlier run didn't use it" for name in table.names if name not in (*wants, label, *data.drop)}
+    else:
+        _check_names(table, config, config.features)
+        classes, types = find_classes(table, label, data.positive), _types(table)
+        rows = table.frame.select("*", (label_text(table, label) == classes.positive).alias("label"))
+        features, left_out = _choose(table, rows, types, config, console)
+        reading = {name: _want(types[name], wants.get(name)) for name in columns_of(features)}
 
     columns = columns_of(features)
-    reading = {name: _want(types[name], wants.get(name)) for name in columns}
     parts = [_arranged(table, label, classes, columns, config, None)]
     for name, other in (("valid", data.valid), ("test", data.test)):
         if other is not None:
@@ -61,7 +70,8 @@ def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Confi
         counts = _checked(counts, config)
 
         inner = [f"f{index}" for index in range(len(columns))]
-        transform = bridge.features.fit(sets["train"].select(*inner).toDF(*columns), features)
+        training = sets["train"].select(*inner).toDF(*columns)
+        transform = earlier.transform.extend(training) if earlier else bridge.features.fit(training, features)
         _describe(transform, left_out, counts, classes, label, console)
         taken = max([*columns, *transform.spec], key=len) + "_label"  # longer than any name, so it clashes with none
         spec = Inputs(transform).spec() | {"label": bridge.Tensor(taken, dtype="float32")}
@@ -112,7 +122,7 @@ def _types(table: Table) -> Types:
     return {name: field.type for name, field in zip(table.names, SparkSource(table.frame).schema, strict=False)}
 
 
-def _check_names(table: Table, config: Config) -> None:
+def _check_names(table: Table, config: Config, features: Mapping[str, Feature]) -> None:
     label = str(config.data.label)
     table.column(label, "for the label")
     for name in config.data.drop:
@@ -120,7 +130,7 @@ def _check_names(table: Table, config: Config) -> None:
             table.column(name, "to drop")
     for name in filter(None, (config.split.by, config.split.time)):
         table.column(name, "to split by")
-    for name in columns_of(config.features):
+    for name in columns_of(features):
         table.column(name, "for a feature")
         if name == label or name in config.data.drop:
             raise JobError(f"a feature reads {name!r}, which is {'the label' if name == label else 'dropped'}. Remove one of the two.")

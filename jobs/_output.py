@@ -4,33 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tensorspan.bridge._storage import Folder
 
 from ._errors import JobError
 
-RUN, PREPARED = "run.json", "prepared.json"
+RUN, STARTED, PREPARED, CHECKPOINTS = "run.json", "started.json", "prepared.json", "checkpoints"
 
 
 def check_unused(folder: Folder) -> None:
     if folder.info().is_file:
         raise JobError(f"{folder.shown} is a file, and nothing is overwritten. Choose another --out.")
-    if entries := [entry.base_name for entry in folder.list()]:
+    # A file that was being published when a job was killed is no one's work.
+    if entries := [entry.base_name for entry in folder.list() if not re.fullmatch(r"[0-9a-f]{32}\.tmp", entry.base_name)]:
+        if STARTED in entries and RUN not in entries:
+            raise JobError(f"{folder.shown} holds an earlier run, unfinished. Go on with --resume, or choose another --out.")
         what = "an earlier run" if RUN in entries else "prepared data" if PREPARED in entries else repr(entries[0])
         raise JobError(f"{folder.shown} holds {what}, and nothing is overwritten. Choose another --out, or move it away.")
 
 
+def check_same(before: Mapping[str, Any], now: Mapping[str, Any], where: str) -> None:
+    """Refuse to resume a job as another one."""
+    changed = [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
+    if changed:
+        listed = "; ".join(f"{key} was {before.get(key)!r}, and is now {now.get(key)!r}" for key in changed[:4])
+        raise JobError(f"{where} can't be resumed as this job: {listed}.\nUndo that, or choose another --out.")
+
+
 @contextlib.contextmanager
-def claimed(folder: Folder) -> Iterator[None]:
-    """Make the folder, which must be new or empty. If the block fails, put things back as they were."""
+def claimed(folder: Folder, unless: str | None = None) -> Iterator[None]:
+    """Make the folder, which must be new or empty. If the block fails, put things back, `unless` that entry exists."""
     check_unused(folder)
     existed = folder.exists()
     folder.make("")
     try:
         yield
     except BaseException:
+        if unless and folder.exists(unless):
+            raise
         for entry in folder.list():
             folder.discard(entry.base_name, folder=not entry.is_file)
         if not existed:

@@ -5,30 +5,70 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from tensorspan.bridge._checksum import json_sha256
 from tensorspan.bridge._source import is_dataframe
 from tensorspan.bridge._storage import Folder, folder_at
 from tensorspan.bridge.features._fit import check_references
 
 from . import _files
-from ._config import Config, ConfigLike, read_config
+from ._config import Config, ConfigLike, decisive, read_config
 from ._console import Console
 from ._errors import JobError
 from ._output import check_unused, claimed, scratch_in
+from ._prepared import Prepared, same_feature
+from ._run import Run, load
 from ._session import spark_for
 
 
-def prepare(source: Any, out: str | os.PathLike[str], config: ConfigLike = None, *, master: str | None = None, progress: bool = False) -> None:
+def prepare(
+    source: Any,
+    out: str | os.PathLike[str],
+    config: ConfigLike = None,
+    *,
+    init_from: str | os.PathLike[str] | None = None,
+    master: str | None = None,
+    progress: bool = False,
+) -> None:
     """Read, split, fit features and store the train, valid and test sets in the new folder `out`.
 
     `source` is a Spark DataFrame, a file, a folder, a glob, `table:NAME`, `sql:QUERY`, or None for the config's
-    `[data] path`. `config` is a TOML path or a dict. The active Spark session is used, or else one is started
-    on `master`. Raises `JobError`, or the bridge's errors.
+    `[data] path`. `config` is a TOML path or a dict. `init_from` is a run whose features are extended instead.
+    The active Spark session is used, or else one is started on `master`. Raises `JobError`, or the bridge's errors.
     """
-    settings, folder = read_config(config), folder_at(out)
+    folder, earlier = folder_at(out), None if init_from is None else load(init_from)
+    settings = inherited(earlier, config, None) if earlier else read_config(config)
     check_unused(folder)
     source = checked_source(source, settings)
     with claimed(folder):
-        prepare_into(source, folder, settings, master, Console(progress))
+        prepare_into(source, folder, settings, earlier, master, Console(progress))
+
+
+def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Config:
+    """The earlier run's config, less where its rows came from, with `given` on top. Features and model must match."""
+    before, new, where = earlier._about["config"], read_config(given), earlier._folder.shown
+    data = {key: value for key, value in before["data"].items() if key in ("label", "positive", "missing", "date_format")}
+    split = {} if new.given.get("split") or new.data.valid or "time" in before.get("split", {}) else before.get("split", {})
+    config = read_config(before | {"data": data, "split": split, "features": {}}, new.given)
+    old, now = (decisive({"model": c.model}) | {"[data] label": c.data.label} for c in (earlier._config, config))
+    for key in ("[data] label", "[model] name", "[model] embedding_dim", "[model] hidden"):
+        if old[key] != now[key]:
+            raise JobError(f"{where} has {key} = {old[key]!r}, so a run from it can't have {now[key]!r}. Leave that out.")
+    for name, entry in new.given["features"].items():
+        if not same_feature(name, stored := earlier._about["data"]["features"].get(name), entry):
+            raise JobError(f"feature {name!r} is {entry}, and in {where} {stored or 'absent'}. A run from it keeps its features.")
+    if prepared and (name := prepared.transform.departure_from(earlier.transform)):
+        raise JobError(f"the prepared feature {name!r} doesn't continue {where}'s. Prepare the data with --init-from too.")
+    return config
+
+
+def fingerprint(source: Any, config: Config) -> str | None:
+    """Changes when the local files that a job reads do. None if it reads anything else."""
+    given = [source, config.data.valid, config.data.test, *(getattr(f, "file", None) for f in config.features.values())]
+    paths = [os.fspath(path) if isinstance(path, str | os.PathLike) else "sql:" for path in given if path is not None]
+    if source is None or any(path.startswith(("table:", "sql:")) or _files.is_remote(path) for path in paths):
+        return None
+    listed = [[(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _files.list_files(path)[1]] for path in paths]
+    return json_sha256([listed, config.data.valid, config.data.test])
 
 
 def checked_source(source: Any, config: Config) -> Any:
@@ -55,10 +95,10 @@ def check_exists(source: Any) -> None:
         _files.list_files(path)
 
 
-def prepare_into(source: Any, folder: Folder, config: Config, master: str | None, console: Console) -> None:
+def prepare_into(source: Any, folder: Folder, config: Config, earlier: Run | None, master: str | None, console: Console) -> None:
     console.say(f"reading {'the DataFrame' if is_dataframe(source) else source}")
     folder.make("")
     with spark_for([source, config.data.valid, config.data.test], master) as spark, scratch_in(folder) as scratch:
         from ._etl import run_etl
 
-        run_etl(spark, source, folder, scratch, config, console)
+        run_etl(spark, source, folder, scratch, config, earlier, console)

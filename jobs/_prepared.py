@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,12 @@ class Prepared:
     about: dict[str, Any]
     transform: bridge.features.Transform
     sets: dict[str, bridge.Dataset]
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What tells this data from other data, under names for messages."""
+        sets = {f"the {name} data": f"{len(rows):,} rows with digest {rows.digest[:16]}" for name, rows in self.sets.items()}
+        return sets | {"the fitted features' digest": self.transform.digest[:16]}
 
 
 def open_prepared(folder: Folder) -> Prepared:
@@ -57,10 +64,11 @@ def config_for(prepared: Prepared, given: ConfigLike) -> Config:
                 raise refuse(f"[{section}] {key}", old[key], merged[key])
     for name, entry in new.given["features"].items():
         stored = prepared.about["features"].get(name)
-        if stored is None or _named(name, stored) != _named(name, entry):
+        if not same_feature(name, stored, entry):
             raise refuse(f"[features] {name}", stored or "no such feature", entry)
     return read_config(config.given, {"data": before.given["data"]})
 
 
-def _named(name: str, entry: dict[str, Any]) -> Any:
-    return from_dict(name, {key: value for key, value in entry.items() if (key, value) != ("column", name)})
+def same_feature(name: str, stored: dict[str, Any] | None, given: dict[str, Any]) -> bool:
+    """A feature's column is its name, whether or not it says so."""
+    return stored is not None and {"column": name} | stored == {"column": name} | given

@@ -72,7 +72,7 @@ def _typed(frame: Any, names: list[str], request: Request) -> Any:
         if request.wants.get(name) == "text":
             continue
         try:
-            typed[column] = typer.typed(column, request.wants.get(name))
+            typed[column] = typer.typed(column, None if request.wants.get(name) == "any" else request.wants.get(name))
         except JobError:
             if name in request.wants or request.others != "try":
                 raise

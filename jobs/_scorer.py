@@ -22,7 +22,7 @@ SIZES = (1, 32, 512, 4096)  # batches are padded to these, so that there are few
 class Scorer:
     def __init__(self, config: Config, transform: Transform, weights: bytes) -> None:
         self._config, self._transform, self._inputs = config, transform, Inputs(transform)
-        self.model = models.weights_from_bytes(eqx.filter_eval_shape(build_model, config, self._inputs), weights)
+        self.model = models.from_bytes(eqx.filter_eval_shape(build_model, config, self._inputs), weights)
         self._forward = jax.jit(lambda model, batch: model(batch), compiler_options=compiler_options(jax.default_backend()))
 
     def predict(self, source: Any) -> np.ndarray:

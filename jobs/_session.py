@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,6 +38,8 @@ def spark_for(sources: Sequence[Any], master: str | None) -> Iterator[Any]:
     with contextlib.ExitStack() as stack, _plain_errors():
         if existing is None:
             tables = any(isinstance(source, str) and source.startswith(("table:", "sql:")) for source in sources)
+            if threading.current_thread() is threading.main_thread():  # pyspark takes Ctrl-C over for good
+                stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             existing = _start(master, tables)
             stack.callback(existing.stop)
         elif master is not None and master != existing.conf.get("spark.master", None):

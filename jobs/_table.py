@@ -17,7 +17,7 @@ from ._errors import JobError
 class Request:
     """What a job wants of its data.
 
-    `wants` says what named columns are for: "number", "time", "category" or "text". Other columns are typed
+    `wants` says what named columns are for: "number", "time", "category", "text" or "any". Other columns are typed
     by their look if `others` is "infer", also but without complaint if it is "try", and not at all if "text".
     """
 

@@ -5,24 +5,10 @@ from ._embedding import Embedding
 from ._fields import Bag
 from ._losses import binary_loss
 from ._metrics import auc, log_loss, pr_auc
-from ._optimizers import optimizer
+from ._optimizers import grouped, optimizer
 from ._runtime import configure
-from ._trainer import Trainer, TrainState
-from ._weights import weights_from_bytes, weights_sha256, weights_to_bytes
+from ._state import TrainState
+from ._trainer import Trainer
+from ._weights import from_bytes, to_chunks, weights_sha256
 
-__all__ = [
-    "Bag",
-    "DeepFM",
-    "Embedding",
-    "TrainState",
-    "Trainer",
-    "auc",
-    "binary_loss",
-    "configure",
-    "log_loss",
-    "optimizer",
-    "pr_auc",
-    "weights_from_bytes",
-    "weights_sha256",
-    "weights_to_bytes",
-]
+__all__ = ["Bag", "DeepFM", "Embedding", "TrainState", "Trainer", "auc", "binary_loss", "configure", "from_bytes", "grouped", "log_loss", "optimizer", "pr_auc", "to_chunks", "weights_sha256"]

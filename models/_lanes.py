@@ -7,47 +7,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
-
-AXIS = "lanes"
 
 
 def tree_sum(stacked: jax.Array) -> jax.Array:
-    """Add along the first axis, whose length is a power of two: neighbours first, then their sums."""
-    terms = list(jax.lax.optimization_barrier(stacked))
+    """Add `(2^k, ...)` to `(1, ...)`: neighbours first, then their sums."""
+    terms = jnp.split(stacked, len(stacked))
     while len(terms) > 1:
         terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
-    return jax.lax.optimization_barrier(terms[0])
+    return terms[0]
 
 
-def over_lanes(
-    function: Callable[[Any, Any, jax.Array], tuple[Any, Any]], shared: Any, batch: Any, lanes: int, mesh: Mesh
-) -> tuple[Any, Any]:
-    """Run `function(shared, lane's rows, lane's number) -> (terms, rows)` on each lane alone.
+def over_lanes(function: Callable[[Any, Any, jax.Array], tuple[Any, Any]], shared: Any, batch: Any, numbers: jax.Array) -> tuple[Any, Any]:
+    """Run `function(shared, lane's rows, lane's number) -> (terms, rows)` on each of a device's lanes alone.
 
-    Returns the `terms` added in a fixed tree, and the `rows` joined in lane order. A device holds
-    consecutive lanes, so its own sum is a subtree of that tree.
+    Returns the `terms` added by `tree_sum`, and the `rows` joined in order. A device holds consecutive lanes,
+    so its sum is a subtree of the sum over all lanes.
     """
-    local = lanes // mesh.size
+    cut = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
+    terms, rows = jax.lax.map(lambda lane: _sealed(function, (shared, *lane), lane[1] >= 0), (cut, numbers))
+    return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
-    def on_device(shared: Any, batch: Any) -> tuple[Any, Any]:
-        numbers = jax.lax.axis_index(AXIS) * local + jnp.arange(local, dtype=jnp.int32)
-        cut = jax.tree.map(lambda x: x.reshape(local, len(x) // local, *x.shape[1:]), batch)
 
-        def lane(inputs: Any) -> tuple[Any, Any]:
-            # XLA inlines a loop of one turn. The barriers keep it from then fusing across the lane's edge.
-            arguments = jax.lax.optimization_barrier((shared, *inputs))
-            return jax.lax.optimization_barrier(function(*arguments))
+def _sealed(function: Callable[..., Any], arguments: tuple[Any, ...], always: jax.Array) -> Any:
+    """`function(*arguments)`, compiled the same whatever surrounds it. `always` is true, unknown to the compiler.
 
-        terms, rows = jax.lax.map(lane, (cut, numbers))
-        terms = jax.tree.map(tree_sum, terms)
-        rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
-        if mesh.size > 1:
-            terms = jax.tree.map(lambda x: tree_sum(jax.lax.all_gather(x, AXIS)), terms)
-            rows = jax.tree.map(lambda x: jax.lax.all_gather(x, AXIS, tiled=True), rows)
-        return terms, rows
-
-    whole, split = PartitionSpec(), PartitionSpec(AXIS)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False)(
-        shared, batch
-    )
+    What XLA fuses decides which products are rounded before they are added, and its choice follows shapes that
+    change with the number of devices. On a CPU it drops barriers before it fuses, but never fuses across a branch.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.lax.optimization_barrier(function(*jax.lax.optimization_barrier(arguments)))
+    traced = jax.jit(function)
+    shapes = traced.eval_shape(*arguments)
+    return jax.lax.cond(always, traced, lambda *_: jax.tree.map(jnp.zeros_like, shapes), *arguments)

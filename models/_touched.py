@@ -71,8 +71,8 @@ def _owners(optimizer: optax.GradientTransformation, params: Any) -> list[int | 
 
     def shapes(grown: int | None) -> list[tuple[int, ...]]:
         resized = [
-            with_weight(t, jax.ShapeDtypeStruct((len(t.weight) + (i == grown), t.weight.shape[1]), t.weight.dtype))
-            for i, t in enumerate(tables)
+            jax.tree.map(lambda w, more=i == grown: jax.ShapeDtypeStruct((len(w) + more, w.shape[1]), w.dtype), table)
+            for i, table in enumerate(tables)
         ]
         both = jax.eval_shape(lambda p: (p, optimizer.init(p)), replace_tables(params, resized))
         return [leaf.shape for leaf in jax.tree.leaves(both)]

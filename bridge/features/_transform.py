@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from .._checksum import json_sha256
 from .._errors import DatasetError, Place
 from .._layout import Column, Layout, Output
 from .._lists import nested
@@ -23,8 +24,9 @@ from .._spec import Tensor
 from .._storage import folder_at
 from ._arrow_inputs import read_input
 from ._encode import Encoder, KeyIndex, Moments
-from ._kinds import MOST_INDICATOR, Categorical, Feature, FeatureError, Numeric, columns_of, from_dict, to_dict
+from ._kinds import MOST_INDICATOR, Categorical, Feature, FeatureError, Numeric, Vocabulary, columns_of, from_dict, to_dict
 from ._records import column_batches, position_of
+from ._vocabulary import counted_vocabularies
 
 NAME, FORMAT, VERSION = "features.json", "tensorspan.features", 1
 
@@ -55,6 +57,41 @@ class Transform:
             c.name: Tensor(pad=0, shape=c.widths) if c.widths else Tensor(shape=c.inner or None)
             for c in self._layout.columns
         }
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Equal for transforms with the same features and fitted values."""
+        return json_sha256(self._stored()[0])
+
+    def extend(self, frame: Any) -> Transform:
+        """A transform whose counted vocabularies also have the DataFrame's new values, after the known ones.
+
+        Every known value keeps its id. Scaling, boundaries and the widths of indicators stay as they are.
+        """
+        from ._spark_inputs import SparkInputs
+
+        fixed = {self._encoder.owner(name) for name, f in self.features.items() if getattr(f, "indicator", False)}
+        growing = {n: f for n, f in self.features.items() if isinstance(f, Vocabulary) and f.counted and n in self._fitted.keys() - fixed}
+        fitted = dict(self._fitted)
+        for name, table in (counted_vocabularies(SparkInputs(frame), self._encoder, growing) if growing else {}).items():
+            new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
+            fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
+        return Transform(self.features, self.multi, fitted)
+
+    def departure_from(self, earlier: Transform) -> str | None:
+        """The name of a feature that is neither as in `earlier` nor an extension of it, if there is one."""
+        for name in sorted(self.features.keys() | earlier.features.keys()):
+            if name not in self.features or name not in earlier.features:
+                return name
+            new, old = self._fitted.get(name), earlier._fitted.get(name)
+            alike = _without_values(self.features[name]) == _without_values(earlier.features[name])
+            if not alike or (name in self.multi) != (name in earlier.multi):
+                return name
+            if isinstance(old, pa.Table) and not getattr(self.features[name], "indicator", False):
+                new = new[: len(old)]  # type: ignore[index]
+            if not (old.equals(new) if isinstance(old, pa.Table) else np.array_equal(old, new)):  # type: ignore[arg-type]
+                return name
+        return None
 
     def vocabulary(self, name: str) -> pa.Table:
         """A vocabulary feature's `id`s, and their `value`s as canonical text."""
@@ -111,7 +148,7 @@ class Transform:
             if isinstance(fitted, pa.Table):
                 sink = pa.BufferOutputStream()
                 with pa.ipc.new_file(sink, fitted.schema) as writer:
-                    writer.write_table(fitted)
+                    writer.write_table(fitted.take(np.arange(len(fitted))).combine_chunks())  # equal bytes, however it was sliced
                 files[_vocabulary_file(index)] = data = sink.getvalue()
                 entry["vocabulary_sha256"] = hashlib.sha256(data).hexdigest()
             elif isinstance(fitted, Moments):

@@ -13,7 +13,7 @@ from clicks import CONFIG, click_table
 from sklearn import metrics
 
 from tensorspan import bridge, jobs
-from tensorspan.jobs import _fit
+from tensorspan.jobs import _loop
 from tensorspan.jobs._console import Console
 from tensorspan.jobs._predict import predict_files
 
@@ -61,9 +61,9 @@ def test_a_config_that_contradicts_prepared_data_is_refused(trained, tmp_path, c
 def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypatch):
     asked, batches = [], bridge.Dataset.batches
     monkeypatch.setattr(bridge.Dataset, "batches", lambda *a, **options: asked.append(options.get("block_size")) or batches(*a, **options))
-    monkeypatch.setattr(_fit, "BLOCKS_FROM_ROWS", 1000)
+    monkeypatch.setattr(_loop, "BLOCKS_FROM_ROWS", 1000)
     jobs.train(trained / "run" / "data", tmp_path, {"train": {"epochs": 1}})
-    assert asked[0] == _fit.BLOCK_ROWS and _fit.shuffle_options(1000) == {}
+    assert asked[0] == _loop.BLOCK_ROWS and _loop.shuffle_options(1000) == {}
 
 
 def test_predictions_reproduce_the_test_metrics_after_downsampling(spark, tmp_path):

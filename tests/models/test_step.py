@@ -127,8 +127,10 @@ def test_the_step_compiles_once_reuses_its_buffers_and_copies_no_table():
         state, _ = trainer.step(state, inputs)
     assert len(traces) == 1
     assert first.params.fields.embedding.weight.is_deleted() and not model.fields.embedding.weight.is_deleted()
-    scratch = trainer._step.lower(state, inputs).compile().memory_analysis().temp_size_in_bytes
-    assert scratch < model.fields.linear.weight.nbytes / 10
+    arguments = state.params, state.step, inputs.count, inputs.batch, trainer._numbers
+    update = trainer._update_program.lower(state, *trainer._gradient_program(*arguments), inputs.touched)
+    for program in (trainer._gradient_program.lower(*arguments), update):
+        assert program.compile().memory_analysis().temp_size_in_bytes < model.fields.linear.weight.nbytes / 10
 
 
 def test_dropout_follows_the_seed():
@@ -173,10 +175,10 @@ def test_sizes_that_do_not_fit_the_lanes_are_refused():
 
 def test_weights_round_trip_and_must_fit():
     trained = train(deepfm(), [draw()], optax.sgd(0.1))[0].params
-    data = models.weights_to_bytes(trained)
-    assert eqx.tree_equal(models.weights_from_bytes(deepfm(), data), trained)
-    with pytest.raises(ValueError, match=r"'fields\.embedding\.weight' is \(\(40, 4\)"):
-        models.weights_from_bytes(deepfm(rows=41), data)
+    data = b"".join(models.to_chunks(trained))
+    assert eqx.tree_equal(models.from_bytes(deepfm(), data), trained)
+    with pytest.raises(ValueError, match=r"'fields\.embedding\.weight' is float32 \(40, 4\)"):
+        models.from_bytes(deepfm(rows=41), data)
 
 
 def run_python(code, *prefix, **environment):
@@ -185,20 +187,20 @@ def run_python(code, *prefix, **environment):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
-@pytest.mark.parametrize("size", [128, pytest.param(4096, marks=pytest.mark.slow)])
-def test_same_bits_on_any_cores_threads_and_devices(size):
-    code = f"""
+@pytest.mark.slow
+def test_same_bits_on_any_cores_threads_and_devices():
+    code = """
         import jax, numpy as np, optax
         from tensorspan import models
         models.configure()
         model = models.DeepFM(60_000, 26, 13, key=jax.random.key(0), dropout=0.1)
         optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-3))
-        for count in sorted({{jax.device_count(), min(2, jax.device_count())}}):
+        for count in sorted({jax.device_count(), min(2, jax.device_count())}):
             trainer = models.Trainer(model, models.binary_loss, optimizer, devices=jax.devices()[:count])
             state, rng = trainer.init(model), np.random.default_rng(0)
             for _ in range(3):
-                batch = dict(ids=rng.zipf(1.2, ({size}, 26)) % 60_000, label=np.float32(rng.random({size}) < 0.3),
-                             numbers=rng.standard_normal(({size}, 13), np.float32))
+                batch = dict(ids=rng.zipf(1.2, (4096, 26)) % 60_000, label=np.float32(rng.random(4096) < 0.3),
+                             numbers=rng.standard_normal((4096, 13), np.float32))
                 state, _ = trainer.step(state, trainer.prepare(batch))
             print(models.weights_sha256((state, trainer.predict(state.params, batch))))
     """

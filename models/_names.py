@@ -1,0 +1,51 @@
+"""Arrays by path name, such as `deep.layers.0.weight`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import equinox as eqx
+import jax
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    named = [(_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree) if _is_array(leaf)]
+    if len(dict(named)) < len(named):
+        raise ValueError("two arrays have one path name, through a dot in a dict's key. Rename that key.")
+    return dict(named)
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, x: function(_name(path), x) if _is_array(x) else x, tree)
+
+
+def first_matches(tree: Any, patterns: Sequence[str]) -> list[int]:
+    """For each leaf, the index of the first pattern that matches it, or `len(patterns)`."""
+    names = [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    found = [
+        next((i for i, p in enumerate(patterns) if fnmatchcase(name, p) or fnmatchcase(name, p + ".*")), len(patterns))
+        for name in names
+    ]
+    for index, pattern in enumerate(patterns):
+        if index not in found:
+            raise ValueError(
+                f"the pattern {pattern!r} matches no parameter that isn't frozen or taken by an earlier pattern. "
+                f"The parameters are: {', '.join(names[:50])}{', ...' if len(names) > 50 else '.'}"
+            )
+    return found
+
+
+def only(tree: Any, keep: Sequence[bool]) -> Any:
+    """The tree with None for the leaves that aren't kept."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
+
+
+def _is_array(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

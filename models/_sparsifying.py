@@ -1,0 +1,109 @@
+"""FTRL and Adagrad dual averaging, as TensorFlow's kernels compute them.
+
+Both work each weight out anew from their sums, and their L1 term makes weights exactly zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+class FtrlState(NamedTuple):
+    linear: Any
+    squares: Any
+
+
+class DualAveragingState(NamedTuple):
+    sums: Any
+    squares: Any
+    steps: jax.Array
+
+
+def ftrl(
+    learning_rate: Any,
+    l1: float = 0.0,
+    l2: float = 0.0,
+    l2_shrinkage: float = 0.0,
+    beta: float = 0.0,
+    learning_rate_power: float = -0.5,
+    initial_accumulator_value: float = 0.1,
+) -> optax.GradientTransformation:
+    """FTRL-Proximal (McMahan et al., 2013). With p = -learning_rate_power:
+
+    n' = n + g^2
+    z' = z + g + 2 l2_shrinkage w - (n'^p - n^p) w / rate
+    w' = -shrink(z', l1) / ((n'^p + beta) / rate + 2 l2)
+    """
+    if min(l1, l2, l2_shrinkage, beta, initial_accumulator_value, -learning_rate_power) < 0:
+        raise ValueError("ftrl's learning_rate_power must be at most 0, and its other options at least 0.")
+
+    def init(params: Any) -> FtrlState:
+        return FtrlState(_filled(params, 0), _filled(params, initial_accumulator_value))
+
+    def power(n: jax.Array) -> jax.Array:
+        return jnp.sqrt(n) if learning_rate_power == -0.5 else n**-learning_rate_power
+
+    def one(g: jax.Array, w: jax.Array, z: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
+        squares = n + g * g
+        linear = z + g + 2 * l2_shrinkage * w - (power(squares) - power(n)) / learning_rate * w
+        weight = _ratio(-_shrink(linear, l1), (power(squares) + beta) / learning_rate + 2 * l2)
+        moves = learning_rate > 0  # a warm-up may start at zero
+        return jnp.where(moves, weight - w, 0), jnp.where(moves, linear, z), jnp.where(moves, squares, n)
+
+    def update(gradients: Any, state: FtrlState, params: Any) -> tuple[Any, FtrlState]:
+        updates, *slots = _map_to_three(one, gradients, params, *state)
+        return updates, FtrlState(*slots)
+
+    return optax.GradientTransformation(init, update)
+
+
+def adagrad_da(
+    learning_rate: Any, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
+) -> optax.GradientTransformation:
+    """Adagrad's dual averaging (Duchi et al., 2011). At step t, from 1:
+
+    s' = s + g
+    n' = n + g^2
+    w' = -rate shrink(s', l1 t) / (l2 t rate + sqrt(n'))
+    """
+    if min(l1, l2, initial_accumulator_value) < 0:
+        raise ValueError("adagrad_da's options must be at least 0.")
+
+    def init(params: Any) -> DualAveragingState:
+        return DualAveragingState(_filled(params, 0), _filled(params, initial_accumulator_value), jnp.int32(0))
+
+    def update(gradients: Any, state: DualAveragingState, params: Any) -> tuple[Any, DualAveragingState]:
+        steps = optax.safe_increment(state.steps)
+
+        def one(g: jax.Array, w: jax.Array, s: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
+            sums, squares, t = s + g, n + g * g, steps.astype(g.dtype)
+            weight = _ratio(-learning_rate * _shrink(sums, l1 * t), l2 * t * learning_rate + jnp.sqrt(squares))
+            return weight - w, sums, squares
+
+        updates, sums, squares = _map_to_three(one, gradients, params, state.sums, state.squares)
+        return updates, DualAveragingState(sums, squares, steps)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _shrink(x: jax.Array, amount: Any) -> jax.Array:
+    return x - jnp.clip(x, -amount, amount)
+
+
+def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a / jnp.where(b == 0, 1, b)
+
+
+def _filled(params: Any, value: float) -> Any:
+    return jax.tree.map(lambda x: jnp.full_like(x, value), params)
+
+
+def _map_to_three(function: Callable[..., tuple[jax.Array, ...]], *trees: Any) -> list[Any]:
+    structure = jax.tree.structure(trees[0])
+    results = [function(*leaves) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
+    return [structure.unflatten([result[index] for result in results]) for index in range(3)]
