@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint java s3
+.PHONY: demo test test-slow lint benchmarks java s3
 
 demo: java
 	@$(BIN)/python scripts/demo.py
@@ -38,6 +38,9 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.test: $(VENV)/.run
 	$(BIN)/pip install -q -e '.[test,lint]' && touch $@
 
-# The loaders that a dataset is tested with. The library itself never imports them.
+# The peers of the slow tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test
 	$(BIN)/pip install -q grain torch==2.13.0 && touch $@
+
+benchmarks: $(VENV)/.peers java
+	for name in step checkpoint convert memory read features; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -32,7 +32,9 @@ def rate(batches_of: Epochs) -> float:
 def as_table(arrays: dict[str, np.ndarray]) -> Any:
     import pyarrow as pa
 
-    return pa.table({k: x if x.ndim == 1 else pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]) for k, x in arrays.items()})
+    return pa.table(
+        {k: x if x.ndim == 1 else pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]) for k, x in arrays.items()}
+    )
 
 
 def datasets(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
@@ -46,7 +48,10 @@ def datasets(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
     def from_arrow(epoch: int) -> Iterator[dict[str, np.ndarray]]:
         for table in stored.shuffle(seed=epoch).with_format("arrow").iter(BATCH):
             columns = {key: table[key].combine_chunks() for key in arrays}
-            yield {k: c.to_numpy() if arrays[k].ndim == 1 else c.flatten().to_numpy().reshape(len(c), -1) for k, c in columns.items()}
+            yield {
+                k: c.to_numpy() if arrays[k].ndim == 1 else c.flatten().to_numpy().reshape(len(c), -1)
+                for k, c in columns.items()
+            }
 
     yield from_arrow
     sharded = stored.to_iterable_dataset(num_shards=64).with_format("numpy")
@@ -61,7 +66,12 @@ def streaming(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
     with mosaic.MDSWriter(out=folder, columns=columns) as writer:
         for row in zip(*arrays.values(), strict=True):
             writer.write(dict(zip(arrays, row, strict=True)))
-    loader = DataLoader(mosaic.StreamingDataset(local=folder, shuffle=True, batch_size=BATCH), BATCH, num_workers=2, persistent_workers=True)
+    loader = DataLoader(
+        mosaic.StreamingDataset(local=folder, shuffle=True, batch_size=BATCH),
+        BATCH,
+        num_workers=2,
+        persistent_workers=True,
+    )
     yield lambda epoch: loader
 
 
@@ -75,14 +85,22 @@ def petastorm(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
     if images:
         table = pa.table({"x": [row.tobytes() for row in arrays["x"]]})
     else:
-        table = table.cast(pa.schema([(f.name, pa.list_(f.type.value_type) if f.type.num_fields else f.type) for f in table.schema]))
+        table = table.cast(
+            pa.schema([(f.name, pa.list_(f.type.value_type) if f.type.num_fields else f.type) for f in table.schema])
+        )
     os.mkdir(folder)
     pq.write_table(table, f"{folder}/part.parquet", row_group_size=BATCH)
 
     def epoch(number: int) -> Iterator[dict[str, np.ndarray]]:
-        with make_batch_reader(f"file://{folder}", workers_count=2, shuffle_row_groups=True, shuffle_rows=True, seed=number) as reader:
+        with make_batch_reader(
+            f"file://{folder}", workers_count=2, shuffle_row_groups=True, shuffle_rows=True, seed=number
+        ) as reader:
             for batch in reader:
-                yield {"x": np.frombuffer(b"".join(batch.x), np.uint8).reshape(len(batch.x), -1)} if images else batch._asdict()
+                yield (
+                    {"x": np.frombuffer(b"".join(batch.x), np.uint8).reshape(len(batch.x), -1)}
+                    if images
+                    else batch._asdict()
+                )
 
     yield epoch
 

@@ -30,7 +30,9 @@ def tabular(rows: int, rng: np.random.Generator) -> pa.Table:
 
 
 def arrays(rows: int, rng: np.random.Generator) -> pa.Table:
-    return pa.table({"x": pa.ListArray.from_arrays(np.arange(rows + 1) * 128, rng.standard_normal(rows * 128, np.float32))})
+    return pa.table(
+        {"x": pa.ListArray.from_arrays(np.arange(rows + 1) * 128, rng.standard_normal(rows * 128, np.float32))}
+    )
 
 
 def images(rows: int, rng: np.random.Generator) -> pa.Table:
@@ -68,7 +70,11 @@ CASES = {
         2_000_000,
         {"label": Tensor(), "numbers": Tensor(FLOATS), "ids": Tensor(INTS)},
         tabular_by_hand,
-        lambda df: {"label": df["label"].to_numpy(), "numbers": df[FLOATS].to_numpy(), "ids": df[INTS].to_numpy()},
+        lambda df: {
+            "label": df["label"].to_numpy(),
+            "numbers": df[FLOATS].to_numpy(),
+            "ids": df[INTS].to_numpy(),
+        },
     ),
     "arrays": Case(arrays, 600_000, None, arrays_by_hand, lambda df: {"x": np.stack(df["x"].to_numpy())}),
     "images": Case(
@@ -99,12 +105,12 @@ def write_parquet(folder: str, name: str, make: Callable[[int, np.random.Generat
 
 
 def race(routes: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """Median seconds. The routes take turns, after a round that warms the JIT."""
+    """Median seconds. The routes take turns, forwards and backwards, after a round that warms the JIT."""
     times: dict[str, list[float]] = {name: [] for name in routes}
-    for _ in range(1 + rounds):
-        for name, route in routes.items():
+    for number in range(1 + rounds):
+        for name in reversed(list(routes)) if number % 2 else routes:
             start = time.perf_counter()
-            route()
+            routes[name]()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 

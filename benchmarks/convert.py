@@ -1,6 +1,6 @@
 """Ways out of Spark, from Parquet to NumPy, in one session with the same settings.
 
-    python benchmarks/convert.py [tabular] [arrays] [images]
+python benchmarks/convert.py [tabular] [arrays] [images]
 """
 
 from __future__ import annotations
@@ -48,7 +48,10 @@ def main(names: list[str]) -> None:
         times = seconds[name]
         return f"{CASES[name].rows / times[route] / 1e6:.3f} ({times['`toArrow`, then NumPy'] / times[route]:.2f}x)"
 
-    table(["million rows a second", *names], [[route, *(cell(name, route) for name in names)] for route in seconds[names[0]]])
+    table(
+        ["million rows a second", *names],
+        [[route, *(cell(name, route) for name in names)] for route in seconds[names[0]]],
+    )
 
 
 if __name__ == "__main__":

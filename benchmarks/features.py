@@ -1,6 +1,6 @@
 """Fitting and applying features beside Spark ML, a column of ten million values, and the time to score one record.
 
-    python benchmarks/features.py
+python benchmarks/features.py
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ WANTED = {name: features.Numeric() for name in NUMBERS} | {name: features.Vocabu
 
 def criteo_shaped(rows: int, rng: np.random.Generator) -> pa.Table:
     """Synthetic: 13 counts, and 26 columns of 8 hex digits, Zipf-distributed over 10 to a million values."""
-    columns = {"label": rng.integers(0, 2, rows)} | {name: rng.lognormal(2, 1.5, rows).astype(np.int32) for name in NUMBERS}
+    columns = {"label": rng.integers(0, 2, rows)} | {
+        name: rng.lognormal(2, 1.5, rows).astype(np.int32) for name in NUMBERS
+    }
     for index, name in enumerate(CATEGORIES):
         values, places = np.unique(rng.zipf(1.2, rows) % 10 ** (1 + index % 6), return_inverse=True)
         columns[name] = pa.array([f"{value * 2654435761 % 2**32:08x}" for value in values.tolist()]).take(places)
@@ -60,12 +62,18 @@ def beside_spark_ml(frame: Any) -> None:
     ours, theirs = ([seconds[f"{side} fit"], seconds[f"{side} transform"]] for side in ("our", "their"))
     ours, theirs = [*ours, sum(ours)], [*theirs, sum(theirs)]
     speed_up = [b / a for a, b in zip(ours, theirs, strict=True)]
-    table(["seconds", "fit", "transform", "both"], [["tensorspan", *ours], ["Spark ML", *theirs], ["speed-up", *speed_up]])
+    table(
+        ["seconds", "fit", "transform", "both"],
+        [["tensorspan", *ours], ["Spark ML", *theirs], ["speed-up", *speed_up]],
+    )
 
 
 def ten_million_values(spark: Any) -> None:
     frame, rows = spark.range(0, 11_000_000, 1, 8).selectExpr("hex(xxhash64(id % 10000000)) AS user"), []
-    for title, feature in (("`min_count=2`", features.Vocabulary(min_count=2)), ("all", features.Vocabulary())):
+    for title, feature in (
+        ("`min_count=2`", features.Vocabulary(min_count=2)),
+        ("all", features.Vocabulary()),
+    ):
         start = time.perf_counter()
         peak, transform = peak_growth(lambda feature=feature: features.fit(frame, {"user": feature}))
         rows.append([title, f"{transform.sizes['user'] - 3:,}", time.perf_counter() - start, peak / 1e6])
@@ -73,13 +81,18 @@ def ten_million_values(spark: Any) -> None:
 
 
 def one_record(frame: Any, folder: str) -> None:
-    run = jobs.train(frame.limit(20_000), folder, {"data": {"label": "label"}, "features": WANTED, "train": {"epochs": 1}})
+    run = jobs.train(
+        frame.limit(20_000), folder, {"data": {"label": "label"}, "features": WANTED, "train": {"epochs": 1}}
+    )
     times = []
     for record in criteo_shaped(1000, np.random.default_rng(99)).to_pylist():
         start = time.perf_counter()
         run.predict(record)
         times.append((time.perf_counter() - start) * 1000)
-    table(["one record", "median", "99th percentile"], [["ms", statistics.median(times[1:]), float(np.percentile(times[1:], 99))]])
+    table(
+        ["one record", "median", "99th percentile"],
+        [["ms", statistics.median(times[1:]), float(np.percentile(times[1:], 99))]],
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Peak memory of the Python process, and tensors past 2 GiB. Each figure comes from a fresh process.
 
-    python benchmarks/memory.py
+python benchmarks/memory.py
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ def in_memory(name: str, peer: bool) -> list[Any]:
         frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows))
         bridge.to_numpy(frame.limit(1), case.spec), frame.limit(1).toArrow()  # imports
         release()
-        peak, arrays = peak_growth(lambda: case.from_arrow(frame.toArrow()) if peer else bridge.to_numpy(frame, case.spec))
+        peak, arrays = peak_growth(
+            lambda: case.from_arrow(frame.toArrow()) if peer else bridge.to_numpy(frame, case.spec)
+        )
     return [peak / sum(array.nbytes for array in arrays.values())]
 
 
@@ -78,6 +80,15 @@ def fresh(function: Any, *arguments: Any) -> Any:
 
 
 if __name__ == "__main__":
-    table(["peak / result", "`to_numpy`", "`toArrow`, then NumPy"], [[n, *fresh(in_memory, n, False), *fresh(in_memory, n, True)] for n in CASES])
-    table(["`stream`, arrays", "8 partitions", "80 partitions"], [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]])
-    table(["byte tensor", "GB", "seconds", "peak MB"], [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]])
+    table(
+        ["peak / result", "`to_numpy`", "`toArrow`, then NumPy"],
+        [[n, *fresh(in_memory, n, False), *fresh(in_memory, n, True)] for n in CASES],
+    )
+    table(
+        ["`stream`, arrays", "8 partitions", "80 partitions"],
+        [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]],
+    )
+    table(
+        ["byte tensor", "GB", "seconds", "peak MB"],
+        [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]],
+    )

@@ -27,7 +27,12 @@ from tensorspan import bridge
 PEERS = {
     "datasets": ["datasets"],
     "streaming": ["mosaicml-streaming"],
-    "petastorm": ["petastorm", "pyarrow<15", "numpy<2", "pandas<2.2"],  # it uses an API that pyarrow 15 dropped
+    "petastorm": [
+        "petastorm",
+        "pyarrow<15",
+        "numpy<2",
+        "pandas<2.2",
+    ],  # it uses an API that pyarrow 15 dropped
 }
 TITLES = {"datasets": "Hugging Face `datasets`", "streaming": "Mosaic Streaming", "petastorm": "Petastorm"}
 
@@ -41,7 +46,9 @@ def draw(name: str) -> dict[str, np.ndarray]:
 
 
 def store(arrays: dict[str, np.ndarray], path: str, times: int = 1) -> None:
-    columns = {k: x if x.ndim == 1 else pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]) for k, x in arrays.items()}
+    columns = {
+        k: x if x.ndim == 1 else pa.FixedSizeListArray.from_arrays(x.ravel(), x.shape[1]) for k, x in arrays.items()
+    }
     bridge.materialize(pa.concat_tables([pa.table(columns)] * times), path)
 
 
@@ -65,10 +72,23 @@ def measure(name: str, folder: str, pythons: dict[str, Path]) -> dict[str, float
         order = np.random.default_rng(epoch).permutation(len(dataset))
         return ({key: x[order[at : at + BATCH]] for key, x in arrays.items()} for at in range(0, len(order), BATCH))
 
-    rates = {"tensorspan": rate(lambda epoch: dataset.batches(BATCH, seed=0, epoch=epoch)), "NumPy in memory": rate(in_memory)}
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+    rates = {
+        "tensorspan": rate(lambda epoch: dataset.batches(BATCH, seed=0, epoch=epoch)),
+        "NumPy in memory": rate(in_memory),
+    }
+    offline = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
     for peer, python in pythons.items():
-        command = [python, Path(__file__).with_name("_read_peers.py"), peer, f"{folder}/{name}.npz", f"{folder}/{name}-{peer}"]
+        command = [
+            python,
+            Path(__file__).with_name("_read_peers.py"),
+            peer,
+            f"{folder}/{name}.npz",
+            f"{folder}/{name}-{peer}",
+        ]
         result = subprocess.run(command, env=offline, capture_output=True, text=True)
         if result.returncode:
             print(f"{peer} failed: {result.stderr[-1000:]}", file=sys.stderr)
@@ -84,11 +104,19 @@ def main() -> None:
     pythons = {name: python for name in PEERS if (python := environment(name))}
     with tempfile.TemporaryDirectory() as folder:
         rates = {name: measure(name, folder, pythons) for name in ("tabular", "images")}
-        rows = [[route, *(f"{r[route] / 1e6:.3g} ({r[route] / r['tensorspan']:.2g}x)" for r in rates.values())] for route in rates["tabular"]]
+        rows = [
+            [route, *(f"{r[route] / 1e6:.3g} ({r[route] / r['tensorspan']:.2g}x)" for r in rates.values())]
+            for route in rates["tabular"]
+        ]
         table(["million rows a second", *rates], rows)
         store(draw("tabular"), f"{folder}/ten", times=10)
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            table(["a shuffled epoch", "0.5M rows", "5M rows"], [["peak MB", *pool.map(epoch_memory, [f"{folder}/tabular", f"{folder}/ten"])]])
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+        ) as pool:
+            table(
+                ["a shuffled epoch", "0.5M rows", "5M rows"],
+                [["peak MB", *pool.map(epoch_memory, [f"{folder}/tabular", f"{folder}/ten"])]],
+            )
 
 
 if __name__ == "__main__":

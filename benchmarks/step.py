@@ -130,7 +130,11 @@ def main() -> None:
             ["the same, with one lane and XLA's own pool", *(ms[unordered, rows] for rows in SIZES), ""],
             ["PyTorch", ms[pytorch, small], ms[pytorch, large], ms[pytorch, large] / ms[pytorch, small]],
             ["speed-up over PyTorch", *(ms[pytorch, rows] / ms[ours, rows] for rows in SIZES), ""],
-            ["cost of the same bits", *(f"{ms[ours, rows] / ms[unordered, rows] - 1:+.0%}" for rows in SIZES), ""],
+            [
+                "cost of the same bits",
+                *(f"{ms[ours, rows] / ms[unordered, rows] - 1:+.0%}" for rows in SIZES),
+                "",
+            ],
         ],
     )
 

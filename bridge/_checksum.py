@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,20 @@ POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power in the highest bit
 Sums = list[tuple[int, int]]  # (CRC-32, bytes) of each stream
 
 
+def crc32_function() -> Callable[..., int]:
+    """zlib-ng's gives the same values as zlib's, several times as fast. An executor may lack it."""
+    try:
+        from zlib_ng.zlib_ng import crc32
+    except ImportError:
+        from zlib import crc32  # type: ignore[assignment]
+    return crc32
+
+
 def stream_sums(data: Sequence[Ragged]) -> Sums:
     """The streams are each column's lengths, level by level, and its values."""
     streams = [x for column in data for x in (*map(np.diff, column.offsets), column.values)]
-    return [(zlib.crc32(as_bytes(x).data), x.nbytes) for x in streams]
+    crc32 = crc32_function()
+    return [(crc32(as_bytes(x).data), x.nbytes) for x in streams]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -34,7 +34,13 @@ def to_numpy(source: Any, spec: Spec = None, *, fill: Any = None, pad: Any = Non
 
 
 def to_jax(
-    source: Any, spec: Spec = None, *, fill: Any = None, pad: Any = None, device: Any = None, progress: bool = False
+    source: Any,
+    spec: Spec = None,
+    *,
+    fill: Any = None,
+    pad: Any = None,
+    device: Any = None,
+    progress: bool = False,
 ) -> dict[str, Any]:
     """As `to_numpy`, as JAX arrays on `device`, which is a device or a sharding.
 

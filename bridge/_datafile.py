@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ._checksum import as_bytes
+from ._checksum import as_bytes, crc32_function
 from ._errors import DatasetError
 from ._layout import Column, Layout
 from ._manifest import DataFile
@@ -35,7 +34,7 @@ def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Rag
     problem = None
     if buffer.size != entry.bytes:
         problem = f"it has {buffer.size:,} bytes, and should have {entry.bytes:,}"
-    elif zlib.crc32(buffer) != entry.crc32:
+    elif crc32_function()(buffer) != entry.crc32:
         problem = "its checksum doesn't match"
     else:
         try:
@@ -55,11 +54,11 @@ class _Summing:
     closed = False
 
     def __init__(self, file: Any) -> None:
-        self._file, self.size, self.crc = file, 0, 0
+        self._file, self._crc32, self.size, self.crc = file, crc32_function(), 0, 0
 
     def write(self, data: Any) -> None:
         self._file.write(data)
-        self.size, self.crc = self.size + len(data), zlib.crc32(data, self.crc)
+        self.size, self.crc = self.size + len(data), self._crc32(data, self.crc)
 
 
 def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
@@ -73,7 +72,9 @@ def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
         stored = {"b": np.uint8, "m": np.int64, "M": np.int64}.get(values.dtype.kind, values.dtype)
         array = pa.Array.from_buffers(pa.from_numpy_dtype(stored), values.size, [None, data])
     if column.inner:
-        array = pa.Array.from_buffers(pa.list_(array.type, math.prod(column.inner)), len(values), [None], children=[array])
+        array = pa.Array.from_buffers(
+            pa.list_(array.type, math.prod(column.inner)), len(values), [None], children=[array]
+        )
     for level in reversed(offsets):
         array = pa.LargeListArray.from_arrays(level, array)
     return array

@@ -117,7 +117,9 @@ class Dataset:
                 f"batch; got shard={shard} and batch_size={batch_size}."
             )
         if operator.index(start) < 0 or blocks < 1 or (block_size is not None and block_size < 1):
-            raise ValueError(f"start={start} must be at least 0, and block_size={block_size} and blocks={blocks} at least 1.")
+            raise ValueError(
+                f"start={start} must be at least 0, and block_size={block_size} and blocks={blocks} at least 1."
+            )
         key = None if seed is None else (operator.index(seed), operator.index(epoch))
         size, local, padded = len(self), batch_size // world, last == "pad" or (last == "keep" and world > 1)
         stop = size // batch_size if last == "drop" else -(-size // batch_size)
@@ -132,7 +134,7 @@ class Dataset:
                     rows = rows_at(rows, size, *key, block_size, blocks)
                 for index in range(len(numbers)):
                     part = rows[index * local : (index + 1) * local]
-                    yield self._layout.pad_rows(self._read(part), len(part), local) if padded else self._read(part)
+                    yield (self._layout.pad_rows(self._read(part), len(part), local) if padded else self._read(part))
 
         return run_ahead(read(), prefetch)
 

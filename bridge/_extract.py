@@ -82,7 +82,10 @@ class Walk:
             return self._enter(self._enter(_vectors.dense_matrices(array)))
         stored, indices, sizes = _vectors.sparse_vectors(array)
         values = self._enter(stored)
-        self._extras += [Ragged(indices, tuple(self._offsets)), Ragged(sizes.astype(np.int32), tuple(self._offsets[:-1]))]
+        self._extras += [
+            Ragged(indices, tuple(self._offsets)),
+            Ragged(sizes.astype(np.int32), tuple(self._offsets[:-1])),
+        ]
         return values
 
     def _enter(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
 from ._errors import ConversionError
 from ._lists import is_bytes, is_string
@@ -64,8 +63,10 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
     dtype = wanted = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
     if defaults.numbers_only and (kind == "text" or dtype.kind in "mM"):
         fix = "Leave dtype='str' out to get its bytes" if kind == "text" else "Use Tensor(dtype='int64') for a count"
-        raise ConversionError(f"column {found.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
-                              f"lacks.\n{fix}, or cast it to a number in Spark.")
+        raise ConversionError(
+            f"column {found.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
+            f"lacks.\n{fix}, or cast it to a number in Spark."
+        )
     if defaults.narrow and dtype.itemsize == 8:
         dtype = np.dtype(f"{dtype.kind}4")
 
@@ -74,8 +75,10 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
         if own is not None and (value := convert(own)) is not None:
             return value
         if own is not None and strict:
-            raise ConversionError(f"{name}={own!r} doesn't fit column {found.name!r}, which becomes "
-                                  f"{'text' if kind == 'text' else dtype}.\nGive a value of that type, or another dtype.")
+            raise ConversionError(
+                f"{name}={own!r} doesn't fit column {found.name!r}, which becomes "
+                f"{'text' if kind == 'text' else dtype}.\nGive a value of that type, or another dtype."
+            )
         return None if default is None else convert(default)
 
     blank = np.zeros((), dtype)[()]

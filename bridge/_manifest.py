@@ -64,7 +64,9 @@ def read_manifest(folder: Folder) -> Manifest:
     def check_paths(body: dict[str, Any]) -> None:
         for file in body["files"]:
             if not FILE_PATH.fullmatch(file["path"]):
-                raise DatasetError(f"{where} names {file['path']!r}, which is outside its data folders. It is not read.")
+                raise DatasetError(
+                    f"{where} names {file['path']!r}, which is outside its data folders. It is not read."
+                )
 
     body = folder.read_json(NAME, FORMAT, VERSION, check_paths)
     files = tuple(DataFile(**file) for file in body["files"])

@@ -18,7 +18,9 @@ from ._extract import uneven
 from ._layout import Extent, Extents, Layout, widen
 from ._leaf import Defaults
 from ._manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
+from ._packing import pack_sql, plan_packs
 from ._plan import Plan, make_plan
+from ._schema import field_at
 from ._ship import executor_errors, shipped
 from ._source import ArrowSource, open_source
 from ._spec import Spec
@@ -85,10 +87,11 @@ def _check_target(folder: Folder, overwrite: bool) -> bool:
 def _write(source: Any, plan: Plan, folder: Folder, into: str) -> list[dict[str, Any]]:
     if isinstance(source, ArrowSource):
         return [json.loads(write_rows(source.read(plan.paths), plan, folder, into, None))]
-    task = shipped(functools.partial(write_partition, plan=plan, folder=folder, into=into))
+    packs = plan_packs([field_at(source.schema, path).type for path in plan.paths])
+    task = shipped(functools.partial(write_partition, packs=packs, plan=plan, folder=folder, into=into))
     with executor_errors():
         # Spark returns the result of one attempt per partition: those are the winners.
-        reports = source.select(plan.paths).mapInArrow(task, "report string").collect()
+        reports = source.select(plan.paths).selectExpr(*pack_sql(packs)).mapInArrow(task, "report string").collect()
     return [json.loads(report) for (report,) in reports]
 
 

@@ -101,7 +101,10 @@ class _Planner:
 
         extras = [(key_of(name, "mask", depth), bool, depth) for depth in range(leaf.masks)]
         if leaf.kind == "sparse":
-            extras += [(f"{name}_indices", np.int32, len(leaf.levels)), (f"{name}_size", np.int32, len(leaf.levels) - 1)]
+            extras += [
+                (f"{name}_indices", np.int32, len(leaf.levels)),
+                (f"{name}_size", np.int32, len(leaf.levels) - 1),
+            ]
         for key, dtype, depth in extras:
             self.outputs.append(Output(key, "flat" if flat and depth else "padded", (len(self.columns),)))
             self._column(leaf, np.dtype(dtype), leaf.levels[:depth], follows=main)
@@ -112,12 +115,17 @@ class _Planner:
                 f"{name!r} joins columns, so its rows have one size, and pad, ragged, truncate and open sizes "
                 "don't apply.\nConvert the uneven column under a key of its own."
             )
-        plain, defaults = replace(tensor, shape=None, mask=bool(tensor.mask)), replace(self.defaults, pad=None)
+        plain, defaults = (
+            replace(tensor, shape=None, mask=bool(tensor.mask)),
+            replace(self.defaults, pad=None),
+        )
         natural = [self._leaf(leaf, replace(plain, fill=None), Defaults(), False) for leaf in found]
         kinds = {"number" if leaf.dtype.kind in "biuf" else leaf.dtype.kind for leaf in natural}
         if len(kinds) > 1 or any(leaf.kind in ("bytes", "text") for leaf in natural):
             types = ", ".join(f"{leaf.name!r} is {leaf.type}" for leaf in found)
-            raise ConversionError(f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers.")
+            raise ConversionError(
+                f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers."
+            )
         dtype = np.result_type(*(leaf.dtype for leaf in natural))
         leaves = [self._leaf(leaf, replace(plain, dtype=dtype), defaults, True) for leaf in found]
         if tensor.dtype is None and not defaults.narrow:
@@ -130,7 +138,13 @@ class _Planner:
                 inner = (len(group),) * scalars
                 values.append(len(self.columns))
                 self.groups.append(Group(group, values[-1], scalars))
-                self._column(replace(group[0], name=name) if scalars else group[0], group[0].dtype, group[0].levels, inner, main=True)
+                self._column(
+                    replace(group[0], name=name) if scalars else group[0],
+                    group[0].dtype,
+                    group[0].levels,
+                    inner,
+                    main=True,
+                )
                 if tensor.mask:
                     masks.append(len(self.columns))
                     self._column(group[0], np.dtype(bool), (), inner)

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def prefetch(items: Iterable[T], depth: int = 2, *, cancel: Callable[[], None] | None = None) -> Generator[T, None, None]:
+def prefetch(
+    items: Iterable[T], depth: int = 2, *, cancel: Callable[[], None] | None = None
+) -> Generator[T, None, None]:
     """Yield `items` in order, while a thread computes up to `depth` of them ahead.
 
     An error reaches the consumer where the item would have. When the consumer stops early, `cancel` is

@@ -78,8 +78,10 @@ class Reader:
                 if number in self._mapped:
                     self._mapped[number] = self._mapped.pop(number)
         for number in missing:
-            while not self._all_fit and self._mapped and (
-                len(self._mapped) >= MOST_MAPPED or self._bytes[[*self._mapped, number]].sum() > self._budget
+            while (
+                not self._all_fit
+                and self._mapped
+                and (len(self._mapped) >= MOST_MAPPED or self._bytes[[*self._mapped, number]].sum() > self._budget)
             ):
                 del self._mapped[next(iter(self._mapped))]
             data = self.load(number)

@@ -50,7 +50,9 @@ def reporting(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Itera
             yield from function(batches)
         except (ConversionError, DatasetError, FeatureError) as error:
             # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
-            raise RuntimeError(f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}") from None
+            raise RuntimeError(
+                f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"
+            ) from None
 
     return run
 

@@ -153,7 +153,10 @@ class ConnectBatches:
         for tag in added:
             self._session.addTag(tag)
         try:
-            with _explained(), contextlib.closing(client.to_table_as_iterator(plan.to_proto(client), *observations)) as parts:
+            with (
+                _explained(),
+                contextlib.closing(client.to_table_as_iterator(plan.to_proto(client), *observations)) as parts,
+            ):
                 for part in parts:
                     if isinstance(part, pa.Table):
                         yield from part.to_batches()
@@ -201,7 +204,10 @@ def _explained() -> Iterator[None]:
         with executor_errors():
             yield
     except Exception as error:
-        for sign, setting in (("maxResultSize", "spark.driver.maxResultSize"), ("OutOfMemoryError", "the JVM's memory")):
+        for sign, setting in (
+            ("maxResultSize", "spark.driver.maxResultSize"),
+            ("OutOfMemoryError", "the JVM's memory"),
+        ):
             if sign in str(error):
                 raise ConversionError(
                     f"Spark could not hand the rows to the driver within {setting}.\nRaise that, make the partitions "

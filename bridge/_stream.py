@@ -44,8 +44,12 @@ def stream(
 
 def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool) -> Iterator[Arrays]:
     converter, layout = Converter(plan, keeps_all=False), plan.layout
-    vectors = [(group.column, i) for group in plan.groups for i, level in enumerate(group.leaves[0].levels)
-               if level.holes and level.size is None and None not in group.leaves[0].route]
+    vectors = [
+        (group.column, i)
+        for group in plan.groups
+        for i, level in enumerate(group.leaves[0].levels)
+        if level.holes and level.size is None and None not in group.leaves[0].route
+    ]
     waiting: deque[list[Ragged]] = deque()
     sent = used = 0  # rows yielded, and rows of the first waiting piece among them
 

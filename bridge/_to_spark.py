@@ -18,7 +18,13 @@ from ._schema import SHAPE, VECTOR
 from ._values import cast
 
 # Spark has no unsigned integers and no half floats.
-WIDENED = {"uint8": pa.int16(), "uint16": pa.int32(), "uint32": pa.int64(), "uint64": pa.decimal128(20), "float16": pa.float32()}
+WIDENED = {
+    "uint8": pa.int16(),
+    "uint16": pa.int32(),
+    "uint32": pa.int64(),
+    "uint64": pa.decimal128(20),
+    "float16": pa.float32(),
+}
 BATCH_BYTES = 64 << 20
 
 
@@ -49,14 +55,18 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
         return vector if pa.types.is_struct(type) else from_arrow_type(type)
 
     plain, schema = (
-        T.StructType([T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in columns.items()])
+        T.StructType(
+            [T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in columns.items()]
+        )
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
     table = pa.table({name: column for name, (column, _) in columns.items()})
     # Spark's Arrow has 32-bit offsets, so the table goes in batches, each with offsets of its own.
     step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
     if step < table.num_rows:
-        batches = [pa.record_batch([pa.concat_arrays([c]) for c in b.columns], b.schema) for b in table.to_batches(step)]
+        batches = [
+            pa.record_batch([pa.concat_arrays([c]) for c in b.columns], b.schema) for b in table.to_batches(step)
+        ]
         table = pa.Table.from_batches(batches)
     frame = spark.createDataFrame(table, plain)
     # createDataFrame takes no vectors from Arrow, and mapInArrow does.
@@ -79,7 +89,9 @@ def _column(name: str, left: dict[str, np.ndarray]) -> tuple[pa.Array, dict[str,
     def take(suffix: str, depth: int, kinds: str, shape: tuple[int, ...] | None) -> np.ndarray | None:
         key = key_of(name, suffix, depth)
         found = left.get(key)
-        fitting = found is not None and found.dtype.kind in kinds and (found.shape == shape if shape else found.ndim == 1)
+        fitting = (
+            found is not None and found.dtype.kind in kinds and (found.shape == shape if shape else found.ndim == 1)
+        )
         return left.pop(key) if fitting else None
 
     while (offsets := take("offsets", len(lengths), "iu", None)) is not None:
@@ -139,10 +151,17 @@ def _binary(data: np.ndarray, lengths: np.ndarray, valid: np.ndarray | None) -> 
 
 
 def _vectors(
-    name: str, values: np.ndarray, indices: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, valid: np.ndarray | None
+    name: str,
+    values: np.ndarray,
+    indices: np.ndarray,
+    sizes: np.ndarray,
+    lengths: np.ndarray,
+    valid: np.ndarray | None,
 ) -> pa.Array:
     if indices.shape != values.shape or sizes.shape != lengths.shape:
-        raise ConversionError(f"'{name}_indices' needs an entry per value of {name!r}, and '{name}_size' one per vector.")
+        raise ConversionError(
+            f"'{name}_indices' needs an entry per value of {name!r}, and '{name}_size' one per vector."
+        )
     fields = [
         pa.array(np.zeros(len(sizes), np.int8)),
         pa.array(sizes).cast(pa.int32()),

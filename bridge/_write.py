@@ -15,6 +15,7 @@ from ._convert import Converter
 from ._datafile import write_file
 from ._errors import DatasetError
 from ._layout import Extents, widen
+from ._packing import Packs, unpacked
 from ._plan import Plan
 from ._ragged import Ragged, concatenate
 from ._storage import Folder
@@ -30,7 +31,11 @@ def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, in
             f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
             "Give a path that all machines share, such as a network mount or s3://bucket/path."
         )
-    converter, layout, attempt = Converter(plan, keeps_all=True, partition=partition), plan.layout, uuid.uuid4().hex
+    converter, layout, attempt = (
+        Converter(plan, keeps_all=True, partition=partition),
+        plan.layout,
+        uuid.uuid4().hex,
+    )
     files: list[Any] = []
     extents: Extents = {}
     sums = stream_sums(layout.no_rows())
@@ -38,17 +43,23 @@ def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, in
         widen(extents, layout.measure(data, converter.rows - data[0].rows))
         sums = joined_sums([stream_sums(data)], sums)
         files.append(write_file(folder, f"{into}/{partition or 0:05}-{len(files):04}-{attempt}.arrow", layout, data))
-    even = [[column, level, length, *place] for column, levels in converter.even.items() for level, (length, place) in levels.items()]
+    even = [
+        [column, level, length, *place]
+        for column, levels in converter.even.items()
+        for level, (length, place) in levels.items()
+    ]
     listed = [[*key, *extent] for key, extent in extents.items()]
     return json.dumps({"partition": partition, "files": files, "sums": sums, "extents": listed, "even": even})
 
 
-def write_partition(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, into: str) -> Iterator[pa.RecordBatch]:
+def write_partition(
+    batches: Iterable[pa.RecordBatch], packs: Packs, plan: Plan, folder: Folder, into: str
+) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
     context = TaskContext.get()
     assert context is not None
-    yield pa.record_batch({"report": [write_rows(batches, plan, folder, into, context.partitionId())]})
+    yield pa.record_batch({"report": [write_rows(unpacked(batches, packs), plan, folder, into, context.partitionId())]})
 
 
 def _grouped(pieces: Iterable[list[Ragged]]) -> Iterator[list[Ragged]]:

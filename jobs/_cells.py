@@ -126,14 +126,22 @@ class Typer:
         own = kinds & (Cell.DOT | Cell.COMMA)
         mark = {".": Cell.DOT, ",": Cell.COMMA}.get(self._options.decimal or "") or own or self._marks
         if own and (own != mark or len(own) > 1):
-            problem = "and numbers with the other decimal mark were found or asked for. Use one, and name it with --decimal"
+            problem = (
+                "and numbers with the other decimal mark were found or asked for. Use one, and name it with --decimal"
+            )
             raise self._error(column, Cell.COMMA if own & Cell.COMMA else Cell.DOT, problem)
         # A dot is a decimal point unless the file says otherwise. Nothing else is guessed from other columns.
-        unclear = (Cell.COMMA_OR_THOUSANDS if len(mark) != 1 else 0) | (Cell.DOT_OR_THOUSANDS if mark == Cell.COMMA else 0)
+        unclear = (Cell.COMMA_OR_THOUSANDS if len(mark) != 1 else 0) | (
+            Cell.DOT_OR_THOUSANDS if mark == Cell.COMMA else 0
+        )
         if kinds & unclear and not own and not self._options.decimal:
             problem = "which could have decimals or thousands. Pass --decimal . or --decimal , to say which mark is the decimal one"
             raise self._error(column, kinds & unclear, problem)
-        plain = F.translate(cell, "\u2212,." + GAPS, "-.") if mark == Cell.COMMA else F.translate(cell, "\u2212," + GAPS, "-")
+        plain = (
+            F.translate(cell, "\u2212,." + GAPS, "-.")
+            if mark == Cell.COMMA
+            else F.translate(cell, "\u2212," + GAPS, "-")
+        )
         return plain.try_cast("double")
 
     def _time(self, column: str) -> Any:
@@ -143,7 +151,9 @@ class Typer:
             value = F.try_to_timestamp(F.concat(cell, F.lit("Z")), F.lit(pattern + "X"))
             value = value if timed else F.date_from_unix_date((F.unix_seconds(value) / 86400).cast("int"))
         else:
-            value = cell.try_cast("timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date")
+            value = cell.try_cast(
+                "timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date"
+            )
             if kinds & ~TIMES or (kinds & Cell.ZONED_TIME and kinds != Cell.ZONED_TIME):
                 problem = "which is not a time in one ISO form. Give its pattern, as in --date-format dd/MM/yyyy"
                 raise self._error(column, kinds & ~TIMES or kinds & ~Cell.ZONED_TIME, problem)

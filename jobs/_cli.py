@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     style: dict[str, Any] = {"epilog": EXAMPLES, "formatter_class": argparse.RawDescriptionHelpFormatter}
-    parser = argparse.ArgumentParser("tensorspan", description="From Spark to tensors, and on to trained models.", **style)
+    parser = argparse.ArgumentParser(
+        "tensorspan", description="From Spark to tensors, and on to trained models.", **style
+    )
     parser.add_argument("--version", action="version", version=f"tensorspan {metadata.version('tensorspan')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -75,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--model", metavar="NAME", help="default: deepfm")
     train.add_argument("--optimizer", metavar="NAME", help="default: adam")
     train.add_argument("--epochs", type=int, metavar="N", help="at most this many (default: 20)")
-    train.add_argument("--seed", type=int, metavar="N", help="for the weights and the order, not the split (default: 0)")
+    train.add_argument(
+        "--seed", type=int, metavar="N", help="for the weights and the order, not the split (default: 0)"
+    )
 
     predict = command(_predict, "write DATA's columns and a prediction for each row, in order")
     predict.add_argument("run", metavar="RUN")
@@ -93,7 +97,9 @@ def _parser() -> argparse.ArgumentParser:
         files.add_argument("--skip-rows", type=int, metavar="N", help="lines above the header")
         files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
         files.add_argument("--date-format", metavar="PATTERN", help="such as dd/MM/yyyy")
-        files.add_argument("--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable")
+        files.add_argument(
+            "--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable"
+        )
 
     inspect = command(_inspect, "describe a dataset, prepared data or a run")
     inspect.add_argument("path", metavar="PATH")
@@ -129,7 +135,14 @@ def _train(arguments: argparse.Namespace) -> None:
 def _prepare(arguments: argparse.Namespace) -> None:
     from ._prepare import prepare
 
-    prepare(arguments.data, arguments.out, _config(arguments), init_from=arguments.init_from, master=arguments.master, progress=True)
+    prepare(
+        arguments.data,
+        arguments.out,
+        _config(arguments),
+        init_from=arguments.init_from,
+        master=arguments.master,
+        progress=True,
+    )
     print(f"wrote {arguments.out}")
 
 
@@ -139,7 +152,15 @@ def _predict(arguments: argparse.Namespace) -> None:
     from ._run import load
 
     options = _given(arguments, FILE_KEYS)
-    predict_files(load(arguments.run), arguments.data, arguments.out, arguments.keep, options, arguments.master, Console(True))
+    predict_files(
+        load(arguments.run),
+        arguments.data,
+        arguments.out,
+        arguments.keep,
+        options,
+        arguments.master,
+        Console(True),
+    )
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

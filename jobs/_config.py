@@ -89,18 +89,44 @@ class Model:
     dropout: float = _within(0.0, 0, 0.99)
 
 
-RATES = {"sgd": 0.1, "momentum": 0.01, "adagrad": 0.05, "adagrad_da": 0.5, "adadelta": 1.0, "adamax": 2e-3, "ftrl": 0.5}
-RULE_OPTIONS = (
-    "momentum nesterov initial_accumulator_value eps eps_root rho b1 b2 decay initial_scale eps_in_sqrt centered "
-    "bias_correction l1 l2 l2_shrinkage beta learning_rate_power"
-).split()
+RATES = {
+    "sgd": 0.1,
+    "momentum": 0.01,
+    "adagrad": 0.05,
+    "adagrad_da": 0.5,
+    "adadelta": 1.0,
+    "adamax": 2e-3,
+    "ftrl": 0.5,
+}
+RULE_OPTIONS = [
+    "momentum",
+    "nesterov",
+    "initial_accumulator_value",
+    "eps",
+    "eps_root",
+    "rho",
+    "b1",
+    "b2",
+    "decay",
+    "initial_scale",
+    "eps_in_sqrt",
+    "centered",
+    "bias_correction",
+    "l1",
+    "l2",
+    "l2_shrinkage",
+    "beta",
+    "learning_rate_power",
+]
 
 
 @dataclass(frozen=True)
 class Rule:
     """`options` has those of the keys that are the rule's own, such as `b1`."""
 
-    name: Literal["sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"] = "adam"
+    name: Literal[
+        "sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"
+    ] = "adam"
     learning_rate: float | None = _within(None, 1e-30, 3e38)
     weight_decay: float = _within(0.0, 0)
     options: dict = field(default_factory=dict)
@@ -261,5 +287,11 @@ def _expected(value: Any, hint: Any) -> str:
         return _expected(value, arguments[0])
     if origin is Literal:
         return suggestion(str(value), arguments)
-    names = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
+    names = {
+        str: "text in quotes",
+        int: "a whole number",
+        float: "a number",
+        bool: "true or false",
+        dict: "a table",
+    }
     return f"Give a list, each item {names[arguments[0]]}." if origin is tuple else f"Give {names[hint]}."

@@ -74,7 +74,9 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's hint
         delimiters, lines, skip = options.delimiter or stated[1], lines[1:], skip + 1
     # Spark's own writer escapes quotes with a backslash.
-    escape = "\\" if re.search(r'\\"[^,;\t|\r\n"]', head) and not re.search(r'[^,;\t|\n\\]""[^,;\t|\r\n]', head) else '"'
+    escape = (
+        "\\" if re.search(r'\\"[^,;\t|\r\n"]', head) and not re.search(r'[^,;\t|\n\\]""[^,;\t|\r\n]', head) else '"'
+    )
     parsed = {d: list(itertools.islice(records(lines, d, escape, skip + 1), 200)) for d in delimiters}
     if not all(parsed.values()):
         raise JobError(f"{file} is empty. Give data with a row for each example.")
@@ -92,7 +94,13 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
 
 
 def _with_header(
-    file: str, rows: list[Record], delimiter: str, escape: str, skip: int, options: Data, expected: Collection[str]
+    file: str,
+    rows: list[Record],
+    delimiter: str,
+    escape: str,
+    skip: int,
+    options: Data,
+    expected: Collection[str],
 ) -> Dialect:
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     first = next((row for row in rows[:30] if len(row.cells) > 1 and not set(expected).isdisjoint(row.cells)), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +33,15 @@ from ._table import Request, Table
 Types = dict[str, pa.DataType]
 
 
-def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Config, earlier: Run | None, console: Console) -> None:
+def run_etl(
+    spark: Any,
+    source: Any,
+    folder: Folder,
+    scratch: str,
+    config: Config,
+    earlier: Run | None,
+    console: Console,
+) -> None:
     data, label = config.data, str(config.data.label)
     before = earlier._about["data"] if earlier else {}
     wants = before.get("columns") or _wants(config.features)
@@ -45,7 +52,9 @@ def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Confi
         features = {name: from_dict(name, entry) for name, entry in before["features"].items()}
         _check_names(table, config, features)
         classes, reading = find_classes(table, label, data.positive, Classes(**before["classes"])), wants
-        left_out = {name: "the earlier run didn't use it" for name in table.names if name not in (*wants, label, *data.drop)}
+        left_out = {
+            name: "the earlier run didn't use it" for name in table.names if name not in (*wants, label, *data.drop)
+        }
     else:
         _check_names(table, config, config.features)
         classes, types = find_classes(table, label, data.positive), _types(table)
@@ -57,8 +66,12 @@ def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Confi
     parts = [_arranged(table, label, classes, columns, config, None)]
     for name, other in (("valid", data.valid), ("test", data.test)):
         if other is not None:
-            held = read_table(spark, other, Request(data, scratch, console, (label,), reading | {label: "text"}, "text"))
-            parts.append(_arranged(held, label, find_classes(held, label, data.positive, classes), columns, config, name))
+            held = read_table(
+                spark, other, Request(data, scratch, console, (label,), reading | {label: "text"}, "text")
+            )
+            parts.append(
+                _arranged(held, label, find_classes(held, label, data.positive, classes), columns, config, name)
+            )
 
     with contextlib.ExitStack() as stack:
         sets: dict[str, Any] = {}
@@ -66,7 +79,10 @@ def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Confi
         for part in parts:
             stack.callback(part.persist(StorageLevel.DISK_ONLY).unpersist)
             for name, count, positives in part.groupBy("set").agg(F.count("*"), F.count_if("label")).collect():
-                sets[name], counts[name] = part.where(F.col("set") == name), {"rows": count, "positives": positives}
+                sets[name], counts[name] = (
+                    part.where(F.col("set") == name),
+                    {"rows": count, "positives": positives},
+                )
         counts = _checked(counts, config)
 
         inner = [f"f{index}" for index in range(len(columns))]
@@ -77,7 +93,9 @@ def run_etl(spark: Any, source: Any, folder: Folder, scratch: str, config: Confi
         spec = Inputs(transform).spec() | {"label": bridge.Tensor(taken, dtype="float32")}
         for name in counts:
             ordered = sets[name].orderBy(*_split.ORDER).select(*inner, "label").toDF(*columns, taken)
-            dataset = bridge.materialize(transform.apply(ordered, keep=[taken]), folder.path(name), spec, filesystem=folder.fs)
+            dataset = bridge.materialize(
+                transform.apply(ordered, keep=[taken]), folder.path(name), spec, filesystem=folder.fs
+            )
             counts[name]["digest"] = dataset.digest
     transform.save(folder.path("features"), filesystem=folder.fs)
     about = {
@@ -133,10 +151,14 @@ def _check_names(table: Table, config: Config, features: Mapping[str, Feature]) 
     for name in columns_of(features):
         table.column(name, "for a feature")
         if name == label or name in config.data.drop:
-            raise JobError(f"a feature reads {name!r}, which is {'the label' if name == label else 'dropped'}. Remove one of the two.")
+            raise JobError(
+                f"a feature reads {name!r}, which is {'the label' if name == label else 'dropped'}. Remove one of the two."
+            )
 
 
-def _choose(table: Table, rows: Any, types: Types, config: Config, console: Console) -> tuple[dict[str, Feature], dict[str, str]]:
+def _choose(
+    table: Table, rows: Any, types: Types, config: Config, console: Console
+) -> tuple[dict[str, Feature], dict[str, str]]:
     """The features, by name so that the columns' order doesn't matter, and why other columns were left out."""
     used = columns_of(config.features)
     # A column that only a cross reads still gets a feature of its own.
@@ -145,13 +167,19 @@ def _choose(table: Table, rows: Any, types: Types, config: Config, console: Cons
     for name in table.names:
         if name == config.data.label or name in config.data.drop:
             continue
-        reason = "it is a partition column" if name in table.partitions and name not in used else _infer.unusable(types[name])
+        reason = (
+            "it is a partition column"
+            if name in table.partitions and name not in used
+            else _infer.unusable(types[name])
+        )
         if reason is None:
             candidates.append(name)
         elif name not in used:
             left_out[name] = reason
     features = dict(config.features)
-    profiles = profile(rows, [(table.column(name, "to read"), types[name]) for name in candidates]) if candidates else []
+    profiles = (
+        profile(rows, [(table.column(name, "to read"), types[name]) for name in candidates]) if candidates else []
+    )
     for name, found in zip(candidates, profiles, strict=True):
         if name not in used and (reason := _infer.useless(name, types[name], found)):
             left_out[name] = reason
@@ -189,7 +217,9 @@ def _arranged(table: Table, label: str, classes: Classes, columns: list[str], co
 def _checked(counts: dict[str, dict[str, Any]], config: Config) -> dict[str, dict[str, Any]]:
     split, data = config.split, config.data
     if "none" in counts:
-        raise JobError(f"the split's column {split.time!r} is missing in {counts['none']['rows']:,} row(s). Fill it in, or remove them.")
+        raise JobError(
+            f"the split's column {split.time!r} is missing in {counts['none']['rows']:,} row(s). Fill it in, or remove them."
+        )
     tested = data.test or (not data.valid and (split.test is not None if split.time else split.shares[1] > 0))
     wanted = ["train", "valid", "test"][: 3 if tested else 2]
     for name in wanted:
@@ -203,7 +233,12 @@ def _checked(counts: dict[str, dict[str, Any]], config: Config) -> dict[str, dic
 
 
 def _describe(
-    transform: Transform, left_out: Mapping[str, str], counts: Mapping[str, Any], classes: Classes, label: str, console: Console
+    transform: Transform,
+    left_out: Mapping[str, str],
+    counts: Mapping[str, Any],
+    classes: Classes,
+    label: str,
+    console: Console,
 ) -> None:
     uses: dict[str, list[str]] = {}
     for name, feature in transform.features.items():
@@ -219,4 +254,7 @@ def _describe(
     console.say("columns:")
     described = [[name, " + ".join(texts)] for name, texts in uses.items()]
     console.table(described + [[name, f"left out: {reason}"] for name, reason in left_out.items()])
-    console.say("rows: " + ", ".join(f"{n} {c['rows']:,} ({c['positives'] / c['rows']:.1%} positive)" for n, c in counts.items()))
+    console.say(
+        "rows: "
+        + ", ".join(f"{n} {c['rows']:,} ({c['positives'] / c['rows']:.1%} positive)" for n, c in counts.items())
+    )

@@ -58,13 +58,23 @@ def fit(
 
     train: Train = build(Train, settings, "train")
     if "monitor" in settings or (resume and out is None):
-        raise JobError("fit monitors the loss on `valid`, and has no other monitor." if "monitor" in settings else "resume needs `out`.")
+        raise JobError(
+            "fit monitors the loss on `valid`, and has no other monitor."
+            if "monitor" in settings
+            else "resume needs `out`."
+        )
     for rows in filter(lambda rows: rows is not None, (dataset, valid)):
         if not isinstance(rows, bridge.Dataset) or not len(rows):
             raise JobError(f"fit needs datasets with rows, from bridge.materialize or bridge.open, and got {rows!r}.")
     models.configure(allocator=False)
     trainer = models.Trainer(
-        model, loss, optimizer, lanes=train.lanes, seed=train.seed, embedding_updates=train.embedding_updates, frozen=frozen
+        model,
+        loss,
+        optimizer,
+        lanes=train.lanes,
+        seed=train.seed,
+        embedding_updates=train.embedding_updates,
+        frozen=frozen,
     )
 
     def validate(params: Any) -> dict[str, Any]:
@@ -81,7 +91,16 @@ def fit(
         if not resume or not all(OURS.fullmatch(entry.base_name) for entry in folder.list()):
             check_unused(folder)
         checkpoints = Checkpoints(folder, identity, train.keep_checkpoints)
-        loop = Loop(trainer, dataset, dict, validate if valid else None, lambda m: m["loss"], train, checkpoints, Console(progress))
+        loop = Loop(
+            trainer,
+            dataset,
+            dict,
+            validate if valid else None,
+            lambda m: m["loss"],
+            train,
+            checkpoints,
+            Console(progress),
+        )
         like = eqx.filter_eval_shape(trainer.start, model)
         best, done = loop.run(like, lambda: trainer.init(model) if state is None else trainer.place(state.clone()))
     return Fitted(trainer.model(best), best, done.history)

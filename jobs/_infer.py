@@ -16,8 +16,37 @@ from ._profile import Profile, is_number
 
 QUANTILES = 16
 MOST_VALUES = 1_000_000
-ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "key", "code", "zip", "zipcode", "postcode", "sku", "hash", "idx", "index"}
-ID_NAMES = {"user", "item", "customer", "product", "movie", "ad", "site", "app", "device", "campaign", "store", "city", "country"}
+ID_WORDS = {
+    "id",
+    "ids",
+    "uid",
+    "uuid",
+    "guid",
+    "key",
+    "code",
+    "zip",
+    "zipcode",
+    "postcode",
+    "sku",
+    "hash",
+    "idx",
+    "index",
+}
+ID_NAMES = {
+    "user",
+    "item",
+    "customer",
+    "product",
+    "movie",
+    "ad",
+    "site",
+    "app",
+    "device",
+    "campaign",
+    "store",
+    "city",
+    "country",
+}
 PARTS = {"hour": 24, "weekday": 7, "month": 13}
 
 
@@ -45,7 +74,9 @@ def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:
 
 
 def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
-    category = Vocabulary(name, min_count=2, max_size=MOST_VALUES if profile.distinct > MOST_VALUES or is_list(type) else None)
+    category = Vocabulary(
+        name, min_count=2, max_size=MOST_VALUES if profile.distinct > MOST_VALUES or is_list(type) else None
+    )
     if pa.types.is_date(type) or pa.types.is_timestamp(type):
         parts = [part for part in PARTS if part != "hour" or pa.types.is_timestamp(type)]
         return {f"{name}.{part}": Identity(name, part=part, buckets=PARTS[part]) for part in parts}

@@ -25,7 +25,9 @@ class Inputs:
 
     def __init__(self, transform: Transform) -> None:
         self._transform, features = transform, transform.features
-        embedded: dict[str, Any] = {name: features[name] for name in transform.sizes if not getattr(features[name], "indicator", False)}
+        embedded: dict[str, Any] = {
+            name: features[name] for name in transform.sizes if not getattr(features[name], "indicator", False)
+        }
         self._owners = {name: feature.shared or name for name, feature in embedded.items()}
         self._dims = {name: getattr(features[owner], "dim", None) for name, owner in self._owners.items()}
         self.bags = {n: f for n, f in embedded.items() if n in transform.multi or f.weights or self._dims[n]}

@@ -30,7 +30,12 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
     files = dataset.files
     console.say(f"dataset {shown}: {len(dataset):,} rows, {len(files):,} files, {sum(files.values()):,} bytes")
     console.say(f"digest {dataset.digest}")
-    console.table([[name, "str" if dtype.hasobject else str(dtype), str(shape)] for name, (dtype, shape) in dataset.schema.items()])
+    console.table(
+        [
+            [name, "str" if dtype.hasobject else str(dtype), str(shape)]
+            for name, (dtype, shape) in dataset.schema.items()
+        ]
+    )
     if verify:
         dataset.verify()
 
@@ -38,10 +43,15 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
 def _run(folder: Folder, verify: bool, console: Console) -> None:
     run = Run(folder)
     metrics = run.metrics
-    console.say(f"run {folder.shown}: {run._config.model.name}, {len(run.transform.features)} features, {metrics['steps']:,} steps")
+    console.say(
+        f"run {folder.shown}: {run._config.model.name}, {len(run.transform.features)} features, {metrics['steps']:,} steps"
+    )
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
     sets = [name for name in ("valid", "test") if metrics[name]]
-    rows = [[name, *(f"{value:,}" if key == "rows" else f"{value:.4f}" for key, value in metrics[name].items())] for name in sets]
+    rows = [
+        [name, *(f"{value:,}" if key == "rows" else f"{value:.4f}" for key, value in metrics[name].items())]
+        for name in sets
+    ]
     console.table([["", *metrics["valid"]], *rows])
     console.say("made with " + ", ".join(f"{name} {version}" for name, version in run._about["environment"].items()))
     if verify:

@@ -30,7 +30,9 @@ def _suitable(java: str) -> Path | None:
     # Trimmed runtimes lack this module, and Spark asks for it.
     command = [java, "--add-modules=jdk.incubator.vector", "-XshowSettings:properties", "-version"]
     try:
-        settings = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True).stderr
+        settings = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=60, check=True
+        ).stderr
     except (OSError, subprocess.SubprocessError):
         return None
     version = re.search(r"java\.specification\.version = (\d+)", settings)

@@ -40,7 +40,9 @@ def find_classes(table: Table, label: str, positive: Any, known: Classes | None 
     if len(counts) == 1:
         raise JobError(f"{where} has only one class: {listed}. Training and AUC need rows of both.")
     if len(counts) > 2:
-        raise JobError(f"{where} must have two values, and has {listed}{', ...' * (len(counts) > SHOWN)}. Correct the others.")
+        raise JobError(
+            f"{where} must have two values, and has {listed}{', ...' * (len(counts) > SHOWN)}. Correct the others."
+        )
     if known and set(known) == set(counts):
         return known
     if positive is not None:
@@ -51,5 +53,9 @@ def find_classes(table: Table, label: str, positive: Any, known: Classes | None 
             return Classes(*(counts.keys() - {wanted}), wanted)
     elif pair := next((pair for pair in PAIRS if set(pair) == set(counts)), None):
         return Classes(*pair)
-    fix = f"The training data has {known.negative!r} and {known.positive!r}." if known else "Say which is positive, with --positive."
+    fix = (
+        f"The training data has {known.negative!r} and {known.positive!r}."
+        if known
+        else "Say which is positive, with --positive."
+    )
     raise JobError(f"{where} has {listed}. {fix}")

@@ -73,7 +73,9 @@ class Loop:
             del resumed
         else:
             state, progress = start(), Progress()
-        if self.settings.plateau_factor and not any(isinstance(x, Rate) for x in jax.tree.leaves(state, lambda x: isinstance(x, Rate))):
+        if self.settings.plateau_factor and not any(
+            isinstance(x, Rate) for x in jax.tree.leaves(state, lambda x: isinstance(x, Rate))
+        ):
             raise JobError("plateau_factor needs an optimizer from models.optimizer, whose rate can be changed.")
         with _deferred_signals() as signals:
             while not self._finished(progress) and not signals:
@@ -101,7 +103,10 @@ class Loop:
         batches = self.dataset.batches(self.size, last="pad", prefetch=0, **order)
         ahead = bridge.prefetch(trainer.prepare(self.to_batch(batch)) for batch in batches)
         running: list[Any] = []  # waiting only for the step before keeps the device busy with this one
-        with contextlib.closing(ahead), self.console.steps(self._title(epoch), progress.batch, self.per_epoch) as show:
+        with (
+            contextlib.closing(ahead),
+            self.console.steps(self._title(epoch), progress.batch, self.per_epoch) as show,
+        ):
 
             def settle(leave: int) -> None:
                 nonlocal clock
@@ -111,7 +116,10 @@ class Loop:
                     if not math.isfinite(loss):
                         raise _diverged(f"at step {progress.batch} of epoch {epoch + 1}")
                     progress.loss_sum += loss
-                    progress.seconds, clock = progress.seconds + time.perf_counter() - clock, time.perf_counter()
+                    progress.seconds, clock = (
+                        progress.seconds + time.perf_counter() - clock,
+                        time.perf_counter(),
+                    )
                     show(loss)
 
             saved = clock = time.perf_counter()
@@ -150,7 +158,9 @@ class Loop:
         self.console.say(f"{self._title(epoch - 1)}  train loss {progress.history[-1]['train_loss']:.4f}{shown}{note}")
         if not cut:
             return state
-        return state._replace(optimizer=change_rates(state.optimizer, lambda rate: Rate(rate.steps, rate.scale * settings.plateau_factor)))
+        return state._replace(
+            optimizer=change_rates(state.optimizer, lambda rate: Rate(rate.steps, rate.scale * settings.plateau_factor))
+        )
 
     def _title(self, finished: int) -> str:
         return f"epoch {finished + 1}/{self.settings.epochs}"
@@ -168,7 +178,9 @@ def _deferred_signals() -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM, and deliver them after the block. A second one is delivered at once."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: handler for number in numbers if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN)}
+    before = {
+        number: handler for number in numbers if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN)
+    }
 
     def restore() -> None:
         for number, handler in before.items():

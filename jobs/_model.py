@@ -16,7 +16,12 @@ from ._inputs import Inputs
 
 def build_model(config: Config, inputs: Inputs) -> Any:
     bags = [
-        models.Bag(f"bag{index}", feature.combiner, f"weights{index}" if feature.weights else None, inputs.table_of(name))
+        models.Bag(
+            f"bag{index}",
+            feature.combiner,
+            f"weights{index}" if feature.weights else None,
+            inputs.table_of(name),
+        )
         for index, (name, feature) in enumerate(inputs.bags.items())
     ]
     return models.DeepFM(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -32,7 +31,12 @@ def _schedule(settings: Optimizer, peak: float, total_steps: int) -> Any:
 
     def rate(step: Any) -> Any:
         done = jnp.clip((step - warmup) / max(total_steps - warmup, 1), 0, 1)
-        fall = {"constant": 1, "linear": 1 - done, "cosine": (1 + jnp.cos(jnp.pi * done)) / 2, "exponential": 0.01**done}
+        fall = {
+            "constant": 1,
+            "linear": 1 - done,
+            "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
+            "exponential": 0.01**done,
+        }
         return peak * jnp.minimum((step + 1) / (warmup + 1), 1) * fall[settings.schedule]
 
     return rate

@@ -20,11 +20,17 @@ def check_unused(folder: Folder) -> None:
     if folder.info().is_file:
         raise JobError(f"{folder.shown} is a file, and nothing is overwritten. Choose another --out.")
     # A file that was being published when a job was killed is no one's work.
-    if entries := [entry.base_name for entry in folder.list() if not re.fullmatch(r"[0-9a-f]{32}\.tmp", entry.base_name)]:
+    if entries := [
+        entry.base_name for entry in folder.list() if not re.fullmatch(r"[0-9a-f]{32}\.tmp", entry.base_name)
+    ]:
         if STARTED in entries and RUN not in entries:
-            raise JobError(f"{folder.shown} holds an earlier run, unfinished. Go on with --resume, or choose another --out.")
+            raise JobError(
+                f"{folder.shown} holds an earlier run, unfinished. Go on with --resume, or choose another --out."
+            )
         what = "an earlier run" if RUN in entries else "prepared data" if PREPARED in entries else repr(entries[0])
-        raise JobError(f"{folder.shown} holds {what}, and nothing is overwritten. Choose another --out, or move it away.")
+        raise JobError(
+            f"{folder.shown} holds {what}, and nothing is overwritten. Choose another --out, or move it away."
+        )
 
 
 def check_same(before: Mapping[str, Any], now: Mapping[str, Any], where: str) -> None:
@@ -55,4 +61,6 @@ def claimed(folder: Folder, unless: str | None = None) -> Iterator[None]:
 
 def scratch_in(folder: Folder) -> tempfile.TemporaryDirectory[str]:
     """For repaired copies of input files. Executors must see those, and they do see the output."""
-    return tempfile.TemporaryDirectory(prefix="scratch-", dir=folder.root if folder.local and os.path.isdir(folder.root) else None)
+    return tempfile.TemporaryDirectory(
+        prefix="scratch-", dir=folder.root if folder.local and os.path.isdir(folder.root) else None
+    )

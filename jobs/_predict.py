@@ -42,7 +42,13 @@ def predict_frame(run: Run, frame: Any, keep: Sequence[str] | None) -> Any:
 
 
 def predict_files(
-    run: Run, source: str, out: str, keep: Sequence[str] | None, options: Mapping[str, Any], master: str | None, console: Console
+    run: Run,
+    source: str,
+    out: str,
+    keep: Sequence[str] | None,
+    options: Mapping[str, Any],
+    master: str | None,
+    console: Console,
 ) -> None:
     check_exists(source)
     local = not out.startswith("table:") and not _files.is_remote(out)
@@ -109,16 +115,22 @@ def _scored(run: Run, table: Table, kept: Sequence[str]) -> Any:
     return frame.mapInArrow(reporting(task), T.StructType([*fields, T.StructField(PREDICTION, T.DoubleType())]))
 
 
-def _score_partition(batches: Iterator[pa.RecordBatch], folder: Folder, identity: str, kept: int) -> Iterator[pa.RecordBatch]:
+def _score_partition(
+    batches: Iterator[pa.RecordBatch], folder: Folder, identity: str, kept: int
+) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         if identity not in _loaded:
             if not folder.exists(RUN):
-                raise DatasetError(f"the executor on {socket.gethostname()} doesn't see {folder.shown}. Put the run on a shared path.")
+                raise DatasetError(
+                    f"the executor on {socket.gethostname()} doesn't see {folder.shown}. Put the run on a shared path."
+                )
             _loaded.clear()
             _loaded[identity] = Run(folder)
         run = _loaded[identity]
         predictions = run.predict(dict(zip(run.transform.columns, batch.columns[kept:], strict=True)))
-        yield pa.record_batch([*batch.columns[:kept], pa.array(predictions)], names=[*batch.schema.names[:kept], PREDICTION])
+        yield pa.record_batch(
+            [*batch.columns[:kept], pa.array(predictions)], names=[*batch.schema.names[:kept], PREDICTION]
+        )
 
 
 def _write(frame: Any, path: str, format: str, name: str) -> None:
@@ -129,9 +141,19 @@ def _write(frame: Any, path: str, format: str, name: str) -> None:
         names = frame.columns
         frame = frame.toDF(*(f"c{index}" for index in range(len(names))))
         nested = [column for column, type in frame.dtypes if type.startswith(("array", "map", "struct"))]
-        frame = frame.withColumns({column: F.to_json(column) for column in nested}).toDF(*names) if nested else frame.toDF(*names)
+        frame = (
+            frame.withColumns({column: F.to_json(column) for column in nested}).toDF(*names)
+            if nested
+            else frame.toDF(*names)
+        )
         delimiter = "\t" if ".tsv" in name else "|" if ".psv" in name else ","
-        options = {"header": True, "sep": delimiter, "escape": '"', "ignoreLeadingWhiteSpace": False, "ignoreTrailingWhiteSpace": False}
+        options = {
+            "header": True,
+            "sep": delimiter,
+            "escape": '"',
+            "ignoreLeadingWhiteSpace": False,
+            "ignoreTrailingWhiteSpace": False,
+        }
     if format in ("csv", "json") and name.endswith((".gz", ".bz2")):
         options["compression"] = "gzip" if name.endswith(".gz") else "bzip2"
     frame.write.options(**options).format(format).save(path)

@@ -8,7 +8,6 @@ from typing import Any
 from tensorspan.bridge._checksum import json_sha256
 from tensorspan.bridge._source import is_dataframe
 from tensorspan.bridge._storage import Folder, folder_at
-from tensorspan.bridge.features._fit import check_references
 
 from . import _files
 from ._config import Config, ConfigLike, decisive, read_config
@@ -46,28 +45,46 @@ def prepare(
 def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Config:
     """The earlier run's config, less where its rows came from, with `given` on top. Features and model must match."""
     before, new, where = earlier._about["config"], read_config(given), earlier._folder.shown
-    data = {key: value for key, value in before["data"].items() if key in ("label", "positive", "missing", "date_format")}
-    split = {} if new.given.get("split") or new.data.valid or "time" in before.get("split", {}) else before.get("split", {})
+    data = {
+        key: value for key, value in before["data"].items() if key in ("label", "positive", "missing", "date_format")
+    }
+    split = (
+        {} if new.given.get("split") or new.data.valid or "time" in before.get("split", {}) else before.get("split", {})
+    )
     config = read_config(before | {"data": data, "split": split, "features": {}}, new.given)
     old, now = (decisive({"model": c.model}) | {"[data] label": c.data.label} for c in (earlier._config, config))
     for key in ("[data] label", "[model] name", "[model] embedding_dim", "[model] hidden"):
         if old[key] != now[key]:
-            raise JobError(f"{where} has {key} = {old[key]!r}, so a run from it can't have {now[key]!r}. Leave that out.")
+            raise JobError(
+                f"{where} has {key} = {old[key]!r}, so a run from it can't have {now[key]!r}. Leave that out."
+            )
     for name, entry in new.given["features"].items():
         if not same_feature(name, stored := earlier._about["data"]["features"].get(name), entry):
-            raise JobError(f"feature {name!r} is {entry}, and in {where} {stored or 'absent'}. A run from it keeps its features.")
+            raise JobError(
+                f"feature {name!r} is {entry}, and in {where} {stored or 'absent'}. A run from it keeps its features."
+            )
     if prepared and (name := prepared.transform.departure_from(earlier.transform)):
-        raise JobError(f"the prepared feature {name!r} doesn't continue {where}'s. Prepare the data with --init-from too.")
+        raise JobError(
+            f"the prepared feature {name!r} doesn't continue {where}'s. Prepare the data with --init-from too."
+        )
     return config
 
 
 def fingerprint(source: Any, config: Config) -> str | None:
     """Changes when the local files that a job reads do. None if it reads anything else."""
-    given = [source, config.data.valid, config.data.test, *(getattr(f, "file", None) for f in config.features.values())]
+    given = [
+        source,
+        config.data.valid,
+        config.data.test,
+        *(getattr(f, "file", None) for f in config.features.values()),
+    ]
     paths = [os.fspath(path) if isinstance(path, str | os.PathLike) else "sql:" for path in given if path is not None]
     if source is None or any(path.startswith(("table:", "sql:")) or _files.is_remote(path) for path in paths):
         return None
-    listed = [[(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _files.list_files(path)[1]] for path in paths]
+    listed = [
+        [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in _files.list_files(path)[1]]
+        for path in paths
+    ]
     return json_sha256([listed, config.data.valid, config.data.test])
 
 
@@ -95,10 +112,15 @@ def check_exists(source: Any) -> None:
         _files.list_files(path)
 
 
-def prepare_into(source: Any, folder: Folder, config: Config, earlier: Run | None, master: str | None, console: Console) -> None:
+def prepare_into(
+    source: Any, folder: Folder, config: Config, earlier: Run | None, master: str | None, console: Console
+) -> None:
     console.say(f"reading {'the DataFrame' if is_dataframe(source) else source}")
     folder.make("")
-    with spark_for([source, config.data.valid, config.data.test], master) as spark, scratch_in(folder) as scratch:
+    with (
+        spark_for([source, config.data.valid, config.data.test], master) as spark,
+        scratch_in(folder) as scratch,
+    ):
         from ._etl import run_etl
 
         run_etl(spark, source, folder, scratch, config, earlier, console)

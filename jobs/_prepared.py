@@ -9,7 +9,6 @@ from typing import Any
 
 from tensorspan import bridge
 from tensorspan.bridge._storage import Folder
-from tensorspan.bridge.features._kinds import from_dict
 
 from ._config import Config, ConfigLike, read_config
 from ._errors import JobError
@@ -29,7 +28,9 @@ class Prepared:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What tells this data from other data, under names for messages."""
-        sets = {f"the {name} data": f"{len(rows):,} rows with digest {rows.digest[:16]}" for name, rows in self.sets.items()}
+        sets = {
+            f"the {name} data": f"{len(rows):,} rows with digest {rows.digest[:16]}" for name, rows in self.sets.items()
+        }
         return sets | {"the fitted features' digest": self.transform.digest[:16]}
 
 

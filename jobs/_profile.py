@@ -32,7 +32,9 @@ def is_number(type: pa.DataType) -> bool:
 def value_key(column: str, type: pa.DataType) -> str:
     """SQL for a hash that is equal for equal values, whichever way a file typed them. Null stays null."""
     if pa.types.is_timestamp(type):
-        micros = f"unix_micros({column})" if type.tz else f"timestampdiff(MICROSECOND, TIMESTAMP_NTZ'1970-01-01', {column})"
+        micros = (
+            f"unix_micros({column})" if type.tz else f"timestampdiff(MICROSECOND, TIMESTAMP_NTZ'1970-01-01', {column})"
+        )
         return f"IF({column} IS NULL, NULL, xxhash64({micros}))"
     if is_list(type):
         keys = f"transform({column}, x -> coalesce({value_key('x', type.value_type)}, 0L))"

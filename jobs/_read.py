@@ -38,13 +38,23 @@ def read_table(spark: Any, source: Any, request: Request) -> Table:
         reader, paths = stage(spark, located, request.scratch, {})
         frame = reader.option("mergeSchema", len(paths) > 1).format(format).load(paths)
         columns = [f"c{index}" for index in range(len(frame.columns))]
-        return Table(frame.selectExpr("*", PLACE).toDF(*columns, "place"), tuple(frame.columns), source, located.partitions)
+        return Table(
+            frame.selectExpr("*", PLACE).toDF(*columns, "place"),
+            tuple(frame.columns),
+            source,
+            located.partitions,
+        )
     frame, names = read_text(spark, located, format, request)
     return Table(_typed(frame, names, request), tuple(names), source, located.partitions)
 
 
 def _positional(frame: Any, source: str, partitions: frozenset[str] = frozenset()) -> Table:
-    return Table(frame.toDF(*(f"c{index}" for index in range(len(frame.columns)))), tuple(frame.columns), source, partitions)
+    return Table(
+        frame.toDF(*(f"c{index}" for index in range(len(frame.columns)))),
+        tuple(frame.columns),
+        source,
+        partitions,
+    )
 
 
 def _format(located: Located) -> str:
@@ -60,11 +70,14 @@ def _typed(frame: Any, names: list[str], request: Request) -> Any:
     wanted = {
         f"c{index}": name
         for index, (name, (_, type)) in enumerate(zip(names, frame.dtypes, strict=False))
-        if type == "string" and (name in request.wants or (request.others != "text" and name not in request.options.drop))
+        if type == "string"
+        and (name in request.wants or (request.others != "text" and name not in request.options.drop))
     }
     columns = [f"c{index}" for index in range(len(names))]
     raw = frame.columns
-    cells = (cleaned(F.col(r), request.options) if c in wanted else F.col(r) for c, r in zip(columns, raw, strict=False))
+    cells = (
+        cleaned(F.col(r), request.options) if c in wanted else F.col(r) for c, r in zip(columns, raw, strict=False)
+    )
     frame = frame.select(*(cell.alias(c) for c, cell in zip(columns, cells, strict=True)), *raw)
     typer = Typer(frame, {c: name for c, name in wanted.items() if request.wants.get(name) != "text"}, request.options)
     typed = {}

@@ -23,7 +23,9 @@ class Scorer:
     def __init__(self, config: Config, transform: Transform, weights: bytes) -> None:
         self._config, self._transform, self._inputs = config, transform, Inputs(transform)
         self.model = models.from_bytes(eqx.filter_eval_shape(build_model, config, self._inputs), weights)
-        self._forward = jax.jit(lambda model, batch: model(batch), compiler_options=compiler_options(jax.default_backend()))
+        self._forward = jax.jit(
+            lambda model, batch: model(batch), compiler_options=compiler_options(jax.default_backend())
+        )
 
     def predict(self, source: Any) -> np.ndarray:
         batch = self._inputs.batch(self._inputs.pack(self._transform.apply(source)))
@@ -31,7 +33,9 @@ class Scorer:
         for start in range(0, len(batch["ids"]), SIZES[-1]):
             rows = min(len(batch["ids"]) - start, SIZES[-1])
             size = next(size for size in SIZES if size >= rows)
-            part = {key: _padded(x[start : start + rows], size, key not in ("ids", "numbers")) for key, x in batch.items()}
+            part = {
+                key: _padded(x[start : start + rows], size, key not in ("ids", "numbers")) for key, x in batch.items()
+            }
             logits.append(np.asarray(self._forward(self.model, part))[:rows])
         return probabilities(corrected(np.concatenate(logits), self._config))
 

@@ -43,7 +43,9 @@ def spark_for(sources: Sequence[Any], master: str | None) -> Iterator[Any]:
             existing = _start(master, tables)
             stack.callback(existing.stop)
         elif master is not None and master != existing.conf.get("spark.master", None):
-            raise JobError(f"a Spark session is running, so master={master!r} can't apply. Stop it, or leave master out.")
+            raise JobError(
+                f"a Spark session is running, so master={master!r} can't apply. Stop it, or leave master out."
+            )
         yield existing
 
 
@@ -69,7 +71,11 @@ def _start(master: str | None, tables: bool) -> Any:
     settings = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
     environment = {"JAVA_HOME": str(home)}
     if master.startswith("local"):
-        settings |= {"spark.driver.bindAddress": "127.0.0.1", "spark.driver.host": "127.0.0.1", "spark.ui.enabled": "false"}
+        settings |= {
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.driver.host": "127.0.0.1",
+            "spark.ui.enabled": "false",
+        }
         settings["spark.sql.shuffle.partitions"] = str(4 * (os.cpu_count() or 1))
         defaults = {
             "SPARK_LOCAL_IP": "127.0.0.1",

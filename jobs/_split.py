@@ -23,7 +23,9 @@ def ranked(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> Any:
     would land in one set and those with the other label in another, which wrecks a log with few distinct rows.
     """
     # Spark's hash skips nulls, so (null, a) and (a, null) would tie.
-    keys = ", ".join(["CAST(label AS BIGINT)", *(f"coalesce({value_key(column, type)}, 0L)" for column, type in columns)])
+    keys = ", ".join(
+        ["CAST(label AS BIGINT)", *(f"coalesce({value_key(column, type)}, 0L)" for column, type in columns)]
+    )
     hashed = frame.selectExpr("*", f"array({keys}) AS keys")
     hashed = hashed.selectExpr("*", "xxhash64(keys) AS content", "xxhash64(1, keys) AS check").drop("keys")
     numbered = hashed.selectExpr("*", "row_number() OVER (PARTITION BY content, check ORDER BY content) AS copy")

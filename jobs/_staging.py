@@ -48,7 +48,9 @@ def locate(spark: Any, path: str) -> Located:
     return Located(path, path if folder else None, [unquote(file) for file in files])
 
 
-def stage(spark: Any, located: Located, scratch: str, copies: Mapping[Any, Callable[[Path], None]]) -> tuple[Any, list[str]]:
+def stage(
+    spark: Any, located: Located, scratch: str, copies: Mapping[Any, Callable[[Path], None]]
+) -> tuple[Any, list[str]]:
     """A reader, and the path that it should be given for each file. `copies` write repaired versions of some."""
     if not located.local:
         if copies:
@@ -56,7 +58,9 @@ def stage(spark: Any, located: Located, scratch: str, copies: Mapping[Any, Calla
                 f"{next(iter(copies))} is not plain UTF-8 from its first line on, and only local files are repaired. "
                 "Convert it, or copy it here."
             )
-        return spark.read.option("basePath", located.base) if located.base else spark.read, list(map(_literal, located.files))
+        return spark.read.option("basePath", located.base) if located.base else spark.read, list(
+            map(_literal, located.files)
+        )
     base, files = located.base, located.files
     if copies or not all(_readable_as_it_is(file) for file in files):
         base, files = Path(tempfile.mkdtemp(prefix="staged-", dir=scratch)), []
@@ -80,7 +84,9 @@ def stage(spark: Any, located: Located, scratch: str, copies: Mapping[Any, Calla
 def _readable_as_it_is(file: Path) -> bool:
     codec, suffix = _files.compression_of(file), file.suffix[1:]
     named_right = codec == suffix if codec else suffix not in CODECS
-    return named_right and codec in (None, "gz", "bz2") and not file.name.startswith((".", "_")) and ":" not in str(file)
+    return (
+        named_right and codec in (None, "gz", "bz2") and not file.name.startswith((".", "_")) and ":" not in str(file)
+    )
 
 
 def _literal(path: str) -> str:

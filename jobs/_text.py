@@ -43,9 +43,13 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
     files += [replace(files[0], path=path) for path in located.files[len(files) :]]
     for file in files[:3]:
         if file.dialect and file.dialect.title:
-            request.console.say(f"note: skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}")
+            request.console.say(
+                f"note: skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}"
+            )
         if file.encoding == "cp1252" and not request.options.encoding:
-            request.console.say(f"note: {file.path} is not UTF-8, and is read as Windows-1252. --encoding names another.")
+            request.console.say(
+                f"note: {file.path} is not UTF-8, and is read as Windows-1252. --encoding names another."
+            )
     # Only a file without quotes can be split between tasks, since a quoted value may hold a line break.
     split = not any('"' in file.head for file in files) and (
         not located.local or any(file.path.stat().st_size > SPLIT_FROM_BYTES for file in files)
@@ -57,9 +61,14 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
             split = False
             continue
         if found["undecoded"] and located.local and not request.options.encoding:
-            again = [replace(f, encoding="cp1252") if f.encoding == "utf-8" and not _files.is_utf8(f.path) else f for f in files]
+            again = [
+                replace(f, encoding="cp1252") if f.encoding == "utf-8" and not _files.is_utf8(f.path) else f
+                for f in files
+            ]
             if again != files:
-                request.console.say("note: the data is not all UTF-8, and is read as Windows-1252. --encoding names another.")
+                request.console.say(
+                    "note: the data is not all UTF-8, and is read as Windows-1252. --encoding names another."
+                )
                 files = again
                 continue
         break
@@ -68,9 +77,13 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
             _locate_fault(file)
     if found["corrupt"]:
         text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").first()
-        raise JobError(f"{place[0]} has {found['corrupt']:,} record(s) that don't fit its columns, such as {text[:200]!r}. Correct them.")
+        raise JobError(
+            f"{place[0]} has {found['corrupt']:,} record(s) that don't fit its columns, such as {text[:200]!r}. Correct them."
+        )
     if found["undecoded"] and not located.local and request.options.encoding is None:
-        raise JobError(f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks.")
+        raise JobError(
+            f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks."
+        )
     return frame.drop(CORRUPT), names
 
 
@@ -89,7 +102,9 @@ def _examined(spark: Any, path: Any, format: str, request: Request) -> TextFile:
     return TextFile(path, encoding, dialect, text[: 1 << 16])
 
 
-def _load(spark: Any, located: Located, files: Sequence[TextFile], split: bool, request: Request) -> tuple[Any, list[str]]:
+def _load(
+    spark: Any, located: Located, files: Sequence[TextFile], split: bool, request: Request
+) -> tuple[Any, list[str]]:
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
     reader, paths = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
@@ -99,7 +114,9 @@ def _load(spark: Any, located: Located, files: Sequence[TextFile], split: bool, 
         assert file.dialect
         if sorted(file.dialect.names) != sorted(files[0].dialect.names):
             odd = sorted(set(file.dialect.names) ^ set(files[0].dialect.names))
-            raise JobError(f"{file.path} and {files[0].path} have different columns: {odd[:10]}. Give files of one table.")
+            raise JobError(
+                f"{file.path} and {files[0].path} have different columns: {odd[:10]}. Give files of one table."
+            )
         groups.setdefault(file.dialect, []).append(path)
     frames, names = [], list(files[0].dialect.names)
     for dialect, group in groups.items():
@@ -160,11 +177,16 @@ def _locate_fault(file: TextFile) -> None:
                 if line.strip() and not isinstance(json.loads(line), dict):
                     raise ValueError("it is not an object")
             except (ValueError, RecursionError) as error:
-                raise JobError(f"line {number} of {file.path} is not a JSON record: {error}. Correct that line.") from None
+                raise JobError(
+                    f"line {number} of {file.path} is not a JSON record: {error}. Correct that line."
+                ) from None
 
 
 def _copy_as_utf8(file: TextFile, target: Path) -> None:
-    with _files.open_text(file.path, file.encoding) as lines, target.open("w", encoding="utf-8", newline="") as copy:
+    with (
+        _files.open_text(file.path, file.encoding) as lines,
+        target.open("w", encoding="utf-8", newline="") as copy,
+    ):
         copy.writelines(itertools.islice(lines, file.dialect.skip if file.dialect else 0, None))
 
 

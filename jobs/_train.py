@@ -11,7 +11,7 @@ from tensorspan.bridge._storage import Folder, folder_at
 
 from ._config import Config, ConfigLike, decisive, read_config
 from ._console import Console
-from ._errors import JobError, require
+from ._errors import require
 from ._output import CHECKPOINTS, PREPARED, RUN, STARTED, check_same, check_unused, claimed
 from ._prepare import checked_source, fingerprint, inherited, prepare_into
 from ._prepared import Prepared, config_for, open_prepared
@@ -68,13 +68,22 @@ class Job:
 
         models.configure(allocator=False)
         build_optimizer(config.optimizer, 1)  # a wrong option is refused before Spark starts
-        identity = decisive(vars(config)) | {"--init-from, by its weights,": earlier and earlier.metrics["weights_sha256"]}
-        started = {"format": FORMAT, "version": VERSION, "identity": identity, "files": fingerprint(source, config)}
+        identity = decisive(vars(config)) | {
+            "--init-from, by its weights,": earlier and earlier.metrics["weights_sha256"]
+        }
+        started = {
+            "format": FORMAT,
+            "version": VERSION,
+            "identity": identity,
+            "files": fingerprint(source, config),
+        }
         before = folder.read_json(STARTED, FORMAT, VERSION) if resumed else None
         if before:
             check_same(before["identity"], identity, folder.shown)
             if before["environment"] != environment():
-                self.console.warn(f"the run began with {before['environment']}, so its bits may differ from an unbroken run's.")
+                self.console.warn(
+                    f"the run began with {before['environment']}, so its bits may differ from an unbroken run's."
+                )
         with contextlib.nullcontext() if resumed else claimed(folder, unless=CHECKPOINTS):
             if not resumed:
                 folder.write_json(STARTED, started | {"environment": environment()})

@@ -31,13 +31,19 @@ from ._warm_start import carried_over
 def environment() -> dict[str, str]:
     """What equal bits depend on, besides the data and the config."""
     libraries = {name: metadata.version(name) for name in ("tensorspan", "jax", "jaxlib", "equinox", "optax", "numpy")}
-    return {"python": platform.python_version(), "machine": platform.machine(), "device": jax.local_devices()[0].device_kind} | libraries
+    return {
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+        "device": jax.local_devices()[0].device_kind,
+    } | libraries
 
 
 def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run | None, console: Console) -> None:
     inputs, settings, rows = Inputs(prepared.transform), config.train, prepared.sets["train"]
     shapes = eqx.filter_eval_shape(build_model, config, inputs)
-    optimizer = build_optimizer(config.optimizer, settings.epochs * -(-len(rows) // batch_size_for(len(rows), settings)))
+    optimizer = build_optimizer(
+        config.optimizer, settings.epochs * -(-len(rows) // batch_size_for(len(rows), settings))
+    )
     try:
         trainer = models.Trainer(
             shapes,
@@ -52,7 +58,9 @@ def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run |
     except ValueError as error:
         raise JobError(str(error)) from None
     weights = sum(x.size for x in jax.tree.leaves(like.params))
-    console.say(f"training {config.model.name}, {weights:,} weights, on {jax.local_device_count()} x {environment()['device']}")
+    console.say(
+        f"training {config.model.name}, {weights:,} weights, on {jax.local_device_count()} x {environment()['device']}"
+    )
 
     def start() -> models.TrainState:
         state = trainer.init(build_model(config, inputs))
@@ -66,13 +74,18 @@ def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run |
         return -metrics["auc"] if settings.monitor == "auc" else metrics["logloss"]
 
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, settings.keep_checkpoints)
-    best, progress = Loop(trainer, rows, inputs.batch, evaluate, monitored, settings, checkpoints, console).run(like, start)
+    best, progress = Loop(trainer, rows, inputs.batch, evaluate, monitored, settings, checkpoints, console).run(
+        like, start
+    )
     metrics = {
         "valid": progress.history[progress.best_epoch - 1]["valid"],
         "test": evaluate(best.params, "test") if "test" in prepared.sets else None,
         "steps": progress.steps,
         "best_epoch": progress.best_epoch,
-        "examples_per_second": len(progress.history) * len(rows) * (1 - progress.untimed / progress.steps) / progress.seconds,
+        "examples_per_second": len(progress.history)
+        * len(rows)
+        * (1 - progress.untimed / progress.steps)
+        / progress.seconds,
         "weights_sha256": models.weights_sha256(best.params),
         "history": progress.history,
     }

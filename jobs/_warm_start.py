@@ -22,7 +22,9 @@ MAIN_TABLES = ("fields.embedding.weight", "fields.linear.weight")
 
 def carried_over(earlier: Run, fresh: models.TrainState, inputs: Inputs) -> models.TrainState:
     """Known ids keep their rows and optimizer state, and new ones have `fresh`'s. The schedule starts again."""
-    stored = safetensors.numpy.load(Checkpoints(earlier._folder.child(CHECKPOINTS), {}, 1).read(earlier._about["best_steps"]))
+    stored = safetensors.numpy.load(
+        Checkpoints(earlier._folder.child(CHECKPOINTS), {}, 1).read(earlier._about["best_steps"])
+    )
     old, parts = Inputs(earlier.transform), {part.name: part for part in fresh.layout()}
     moved = [inputs.starts[owner] + np.arange(earlier.transform.sizes[owner]) for owner in old.starts]
 

@@ -11,4 +11,20 @@ from ._state import TrainState
 from ._trainer import Trainer
 from ._weights import from_bytes, to_chunks, weights_sha256
 
-__all__ = ["Bag", "DeepFM", "Embedding", "TrainState", "Trainer", "auc", "binary_loss", "configure", "from_bytes", "grouped", "log_loss", "optimizer", "pr_auc", "to_chunks", "weights_sha256"]
+__all__ = [
+    "Bag",
+    "DeepFM",
+    "Embedding",
+    "TrainState",
+    "Trainer",
+    "auc",
+    "binary_loss",
+    "configure",
+    "from_bytes",
+    "grouped",
+    "log_loss",
+    "optimizer",
+    "pr_auc",
+    "to_chunks",
+    "weights_sha256",
+]

@@ -17,7 +17,9 @@ def tree_sum(stacked: jax.Array) -> jax.Array:
     return terms[0]
 
 
-def over_lanes(function: Callable[[Any, Any, jax.Array], tuple[Any, Any]], shared: Any, batch: Any, numbers: jax.Array) -> tuple[Any, Any]:
+def over_lanes(
+    function: Callable[[Any, Any, jax.Array], tuple[Any, Any]], shared: Any, batch: Any, numbers: jax.Array
+) -> tuple[Any, Any]:
     """Run `function(shared, lane's rows, lane's number) -> (terms, rows)` on each of a device's lanes alone.
 
     Returns the `terms` added by `tree_sum`, and the `rows` joined in order. A device holds consecutive lanes,

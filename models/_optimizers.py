@@ -46,7 +46,12 @@ class State(NamedTuple):
 
 
 def optimizer(
-    name: str, learning_rate: float | optax.Schedule, *, weight_decay: float = 0.0, clip_norm: float | None = None, **options: Any
+    name: str,
+    learning_rate: float | optax.Schedule,
+    *,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+    **options: Any,
 ) -> optax.GradientTransformation:
     """sgd, momentum, adagrad, adagrad_da, adadelta, adam, adamax, nadam, rmsprop or ftrl, as an optax transformation.
 
@@ -86,7 +91,10 @@ def optimizer(
 
 
 def grouped(
-    default: optax.GradientTransformation, groups: Mapping[str, optax.GradientTransformation], *, clip_norm: float | None = None
+    default: optax.GradientTransformation,
+    groups: Mapping[str, optax.GradientTransformation],
+    *,
+    clip_norm: float | None = None,
 ) -> optax.GradientTransformation:
     """An optimizer for each pattern of parameter names, and `default` for the rest.
 

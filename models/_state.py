@@ -42,7 +42,16 @@ class TrainState(NamedTuple):
             parameter = next((p for p in parameters if name.endswith("." + p)), None)
             above = name.removesuffix(f".{parameter}") if parameter else name
             start, stop = stop, stop + array.size
-            slices.append(Slice(name, parameter, "value" if above == "params" else above.rpartition(".")[2], start, stop, array.shape))
+            slices.append(
+                Slice(
+                    name,
+                    parameter,
+                    "value" if above == "params" else above.rpartition(".")[2],
+                    start,
+                    stop,
+                    array.shape,
+                )
+            )
         return slices
 
     def to_vector(self) -> np.ndarray:
@@ -93,7 +102,9 @@ class TrainState(NamedTuple):
                     total += array
                 return _placed((total / len(arrays)).astype(first.dtype), first)
             if any((array != arrays[0]).any() for array in arrays):
-                raise ValueError(f"the counter {name!r} differs between the states. Average replicas after equal steps.")
+                raise ValueError(
+                    f"the counter {name!r} differs between the states. Average replicas after equal steps."
+                )
             return jnp.copy(first)
 
         return TrainState(*map_named(mean, states[0]))

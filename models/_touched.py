@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ._embedding import declared_tables, replace_tables, with_weight
+from ._embedding import declared_tables, replace_tables
 
 
 class Touched(NamedTuple):

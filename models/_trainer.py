@@ -78,7 +78,10 @@ class Trainer:
         self._devices = Devices(devices)
         self._numbers = jax.device_put(np.arange(lanes, dtype=np.int32), self._devices.split)
         jit = functools.partial(jax.jit, compiler_options=compiler_options(devices[0].platform))
-        self._gradient_program, self._update_program = jit(self._gradients), jit(self._update, donate_argnums=0)
+        self._gradient_program, self._update_program = (
+            jit(self._gradients),
+            jit(self._update, donate_argnums=0),
+        )
         self._predict_program = jit(functools.partial(self._by_lane, lambda model, rows: model(rows)))
         self._loss_program = jit(functools.partial(self._by_lane, lambda model, rows: loss(model, rows, None)))
 
@@ -106,12 +109,22 @@ class Trainer:
         found = {lookup: self._find(batch, batch["_valid"], *lookup) for lookup in set(self._lookups)}
         touched = [found[lookup] for lookup in self._lookups]
         count = np.float32(max(batch["_valid"].sum(), 1))
-        return StepInputs(jax.device_put(batch, self._devices.split), *jax.device_put((touched, count), self._devices.whole))
+        return StepInputs(
+            jax.device_put(batch, self._devices.split), *jax.device_put((touched, count), self._devices.whole)
+        )
 
     def step(self, state: TrainState, inputs: StepInputs) -> tuple[TrainState, jax.Array]:
         """The next state and the batch's mean loss. The old state's buffers are reused, so it is gone."""
         devices = self._devices
-        shares = devices.each(self._gradient_program, devices.split, state.params, state.step, inputs.count, inputs.batch, self._numbers)
+        shares = devices.each(
+            self._gradient_program,
+            devices.split,
+            state.params,
+            state.step,
+            inputs.count,
+            inputs.batch,
+            self._numbers,
+        )
         return devices.each(self._update_program, devices.whole, state, *devices.exchange(*shares), inputs.touched)
 
     def place(self, state: TrainState) -> TrainState:
@@ -152,7 +165,12 @@ class Trainer:
         return {"_valid": np.ones(size, bool), **batch}
 
     def _find(
-        self, batch: Mapping[str, np.ndarray], valid: np.ndarray, names: Sequence[str], rows: int, padding: int | None
+        self,
+        batch: Mapping[str, np.ndarray],
+        valid: np.ndarray,
+        names: Sequence[str],
+        rows: int,
+        padding: int | None,
     ) -> Touched:
         flat = []
         for name in names:
@@ -170,14 +188,18 @@ class Trainer:
 
         return over_lanes(lane, params, batch, numbers)[1]
 
-    def _gradients(self, params: Any, step: jax.Array, count: jax.Array, batch: Any, numbers: jax.Array) -> tuple[Any, Any]:
+    def _gradients(
+        self, params: Any, step: jax.Array, count: jax.Array, batch: Any, numbers: jax.Array
+    ) -> tuple[Any, Any]:
         """A device's share: `(loss, dense gradients)`, and the gradients of the vectors that its rows looked up."""
         tables = declared_tables(params)
         dense = replace_tables(params, [with_weight(table, None) for table in tables])
         key = jax.random.fold_in(jax.random.key(self._seed), step)
         return over_lanes(self._lane, (dense, tables, count, key), batch, numbers)
 
-    def _update(self, state: TrainState, terms: Any, of_vectors: Any, touched: list[Touched]) -> tuple[TrainState, jax.Array]:
+    def _update(
+        self, state: TrainState, terms: Any, of_vectors: Any, touched: list[Touched]
+    ) -> tuple[TrainState, jax.Array]:
         loss, gradients = jax.tree.map(lambda x: x[0], terms)
         merged = []
         for table, by_name, own in zip(declared_tables(state.params), of_vectors, touched, strict=True):
@@ -211,4 +233,6 @@ class Trainer:
 
 
 def _is_parameter(leaf: Any) -> bool:
-    return eqx.is_inexact_array(leaf) or (isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.inexact))
+    return eqx.is_inexact_array(leaf) or (
+        isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    )

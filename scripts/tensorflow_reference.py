@@ -32,20 +32,35 @@ def run(name: str, options: dict[str, float], start: Any, gradients: Any, sparse
         l2 = options.get("l2", 0.0) + options.get("beta", 0.0) / (2 * RATE)  # as TensorFlow's optimizer passes beta
         if name == "ftrl":
             kernel = tf.raw_ops.ResourceSparseApplyFtrlV2 if sparse else tf.raw_ops.ResourceApplyFtrlV2
-            more = {"l2_shrinkage": options.get("l2_shrinkage", 0.0), "lr_power": options.get("learning_rate_power", -0.5)}
+            more = {
+                "l2_shrinkage": options.get("l2_shrinkage", 0.0),
+                "lr_power": options.get("learning_rate_power", -0.5),
+            }
             kernel(accum=squares.handle, linear=sums.handle, l2=l2, **more, **common)
         else:
             kernel = tf.raw_ops.ResourceSparseApplyAdagradDA if sparse else tf.raw_ops.ResourceApplyAdagradDA
-            kernel(gradient_accumulator=sums.handle, gradient_squared_accumulator=squares.handle, l2=l2, global_step=step, **common)
+            kernel(
+                gradient_accumulator=sums.handle,
+                gradient_squared_accumulator=squares.handle,
+                l2=l2,
+                global_step=step,
+                **common,
+            )
     return weights.numpy().tolist()
 
 
 if __name__ == "__main__":
     start, *gradients = np.random.default_rng(0).standard_normal((5, 5, 2)).astype(np.float32)
     cases = [
-        {"name": name, "options": options} | {key: run(name, options, start, gradients, key == "sparse") for key in ("dense", "sparse")}
+        {"name": name, "options": options}
+        | {key: run(name, options, start, gradients, key == "sparse") for key in ("dense", "sparse")}
         for name, options in CASES
     ]
-    given = {"rate": RATE, "start": start.tolist(), "gradients": np.array(gradients).tolist(), "touched": TOUCHED}
+    given = {
+        "rate": RATE,
+        "start": start.tolist(),
+        "gradients": np.array(gradients).tolist(),
+        "touched": TOUCHED,
+    }
     text = json.dumps({"tensorflow": tf.__version__, **given, "cases": cases})
     (Path(__file__).parents[1] / "tests" / "fixtures" / "tensorflow.json").write_text(text + "\n")

@@ -25,7 +25,11 @@ CONFIG = {
 
 def click_table(rows=3000):
     rng = np.random.default_rng(0)
-    city, tag, price = rng.integers(4, size=rows), rng.integers(3, size=rows), rng.lognormal(size=rows).round(2)
+    city, tag, price = (
+        rng.integers(4, size=rows),
+        rng.integers(3, size=rows),
+        rng.lognormal(size=rows).round(2),
+    )
     clicked = rng.random(rows) < 1 / (1 + np.exp(1 - city * 0.5 + tag + np.log(price + 0.01)))
     return pa.table(
         {
@@ -45,5 +49,10 @@ def click_table(rows=3000):
 def tensorspan(*arguments, prefix=(), python=None, cwd=None, **environment):
     command = [python, "-m", "tensorspan.jobs"] if python else [Path(sys.executable).with_name("tensorspan")]
     return subprocess.run(
-        [*prefix, *command, *map(str, arguments)], env=child_environment(**environment), cwd=cwd, capture_output=True, text=True, timeout=900
+        [*prefix, *command, *map(str, arguments)],
+        env=child_environment(**environment),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )

@@ -17,7 +17,12 @@ os.environ.update(
 
 # No shrinking: where an example costs Spark jobs, that would take many minutes.
 settings.register_profile(
-    "seeded", derandomize=True, phases=[Phase.explicit, Phase.generate], deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    phases=[Phase.explicit, Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -40,7 +40,12 @@ def leaves(name, type, values, depth=0):
     elif isinstance(type, T.StringType | T.BinaryType):
         yield name, "uint8", mapped(lambda v: list(v.encode() if isinstance(v, str) else v or b"")), depth + 1
     elif isinstance(type, T.TimestampType):
-        yield name, DTYPES[T.TimestampType], mapped(lambda v: v and v.astimezone(datetime.UTC).replace(tzinfo=None)), depth
+        yield (
+            name,
+            DTYPES[T.TimestampType],
+            mapped(lambda v: v and v.astimezone(datetime.UTC).replace(tzinfo=None)),
+            depth,
+        )
     else:
         assert not isinstance(type, VectorUDT | MatrixUDT)
         yield name, DTYPES[type.__class__], values, depth

@@ -10,7 +10,11 @@ import optax
 from tensorspan import models
 
 NAMES = ["sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"]
-OPTIMIZERS = [*((name, {}) for name in NAMES), ("momentum", {"nesterov": True}), ("rmsprop", {"centered": True})]
+OPTIMIZERS = [
+    *((name, {}) for name in NAMES),
+    ("momentum", {"nesterov": True}),
+    ("rmsprop", {"centered": True}),
+]
 
 
 def network():
@@ -27,7 +31,10 @@ def two_steps(name, options, runs):
         rng, state, losses = np.random.default_rng(0), trainer.init(network()), []
         before = models.weights_sha256(state.params)
         for _ in range(2):
-            state, value = trainer.step(state, trainer.prepare({"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)}))
+            state, value = trainer.step(
+                state,
+                trainer.prepare({"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)}),
+            )
             losses.append(float(value))
         yield {"losses": losses, "before": before, "after": models.weights_sha256(state.params)}
 

@@ -45,7 +45,10 @@ def connect_session(folder):
     import pyspark
     from pyspark.sql.connect.session import SparkSession
 
-    python = bare_python(folder / "python", lambda name: name.startswith(("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")))
+    python = bare_python(
+        folder / "python",
+        lambda name: name.startswith(("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")),
+    )
     port = free_port()
     settings = {
         "spark.connect.grpc.binding.address": "127.0.0.1",
@@ -89,9 +92,19 @@ def seaweedfs(folder):
     weed = shutil.which("weed") or shutil.which("weed", path=Path(sys.prefix, "s3", "bin"))
     if not weed:
         pytest.skip("needs SeaweedFS: run `make s3`")
-    ports = {f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")}
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
     command = [
-        *(weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+        *(
+            weed,
+            "server",
+            "-s3",
+            f"-dir={folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-s3.ip.bind=127.0.0.1",
+        ),
         *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"),
         "-volume.minFreeSpace=100MiB",
         *(f"-{name}={port}" for name, port in ports.items()),

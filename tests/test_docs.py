@@ -18,16 +18,26 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/conversion.md", "docs/datasets.md", "docs/features.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/conversion.md", "docs/datasets.md", "docs/features.md", "docs/training.md"]
+)
 def test_examples(page, spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert blocks(page, "python")
-    exec(compile("\n".join(blocks(page, "python")), page, "exec", dont_inherit=True), {"spark": spark, "__name__": __name__})
+    exec(
+        compile("\n".join(blocks(page, "python")), page, "exec", dont_inherit=True),
+        {"spark": spark, "__name__": __name__},
+    )
 
 
 def test_the_config_shows_the_real_defaults():
     shown, default = read_config(tomllib.loads(*blocks("docs/training.md", "toml"))), read_config()
-    assert (shown.model, shown.train, shown.split.shares, shown.optimizer.rate) == (default.model, default.train, default.split.shares, default.optimizer.rate)
+    assert (shown.model, shown.train, shown.split.shares, shown.optimizer.rate) == (
+        default.model,
+        default.train,
+        default.split.shares,
+        default.optimizer.rate,
+    )
 
 
 @pytest.mark.slow
@@ -39,4 +49,7 @@ def test_the_jvm_reads_a_byte_tensor(spark, tmp_path):
     (tmp_path / "images").symlink_to(ROOT / "tests" / "fixtures" / "dataset-1")
     (command,) = re.findall(r"^java .*", (ROOT / "docs/datasets.md").read_text(), re.MULTILINE)
     environment = {"SPARK_HOME": str(Path(pyspark.__file__).parent), "PATH": str(java.parent)}
-    assert subprocess.check_output(command, shell=True, cwd=tmp_path, env=environment, text=True) == "[0, 1, 2, 3]\n[4, 5, 6, 7]\n"
+    assert (
+        subprocess.check_output(command, shell=True, cwd=tmp_path, env=environment, text=True)
+        == "[0, 1, 2, 3]\n[4, 5, 6, 7]\n"
+    )

@@ -67,7 +67,9 @@ def check_references(features: Mapping[str, Feature]) -> None:
         if not isinstance(feature, Categorical) or feature.shared is None:
             continue
         if feature.shared not in features:
-            raise FeatureError(f"feature {name!r} shares {feature.shared!r}, which is no feature. {suggestion(feature.shared, features)}")
+            raise FeatureError(
+                f"feature {name!r} shares {feature.shared!r}, which is no feature. {suggestion(feature.shared, features)}"
+            )
         owner: Any = features[feature.shared]
         if type(owner) is not type(feature) or owner.shared:
             raise FeatureError(f"feature {name!r} can share only with a {type(feature).__name__} that shares no other.")

@@ -194,7 +194,9 @@ KINDS: dict[str, type[Feature]] = {
 def to_dict(feature: Feature) -> dict[str, Any]:
     """The form that a config has: the kind, and the options that aren't at their defaults."""
     given = {f.name: value for f in dataclasses.fields(feature) if (value := getattr(feature, f.name)) != f.default}
-    return {"kind": type(feature).__name__.lower()} | {k: list(v) if isinstance(v, tuple) else v for k, v in given.items()}
+    return {"kind": type(feature).__name__.lower()} | {
+        k: list(v) if isinstance(v, tuple) else v for k, v in given.items()
+    }
 
 
 def from_dict(name: str, entry: Any) -> Feature:

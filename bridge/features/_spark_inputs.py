@@ -72,7 +72,10 @@ def category(sql: str, type: pa.DataType) -> Category:
         number = f"CAST({sql} AS DOUBLE)"
         whole = f"(abs({number}) < 9223372036854775808D AND {number} = rint({number}))"
         digits = f"CAST(CAST({number} AS BIGINT) AS STRING)"
-        return Category(f"CASE WHEN {whole} THEN {digits} WHEN NOT isnan({number}) THEN CAST({number} AS STRING) END", f"NOT {whole}")
+        return Category(
+            f"CASE WHEN {whole} THEN {digits} WHEN NOT isnan({number}) THEN CAST({number} AS STRING) END",
+            f"NOT {whole}",
+        )
     if pa.types.is_decimal(type) and type.scale:
         whole = f"({sql} = floor({sql}))"
         digits = f"CAST(CAST({sql} AS DECIMAL(38, 0)) AS STRING)"
@@ -105,5 +108,8 @@ def _part(sql: str, type: pa.DataType, part: str | None) -> tuple[str, pa.DataTy
         days, hour = f"unix_date(CAST({sql} AS DATE))", f"hour({sql})"
     else:
         within = f"pmod(unix_micros({sql}), 86400000000)"
-        days, hour = f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)", f"{within} DIV 3600000000"
+        days, hour = (
+            f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)",
+            f"{within} DIV 3600000000",
+        )
     return {"days": days, "hour": hour}.get(part, f"{part}(date_from_unix_date({days}))"), pa.int64()

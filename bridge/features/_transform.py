@@ -24,7 +24,17 @@ from .._spec import Tensor
 from .._storage import folder_at
 from ._arrow_inputs import read_input
 from ._encode import Encoder, KeyIndex, Moments
-from ._kinds import MOST_INDICATOR, Categorical, Feature, FeatureError, Numeric, Vocabulary, columns_of, from_dict, to_dict
+from ._kinds import (
+    MOST_INDICATOR,
+    Categorical,
+    Feature,
+    FeatureError,
+    Numeric,
+    Vocabulary,
+    columns_of,
+    from_dict,
+    to_dict,
+)
 from ._records import column_batches, position_of
 from ._vocabulary import counted_vocabularies
 
@@ -71,9 +81,15 @@ class Transform:
         from ._spark_inputs import SparkInputs
 
         fixed = {self._encoder.owner(name) for name, f in self.features.items() if getattr(f, "indicator", False)}
-        growing = {n: f for n, f in self.features.items() if isinstance(f, Vocabulary) and f.counted and n in self._fitted.keys() - fixed}
+        growing = {
+            n: f
+            for n, f in self.features.items()
+            if isinstance(f, Vocabulary) and f.counted and n in self._fitted.keys() - fixed
+        }
         fitted = dict(self._fitted)
-        for name, table in (counted_vocabularies(SparkInputs(frame), self._encoder, growing) if growing else {}).items():
+        for name, table in (
+            counted_vocabularies(SparkInputs(frame), self._encoder, growing) if growing else {}
+        ).items():
             new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
             fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
         return Transform(self.features, self.multi, fitted)
@@ -143,12 +159,18 @@ class Transform:
     def _stored(self) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
         entries, files = [], {}
         for index, (name, feature) in enumerate(self.features.items()):
-            entry = {"name": name, "definition": to_dict(_without_values(feature)), "multi": name in self.multi}
+            entry = {
+                "name": name,
+                "definition": to_dict(_without_values(feature)),
+                "multi": name in self.multi,
+            }
             fitted = self._fitted.get(name)
             if isinstance(fitted, pa.Table):
                 sink = pa.BufferOutputStream()
                 with pa.ipc.new_file(sink, fitted.schema) as writer:
-                    writer.write_table(fitted.take(np.arange(len(fitted))).combine_chunks())  # equal bytes, however it was sliced
+                    writer.write_table(
+                        fitted.take(np.arange(len(fitted))).combine_chunks()
+                    )  # equal bytes, however it was sliced
                 files[_vocabulary_file(index)] = data = sink.getvalue()
                 entry["vocabulary_sha256"] = hashlib.sha256(data).hexdigest()
             elif isinstance(fitted, Moments):
@@ -193,7 +215,9 @@ class Transform:
 
         columns = self._layout.columns
         for name in {column.name for column in columns}.intersection(keep):
-            raise FeatureError(f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}.")
+            raise FeatureError(
+                f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}."
+            )
         types = [frame.schema[position_of(frame.columns, name)].dataType for name in keep]
         for column in columns:
             type = T.IntegerType() if column.dtype == "int32" else T.FloatType()
@@ -231,7 +255,9 @@ def _without_values(feature: Feature) -> Feature:
     return dataclasses.replace(feature, values=()) if getattr(feature, "values", None) else feature  # type: ignore[call-arg]
 
 
-def _encode_partition(batches: Iterator[pa.RecordBatch], encoder: Encoder, columns: Sequence[Column]) -> Iterator[pa.RecordBatch]:
+def _encode_partition(
+    batches: Iterator[pa.RecordBatch], encoder: Encoder, columns: Sequence[Column]
+) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
     context, count, rows = TaskContext.get(), len(encoder.inputs()), 0

@@ -29,14 +29,18 @@ def given_vocabulary(name: str, feature: Vocabulary) -> pa.Table:
         category = category_of(value)
         if category is None or key_of(category) in entries:
             problem = "which is missing" if category is None else "for the second time"
-            raise FeatureError(f"feature {name!r}: entry {number} of its vocabulary is {value!r}, {problem}. Remove it.")
+            raise FeatureError(
+                f"feature {name!r}: entry {number} of its vocabulary is {value!r}, {problem}. Remove it."
+            )
         entries[key_of(category)] = category if isinstance(category, bytes) else repr(category).encode()
     if not entries:
         raise FeatureError(f"feature {name!r}: its vocabulary is empty. Give at least one value.")
     return pa.table([list(entries.values()), np.array(list(entries), np.uint64).view(np.int64)], SCHEMA)
 
 
-def counted_vocabularies(inputs: SparkInputs, encoder: Encoder, wanted: Mapping[str, Vocabulary]) -> dict[str, pa.Table]:
+def counted_vocabularies(
+    inputs: SparkInputs, encoder: Encoder, wanted: Mapping[str, Vocabulary]
+) -> dict[str, pa.Table]:
     """One pass for all features. Only the kept values reach the driver."""
     from .._spark import SparkSource
     from ._spark_inputs import Category, category
@@ -66,10 +70,15 @@ def counted_vocabularies(inputs: SparkInputs, encoder: Encoder, wanted: Mapping[
     )
     if any(feature.max_size for feature in wanted.values()):
         rank = "row_number() OVER (PARTITION BY slot ORDER BY n DESC, text, fraction) AS rank"
-        kept = kept.selectExpr("*", rank).where(f"rank <= {by_slot([f.max_size or 2**31 - 1 for f in wanted.values()])}")
+        kept = kept.selectExpr("*", rank).where(
+            f"rank <= {by_slot([f.max_size or 2**31 - 1 for f in wanted.values()])}"
+        )
     kept = kept.selectExpr("slot", "n", "fraction", "CAST(text AS BINARY)", Category("text", "fraction").key)
 
-    schema = pa.schema({"slot": pa.int32(), "n": pa.int64(), "fraction": pa.bool_()} | dict(zip(SCHEMA.names, SCHEMA.types, strict=True)))
+    schema = pa.schema(
+        {"slot": pa.int32(), "n": pa.int64(), "fraction": pa.bool_()}
+        | dict(zip(SCHEMA.names, SCHEMA.types, strict=True))
+    )
     batches = SparkSource(kept).read([(index,) for index in range(len(schema))])
     table = pa.Table.from_batches([batch.rename_columns(schema.names).cast(schema) for batch in batches], schema)
     table = _with_plain_fractions(table.combine_chunks())
@@ -96,5 +105,7 @@ def _lines(name: str, path: Path) -> list[str]:
         if "\0" in text:
             raise UnicodeError("it has NUL bytes")
     except (OSError, UnicodeError) as error:
-        raise FeatureError(f"feature {name!r}: can't read {path}: {error}. Give a UTF-8 file, one value a line.") from None
+        raise FeatureError(
+            f"feature {name!r}: can't read {path}: {error}. Give a UTF-8 file, one value a line."
+        ) from None
     return [value for line in text.replace("\r", "\n").split("\n") if (value := line.strip(" \t"))]

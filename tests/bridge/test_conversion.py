@@ -34,7 +34,10 @@ def test_a_long_column_with_a_null_stays_long():
     with pytest.raises(ConversionError, match=r"(?s)column 'x' is null at row 1\..*fill="):
         convert(values)
     assert_same(convert(values, fill=-1), {"x": np.array([2**53 + 1, -1, 2**63 - 1])})
-    assert lists(convert(values, Tensor(mask=True))) == {"x": [2**53 + 1, 0, 2**63 - 1], "x_mask": [True, False, True]}
+    assert lists(convert(values, Tensor(mask=True))) == {
+        "x": [2**53 + 1, 0, 2**63 - 1],
+        "x_mask": [True, False, True],
+    }
 
 
 def test_fill_replaces_null_and_never_nan():
@@ -46,7 +49,10 @@ def test_fill_replaces_null_and_never_nan():
 def test_the_calls_fill_applies_only_where_it_fits():
     table = pa.table({"s": ["a", None], "t": [datetime.date(2020, 1, 1), None], "f": [1.0, None]})
     assert lists(bridge.to_numpy(table, fill=0.5)) == {
-        "s": [[97], [0]], "s_lengths": [1, 0], "t": [datetime.date(2020, 1, 1), None], "f": [1.0, 0.5]
+        "s": [[97], [0]],
+        "s_lengths": [1, 0],
+        "t": [datetime.date(2020, 1, 1), None],
+        "f": [1.0, 0.5],
     }
     with pytest.raises(ConversionError, match="is null at row 1"):
         convert([1, None], fill=0.5)
@@ -63,11 +69,17 @@ def test_null_inside_a_list_null_list_and_empty_list():
         convert(values, pad=0)
     expected = {"x": [[1, -1], [9, 9], [9, 9]], "x_lengths": [2, 0, 0], "x_mask": [True, False, True]}
     assert lists(convert(values, Tensor(pad=9, fill=-1, mask=True))) == expected
-    assert convert(values, Tensor(pad=9, mask="all"))["x_mask_2"].tolist() == [[True, False], [False] * 2, [False] * 2]
+    assert convert(values, Tensor(pad=9, mask="all"))["x_mask_2"].tolist() == [
+        [True, False],
+        [False] * 2,
+        [False] * 2,
+    ]
 
 
 def test_a_null_struct_makes_its_leaves_null():
-    struct = pa.StructArray.from_arrays([pa.array([1, 2]), pa.array([3.0, 4.0])], ["a", "b"], mask=pa.array([False, True]))
+    struct = pa.StructArray.from_arrays(
+        [pa.array([1, 2]), pa.array([3.0, 4.0])], ["a", "b"], mask=pa.array([False, True])
+    )
     with pytest.raises(ConversionError, match=r"'x\.a' is null at row 1"):
         convert(struct)
     assert lists(convert(struct, fill=0)) == {"x.a": [1, 0], "x.b": [3, 0]}
@@ -106,14 +118,19 @@ def test_nothing_is_cut_without_truncate():
 
 def test_nested_ragged_has_offsets_for_each_level():
     assert lists(convert([["ab", ""], [], ["c"]], Tensor(ragged=True))) == {
-        "x": [97, 98, 99], "x_offsets": [0, 2, 2, 3], "x_offsets_2": [0, 2, 2, 3]
+        "x": [97, 98, 99],
+        "x_offsets": [0, 2, 2, 3],
+        "x_offsets_2": [0, 2, 2, 3],
     }
 
 
 def test_bytes_and_text_keep_trailing_nuls():
     assert lists(convert([b"a\0\0", b"\0"])) == {"x": [[97, 0, 0], [0, 0, 0]], "x_lengths": [3, 1]}
     assert lists(convert(["é\0", None], Tensor(dtype="str", fill="?"))) == {"x": ["é\0", "?"]}
-    assert lists(convert([["a"], ["b", "c"]], Tensor(dtype="str"), pad=0)) == {"x": [["a", ""], ["b", "c"]], "x_lengths": [1, 2]}
+    assert lists(convert([["a"], ["b", "c"]], Tensor(dtype="str"), pad=0)) == {
+        "x": [["a", ""], ["b", "c"]],
+        "x_lengths": [1, 2],
+    }
     with pytest.raises(ConversionError, match="is not UTF-8 at row 2"):
         convert([b"a", b"b", b"\xff"], Tensor(dtype="str"))
     with pytest.raises(ConversionError, match="is null at row 0"):
@@ -135,8 +152,18 @@ def test_binary_with_a_shape_is_little_endian_values():
 
 @pytest.mark.parametrize(
     ("value", "dtype"),
-    [(2**31, "int32"), (-1, "uint64"), (1.5, "int64"), (NAN, "int8"), (2.0**63, "int64"), (2, "bool"), (1e39, "float32"),
-     (70_000, "float16"), (decimal.Decimal("1.25"), "int64"), (datetime.datetime(2020, 1, 1, 1), "datetime64[D]")],
+    [
+        (2**31, "int32"),
+        (-1, "uint64"),
+        (1.5, "int64"),
+        (NAN, "int8"),
+        (2.0**63, "int64"),
+        (2, "bool"),
+        (1e39, "float32"),
+        (70_000, "float16"),
+        (decimal.Decimal("1.25"), "int64"),
+        (datetime.datetime(2020, 1, 1, 1), "datetime64[D]"),
+    ],
 )
 def test_a_cast_that_would_change_a_value_is_refused(value, dtype):
     harmless = datetime.datetime(2020, 1, 1) if isinstance(value, datetime.datetime) else type(value)(1)
@@ -160,9 +187,15 @@ def test_decimals_are_correctly_rounded():
 
 def test_joined_columns():
     table = pa.table({"a": [1, None], "b": [0.5, 1.5], "l": [[2, 3], [4, 5]], "big": [0, 2**53 + 1]})
-    joined = bridge.to_numpy(table, {"x": Tensor(["a", "l", "b"], dtype="float32", fill=9, mask=True), "one": Tensor(["b"])})
+    joined = bridge.to_numpy(
+        table, {"x": Tensor(["a", "l", "b"], dtype="float32", fill=9, mask=True), "one": Tensor(["b"])}
+    )
     assert joined["x"].dtype == np.float32
-    assert lists(joined) == {"x": [[1, 2, 3, 0.5], [9, 4, 5, 1.5]], "x_mask": [[True] * 3, [False, True, True]], "one": [[0.5], [1.5]]}
+    assert lists(joined) == {
+        "x": [[1, 2, 3, 0.5], [9, 4, 5, 1.5]],
+        "x_mask": [[True] * 3, [False, True, True]],
+        "one": [[0.5], [1.5]],
+    }
     with pytest.raises(ConversionError, match=r"(?s)'big' holds 9007199254740993.*row 1.*dtype='float64'"):
         bridge.to_numpy(table, {"x": Tensor(["b", "big"])})
     with pytest.raises(ConversionError, match=r"have 3 values a row, and shape=\(2, 2\) needs 4"):
@@ -173,14 +206,27 @@ def test_keys_that_would_collide_are_refused():
     table = pa.table({"s": ["a"], "s_lengths": [5], "_valid": [1]})
     with pytest.raises(ConversionError, match=r"(?s)both give the key 's_lengths'.*another name"):
         bridge.to_numpy(table)
-    assert lists(bridge.to_numpy(table, {"s": Tensor(), "n": Tensor("s_lengths")})) == {"s": [[97]], "s_lengths": [1], "n": [5]}
+    assert lists(bridge.to_numpy(table, {"s": Tensor(), "n": Tensor("s_lengths")})) == {
+        "s": [[97]],
+        "s_lengths": [1],
+        "n": [5],
+    }
     with pytest.raises(ConversionError, match="'_valid'"):
         list(bridge.stream(table, ["_valid"], batch_size=1, last="pad"))
     with pytest.raises(ConversionError, match="Did you mean 's_lengths'"):
         bridge.to_numpy(table, ["s_length"])
 
 
-@pytest.mark.parametrize("options", [{"dtype": "complex64"}, {"truncate": "end"}, {"pad": 0, "ragged": True}, {"shape": (1.5,)}, {"columns": []}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "complex64"},
+        {"truncate": "end"},
+        {"pad": 0, "ragged": True},
+        {"shape": (1.5,)},
+        {"columns": []},
+    ],
+)
 def test_a_contradictory_tensor_is_refused(options):
     with pytest.raises(ConversionError):
         Tensor(**options)
@@ -222,7 +268,11 @@ def test_jax_gets_every_value_or_an_error():
         bridge.to_jax(pa.table({"x": [1, 2**32]}))
     with pytest.raises(ConversionError, match=r"holds 1e\+300"):
         bridge.to_jax(pa.table({"x": [1e300]}))
-    arrays = bridge.to_jax(pa.table({"i": [[-(2**31)]], "f": [0.1]}), pad=0, device=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    arrays = bridge.to_jax(
+        pa.table({"i": [[-(2**31)]], "f": [0.1]}),
+        pad=0,
+        device=jax.sharding.SingleDeviceSharding(jax.devices()[0]),
+    )
     assert_same(arrays, {"i": np.int32([[-(2**31)]]), "i_lengths": np.int32([1]), "f": np.float32([0.1])})
     with pytest.raises(ConversionError, match="dtype='int64'"):
         bridge.to_jax(pa.table({"t": [datetime.date.today()]}))
@@ -231,7 +281,9 @@ def test_jax_gets_every_value_or_an_error():
 
 
 def results_to_adopt():
-    table = pa.table({"f": np.arange(99, dtype=np.float32), "l": pa.array([[1], [2, 3], []] * 33, pa.list_(pa.int32()))})
+    table = pa.table(
+        {"f": np.arange(99, dtype=np.float32), "l": pa.array([[1], [2, 3], []] * 33, pa.list_(pa.int32()))}
+    )
     results = [bridge.to_numpy(table, pad=0), *bridge.stream(table, batch_size=50, pad=0)]
     return [result[name] for result in results for name in "fl"]
 
@@ -250,8 +302,16 @@ def test_pytorch_adopts_results_without_a_copy():
 
 @pytest.mark.parametrize("wrap", [pd.DataFrame, pl.DataFrame, lambda data: duckdb.from_arrow(pa.table(data))])
 def test_other_libraries_frames(wrap):
-    arrays = bridge.to_numpy(wrap({"i": [1, 2], "s": ["a", "a longer text"], "l": [["p"], ["q", "r"]]}), {"i": Tensor(), "s": Tensor(dtype="str"), "l": Tensor(dtype="str", pad="-")})
-    assert lists(arrays) == {"i": [1, 2], "s": ["a", "a longer text"], "l": [["p", "-"], ["q", "r"]], "l_lengths": [1, 2]}
+    arrays = bridge.to_numpy(
+        wrap({"i": [1, 2], "s": ["a", "a longer text"], "l": [["p"], ["q", "r"]]}),
+        {"i": Tensor(), "s": Tensor(dtype="str"), "l": Tensor(dtype="str", pad="-")},
+    )
+    assert lists(arrays) == {
+        "i": [1, 2],
+        "s": ["a", "a longer text"],
+        "l": [["p", "-"], ["q", "r"]],
+        "l_lengths": [1, 2],
+    }
 
 
 def test_pandas_index_and_unnamed_columns_are_not_read():
@@ -270,7 +330,10 @@ def test_pandas_index_and_unnamed_columns_are_not_read():
         (pa.array([[1, 2], None, [3, 4]], pa.list_(pa.int64(), 2)), [[1, 2], None, [3, 4]]),
         (pa.array([b"ab", b"cd", None], pa.binary(2)), [b"ab", b"cd", None]),
         (pa.array([datetime.date(1960, 1, 2)] * 2, pa.date64()), [datetime.date(1960, 1, 2)] * 2),
-        (pa.ListArray.from_arrays([0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])), [[1], None, [4]]),
+        (
+            pa.ListArray.from_arrays([0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])),
+            [[1], None, [4]],
+        ),
     ],
 )
 def test_arrows_encodings_give_what_plain_arrays_do(array, plain):
@@ -291,7 +354,13 @@ def test_the_last_batch(last, sizes):
     assert [batch["x"].shape for batch in batches] == [(size,) for size in sizes]
     assert all(("_valid" in batch) == (last == "pad") and batch["r_offsets"][0] == 0 for batch in batches)
     if last == "pad":
-        assert lists(batches[-1]) == {"x": [7, 0, 0], "r": [6], "r_offsets": [0, 1, 1, 1], "s": ["g", "", ""], "_valid": [True, False, False]}
+        assert lists(batches[-1]) == {
+            "x": [7, 0, 0],
+            "r": [6],
+            "r_offsets": [0, 1, 1, 1],
+            "s": ["g", "", ""],
+            "_valid": [True, False, False],
+        }
 
 
 def test_progress_is_shown_only_when_asked_for(capsys):
@@ -302,7 +371,10 @@ def test_progress_is_shown_only_when_asked_for(capsys):
     assert "500 rows" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("package", "absent"), [("bridge", "jax pyspark pandas"), ("jobs", "jax pyspark"), ("models", "pyspark tensorspan.bridge")])
+@pytest.mark.parametrize(
+    ("package", "absent"),
+    [("bridge", "jax pyspark pandas"), ("jobs", "jax pyspark"), ("models", "pyspark tensorspan.bridge")],
+)
 def test_each_package_keeps_out_of_the_others_imports(package, absent):
     code = f"import sys, tensorspan.{package}; print([name for name in {absent.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

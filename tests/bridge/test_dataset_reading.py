@@ -19,11 +19,15 @@ ROWS = 1003
 
 
 def write(path, rows=ROWS, per_file=100, **options):
-    table = pa.table({"id": np.arange(rows), "l": [[i] * (i % 3) for i in range(rows)], "s": [str(i) for i in range(rows)]})
+    table = pa.table(
+        {"id": np.arange(rows), "l": [[i] * (i % 3) for i in range(rows)], "s": [str(i) for i in range(rows)]}
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_write, "FILE_BYTES", 1)
         source = pa.Table.from_batches(table.to_batches(per_file))
-        return bridge.materialize(source, path, {"id": Tensor(), "l": Tensor(pad=-1), "s": Tensor(dtype="str")}, **options)
+        return bridge.materialize(
+            source, path, {"id": Tensor(), "l": Tensor(pad=-1), "s": Tensor(dtype="str")}, **options
+        )
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +88,9 @@ def test_the_shuffle_is_even_and_forgets_neighbours():
     firsts = [tuple(permuted(np.arange(2), 9, seed, 0)) for seed in range(1500)]
     assert chisquare([firsts.count(pair) for pair in itertools.permutations(range(9), 2)]).pvalue > 0.001
     rows = permuted(np.arange(100_000), 100_000, 0, 0)
-    assert abs(np.corrcoef(rows, np.arange(100_000))[0, 1]) < 0.01 and abs(np.corrcoef(rows[1:], rows[:-1])[0, 1]) < 0.01
+    assert (
+        abs(np.corrcoef(rows, np.arange(100_000))[0, 1]) < 0.01 and abs(np.corrcoef(rows[1:], rows[:-1])[0, 1]) < 0.01
+    )
 
 
 def test_the_shuffle_needs_no_memory_for_rows_that_it_is_not_asked_about():
@@ -98,7 +104,10 @@ def test_the_shuffle_needs_no_memory_for_rows_that_it_is_not_asked_about():
 
 def joined(dataset, world, **options):
     ranks = [dataset.batches(40, seed=1, shard=(rank, world), **options) for rank in range(world)]
-    return [{name: np.concatenate([part[name] for part in parts]) for name in parts[0]} for parts in zip(*ranks, strict=True)]
+    return [
+        {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        for parts in zip(*ranks, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, {"block_size": 30}])
@@ -121,7 +130,9 @@ def test_start_does_not_read_what_it_skips(tmp_path):
     assert order(bridge.open(tmp_path), 100, start=1)[0] == 100
 
 
-@pytest.mark.parametrize("options", [{"shard": (2, 2)}, {"shard": (0, 3)}, {"start": -1}, {"last": "fill"}, {"block_size": 0}])
+@pytest.mark.parametrize(
+    "options", [{"shard": (2, 2)}, {"shard": (0, 3)}, {"start": -1}, {"last": "fill"}, {"block_size": 0}]
+)
 def test_wrong_options_are_refused_at_the_call(dataset, options):
     with pytest.raises(ValueError):
         dataset.batches(64, **options)
@@ -144,7 +155,9 @@ def test_prefetch_runs_ahead_ends_cleanly_and_passes_errors_on():
     next(items)
     assert ahead.wait(30)
     items.close()
-    assert made == [0, 1, 2] and closed and "tensorspan-prefetch" not in [thread.name for thread in threading.enumerate()]
+    assert (
+        made == [0, 1, 2] and closed and "tensorspan-prefetch" not in [thread.name for thread in threading.enumerate()]
+    )
     items = bridge.prefetch(source())
     assert [next(items) for _ in range(5)] == [0, 0, 0, 0, 1]
     with pytest.raises(ZeroDivisionError):

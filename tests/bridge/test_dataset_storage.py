@@ -1,10 +1,7 @@
-import concurrent.futures
 import json
 import os
 import re
-import resource
 import shutil
-import signal
 import subprocess
 import sys
 import zlib
@@ -16,7 +13,7 @@ import pytest
 from reference import assert_same
 
 from tensorspan import bridge
-from tensorspan.bridge import ConversionError, DatasetError, Tensor
+from tensorspan.bridge import ConversionError, DatasetError
 from tensorspan.bridge._checksum import joined_sums
 
 
@@ -32,7 +29,9 @@ def test_the_executors_of_the_connect_server_really_lack_tensorspan(connect):
     def look(batches):
         from importlib.util import find_spec
 
-        yield pa.record_batch({"found": [[name for name in ("numpy", "tensorspan", "jax", "xxhash") if find_spec(name)]]})
+        yield pa.record_batch(
+            {"found": [[name for name in ("numpy", "tensorspan", "jax", "xxhash") if find_spec(name)]]}
+        )
 
     assert connect.range(0, 1, 1, 1).mapInArrow(look, "found array<string>").first().found == ["numpy"]
 
@@ -48,7 +47,9 @@ def test_the_digest_follows_the_content_and_not_the_partitions(spark, tmp_path):
 def test_joined_checksums_are_those_of_the_joined_bytes():
     parts = [os.urandom(size) for size in (5, 0, 70_001, 1)]
     whole = b"".join(parts)
-    assert joined_sums(([(zlib.crc32(part), len(part))] for part in parts), [(0, 0)]) == [(zlib.crc32(whole), len(whole))]
+    assert joined_sums(([(zlib.crc32(part), len(part))] for part in parts), [(0, 0)]) == [
+        (zlib.crc32(whole), len(whole))
+    ]
 
 
 def test_an_executors_error_names_the_partition_and_the_row(session, tmp_path):
@@ -153,7 +154,15 @@ def flip(data):
     return data[:500] + bytes([data[500] ^ 1]) + data[501:]
 
 
-@pytest.mark.parametrize(("damage", "message"), [(lambda data: data[:-9], "should have"), (lambda data: b"", "should have"), (flip, "checksum"), (None, "missing")])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-9], "should have"),
+        (lambda data: b"", "should have"),
+        (flip, "checksum"),
+        (None, "missing"),
+    ],
+)
 def test_a_damaged_file_is_named(tmp_path, damage, message):
     (name,) = bridge.materialize(numbers(), tmp_path).files
     file = tmp_path / name
@@ -192,7 +201,14 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_dataset(tmp_path):
         except bridge.DatasetError as error:
             print(error, bridge.open(sys.argv[1])[:]["id"])
     """
-    small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', str(tmp_path)]
+    small_disk = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none "$0" && exec "$@"',
+        str(tmp_path),
+    ]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
     output = subprocess.check_output([*small_disk, sys.executable, "-c", code, str(tmp_path)], text=True)

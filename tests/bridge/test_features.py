@@ -1,7 +1,6 @@
 import datetime
 import decimal
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,16 @@ from reference import assert_same
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge.features import Bucketized, Crossed, FeatureError, Hashed, Identity, Numeric, Vocabulary, _sample
+from tensorspan.bridge.features import (
+    Bucketized,
+    Crossed,
+    FeatureError,
+    Hashed,
+    Identity,
+    Numeric,
+    Vocabulary,
+    _sample,
+)
 
 NAN, INF = float("nan"), float("inf")
 PADDING, MISSING, UNSEEN = 0, 1, 2
@@ -49,7 +57,10 @@ def test_vocabularies_go_by_count_and_then_by_value(frame):
             "listed": Vocabulary("city", values=["bern", 7]),
         },
     )
-    assert transform.vocabulary("city").to_pydict() == {"id": [3, 4, 5, 6], "value": ["oslo", "rome", "007", "bern"]}
+    assert transform.vocabulary("city").to_pydict() == {
+        "id": [3, 4, 5, 6],
+        "value": ["oslo", "rome", "007", "bern"],
+    }
     assert transform.sizes == {"city": 7, "common": 5, "top": 6, "oov": 6, "listed": 5}
     assert lists(transform.apply({"city": ["oslo", "bern", "007", "7", None]})) == {
         "city": [3, 6, 5, UNSEEN, MISSING],
@@ -64,7 +75,9 @@ def test_vocabularies_go_by_count_and_then_by_value(frame):
 def test_a_vocabulary_file(frame, tmp_path, encoding):
     file = tmp_path / "cities.txt"
     file.write_bytes("zürich\r\n\r\n oslo \r\n".encode(encoding))
-    assert features.fit(frame, {"city": Vocabulary(file=file)}).apply({"city": ["oslo", "zürich"]})["city"].tolist() == [4, 3]
+    assert features.fit(frame, {"city": Vocabulary(file=file)}).apply({"city": ["oslo", "zürich"]})[
+        "city"
+    ].tolist() == [4, 3]
     file.write_text("a\nb\na\n")
     with pytest.raises(FeatureError, match="entry 3 of its vocabulary is 'a', for the second time"):
         features.fit(frame, {"city": Vocabulary(file=file)})
@@ -101,7 +114,9 @@ def test_several_values_a_row(frame):
             "first": Identity("history", buckets=9, length=1),
         },
     )
-    assert lists(transform.apply({"tags": ["a | z|a", None], "history": [[4, 5, None], []], "w": [[1, 2, None], []]})) == {
+    assert lists(
+        transform.apply({"tags": ["a | z|a", None], "history": [[4, 5, None], []], "w": [[1, 2, None], []]})
+    ) == {
         "tags": [[4, UNSEEN, 4], [PADDING] * 3],
         "tags_lengths": [3, 0],
         "hot": [[0, 0, 1, 0, 2, 0], [0] * 6],
@@ -124,21 +139,34 @@ def test_shared_features_count_together_and_have_the_same_ids(frame):
 
 
 def test_a_cross_tells_combinations_apart(frame):
-    wanted = {"b": Bucketized("x", boundaries=[2]), "c": Crossed(columns=["city", "tags", "b"], buckets=10**9)}
-    rows = {"city": ["a", "b", None, "a", "a", "a"], "tags": ["b", "a", "a", None, "b", "b"], "x": [0, 0, 0, 0, 3, 1]}
+    wanted = {
+        "b": Bucketized("x", boundaries=[2]),
+        "c": Crossed(columns=["city", "tags", "b"], buckets=10**9),
+    }
+    rows = {
+        "city": ["a", "b", None, "a", "a", "a"],
+        "tags": ["b", "a", "a", None, "b", "b"],
+        "x": [0, 0, 0, 0, 3, 1],
+    }
     ids = features.fit(frame, wanted).apply(rows)["c"]
     assert len(set(ids[:5])) == 5 and ids[0] == ids[5]
 
 
 def test_every_spelling_of_a_value_is_one_category(frame):
     transform = features.fit(frame, {"n": Hashed(buckets=10**9)})
-    ids = [transform.apply({"n": value})["n"][0] for value in (7, "7", 7.0, np.int8(7), decimal.Decimal("7.00"), "007", 7.5, True, "true")]
+    ids = [
+        transform.apply({"n": value})["n"][0]
+        for value in (7, "7", 7.0, np.int8(7), decimal.Decimal("7.00"), "007", 7.5, True, "true")
+    ]
     assert len(set(ids[:5])) == 1 and len(set(ids)) == 4 and ids[0] == 3 + xxhash.xxh64_intdigest(b"7", 42) % 10**9
 
 
 def test_times_are_taken_apart_in_utc(spark):
     frame = spark.sql("SELECT TIMESTAMP'2024-02-29 23:30:00Z' AS t")
-    transform = features.fit(frame, {part: Numeric("t", part=part, scale="raw") for part in ("hour", "weekday", "day", "month", "year", "days")})
+    transform = features.fit(
+        frame,
+        {part: Numeric("t", part=part, scale="raw") for part in ("hour", "weekday", "day", "month", "year", "days")},
+    )
     expected = {"hour": [23], "weekday": [3], "day": [29], "month": [2], "year": [2024], "days": [19782]}
     assert lists(transform.apply({"t": "2024-03-01T01:30:00+02:00"})) == expected
     spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
@@ -166,8 +194,15 @@ COLUMNS = {
 }
 FEATURES = {
     **{f"{name} v": Vocabulary(name, oov_buckets=3) for name in ("s", "bytes", "i", "d", "f", "m", "b", "day", "l")},
-    **{f"{name} n": Numeric(name, scale=scale) for name, scale in zip("idfmb", ["standardized", "log", "raw", "log", "raw"], strict=True)},
-    **{f"{name} {part}": Hashed(name, part=part, buckets=999) for name in ("day", "t", "wall") for part in ("hour", "weekday")},
+    **{
+        f"{name} n": Numeric(name, scale=scale)
+        for name, scale in zip("idfmb", ["standardized", "log", "raw", "log", "raw"], strict=True)
+    },
+    **{
+        f"{name} {part}": Hashed(name, part=part, buckets=999)
+        for name in ("day", "t", "wall")
+        for part in ("hour", "weekday")
+    },
     "days": Numeric("t", part="days"),
     "words": Vocabulary("s", delimiter="|", indicator=True),
     "dots": Hashed("s", delimiter=".", buckets=99, length=2, sequence=True),
@@ -176,14 +211,21 @@ FEATURES = {
     "id": Identity("i", buckets=5, weights="b"),
     "cross": Crossed(columns=["s", "cut", "m"], buckets=1000),
 }
-ROWS = st.lists(st.fixed_dictionaries({name: values | st.none() for name, (_, values) in COLUMNS.items()}), min_size=12, max_size=12)
+ROWS = st.lists(
+    st.fixed_dictionaries({name: values | st.none() for name, (_, values) in COLUMNS.items()}),
+    min_size=12,
+    max_size=12,
+)
 
 
 @settings(max_examples=5)
 @given(ROWS)
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
-    fitted, folder = features.fit(session.createDataFrame(table[:7]), FEATURES), tmp_path_factory.mktemp("features")
+    fitted, folder = (
+        features.fit(session.createDataFrame(table[:7]), FEATURES),
+        tmp_path_factory.mktemp("features"),
+    )
     fitted.save(folder)
     transform = features.load(folder)
     expected = bridge.to_numpy(fitted.apply(session.createDataFrame(table)), fitted.spec)
@@ -201,7 +243,10 @@ def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weig
         features.fit(rows, wanted).save(tmp_path / name)
     first, second = ((tmp_path / name / "features.json").read_text() for name in "ab")
     assert first == second
-    x, moments = np.where(np.arange(50_000) % 5, 0, np.sqrt(np.arange(50_000))), json.loads(first)["features"][0]["moments"]
+    x, moments = (
+        np.where(np.arange(50_000) % 5, 0, np.sqrt(np.arange(50_000))),
+        json.loads(first)["features"][0]["moments"],
+    )
     assert (moments["mean"], moments["deviation"]) == pytest.approx((x.mean(), x.std()), rel=0.05)
 
 
@@ -250,4 +295,12 @@ def test_a_stored_transform_is_checked_and_never_overwritten(frame, tmp_path):
 def test_a_transform_of_format_1_gives_the_ids_that_it_always_gave():
     transform = features.load(Path(__file__).parents[1] / "fixtures" / "run-1" / "features")
     rows = {"city": ["oslo", "new", None], "price": [0.1, 7, NAN], "tags": ["a|b", "", "z"]}
-    assert lists(transform.apply(rows)) == {'city': [4, 2, 1], 'cross': [31, 38, 39], 'cut': [3, 4, 1], 'hashed': [43, 38, 1], 'price': [-1.10512113571167, 1.396507978439331, 0.0], 'tags': [[4, 3], [0, 0], [2, 0]], 'tags_lengths': [2, 0, 1]}
+    assert lists(transform.apply(rows)) == {
+        "city": [4, 2, 1],
+        "cross": [31, 38, 39],
+        "cut": [3, 4, 1],
+        "hashed": [43, 38, 1],
+        "price": [-1.10512113571167, 1.396507978439331, 0.0],
+        "tags": [[4, 3], [0, 0], [2, 0]],
+        "tags_lengths": [2, 0, 1],
+    }

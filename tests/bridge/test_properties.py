@@ -5,14 +5,13 @@ import decimal
 
 import jax
 import numpy as np
-import pytest
+import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 from reference import assert_same, expected_arrays
 
-import pyarrow as pa
 from tensorspan import bridge
 
 TIMES = st.datetimes(datetime.datetime(1900, 1, 2), datetime.datetime(2200, 1, 1))
@@ -26,7 +25,10 @@ def decimals(precision, scale):
 
 SCALARS = [
     (T.BooleanType(), st.booleans()),
-    *((type(), st.integers(-(2**bits), 2**bits - 1)) for type, bits in [(T.ByteType, 7), (T.ShortType, 15), (T.IntegerType, 31), (T.LongType, 63)]),
+    *(
+        (type(), st.integers(-(2**bits), 2**bits - 1))
+        for type, bits in [(T.ByteType, 7), (T.ShortType, 15), (T.IntegerType, 31), (T.LongType, 63)]
+    ),
     (T.FloatType(), st.floats(width=32)),
     (T.DoubleType(), st.floats()),
     decimals(10, 2),
@@ -45,20 +47,29 @@ def nullable(values):
 
 
 def struct_of(fields):
-    type = T.StructType([T.StructField(name, type) for name, (type, _) in zip(["a", "b c", "é`", "d.e"], fields, strict=False)])
+    type = T.StructType(
+        [T.StructField(name, type) for name, (type, _) in zip(["a", "b c", "é`", "d.e"], fields, strict=False)]
+    )
     return type, st.tuples(*(nullable(values) for _, values in fields))
 
 
 def nest(inner):
     # One entry at most: collect() doesn't keep the order of a map.
-    maps = inner.map(lambda t: (T.MapType(T.StringType(), t[0]), st.dictionaries(st.text(max_size=2), nullable(t[1]), max_size=1)))
+    maps = inner.map(
+        lambda t: (
+            T.MapType(T.StringType(), t[0]),
+            st.dictionaries(st.text(max_size=2), nullable(t[1]), max_size=1),
+        )
+    )
     arrays = inner.map(lambda t: (T.ArrayType(t[0]), st.lists(nullable(t[1]), max_size=3)))
     return st.one_of(arrays, arrays, maps, st.lists(inner, min_size=1, max_size=2).map(struct_of))
 
 
 @st.composite
 def tables(draw):
-    schema, row = struct_of(draw(st.lists(st.recursive(st.sampled_from(SCALARS), nest, max_leaves=3), min_size=2, max_size=4)))
+    schema, row = struct_of(
+        draw(st.lists(st.recursive(st.sampled_from(SCALARS), nest, max_leaves=3), min_size=2, max_size=4))
+    )
     count = draw(st.sampled_from([7, 4, 1, 0]))
     return schema, draw(st.lists(row, min_size=count, max_size=count))
 
@@ -78,7 +89,9 @@ def check_entry_points(source, schema, rows, folder, batch_size):
     assert_same(bridge.open(folder)[:], expected)
     assert_same(bridge.open(folder)[picks], {name: array[picks] for name, array in expected.items()})
 
-    if names := [f.name for f in schema if not any(word in f.dataType.simpleString() for word in ("date", "time", "interval"))]:
+    if names := [
+        f.name for f in schema if not any(word in f.dataType.simpleString() for word in ("date", "time", "interval"))
+    ]:
         with jax.enable_x64():
             arrays = bridge.to_jax(source, names, **options)
             assert_same(arrays, {key: array for key, array in expected.items() if key.startswith(tuple(names))})
@@ -109,8 +122,10 @@ def test_every_parquet_file_from_other_writers(spark, real_data):
     for file in files:
         frame = spark.read.parquet(str(file))
         # The values are collect()'s. It loses the order of a map's keys, so that comes from toArrow().
-        rows = [[_in_order(value, arrow.as_py()) for value, arrow in zip(row, cells, strict=True)]
-                for row, cells in zip(frame.collect(), zip(*frame.toArrow().columns, strict=True), strict=True)]
+        rows = [
+            [_in_order(value, arrow.as_py()) for value, arrow in zip(row, cells, strict=True)]
+            for row, cells in zip(frame.collect(), zip(*frame.toArrow().columns, strict=True), strict=True)
+        ]
         assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected_arrays(frame.schema, rows))
 
 

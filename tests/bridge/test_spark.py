@@ -10,7 +10,7 @@ import pyspark
 import pytest
 from pyspark.ml.linalg import DenseMatrix, MatrixUDT, SparseMatrix, Vectors, VectorUDT
 from pyspark.sql import types as T
-from reference import assert_same
+from reference import assert_same, expected_arrays
 from support import wait_for
 
 from tensorspan import bridge
@@ -34,7 +34,11 @@ def settings(session, **changes):
 
 
 def test_sparse_and_dense_vectors_in_one_column(session, tmp_path):
-    frame = column(session, [None, None, Vectors.dense(1, 0, 3), Vectors.sparse(3, [1], [5]), Vectors.sparse(3, [], [])], VectorUDT())
+    frame = column(
+        session,
+        [None, None, Vectors.dense(1, 0, 3), Vectors.sparse(3, [1], [5]), Vectors.sparse(3, [], [])],
+        VectorUDT(),
+    )
     expected = {"x": np.array([[np.nan] * 3] * 2 + [[1, 0, 3], [0, 5, 0], [0, 0, 0]])}
     assert_same(bridge.to_numpy(frame, pad=0), expected)
     assert_same(bridge.materialize(frame, tmp_path)[:], expected)
@@ -47,9 +51,22 @@ def test_a_vector_of_a_million_dimensions_stays_sparse(session):
     vectors = [Vectors.sparse(10**6, [i, 10**6 - 1], [i, 2]) for i in range(400)]
     frame = column(session, [*vectors, Vectors.dense(4, 0), None], VectorUDT())
     arrays = bridge.to_numpy(frame, {"x": Tensor(ragged=True, mask=True)})
-    assert arrays["x_indices"][-4:].tolist() == [399, 999_999, 0, 1] and arrays["x"][-4:].tolist() == [399, 2, 4, 0]
-    assert arrays["x_offsets"][-3:].tolist() == [800, 802, 802] and arrays["x_size"][-3:].tolist() == [10**6, 2, 0]
-    assert [row.x for row in bridge.to_spark(session, arrays).collect()] == [*vectors, Vectors.dense(4, 0), None]
+    assert arrays["x_indices"][-4:].tolist() == [399, 999_999, 0, 1] and arrays["x"][-4:].tolist() == [
+        399,
+        2,
+        4,
+        0,
+    ]
+    assert arrays["x_offsets"][-3:].tolist() == [800, 802, 802] and arrays["x_size"][-3:].tolist() == [
+        10**6,
+        2,
+        0,
+    ]
+    assert [row.x for row in bridge.to_spark(session, arrays).collect()] == [
+        *vectors,
+        Vectors.dense(4, 0),
+        None,
+    ]
     with pytest.raises(ConversionError, match=r"(?s)sparse vector of 1,000,000 values at row 0.*ragged=True"):
         bridge.to_numpy(frame)
     with contextlib.closing(bridge.stream(frame, batch_size=2)) as batches:
@@ -80,7 +97,10 @@ def test_names_stay_names(session, tmp_path):
     assert_same(bridge.materialize(frame, tmp_path)[:], expected)
     nested = session.sql("SELECT named_struct('p.q', 1, 'k', 2, 'K', 3, 'v', parse_json('1')) AS s")
     assert_same(bridge.to_numpy(nested, ["s.p.q"]), {"s.p.q": np.int32([1])})
-    assert_same(bridge.to_numpy(session.sql("SELECT named_struct('k', 2, 'K', 3) AS s"), ["s.K"]), {"s.K": np.int32([3])})
+    assert_same(
+        bridge.to_numpy(session.sql("SELECT named_struct('k', 2, 'K', 3) AS s"), ["s.K"]),
+        {"s.K": np.int32([3])},
+    )
 
 
 def test_two_columns_of_one_name_after_a_join(session):
@@ -120,7 +140,14 @@ def test_timestamps_ignore_the_sessions_zone_and_its_clock_changes(session):
         )
         arrays = bridge.to_numpy(frame)
         assert_same(bridge.to_numpy(bridge.to_spark(session, arrays)), arrays)
-    assert_same(arrays, {"t": instants, "skipped": np.full(4, "2021-03-14T02:30", "M8[us]"), "first": np.full(4, "0001-01-01", "M8[D]")})
+    assert_same(
+        arrays,
+        {
+            "t": instants,
+            "skipped": np.full(4, "2021-03-14T02:30", "M8[us]"),
+            "first": np.full(4, "0001-01-01", "M8[D]"),
+        },
+    )
 
 
 def test_the_sessions_sql_settings_reach_the_executors(spark, tmp_path):
@@ -130,6 +157,18 @@ def test_the_sessions_sql_settings_reach_the_executors(spark, tmp_path):
         assert bridge.to_numpy(frame)["day"].tolist() == [frame.first().day] == [datetime.date(2020, 1, 2)]
 
 
+def test_many_columns_of_one_type_keep_their_values_and_nulls(session, tmp_path):
+    cells = [
+        f"IF(id = {i}, NULL, {kind}(id * {i}) + {kind}({2**53 if kind == 'bigint' else 'double(0.5)'})) AS {kind}{i}"
+        for i in range(5)
+        for kind in ("bigint", "float")
+    ]
+    frame = session.range(0, 12, 1, 2).selectExpr(*cells, "float('nan') AS nan")
+    expected = expected_arrays(frame.schema, frame.collect(), fill=-1)
+    assert_same(bridge.materialize(frame, tmp_path, fill=-1)[:], expected)
+    assert_same(bridge.to_numpy(frame, fill=-1), expected)
+
+
 def test_large_variable_types(session):
     with settings(session, spark_sql_execution_arrow_useLargeVarTypes="true"):
         assert bridge.to_numpy(session.sql("SELECT array('ab') AS x"))["x"].tolist() == [[[97, 98]]]
@@ -137,19 +176,29 @@ def test_large_variable_types(session):
 
 def test_no_rows_no_partitions_and_empty_partitions(session, tmp_path):
     frame = session.range(0, 9, 1, 6).selectExpr("id", "array(id) AS l", "'a' AS s")
-    nothing = {"id": np.zeros(0, int), "l": np.zeros((0, 0), int), "s": np.zeros((0, 0), np.uint8), "s_lengths": np.zeros(0, int)}
+    nothing = {
+        "id": np.zeros(0, int),
+        "l": np.zeros((0, 0), int),
+        "s": np.zeros((0, 0), np.uint8),
+        "s_lengths": np.zeros(0, int),
+    }
     for index, empty in enumerate([frame.where("false"), frame.where("id % 20 = 19")]):
         assert_same(bridge.to_numpy(empty), nothing)
         assert_same(bridge.materialize(empty, tmp_path / str(index))[:], nothing)
         assert list(bridge.stream(empty, batch_size=2, last="pad")) == []
-    assert [batch["l"].tolist() for batch in bridge.stream(frame.where("id % 4 = 0"), batch_size=2)] == [[[0], [4]], [[8]]]
+    assert [batch["l"].tolist() for batch in bridge.stream(frame.where("id % 4 = 0"), batch_size=2)] == [
+        [[0], [4]],
+        [[8]],
+    ]
 
 
 def test_rows_keep_their_order_over_many_partitions_and_after_a_sort(session):
     batches = list(bridge.stream(session.range(0, 1000, 1, 90), batch_size=64))
     assert [len(batch["id"]) for batch in batches] == [64] * 15 + [40]
     np.testing.assert_array_equal(np.concatenate([batch["id"] for batch in batches]), np.arange(1000))
-    np.testing.assert_array_equal(bridge.to_numpy(session.range(999).orderBy("id", ascending=False))["id"], np.arange(999)[::-1])
+    np.testing.assert_array_equal(
+        bridge.to_numpy(session.range(999).orderBy("id", ascending=False))["id"], np.arange(999)[::-1]
+    )
 
 
 def test_the_public_route_gives_the_same(session, monkeypatch):
@@ -167,7 +216,9 @@ def test_a_task_that_fails_midway_is_an_error_and_not_a_short_result(session):
 
 
 def megabytes(session, partitions, where="true"):
-    return session.range(0, 100_000, 1, partitions).where(where).selectExpr("id", "CAST(repeat('x', 1000) AS BINARY) AS b")
+    return (
+        session.range(0, 100_000, 1, partitions).where(where).selectExpr("id", "CAST(repeat('x', 1000) AS BINARY) AS b")
+    )
 
 
 def test_a_partition_past_max_result_size_is_an_error_with_the_fix(session):
@@ -183,9 +234,7 @@ def test_classic_spark_delivers_more_than_max_result_size(spark):
 
 def test_stream_starts_early_and_cancels_its_jobs_when_dropped(session):
     # Only the first partition ever ends.
-    frame = session.range(4, numPartitions=1).union(
-        session.range(0, 10**14, 1, 4).where("xxhash64(id) = 1")
-    )
+    frame = session.range(4, numPartitions=1).union(session.range(0, 10**14, 1, 4).where("xxhash64(id) = 1"))
     batches = bridge.stream(frame, batch_size=2)
     assert next(batches)["id"].tolist() == [0, 1]
     time.sleep(0.5)

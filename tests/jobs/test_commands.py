@@ -47,14 +47,29 @@ def test_mistakes_that_need_no_spark_exit_with_2_and_one_message(trained, tmp_pa
     refused("--label", "train", data, "--out", out)
     refused("holds an earlier run", "train", data, "--label", "clicked", "--out", trained / "run")
     refused("no finished run", "predict", tmp_path, data, "--out", out)
-    refused("JDK, 17 or newer", "train", data, "--label", "clicked", "--out", out, python=without(tmp_path, "nothing"), PATH="", JAVA_HOME="")
+    refused(
+        "JDK, 17 or newer",
+        "train",
+        data,
+        "--label",
+        "clicked",
+        "--out",
+        out,
+        python=without(tmp_path, "nothing"),
+        PATH="",
+        JAVA_HOME="",
+    )
     assert not out.exists() and (trained / "run" / "metrics.json").read_bytes() == before
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "label", "message"),
-    [("x,clicked\n1,0\n", "clickd", "Did you mean 'clicked'"), ("x,y\n1,0\n2,0\n", "y", "only one class"), ("x,y\n", "y", "is empty")],
+    [
+        ("x,clicked\n1,0\n", "clickd", "Did you mean 'clicked'"),
+        ("x,y\n1,0\n2,0\n", "y", "only one class"),
+        ("x,y\n", "y", "is empty"),
+    ],
 )
 def test_mistakes_in_the_data_exit_with_2_and_one_message(tmp_path, text, label, message):
     (tmp_path / "in.csv").write_text(text)
@@ -69,10 +84,29 @@ def without(folder, package):
 def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(trained, tmp_path):
     shutil.copytree(trained / "run" / "data", tmp_path / "moved")
     python = without(tmp_path, ("pyspark", "py4j", "pandas"))
-    printed = succeed("train", "moved", "--out", "run", python=python, cwd=tmp_path, PATH="", JAVA_HOME="", JAX_NUM_CPU_DEVICES="8")
+    printed = succeed(
+        "train",
+        "moved",
+        "--out",
+        "run",
+        python=python,
+        cwd=tmp_path,
+        PATH="",
+        JAVA_HOME="",
+        JAX_NUM_CPU_DEVICES="8",
+    )
     assert "on 8 x cpu" in printed and "epoch 3/3" in printed and "\r" not in printed
     assert metrics(tmp_path / "run")["weights_sha256"] == metrics(trained / "run")["weights_sha256"]
-    refused("pip install 'tensorspan[spark]'", "train", trained / "clicks.csv", "--label", "y", "--out", tmp_path / "x", python=python)
+    refused(
+        "pip install 'tensorspan[spark]'",
+        "train",
+        trained / "clicks.csv",
+        "--label",
+        "y",
+        "--out",
+        tmp_path / "x",
+        python=python,
+    )
 
 
 @pytest.mark.slow
@@ -81,7 +115,17 @@ def test_a_terminal_gets_a_progress_bar(trained, tmp_path):
 
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    command = [sys.executable, "-m", "tensorspan.jobs", "train", trained / "run" / "data", "--out", tmp_path, "--epochs", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "tensorspan.jobs",
+        "train",
+        trained / "run" / "data",
+        "--out",
+        tmp_path,
+        "--epochs",
+        "1",
+    ]
     subprocess.run(command, stderr=terminal, check=True, timeout=600)
     assert b"epoch 1/1:   0%|" in os.read(reader, 4096)
 
@@ -100,14 +144,26 @@ def logistic_regression_auc(run, plain):
     """On the run's own split: one-hot categories and standardized numbers, without the features that `plain` rejects."""
     columns = [index for index, name in enumerate(Inputs(jobs.load(run).transform).fields) if plain(name)]
     train, test = (bridge.open(run / "data" / name)[:] for name in ("train", "test"))
-    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, dtype=np.float32).fit(train["ids"][:, columns])
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, dtype=np.float32).fit(
+        train["ids"][:, columns]
+    )
     x, x_test = (np.hstack([encoder.transform(rows["ids"][:, columns]), rows["numbers"]]) for rows in (train, test))
-    return roc_auc_score(test["label"], LogisticRegression(max_iter=2000).fit(x, train["label"]).decision_function(x_test))
+    return roc_auc_score(
+        test["label"], LogisticRegression(max_iter=2000).fit(x, train["label"]).decision_function(x_test)
+    )
 
 
 @pytest.mark.slow
 def test_the_bank_file_as_published_and_on_one_core(real_data, tmp_path):
-    arguments = ["train", real_data / "bank-additional-full.csv.gz", "--label", "y", "--drop", "duration", "--out"]
+    arguments = [
+        "train",
+        real_data / "bank-additional-full.csv.gz",
+        "--label",
+        "y",
+        "--drop",
+        "duration",
+        "--out",
+    ]
     printed = succeed(*arguments, tmp_path / "a")
     assert "emp.var.rate" in printed and "duration" not in printed
     baseline = logistic_regression_auc(tmp_path / "a", lambda name: not name.endswith((".bucket", ".value")))
@@ -124,12 +180,22 @@ def test_the_synthetic_log_beats_logistic_regression_and_predict_reproduces_its_
     pyarrow.csv.write_csv(demo.click_log(100_000, 0)[0], tmp_path / "train.csv")
     pyarrow.csv.write_csv(demo.click_log(20_000, 1)[0], tmp_path / "test.csv")
     succeed("train", "train.csv", "--label", "clicked", "--test", "test.csv", "--out", "run", cwd=tmp_path)
-    auc, baseline = metrics(tmp_path / "run")["test"]["auc"], logistic_regression_auc(tmp_path / "run", lambda name: True)
+    auc, baseline = (
+        metrics(tmp_path / "run")["test"]["auc"],
+        logistic_regression_auc(tmp_path / "run", lambda name: True),
+    )
     print(f"DeepFM {auc:.4f}, logistic regression {baseline:.4f}")
     assert auc > baseline + 0.05
     succeed("predict", "run", "test.csv", "--out", "scores.csv", "--keep", "clicked", cwd=tmp_path)
     scores = pyarrow.csv.read_csv(tmp_path / "scores.csv")
     assert roc_auc_score(scores["clicked"], scores["prediction"]) == pytest.approx(auc, abs=1e-6)
     succeed("predict", "run", "test.csv", "--out", "table:scores", cwd=tmp_path)
-    succeed("predict", "run", "sql:SELECT * EXCEPT (prediction) FROM scores LIMIT 5", "--out", "five.jsonl", cwd=tmp_path)
+    succeed(
+        "predict",
+        "run",
+        "sql:SELECT * EXCEPT (prediction) FROM scores LIMIT 5",
+        "--out",
+        "five.jsonl",
+        cwd=tmp_path,
+    )
     assert len((tmp_path / "five.jsonl").read_text().splitlines()) == 5

@@ -37,7 +37,13 @@ def zipped(data):
 @pytest.fixture
 def read(spark, tmp_path_factory):
     def read(source, label="y", **options):
-        request = Request(read_config({"data": options}).data, str(tmp_path_factory.mktemp("scratch")), Console(False), (label,), {label: "text"})
+        request = Request(
+            read_config({"data": options}).data,
+            str(tmp_path_factory.mktemp("scratch")),
+            Console(False),
+            (label,),
+            {label: "text"},
+        )
         return read_table(spark, source, request)
 
     return read
@@ -133,7 +139,16 @@ def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
     )
     table = read(save(tmp_path, text))
     zoned = datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC).astimezone().replace(tzinfo=None)
-    assert rows_of(table, table.names[:-1]) == [(2**63 - 1, str(2**63), True, datetime.date(2024, 2, 29), datetime.datetime(2024, 3, 31, 2, 30), zoned)]
+    assert rows_of(table, table.names[:-1]) == [
+        (
+            2**63 - 1,
+            str(2**63),
+            True,
+            datetime.date(2024, 2, 29),
+            datetime.datetime(2024, 3, 31, 2, 30),
+            zoned,
+        )
+    ]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +157,12 @@ def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
         ("x;y\n1,234;1\n", "'1,234'.*--decimal", {"decimal": ","}, 1.234),
         ("x;z;y\n1.234;0,5;1\n", "'1.234'.*--decimal", {"decimal": ","}, 1234),
         ("x,y\nunknown,1\n" + "1,0\n" * 20, "'unknown'.*--missing", {"missing": ["unknown"]}, None),
-        ("x,y\n01/02/2024,1\n", "'01/02/2024'.*--date-format", {"date_format": "dd/MM/yyyy"}, datetime.date(2024, 2, 1)),
+        (
+            "x,y\n01/02/2024,1\n",
+            "'01/02/2024'.*--date-format",
+            {"date_format": "dd/MM/yyyy"},
+            datetime.date(2024, 2, 1),
+        ),
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(read, tmp_path, text, message, options, value):

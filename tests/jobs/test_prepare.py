@@ -51,7 +51,12 @@ def test_inference(spark, tmp_path, capsys):
         "refund": "vocabulary",
     }
     out, err = capsys.readouterr()
-    for name, reason in {"row": "it is unique", "request": "it is unique", "same": "it is constant", "extra": "no feature"}.items():
+    for name, reason in {
+        "row": "it is unique",
+        "request": "it is unique",
+        "same": "it is constant",
+        "extra": "no feature",
+    }.items():
         assert any(line.split()[0] == name and f"left out: {reason}" in line for line in out.splitlines())
     assert err.count("gives the label away") == 1 and "'refund'" in err
 
@@ -72,7 +77,12 @@ def test_a_split_by_group_keeps_groups_whole(spark, tmp_path):
 
 
 def test_a_split_by_time_fits_and_downsamples_only_the_training_rows(spark, tmp_path):
-    frame = spark.range(3000).selectExpr("date_add(DATE'2024-01-01', int(id / 1000)) AS day", "id AS x", "string(id DIV 500) AS s", "id % 5 = 0 AS y")
+    frame = spark.range(3000).selectExpr(
+        "date_add(DATE'2024-01-01', int(id / 1000)) AS day",
+        "id AS x",
+        "string(id DIV 500) AS s",
+        "id % 5 = 0 AS y",
+    )
     config = tmp_path / "config.toml"
     config.write_text(
         '[data]\nlabel = "y"\ndrop = ["day"]\n[split]\ntime = "day"\nvalid = 2024-01-02\ntest = 2024-01-03\nnegatives = 0.25\n'

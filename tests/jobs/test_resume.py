@@ -42,7 +42,14 @@ def stop_at(monkeypatch):
 def repeated(tmp_path_factory):
     rng = np.random.default_rng(0)
     ids = np.minimum(rng.zipf(1.5, (300, 2)), 29).astype(np.int32)
-    table = pa.table({"a": ids[:, 0], "b": ids[:, 1], "x": rng.standard_normal(300, np.float32), "label": np.float32(ids[:, 0] % 2)})
+    table = pa.table(
+        {
+            "a": ids[:, 0],
+            "b": ids[:, 1],
+            "x": rng.standard_normal(300, np.float32),
+            "label": np.float32(ids[:, 0] % 2),
+        }
+    )
     spec = {"ids": bridge.Tensor(["a", "b"]), "numbers": bridge.Tensor(["x"]), "label": bridge.Tensor()}
     return bridge.materialize(table, tmp_path_factory.mktemp("repeated"), spec)
 
@@ -58,7 +65,9 @@ def saved_steps(folder):
     return sorted(int(file.stem[5:]) for file in folder.glob("step-*.json"))
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "adam" else pytest.mark.slow) for name in NAMES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "adam" else pytest.mark.slow) for name in NAMES]
+)
 def test_stopped_and_resumed_is_as_if_left_alone(repeated, tmp_path, stop_at, name):
     alone = fit(repeated, name)
     stop_at(14)
@@ -93,12 +102,27 @@ def test_checkpoints_by_time(repeated, tmp_path):
 
 def test_plateaus_cut_the_rate_and_survive_a_resume(repeated, tmp_path, stop_at):
     rows = repeated[:]
-    contrary = {"a": rows["ids"][:, 0], "b": rows["ids"][:, 1], "x": rows["numbers"][:, 0], "label": 1 - rows["label"]}
+    contrary = {
+        "a": rows["ids"][:, 0],
+        "b": rows["ids"][:, 1],
+        "x": rows["numbers"][:, 0],
+        "label": 1 - rows["label"],
+    }
     spec = {"ids": bridge.Tensor(["a", "b"]), "numbers": bridge.Tensor(["x"]), "label": bridge.Tensor()}
-    options = {"valid": bridge.materialize(pa.table(contrary), tmp_path / "valid", spec), "epochs": 9, "patience": 3, "plateau_factor": 1e-9}
+    options = {
+        "valid": bridge.materialize(pa.table(contrary), tmp_path / "valid", spec),
+        "epochs": 9,
+        "patience": 3,
+        "plateau_factor": 1e-9,
+    }
     alone = fit(repeated, **options)
     losses = [epoch["valid"]["loss"] for epoch in alone.history]
-    assert len(losses) == 4 and losses[1] > 1.1 * losses[0] and losses[2:] == pytest.approx([losses[1]] * 2) and int(alone.state.step) == 10
+    assert (
+        len(losses) == 4
+        and losses[1] > 1.1 * losses[0]
+        and losses[2:] == pytest.approx([losses[1]] * 2)
+        and int(alone.state.step) == 10
+    )
     stop_at(30)
     with pytest.raises(KeyboardInterrupt):
         fit(repeated, out=tmp_path / "out", **options)
@@ -116,7 +140,12 @@ def test_a_model_and_a_loss_of_ones_own(tmp_path):
     line = eqx.nn.Linear("scalar", "scalar", key=jax.random.key(0))
     first = jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=3)
     assert (first.model.weight.item(), first.model.bias.item()) == pytest.approx((3, 1), abs=0.01)
-    assert int(jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=1, state=first.state).state.step) == 64
+    assert (
+        int(
+            jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=1, state=first.state).state.step
+        )
+        == 64
+    )
 
 
 def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained, tmp_path, spark):
@@ -138,7 +167,11 @@ def test_groups_freezing_and_schedules_in_the_config(trained, tmp_path):
     )
     model = jobs.train(trained / "run" / "data", tmp_path / "run", tmp_path / "config.toml").model
     assert not model.fields.linear.weight.any() and not model.deep.head.bias.any() and model.deep.layers[0].bias.any()
-    for optimizer, message in [({"groups": {"wide": {}}}, "'wide' matches no parameter"), ({"l1": 1}, "adam has no option 'l1'"), ({"b_1": 1}, "Did you mean 'b1'")]:
+    for optimizer, message in [
+        ({"groups": {"wide": {}}}, "'wide' matches no parameter"),
+        ({"l1": 1}, "adam has no option 'l1'"),
+        ({"b_1": 1}, "Did you mean 'b1'"),
+    ]:
         with pytest.raises(jobs.JobError, match=message):
             jobs.train(trained / "run" / "data", tmp_path / "other", {"optimizer": optimizer})
 
@@ -153,13 +186,19 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
     today = table.set_column(2, "city", [["paris", "lima"] * 500]).set_column(4, "price", [np.arange(1000.0) + 500])
     config = {"train": {"epochs": 1, "embedding_updates": "sparse"}}
     jobs.prepare(spark.createDataFrame(today), tmp_path / "prepared", init_from=trained / "run")
-    old, new = jobs.load(trained / "run"), jobs.train(tmp_path / "prepared", tmp_path / "run", config, init_from=trained / "run")
+    old, new = (
+        jobs.load(trained / "run"),
+        jobs.train(tmp_path / "prepared", tmp_path / "run", config, init_from=trained / "run"),
+    )
 
     before, after = old.transform.apply(table), new.transform.apply(table)
     assert all(np.array_equal(before[key], after[key]) for key in before)
     assert new.transform.vocabulary("city")["value"].to_pylist()[4:] in (["lima", "paris"], ["paris", "lima"])
     # Today has none of the old cities, and no price in the low buckets, whose rows lie after the cities'.
-    rows = [np.array([Inputs(run.transform).starts[name] + 3 + i for name in ("city", "price.bucket") for i in range(4)]) for run in (old, new)]
+    rows = [
+        np.array([Inputs(run.transform).starts[name] + 3 + i for name in ("city", "price.bucket") for i in range(4)])
+        for run in (old, new)
+    ]
     assert (rows[0] != rows[1]).any()
     yesterday, now = best_state(trained / "run"), best_state(tmp_path / "run")
     tables = [name for name in yesterday if name.endswith(("fields.embedding.weight", "fields.linear.weight"))]
@@ -188,7 +227,10 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
     for number, after, status in [(signal.SIGKILL, 50, -9), (signal.SIGTERM, 350, 143)]:
         command = [sys.executable, "-m", "tensorspan.jobs", *arguments, tmp_path / "run"]
         with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE, text=True) as process:
-            wait_for(lambda after=after: process.poll() is not None or max(saved_steps(folder), default=0) > after, "a checkpoint")
+            wait_for(
+                lambda after=after: process.poll() is not None or max(saved_steps(folder), default=0) > after,
+                "a checkpoint",
+            )
             process.send_signal(number)
             printed = process.communicate()[0]
         newest = json.loads((folder / f"step-{saved_steps(folder)[-1]:012}.json").read_text())["progress"]

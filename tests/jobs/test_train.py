@@ -1,11 +1,8 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -60,7 +57,11 @@ def test_a_config_that_contradicts_prepared_data_is_refused(trained, tmp_path, c
 
 def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypatch):
     asked, batches = [], bridge.Dataset.batches
-    monkeypatch.setattr(bridge.Dataset, "batches", lambda *a, **options: asked.append(options.get("block_size")) or batches(*a, **options))
+    monkeypatch.setattr(
+        bridge.Dataset,
+        "batches",
+        lambda *a, **options: asked.append(options.get("block_size")) or batches(*a, **options),
+    )
     monkeypatch.setattr(_loop, "BLOCKS_FROM_ROWS", 1000)
     jobs.train(trained / "run" / "data", tmp_path, {"train": {"epochs": 1}})
     assert asked[0] == _loop.BLOCK_ROWS and _loop.shuffle_options(1000) == {}
@@ -161,5 +162,7 @@ def test_the_job_runs_over_spark_connect(trained, connect, tmp_path):
 
 def test_a_run_and_prepared_data_of_format_1_open(tmp_path):
     stored = Path(__file__).parents[1] / "fixtures" / "run-1"
-    assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx([0.3581358], rel=1e-5)
+    assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx(
+        [0.3581358], rel=1e-5
+    )
     assert jobs.train(stored / "data", tmp_path).metrics["valid"]["rows"] == jobs.load(stored).metrics["valid"]["rows"]

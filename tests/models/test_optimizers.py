@@ -7,7 +7,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import safetensors.numpy
 from relu_network import OPTIMIZERS, two_steps
@@ -38,7 +37,11 @@ def push(weights, optimizer, steps, **options):
     trainer = models.Trainer(model, steered, optimizer, lanes=1, **options)
     state = trainer.init(model)
     for ids, gradients in steps:
-        batch = {"ids": np.int32(ids), "push": np.float32(gradients), "count": np.float32([len(ids)] * len(ids))}
+        batch = {
+            "ids": np.int32(ids),
+            "push": np.float32(gradients),
+            "count": np.float32([len(ids)] * len(ids)),
+        }
         state, _ = trainer.step(state, trainer.prepare(batch))
     return state
 
@@ -47,7 +50,9 @@ def push(weights, optimizer, steps, **options):
 @pytest.mark.parametrize("case", TENSORFLOW["cases"], ids=lambda case: f"{case['name']} {case['options']}")
 def test_against_tensorflows_kernels(case, updates):
     touched = TENSORFLOW["touched"] if updates == "sparse" else [range(5)] * 4
-    steps = [(rows, np.array(gradients)[rows]) for rows, gradients in zip(touched, TENSORFLOW["gradients"], strict=True)]
+    steps = [
+        (rows, np.array(gradients)[rows]) for rows, gradients in zip(touched, TENSORFLOW["gradients"], strict=True)
+    ]
     optimizer = models.optimizer(case["name"], TENSORFLOW["rate"], **case["options"])
     weights = push(TENSORFLOW["start"], optimizer, steps, embedding_updates=updates).params.table.weight
     np.testing.assert_allclose(weights, case[updates], rtol=1e-5, atol=1e-6)
@@ -92,7 +97,10 @@ def test_a_schedule_gets_the_step():
 
 def test_untouched_rows_neither_coast_nor_decay():
     optimizer, steps = models.optimizer("momentum", 0.1, weight_decay=0.1), [([0], [[1.0]]), ([1], [[1.0]])]
-    sparse, dense = (push([[1.0], [1.0]], optimizer, steps, embedding_updates=way).params.table.weight[0, 0] for way in ("sparse", "dense"))
+    sparse, dense = (
+        push([[1.0], [1.0]], optimizer, steps, embedding_updates=way).params.table.weight[0, 0]
+        for way in ("sparse", "dense")
+    )
     assert (float(sparse), float(dense)) == pytest.approx((0.89, 0.89 * 0.99 - 0.09))
 
 
@@ -106,7 +114,13 @@ def test_groups_and_frozen_layers(updates):
     slots = {(part.parameter, part.slot) for part in mixed.layout() if part.parameter and part.slot != "value"}
     assert slots == {("table.weight", "linear"), ("table.weight", "squares"), ("bias", "mu"), ("bias", "nu")}
 
-    frozen = push(start, models.optimizer("adam", 0.1, weight_decay=1), steps, embedding_updates=updates, frozen=["table"])
+    frozen = push(
+        start,
+        models.optimizer("adam", 0.1, weight_decay=1),
+        steps,
+        embedding_updates=updates,
+        frozen=["table"],
+    )
     assert np.asarray(frozen.params.table.weight).tobytes() == np.float32(start).tobytes()
     assert [part.slot for part in frozen.layout() if part.parameter == "table.weight"] == ["value"]
 
@@ -116,7 +130,11 @@ def test_mistakes_are_refused():
     for optimizer, frozen in ((models.grouped(sgd, {"tabel": sgd}), []), (sgd, ["tabel"])):
         with pytest.raises(ValueError, match=r"'tabel' matches no parameter.*table\.weight, bias"):
             push([[1.0]], optimizer, [], frozen=frozen)
-    for name, options, message in [("adamw", {}, "Choose from"), ("adam", {"l1": 1}, "It has: b1"), ("ftrl", {"weight_decay": 1}, "l2")]:
+    for name, options, message in [
+        ("adamw", {}, "Choose from"),
+        ("adam", {"l1": 1}, "It has: b1"),
+        ("ftrl", {"weight_decay": 1}, "l2"),
+    ]:
         with pytest.raises(ValueError, match=message):
             models.optimizer(name, 0.1, **options)
 
@@ -133,7 +151,11 @@ def test_the_state_as_a_vector(state):
     assert state.with_vector(vector).equals(state)
     vector[step.start] = 2**24 + 1
     assert int(state.with_vector(vector).step) == 2**24 + 1 and not state.with_vector(vector).equals(state)
-    for wrong, message in [(vector[1:], "shape"), (vector.astype(np.float32), "counter"), (vector + 0.5, "counter")]:
+    for wrong, message in [
+        (vector[1:], "shape"),
+        (vector.astype(np.float32), "counter"),
+        (vector + 0.5, "counter"),
+    ]:
         with pytest.raises(ValueError, match=message):
             state.with_vector(wrong)
 
@@ -155,7 +177,9 @@ def test_replicas_are_averaged_with_exact_counters():
 
 def test_saved_state_is_plain_safetensors_and_is_not_copied(state):
     chunks = list(models.to_chunks(state))
-    np.testing.assert_array_equal(safetensors.numpy.load(b"".join(chunks))["params.table.weight"], state.params.table.weight)
+    np.testing.assert_array_equal(
+        safetensors.numpy.load(b"".join(chunks))["params.table.weight"], state.params.table.weight
+    )
     assert models.from_bytes(state, b"".join(chunks)).equals(state)
     assert np.asarray(chunks[1]).ctypes.data == state.params.table.weight.unsafe_buffer_pointer()
 

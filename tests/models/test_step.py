@@ -163,7 +163,11 @@ def test_a_lookup_that_was_not_declared_is_refused():
             return self.table(batch["ids"] - 1).sum((1, 2))
 
     with pytest.raises(ValueError, match="called with other ids"):
-        train(Shifted(models.Embedding(ROWS, 2, key=jax.random.key(0), inputs=["ids"])), [draw()], optax.sgd(0.1))
+        train(
+            Shifted(models.Embedding(ROWS, 2, key=jax.random.key(0), inputs=["ids"])),
+            [draw()],
+            optax.sgd(0.1),
+        )
 
 
 def test_sizes_that_do_not_fit_the_lanes_are_refused():

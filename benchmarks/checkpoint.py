@@ -1,0 +1,31 @@
+"""The memory that saving a checkpoint takes, for DeepFM with a table of ten million rows and Adam's state.
+
+python benchmarks/checkpoint.py
+"""
+
+from __future__ import annotations
+
+import tempfile
+import time
+
+import jax
+from _report import table
+from _tables import peak_growth
+
+from tensorspan import models
+from tensorspan.bridge._storage import folder_at
+from tensorspan.jobs._checkpoints import Checkpoints, Progress
+
+if __name__ == "__main__":
+    models.configure(allocator=False)
+    model = models.DeepFM(10_000_000, 26, 13, key=jax.random.key(0))
+    state = jax.block_until_ready(models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3)).init(model))
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        peak, _ = peak_growth(lambda: Checkpoints(folder_at(folder), {}, keep=1).save(state, Progress()))
+        seconds = time.perf_counter() - start
+    sizes = model.fields.embedding.weight.nbytes, sum(array.nbytes for array in jax.tree.leaves(state)), peak
+    table(
+        ["table MB", "state MB", "extra MB while saving", "seconds"],
+        [[*(size / 1e6 for size in sizes), seconds]],
+    )

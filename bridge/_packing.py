@@ -1,0 +1,48 @@
+"""Send many numeric columns of one type through Spark's Arrow writer as one array column.
+
+The writer dispatches on the type of every cell of a row, but only once for an array's items.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+LEAST_COLUMNS = 4
+
+Packs = tuple[tuple[int, ...], ...]  # for each column that is sent, the positions of the columns in it
+
+
+def plan_packs(types: Sequence[pa.DataType]) -> Packs:
+    alike: dict[pa.DataType, list[int]] = {}
+    for index, type in enumerate(types):
+        if pa.types.is_integer(type) or pa.types.is_floating(type):
+            alike.setdefault(type, []).append(index)
+    packs = [tuple(group) for group in alike.values() if len(group) >= LEAST_COLUMNS]
+    packed = {index for pack in packs for index in pack}
+    return (*packs, *((index,) for index in range(len(types)) if index not in packed))
+
+
+def pack_sql(packs: Packs) -> list[str]:
+    """For a frame whose columns are `c<position>`."""
+    return [f"array({', '.join(f'c{i}' for i in pack)}) AS c{pack[0]}" if pack[1:] else f"c{pack[0]}" for pack in packs]
+
+
+def unpacked(batches: Iterable[pa.RecordBatch], packs: Packs) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        columns = {}
+        for pack, column in zip(packs, batch.columns, strict=True):
+            columns |= dict(zip(pack, _split(column.flatten(), len(pack)) if pack[1:] else [column], strict=True))
+        yield pa.record_batch([columns[index] for index in range(len(columns))], names=[""] * len(columns))
+
+
+def _split(items: pa.Array, count: int) -> list[pa.Array]:
+    def by_column(flat: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(flat.reshape(-1, count).T)
+
+    if not items.null_count:
+        return [pa.array(values) for values in by_column(items.to_numpy())]
+    nulls = by_column(items.is_null().to_numpy(zero_copy_only=False))
+    return [pa.array(v, mask=m) for v, m in zip(by_column(items.fill_null(0).to_numpy()), nulls, strict=True)]
