@@ -21,16 +21,14 @@ MB = 1e6
 SIDE = 512  # the large tensors are images of 512 x 512 x 3 bytes
 
 
-def in_memory(name: str, peer: bool) -> list[Any]:
+def in_memory(name: str) -> float:
     case = CASES[name]
     with session() as (spark, folder):
-        frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows))
-        bridge.to_numpy(frame.limit(1), case.spec), frame.limit(1).toArrow()  # imports
+        frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows // 2))
+        bridge.to_numpy(frame.limit(1), case.spec)  # imports
         release()
-        peak, arrays = peak_growth(
-            lambda: case.from_arrow(frame.toArrow()) if peer else bridge.to_numpy(frame, case.spec)
-        )
-    return [peak / sum(array.nbytes for array in arrays.values())]
+        peak, arrays = peak_growth(lambda: bridge.to_numpy(frame, case.spec))
+    return peak / sum(array.nbytes for array in arrays.values())
 
 
 def streamed(times: int) -> float:

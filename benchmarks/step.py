@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 from _report import table
@@ -123,16 +124,21 @@ def main() -> None:
         pipe.send(False)
     ms = {name: statistics.median(values[1:]) for name, values in times.items()}
     small, large = SIZES
+
+    def ratio(one: Any, other: Any) -> float:
+        """Round by round, since the machine's speed drifts."""
+        return statistics.median(a / b for a, b in zip(times[one][1:], times[other][1:], strict=True))
+
     table(
         ["ms a step", "1M table rows", "10M table rows", "10M / 1M"],
         [
-            ["tensorspan", ms[ours, small], ms[ours, large], ms[ours, large] / ms[ours, small]],
+            ["tensorspan", ms[ours, small], ms[ours, large], ratio((ours, large), (ours, small))],
             ["the same, with one lane and XLA's own pool", *(ms[unordered, rows] for rows in SIZES), ""],
-            ["PyTorch", ms[pytorch, small], ms[pytorch, large], ms[pytorch, large] / ms[pytorch, small]],
-            ["speed-up over PyTorch", *(ms[pytorch, rows] / ms[ours, rows] for rows in SIZES), ""],
+            ["PyTorch", ms[pytorch, small], ms[pytorch, large], ratio((pytorch, large), (pytorch, small))],
+            ["speed-up over PyTorch", *(ratio((pytorch, rows), (ours, rows)) for rows in SIZES), ""],
             [
                 "cost of the same bits",
-                *(f"{ms[ours, rows] / ms[unordered, rows] - 1:+.0%}" for rows in SIZES),
+                *(f"{ratio((ours, rows), (unordered, rows)) - 1:+.0%}" for rows in SIZES),
                 "",
             ],
         ],

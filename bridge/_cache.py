@@ -55,16 +55,16 @@ class Cache:
         part = copy.with_suffix(".part")
 
         def fetch() -> None:
-            with remote.fs.open_input_stream(remote.path(entry.path), compression=None) as source:
-                with part.open("r+b", buffering=0) as file:
-                    # One byte more than promised shows a file that grew, and no more is fetched.
-                    while chunk := source.read(min(32 << 20, entry.bytes + 1 - file.tell())):
-                        try:
-                            while chunk:
-                                chunk = chunk[file.write(chunk) :]
-                        except OSError as error:
-                            raise _unwritable(part, error) from error
-                    file.truncate()
+            stream = remote.fs.open_input_stream(remote.path(entry.path), compression=None)
+            with stream as source, part.open("r+b", buffering=0) as file:
+                # One byte more than promised shows a file that grew, and no more is fetched.
+                while chunk := source.read(min(32 << 20, entry.bytes + 1 - file.tell())):
+                    try:
+                        while chunk:
+                            chunk = chunk[file.write(chunk) :]
+                    except OSError as error:
+                        raise _unwritable(part, error) from error
+                file.truncate()
 
         try:
             while not self._reserve(part, entry.bytes):

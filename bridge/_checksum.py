@@ -22,7 +22,7 @@ def crc32_function() -> Callable[..., int]:
     try:
         from zlib_ng.zlib_ng import crc32
     except ImportError:
-        from zlib import crc32  # type: ignore[assignment]
+        from zlib import crc32
     return crc32
 
 

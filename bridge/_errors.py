@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, SupportsInt
 
 
 class ConversionError(ValueError):
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 class Fault(Exception):
     """A bad item in a flat array, raised by code that knows neither the column nor the row."""
 
-    def __init__(self, index: int, problem: str, fix: str) -> None:
+    def __init__(self, index: SupportsInt, problem: str, fix: str) -> None:
         super().__init__(problem)
         self.index, self.problem, self.fix = int(index), problem, fix
 

@@ -61,7 +61,8 @@ class Walk:
             raise Fault(
                 array.is_null().index(True).as_py(),
                 "has a null inside a list" if inside else "is null",
-                f"Replace nulls with Tensor(fill={example}), or mark them with Tensor(mask={'all' if inside else True!r}).",
+                f"Replace nulls with Tensor(fill={example}), "
+                f"or mark them with Tensor(mask={'all' if inside else True!r}).",
             )
 
     def _open(self, array: pa.Array) -> pa.Array:

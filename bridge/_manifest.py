@@ -74,5 +74,5 @@ def read_manifest(folder: Folder) -> Manifest:
     def tuples(entry: dict[str, Any]) -> dict[str, Any]:
         return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
 
-    columns = tuple(Column(**tuples(entry) | {"pad": bytes.fromhex(entry["pad"])}) for entry in body["columns"])
+    columns = tuple(Column(**tuples(entry | {"pad": bytes.fromhex(entry["pad"])})) for entry in body["columns"])
     return Manifest(Layout(columns, tuple(Output(**tuples(entry)) for entry in body["outputs"])), files, body["digest"])

@@ -32,7 +32,7 @@ def pack_sql(packs: Packs) -> list[str]:
 
 def unpacked(batches: Iterable[pa.RecordBatch], packs: Packs) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        columns = {}
+        columns: dict[int, pa.Array] = {}
         for pack, column in zip(packs, batch.columns, strict=True):
             columns |= dict(zip(pack, _split(column.flatten(), len(pack)) if pack[1:] else [column], strict=True))
         yield pa.record_batch([columns[index] for index in range(len(columns))], names=[""] * len(columns))

@@ -99,7 +99,9 @@ class _Planner:
             elif level.mode == "ragged":
                 self.outputs.append(Output(key_of(name, "offsets", depth), "offsets", (main,), depth))
 
-        extras = [(key_of(name, "mask", depth), bool, depth) for depth in range(leaf.masks)]
+        extras: list[tuple[str, type, int]] = [
+            (key_of(name, "mask", depth), bool, depth) for depth in range(leaf.masks)
+        ]
         if leaf.kind == "sparse":
             extras += [
                 (f"{name}_indices", np.int32, len(leaf.levels)),

@@ -31,7 +31,7 @@ class Found:
     route: tuple[int | None, ...]
     sizes: tuple[int | None, ...]
     field: pa.Field
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int | None, ...] | None = None
 
     @property
     def name(self) -> str:

@@ -23,7 +23,7 @@ from ._errors import ConversionError
 from ._ship import executor_errors
 from ._source import Batches
 
-KNOWN_VERSIONS = ("3.5.", "4.")
+KNOWN_VERSIONS = ("4.",)
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job costs some 20 ms
 MOST_JOBS, MOST_PARTITIONS = 64, 256
 
@@ -101,10 +101,7 @@ class ClassicBatches:
         return rdd, rdd.getNumPartitions()
 
     def _job(self, rdd: Any, partitions: range) -> tuple[Any, Any]:
-        try:
-            from pyspark.util import local_connect_and_auth
-        except ImportError:  # Spark 3.5
-            from pyspark.java_gateway import local_connect_and_auth  # type: ignore[attr-defined, no-redef]
+        from pyspark.util import local_connect_and_auth
 
         address, secret, server = self._context._jvm.PythonRDD.runJob(self._context._jsc.sc(), rdd, list(partitions))
         file, socket = local_connect_and_auth(address, secret)

@@ -63,7 +63,8 @@ PATTERNS = {
     Cell.DATE: r"\d{4}-\d\d-\d\d",
     Cell.TIME: ISO_TIME,
     Cell.ZONED_TIME: ISO_TIME + r" ?(Z|UTC|[+-]\d\d(:?\d\d)?)",
-    Cell.OTHER_DATE: r"(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?|\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4}"
+    Cell.OTHER_DATE: r"(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?"
+    r"|\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4}"
     r"|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:\d\d.*)?",
     Cell.UNIT: rf"{SIGN}\p{{Sc}} ?-?[\d.,{GAPS}]+|{SIGN}[\d.,{GAPS}]+(%|\p{{Sc}})|\([\d.,]+\)",
 }
@@ -135,7 +136,7 @@ class Typer:
             Cell.DOT_OR_THOUSANDS if mark == Cell.COMMA else 0
         )
         if kinds & unclear and not own and not self._options.decimal:
-            problem = "which could have decimals or thousands. Pass --decimal . or --decimal , to say which mark is the decimal one"
+            problem = "which could have decimals or thousands. Name the decimal mark, with --decimal"
             raise self._error(column, kinds & unclear, problem)
         plain = (
             F.translate(cell, "\u2212,." + GAPS, "-.")

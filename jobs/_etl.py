@@ -152,7 +152,7 @@ def _check_names(table: Table, config: Config, features: Mapping[str, Feature]) 
         table.column(name, "for a feature")
         if name == label or name in config.data.drop:
             raise JobError(
-                f"a feature reads {name!r}, which is {'the label' if name == label else 'dropped'}. Remove one of the two."
+                f"a feature reads {name!r}, which is {'the label' if name == label else 'dropped'}. Change one."
             )
 
 
@@ -218,7 +218,7 @@ def _checked(counts: dict[str, dict[str, Any]], config: Config) -> dict[str, dic
     split, data = config.split, config.data
     if "none" in counts:
         raise JobError(
-            f"the split's column {split.time!r} is missing in {counts['none']['rows']:,} row(s). Fill it in, or remove them."
+            f"the split's column {split.time!r} is missing in {counts['none']['rows']:,} row(s). Fill it in."
         )
     tested = data.test or (not data.valid and (split.test is not None if split.time else split.shares[1] > 0))
     wanted = ["train", "valid", "test"][: 3 if tested else 2]

@@ -57,7 +57,8 @@ def unusable(type: pa.DataType) -> str | None:
         return None
     if is_number(type) or pa.types.is_date(type) or pa.types.is_timestamp(type):
         return None
-    return f"no feature is inferred for {'this type' if pa.types.is_null(type) else 'the type ' + str(ml_kind(type) or type)}"
+    shown = "its type" if pa.types.is_null(type) else ml_kind(type) or type
+    return f"no feature is inferred for {shown}"
 
 
 def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:

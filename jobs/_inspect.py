@@ -44,7 +44,8 @@ def _run(folder: Folder, verify: bool, console: Console) -> None:
     run = Run(folder)
     metrics = run.metrics
     console.say(
-        f"run {folder.shown}: {run._config.model.name}, {len(run.transform.features)} features, {metrics['steps']:,} steps"
+        f"run {folder.shown}: {run._config.model.name}, {len(run.transform.features)} features, "
+        f"{metrics['steps']:,} steps"
     )
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
     sets = [name for name in ("valid", "test") if metrics[name]]

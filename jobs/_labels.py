@@ -50,7 +50,7 @@ def find_classes(table: Table, label: str, positive: Any, known: Classes | None 
         if wanted not in counts:
             raise JobError(f"the positive value {positive!r} doesn't occur in {where}, which has {listed}.")
         if not known:
-            return Classes(*(counts.keys() - {wanted}), wanted)
+            return Classes(next(value for value in counts if value != wanted), wanted)
     elif pair := next((pair for pair in PAIRS if set(pair) == set(counts)), None):
         return Classes(*pair)
     fix = (

@@ -99,9 +99,12 @@ class Loop:
 
     def _train_epoch(self, state: models.TrainState, progress: Progress, signals: list[int]) -> models.TrainState:
         epoch, settings, trainer = len(progress.history), self.settings, self.trainer
-        order = {"seed": settings.seed, "epoch": epoch, "start": progress.batch} | shuffle_options(len(self.dataset))
+        order: dict[str, Any] = {"seed": settings.seed, "epoch": epoch, "start": progress.batch} | shuffle_options(
+            len(self.dataset)
+        )
         batches = self.dataset.batches(self.size, last="pad", prefetch=0, **order)
         ahead = bridge.prefetch(trainer.prepare(self.to_batch(batch)) for batch in batches)
+        saved = clock = time.perf_counter()
         running: list[Any] = []  # waiting only for the step before keeps the device busy with this one
         with (
             contextlib.closing(ahead),
@@ -122,7 +125,6 @@ class Loop:
                     )
                     show(loss)
 
-            saved = clock = time.perf_counter()
             for inputs in ahead:
                 state, loss = trainer.step(state, inputs)
                 running.append(loss)
@@ -134,7 +136,9 @@ class Loop:
                 if signals:
                     break
                 by_steps = settings.checkpoint_steps and (progress.steps + 1) % settings.checkpoint_steps == 0
-                if (by_steps or clock - saved >= settings.checkpoint_seconds) and progress.batch + 1 < self.per_epoch:
+                if (
+                    by_steps or time.perf_counter() - saved >= settings.checkpoint_seconds
+                ) and progress.batch + 1 < self.per_epoch:
                     settle(0)
                     self.checkpoints.save(state, progress)
                     saved = time.perf_counter()
@@ -159,7 +163,9 @@ class Loop:
         if not cut:
             return state
         return state._replace(
-            optimizer=change_rates(state.optimizer, lambda rate: Rate(rate.steps, rate.scale * settings.plateau_factor))
+            optimizer=change_rates(
+                state.optimizer, lambda rate: Rate(rate.steps, rate.scale * (settings.plateau_factor or 1))
+            )
         )
 
     def _title(self, finished: int) -> str:

@@ -31,7 +31,7 @@ def _schedule(settings: Optimizer, peak: float, total_steps: int) -> Any:
 
     def rate(step: Any) -> Any:
         done = jnp.clip((step - warmup) / max(total_steps - warmup, 1), 0, 1)
-        fall = {
+        fall: dict[str, Any] = {
             "constant": 1,
             "linear": 1 - done,
             "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -30,6 +31,7 @@ from ._session import spark_for
 from ._table import Request, Table
 
 PREDICTION = "prediction"
+FORMULA = r"^(?=[=+@\t\r-])(?![+-]?[\d.,]*([eE][+-]?\d+)?$)"  # a signed number is none
 
 _loaded: dict[str, Run] = {}  # a Python worker outlives its tasks, and keeps the last run that it scored with
 
@@ -136,16 +138,7 @@ def _score_partition(
 def _write(frame: Any, path: str, format: str, name: str) -> None:
     options: dict[str, Any] = {}
     if format == "csv":
-        from pyspark.sql import functions as F
-
-        names = frame.columns
-        frame = frame.toDF(*(f"c{index}" for index in range(len(names))))
-        nested = [column for column, type in frame.dtypes if type.startswith(("array", "map", "struct"))]
-        frame = (
-            frame.withColumns({column: F.to_json(column) for column in nested}).toDF(*names)
-            if nested
-            else frame.toDF(*names)
-        )
+        frame = _as_inert_text(frame)
         delimiter = "\t" if ".tsv" in name else "|" if ".psv" in name else ","
         options = {
             "header": True,
@@ -157,3 +150,17 @@ def _write(frame: Any, path: str, format: str, name: str) -> None:
     if format in ("csv", "json") and name.endswith((".gz", ".bz2")):
         options["compression"] = "gzip" if name.endswith(".gz") else "bzip2"
     frame.write.options(**options).format(format).save(path)
+
+
+def _as_inert_text(frame: Any) -> Any:
+    """Nested columns as JSON, and an apostrophe before any text that a spreadsheet would run as a formula."""
+    from pyspark.sql import functions as F
+
+    names = [re.sub(FORMULA, "'", name) for name in frame.columns]
+    frame, cells = frame.toDF(*(f"c{index}" for index in range(len(names)))), []
+    for column, type in frame.dtypes:
+        nested = type.startswith(("array", "map", "struct"))
+        cells.append(
+            F.to_json(column) if nested else F.regexp_replace(column, FORMULA, "'") if type == "string" else column
+        )
+    return frame.select(*cells).toDF(*names)

@@ -63,9 +63,9 @@ def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Con
             raise JobError(
                 f"feature {name!r} is {entry}, and in {where} {stored or 'absent'}. A run from it keeps its features."
             )
-    if prepared and (name := prepared.transform.departure_from(earlier.transform)):
+    if prepared and (changed := prepared.transform.departure_from(earlier.transform)):
         raise JobError(
-            f"the prepared feature {name!r} doesn't continue {where}'s. Prepare the data with --init-from too."
+            f"the prepared feature {changed!r} doesn't continue {where}'s. Prepare the data with --init-from too."
         )
     return config
 

@@ -68,7 +68,7 @@ def _start(master: str | None, tables: bool) -> Any:
     if (home := java_home()) is None:
         raise JobError(ADVICE)
     master = master or "local[*]"
-    settings = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
+    settings: dict[str, Any] = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
     environment = {"JAVA_HOME": str(home)}
     if master.startswith("local"):
         settings |= {

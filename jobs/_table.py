@@ -45,7 +45,7 @@ class Table:
         if name not in self.names:
             hint = suggestion(name, self.names)
             if all(other == f"_c{index}" for index, other in enumerate(self.names)):
-                hint = f"It seems to have no header, so its columns are _c0 to {self.names[-1]}. If it has one, pass --header."
+                hint = f"It seems to have no header, so its columns are _c0 to {self.names[-1]}. Or pass --header."
             elif len(self.names) == 1:
                 hint = f"Its only column is {self.names[0][:80]!r}. If it has more, name the --delimiter."
             raise JobError(f"{self.source} has no column {name!r} {role}. {hint}")

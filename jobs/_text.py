@@ -78,7 +78,8 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
     if found["corrupt"]:
         text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").first()
         raise JobError(
-            f"{place[0]} has {found['corrupt']:,} record(s) that don't fit its columns, such as {text[:200]!r}. Correct them."
+            f"{place[0]} has {found['corrupt']:,} record(s) that don't fit its columns, "
+            f"such as {text[:200]!r}. Correct them."
         )
     if found["undecoded"] and not located.local and request.options.encoding is None:
         raise JobError(

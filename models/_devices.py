@@ -33,7 +33,9 @@ class Devices:
             return program(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         shares = [{shard.device: shard.data for shard in leaf.addressable_shards} for leaf in leaves]
-        results = [program(*structure.unflatten([share[device] for share in shares])) for device in self._devices]
+        results = [
+            program(*jax.tree.unflatten(structure, [share[device] for share in shares])) for device in self._devices
+        ]
 
         def joined(*parts: jax.Array) -> jax.Array:
             shape = parts[0].shape if result is self.whole else (len(parts) * len(parts[0]), *parts[0].shape[1:])

@@ -43,7 +43,7 @@ def first_matches(tree: Any, patterns: Sequence[str]) -> list[int]:
 def only(tree: Any, keep: Sequence[bool]) -> Any:
     """The tree with None for the leaves that aren't kept."""
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
+    return jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
 
 
 def _is_array(leaf: Any) -> bool:

@@ -36,8 +36,8 @@ RULES: dict[str, Callable[..., optax.GradientTransformation]] = {
 class Rate(NamedTuple):
     """The schedule's step, and the factor that plateaus have left on the rate."""
 
-    steps: jax.Array
-    scale: jax.Array
+    steps: Any
+    scale: Any
 
 
 class State(NamedTuple):

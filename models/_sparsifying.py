@@ -106,4 +106,4 @@ def _filled(params: Any, value: float) -> Any:
 def _map_to_three(function: Callable[..., tuple[jax.Array, ...]], *trees: Any) -> list[Any]:
     structure = jax.tree.structure(trees[0])
     results = [function(*leaves) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
-    return [structure.unflatten([result[index] for result in results]) for index in range(3)]
+    return [jax.tree.unflatten(structure, [result[index] for result in results]) for index in range(3)]

@@ -55,11 +55,11 @@ def update_touched(
     """One update of `params` and `state`, in which table `i` is cut down to `rows[i]`, unless that is None."""
     whole, structure = jax.tree.flatten((params, state))
     index = [None if table is None else rows[table] for table in _owners(optimizer, params)]
-    params, state = structure.unflatten([_gather(x, i) for x, i in zip(whole, index, strict=True)])
+    params, state = jax.tree.unflatten(structure, [_gather(x, i) for x, i in zip(whole, index, strict=True)])
     updates, state = optimizer.update(gradients, state, params)
     # Without the barrier XLA reads the old rows inside the scatters, and copies whole tables to allow it.
     parts = jax.lax.optimization_barrier(jax.tree.leaves((optax.apply_updates(params, updates), state)))
-    return structure.unflatten([_scatter(*x) for x in zip(whole, index, parts, strict=True)])
+    return jax.tree.unflatten(structure, [_scatter(*x) for x in zip(whole, index, parts, strict=True)])
 
 
 def _owners(optimizer: optax.GradientTransformation, params: Any) -> list[int | None]:

@@ -29,7 +29,7 @@ SPARSE_FROM_ROWS = 50_000
 class StepInputs(NamedTuple):
     batch: dict[str, jax.Array]
     touched: list[Touched]
-    count: jax.Array  # of valid rows
+    valid_rows: jax.Array
 
 
 class Trainer:
@@ -121,7 +121,7 @@ class Trainer:
             devices.split,
             state.params,
             state.step,
-            inputs.count,
+            inputs.valid_rows,
             inputs.batch,
             self._numbers,
         )

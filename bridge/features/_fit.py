@@ -68,7 +68,8 @@ def check_references(features: Mapping[str, Feature]) -> None:
             continue
         if feature.shared not in features:
             raise FeatureError(
-                f"feature {name!r} shares {feature.shared!r}, which is no feature. {suggestion(feature.shared, features)}"
+                f"feature {name!r} shares {feature.shared!r}, which is no feature. "
+                f"{suggestion(feature.shared, features)}"
             )
         owner: Any = features[feature.shared]
         if type(owner) is not type(feature) or owner.shared:

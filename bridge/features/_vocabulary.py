@@ -45,7 +45,9 @@ def counted_vocabularies(
     from .._spark import SparkSource
     from ._spark_inputs import Category, category
 
-    slots, single, multi = {name: slot for slot, name in enumerate(wanted)}, [], []
+    slots = {name: slot for slot, name in enumerate(wanted)}
+    single: list[str] = []
+    multi: list[str] = []
     for name in encoder.features:
         if (slot := slots.get(encoder.owner(name))) is not None:
 

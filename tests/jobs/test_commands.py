@@ -141,7 +141,7 @@ def test_inspect(trained, tmp_path):
 
 
 def logistic_regression_auc(run, plain):
-    """On the run's own split: one-hot categories and standardized numbers, without the features that `plain` rejects."""
+    """On the run's own split: standardized numbers, and the categories that `plain` accepts, one-hot."""
     columns = [index for index, name in enumerate(Inputs(jobs.load(run).transform).fields) if plain(name)]
     train, test = (bridge.open(run / "data" / name)[:] for name in ("train", "test"))
     encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, dtype=np.float32).fit(

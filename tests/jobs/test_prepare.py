@@ -85,7 +85,8 @@ def test_a_split_by_time_fits_and_downsamples_only_the_training_rows(spark, tmp_
     )
     config = tmp_path / "config.toml"
     config.write_text(
-        '[data]\nlabel = "y"\ndrop = ["day"]\n[split]\ntime = "day"\nvalid = 2024-01-02\ntest = 2024-01-03\nnegatives = 0.25\n'
+        '[data]\nlabel = "y"\ndrop = ["day"]\n'
+        '[split]\ntime = "day"\nvalid = 2024-01-02\ntest = 2024-01-03\nnegatives = 0.25\n'
         '[features]\nx = { kind = "numeric" }\ns = { kind = "vocabulary" }\n'
     )
     jobs.prepare(frame, tmp_path / "out", config)

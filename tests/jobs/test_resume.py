@@ -35,7 +35,9 @@ def stop_at(monkeypatch):
 
         monkeypatch.setattr(models.Trainer, "step", counting)
 
-    return arm
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    yield arm
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +164,8 @@ def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained,
 
 def test_groups_freezing_and_schedules_in_the_config(trained, tmp_path):
     (tmp_path / "config.toml").write_text(
-        '[optimizer]\nname = "nadam"\nb1 = 0.8\nschedule = "cosine"\nwarmup_steps = 5\nclip_norm = 1\nweight_decay = 0.1\n'
+        '[optimizer]\nname = "nadam"\nb1 = 0.8\nschedule = "cosine"\n'
+        "warmup_steps = 5\nclip_norm = 1\nweight_decay = 0.1\n"
         'frozen = ["deep.head.bias"]\n[optimizer.groups."*linear*"]\nname = "ftrl"\nl1 = 1e6\n[train]\nepochs = 1\n'
     )
     model = jobs.train(trained / "run" / "data", tmp_path / "run", tmp_path / "config.toml").model

@@ -127,7 +127,7 @@ def test_the_step_compiles_once_reuses_its_buffers_and_copies_no_table():
         state, _ = trainer.step(state, inputs)
     assert len(traces) == 1
     assert first.params.fields.embedding.weight.is_deleted() and not model.fields.embedding.weight.is_deleted()
-    arguments = state.params, state.step, inputs.count, inputs.batch, trainer._numbers
+    arguments = state.params, state.step, inputs.valid_rows, inputs.batch, trainer._numbers
     update = trainer._update_program.lower(state, *trainer._gradient_program(*arguments), inputs.touched)
     for program in (trainer._gradient_program.lower(*arguments), update):
         assert program.compile().memory_analysis().temp_size_in_bytes < model.fields.linear.weight.nbytes / 10
