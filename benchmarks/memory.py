@@ -34,7 +34,7 @@ def in_memory(name: str) -> float:
 def streamed(times: int) -> float:
     case = CASES["arrays"]
     with session() as (spark, folder):
-        frame = spark.read.parquet(*write_parquet(folder, "arrays", case.make, case.rows) * times)
+        frame = spark.read.parquet(*write_parquet(folder, "arrays", case.make, case.rows // 2) * times)
         bridge.to_numpy(frame.limit(1))
         release()
         return peak_growth(lambda: collections.deque(bridge.stream(frame, batch_size=4096), 0))[0] / MB
@@ -78,15 +78,7 @@ def fresh(function: Any, *arguments: Any) -> Any:
 
 
 if __name__ == "__main__":
-    table(
-        ["peak / result", "`to_numpy`", "`toArrow`, then NumPy"],
-        [[n, *fresh(in_memory, n, False), *fresh(in_memory, n, True)] for n in CASES],
-    )
-    table(
-        ["`stream`, arrays", "8 partitions", "80 partitions"],
-        [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]],
-    )
-    table(
-        ["byte tensor", "GB", "seconds", "peak MB"],
-        [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]],
-    )
+    table(["`to_numpy`", *CASES], [["peak / result", *(fresh(in_memory, name) for name in CASES)]])
+    table(["`stream`, arrays", "8 partitions", "80 partitions"], [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]])
+    rows = [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]]
+    table(["byte tensor", "GB", "seconds", "peak MB"], rows)

@@ -10,6 +10,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 
 from tensorspan.bridge._source import is_dataframe
+from tensorspan.bridge.features._spark_inputs import by_position
 
 from . import _files
 from ._cells import Typer, cleaned
@@ -50,7 +51,7 @@ def read_table(spark: Any, source: Any, request: Request) -> Table:
 
 def _positional(frame: Any, source: str, partitions: frozenset[str] = frozenset()) -> Table:
     return Table(
-        frame.toDF(*(f"c{index}" for index in range(len(frame.columns)))),
+        by_position(frame),
         tuple(frame.columns),
         source,
         partitions,

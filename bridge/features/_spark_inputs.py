@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from .._lists import is_bytes
+from .._lists import is_bytes, is_string
 from .._schema import REFUSED, is_list
 from .._spark import SparkSource
 from ._arrow_inputs import check_type
@@ -35,7 +35,7 @@ class Category(NamedTuple):
 class SparkInputs:
     def __init__(self, frame: Any) -> None:
         self.schema = SparkSource(frame).schema
-        self.frame = frame.toDF(*(f"c{index}" for index in range(len(self.schema))))
+        self.frame = by_position(frame)
 
     def is_list(self, column: str) -> bool:
         return is_list(self.schema[position_of(self.schema.names, column)].type)
@@ -44,7 +44,7 @@ class SparkInputs:
         """A column for each input, and then the kept ones."""
         columns = [self.mapped(input, lambda sql, type, input=input: _value(input, sql, type)) for input in inputs]  # type: ignore[misc]
         columns += [f"c{position_of(self.schema.names, name)}" for name in keep]
-        return self.frame.selectExpr(*(f"{sql} AS i{index}" for index, sql in enumerate(columns)))
+        return self.frame.selectExpr(*(f"{sql} AS c{index}" for index, sql in enumerate(columns)))
 
     def mapped(self, input: Input, function: Callable[[str, pa.DataType], str]) -> str:
         """SQL for `function` of the input's value or, if it is multi-valued, of each of its values."""
@@ -62,9 +62,19 @@ class SparkInputs:
             sql = "array()"
         else:
             pattern = "".join(f"\\x{{{ord(character):x}}}" for character in input.delimiter or "")
-            split = f"split({_binary_order(sql)}, CAST(X'{pattern.encode().hex()}' AS STRING))"
+            split = f"split({sql}, CAST(X'{pattern.encode().hex()}' AS STRING))"
             sql = f"filter(transform({split}, x -> trim(x)), x -> length(x) > 0)"
         return f"transform({sql}, x -> {function(*_part('x', type, input.part))})"
+
+
+def by_position(frame: Any) -> Any:
+    """The columns as `c<i>`, and text without a collation, which would make unlike strings equal."""
+    renamed, plain = frame.toDF(*(f"c{index}" for index in range(len(frame.columns)))), {}
+    for name, type in renamed.dtypes:
+        if type.startswith(("string collate", "array<string collate")):
+            form = "ARRAY<{}>" if type.startswith("array") else "{}"
+            plain[name] = renamed[name].cast(form.format("BINARY")).cast(form.format("STRING"))
+    return renamed.withColumns(plain) if plain else renamed
 
 
 def category(sql: str, type: pa.DataType) -> Category:
@@ -80,7 +90,7 @@ def category(sql: str, type: pa.DataType) -> Category:
         whole = f"({sql} = floor({sql}))"
         digits = f"CAST(CAST({sql} AS DECIMAL(38, 0)) AS STRING)"
         return Category(f"IF({whole}, {digits}, CAST({sql} AS STRING))", f"NOT {whole}")
-    return Category(_binary_order(sql) if is_bytes(type) else f"CAST({sql} AS STRING)")
+    return Category(sql if is_string(type) else f"CAST({sql} AS STRING)")
 
 
 def number(sql: str, type: pa.DataType) -> str:
@@ -91,11 +101,6 @@ def _value(input: Input, sql: str, type: pa.DataType) -> str:
     if input.want == "key":
         return category(sql, type).key
     return sql if is_bytes(type) else number(sql, type)
-
-
-def _binary_order(sql: str) -> str:
-    """The same text without a collation, which would make unlike strings equal."""
-    return f"CAST(CAST({sql} AS BINARY) AS STRING)"
 
 
 def _part(sql: str, type: pa.DataType, part: str | None) -> tuple[str, pa.DataType]:

@@ -17,6 +17,7 @@ from .._checksum import json_sha256
 from .._errors import DatasetError, Place
 from .._layout import Column, Layout, Output
 from .._lists import nested
+from .._packing import Packs, pack_sql, plan_packs, unpacked
 from .._ragged import Ragged, concatenate
 from .._ship import shipped
 from .._source import is_dataframe
@@ -223,8 +224,11 @@ class Transform:
             type = T.IntegerType() if column.dtype == "int32" else T.FloatType()
             types.append(T.ArrayType(type) if column.widths or column.inner else type)
         schema = T.StructType([T.StructField(f"o{index}", type) for index, type in enumerate(types)])
-        task = shipped(functools.partial(_encode_partition, encoder=self._encoder, columns=columns))
-        encoded = SparkInputs(frame).select(self._encoder.inputs(), keep).mapInArrow(task, schema)
+        inputs = self._encoder.inputs()
+        sent = [{"key": pa.int64(), "number": pa.float64()}.get(i.want) if not i.multi else None for i in inputs]
+        packs = plan_packs([pa.null() if type is None else type for type in (*sent, *[None] * len(keep))])
+        task = shipped(functools.partial(_encode_partition, packs=packs, encoder=self._encoder, columns=columns))
+        encoded = SparkInputs(frame).select(inputs, keep).selectExpr(*pack_sql(packs)).mapInArrow(task, schema)
         return encoded.toDF(*keep, *(column.name for column in columns))
 
 
@@ -256,12 +260,12 @@ def _without_values(feature: Feature) -> Feature:
 
 
 def _encode_partition(
-    batches: Iterator[pa.RecordBatch], encoder: Encoder, columns: Sequence[Column]
+    batches: Iterator[pa.RecordBatch], packs: Packs, encoder: Encoder, columns: Sequence[Column]
 ) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
     context, count, rows = TaskContext.get(), len(encoder.inputs()), 0
-    for batch in batches:
+    for batch in unpacked(batches, packs):
         encoded = encoder.encode(batch.columns[:count], Place(rows, context.partitionId() if context else None))
         arrays = [*batch.columns[count:], *(_to_arrow(encoded[column.name]) for column in columns)]
         yield pa.record_batch(arrays, names=[f"o{index}" for index in range(len(arrays))])

@@ -161,6 +161,13 @@ def test_every_spelling_of_a_value_is_one_category(frame):
     assert len(set(ids[:5])) == 1 and len(set(ids)) == 4 and ids[0] == 3 + xxhash.xxh64_intdigest(b"7", 42) % 10**9
 
 
+def test_a_collation_does_not_merge_values(spark):
+    frame = spark.sql("SELECT s COLLATE UTF8_LCASE AS s FROM VALUES ('a'), ('A'), ('a') AS t(s)")
+    transform = features.fit(frame, {"s": Vocabulary()})
+    assert bridge.to_numpy(transform.apply(frame))["s"].tolist() == [3, 4, 3]
+    assert transform.apply({"s": ["A"]})["s"].tolist() == [4]
+
+
 def test_times_are_taken_apart_in_utc(spark):
     frame = spark.sql("SELECT TIMESTAMP'2024-02-29 23:30:00Z' AS t")
     transform = features.fit(

@@ -169,9 +169,10 @@ def test_the_job_runs_over_spark_connect(trained, connect, tmp_path):
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
-def test_a_run_and_prepared_data_of_format_1_open(tmp_path):
+def test_a_run_a_checkpoint_and_prepared_data_of_format_1_open(tmp_path):
     stored = Path(__file__).parents[1] / "fixtures" / "run-1"
     assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx(
         [0.3581358], rel=1e-5
     )
-    assert jobs.train(stored / "data", tmp_path).metrics["valid"]["rows"] == jobs.load(stored).metrics["valid"]["rows"]
+    again = jobs.train(stored / "data", tmp_path, init_from=stored)  # which reads its checkpoint
+    assert again.metrics["valid"]["rows"] == jobs.load(stored).metrics["valid"]["rows"]
