@@ -28,13 +28,14 @@ class TextFile:
     encoding: str
     dialect: Dialect | None  # None for JSON
     head: str
+    mixed_line_ends: bool = False
 
     @property
     def needs_copy(self) -> bool:
         """Whether Spark can't read it as it is."""
         skip = self.dialect.skip if self.dialect else 0
         lone_returns = "\r" in self.head[:-1].replace("\r\n", "")
-        return self.encoding != "utf-8" or skip > 0 or lone_returns
+        return self.encoding != "utf-8" or skip > 0 or lone_returns or self.mixed_line_ends
 
 
 def read_text(spark: Any, located: Located, format: str, request: Request) -> tuple[Any, list[str]]:
@@ -71,10 +72,14 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
                 )
                 files = again
                 continue
+        if located.local and (found["corrupt"] or found["undecoded"] or (found["breaks"] and format == "csv")):
+            for file in files:
+                _locate_fault(file)
+            # Spark takes a file's first line end for all of them, and so trips over records that are sound.
+            if found["corrupt"] and not files[0].mixed_line_ends:
+                files = [replace(file, mixed_line_ends=True) for file in files]
+                continue
         break
-    if located.local and (found["corrupt"] or found["undecoded"] or (found["breaks"] and format == "csv")):
-        for file in files:
-            _locate_fault(file)
     if found["corrupt"]:
         text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").first()
         raise JobError(

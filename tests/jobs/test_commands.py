@@ -133,8 +133,8 @@ def test_a_terminal_gets_a_progress_bar(trained, tmp_path):
 def test_inspect(trained, tmp_path):
     assert metrics(trained / "run")["weights_sha256"] in succeed("inspect", trained / "run", "--verify")
     assert succeed("inspect", trained / "run" / "data").count("digest") == 3
-    (name,) = bridge.materialize(click_table(), tmp_path, ["row", "tags"]).files
-    printed = succeed("inspect", tmp_path, "--verify")
+    (name,) = bridge.materialize(click_table(), tmp_path, {"é": bridge.Tensor("row"), "tags": bridge.Tensor()}).files
+    printed = succeed("inspect", tmp_path, "--verify", PYTHONIOENCODING="ascii")
     assert "3,000 rows, 1 files" in printed and "tags          uint8  (3000, 5)" in printed
     (tmp_path / name).write_bytes(b"")
     refused(name, "inspect", tmp_path, "--verify")

@@ -67,6 +67,7 @@ VARIANTS = {
     "decimal commas.csv": SEMICOLONS.replace("1234.5", "1.234,5").replace("0.25", "0,25"),
     "thousands.csv": CLEAN.replace("1234.5", '"1,234.50"'),
     "bom and crlf.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "mixed line ends.csv": CLEAN.replace("\n", "\r\n", 2),
     "old mac.csv": CLEAN.replace("\n", "\r"),
     "utf-16.csv": SEMICOLONS.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
     "windows.csv": CLEAN.encode("cp1252"),
