@@ -26,6 +26,11 @@ from ._source import Batches
 KNOWN_VERSIONS = ("4.",)
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job costs some 20 ms
 MOST_JOBS, MOST_PARTITIONS = 64, 256
+LIMITS = {
+    "maxResultSize": "spark.driver.maxResultSize",
+    "OversizedAllocation": "2 GiB for a batch of spark.sql.execution.arrow.maxRecordsPerBatch rows",
+    "OutOfMemory": "the JVM's memory",
+}
 
 
 def arrow_batches(frame: Any, schema: pa.Schema) -> Batches:
@@ -201,13 +206,11 @@ def _explained() -> Iterator[None]:
         with executor_errors():
             yield
     except Exception as error:
-        for sign, setting in (
-            ("maxResultSize", "spark.driver.maxResultSize"),
-            ("OutOfMemoryError", "the JVM's memory"),
-        ):
+        for sign, setting in LIMITS.items():
             if sign in str(error):
                 raise ConversionError(
-                    f"Spark could not hand the rows to the driver within {setting}.\nRaise that, make the partitions "
-                    "smaller with df.repartition(n), or use bridge.materialize, which sends no rows to the driver."
+                    f"Spark could not hand the rows to the driver within {setting}.\n"
+                    "Change that setting, make the partitions smaller with df.repartition(n), or use "
+                    "bridge.materialize, which sends no rows to the driver."
                 ) from error
         raise

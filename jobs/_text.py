@@ -105,7 +105,7 @@ def _examined(spark: Any, path: Any, format: str, request: Request) -> TextFile:
     if not text.strip():
         raise JobError(f"{path} is empty. Give data with a row for each example.")
     dialect = sniff(str(path), text, whole, request.options, request.expected) if format == "csv" else None
-    return TextFile(path, encoding, dialect, text[: 1 << 16])
+    return TextFile(path, encoding, dialect, text[:4096])
 
 
 def _load(

@@ -378,3 +378,16 @@ def test_progress_is_shown_only_when_asked_for(capsys):
 def test_each_package_keeps_out_of_the_others_imports(package, absent):
     code = f"import sys, tensorspan.{package}; print([name for name in {absent.split()} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.slow
+def test_one_batch_past_two_gibibytes():
+    rows, width = 2100, 1 << 20
+    data = np.zeros((rows, width), np.uint8)
+    data[:, -1] = np.arange(rows) % 251
+    buffers = [None, pa.py_buffer(np.arange(rows + 1) * width), pa.py_buffer(data)]
+    table = pa.table({"x": pa.Array.from_buffers(pa.large_binary(), rows, buffers)})
+    for read in (bridge.to_numpy, lambda table: next(bridge.stream(table, batch_size=rows))):
+        array = read(table)["x"]
+        assert array.shape == data.shape and (array[:, -1] == data[:, -1]).all()
+        del array
