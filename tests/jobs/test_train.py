@@ -164,7 +164,8 @@ def test_prepared_data_and_runs_on_an_object_store(trained, s3_server, spark, tm
 
 
 @pytest.mark.slow
-def test_the_job_runs_over_spark_connect(trained, connect, tmp_path):
+def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")  # as pyspark does in a process with only a Connect session
     run = jobs.train(connect.createDataFrame(click_table()), tmp_path, CONFIG)
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
