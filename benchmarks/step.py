@@ -10,9 +10,9 @@ its own process, and they take turns, so that a slow minute on the machine hits 
 from __future__ import annotations
 
 import multiprocessing
+import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -45,10 +45,9 @@ def ours(rows: int, deterministic: bool = True) -> Callable[[Batches], None]:
 
     from tensorspan import models
 
-    if not deterministic:
-        jax.devices()  # starts XLA with its own choice of threads
-        warnings.simplefilter("ignore")
     models.configure()
+    if not deterministic:
+        os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))  # XLA's own choice
     model = models.DeepFM(rows, FIELDS, NUMBERS, key=jax.random.key(0), embedding_dim=DIM, hidden=HIDDEN)
     trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3), lanes=8 if deterministic else 1)
     state = trainer.init(model)

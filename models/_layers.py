@@ -10,6 +10,20 @@ import jax
 import jax.numpy as jnp
 
 
+@jax.custom_vjp
+def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    return x @ weight + bias
+
+
+def _affine_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
+    x, weight = saved
+    # XLA's fastest product on a CPU takes no transposed left side, and the barrier keeps the transpose apart.
+    return g @ weight.T, jax.lax.optimization_barrier(x.T) @ g, jnp.ones(len(g), g.dtype) @ g
+
+
+_affine.defvjp(lambda x, weight, bias: (x @ weight + bias, (x, weight)), _affine_gradients)
+
+
 class Dense(eqx.Module):
     """`x @ weight + bias`, from `(n, inputs)` to `(n, outputs)`, with Xavier weights."""
 
@@ -21,7 +35,7 @@ class Dense(eqx.Module):
         self.bias = jnp.zeros(outputs, jnp.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x @ self.weight + self.bias
+        return _affine(x, self.weight, self.bias)
 
 
 class MLP(eqx.Module):

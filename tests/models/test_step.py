@@ -12,7 +12,7 @@ import pytest
 from support import child_environment
 
 from tensorspan import models
-from tensorspan.models._layers import pairwise_interactions
+from tensorspan.models._layers import Dense, pairwise_interactions
 
 ROWS, FIELDS, NUMBERS = 40, 3, 2
 
@@ -48,6 +48,12 @@ def test_the_fm_term_is_the_sum_over_pairs():
     v = np.random.default_rng(0).standard_normal((5, 6, 4))
     expected = sum((v[:, i] * v[:, j]).sum(1) for i, j in itertools.combinations(range(6), 2))
     np.testing.assert_allclose(pairwise_interactions(jnp.asarray(v)), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_the_dense_layers_own_gradient_is_that_of_its_formula():
+    layer, x = Dense(5, 3, key=jax.random.key(0)), jax.random.normal(jax.random.key(1), (7, 5))
+    actual = jax.grad(lambda layer, x: jnp.sin(layer(x)).sum(), (0, 1))(layer, x)
+    assert_close(actual, jax.grad(lambda layer, x: jnp.sin(x @ layer.weight + layer.bias).sum(), (0, 1))(layer, x))
 
 
 def test_deepfm_adds_linear_fm_and_deep_parts():
