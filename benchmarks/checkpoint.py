@@ -18,7 +18,7 @@ from tensorspan.jobs._checkpoints import Checkpoints, Progress
 
 if __name__ == "__main__":
     models.configure(allocator=False)
-    model = models.DeepFM(10_000_000, 26, 13, key=jax.random.key(0))
+    model = models.DeepFM(models.FieldSpec(10_000_000, 26, 13), key=jax.random.key(0), hidden=[400] * 3)
     state = jax.block_until_ready(models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3)).init(model))
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()

@@ -48,7 +48,7 @@ def ours(rows: int, deterministic: bool = True) -> Callable[[Batches], None]:
     models.configure()
     if not deterministic:
         os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))  # XLA's own choice
-    model = models.DeepFM(rows, FIELDS, NUMBERS, key=jax.random.key(0), embedding_dim=DIM, hidden=HIDDEN)
+    model = models.DeepFM(models.FieldSpec(rows, FIELDS, NUMBERS, dim=DIM), key=jax.random.key(0), hidden=HIDDEN)
     trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3), lanes=8 if deterministic else 1)
     state = trainer.init(model)
 

@@ -23,7 +23,9 @@ from ._spec import Spec
 PAD_STEP_BYTES = 4 << 20
 
 
-def to_numpy(source: Any, spec: Spec = None, *, fill: Any = None, pad: Any = None, progress: bool = False) -> Arrays:
+def to_numpy(
+    source: Any, spec: Spec = None, *, fill: Any = None, pad: Any = None, progress: bool | None = None
+) -> Arrays:
     """Convert a Spark DataFrame or an Arrow stream to a dict of arrays `(n, ...)`, in the source's order.
 
     `spec` is None (all columns), a list of names, or a dict of output name to `Tensor`. `fill` replaces
@@ -40,7 +42,7 @@ def to_jax(
     fill: Any = None,
     pad: Any = None,
     device: Any = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> dict[str, Any]:
     """As `to_numpy`, as JAX arrays on `device`, which is a device or a sharding.
 
@@ -80,7 +82,7 @@ class _GrowingColumn:
         return Ragged(self.values.finish(), tuple(level.finish() for level in self._offsets))
 
 
-def _collect(source: Any, spec: Spec, defaults: Defaults, progress: bool) -> Arrays:
+def _collect(source: Any, spec: Spec, defaults: Defaults, progress: bool | None) -> Arrays:
     opened = open_source(source, spec)
     plan = make_plan(opened.schema, spec, defaults)
     converter = Converter(plan, keeps_all=True)

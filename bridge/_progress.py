@@ -1,18 +1,81 @@
-"""A count of rows, for callers who ask for one."""
+"""Progress, drawn to suit a notebook, a terminal or a log."""
 
 from __future__ import annotations
 
 import contextlib
+import html
+import sys
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
+
+NOTEBOOK_SECONDS, LINE_SECONDS = 1, 30  # before the first sign of progress, and between two
+
+
+def in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
+def shown(progress: bool | None) -> bool:
+    """A call that wasn't told shows its progress in a notebook, and nowhere else."""
+    return in_notebook() if progress is None else progress
+
+
+class Bar:
+    """Without a `total` it only counts. It leaves nothing behind, except in a log."""
+
+    def __init__(self, title: str, unit: str, done: int = 0, total: int | None = None) -> None:
+        self.title, self._unit, self._total, self._notebook = title, unit, total, in_notebook()
+        self._pause = NOTEBOOK_SECONDS if self._notebook else LINE_SECONDS
+        self._due, self._handle, self._terminal = time.monotonic() + self._pause, None, None
+        if not self._notebook and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._terminal = tqdm(desc=title, initial=done, total=total, unit=f" {unit}", leave=False)
+
+    def show(self, done: int, note: str = "") -> None:
+        if self._terminal is not None:
+            self._terminal.set_postfix_str(note, refresh=False)
+            self._terminal.update(done - self._terminal.n)
+        elif time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._pause
+            text = f"{self.title}  {done:,}{f'/{self._total:,}' if self._total else ''} {self._unit}  {note}".rstrip()
+            if self._notebook:
+                extent = f' value="{done}" max="{self._total}"' if self._total else ""
+                self._display({"text/html": f"<progress{extent}></progress> {html.escape(text)}", "text/plain": text})
+            else:
+                print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._terminal is not None:
+            self._terminal.close()
+        if self._handle is not None:
+            self._display({"text/plain": ""})
+
+    def _display(self, forms: dict[str, str]) -> None:
+        from IPython.display import DisplayHandle
+
+        first = self._handle is None
+        handle: Any = DisplayHandle() if first else self._handle
+        (handle.display if first else handle.update)(forms, raw=True)
+        self._handle = handle
 
 
 @contextlib.contextmanager
-def row_counter(show: bool) -> Iterator[Callable[[int], object]]:
+def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
     """Yields a function that adds rows. The total is unknown, since counting would run the query twice."""
-    if not show:
+    if not shown(progress):
         yield lambda rows: None
         return
-    from tqdm.auto import tqdm
+    bar, done = Bar("converted", "rows"), 0
 
-    with tqdm(desc="converted", unit=" rows", unit_scale=True) as bar:
-        yield bar.update
+    def add(rows: int) -> None:
+        nonlocal done
+        done += rows
+        bar.show(done)
+
+    with contextlib.closing(bar):
+        yield add
+    if progress:
+        print(f"converted {done:,} rows", file=sys.stderr, flush=True)

@@ -19,8 +19,8 @@ ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, Featur
 _registry_lock = threading.Lock()
 
 
-def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """A function for `mapInArrow` that carries all of the bridge that it uses.
+def shipped(function: Callable[[Any], Iterator[Any]], *modules: str) -> Callable[[Any], Iterator[Any]]:
+    """A function for `mapInArrow` that carries all that it uses of the bridge and of `modules`.
 
     Cloudpickle would send only the names of installed functions. So that it can follow them, code that runs
     on executors imports its own package at the top of a file, never inside a function.
@@ -29,7 +29,8 @@ def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
 
     with _registry_lock, contextlib.ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            if name.startswith(PACKAGE + ".") and name not in cloudpickle.list_registry_pickle_by_value():
+            wanted = name.startswith(PACKAGE + ".") or name in modules
+            if wanted and name not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         payload = cloudpickle.dumps(reporting(function))

@@ -39,6 +39,14 @@ def arrow_batches(frame: Any, schema: pa.Schema) -> Batches:
     return ConnectBatches(frame) if "connect" in type(frame).__module__ else ClassicBatches(frame, schema)
 
 
+def task_slots(spark: Any) -> int | None:
+    """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
+    if "connect" in type(spark).__module__ or not pyspark.__version__.startswith(KNOWN_VERSIONS):
+        return None
+    context = spark.sparkContext._jsc.sc()
+    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+
+
 class ClassicBatches:
     """A job per partition, a few at a time. Finished ones wait in the driver's JVM until they are read."""
 

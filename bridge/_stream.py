@@ -27,7 +27,7 @@ def stream(
     last: Literal["keep", "drop", "pad"] = "keep",
     fill: Any = None,
     pad: Any = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Generator[Arrays, None, None]:
     """Yield dicts of arrays `(batch_size, ...)` in the source's order, while Spark computes later partitions.
 
@@ -42,7 +42,7 @@ def stream(
     return prefetch(_rebatched(batches, plan, batch_size, last, progress), cancel=batches.cancel)
 
 
-def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool) -> Iterator[Arrays]:
+def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool | None) -> Iterator[Arrays]:
     converter, layout = Converter(plan, keeps_all=False), plan.layout
     vectors = [
         (group.column, i)

@@ -60,7 +60,21 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
         )
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
-    table = pa.table({name: column for name, (column, _) in columns.items()})
+    frame = frame_of(spark, pa.table({name: column for name, (column, _) in columns.items()}), plain)
+    # createDataFrame takes no vectors from Arrow, and mapInArrow does.
+    return frame if plain == schema else frame.mapInArrow(lambda batches: batches, schema)
+
+
+def frame_of(spark: Any, table: pa.Table, schema: Any = None) -> Any:
+    import pyspark
+    from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+
+    if schema is None:
+        small = [
+            f.with_type({pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(f.type, f.type))
+            for f in table.schema
+        ]
+        schema = from_arrow_schema(pa.schema(small))
     # Spark's Arrow has 32-bit offsets, so the table goes in batches, each with offsets of its own.
     step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
     if step < table.num_rows:
@@ -68,9 +82,16 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
             pa.record_batch([pa.concat_arrays([c]) for c in b.columns], b.schema) for b in table.to_batches(step)
         ]
         table = pa.Table.from_batches(batches)
-    frame = spark.createDataFrame(table, plain)
-    # createDataFrame takes no vectors from Arrow, and mapInArrow does.
-    return frame if plain == schema else frame.mapInArrow(lambda batches: batches, schema)
+    if not pyspark.__version__.startswith("3."):
+        return spark.createDataFrame(table, schema)
+    # Spark 3 takes Arrow only through pandas, which would change values. So the batches travel as bytes.
+    table = table.cast(to_arrow_schema(schema))
+    rows, layout = [(batch.serialize().to_pybytes(),) for batch in table.to_batches()], table.schema
+
+    def unpack(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
+        yield from (pa.ipc.read_record_batch(cell.as_buffer(), layout) for batch in batches for cell in batch[0])
+
+    return spark.createDataFrame(rows, "batch binary").mapInArrow(unpack, schema)
 
 
 def _array(name: Any, value: Any) -> np.ndarray:

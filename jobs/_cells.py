@@ -10,9 +10,9 @@ from typing import Any
 
 from pyspark.sql import functions as F
 
-from ._config import Data
 from ._dialect import SPACES
 from ._errors import JobError
+from ._settings import Data
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")
 MOSTLY = 0.9  # a column with this share of numbers is one of numbers with mistakes in it

@@ -28,6 +28,7 @@ class Progress:
     batch: int = 0  # steps taken in the current epoch
     loss_sum: float = 0.0  # of those steps
     seconds: float = 0.0
+    starved: float = 0.0  # of those, at most this long the devices waited for input
     untimed: int = 0  # steps that aren't in those seconds
     history: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0

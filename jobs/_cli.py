@@ -12,18 +12,25 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
+from ._settings import MODELS
+
 EXAMPLES = """examples:
   tensorspan train clicks.csv --label clicked --drop request_id --out runs/first
   tensorspan prepare 'logs/*.parquet' --label clicked --out prepared
   tensorspan train prepared --out runs/second --epochs 5
   tensorspan predict runs/first today.csv --out scores.csv --keep request_id
+  tensorspan export runs/first --out served
   tensorspan inspect runs/first
+  spark-submit $(which tensorspan-submit.py) train table:clicks --label clicked --out s3://bucket/run --workers 8
 
 DATA is a file, a folder, a glob, table:NAME or sql:QUERY."""
 
 # The config's keys that have a flag of the same name.
 FILE_KEYS = ("format", "delimiter", "encoding", "header", "skip_rows", "decimal", "date_format", "missing")
-FLAGS = {"data": ("label", "positive", "valid", "test", *FILE_KEYS), "train": ("epochs", "seed")}
+FLAGS = {
+    "data": ("label", "positive", "task", "weight", "group", "valid", "test", *FILE_KEYS),
+    "train": ("epochs", "seed", "device"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -69,15 +76,20 @@ def _parser() -> argparse.ArgumentParser:
     for job in (train, prepare):
         job.add_argument("data", nargs="?", metavar="DATA")
         job.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
-        job.add_argument("--label", metavar="COLUMN", help="the column to predict, with two values")
+        job.add_argument("--label", metavar="COLUMN", help="the column to predict")
+        job.add_argument("--task", choices=["binary", "regression"], help="default: binary, a label with two values")
         job.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
+        job.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
+        job.add_argument("--group", metavar="COLUMN", help="also report the AUC within this column's groups")
+        job.add_argument("--model", metavar="NAME", help=f"{', '.join(MODELS)} (default: deepfm)")
         job.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
         job.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
         job.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
         job.add_argument("--test", metavar="DATA", help="test rows, instead of a share of DATA")
         job.add_argument("--init-from", metavar="RUN", help="go on from that run's features and state, with new data")
     train.add_argument("--resume", action="store_true", help="go on from --out's last checkpoint, if it has one")
-    train.add_argument("--model", metavar="NAME", help="default: deepfm")
+    train.add_argument("--workers", type=int, default=1, metavar="N", help="train on N of Spark's tasks at once")
+    train.add_argument("--device", choices=["auto", "cpu", "gpu", "tpu"], help="default: the best that JAX finds")
     train.add_argument("--optimizer", metavar="NAME", help="default: adam")
     train.add_argument("--epochs", type=int, metavar="N", help="at most this many (default: 20)")
     train.add_argument(
@@ -103,6 +115,10 @@ def _parser() -> argparse.ArgumentParser:
         files.add_argument(
             "--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable"
         )
+
+    export = command(_export, "write a run's model as StableHLO, for a process that has only JAX")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
 
     inspect = command(_inspect, "describe a dataset, prepared data or a run")
     inspect.add_argument("path", metavar="PATH")
@@ -131,7 +147,7 @@ def _train(arguments: argparse.Namespace) -> None:
     from ._console import Console
     from ._train import Job
 
-    job = Job(folder_at(arguments.out), arguments.master, Console(True), own_process=True)
+    job = Job(folder_at(arguments.out), arguments.master, arguments.workers, Console(True), own_process=True)
     job.run(arguments.data, _config(arguments), arguments.resume, arguments.init_from)
 
 
@@ -164,6 +180,13 @@ def _predict(arguments: argparse.Namespace) -> None:
         arguments.master,
         Console(True),
     )
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from ._run import load
+
+    load(arguments.run).export(arguments.out)
+    print(f"wrote {arguments.out}")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

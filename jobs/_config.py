@@ -11,7 +11,7 @@ import tomllib
 import types
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,162 +19,9 @@ from tensorspan.bridge._errors import suggestion
 from tensorspan.bridge.features._kinds import Feature, from_dict, to_dict
 
 from ._errors import JobError
+from ._settings import INCIDENTAL, RULE_OPTIONS, Data, Model, Optimizer, Rule, Split, Train
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
-
-
-def _within(default: Any, low: float, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
-
-
-@dataclass(frozen=True)
-class Data:
-    path: str | None = None
-    valid: str | None = None
-    test: str | None = None
-    label: str | None = None
-    positive: str | bool | int | float | None = None
-    drop: tuple[str, ...] = ()
-    format: Literal["csv", "json", "parquet", "orc"] | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = _within(None, 0)
-    decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
-    missing: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.delimiter in ("tab", "\\t"):
-            object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise JobError(f"the delimiter must be one character, or 'tab', not {self.delimiter!r}.")
-        try:
-            "".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise JobError(f"there is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
-
-
-@dataclass(frozen=True)
-class Split:
-    """`valid` and `test` are shares of the rows or, with `time`, the values at which those sets begin."""
-
-    valid: int | float | str | None = None
-    test: int | float | str | None = None
-    by: str | None = None
-    time: str | None = None
-    negatives: float = _within(1.0, 1e-6, 1)
-
-    def __post_init__(self) -> None:
-        if self.time is None:
-            valid, test = self.shares
-            if isinstance(valid, str) or isinstance(test, str) or not (valid > 0 and test >= 0 and valid + test < 1):
-                raise JobError(
-                    f"[split] valid = {valid!r} and test = {test!r} must be shares that leave rows for training, "
-                    "such as 0.1, and valid above 0. For cut-off values, name the column with time."
-                )
-        elif self.by is not None or self.valid is None:
-            raise JobError("[split] time needs valid, the value at which validation begins, and can't go with by.")
-
-    @property
-    def shares(self) -> tuple[Any, Any]:
-        return 0.1 if self.valid is None else self.valid, 0.1 if self.test is None else self.test
-
-
-@dataclass(frozen=True)
-class Model:
-    name: Literal["deepfm"] = "deepfm"
-    embedding_dim: int = _within(16, 1, 65_536)
-    hidden: tuple[int, ...] = _within((256, 128), 1, 65_536)
-    dropout: float = _within(0.0, 0, 0.99)
-
-
-RATES = {
-    "sgd": 0.1,
-    "momentum": 0.01,
-    "adagrad": 0.05,
-    "adagrad_da": 0.5,
-    "adadelta": 1.0,
-    "adamax": 2e-3,
-    "ftrl": 0.5,
-}
-RULE_OPTIONS = [
-    "momentum",
-    "nesterov",
-    "initial_accumulator_value",
-    "eps",
-    "eps_root",
-    "rho",
-    "b1",
-    "b2",
-    "decay",
-    "initial_scale",
-    "eps_in_sqrt",
-    "centered",
-    "bias_correction",
-    "l1",
-    "l2",
-    "l2_shrinkage",
-    "beta",
-    "learning_rate_power",
-]
-
-
-@dataclass(frozen=True)
-class Rule:
-    """`options` has those of the keys that are the rule's own, such as `b1`."""
-
-    name: Literal[
-        "sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"
-    ] = "adam"
-    learning_rate: float | None = _within(None, 1e-30, 3e38)
-    weight_decay: float = _within(0.0, 0)
-    options: dict = field(default_factory=dict)
-
-    @property
-    def rate(self) -> float:
-        return self.learning_rate or RATES.get(self.name, 1e-3)
-
-
-@dataclass(frozen=True)
-class Optimizer(Rule):
-    """`groups` maps patterns of parameter names to a `Rule` each."""
-
-    clip_norm: float | None = _within(None, 1e-30)
-    schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
-    warmup_steps: int = _within(0, 0, 2**30)
-    frozen: tuple[str, ...] = ()
-    groups: dict = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        rules = {}
-        for pattern, entries in self.groups.items():
-            if not isinstance(entries, Mapping):
-                raise JobError(f'[optimizer.groups] {pattern} must be a table, such as {{ name = "ftrl" }}.')
-            rules[pattern] = build(Rule, entries, f'optimizer.groups."{pattern}"')
-        object.__setattr__(self, "groups", rules)
-
-
-@dataclass(frozen=True)
-class Train:
-    batch_size: int | None = _within(None, 1, 1 << 24)
-    epochs: int = _within(20, 1)
-    patience: int = _within(2, 0)
-    monitor: Literal["logloss", "auc"] = "logloss"
-    seed: int = _within(0, 0, 2**32 - 1)
-    lanes: int = _within(8, 1, 4096)
-    embedding_updates: Literal["auto", "dense", "sparse"] = "auto"
-    plateau_factor: float | None = _within(None, 1e-9, 1)
-    plateau_patience: int = _within(1, 1)
-    checkpoint_steps: int | None = _within(None, 1)
-    checkpoint_seconds: float = _within(600.0, 0)
-    keep_checkpoints: int = _within(2, 1)
-
-    def __post_init__(self) -> None:
-        if self.lanes & (self.lanes - 1):
-            raise JobError(f"[train] lanes must be a power of two, not {self.lanes}.")
-        if (self.batch_size or 0) % self.lanes:
-            raise JobError(f"[train] batch_size = {self.batch_size} must be a multiple of lanes = {self.lanes}.")
 
 
 @dataclass(frozen=True)
@@ -189,7 +36,40 @@ class Config:
     optimizer: Optimizer
     train: Train
 
+    @property
+    def task(self) -> str:
+        return "retrieval" if self.model.name == "two_tower" else self.data.task
 
+    @property
+    def monitor(self) -> str:
+        """The validation metric that picks the best epoch."""
+        monitor = self.train.monitor or MONITORS[self.task][0]
+        return f"recall@{self.model.recall_at[0]}" if monitor == "recall" else monitor
+
+    def check(self) -> None:
+        """Refuse keys that don't go together. A part of a config needn't pass this."""
+        data, monitor = self.data, self.train.monitor
+        if data.label is None and self.task != "retrieval":
+            raise JobError("no label was given. Name its column with --label, or set label under [data] in the config.")
+        if monitor not in (None, *MONITORS[self.task]):
+            raise JobError(
+                f"[train] monitor = {monitor!r} is no {self.task} metric. Use {' or '.join(MONITORS[self.task])}."
+            )
+        if monitor == "group_auc" and not data.group:
+            raise JobError("[train] monitor = 'group_auc' needs groups. Name their column with --group.")
+        if self.task != "binary":
+            unused = {"[data] group": data.group, "[split] negatives": self.split.negatives < 1}
+            unused["[data] positive"] = data.task == "regression" and data.positive is not None
+            unused["[data] task"] = self.task == "retrieval" and data.task == "regression"
+            for key in filter(unused.get, unused):
+                raise JobError(f"{key} can't apply to {self.task}. Leave it out.")
+        if self.task == "retrieval" and not (self.model.item and self.model.recall_at):
+            raise JobError('two_tower needs an item\'s columns, as [model] item = ["item_id"], and a k in recall_at.')
+        if data.label is not None and data.label in (data.weight, data.group):
+            raise JobError(f"the label {data.label!r} can't be the weight or the group too. Change one.")
+
+
+MONITORS = {"binary": ("logloss", "auc", "group_auc"), "regression": ("rmse", "mae"), "retrieval": ("recall",)}
 SECTIONS = {"data": Data, "split": Split, "model": Model, "optimizer": Optimizer, "train": Train}
 
 
@@ -213,7 +93,7 @@ def read_config(*layers: ConfigLike) -> Config:
 def build(kind: Any, entries: Mapping[str, Any], section: str) -> Any:
     hints, fields = typing.get_type_hints(kind), {f.name: f for f in dataclasses.fields(kind)}
     values: dict[str, Any] = {}
-    own = RULE_OPTIONS if fields.pop("options", None) else []
+    own = RULE_OPTIONS if fields.pop("options", None) else ()
     for key, value in entries.items():
         if key in own:  # the optimizer checks these itself
             values.setdefault("options", {})[key] = value
@@ -228,7 +108,15 @@ def build(kind: Any, entries: Mapping[str, Any], section: str) -> Any:
             bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
             raise JobError(f"[{section}] {key} must be {bounds}, not {value!r}.")
         values[key] = tuple(value) if isinstance(value, list) else value
+    if "groups" in values:
+        values["groups"] = {pattern: _rule(pattern, rule) for pattern, rule in values["groups"].items()}
     return kind(**values)
+
+
+def _rule(pattern: str, entries: Any) -> Rule:
+    if not isinstance(entries, Mapping):
+        raise JobError(f'[optimizer.groups] {pattern} must be a table, such as {{ name = "ftrl" }}.')
+    return build(Rule, entries, f'optimizer.groups."{pattern}"')
 
 
 def decisive(sections: Mapping[str, Any]) -> dict[str, Any]:
@@ -236,7 +124,7 @@ def decisive(sections: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
     for section in SECTIONS.keys() & sections.keys():
         for key, value in dataclasses.asdict(sections[section]).items():
-            if "checkpoint" not in key and (section != "data" or key not in ("path", "valid", "test")):
+            if key not in INCIDENTAL.get(section, ()):
                 found[f"[{section}] {key}"] = sorted(value) if key == "drop" else value
     if "optimizer" in sections:
         found["[optimizer] learning_rate"] = sections["optimizer"].rate

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-LINE_SECONDS = 30  # between progress lines, where there is no terminal
+from tensorspan.bridge._progress import Bar, shown
+
+
+def formatted(metric: float) -> str:
+    return f"{metric:,}" if isinstance(metric, int) else f"{metric:.4f}" if abs(metric) >= 1e-3 else f"{metric:.3g}"
 
 
 class Console:
-    def __init__(self, show: bool) -> None:
-        self._show = show
+    def __init__(self, progress: bool | None) -> None:
+        self._show = shown(progress)
+        self._bar: Bar | None = None
 
     def say(self, text: str) -> None:
+        self.clear()
         if self._show:
             print(text, flush=True)
 
     def warn(self, text: str) -> None:
+        self.clear()
         if self._show:
             print(f"warning: {text}", file=sys.stderr, flush=True)
         else:
@@ -29,30 +34,19 @@ class Console:
         # A column's name could hold a line break or an escape sequence.
         cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            self.say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+        self.say("\n".join(f"  {line.rstrip()}" for line in lines))
 
-    @contextlib.contextmanager
-    def steps(self, title: str, done: int, total: int) -> Iterator[Callable[[float], None]]:
-        """Yields a function to call with each step's loss. It draws a bar on a terminal, and lines elsewhere."""
-        if self._show and sys.stderr.isatty():
-            from tqdm import tqdm
-
-            with tqdm(desc=title, initial=done, total=total, unit=" steps", leave=False) as bar:
-
-                def draw(loss: float) -> None:
-                    bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-                    bar.update()
-
-                yield draw
+    def progress(self, title: str, done: int, total: int, note: str = "") -> None:
+        """It stands until something else is shown."""
+        if not self._show:
             return
-        due = time.monotonic() + LINE_SECONDS
+        if self._bar is None or self._bar.title != title:
+            self.clear()
+            self._bar = Bar(title, "batches", done, total)
+        self._bar.show(done, note)
 
-        def write(loss: float) -> None:
-            nonlocal done, due
-            done += 1
-            if time.monotonic() >= due:
-                self.say(f"{title}  step {done:,}/{total:,}  loss {loss:.4f}")
-                due = time.monotonic() + LINE_SECONDS
-
-        yield write
+    def clear(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

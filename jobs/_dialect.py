@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ._config import Data
 from ._errors import JobError
+from ._settings import Data
 
 DELIMITERS = ",;\t|"
 SPACES = " \t\u00a0"

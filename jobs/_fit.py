@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorspan import bridge
 from tensorspan.bridge._storage import folder_at
 
-from ._config import Train, build, decisive
+from ._config import build, decisive
 from ._console import Console
 from ._errors import JobError, require
 from ._output import check_unused
+from ._settings import Train
 
 if TYPE_CHECKING:
     from tensorspan import models
@@ -36,50 +37,47 @@ def fit(
     *,
     valid: bridge.Dataset | None = None,
     frozen: Sequence[str] = (),
+    shared: Mapping[str, str] | None = None,
     state: models.TrainState | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    progress: bool = False,
+    progress: bool | None = None,
     **settings: Any,
 ) -> Fitted:
     """Train an Equinox `model` on `dataset` with an optax `optimizer`. `settings` are the config's `[train]` keys.
 
     `loss(model, batch, key)` gives one loss per row, `(n,)`. On `valid`, whose mean loss picks the best epoch,
-    `key` is None. `frozen` has patterns of parameter names, and `state` is one to start from. Checkpoints go to
-    the new folder `out`, from which `resume` goes on. Raises `JobError`.
+    `key` is None. `frozen` and `shared` are as for `models.Trainer`, and `state` is one to start from. Checkpoints go
+    to the new folder `out`, from which `resume` goes on. Raises `JobError`.
     """
     require("train")
-    import equinox as eqx
-
     from tensorspan import models
+    from tensorspan.models._batch_norm import is_averages
+    from tensorspan.models._names import nodes_of
 
     from ._checkpoints import OURS, Checkpoints
-    from ._loop import Loop, for_each_row
+    from ._loop import Loop, batch_size_for, for_each_row
+    from ._team import Team
+    from ._training import LANE_ROWS, trainer_for
 
     train: Train = build(Train, settings, "train")
-    if "monitor" in settings or (resume and out is None):
-        raise JobError(
-            "fit monitors the loss on `valid`, and has no other monitor."
-            if "monitor" in settings
-            else "resume needs `out`."
-        )
+    for key in sorted(settings.keys() & {"monitor", "worker_timeout", "restarts"}):
+        raise JobError(f"fit takes no {key}: it monitors the loss on `valid`, and starts no workers.")
+    if resume and out is None:
+        raise JobError("resume needs `out`.")
     for rows in filter(lambda rows: rows is not None, (dataset, valid)):
         if not isinstance(rows, bridge.Dataset) or not len(rows):
             raise JobError(f"fit needs datasets with rows, from bridge.materialize or bridge.open, and got {rows!r}.")
     models.configure(allocator=False)
-    trainer = models.Trainer(
-        model,
-        loss,
-        optimizer,
-        lanes=train.lanes,
-        seed=train.seed,
-        embedding_updates=train.embedding_updates,
-        frozen=frozen,
-    )
+    trainer = trainer_for(model, loss, optimizer, train, frozen=frozen, shared=shared)
+    team, console = Team(), Console(progress)
+    if team.size > 1 and out is None:
+        raise JobError("under jax.distributed, fit needs an `out` that all processes share.")
 
     def validate(params: Any) -> dict[str, Any]:
         assert valid is not None
-        return {"loss": float(for_each_row(lambda batch: trainer.losses(params, batch), valid).mean(dtype="float64"))}
+        losses = for_each_row(lambda batch: {"loss": trainer.losses(params, batch)}, valid, team, console)
+        return {"loss": float(losses["loss"].mean(dtype="float64"))}
 
     identity = decisive({"train": train}) | {
         "the dataset's digest": dataset.digest,
@@ -91,16 +89,9 @@ def fit(
         if not resume or not all(OURS.fullmatch(entry.base_name) for entry in folder.list()):
             check_unused(folder)
         checkpoints = Checkpoints(folder, identity, train.keep_checkpoints)
+        size = batch_size_for(len(dataset), train, LANE_ROWS if nodes_of(model, is_averages) else 1)
         loop = Loop(
-            trainer,
-            dataset,
-            dict,
-            validate if valid else None,
-            lambda m: m["loss"],
-            train,
-            checkpoints,
-            Console(progress),
+            trainer, dataset, size, dict, validate if valid else None, "loss", train, checkpoints, team, console
         )
-        like = eqx.filter_eval_shape(trainer.start, model)
-        best, done = loop.run(like, lambda: trainer.init(model) if state is None else trainer.place(state.clone()))
-    return Fitted(trainer.model(best), best, done.history)
+        best, done = loop.run(lambda: trainer.init(model) if state is None else trainer.place(state.clone()))
+    return Fitted(trainer.model(best), trainer.collect(best), done.history)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from tensorspan import bridge
 from tensorspan.bridge._storage import Folder, folder_at
 
-from ._console import Console
+from ._console import Console, formatted
 from ._output import PREPARED, RUN
 from ._prepared import open_prepared
-from ._run import WEIGHTS, Run
+from ._run import Run
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:
@@ -49,11 +49,8 @@ def _run(folder: Folder, verify: bool, console: Console) -> None:
     )
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
     sets = [name for name in ("valid", "test") if metrics[name]]
-    rows = [
-        [name, *(f"{value:,}" if key == "rows" else f"{value:.4f}" for key, value in metrics[name].items())]
-        for name in sets
-    ]
+    rows = [[name, *map(formatted, metrics[name].values())] for name in sets]
     console.table([["", *metrics["valid"]], *rows])
     console.say("made with " + ", ".join(f"{name} {version}" for name, version in run._about["environment"].items()))
     if verify:
-        folder.read_checked(WEIGHTS, run._about["weights_file_sha256"])
+        run._weights()

@@ -1,4 +1,4 @@
-"""Which of a label's two values is the positive one."""
+"""What a job learns to predict: the label, and each row's weight and group."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 from pyspark.sql import functions as F
 
 from ._errors import JobError
+from ._profile import is_number, value_key
+from ._settings import Data
 from ._table import Table
 
 PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
 SHOWN = 6
+LARGEST = 3e38  # of what float32 holds
 
 
 class Classes(NamedTuple):
@@ -21,15 +24,58 @@ class Classes(NamedTuple):
     positive: str
 
 
-def label_text(table: Table, label: str) -> Any:
+def target_wants(data: Data) -> dict[str, str]:
+    """How files must read these columns. The group's may be a feature's too, so it is left to that."""
+    wants = {data.weight: "number", data.label: "text" if data.task == "binary" else "number"}
+    return {name: want for name, want in wants.items() if name}
+
+
+def checked_target(table: Table, data: Data, known: Classes | None = None) -> Classes | None:
+    """Check every label and weight, and find the classes of a binary label. `known` are the training data's."""
+    if data.weight:
+        _check_numbers(table, data.weight, "weight", least=0)
+    if data.label and data.task == "regression":
+        _check_numbers(table, data.label, "label", least=-LARGEST)
+    return find_classes(table, data.label, data.positive, known) if data.label and data.task == "binary" else None
+
+
+def target_columns(table: Table, data: Data, classes: Classes | None) -> dict[str, Any]:
+    """`label`, a boolean or a double; and if the config has them, `weight`, a double, and `group`, a 64-bit key."""
+    if data.label is None:
+        columns = {"label": F.lit(True)}
+    elif classes:
+        columns = {"label": _label_text(table, data.label) == classes.positive}
+    else:
+        columns = {"label": F.col(table.column(data.label, "for the label")).cast("double")}
+    if data.weight:
+        columns["weight"] = F.col(table.column(data.weight, "for the weight")).cast("double")
+    if data.group:
+        column, type = table.column(data.group, "for the group"), table.arrow_types[data.group]
+        columns["group"] = F.expr(f"coalesce({value_key(column, type)}, 0L)")
+    return {name: column.alias(name) for name, column in columns.items()}
+
+
+def _check_numbers(table: Table, name: str, role: str, least: float) -> None:
+    column, where = F.col(table.column(name, f"for the {role}")), f"the {role} {name!r} of {table.source}"
+    if not is_number(table.arrow_types[name]):
+        raise JobError(f"{where} must be a number, and is {table.type_of(name).simpleString()}. Cast it.")
+    wrong = ~F.coalesce(column.cast("double").between(least, LARGEST), F.lit(False))
+    count, example = table.frame.where(wrong).agg(F.count("*"), F.min(column)).first()
+    if count:
+        raise JobError(
+            f"{where} must be a finite number{', at least 0' * (least == 0)}, and isn't in {count:,} row(s), such as "
+            f"{'a missing one' if example is None else example}. Correct those, or remove them."
+        )
+
+
+def _label_text(table: Table, label: str) -> Any:
     """The label in lower case, without spaces around it, and with 1.0, 1,0 and +1 as 1."""
     text = F.lower(F.trim(F.col(table.column(label, "for the label")).cast("string")))
     return F.regexp_replace(F.when(~text.isin("", "nan"), text), r"^\+?(-?\d+)([.,]0*)?$", "$1")
 
 
 def find_classes(table: Table, label: str, positive: Any, known: Classes | None = None) -> Classes:
-    """Check every label. `known` are the classes of the training data, for a second table."""
-    grouped = table.frame.groupBy(label_text(table, label).alias("value")).count()
+    grouped = table.frame.groupBy(_label_text(table, label).alias("value")).count()
     counts = dict(grouped.orderBy(F.col("value").isNotNull(), F.desc("count"), "value").take(SHOWN + 1))
     where = f"the label {label!r} of {table.source}"
     if not counts:
@@ -41,7 +87,8 @@ def find_classes(table: Table, label: str, positive: Any, known: Classes | None 
         raise JobError(f"{where} has only one class: {listed}. Training and AUC need rows of both.")
     if len(counts) > 2:
         raise JobError(
-            f"{where} must have two values, and has {listed}{', ...' * (len(counts) > SHOWN)}. Correct the others."
+            f"{where} must have two values, and has {listed}{', ...' * (len(counts) > SHOWN)}. "
+            "Correct the others or, to predict a number, pass --task regression."
         )
     if known and set(known) == set(counts):
         return known

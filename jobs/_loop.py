@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,73 +14,77 @@ import numpy as np
 
 from tensorspan import bridge, models
 from tensorspan.models._optimizers import Rate, change_rates
+from tensorspan.models._runtime import on_host
 
 from ._checkpoints import Checkpoints, Progress
-from ._config import Train
 from ._console import Console
 from ._errors import JobError
+from ._settings import Train
+from ._signals import deferred_signals
+from ._team import Team
 
 Batch = dict[str, np.ndarray]
 
 # Past this many rows, an epoch holds only a few blocks at a time, so the data may be larger than the disk.
 BLOCKS_FROM_ROWS, BLOCK_ROWS, BLOCKS = 1 << 24, 1 << 20, 8
 EVALUATION_ROWS = 4096
+LOSSES = ("loss", "logloss", "rmse", "mae")  # of other metrics, more is better
+CLOCK_STEPS = 32  # how often several workers ask the first one's clock whether a checkpoint is due
 
 
-def batch_size_for(rows: int, settings: Train) -> int:
-    """Unless given, a power of two from 32 to 4,096 that leaves an epoch at least 128 steps."""
-    return settings.batch_size or max(settings.lanes, min(max(1 << max(rows // 128, 1).bit_length() - 1, 32), 4096))
+def batch_size_for(rows: int, settings: Train, lane_rows: int = 1) -> int:
+    """Unless given, a power of two from 32 to 4,096 that leaves an epoch 128 steps, and a lane `lane_rows` rows."""
+    usual = min(max(1 << max(rows // 128, 1).bit_length() - 1, 32), 4096)
+    return settings.batch_size or max(settings.lanes * lane_rows, usual)
 
 
-def shuffle_options(rows: int) -> dict[str, Any]:
-    return {"block_size": BLOCK_ROWS, "blocks": BLOCKS} if rows > BLOCKS_FROM_ROWS else {}
-
-
-def for_each_row(function: Callable[[Batch], Any], dataset: bridge.Dataset) -> np.ndarray:
-    """`function`'s results for all rows, from batches of one shape."""
-    return np.concatenate([np.asarray(function(b))[b["_valid"]] for b in dataset.batches(EVALUATION_ROWS, last="pad")])
+def for_each_row(function: Callable[[Batch], Batch], dataset: bridge.Dataset, team: Team, console: Console) -> Batch:
+    """`function`'s arrays for all rows, in order, from batches of one shape that the team shares out."""
+    results, count = [], -(-len(dataset) // EVALUATION_ROWS)
+    for batch in dataset.batches(EVALUATION_ROWS, shard=team.shard, last="pad"):
+        results.append(function(batch))
+        console.progress("evaluating", len(results), count)
+    joined = {key: team.join(np.stack([result[key] for result in results])) for key in results[0]}
+    return {key: x.swapaxes(0, 1).reshape(-1, *x.shape[3:])[: len(dataset)] for key, x in joined.items()}
 
 
 @dataclass
 class Loop:
-    """`validate` gives the metrics of some weights, and `score` what is to be minimized among them."""
+    """`validate` gives the metrics of some weights, among which `monitor` picks the best epoch."""
 
     trainer: models.Trainer
     dataset: bridge.Dataset
+    size: int
     to_batch: Callable[[Batch], Batch]
     validate: Callable[[Any], dict[str, Any]] | None
-    score: Callable[[dict[str, Any]], float]
+    monitor: str
     settings: Train
     checkpoints: Checkpoints
+    team: Team
     console: Console
     _compiled: bool = field(default=False, init=False)
-
-    @property
-    def size(self) -> int:
-        return batch_size_for(len(self.dataset), self.settings)
 
     @property
     def per_epoch(self) -> int:
         return -(-len(self.dataset) // self.size)
 
-    def run(self, like: Any, start: Callable[[], models.TrainState]) -> tuple[models.TrainState, Progress]:
-        """Go on from the newest checkpoint, or from `start()`. Returns the best epoch's state, shaped `like`."""
-        if resumed := self.checkpoints.resume(like, self.console):
-            state, progress = self.trainer.place(resumed[0]), resumed[1]
-            self.console.say(f"resuming after step {progress.steps:,}")
-            del resumed
-        else:
-            state, progress = start(), Progress()
-        if self.settings.plateau_factor and not any(
-            isinstance(x, Rate) for x in jax.tree.leaves(state, lambda x: isinstance(x, Rate))
-        ):
+    def run(self, start: Callable[[], models.TrainState]) -> tuple[models.TrainState, Progress]:
+        """Go on from the newest checkpoint, or from `start()`. Returns the best epoch's state."""
+        state, progress = self._resumed() or (start(), Progress())
+        if self.team.first(progress.steps) != progress.steps:
+            raise JobError(f"the workers see different files in {self.checkpoints.folder.shown}. Try --resume again.")
+        parts = jax.tree.leaves(state, lambda x: isinstance(x, Rate))
+        if self.settings.plateau_factor and not any(isinstance(part, Rate) for part in parts):
             raise JobError("plateau_factor needs an optimizer from models.optimizer, whose rate can be changed.")
-        with _deferred_signals() as signals:
+        del parts
+        # One of several workers can't stop for a checkpoint alone, so it just ends.
+        deferring = deferred_signals() if self.team.size == 1 else contextlib.nullcontext(list[int]())
+        with deferring as signals:
             while not self._finished(progress) and not signals:
                 state = self._train_epoch(state, progress, signals)
                 if progress.batch == self.per_epoch and not signals:
                     state = self._end_epoch(state, progress)
-                self.checkpoints.save(state, progress)
+                self._save(state, progress)
             if signals:
                 self.console.say(f"saved after step {progress.steps:,}; --resume goes on from there")
         if signals:  # the caller's own handler let the process live
@@ -90,42 +92,53 @@ class Loop:
         if progress.best_steps != progress.steps:
             self.console.say(f"keeping the weights of epoch {progress.best_epoch}")
             del state
-            state = self.trainer.place(models.from_bytes(like, self.checkpoints.read(progress.best_steps)))
+            with on_host():
+                best = models.from_bytes(self.trainer.shapes, self.checkpoints.read(progress.best_steps))
+            state = self.trainer.place(best)
         return state, progress
+
+    def _resumed(self) -> tuple[models.TrainState, Progress] | None:
+        with on_host():
+            found = self.checkpoints.resume(self.trainer.shapes, self.console)
+        if found is None:
+            return None
+        self.console.say(f"resuming after step {found[1].steps:,}")
+        return self.trainer.place(found[0]), found[1]
+
+    def _save(self, state: models.TrainState, progress: Progress) -> None:
+        whole = self.trainer.collect(state)
+        if self.team.rank == 0:
+            self.checkpoints.save(whole, progress)
+        self.team.first(None)
 
     def _finished(self, progress: Progress) -> bool:
         epochs = len(progress.history)
         return epochs >= self.settings.epochs or 0 < self.settings.patience <= epochs - progress.best_epoch
 
     def _train_epoch(self, state: models.TrainState, progress: Progress, signals: list[int]) -> models.TrainState:
-        epoch, settings, trainer = len(progress.history), self.settings, self.trainer
-        order: dict[str, Any] = {"seed": settings.seed, "epoch": epoch, "start": progress.batch} | shuffle_options(
-            len(self.dataset)
-        )
-        batches = self.dataset.batches(self.size, last="pad", prefetch=0, **order)
-        ahead = bridge.prefetch(trainer.prepare(self.to_batch(batch)) for batch in batches)
-        saved = clock = time.perf_counter()
+        epoch, trainer = len(progress.history), self.trainer
+        order: dict[str, Any] = {"seed": self.settings.seed, "epoch": epoch, "start": progress.batch}
+        if len(self.dataset) > BLOCKS_FROM_ROWS:
+            order |= {"block_size": BLOCK_ROWS, "blocks": BLOCKS}
+        batches = self.dataset.batches(self.size, shard=self.team.shard, last="pad", prefetch=0, **order)
+        saved = clock = asked = time.perf_counter()
         running: list[Any] = []  # waiting only for the step before keeps the device busy with this one
-        with (
-            contextlib.closing(ahead),
-            self.console.steps(self._title(epoch), progress.batch, self.per_epoch) as show,
-        ):
 
-            def settle(leave: int) -> None:
-                nonlocal clock
-                while len(running) > leave:
-                    loss = float(running.pop(0))
-                    progress.steps, progress.batch = progress.steps + 1, progress.batch + 1
-                    if not math.isfinite(loss):
-                        raise _diverged(f"at step {progress.batch} of epoch {epoch + 1}")
-                    progress.loss_sum += loss
-                    progress.seconds, clock = (
-                        progress.seconds + time.perf_counter() - clock,
-                        time.perf_counter(),
-                    )
-                    show(loss)
+        def settle(leave: int) -> None:
+            nonlocal clock
+            while len(running) > leave:
+                loss = float(running.pop(0))
+                progress.steps, progress.batch = progress.steps + 1, progress.batch + 1
+                if not math.isfinite(loss):
+                    raise _diverged(f"at step {progress.batch} of epoch {epoch + 1}")
+                before, clock = clock, time.perf_counter()
+                progress.loss_sum, progress.seconds = progress.loss_sum + loss, progress.seconds + clock - before
+                self.console.progress(self._title(epoch), progress.batch, self.per_epoch, f"loss {loss:.4f}")
 
+        with contextlib.closing(bridge.prefetch(trainer.prepare(self.to_batch(batch)) for batch in batches)) as ahead:
             for inputs in ahead:
+                if self._compiled and all(loss.is_ready() for loss in running):
+                    progress.starved += time.perf_counter() - asked
                 state, loss = trainer.step(state, inputs)
                 running.append(loss)
                 if not self._compiled:  # this step compiled, so it stays out of the rate
@@ -135,38 +148,42 @@ class Loop:
                 settle(1)
                 if signals:
                     break
-                by_steps = settings.checkpoint_steps and (progress.steps + 1) % settings.checkpoint_steps == 0
-                if (
-                    by_steps or time.perf_counter() - saved >= settings.checkpoint_seconds
-                ) and progress.batch + 1 < self.per_epoch:
+                if self._due(progress.steps + 1, saved) and progress.batch + 1 < self.per_epoch:
                     settle(0)
-                    self.checkpoints.save(state, progress)
-                    saved = time.perf_counter()
+                    self._save(state, progress)
+                    saved = clock = time.perf_counter()
+                asked = time.perf_counter()
             settle(0)
         return state
 
+    def _due(self, steps: int, saved: float) -> bool:
+        if self.settings.checkpoint_steps and steps % self.settings.checkpoint_steps == 0:
+            return True
+        asking = self.team.size == 1 or steps % CLOCK_STEPS == 0
+        return asking and bool(self.team.first(time.perf_counter() - saved >= self.settings.checkpoint_seconds))
+
     def _end_epoch(self, state: models.TrainState, progress: Progress) -> models.TrainState:
         epoch, settings = len(progress.history) + 1, self.settings
-        metrics = self.validate(state.params) if self.validate else {}
+        metrics = self.team.first(self.validate(state.params)) if self.validate else {}
         if not all(map(math.isfinite, metrics.values())):
             raise _diverged(f"on the validation rows after epoch {epoch}")
         progress.history.append({"epoch": epoch, "train_loss": progress.loss_sum / progress.batch, "valid": metrics})
         progress.batch, progress.loss_sum = 0, 0.0
-        if progress.best_score is None or self.score(metrics) < progress.best_score:
+        sign = 1 if self.monitor in LOSSES else -1
+        if progress.best_score is None or sign * metrics[self.monitor] < progress.best_score:
             progress.best_epoch, progress.best_steps = epoch, progress.steps
-            progress.best_score = self.score(metrics) if metrics else None
+            progress.best_score = sign * metrics[self.monitor] if metrics else None
         stalled = epoch - progress.best_epoch
         cut = settings.plateau_factor and stalled and stalled % settings.plateau_patience == 0
-        shown = "".join(f"  valid {key} {metrics[key]:.4f}" for key in ("loss", "logloss", "auc") if key in metrics)
+        keys = dict.fromkeys([self.monitor, "logloss", "auc"])
+        shown = "".join(f"  valid {key} {metrics[key]:.4f}" for key in keys if key in metrics)
         note = "  rate cut" if cut else "  best" if metrics and not stalled else ""
         self.console.say(f"{self._title(epoch - 1)}  train loss {progress.history[-1]['train_loss']:.4f}{shown}{note}")
         if not cut:
             return state
-        return state._replace(
-            optimizer=change_rates(
-                state.optimizer, lambda rate: Rate(rate.steps, rate.scale * (settings.plateau_factor or 1))
-            )
-        )
+        factor = np.float32(settings.plateau_factor)
+        slower = change_rates(state.optimizer, lambda rate: Rate(rate.steps, np.asarray(rate.scale) * factor))
+        return self.trainer.place(state._replace(optimizer=slower))
 
     def _title(self, finished: int) -> str:
         return f"epoch {finished + 1}/{self.settings.epochs}"
@@ -177,30 +194,3 @@ def _diverged(when: str) -> JobError:
         f"the loss turned NaN or infinite {when}. Lower the learning_rate, set clip_norm, or scale any raw numeric "
         "feature with large values."
     )
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, and deliver them after the block. A second one is delivered at once."""
-    received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {
-        number: handler for number in numbers if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN)
-    }
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def note(number: int, frame: Any) -> None:
-        received.append(number)
-        restore()
-
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
-    if received:
-        signal.raise_signal(received[0])

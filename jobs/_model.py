@@ -2,55 +2,63 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import jax
-import numpy as np
 
 from tensorspan import models
 
 from ._config import Config
+from ._errors import JobError
 from ._inputs import Inputs
+from ._settings import EMBEDDED, MODELS
+
+CLASSES: dict[str, Any] = {
+    "lr": models.LR,
+    "fm": models.FM,
+    "wide_deep": models.WideDeep,
+    "deepfm": models.DeepFM,
+    "dcnv2": models.DCNv2,
+    "xdeepfm": models.XDeepFM,
+    "finalmlp": models.FinalMLP,
+    "din": models.DIN,
+    "two_tower": models.TwoTower,
+}
 
 
 def build_model(config: Config, inputs: Inputs) -> Any:
-    bags = [
-        models.Bag(
-            f"bag{index}",
-            feature.combiner,
-            f"weights{index}" if feature.weights else None,
-            inputs.table_of(name),
-        )
-        for index, (name, feature) in enumerate(inputs.bags.items())
-    ]
-    return models.DeepFM(
+    settings = config.model
+    options = {key: getattr(settings, key) for key in MODELS[settings.name] if key not in (*EMBEDDED, "recall_at")}
+    for key in options.keys() & {"user", "item"}:
+        options[key] = models.Side(*inputs.places(inputs.named(options[key], key)))
+    spec = models.FieldSpec(
         inputs.rows,
         len(inputs.fields),
         inputs.width,
-        key=jax.random.key(config.train.seed),
-        bags=bags,
-        embedding_dim=config.model.embedding_dim,
-        hidden=config.model.hidden,
-        dropout=config.model.dropout,
+        bags=_bags(config, inputs),
+        dim=settings.embedding_dim,
+        scale=settings.embedding_scale,
+        max_norm=settings.max_norm,
     )
+    return CLASSES[settings.name](spec, key=jax.random.key(config.train.seed), **options)
 
 
-def corrected(logits: Any, config: Config) -> np.ndarray:
-    """Training on a share of the negatives multiplies the odds by its inverse. This undoes that."""
-    return np.asarray(logits, np.float64) + math.log(config.split.negatives)
-
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.exp(-np.logaddexp(0, -logits))
-
-
-def score(labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
-    return {
-        "auc": models.auc(labels, logits),
-        "logloss": models.log_loss(labels, logits),
-        "pr_auc": models.pr_auc(labels, logits),
-        "predicted_over_observed": float(probabilities(logits).sum() / np.count_nonzero(labels)),
-        "rows": len(labels),
-    }
+def _bags(config: Config, inputs: Inputs) -> list[models.Bag]:
+    combiners = {name: feature.combiner for name, feature in inputs.bags.items()}
+    if config.model.name == "din" and "attention" not in combiners.values():
+        if not inputs.histories:
+            raise JobError(
+                "din needs a history. Name one under [features], such as "
+                'history = { kind = "vocabulary", shared = "item_id", sequence = true, length = 50 }.'
+            )
+        combiners |= dict.fromkeys(inputs.histories, "attention")
+    return [
+        models.Bag(
+            f"bag{index}",
+            combiner,
+            weights=f"weights{index}" if inputs.bags[name].weights else None,
+            table=inputs.table_of(name),
+            candidate=inputs.places([inputs.candidate_of(name)])[0][0] if combiner == "attention" else None,
+        )
+        for index, (name, combiner) in enumerate(combiners.items())
+    ]

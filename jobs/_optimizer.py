@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from tensorspan import models
 
-from ._config import Optimizer, Rule
 from ._errors import JobError
+from ._settings import Optimizer, Rule
 
 
 def build_optimizer(settings: Optimizer, total_steps: int) -> Any:

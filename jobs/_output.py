@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,16 +48,38 @@ def claimed(folder: Folder, unless: str | None = None) -> Iterator[None]:
     check_unused(folder)
     existed = folder.exists()
     folder.make("")
-    try:
-        yield
-    except BaseException:
-        if unless and folder.exists(unless):
+    with exclusive(folder):
+        try:
+            yield
+        except BaseException:
+            if unless and folder.exists(unless):
+                raise
+            for entry in folder.list():
+                folder.discard(entry.base_name, folder=not entry.is_file)
+            if not existed:
+                folder.discard("", folder=True)
             raise
-        for entry in folder.list():
-            folder.discard(entry.base_name, folder=not entry.is_file)
-        if not existed:
-            folder.discard("", folder=True)
-        raise
+
+
+@contextlib.contextmanager
+def exclusive(folder: Folder) -> Iterator[None]:
+    """Refuse a second job in a local folder. The lock ends with its process; other stores have none to offer."""
+    if not folder.local or sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder.root, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise JobError(f"another job is running in {folder.shown}. Wait for it, or stop it.") from None
+        except OSError:  # a file system without locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def scratch_in(folder: Folder) -> tempfile.TemporaryDirectory[str]:

@@ -23,6 +23,7 @@ from tensorspan.bridge._storage import Folder
 from . import _files
 from ._config import read_config
 from ._console import Console
+from ._embeddings import as_lists
 from ._errors import JobError
 from ._output import RUN
 from ._prepare import check_exists
@@ -30,17 +31,18 @@ from ._run import Run
 from ._session import spark_for
 from ._table import Request, Table
 
-PREDICTION = "prediction"
+PREDICTION, VECTOR = "prediction", "vector"
 FORMULA = r"^(?=[=+@\t\r-])(?![+-]?[\d.,]*([eE][+-]?\d+)?$)"  # a signed number is none
 
 _loaded: dict[str, Run] = {}  # a Python worker outlives its tasks, and keeps the last run that it scored with
 
 
-def predict_frame(run: Run, frame: Any, keep: Sequence[str] | None) -> Any:
+def predict_frame(run: Run, frame: Any, keep: Sequence[str] | None, tower: str | None) -> Any:
     names = tuple(frame.columns)
     table = Table(frame.toDF(*(f"c{index}" for index in range(len(names)))), names, "the DataFrame")
-    kept = _kept(table, keep)
-    return _scored(run, table, [f"c{index}" for index in kept]).toDF(*(names[index] for index in kept), PREDICTION)
+    result = VECTOR if tower else PREDICTION
+    kept = _kept(table, keep, result)
+    return _scored(run, table, [f"c{index}" for index in kept], tower).toDF(*(names[index] for index in kept), result)
 
 
 def predict_files(
@@ -83,11 +85,11 @@ def predict_files(
     console.say(f"wrote {out}")
 
 
-def _kept(table: Table, keep: Sequence[str] | None) -> list[int]:
+def _kept(table: Table, keep: Sequence[str] | None, result: str = PREDICTION) -> list[int]:
     keep = [keep] if isinstance(keep, str) else keep
     kept = list(range(len(table.names))) if keep is None else [int(table.column(name, "to keep")[1:]) for name in keep]
-    if any(table.names[index].lower() == PREDICTION for index in kept):
-        raise JobError(f"{table.source} has a column {PREDICTION!r} already. Rename it, or --keep only others.")
+    if any(table.names[index].lower() == result for index in kept):
+        raise JobError(f"{table.source} has a column {result!r} already. Rename it, or --keep only others.")
     return kept
 
 
@@ -105,20 +107,22 @@ def _in_order(run: Run, table: Table, kept: list[int], as_text: bool, single: bo
     return scored.drop(f"k{len(columns)}").toDF(*(table.names[index] for index in kept), PREDICTION)
 
 
-def _scored(run: Run, table: Table, kept: Sequence[str]) -> Any:
+def _scored(run: Run, table: Table, kept: Sequence[str], tower: str | None = None) -> Any:
     """The `kept` columns as `k<i>`, and the prediction."""
     from pyspark.sql import types as T
 
-    needed = [table.column(name, "for the model's features") for name in run.transform.columns]
-    run.transform.apply(table.frame.select(*needed).toDF(*run.transform.columns))  # checks the types, and runs nothing
+    needed = [table.column(name, "for the model's features") for name in run._columns(tower)]
+    if tower is None:  # checks the types, and runs nothing
+        run.transform.apply(table.frame.select(*needed).toDF(*run.transform.columns))
     frame = table.frame.selectExpr(*(f"{column} AS k{index}" for index, column in enumerate([*kept, *needed])))
     fields = [T.StructField(f.name, f.dataType) for f in frame.schema.fields[: len(kept)]]
-    task = functools.partial(_score_partition, folder=run._folder, identity=json_sha256(run._about), kept=len(kept))
-    return frame.mapInArrow(reporting(task), T.StructType([*fields, T.StructField(PREDICTION, T.DoubleType())]))
+    task = functools.partial(_score_partition, run._folder, json_sha256(run._about), len(kept), tower)
+    result = T.ArrayType(T.FloatType()) if tower else T.DoubleType()
+    return frame.mapInArrow(reporting(task), T.StructType([*fields, T.StructField(PREDICTION, result)]))
 
 
 def _score_partition(
-    batches: Iterator[pa.RecordBatch], folder: Folder, identity: str, kept: int
+    folder: Folder, identity: str, kept: int, tower: str | None, batches: Iterator[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         if identity not in _loaded:
@@ -129,10 +133,9 @@ def _score_partition(
             _loaded.clear()
             _loaded[identity] = Run(folder)
         run = _loaded[identity]
-        predictions = run.predict(dict(zip(run.transform.columns, batch.columns[kept:], strict=True)))
-        yield pa.record_batch(
-            [*batch.columns[:kept], pa.array(predictions)], names=[*batch.schema.names[:kept], PREDICTION]
-        )
+        scores = run._scored(dict(zip(run._columns(tower), batch.columns[kept:], strict=True)), None, tower)
+        result = as_lists(scores) if tower else pa.array(scores)
+        yield pa.record_batch([*batch.columns[:kept], result], names=[*batch.schema.names[:kept], PREDICTION])
 
 
 def _write(frame: Any, path: str, format: str, name: str) -> None:

@@ -17,6 +17,7 @@ from ._output import check_unused, claimed, scratch_in
 from ._prepared import Prepared, same_feature
 from ._run import Run, load
 from ._session import spark_for
+from ._settings import MODELS
 
 
 def prepare(
@@ -26,7 +27,7 @@ def prepare(
     *,
     init_from: str | os.PathLike[str] | None = None,
     master: str | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> None:
     """Read, split, fit features and store the train, valid and test sets in the new folder `out`.
 
@@ -45,15 +46,15 @@ def prepare(
 def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Config:
     """The earlier run's config, less where its rows came from, with `given` on top. Features and model must match."""
     before, new, where = earlier._about["config"], read_config(given), earlier._folder.shown
-    data = {
-        key: value for key, value in before["data"].items() if key in ("label", "positive", "missing", "date_format")
-    }
+    kept = ("label", "positive", "task", "weight", "group", "missing", "date_format")
+    data = {key: value for key, value in before["data"].items() if key in kept}
     split = (
         {} if new.given.get("split") or new.data.valid or "time" in before.get("split", {}) else before.get("split", {})
     )
     config = read_config(before | {"data": data, "split": split, "features": {}}, new.given)
-    old, now = (decisive({"model": c.model}) | {"[data] label": c.data.label} for c in (earlier._config, config))
-    for key in ("[data] label", "[model] name", "[model] embedding_dim", "[model] hidden"):
+    old, now = (decisive({"model": c.model, "data": c.data}) for c in (earlier._config, config))
+    shaping = [key for key in MODELS[config.model.name] if key not in ("dropout", "temperature", "recall_at")]
+    for key in ("[data] label", "[data] task", "[model] name", *(f"[model] {key}" for key in shaping)):
         if old[key] != now[key]:
             raise JobError(
                 f"{where} has {key} = {old[key]!r}, so a run from it can't have {now[key]!r}. Leave that out."
@@ -95,8 +96,7 @@ def checked_source(source: Any, config: Config) -> Any:
         raise JobError("no data was given. Name it, or set path under [data] in the config.")
     for data in (source, config.data.valid, config.data.test):
         check_exists(data)
-    if config.data.label is None:
-        raise JobError("no label was given. Name its column with --label, or set label under [data] in the config.")
+    config.check()
     if config.data.valid and config.given.get("split", {}).keys() - {"negatives"}:
         raise JobError("with --valid no rows are split off, so [split] can't apply. Remove one of the two.")
     return source

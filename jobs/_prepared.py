@@ -21,6 +21,7 @@ FORMAT, VERSION = "tensorspan.prepared", 1
 class Prepared:
     """`about` has the config, the label's classes, how each column was read, the features, and each set's counts."""
 
+    folder: Folder
     about: dict[str, Any]
     transform: bridge.features.Transform
     sets: dict[str, bridge.Dataset]
@@ -40,7 +41,7 @@ def open_prepared(folder: Folder) -> Prepared:
     for name, dataset in sets.items():
         if dataset.digest != about["sets"][name]["digest"]:
             raise JobError(f"{folder.show(name)} is not the data that was prepared there. Prepare it again.")
-    return Prepared(about, bridge.features.load(folder.path("features"), filesystem=folder.fs), sets)
+    return Prepared(folder, about, bridge.features.load(folder.path("features"), filesystem=folder.fs), sets)
 
 
 def config_for(prepared: Prepared, given: ConfigLike) -> Config:

@@ -6,14 +6,18 @@ import functools
 import json
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorspan import bridge
 from tensorspan.bridge._source import is_dataframe
 from tensorspan.bridge._storage import Folder, folder_at
+from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge.features._kinds import columns_of
 
 from ._config import read_config
 from ._errors import JobError, require
+from ._inputs import Inputs
+from ._link import Link
 from ._output import RUN
 
 if TYPE_CHECKING:
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT, VERSION = "tensorspan.run", 1
 WEIGHTS, METRICS = "weights.safetensors", "metrics.json"
+TOWERS = ("user", "item")
 
 
 class Run:
@@ -31,6 +36,7 @@ class Run:
             raise JobError(f"there is no finished run at {folder.shown}: it has no {RUN}. Check the path.")
         self._folder, self._about = folder, folder.read_json(RUN, FORMAT, VERSION)
         self._config = read_config({key: value for key, value in self._about["config"].items() if key != "features"})
+        self._link = Link(**self._about["link"])
 
     def __repr__(self) -> str:
         return f"Run({self._folder.shown!r})"
@@ -54,27 +60,72 @@ class Run:
         return self._scorer.model
 
     def predict(self, source: Any, *, keep: Sequence[str] | None = None) -> Any:
-        """The probability of the positive class for each row.
+        """For each row, the probability of the positive class, the predicted number, or the two towers' score.
 
         A Spark DataFrame is scored on its executors, and gives its columns (or only `keep`) and a double
         `prediction`. An Arrow stream, a pandas frame, a dict of columns or a list of records gives float64 `(n,)`,
         and one record, as a dict, gives `(1,)`; those need no JVM. Raises `FeatureError` for a missing column.
         """
-        if not is_dataframe(source):
-            if keep is not None:
-                raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
-            return self._scorer.predict(source)
-        from ._predict import predict_frame
+        return self._scored(source, keep, None)
 
-        return predict_frame(self, source, keep)
+    def vectors(self, source: Any, tower: Literal["user", "item"], *, keep: Sequence[str] | None = None) -> Any:
+        """A `two_tower` run's vector for each row, from that tower's columns. A user's times an item's is their score.
+
+        As `predict`, but the result is a column `vector` of float arrays, or float32 `(n, embedding_dim)`.
+        """
+        if self._config.task != "retrieval" or tower not in TOWERS:
+            raise JobError(
+                f"vectors needs a two_tower run and 'user' or 'item', not {self._config.model.name} and {tower!r}."
+            )
+        return self._scored(source, keep, tower)
+
+    def embeddings(self, feature: str, spark: Any = None, *, values: Any = None) -> Any:
+        """A feature's learned vectors: a row for each `value` that it knows, with its `embedding`, a list of floats.
+
+        With a `spark` session that is a DataFrame, and without one a pyarrow table. A hashed or bucketized feature
+        knows no values, so it needs the list of `values` to look up.
+        """
+        from ._embeddings import embedding_table
+
+        table = embedding_table(self, feature, values)
+        return table if spark is None else frame_of(spark, table)
+
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Write the model as StableHLO for CPU, CUDA and TPU, with weights, schema and features, to a new folder."""
+        require("train")
+        from ._export import export
+
+        export(self, folder_at(out))
+
+    def _scored(self, source: Any, keep: Sequence[str] | None, tower: str | None) -> Any:
+        if is_dataframe(source):
+            from ._predict import predict_frame
+
+            return predict_frame(self, source, keep, tower)
+        if keep is not None:
+            raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
+        if tower is None:
+            return self._scorer.predict(source)
+        return self._scorer.vectors(source, self._columns(tower), TOWERS.index(tower))
+
+    def _columns(self, tower: str | None) -> list[str]:
+        """The columns that a tower reads, or the whole model."""
+        features = self.transform.features
+        if tower is None:
+            return self.transform.columns
+        of_item = Inputs(self.transform).named(self._config.model.item, "item")
+        own = [name for name in features if (name in of_item) == (tower == "item")]
+        return columns_of(features, own)
+
+    def _weights(self) -> bytes:
+        return self._folder.read_checked(WEIGHTS, self._about["weights_file_sha256"])
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
         require("train")
         from ._scorer import Scorer
 
-        weights = self._folder.read_checked(WEIGHTS, self._about["weights_file_sha256"])
-        return Scorer(self._config, self.transform, weights)
+        return Scorer(self._config, self.transform, self._link, self._weights())
 
 
 def load(path: str | os.PathLike[str]) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -10,34 +11,54 @@ import numpy as np
 
 from tensorspan import models
 from tensorspan.bridge.features import Transform
+from tensorspan.bridge.features._records import column_batches
 from tensorspan.models._runtime import compiler_options
+from tensorspan.models._step import PRECISIONS
 
 from ._config import Config
 from ._inputs import Inputs
-from ._model import build_model, corrected, probabilities
+from ._link import Link
+from ._model import build_model
 
 SIZES = (1, 32, 512, 4096)  # batches are padded to these, so that there are few programs to compile
 
 
 class Scorer:
-    def __init__(self, config: Config, transform: Transform, weights: bytes) -> None:
-        self._config, self._transform, self._inputs = config, transform, Inputs(transform)
+    def __init__(self, config: Config, transform: Transform, link: Link, weights: bytes) -> None:
+        self._transform, self._link, self._inputs = transform, link, Inputs(transform)
         self.model = models.from_bytes(eqx.filter_eval_shape(build_model, config, self._inputs), weights)
-        self._forward = jax.jit(
-            lambda model, batch: model(batch), compiler_options=compiler_options(jax.default_backend())
-        )
+        self._forward = jax.jit(forward, static_argnums=2, compiler_options=compiler_options(jax.local_devices()[0]))
 
     def predict(self, source: Any) -> np.ndarray:
-        batch = self._inputs.batch(self._inputs.pack(self._transform.apply(source)))
-        logits = [np.zeros(0, np.float32)]
-        for start in range(0, len(batch["ids"]), SIZES[-1]):
+        return self._link(self._outputs(source, None).astype(np.float64))
+
+    def vectors(self, source: Any, columns: Sequence[str], tower: int) -> np.ndarray:
+        """The source needs only the `columns` that this tower reads."""
+        transform, parts = self._transform, []
+        for arrays in column_batches(source, columns, transform.multi_columns):
+            nothing = [None] * len(arrays[0])
+            parts.append(
+                self._outputs(
+                    dict.fromkeys(transform.columns, nothing) | dict(zip(columns, arrays, strict=True)), tower
+                )
+            )
+        return np.concatenate(parts)
+
+    def _outputs(self, source: Any, tower: int | None) -> np.ndarray:
+        batch, outputs = self._inputs.batch(self._inputs.pack(self._transform.apply(source))), []
+        for start in range(0, max(len(batch["ids"]), 1), SIZES[-1]):
             rows = min(len(batch["ids"]) - start, SIZES[-1])
             size = next(size for size in SIZES if size >= rows)
             part = {
                 key: _padded(x[start : start + rows], size, key not in ("ids", "numbers")) for key, x in batch.items()
             }
-            logits.append(np.asarray(self._forward(self.model, part))[:rows])
-        return probabilities(corrected(np.concatenate(logits), self._config))
+            outputs.append(np.asarray(self._forward(self.model, part, tower))[:rows])
+        return np.concatenate(outputs)
+
+
+def forward(model: Any, batch: Any, tower: int | None = None) -> jax.Array:
+    with jax.default_matmul_precision(PRECISIONS["float32"]):
+        return model(batch) if tower is None else model.towers(batch)[tower]
 
 
 def _padded(array: np.ndarray, rows: int, is_bag: bool) -> np.ndarray:

@@ -23,10 +23,14 @@ JVM_OPTIONS = (
     "-XX:-DontCompileHugeMethods -XX:+UseParallelGC "
     "-Darrow.enable_unsafe_memory_access=true -Darrow.enable_null_check_for_get=false"
 )
+SHIP_ADVICE = (
+    "Install 'tensorspan[train]' and pandas in the executors' Python, or ship an environment with --archives and "
+    "name its Python in spark.pyspark.python."
+)
 
 
 @contextlib.contextmanager
-def spark_for(sources: Sequence[Any], master: str | None) -> Iterator[Any]:
+def spark_for(sources: Sequence[Any], master: str | None, slots: int = 1) -> Iterator[Any]:
     """A source's own session, the active one, or one that lasts for this block. Its errors become `JobError`."""
     require("spark")
     from pyspark.sql import SparkSession
@@ -40,7 +44,7 @@ def spark_for(sources: Sequence[Any], master: str | None) -> Iterator[Any]:
             tables = any(isinstance(source, str) and source.startswith(("table:", "sql:")) for source in sources)
             if threading.current_thread() is threading.main_thread():  # pyspark takes Ctrl-C over for good
                 stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-            existing = _start(master, tables)
+            existing = _start(master, tables, slots)
             stack.callback(existing.stop)
         elif master is not None and master != existing.conf.get("spark.master", None):
             raise JobError(
@@ -57,17 +61,17 @@ def end_jvm() -> None:
         process.wait()
 
 
-def _start(master: str | None, tables: bool) -> Any:
+def _start(master: str | None, tables: bool, slots: int) -> Any:
     from pyspark.sql import SparkSession
 
     builder = SparkSession.builder
-    if "PYSPARK_GATEWAY_PORT" in os.environ:  # under spark-submit, whose settings stand
+    if os.environ.keys() & {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"}:  # under spark-submit, whose settings stand
         return (builder.master(master) if master else builder).getOrCreate()
     if master and master.startswith("sc://"):
         return builder.remote(master).getOrCreate()
     if (home := java_home()) is None:
         raise JobError(ADVICE)
-    master = master or "local[*]"
+    master = master or (f"local[{max(slots, os.cpu_count() or 1)}]" if slots > 1 else "local[*]")
     settings: dict[str, Any] = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
     environment = {"JAVA_HOME": str(home)}
     if master.startswith("local"):
@@ -92,7 +96,7 @@ def _start(master: str | None, tables: bool) -> Any:
         except Exception as error:
             log.seek(0)
             causes = re.findall(r"^.*(?:Exception|Error)\b.*$", log.read().decode(errors="replace"), re.MULTILINE)
-            cause = causes[0] if causes else _first_line(error)
+            cause = causes[0] if causes else first_line(error)
             raise JobError(f"Spark didn't start with the master {master!r}: {cause}") from error
 
 
@@ -128,10 +132,11 @@ def _plain_errors() -> Iterator[None]:
         with executor_errors():
             yield
     except (PySparkException, Py4JJavaError) as error:
-        raise JobError(f"Spark stopped: {_first_line(error)}") from error
+        missing = re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", str(error))
+        raise JobError(f"Spark stopped: {first_line(error)}" + f"\n{SHIP_ADVICE}" * bool(missing)) from error
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     text = str(error)
     found = (
         re.search(r"\[(?:FAILED_READ_FILE|CANNOT_READ_FILE)[A-Z_.]*\].*", text)

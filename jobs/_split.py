@@ -9,23 +9,22 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import functions as F
 
-from ._config import Split
 from ._errors import JobError
 from ._profile import is_number, value_key
+from ._settings import Split
 
 ORDER = ("rank", "content", "check", "copy")
 
 
 def ranked(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> Any:
-    """Add the `ORDER` columns, of which `rank` is evenly spread.
+    """Add the `ORDER` columns, of which `rank` is evenly spread, from the `label` and `columns`.
 
     Equal rows are numbered, and so ranked apart. By their hash alone, all rows with some features and one label
     would land in one set and those with the other label in another, which wrecks a log with few distinct rows.
     """
     # Spark's hash skips nulls, so (null, a) and (a, null) would tie.
-    keys = ", ".join(
-        ["CAST(label AS BIGINT)", *(f"coalesce({value_key(column, type)}, 0L)" for column, type in columns)]
-    )
+    label = "CAST(label AS BIGINT)" if dict(frame.dtypes)["label"] == "boolean" else value_key("label", pa.float64())
+    keys = ", ".join([label, *(f"coalesce({value_key(column, type)}, 0L)" for column, type in columns)])
     hashed = frame.selectExpr("*", f"array({keys}) AS keys")
     hashed = hashed.selectExpr("*", "xxhash64(keys) AS content", "xxhash64(1, keys) AS check").drop("keys")
     numbered = hashed.selectExpr("*", "row_number() OVER (PARTITION BY content, check ORDER BY content) AS copy")
@@ -46,6 +45,8 @@ def set_of(split: Split, column: str | None, type: pa.DataType | None) -> Any:
 
 
 def downsampled(frame: Any, negatives: float) -> Any:
+    if negatives == 1:
+        return frame
     return frame.where(F.col("label") | (F.col("set") != "train") | (_share("rank", "negatives") < negatives))
 
 

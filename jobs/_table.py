@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorspan.bridge._errors import suggestion
 
-from ._config import Data
 from ._console import Console
 from ._errors import JobError
+from ._settings import Data
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Table:
         if self.names.count(name) > 1:
             raise JobError(f"{self.source} has {self.names.count(name)} columns called {name!r}. Rename all but one.")
         return f"c{self.names.index(name)}"
+
+    @functools.cached_property
+    def arrow_types(self) -> dict[str, Any]:
+        from tensorspan.bridge._spark import SparkSource
+
+        return {name: field.type for name, field in zip(self.names, SparkSource(self.frame).schema, strict=False)}
 
     def type_of(self, name: str) -> Any:
         return self.frame.schema[self.column(name, "to read")].dataType

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import platform
-from importlib import metadata
 from typing import Any
 
 import equinox as eqx
@@ -13,98 +11,107 @@ import jax
 
 from tensorspan import models
 from tensorspan.bridge._storage import Folder
+from tensorspan.models._runtime import on_host
 
-from ._checkpoints import Checkpoints, write_arrays
+from ._checkpoints import Checkpoints, Progress, write_arrays
 from ._config import Config
-from ._console import Console
+from ._console import Console, formatted
 from ._errors import JobError
-from ._inputs import Inputs
+from ._hardware import devices_of, environment
+from ._inputs import Arrays, Inputs
 from ._loop import Loop, batch_size_for, for_each_row
-from ._model import build_model, corrected, score
+from ._model import build_model
 from ._optimizer import build_optimizer
 from ._output import CHECKPOINTS, RUN
 from ._prepared import Prepared
 from ._run import FORMAT, METRICS, VERSION, WEIGHTS, Run
+from ._settings import Train
+from ._tasks import task_for
+from ._team import Team
 from ._warm_start import carried_over
 
+LANE_ROWS = 32  # the least by default, where a lane's rows are each other's statistics or negatives
 
-def environment() -> dict[str, str]:
-    """What equal bits depend on, besides the data and the config."""
-    libraries = {name: metadata.version(name) for name in ("tensorspan", "jax", "jaxlib", "equinox", "optax", "numpy")}
-    return {
-        "python": platform.python_version(),
-        "machine": platform.machine(),
-        "device": jax.local_devices()[0].device_kind,
-    } | libraries
+
+def trainer_for(model: Any, loss: Any, optimizer: Any, settings: Train, **options: Any) -> models.Trainer:
+    keys = ("lanes", "seed", "embedding_updates", "embedding_l2", "precision", "shard_tables")
+    options |= {key: getattr(settings, key) for key in keys}
+    return models.Trainer(model, loss, optimizer, devices=devices_of(settings.device), **options)
 
 
 def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run | None, console: Console) -> None:
-    inputs, settings, rows = Inputs(prepared.transform), config.train, prepared.sets["train"]
-    shapes = eqx.filter_eval_shape(build_model, config, inputs)
-    optimizer = build_optimizer(
-        config.optimizer, settings.epochs * -(-len(rows) // batch_size_for(len(rows), settings))
-    )
+    inputs, settings, rows, team = Inputs(prepared.transform), config.train, prepared.sets["train"], Team()
+    task = task_for(config, inputs, rows, earlier._link if earlier else None)
+    together = config.task == "retrieval" or (config.model.batch_norm and config.model.reads("batch_norm"))
+    size = batch_size_for(len(rows), settings, LANE_ROWS if together else 1)
+    if together and size < 2 * settings.lanes:
+        raise JobError(f"this model needs two rows or more in each of {settings.lanes} lanes. Raise batch_size.")
+    optimizer = build_optimizer(config.optimizer, settings.epochs * -(-len(rows) // size))
     try:
-        trainer = models.Trainer(
-            shapes,
-            models.binary_loss,
-            optimizer,
-            lanes=settings.lanes,
-            seed=settings.seed,
-            embedding_updates=settings.embedding_updates,
-            frozen=config.optimizer.frozen,
-        )
-        like = eqx.filter_eval_shape(trainer.start, shapes)
+        shapes = eqx.filter_eval_shape(build_model, config, inputs)
+        trainer = trainer_for(shapes, task.loss, optimizer, settings, frozen=config.optimizer.frozen)
     except ValueError as error:
         raise JobError(str(error)) from None
-    weights = sum(x.size for x in jax.tree.leaves(like.params))
-    console.say(
-        f"training {config.model.name}, {weights:,} weights, on {jax.local_device_count()} x {environment()['device']}"
-    )
+    weights = sum(x.size for x in jax.tree.leaves(trainer.shapes.params))
+    hardware = f"{len(devices_of(settings.device))} x {environment(settings.device)['device']}"
+    workers = f", in {team.size} workers" * (team.size > 1)
+    console.say(f"training {config.model.name}, {weights:,} weights, on {hardware}{workers}")
 
     def start() -> models.TrainState:
-        state = trainer.init(build_model(config, inputs))
-        return trainer.place(carried_over(earlier, state, inputs)) if earlier else state
+        with on_host():
+            model = build_model(config, inputs)
+        state = trainer.init(model)
+        return trainer.place(carried_over(earlier, trainer.collect(state), inputs)) if earlier else state
 
-    def evaluate(params: Any, name: str = "valid") -> dict[str, Any]:
-        logits = for_each_row(lambda batch: trainer.predict(params, inputs.batch(batch)), prepared.sets[name])
-        return score(for_each_row(lambda batch: batch["label"], prepared.sets[name]), corrected(logits, config))
+    def observe(params: Any, name: str) -> Arrays:
+        def forward(batch: Arrays, function: Any = None) -> Any:
+            return trainer.predict(params, batch, function)
 
-    def monitored(metrics: dict[str, Any]) -> float:
-        return -metrics["auc"] if settings.monitor == "auc" else metrics["logloss"]
+        return for_each_row(lambda stored: task.observe(forward, stored), prepared.sets[name], team, console)
+
+    def validate(params: Any) -> dict[str, Any]:
+        return task.score(observe(params, "valid"))
 
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, settings.keep_checkpoints)
-    best, progress = Loop(trainer, rows, inputs.batch, evaluate, monitored, settings, checkpoints, console).run(
-        like, start
-    )
-    metrics = {
-        "valid": progress.history[progress.best_epoch - 1]["valid"],
-        "test": evaluate(best.params, "test") if "test" in prepared.sets else None,
-        "steps": progress.steps,
-        "best_epoch": progress.best_epoch,
-        "examples_per_second": len(progress.history)
-        * len(rows)
-        * (1 - progress.untimed / progress.steps)
-        / progress.seconds,
-        "weights_sha256": models.weights_sha256(best.params),
-        "history": progress.history,
-    }
-    folder.discard("features", folder=True)  # from an attempt that was killed just here
-    prepared.transform.save(folder.path("features"), filesystem=folder.fs)
+    loop = Loop(trainer, rows, size, task.batch, validate, config.monitor, settings, checkpoints, team, console)
+    best, progress = loop.run(start)
+    last = "test" if "test" in prepared.sets else "valid"
+    seen, params = observe(best.params, last), trainer.collect(best.params)
+    if team.rank != 0:
+        return
+    metrics = _metrics(progress, len(rows), task.score(seen) if last == "test" else None, params)
     about = {
         "format": FORMAT,
         "version": VERSION,
         "config": config.given | {"model": dataclasses.asdict(config.model)},  # defaults may change; the model may not
-        "data": {key: prepared.about[key] for key in ("classes", "columns", "features")},
+        "data": {key: prepared.about[key] for key in ("classes", "columns", "types", "features", "left_out", "sets")},
+        "link": task.link._asdict(),
         "identity": prepared.identity,
         "best_steps": progress.best_steps,
-        "weights_file_sha256": write_arrays(folder, WEIGHTS, best.params),
-        "environment": environment(),
+        "weights_file_sha256": write_arrays(folder, WEIGHTS, params),
+        "environment": environment(settings.device),
     }
-    folder.publish(METRICS, json.dumps(metrics, indent=1).encode())
+    folder.discard("features", folder=True)  # from an attempt that was killed just here
+    prepared.transform.save(folder.path("features"), filesystem=folder.fs)
+    folder.publish(METRICS, json.dumps(metrics | {"curves": task.curves(seen)}, indent=1).encode())
     folder.write_json(RUN, about)
     checkpoints.keep_only({progress.best_steps})  # --init-from starts from that one
     for name in ("valid", "test"):
-        if found := metrics[name]:
-            console.say(f"{name}: auc {found['auc']:.4f}  logloss {found['logloss']:.4f}  rows {found['rows']:,}")
+        if metrics[name]:
+            shown = {key: x for key, x in metrics[name].items() if key not in ("pr_auc", "predicted_over_observed")}
+            console.say(f"{name}: " + "  ".join(f"{key} {formatted(value)}" for key, value in shown.items()))
     console.say(f"wrote {folder.shown}  ({metrics['examples_per_second']:,.0f} examples a second)")
+
+
+def _metrics(progress: Progress, rows: int, test: dict[str, Any] | None, params: Any) -> dict[str, Any]:
+    timed_rows = len(progress.history) * rows * (1 - progress.untimed / progress.steps)
+    return {
+        "valid": progress.history[progress.best_epoch - 1]["valid"],
+        "test": test,
+        "steps": progress.steps,
+        "best_epoch": progress.best_epoch,
+        "examples_per_second": timed_rows / progress.seconds,
+        "input_wait_share": progress.starved / progress.seconds,
+        "weights_sha256": models.weights_sha256(params),
+        "history": progress.history,
+    }

@@ -1,30 +1,71 @@
-"""JAX models, and a training step that gives the same bits on any number of cores or devices."""
+"""JAX layers and models, and a training step that gives the same bits on any number of cores or devices."""
 
-from ._deepfm import DeepFM
+import importlib.util
+
+for _module in ("jax", "equinox", "optax", "safetensors"):
+    if importlib.util.find_spec(_module) is None:
+        raise ModuleNotFoundError(
+            f"tensorspan.models needs {_module}, which is not installed. Run: pip install 'tensorspan[train]'",
+            name=_module,
+        )
+
+from ._architectures.dcnv2 import DCNv2
+from ._architectures.deepfm import DeepFM
+from ._architectures.din import DIN
+from ._architectures.finalmlp import FinalMLP
+from ._architectures.fm import FM
+from ._architectures.lr import LR
+from ._architectures.two_tower import TwoTower
+from ._architectures.wide_deep import WideDeep
+from ._architectures.xdeepfm import XDeepFM
 from ._embedding import Embedding
-from ._fields import Bag
-from ._losses import binary_loss
-from ._metrics import auc, log_loss, pr_auc
+from ._fields import Bag, FieldSpec, Side
+from ._layers import MLP
+from ._losses import binary_loss, in_batch_loss, squared_loss
+from ._metrics import auc, group_auc, log_loss, pr_auc, recall_at
 from ._optimizers import grouped, optimizer
+from ._parameters import parameters, with_parameters
+from ._pooling import AttentionPool, pool
+from ._recurrent import Recurrent
 from ._runtime import configure
 from ._state import TrainState
 from ._trainer import Trainer
 from ._weights import from_bytes, to_chunks, weights_sha256
 
 __all__ = [
+    "DIN",
+    "FM",
+    "LR",
+    "MLP",
+    "AttentionPool",
     "Bag",
+    "DCNv2",
     "DeepFM",
     "Embedding",
+    "FieldSpec",
+    "FinalMLP",
+    "Recurrent",
+    "Side",
     "TrainState",
     "Trainer",
+    "TwoTower",
+    "WideDeep",
+    "XDeepFM",
     "auc",
     "binary_loss",
     "configure",
     "from_bytes",
+    "group_auc",
     "grouped",
+    "in_batch_loss",
     "log_loss",
     "optimizer",
+    "parameters",
+    "pool",
     "pr_auc",
+    "recall_at",
+    "squared_loss",
     "to_chunks",
     "weights_sha256",
+    "with_parameters",
 ]

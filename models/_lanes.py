@@ -18,15 +18,23 @@ def tree_sum(stacked: jax.Array) -> jax.Array:
 
 
 def over_lanes(
-    function: Callable[[Any, Any, jax.Array], tuple[Any, Any]], shared: Any, batch: Any, numbers: jax.Array
+    function: Callable[[Any, Any, jax.Array], tuple[Any, Any]],
+    shared: Any,
+    batch: Any,
+    numbers: jax.Array,
+    read: Callable[[Any], Any],
 ) -> tuple[Any, Any]:
-    """Run `function(shared, lane's rows, lane's number) -> (terms, rows)` on each of a device's lanes alone.
+    """Run `function(shared, read(lane's rows), lane's number) -> (terms, rows)` on each of a device's lanes alone.
 
     Returns the `terms` added by `tree_sum`, and the `rows` joined in order. A device holds consecutive lanes,
-    so its sum is a subtree of the sum over all lanes.
+    so its sum is a subtree of the sum over all lanes. `read` must not round.
     """
+
+    def one(lane: tuple[Any, jax.Array]) -> Any:
+        return _sealed(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
+
     cut = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
-    terms, rows = jax.lax.map(lambda lane: _sealed(function, (shared, *lane), lane[1] >= 0), (cut, numbers))
+    terms, rows = jax.lax.map(one, (cut, numbers))
     return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
 
@@ -36,8 +44,10 @@ def _sealed(function: Callable[..., Any], arguments: tuple[Any, ...], always: ja
     What XLA fuses decides which products are rounded before they are added, and its choice follows shapes that
     change with the number of devices. On a CPU it drops barriers before it fuses, but never fuses across a branch.
     """
-    if jax.default_backend() != "cpu":
-        return jax.lax.optimization_barrier(function(*jax.lax.optimization_barrier(arguments)))
-    traced = jax.jit(function)
+    traced, barrier = jax.jit(function), jax.lax.optimization_barrier
     shapes = traced.eval_shape(*arguments)
-    return jax.lax.cond(always, traced, lambda *_: jax.tree.map(jnp.zeros_like, shapes), *arguments)
+    return jax.lax.platform_dependent(
+        *arguments,
+        cpu=lambda *given: jax.lax.cond(always, traced, lambda *_: jax.tree.map(jnp.zeros_like, shapes), *given),
+        default=lambda *given: barrier(traced(*barrier(given))),
+    )

@@ -9,6 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from ._batch_norm import BatchNorm
+
 
 @jax.custom_vjp
 def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
@@ -39,25 +41,52 @@ class Dense(eqx.Module):
 
 
 class MLP(eqx.Module):
-    """ReLU layers and a linear head, from `(n, inputs)` to `(n,)`. Dropout is on when `key` is given."""
+    """From `(n, inputs)` to `(n, outputs)`: the `hidden` layers, and a linear head unless `outputs` is None.
+
+    A hidden layer is linear, batch norm if asked for, ReLU and dropout. A call with a `key` is one in training,
+    with dropout and the batch's own statistics; `Trainer` keeps their running averages for the other calls.
+    """
 
     layers: tuple[Dense, ...]
-    head: Dense
+    norms: tuple[BatchNorm, ...]
+    head: Dense | None
     dropout: float = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
 
-    def __init__(self, inputs: int, hidden: Sequence[int], *, key: jax.Array, dropout: float = 0.0) -> None:
-        widths = [inputs, *hidden, 1]
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int | None = 1,
+        *,
+        key: jax.Array,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+    ) -> None:
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        widths = [inputs, *hidden, *([] if outputs is None else [outputs])]
         layers = [Dense(a, b, key=jax.random.fold_in(key, i)) for i, (a, b) in enumerate(pairwise(widths))]
-        self.layers, self.head = tuple(layers[:-1]), layers[-1]
-        self.dropout = dropout
+        self.layers, self.head = tuple(layers[: len(hidden)]), None if outputs is None else layers[-1]
+        self.norms = tuple(map(BatchNorm, hidden)) if batch_norm else ()
+        self.dropout, self.outputs = dropout, widths[-1]
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         for i, layer in enumerate(self.layers):
-            x = jax.nn.relu(layer(x))
+            x = layer(x)
+            x = jax.nn.relu(self.norms[i](x, training=key is not None) if self.norms else x)
             if key is not None and self.dropout:
-                keep = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - self.dropout, x.shape)
-                x = jnp.where(keep, x / (1 - self.dropout), 0)
-        return self.head(x)[:, 0]
+                x = _dropped(x, self.dropout, jax.random.fold_in(key, i))
+        return x if self.head is None else self.head(x)
+
+
+def _dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+def fork(key: jax.Array | None, branch: int) -> jax.Array | None:
+    """A key for one of a model's branches, in training."""
+    return None if key is None else jax.random.fold_in(key, branch)
 
 
 def pairwise_interactions(vectors: jax.Array) -> jax.Array:

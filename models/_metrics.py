@@ -1,46 +1,110 @@
-"""Exact metrics over all rows, in float64 on the host."""
+"""Exact metrics over all rows, in float64 on the host. `weights` `(n,)` count a row that many times."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+SCORES_AT_ONCE = 1 << 23
 
-def auc(labels: ArrayLike, scores: ArrayLike) -> float:
+
+def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
     """The area under the ROC curve of `scores` `(n,)` for 0/1 `labels` `(n,)`. A tie counts half.
 
     NaN if one class is absent or a score is NaN.
     """
-    positive, values = _checked(labels, scores)
-    positives, negatives = np.sort(values[positive]), np.sort(values[~positive])
-    if not len(positives) or not len(negatives) or np.isnan(values).any():
+    return group_auc(labels, scores, np.zeros(np.shape(labels), np.int8), weights)
+
+
+def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None) -> float:
+    """The mean of the AUC within each of `groups` `(n,)`, weighted by its rows, over the groups with both classes.
+
+    NaN if there is no such group, or a score is NaN.
+    """
+    positive, values, weights = _checked(labels, scores, weights)
+    if np.shape(groups) != values.shape:
+        raise ValueError(f"groups must have the labels' shape {values.shape}, not {np.shape(groups)}.")
+    if not len(values) or np.isnan(values).any():
         return float("nan")
-    below = int(np.searchsorted(negatives, positives, "left").sum())
-    not_above = int(np.searchsorted(negatives, positives, "right").sum())
-    return (below + not_above) / (2 * len(positives) * len(negatives))
-
-
-def pr_auc(labels: ArrayLike, scores: ArrayLike) -> float:
-    """The area under the precision-recall curve, as average precision: a sum of steps, not of trapezoids."""
-    positive, values = _checked(labels, scores)
-    if not positive.any() or np.isnan(values).any():
+    hits, misses, starts = _by_score(positive, values, weights, np.asarray(groups))
+    below = np.cumsum(misses) - misses
+    below -= np.repeat(below[starts], np.diff(starts, append=len(below)))
+    wins, hits, misses = (np.add.reduceat(x, starts) for x in (hits * (below + misses / 2), hits, misses))
+    if not (both := (hits > 0) & (misses > 0)).any():
         return float("nan")
-    positives = np.sort(values[positive])
-    hits = len(positives) - np.searchsorted(positives, positives)
-    return float((hits / (len(values) - np.searchsorted(np.sort(values), positives))).mean())
+    sizes = (hits + misses)[both]
+    return float((wins[both] / (hits * misses)[both] * (sizes / sizes.sum())).sum())
 
 
-def log_loss(labels: ArrayLike, logits: ArrayLike) -> float:
+def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
+    """The area under the precision-recall curve, as average precision, for `labels` and `scores`, each `(n,)`."""
+    positive, values, weights = _checked(labels, scores, weights)
+    if not weights[positive].any() or np.isnan(values).any():
+        return float("nan")
+    hits, misses, _ = _by_score(positive, -values, weights, np.zeros(len(values), np.int8))
+    found = hits > 0
+    return float(np.average(np.cumsum(hits)[found] / np.cumsum(hits + misses)[found], weights=hits[found]))
+
+
+def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> float:
     """The mean cross-entropy of `logits` `(n,)` for 0/1 `labels` `(n,)`. Nothing is clipped."""
-    positive, values = _checked(labels, logits)
+    positive, values, weights = _checked(labels, logits, weights)
     with np.errstate(invalid="ignore"):
-        return float(np.logaddexp(0, np.where(positive, -values, values)).mean())
+        return float((np.logaddexp(0, np.where(positive, -values, values)) * weights).sum() / weights.sum())
 
 
-def _checked(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def recall_at(
+    ks: Sequence[int], users: ArrayLike, items: ArrayLike, wanted: ArrayLike, weights: ArrayLike | None = None
+) -> list[float]:
+    """For each k, the share of `users` `(n, dim)` whose item, `items[wanted]`, is among the top k by dot product.
+
+    `items` is `(candidates, dim)`, and `wanted` int `(n,)`. An item that ties with the wanted one ranks above it.
+    """
+    users, items, wanted = np.asarray(users, np.float64), np.asarray(items, np.float64), np.asarray(wanted)
+    if users.ndim != 2 or users.shape[1:] != items.shape[1:] or wanted.shape != users.shape[:1]:
+        raise ValueError(
+            f"recall needs users (n, dim), items (candidates, dim) and wanted (n,), "
+            f"not {users.shape}, {items.shape} and {wanted.shape}."
+        )
+    if ((wanted < 0) | (wanted >= len(items))).any():
+        raise ValueError(f"wanted must hold rows of items, 0 to {len(items) - 1}.")
+    if not len(users) or np.isnan(users).any() or np.isnan(items).any():
+        return [float("nan")] * len(ks)
+    ranks, together = np.empty(len(users), np.int64), max(SCORES_AT_ONCE // len(items), 1)
+    for start in range(0, len(users), together):
+        part = slice(start, start + together)
+        scores = users[part] @ items.T
+        ranks[part] = (scores >= np.take_along_axis(scores, wanted[part, None], axis=1)).sum(axis=1)
+    return [float(np.average(ranks <= k, weights=_weights(weights, len(users)))) for k in ks]
+
+
+def _by_score(
+    positive: np.ndarray, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positives' and the negatives' weight at each group's distinct scores, rising, and where groups start."""
+    order = np.lexsort((values, groups))
+    positive, values, weights, groups = positive[order], values[order], weights[order], groups[order]
+    new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
+    starts = np.flatnonzero(new_group | np.concatenate([[True], values[1:] != values[:-1]]))
+    hits, misses = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
+    return hits, misses, np.flatnonzero(new_group[starts])
+
+
+def _checked(
+    labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
     if labels.ndim != 1 or labels.shape != scores.shape:
         raise ValueError(f"labels and scores must both have shape (n,), not {labels.shape} and {scores.shape}.")
     if not ((labels == 0) | (labels == 1)).all():
         raise ValueError("labels must be 0 or 1.")
-    return labels == 1, scores
+    return labels == 1, scores, _weights(weights, len(scores))
+
+
+def _weights(given: ArrayLike | None, rows: int) -> np.ndarray:
+    weights = np.ones(rows) if given is None else np.asarray(given, np.float64)
+    if weights.shape != (rows,) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"weights must be {rows} finite numbers, none below 0.")
+    return weights

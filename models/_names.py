@@ -1,4 +1,4 @@
-"""Arrays by path name, such as `deep.layers.0.weight`."""
+"""The parts of a tree: arrays by path name, such as `deep.layers.0.weight`, and modules by kind."""
 
 from __future__ import annotations
 
@@ -44,6 +44,16 @@ def only(tree: Any, keep: Sequence[bool]) -> Any:
     """The tree with None for the leaves that aren't kept."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
+
+
+def nodes_of(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=wanted) if wanted(node)]
+
+
+def replace_nodes(tree: Any, wanted: Callable[[Any], bool], replacements: Sequence[Any]) -> Any:
+    """Put `replacements` where `nodes_of(tree, wanted)` stand."""
+    remaining = iter(replacements)
+    return jax.tree.map(lambda node: next(remaining) if wanted(node) else node, tree, is_leaf=wanted)
 
 
 def _is_array(leaf: Any) -> bool:

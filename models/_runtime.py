@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -60,20 +61,29 @@ def advise_huge_pages(tree: Any) -> None:
                 madvise(ctypes.c_void_p(start), ctypes.c_size_t((stop - start) // HUGE_PAGE * HUGE_PAGE), advice)
 
 
+def on_host() -> contextlib.AbstractContextManager[Any]:
+    """Inside, new arrays lie in the host's memory, where a table that is too large for one device fits."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return contextlib.nullcontext()
+
+
 @functools.cache
-def compiler_options(backend: str) -> dict[str, Any]:
+def compiler_options(device: Any) -> dict[str, Any]:
     """Options for the outermost `jit`, less those that this jaxlib doesn't know."""
     wanted: dict[str, dict[str, Any]] = {
         # YNN's fused reductions are slow, and wrong in jaxlib 0.10.2. Its plain matrix products are fast.
         "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
-        "gpu": {"xla_gpu_deterministic_ops": True},
+        # Autotuning picks kernels by timing them, so two processes could pick ones that round differently.
+        "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
     }
-    return {name: value for name, value in wanted.get(backend, {}).items() if _known(name, value)}
+    return {name: value for name, value in wanted.get(device.platform, {}).items() if _known(name, value, device)}
 
 
-def _known(name: str, value: Any) -> bool:
+def _known(name: str, value: Any, device: Any) -> bool:
     try:
-        jax.jit(jnp.negative).lower(1.0).compile({name: value})
+        jax.jit(jnp.negative).lower(jax.device_put(1.0, device)).compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False
     return True

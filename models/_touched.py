@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +54,8 @@ def update_touched(
 ) -> tuple[Any, Any]:
     """One update of `params` and `state`, in which table `i` is cut down to `rows[i]`, unless that is None."""
     whole, structure = jax.tree.flatten((params, state))
-    index = [None if table is None else rows[table] for table in _owners(optimizer, params)]
+    owners = row_owners(lambda params: (params, optimizer.init(params)), params)
+    index = [None if table is None else rows[table] for table in owners]
     params, state = jax.tree.unflatten(structure, [_gather(x, i) for x, i in zip(whole, index, strict=True)])
     updates, state = optimizer.update(gradients, state, params)
     # Without the barrier XLA reads the old rows inside the scatters, and copies whole tables to allow it.
@@ -62,8 +63,8 @@ def update_touched(
     return jax.tree.unflatten(structure, [_scatter(*x) for x in zip(whole, index, parts, strict=True)])
 
 
-def _owners(optimizer: optax.GradientTransformation, params: Any) -> list[int | None]:
-    """For each leaf of `(params, optimizer state)`, the table whose rows it follows.
+def row_owners(function: Callable[[Any], Any], params: Any) -> list[int | None]:
+    """For each leaf of `function(params)`, such as an optimizer's state, the table whose rows it follows.
 
     Those are the leaves that grow when the table does, which holds for any optimizer.
     """
@@ -74,8 +75,7 @@ def _owners(optimizer: optax.GradientTransformation, params: Any) -> list[int | 
             jax.tree.map(lambda w, more=i == grown: jax.ShapeDtypeStruct((len(w) + more, w.shape[1]), w.dtype), table)
             for i, table in enumerate(tables)
         ]
-        both = jax.eval_shape(lambda p: (p, optimizer.init(p)), replace_tables(params, resized))
-        return [leaf.shape for leaf in jax.tree.leaves(both)]
+        return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(function, replace_tables(params, resized)))]
 
     base = shapes(None)
     owners: list[int | None] = [None] * len(base)

@@ -161,7 +161,7 @@ class Encoder:
         mixed = np.zeros(len(own[0]), np.uint64)
         for other, array in zip(feature.columns, own, strict=False):
             keys = self._ids(other, array).astype(np.uint64) if crosses_ids(self.features, other) else _keys(array)
-            mixed = _mix(mixed + MISSING_KEY ^ keys)
+            mixed = mix(mixed + MISSING_KEY ^ keys)
         return _bucket(mixed, feature.buckets)
 
 
@@ -213,7 +213,7 @@ def _bucket(keys: np.ndarray, buckets: int) -> np.ndarray:
     return (keys % np.uint64(buckets)).astype(np.int32) + np.int32(FIRST)
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's finalizer."""
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

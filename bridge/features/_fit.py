@@ -64,6 +64,12 @@ def check_references(features: Mapping[str, Feature]) -> None:
     if not features:
         raise FeatureError("there are no features. Name at least one.")
     for name, feature in features.items():
+        candidate = getattr(feature, "candidate", None)
+        if candidate and (candidate == name or not isinstance(features.get(candidate), Categorical)):
+            raise FeatureError(
+                f"feature {name!r} has the candidate {candidate!r}, which must be another categorical feature. "
+                f"{suggestion(candidate, [other for other in features if other != name])}"
+            )
         if not isinstance(feature, Categorical) or feature.shared is None:
             continue
         if feature.shared not in features:

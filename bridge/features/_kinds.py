@@ -17,6 +17,7 @@ PADDING, MISSING, UNSEEN, FIRST = 0, 1, 2, 3  # every categorical feature's rese
 MOST_IDS = 2**31 - 1 - FIRST
 MOST_INDICATOR = 10_000
 PARTS = ("hour", "weekday", "day", "month", "year", "days")
+COMBINERS = ("sum", "mean", "sqrtn", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "attention")
 
 
 class Input(NamedTuple):
@@ -64,8 +65,9 @@ class Categorical(Feature):
     An array column, or text with a `delimiter`, is multi-valued: ids `(n, longest)` and `<name>_lengths`.
     `length` fixes that width and keeps a row's first values or, for a `sequence`, its last. `weights` names
     a column with a number for each value, given as `<name>_weights`. With `indicator`, the result is instead
-    float32 counts `(n, size)`. For models: `combiner` pools the values, `dim` gives the feature a table of
-    its own width, and `shared` names another feature whose ids and table this one uses.
+    float32 counts `(n, size)`. For models: `dim` gives the feature a table of its own width, `shared` names
+    another feature whose ids and table this one uses, and `combiner` pools the values: `sum`, `mean`, `sqrtn`,
+    `rnn`, `lstm`, `gru`, `birnn`, `bilstm`, `bigru`, or `attention` against the feature `candidate`.
     """
 
     delimiter: str | None = None
@@ -73,20 +75,21 @@ class Categorical(Feature):
     sequence: bool = False
     weights: str | None = None
     combiner: str = "mean"
+    candidate: str | None = None
     indicator: bool = False
     dim: int | None = None
     shared: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("delimiter", "weights", "shared"):
+        for name in ("delimiter", "weights", "shared", "candidate"):
             value = getattr(self, name)
             _require(value is None or (isinstance(value, str) and value != ""), name, value, "some text")
         for name in ("sequence", "indicator"):
             _require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
         _count("length", self.length, optional=True, most=65_536)
         _count("dim", self.dim, optional=True, most=65_536)
-        _require(self.combiner in ("sum", "mean", "sqrtn"), "combiner", self.combiner, "sum, mean or sqrtn")
+        _require(self.combiner in COMBINERS, "combiner", self.combiner, f"one of {', '.join(COMBINERS)}")
         _require(not (self.part and self.delimiter), "delimiter", self.delimiter, "left out for a part of a time")
 
 
@@ -219,12 +222,16 @@ def from_dict(name: str, entry: Any) -> Feature:
         raise FeatureError(f"feature {name!r}: {error}") from None
 
 
-def columns_of(features: Mapping[str, Feature]) -> list[str]:
-    """The source's columns that the features read."""
+def columns_of(features: Mapping[str, Feature], only: Sequence[str] | None = None) -> list[str]:
+    """The source's columns that the features read, or `only` those of them."""
     names: list[str | None] = []
-    for name, feature in features.items():
-        if isinstance(feature, Crossed):
-            names += [other for other in feature.columns if not crosses_ids(features, other)]
+    for name in features if only is None else only:
+        if isinstance(feature := features[name], Crossed):
+            for other in feature.columns:
+                if not crosses_ids(features, other):
+                    names.append(other)
+                elif only is not None:  # otherwise that feature has its own turn
+                    names.append(features[other].column or other)
         else:
             names.append(feature.column or name)
         names.append(getattr(feature, "weights", None))

@@ -121,6 +121,15 @@ class Transform:
         except pa.ArrowInvalid:  # from a binary column
             return pa.table({"id": ids, "value": table["value"]})
 
+    def _ids_of(self, name: str, values: Any) -> np.ndarray:
+        """The ids `(n,)` that a categorical feature, other than a cross, gives to single values."""
+        owner = self._encoder.owner(name)
+        plain: dict[str, Any] = dict.fromkeys(("column", "part", "delimiter", "length", "weights", "candidate"))
+        plain.update(sequence=False, indicator=False)
+        alone = dataclasses.replace(self.features[owner], **plain)
+        fitted = {owner: self._fitted[owner]} if owner in self._fitted else {}
+        return np.asarray(Transform({owner: alone}, frozenset(), fitted).apply({owner: values})[owner])
+
     def apply(self, source: Any, *, keep: Sequence[str] = ()) -> Any:
         """A DataFrame gives a DataFrame, with the columns `keep` first. Anything else gives arrays `(n, ...)`.
 

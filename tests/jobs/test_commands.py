@@ -95,7 +95,7 @@ def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(tra
         JAVA_HOME="",
         JAX_NUM_CPU_DEVICES="8",
     )
-    assert "on 8 x cpu" in printed and "epoch 3/3" in printed and "\r" not in printed
+    assert "on 8 x CPU" in printed and "epoch 3/3" in printed and "\r" not in printed
     assert metrics(tmp_path / "run")["weights_sha256"] == metrics(trained / "run")["weights_sha256"]
     refused(
         "pip install 'tensorspan[spark]'",

@@ -57,7 +57,7 @@ def repeated(tmp_path_factory):
 
 
 def fit(dataset, name="adam", rate=0.05, **options):
-    model = models.DeepFM(30, 2, 1, key=jax.random.key(0), embedding_dim=4, hidden=[8], dropout=0.3)
+    model = models.DeepFM(models.FieldSpec(30, 2, 1, dim=4), key=jax.random.key(0), hidden=[8], dropout=0.3)
     optimizer = models.optimizer(name, lambda step: rate / (1 + 0.1 * step))
     options = {"batch_size": 32, "epochs": 3, "embedding_updates": "sparse"} | options
     return jobs.fit(model, models.binary_loss, dataset, optimizer, **options)

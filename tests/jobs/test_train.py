@@ -64,7 +64,7 @@ def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypa
     )
     monkeypatch.setattr(_loop, "BLOCKS_FROM_ROWS", 1000)
     jobs.train(trained / "run" / "data", tmp_path, {"train": {"epochs": 1}})
-    assert asked[0] == _loop.BLOCK_ROWS and _loop.shuffle_options(1000) == {}
+    assert asked[0] == _loop.BLOCK_ROWS
 
 
 def test_predictions_reproduce_the_test_metrics_after_downsampling(spark, tmp_path):
@@ -109,9 +109,9 @@ def test_a_worker_loads_the_model_once(trained, tmp_path):
 
     shutil.copytree(trained / "run", tmp_path / "run")
     batches = click_table()[:5].select(jobs.load(tmp_path / "run").transform.columns).to_batches()
-    first = list(_score_partition(batches, folder_at(tmp_path / "run"), "once", 0))
+    first = list(_score_partition(folder_at(tmp_path / "run"), "once", 0, None, batches))
     shutil.rmtree(tmp_path / "run")
-    assert list(_score_partition(batches, folder_at(tmp_path / "run"), "once", 0)) == first
+    assert list(_score_partition(folder_at(tmp_path / "run"), "once", 0, None, batches)) == first
 
 
 @pytest.mark.parametrize("out", ["scores.csv", "scores.parquet", "folder", "table:scores"])

@@ -18,8 +18,8 @@ ROWS, FIELDS, NUMBERS = 40, 3, 2
 
 
 def deepfm(rows=ROWS, **options):
-    options = {"embedding_dim": 4, "hidden": (8, 8)} | options
-    return models.DeepFM(rows, FIELDS, NUMBERS, key=jax.random.key(0), **options)
+    spec = models.FieldSpec(rows, FIELDS, NUMBERS, dim=4)
+    return models.DeepFM(spec, key=jax.random.key(0), **{"hidden": (8, 8)} | options)
 
 
 def draw(size=32, seed=0, high=ROWS):
@@ -133,8 +133,8 @@ def test_the_step_compiles_once_reuses_its_buffers_and_copies_no_table():
         state, _ = trainer.step(state, inputs)
     assert len(traces) == 1
     assert first.params.fields.embedding.weight.is_deleted() and not model.fields.embedding.weight.is_deleted()
-    arguments = state.params, state.step, inputs.valid_rows, inputs.batch, trainer._numbers
-    update = trainer._update_program.lower(state, *trainer._gradient_program(*arguments), inputs.touched)
+    arguments = state.params, state.step, inputs.batch, inputs.plan.ids, trainer._numbers
+    update = trainer._update_program.lower(state, *trainer._gradient_program(*arguments), inputs.plan.touched)
     for program in (trainer._gradient_program.lower(*arguments), update):
         assert program.compile().memory_analysis().temp_size_in_bytes < model.fields.linear.weight.nbytes / 10
 
@@ -203,7 +203,7 @@ def test_same_bits_on_any_cores_threads_and_devices():
         import jax, numpy as np, optax
         from tensorspan import models
         models.configure()
-        model = models.DeepFM(60_000, 26, 13, key=jax.random.key(0), dropout=0.1)
+        model = models.DeepFM(models.FieldSpec(60_000, 26, 13), key=jax.random.key(0), hidden=[400] * 3, dropout=0.1)
         optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-3))
         for count in sorted({jax.device_count(), min(2, jax.device_count())}):
             trainer = models.Trainer(model, models.binary_loss, optimizer, devices=jax.devices()[:count])

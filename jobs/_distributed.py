@@ -1,0 +1,41 @@
+"""Join the other workers, through `jax.distributed`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def connected(rank: int, size: int, host: str, coordinator: str, seconds: float) -> Iterator[None]:
+    """It listens on `host` alone, and rank 0 is the `coordinator`. It works once in a process."""
+    direct = ",".join(filter(None, (os.environ.get("no_proxy"), coordinator.rpartition(":")[0])))
+    os.environ["no_grpc_proxy"] = direct  # noqa: SIM112
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    jax.distributed.initialize(
+        coordinator,
+        size,
+        rank,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+        initialization_timeout=math.ceil(seconds),
+        shutdown_timeout_seconds=math.ceil(seconds),
+    )
+    _bind_cpu_collectives(host)
+    yield
+    jax.distributed.shutdown()
+
+
+def _bind_cpu_collectives(host: str) -> None:
+    """Gloo would listen wherever the machine's name points, which others may not reach. JAX has no option for it."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+    client = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
+    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)

@@ -1,0 +1,33 @@
+"""The processes that train together. Each makes the same calls, in the same order."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+class Team:
+    def __init__(self) -> None:
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self.shard = self.rank, self.size
+
+    def join(self, array: np.ndarray) -> np.ndarray:
+        """Every process's array, of one shape, stacked by rank."""
+        if self.size == 1:
+            return array[None]
+        # As bytes, since JAX would narrow 64-bit numbers.
+        joined = multihost_utils.process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return np.asarray(joined).view(array.dtype).reshape(self.size, *array.shape)
+
+    def first(self, value: Any) -> Any:
+        """Rank 0's JSON value. No process gets past this before all have reached it."""
+        if self.size == 1:
+            return value
+        text, size = json.dumps(value).encode(), 256  # few sizes, since each is a program to compile
+        while size < self.join(np.array([len(text)]))[0, 0]:
+            size *= 16
+        return json.loads(self.join(np.frombuffer(text[:size].ljust(size), np.uint8))[0].tobytes())

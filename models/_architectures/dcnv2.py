@@ -1,0 +1,46 @@
+"""DCN V2, in its parallel form (Wang et al., 2021, arXiv:2008.13535)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._fields import Batch, Fields, FieldSpec, side_by_side
+from .._layers import MLP, Dense
+
+
+class DCNv2(eqx.Module):
+    """`cross_layers` of `x = x0 * (x W + b) + x` beside an `MLP`, which gets `hidden` and `options`.
+
+    It maps a batch of `spec` to logits `(n,)`, by one linear head over both.
+    """
+
+    fields: Fields
+    cross: tuple[Dense, ...]
+    deep: MLP
+    head: Dense
+
+    def __init__(
+        self,
+        spec: FieldSpec,
+        *,
+        key: jax.Array,
+        cross_layers: int = 3,
+        hidden: Sequence[int] = (256, 128),
+        **options: Any,
+    ) -> None:
+        fields_key, deep_key, head_key, *cross_keys = jax.random.split(key, 3 + cross_layers)
+        self.fields = Fields(spec, key=fields_key, linear=False)
+        self.cross = tuple(Dense(spec.width, spec.width, key=own) for own in cross_keys)
+        self.deep = MLP(spec.width, hidden, None, key=deep_key, **options)
+        self.head = Dense(spec.width + self.deep.outputs, 1, key=head_key)
+
+    def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
+        x = first = side_by_side(self.fields.vectors(batch), batch["numbers"])
+        for layer in self.cross:
+            x = first * layer(x) + x
+        return self.head(jnp.concatenate([x, self.deep(first, key=key)], axis=1))[:, 0]

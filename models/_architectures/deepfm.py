@@ -1,0 +1,18 @@
+"""DeepFM (Guo et al., 2017, arXiv:1703.04247)."""
+
+from __future__ import annotations
+
+import jax
+
+from .._fields import Batch, side_by_side
+from .._layers import pairwise_interactions
+from .wide_deep import WideDeep
+
+
+class DeepFM(WideDeep):
+    """`WideDeep`, plus the dot products of all pairs of fields. It maps a batch of `spec` to logits `(n,)`."""
+
+    def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
+        vectors = self.fields.vectors(batch)
+        deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)[:, 0]
+        return self.fields.wide(batch) + pairwise_interactions(vectors) + deep

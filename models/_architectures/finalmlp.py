@@ -1,0 +1,77 @@
+"""FinalMLP (Mao et al., 2023, arXiv:2304.00902)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._fields import Batch, Fields, FieldSpec, Side, side_by_side
+from .._layers import MLP, Dense, fork
+
+
+class Gate(eqx.Module):
+    """Factors from 0 to 2 for a stream's inputs: from a side of the batch, or without one from a learned vector."""
+
+    mlp: MLP
+    context: jax.Array | None
+    side: Side = eqx.field(static=True)
+
+    def __init__(self, spec: FieldSpec, side: Side, hidden: Sequence[int], key: jax.Array) -> None:
+        self.side, width = side, side._width(spec)
+        self.context = None if width else jnp.ones((1, spec.dim), jnp.float32)
+        self.mlp = MLP(width or spec.dim, hidden, spec.width, key=key)
+
+    def __call__(self, vectors: jax.Array, numbers: jax.Array) -> jax.Array:
+        return 2 * jax.nn.sigmoid(self.mlp(self.side._pick(vectors, numbers) if self.context is None else self.context))
+
+
+class FinalMLP(eqx.Module):
+    """Two gated `MLP`s, of `hidden` and `second_hidden`, both with `options`, fused by `heads` bilinear forms.
+
+    The first's gate looks at the `user`, and the second's at the `item`, through `gate_hidden`. It maps a batch of
+    `spec` to logits `(n,)`.
+    """
+
+    fields: Fields
+    gates: tuple[Gate, Gate]
+    streams: tuple[MLP, MLP]
+    head: Dense
+    bilinear: jax.Array  # (heads, first's share, second's share)
+
+    def __init__(
+        self,
+        spec: FieldSpec,
+        *,
+        key: jax.Array,
+        user: Side | None = None,
+        item: Side | None = None,
+        hidden: Sequence[int] = (256, 128),
+        second_hidden: Sequence[int] = (128,),
+        gate_hidden: Sequence[int] = (128,),
+        heads: int = 4,
+        **options: Any,
+    ) -> None:
+        keys = iter(jax.random.split(key, 7))
+        self.fields = Fields(spec, key=next(keys), linear=False)
+        first, second = (Gate(spec, side or Side(), gate_hidden, next(keys)) for side in (user, item))
+        one, other = (MLP(spec.width, widths, None, key=next(keys), **options) for widths in (hidden, second_hidden))
+        if one.outputs % heads or other.outputs % heads:
+            raise ValueError(
+                f"heads = {heads} must divide both streams' last widths, {one.outputs} and {other.outputs}."
+            )
+        self.gates, self.streams = (first, second), (one, other)
+        self.head = Dense(one.outputs + other.outputs, 1, key=next(keys))
+        shape = (heads, one.outputs // heads, other.outputs // heads)
+        self.bilinear = jax.random.normal(next(keys), shape, jnp.float32) * (2 / math.prod(shape)) ** 0.5
+
+    def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
+        vectors, numbers = self.fields.vectors(batch), batch["numbers"]
+        x = side_by_side(vectors, numbers)
+        one, other = (self.streams[i](x * self.gates[i](vectors, numbers), key=fork(key, i)) for i in range(2))
+        fused = ((one @ jax.scipy.linalg.block_diag(*self.bilinear)) * other).sum(axis=1)
+        return self.head(jnp.concatenate([one, other], axis=1))[:, 0] + fused

@@ -1,0 +1,69 @@
+"""Two towers, for retrieval (Yi et al., 2019, doi:10.1145/3298689.3346996)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._fields import Batch, Fields, FieldSpec, Side
+from .._layers import MLP, fork
+
+
+class TwoTower(eqx.Module):
+    """An `MLP` over the `item`'s inputs, and one over all others, the user's, both with `hidden` and `options`.
+
+    It maps a batch of `spec` to scores `(n,)`: the cosine of the two towers' vectors, over `temperature`.
+    Train it with `in_batch_loss`.
+    """
+
+    fields: Fields
+    user: MLP
+    item: MLP
+    sides: tuple[Side, Side] = eqx.field(static=True)
+    temperature: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        spec: FieldSpec,
+        *,
+        key: jax.Array,
+        item: Side,
+        hidden: Sequence[int] = (256, 128),
+        temperature: float = 0.1,
+        **options: Any,
+    ) -> None:
+        user = Side(
+            [i for i in range(spec.fields) if i not in item.fields],
+            [i for i in range(spec.numbers) if i not in item.numbers],
+        )
+        if not item._width(spec) or not user._width(spec):
+            raise ValueError("each tower needs an input: name some, but not all, as the item's.")
+        for index, bag in enumerate(spec.bags, spec.ids):
+            if bag.combiner == "attention" and (index in item.fields) != (bag.candidate in item.fields):
+                raise ValueError("a history can't attend to a candidate in the other tower. Use another combiner.")
+        fields_key, user_key, item_key = jax.random.split(key, 3)
+        self.fields, self.sides = Fields(spec, key=fields_key, linear=False), (user, item)
+        self.user = MLP(user._width(spec), hidden, spec.dim, key=user_key, **options)
+        self.item = MLP(item._width(spec), hidden, spec.dim, key=item_key, **options)
+        self.temperature = temperature
+
+    def towers(self, batch: Batch, *, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """The users' and the items' vectors, each `(n, dim)`, whose dot product is the score."""
+        vectors = self.fields.vectors(batch)
+        user, item = (
+            tower(self.sides[i]._pick(vectors, batch["numbers"]), key=fork(key, i))
+            for i, tower in enumerate((self.user, self.item))
+        )
+        return _unit(user) / self.temperature, _unit(item)
+
+    def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
+        user, item = self.towers(batch, key=key)
+        return (user * item).sum(axis=1)
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(axis=1, keepdims=True) + 1e-12)

@@ -1,0 +1,78 @@
+"""Batch normalization, by the statistics of one lane."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+MOMENTUM, EPSILON = 0.1, 1e-5
+
+
+class Sums(NamedTuple):
+    """What a lane saw, in a form that lanes can add up."""
+
+    rows: jax.Array
+    total: jax.Array
+    freedom: jax.Array
+    squares: jax.Array  # about the lane's own mean
+
+
+class Averages(eqx.Module):
+    """Running statistics. They are stored with the weights, and no optimizer touches them."""
+
+    mean: jax.Array
+    variance: jax.Array
+
+    def moments(self, x: jax.Array, training: bool) -> tuple[jax.Array, jax.Array]:
+        return (x.mean(axis=0), x.var(axis=0)) if training else (self.mean, self.variance)
+
+    def updated(self, seen: Sums, step: jax.Array) -> Averages:
+        # The first steps count alike, so that the initial values leave no trace.
+        rate = jnp.where(seen.freedom > 0, jnp.maximum(MOMENTUM, 1 / (step.astype(jnp.float32) + 1)), 0)
+        mean, variance = seen.total / jnp.maximum(seen.rows, 1), seen.squares / jnp.maximum(seen.freedom, 1)
+        return Averages(self.mean + rate * (mean - self.mean), self.variance + rate * (variance - self.variance))
+
+
+@dataclass(eq=False)
+class Observer:
+    """Takes the place of `Averages` inside the step: it leaves padded rows out, and notes what it saw."""
+
+    averages: Averages
+    valid: jax.Array
+    frozen: bool
+    seen: list[Sums] = field(default_factory=list)
+
+    def moments(self, x: jax.Array, training: bool) -> tuple[jax.Array, jax.Array]:
+        if self.frozen or not training:
+            return self.averages.mean, self.averages.variance
+        valid, rows = self.valid[:, None], self.valid.sum(dtype=x.dtype)
+        total = jnp.where(valid, x, 0).sum(axis=0)
+        mean = total / jnp.maximum(rows, 1)
+        squares = jnp.square(jnp.where(valid, x - mean, 0)).sum(axis=0)
+        self.seen.append(Sums(rows, total, jnp.maximum(rows - 1, 0), squares))
+        return mean, squares / jnp.maximum(rows, 1)
+
+    def sums(self) -> Sums | None:
+        return jax.tree.map(lambda *terms: sum(terms), *self.seen) if self.seen else None
+
+
+class BatchNorm(eqx.Module):
+    scale: jax.Array
+    shift: jax.Array
+    averages: Averages
+
+    def __init__(self, width: int) -> None:
+        self.scale, self.shift = jnp.ones(width, jnp.float32), jnp.zeros(width, jnp.float32)
+        self.averages = Averages(jnp.zeros(width, jnp.float32), jnp.ones(width, jnp.float32))
+
+    def __call__(self, x: jax.Array, *, training: bool) -> jax.Array:
+        mean, variance = self.averages.moments(x, training)
+        return (x - mean) * (self.scale * jax.lax.rsqrt(variance + EPSILON)) + self.shift
+
+
+def is_averages(node: Any) -> bool:
+    return isinstance(node, Averages)

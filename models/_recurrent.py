@@ -1,0 +1,89 @@
+"""Recurrent layers over padded sequences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class TanhCell(eqx.Module):
+    """The plain RNN's cell, named like Equinox's two."""
+
+    weight_ih: jax.Array
+    weight_hh: jax.Array
+    bias: jax.Array
+
+    def __init__(self, inputs: int, hidden: int, *, key: jax.Array) -> None:
+        shapes, bound = ((hidden, inputs), (hidden, hidden), (hidden,)), hidden**-0.5
+        self.weight_ih, self.weight_hh, self.bias = (
+            jax.random.uniform(jax.random.fold_in(key, i), shape, jnp.float32, -bound, bound)
+            for i, shape in enumerate(shapes)
+        )
+
+    def __call__(self, x: jax.Array, state: jax.Array) -> jax.Array:
+        return jnp.tanh(self.weight_ih @ x + self.weight_hh @ state + self.bias)
+
+
+CELLS: dict[str, Any] = {"rnn": TanhCell, "lstm": eqx.nn.LSTMCell, "gru": eqx.nn.GRUCell}
+
+
+class Recurrent(eqx.Module):
+    """A plain `"rnn"`, an `"lstm"` or a `"gru"` from `inputs` to `hidden` numbers, with PyTorch's equations.
+
+    A `bidirectional` one has a second cell, which starts at each row's real end; its numbers follow the first's.
+    """
+
+    forward: Any
+    backward: Any
+    hidden: int = eqx.field(static=True)
+
+    def __init__(
+        self, inputs: int, hidden: int, cell: str = "gru", *, key: jax.Array, bidirectional: bool = False
+    ) -> None:
+        if cell not in CELLS:
+            raise ValueError(f"cell is 'rnn', 'lstm' or 'gru', not {cell!r}.")
+        first, second = jax.random.split(key)
+        self.forward, self.hidden = CELLS[cell](inputs, hidden, key=first), hidden
+        self.backward = CELLS[cell](inputs, hidden, key=second) if bidirectional else None
+
+    def __call__(self, x: Any, lengths: Any = None) -> tuple[jax.Array, jax.Array]:
+        """Outputs `(n, length, width)` and last states `(n, width)`, from `(n, length, inputs)` and int `(n,)`.
+
+        `width` is `hidden`, or twice that. Outputs past a row's length are zeros, and what `x` holds there changes
+        no output and no gradient. A length outside `0..length` raises `ValueError`; under `jit` it gives NaN.
+        """
+        x, inputs = jnp.asarray(x), self.forward.weight_ih.shape[1]
+        if x.ndim != 3 or x.shape[2] != inputs or (lengths is not None and np.shape(lengths) != x.shape[:1]):
+            raise ValueError(
+                f"this layer takes (n, length, {inputs}) and lengths (n,), not {x.shape} and {np.shape(lengths)}."
+            )
+        lengths = jnp.full(x.shape[0], x.shape[1]) if lengths is None else jnp.asarray(lengths)
+        wrong = (lengths < 0) | (lengths > x.shape[1])
+        if not isinstance(wrong, jax.core.Tracer) and wrong.any():
+            row = int(wrong.argmax())
+            raise ValueError(f"row {row} has the length {lengths[row]}, and the sequences have {x.shape[1]} places.")
+        real = (jnp.arange(x.shape[1])[:, None] < lengths)[..., None]
+        steps = jnp.where(real, x.swapaxes(0, 1), 0), real
+        passes = [self._scan(self.forward, steps, False)]
+        if self.backward is not None:
+            passes.append(self._scan(self.backward, steps, True))
+        outputs, last = (jnp.concatenate(parts, axis=-1) for parts in zip(*passes, strict=True))
+        outputs, last = (jnp.where(wrong[:, None], jnp.nan, part) for part in (outputs, last))
+        return outputs.swapaxes(0, 1), last
+
+    def _scan(self, cell: Any, steps: tuple[jax.Array, jax.Array], reverse: bool) -> tuple[jax.Array, jax.Array]:
+        """The state stands still over padding, so a reversed pass meets a row's last item with a state of zeros."""
+
+        def advance(state: Any, step: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+            x, real = step
+            state = jax.tree.map(lambda new, old: jnp.where(real, new, old), jax.vmap(cell)(x, state), state)
+            return state, jnp.where(real, jax.tree.leaves(state)[0], 0)
+
+        zeros = jnp.zeros((steps[0].shape[1], self.hidden), steps[0].dtype)
+        start = (zeros, zeros) if isinstance(cell, eqx.nn.LSTMCell) else zeros
+        state, outputs = jax.lax.scan(advance, start, steps, reverse=reverse)
+        return outputs, jax.tree.leaves(state)[0]

@@ -1,0 +1,167 @@
+"""Each model against its paper's formula, written out for one row at a time."""
+
+from itertools import combinations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import zoo
+from jax.test_util import check_grads
+from scipy.special import expit, logsumexp
+
+from tensorspan import models
+
+
+def mlp(w, name, x):
+    for i in range(sum(key.startswith(f"{name}.layers.") for key in w) // 2):
+        x = np.maximum(x @ w[f"{name}.layers.{i}.weight"] + w[f"{name}.layers.{i}.bias"], 0)
+    return x @ w[f"{name}.head.weight"] + w[f"{name}.head.bias"] if f"{name}.head.bias" in w else x
+
+
+def linear(w, row):
+    return w["fields.linear.weight"][row["ids"]].sum() + row["numbers"] @ w["fields.linear_numbers"]
+
+
+def vectors(w, row):
+    return w["fields.embedding.weight"][row["ids"]]
+
+
+def flat(w, row):
+    return np.hstack([*vectors(w, row), row["numbers"]])
+
+
+def pairs(w, row):
+    return sum(a @ b for a, b in combinations(vectors(w, row), 2))
+
+
+def lr(w, row):
+    return w["bias"] + linear(w, row)
+
+
+def fm(w, row):
+    return lr(w, row) + pairs(w, row)
+
+
+def wide_deep(w, row):
+    return linear(w, row) + mlp(w, "deep", flat(w, row))[0]
+
+
+def deepfm(w, row):
+    return wide_deep(w, row) + pairs(w, row)
+
+
+def dcnv2(w, row):
+    x = x0 = flat(w, row)
+    for i in range(2):
+        x = x0 * (w[f"cross.{i}.weight"].T @ x + w[f"cross.{i}.bias"]) + x
+    return (np.hstack([x, mlp(w, "deep", x0)]) @ w["head.weight"] + w["head.bias"])[0]
+
+
+def xdeepfm(w, row):
+    x0, pooled = vectors(w, row), []
+    x = x0
+    for k in range(2):
+        weight = w[f"cin.{k}"].reshape(len(x), len(x0), -1)
+        x = [
+            sum(weight[i, j, h] * x[i] * x0[j] for i, j in np.ndindex(len(x), len(x0))) for h in range(weight.shape[2])
+        ]
+        pooled += [feature_map.sum() for feature_map in x]
+    return wide_deep(w, row) + pooled @ w["cin_head"][:, 0]
+
+
+def finalmlp(w, row):
+    contexts = np.hstack([vectors(w, row)[0], row["numbers"][1]]), w["gates.1.context"][0]
+    one, other = (
+        mlp(w, f"streams.{i}", 2 * expit(mlp(w, f"gates.{i}.mlp", contexts[i])) * flat(w, row)) for i in (0, 1)
+    )
+    bilinear = sum(a @ m @ b for a, m, b in zip(np.split(one, 2), w["bilinear"], np.split(other, 2), strict=True))
+    return (np.hstack([one, other]) @ w["head.weight"] + w["head.bias"])[0] + bilinear
+
+
+def din(w, row):
+    c, interest = vectors(w, row)[1], np.zeros(4)
+    for e in w["fields.embedding.weight"][[id for id in row["history"] if id]]:
+        interest += mlp(w, "fields.pools.history.scorer", np.hstack([e, c, e - c, e * c])) * e
+    return mlp(w, "deep", np.hstack([*vectors(w, row), interest, row["numbers"]]))[0]
+
+
+def two_tower(w, row):
+    v, numbers = vectors(w, row), row["numbers"]
+    user, item = mlp(w, "user", np.hstack([v[0], v[1], numbers[1]])), mlp(w, "item", np.hstack([v[2], numbers[0]]))
+    return user @ item / np.linalg.norm(user) / np.linalg.norm(item) / 0.5
+
+
+def randomized(model):
+    rng = np.random.default_rng(1)
+    values = {name: rng.normal(0, 0.5, array.shape) for name, array in models.parameters(model).items()}
+    return models.with_parameters(model, {name: abs(x) + 1 if "variance" in name else x for name, x in values.items()})
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_a_model_follows_its_formula_and_has_that_gradient(name):
+    model, batch = randomized(zoo.build(name, bags=zoo.BAGS[1:2] if name == "din" else [])), zoo.draw(8)
+    weights = {key: np.asarray(x, np.float64) for key, x in models.parameters(model).items()}
+    expected = [globals()[name](weights, {key: x[i] for key, x in batch.items()}) for i in range(8)]
+    np.testing.assert_allclose(jax.jit(lambda model: model(batch))(model), expected, rtol=1e-4, atol=1e-5)
+    with jax.enable_x64():
+        loss = jax.jit(lambda model: zoo.loss_of(name)(model, batch, None))
+        wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), model)
+        check_grads(loss, (wide,), order=1, modes=["rev"], eps=1e-6, rtol=1e-5, atol=1e-7)
+
+
+def test_in_batch_loss_is_a_softmax_over_the_other_items_less_their_log_share():
+    model, batch = randomized(zoo.build("two_tower", bags=[])), zoo.draw(6)
+    batch |= {"_item": np.array([0, 1, 1, 2, 3, 4]), "_item_share": np.float32([0.1, 0.3, 0.3, 0.2, 0.05, 0.05])}
+    batch |= {"_valid": np.arange(6) < 5, "label": np.float32([1, 1, 1, 0, 1, 1])}
+    users, items = model.towers(batch)
+    logits = np.asarray(users @ items.T) - np.log(batch["_item_share"])
+    among = {0: [0, 1, 2, 3, 4], 1: [0, 1, 3, 4], 2: [0, 2, 3, 4], 4: [0, 1, 2, 3, 4]}
+    expected = [logsumexp(logits[i, among[i]]) - logits[i, i] if i in among else 0 for i in range(5)]
+    np.testing.assert_allclose(models.in_batch_loss(model, batch, None)[:5], expected, rtol=1e-5)
+
+
+def test_histories_and_weighted_rows_train_through_touched_rows_as_by_the_plain_gradient():
+    model, batch = randomized(zoo.build("deepfm", rows=400)), zoo.draw(rows=400)
+    batch["_weight"] = np.linspace(0, 3, 32, dtype=np.float32)
+    plain = jax.jit(jax.grad(lambda m: (models.binary_loss(m, batch, None) * batch["_weight"]).mean()))(model)
+    trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), embedding_updates="sparse")
+    state, _ = trainer.step(trainer.init(model), trainer.prepare(batch))
+    only_in_history = np.setdiff1d(batch["clicks"], [0, *batch["ids"].ravel(), *batch["history"].ravel()])
+    assert len(only_in_history) and plain.fields.embedding.weight[only_in_history].all()
+    expected = jax.tree.map(jnp.subtract, model, plain)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), state.params, expected)
+
+
+def test_embedding_l2_pulls_on_every_row_but_padding():
+    model, batch = zoo.build("fm", bags=[]), zoo.draw()
+
+    def table(**options):
+        trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), **options)
+        return trainer.step(trainer.init(model), trainer.prepare(batch))[0].params.fields.embedding.weight
+
+    pull = 0.25 * model.fields.embedding.weight.at[0].set(0)
+    np.testing.assert_allclose(table() - table(embedding_l2=0.25), pull, atol=1e-6)
+    with pytest.raises(ValueError, match="every row at every step"):
+        table(embedding_l2=0.25, embedding_updates="sparse")
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_the_step_lowers_for_cuda_and_tpu(name, precision):
+    model = zoo.build(name, dropout=0.1, batch_norm=True)
+    options = {"embedding_updates": "sparse", "precision": precision}
+    trainer = models.Trainer(model, zoo.loss_of(name), models.optimizer("adam", 0.1, clip_norm=1), **options)
+    inputs, step = trainer.prepare(zoo.draw()), trainer._step
+
+    def whole(state):
+        shares = step.gradients(state.params, state.step, inputs.batch, inputs.plan.ids, trainer._numbers)
+        return jax.tree.leaves(step.update(state, *shares, inputs.plan.touched))
+
+    exported = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(trainer.shapes)
+    assert [x.shape for x in exported.out_avals] == [*(x.shape for x in jax.tree.leaves(trainer.shapes)), ()]
+    text = exported.mlir_module()
+    assert "custom_call" not in text.replace("custom_call @Sharding", "") and ("bf16" in text) == (
+        precision == "bfloat16"
+    )

@@ -1,0 +1,66 @@
+"""Every built-in model, small, with every kind of field, and synthetic batches for them. It needs no Spark."""
+
+import jax
+import numpy as np
+
+from tensorspan import models
+
+NAMES = ["lr", "fm", "wide_deep", "deepfm", "dcnv2", "xdeepfm", "finalmlp", "din", "two_tower"]
+BAGS = [
+    models.Bag("tags", "sqrtn", weights="shares", table=("tags", 30, 3)),
+    models.Bag("history", "attention", candidate=1),
+    models.Bag("clicks", "bigru"),
+]
+
+
+def build(name, rows=40, bags=BAGS, hidden=(8, 4), dim=4, **deep):
+    spec, key = models.FieldSpec(rows, 3, 2, bags=bags, dim=dim, scale=0.3), jax.random.key(0)
+    deep |= {"hidden": hidden, "key": key}
+    user, item = models.Side([0], [1]), models.Side([2], [0])
+    return {
+        "lr": lambda: models.LR(spec, key=key),
+        "fm": lambda: models.FM(spec, key=key),
+        "wide_deep": lambda: models.WideDeep(spec, **deep),
+        "deepfm": lambda: models.DeepFM(spec, **deep),
+        "dcnv2": lambda: models.DCNv2(spec, cross_layers=2, **deep),
+        "xdeepfm": lambda: models.XDeepFM(spec, cin=(3, 2), **deep),
+        "finalmlp": lambda: models.FinalMLP(spec, user=user, second_hidden=(6,), gate_hidden=(5,), heads=2, **deep),
+        "din": lambda: models.DIN(spec, **deep),
+        "two_tower": lambda: models.TwoTower(spec, item=item, temperature=0.5, **deep),
+    }[name]()
+
+
+def loss_of(name):
+    return models.in_batch_loss if name == "two_tower" else models.binary_loss
+
+
+def draw(size=32, rows=40, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def ids(high, width):
+        return (1 + rng.zipf(1.3, (size, width)) % (high - 1)).astype(np.int32)
+
+    def padded(high, width):
+        return ids(high, width) * (np.arange(width) < rng.integers(0, width + 1, (size, 1)))
+
+    return {
+        "ids": ids(rows, 3),
+        "numbers": rng.standard_normal((size, 2), np.float32),
+        "tags": padded(30, 3),
+        "shares": rng.random((size, 3), np.float32) + 0.1,
+        "history": padded(rows, 5),
+        "clicks": padded(rows, 4),
+        "label": np.float32(rng.random(size) < 0.5),
+    }
+
+
+def trained_hash(name, steps=3, size=512, **options):
+    """Of the whole state and the predictions, after steps that use all that could change the order of a sum."""
+    model = build(name, 3001, hidden=(96, 32), dim=8, dropout=0.1, batch_norm=True)
+    optimizer = models.optimizer("adam", 0.01, clip_norm=0.1)
+    trainer = models.Trainer(model, loss_of(name), optimizer, **{"embedding_updates": "sparse"} | options)
+    state = trainer.init(model)
+    for seed in range(steps):
+        batch = draw(size, 3001, seed) | {"_valid": np.arange(size) < size - 70 * seed}
+        state, _ = trainer.step(state, trainer.prepare(batch))
+    return models.weights_sha256((trainer.collect(state), trainer.predict(state.params, batch)))
