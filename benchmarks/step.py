@@ -19,50 +19,57 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from _deepfm import BATCH, DIM, FIELDS, HIDDEN, NUMBERS, STEPS, Batches, draw, stepper
 from _report import table
 
-BATCH, FIELDS, DIM, NUMBERS, HIDDEN = 4096, 26, 16, 13, (400, 400, 400)
 SIZES = (1_000_000, 10_000_000)
-ROUNDS, STEPS = 25, 4
-
-Batches = list[dict[str, np.ndarray]]
+ROUNDS = 25
 
 
-def draw(rows: int, rng: np.random.Generator) -> Batches:
-    per_field = rows // FIELDS
-    return [
-        {
-            "ids": (rng.integers(1, per_field, (BATCH, FIELDS)) + np.arange(FIELDS) * per_field).astype(np.int32),
-            "numbers": rng.standard_normal((BATCH, NUMBERS), np.float32),
-            "label": rng.integers(0, 2, BATCH).astype(np.float32),
-        }
-        for _ in range(STEPS)
-    ]
-
-
-def ours(rows: int, deterministic: bool = True) -> Callable[[Batches], None]:
-    import jax
-
+def ours(rows: int) -> Callable[[Batches], None]:
     from tensorspan import models
 
     models.configure()
-    if not deterministic:
-        os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))  # XLA's own choice
-    model = models.DeepFM(models.FieldSpec(rows, FIELDS, NUMBERS, dim=DIM), key=jax.random.key(0), hidden=HIDDEN)
-    trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3), lanes=8 if deterministic else 1)
-    state = trainer.init(model)
+    return stepper(rows)
+
+
+def unordered(rows: int) -> Callable[[Batches], None]:
+    from tensorspan import models
+
+    models.configure()
+    os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))  # XLA's own choice
+    return stepper(rows, lanes=1)
+
+
+def mlp_alone(rows: int) -> Callable[[Batches], None]:
+    """The dense layers, with the gradient of their input: one program, no lanes, no tables, and XLA's own pool."""
+    import jax
+    import optax
+
+    from tensorspan import models
+    from tensorspan.models._runtime import compiler_options
+
+    models.configure()
+    os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))
+    x, adam = jax.random.normal(jax.random.key(1), (BATCH, FIELDS * DIM + NUMBERS)), optax.adam(1e-3)
+    mlp = models.MLP(x.shape[1], HIDDEN, key=jax.random.key(0))
+    state = mlp, adam.init(mlp), x
+
+    def step(state: Any, x: Any, labels: Any) -> Any:
+        loss = jax.grad(lambda mlp, x: optax.sigmoid_binary_cross_entropy(mlp(x)[:, 0], labels).mean(), (0, 1))
+        gradients, of_x = loss(state[0], x)
+        updates, moments = adam.update(gradients, state[1])
+        return optax.apply_updates(state[0], updates), moments, of_x
+
+    compiled = jax.jit(step, compiler_options=compiler_options(jax.devices()[0]))
 
     def run(batches: Batches) -> None:
         nonlocal state
         for batch in batches:
-            state, _ = trainer.step(state, trainer.prepare(batch))
+            state = compiled(state, x, batch["label"])
         jax.block_until_ready(state)
 
     return run
-
-
-def unordered(rows: int) -> Callable[[Batches], None]:
-    return ours(rows, deterministic=False)
 
 
 def pytorch(rows: int) -> Callable[[Batches], None]:
@@ -111,7 +118,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     pipes, times = {}, {}
     for rows in SIZES:
-        for build in (ours, unordered, pytorch):
+        for build in (ours, unordered, mlp_alone, pytorch):
             pipes[build, rows], theirs = context.Pipe()
             context.Process(target=serve, args=(build, rows, theirs), daemon=True).start()
             theirs.close()
@@ -133,8 +140,10 @@ def main() -> None:
         [
             ["tensorspan", ms[ours, small], ms[ours, large], ratio((ours, large), (ours, small))],
             ["the same, with one lane and XLA's own pool", *(ms[unordered, rows] for rows in SIZES), ""],
+            ["the MLP alone", *(ms[mlp_alone, rows] for rows in SIZES), ""],
             ["PyTorch", ms[pytorch, small], ms[pytorch, large], ratio((pytorch, large), (pytorch, small))],
             ["speed-up over PyTorch", *(ratio((pytorch, rows), (ours, rows)) for rows in SIZES), ""],
+            ["time over the MLP's", *(ratio((ours, rows), (mlp_alone, rows)) for rows in SIZES), ""],
             [
                 "cost of the same bits",
                 *(f"{ratio((ours, rows), (unordered, rows)) - 1:+.0%}" for rows in SIZES),

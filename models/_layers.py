@@ -8,22 +8,30 @@ from itertools import pairwise
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ._batch_norm import BatchNorm
 
 
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b`. Under `jax.default_matmul_precision("bfloat16")` the factors are rounded, on any device."""
+    if jax.config.jax_default_matmul_precision != "bfloat16":
+        return a @ b
+    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
 @jax.custom_vjp
 def _affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-    return x @ weight + bias
+    return product(x, weight) + bias
 
 
 def _affine_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
     x, weight = saved
     # XLA's fastest product on a CPU takes no transposed left side, and the barrier keeps the transpose apart.
-    return g @ weight.T, jax.lax.optimization_barrier(x.T) @ g, jnp.ones(len(g), g.dtype) @ g
+    return product(g, weight.T), product(jax.lax.optimization_barrier(x.T), g), jnp.ones(len(g), g.dtype) @ g
 
 
-_affine.defvjp(lambda x, weight, bias: (x @ weight + bias, (x, weight)), _affine_gradients)
+_affine.defvjp(lambda x, weight, bias: (product(x, weight) + bias, (x, weight)), _affine_gradients)
 
 
 class Dense(eqx.Module):
@@ -81,7 +89,12 @@ class MLP(eqx.Module):
 
 
 def _dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    """The mask is a keyed hash of each place, which XLA fuses. Threefry's loop would take a fifth of a CPU's step."""
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) + first
+    for shift, factor, salt in ((16, 0x85EBCA6B, second), (13, 0xC2B2AE35, first), (16, 0x9E3779B1, second)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor) ^ salt
+    return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 
 
 def fork(key: jax.Array | None, branch: int) -> jax.Array | None:

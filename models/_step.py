@@ -24,7 +24,7 @@ Loss = Callable[[Any, Mapping[str, jax.Array], Any], jax.Array]
 Vectors = list[dict[str, jax.Array]]
 
 # Left alone, a GPU multiplies float32 matrices in TensorFloat-32, and a TPU in bfloat16.
-PRECISIONS = {"float32": "highest", "bfloat16": "BF16_BF16_F32"}
+PRECISIONS = {"float32": "highest", "bfloat16": "bfloat16"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,9 @@
+import contextlib
 import os
 import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
 
 os.environ.update(
     PJRT_NPROC="8",
@@ -15,16 +15,19 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test",
 )
 
-# No shrinking: where an example costs Spark jobs, that would take many minutes.
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    phases=[Phase.explicit, Phase.generate],
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # a GPU host needs only pytest
+    from hypothesis import HealthCheck, Phase, settings
+
+    # No shrinking: where an example costs Spark jobs, that would take many minutes.
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        phases=[Phase.explicit, Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

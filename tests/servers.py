@@ -1,6 +1,7 @@
 """Real servers for the tests, on loopback."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 import pyarrow.fs
 import pytest
-from support import free_port, listening, wait_for
+from support import child_environment, free_port, listening, wait_for
 
 
 @contextlib.contextmanager
@@ -74,6 +75,47 @@ def connect_session(folder):
         os.environ.pop("SPARK_CONNECT_MODE_ENABLED", None)
         yield session
         session.stop()
+
+
+@contextlib.contextmanager
+def standalone(folder, environments):
+    """A master, and a worker of two cores and one declared GPU for each of `environments`. Yields its URL."""
+    import pyspark
+
+    home, port = Path(pyspark.__file__).parent, free_port()
+    (folder / "gpus.json").write_text(
+        json.dumps([{"id": {"componentName": "spark.worker", "resourceName": "gpu"}, "addresses": ["5"]}])
+    )
+    options = (
+        f"-XX:TieredStopAtLevel=1 -Dspark.master.rest.enabled=false -Dspark.worker.resourcesFile={folder}/gpus.json"
+    )
+    common = child_environment(SPARK_HOME=str(home), SPARK_DAEMON_MEMORY="256m", SPARK_DAEMON_JAVA_OPTS=options)
+
+    def daemon(name, kind, port, *arguments, **environment):
+        (folder / name).mkdir()
+        command = [
+            home / "bin" / "spark-class",
+            f"org.apache.spark.deploy.{kind.lower()}.{kind}",
+            "--host",
+            "127.0.0.1",
+        ]
+        command += ["--port", port, "--webui-port", free_port(), *arguments]
+        return running(list(map(str, command)), folder / name, [port], env=common | environment)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(daemon("master", "Master", port))
+        for index, environment in enumerate(environments):
+            arguments = [
+                "--cores",
+                2,
+                "--memory",
+                "2g",
+                "--work-dir",
+                folder / f"work-{index}",
+                f"spark://127.0.0.1:{port}",
+            ]
+            stack.enter_context(daemon(f"worker-{index}", "Worker", free_port(), *arguments, **environment))
+        yield f"spark://127.0.0.1:{port}"
 
 
 class S3(NamedTuple):

@@ -2,12 +2,25 @@
 
 import os
 import socket
+import subprocess
+import sys
+import textwrap
 import time
+from pathlib import Path
 
 
 def child_environment(**changes):
     """This environment, less what the suite set for its own JAX."""
     return {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"} | changes
+
+
+def run_python(code, *prefix, **environment):
+    """In a new process, which can import the tests' helpers."""
+    command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
+    environment = child_environment(PYTHONPATH=str(Path(__file__).parent), **environment)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
 
 
 def free_port():

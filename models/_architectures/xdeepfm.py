@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .._fields import Batch, Fields, FieldSpec, side_by_side
-from .._layers import MLP
+from .._layers import MLP, product
 
 
 class XDeepFM(eqx.Module):
@@ -47,7 +47,7 @@ class XDeepFM(eqx.Module):
         vectors, pooled = self.fields.vectors(batch), []
         maps = first = vectors.swapaxes(1, 2)
         for weight in self.cin:
-            maps = jax.lax.collapse(maps[..., None] * first[:, :, None], 2) @ weight
+            maps = product(jax.lax.collapse(maps[..., None] * first[:, :, None], 2), weight)
             pooled.append(maps.sum(axis=1))
         deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)
         return self.fields.wide(batch) + (jnp.concatenate(pooled, axis=1) @ self.cin_head + deep)[:, 0]

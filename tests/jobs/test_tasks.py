@@ -104,7 +104,11 @@ def test_two_towers_retrieve_a_users_items_without_a_label(spark, tmp_path):
     item = user % 10 * 5 + rng.integers(5, size=5000)
     table = pa.table({"user_id": user, "item_id": item, "shelf": [f"s{i % 3}" for i in item]})
     model = SMALL | {"name": "two_tower", "item": ["item_id", "shelf"], "recall_at": [5, 2]}
-    config = {"data": {"test": saved(table[4000:], tmp_path / "test.csv")}, "model": model} | FAST
+    config = {
+        "data": {"test": saved(table[4000:], tmp_path / "test.csv")},
+        "model": model,
+        "optimizer": {"learning_rate": 0.005},
+    }
     run = jobs.train(saved(table[:4000], tmp_path / "in.csv"), tmp_path / "run", config)
     catalogue = [{"item_id": i, "shelf": f"s{i % 3}"} for i in range(50)]
     users, items = run.vectors({"user_id": user[4000:]}, "user"), run.vectors(catalogue, "item")

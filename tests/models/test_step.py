@@ -1,7 +1,4 @@
 import itertools
-import subprocess
-import sys
-import textwrap
 
 import equinox as eqx
 import jax
@@ -9,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import child_environment
 
 from tensorspan import models
 from tensorspan.models._layers import Dense, pairwise_interactions
@@ -191,39 +187,9 @@ def test_weights_round_trip_and_must_fit():
         models.from_bytes(deepfm(rows=41), data)
 
 
-def run_python(code, *prefix, **environment):
-    command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
-    return subprocess.run(command, env=child_environment(**environment), capture_output=True, text=True, check=True)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
-@pytest.mark.slow
-def test_same_bits_on_any_cores_threads_and_devices():
-    code = """
-        import jax, numpy as np, optax
-        from tensorspan import models
-        models.configure()
-        model = models.DeepFM(models.FieldSpec(60_000, 26, 13), key=jax.random.key(0), hidden=[400] * 3, dropout=0.1)
-        optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-3))
-        for count in sorted({jax.device_count(), min(2, jax.device_count())}):
-            trainer = models.Trainer(model, models.binary_loss, optimizer, devices=jax.devices()[:count])
-            state, rng = trainer.init(model), np.random.default_rng(0)
-            for _ in range(3):
-                batch = dict(ids=rng.zipf(1.2, (4096, 26)) % 60_000, label=np.float32(rng.random(4096) < 0.3),
-                             numbers=rng.standard_normal((4096, 13), np.float32))
-                state, _ = trainer.step(state, trainer.prepare(batch))
-            print(models.weights_sha256((state, trainer.predict(state.params, batch))))
-    """
-    runs = [
-        run_python(code),
-        run_python(code, "taskset", "-c", "0"),
-        run_python(code, PJRT_NPROC="48"),
-        run_python(code, JAX_NUM_CPU_DEVICES="8"),
-    ]
-    hashes = [line for run in runs for line in run.stdout.split()]
-    assert len(hashes) == 5 and len(set(hashes)) == 1
-
-
-def test_a_caller_too_late_to_size_the_pool_is_told():
-    code = "import jax.numpy as jnp; jnp.zeros(1); from tensorspan import models; models.configure()"
-    assert "Set PJRT_NPROC=8" in run_python(code, PJRT_NPROC="2").stderr
+def test_bfloat16_rounds_the_products_and_keeps_float32_weights():
+    model, batches = deepfm(hidden=(64, 64)), [draw(256)]
+    exact, rounded = (train(model, batches, optax.sgd(0.5), precision=p)[0] for p in ("float32", "bfloat16"))
+    assert {leaf.dtype for leaf in jax.tree.leaves(rounded.params)} == {np.dtype("float32")}
+    assert not rounded.equals(exact)
+    assert_close(rounded, exact, atol=3e-3)

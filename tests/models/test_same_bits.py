@@ -1,0 +1,86 @@
+"""The same bits from other cores, threads, devices and shardings, each in a process of its own."""
+
+import sys
+
+import pytest
+import zoo
+from support import run_python
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
+@pytest.mark.slow
+def test_same_bits_on_any_cores_threads_and_devices():
+    code = """
+        import jax, numpy as np, optax
+        from tensorspan import models
+        models.configure()
+        model = models.DeepFM(models.FieldSpec(60_000, 26, 13), key=jax.random.key(0), hidden=[400] * 3, dropout=0.1)
+        optimizer = optax.chain(optax.clip_by_global_norm(0.1), optax.adam(1e-3))
+        for count in sorted({jax.device_count(), min(2, jax.device_count())}):
+            trainer = models.Trainer(model, models.binary_loss, optimizer, devices=jax.devices()[:count])
+            state, rng = trainer.init(model), np.random.default_rng(0)
+            for _ in range(3):
+                batch = dict(ids=rng.zipf(1.2, (4096, 26)) % 60_000, label=np.float32(rng.random(4096) < 0.3),
+                             numbers=rng.standard_normal((4096, 13), np.float32))
+                state, _ = trainer.step(state, trainer.prepare(batch))
+            print(models.weights_sha256((state, trainer.predict(state.params, batch))))
+    """
+    runs = [
+        run_python(code),
+        run_python(code, "taskset", "-c", "0"),
+        run_python(code, PJRT_NPROC="48"),
+        run_python(code, JAX_NUM_CPU_DEVICES="8"),
+    ]
+    hashes = [line for run in runs for line in run.stdout.split()]
+    assert len(hashes) == 5 and len(set(hashes)) == 1
+
+
+def test_a_caller_too_late_to_size_the_pool_is_told():
+    code = "import jax.numpy as jnp; jnp.zeros(1); from tensorspan import models; models.configure()"
+    assert "Set PJRT_NPROC=8" in run_python(code, PJRT_NPROC="2").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
+@pytest.mark.slow
+def test_every_model_has_the_same_bits_on_one_core_and_on_four_devices_with_sharded_tables():
+    code = """
+        import zoo
+        from tensorspan import models
+        models.configure()
+        for name in zoo.NAMES:
+            print(name, zoo.trained_hash(name, steps=2, shard_tables=True))
+    """
+    one, four = run_python(code, "taskset", "-c", "0"), run_python(code, JAX_NUM_CPU_DEVICES="4", PJRT_NPROC="32")
+    assert one.stdout.splitlines() == four.stdout.splitlines() and len(set(one.stdout.split())) == 2 * len(zoo.NAMES)
+
+
+@pytest.mark.slow
+def test_each_of_four_devices_holds_a_quarter_of_a_table_and_checkpoints_do_not_show_it():
+    code = """
+        import jax, zoo
+        from tensorspan import models
+        models.configure()
+        model, adam = zoo.build("deepfm", 60_001, bags=zoo.BAGS[:2]), models.optimizer("adam", 0.01, clip_norm=0.1)
+        split = models.Trainer(model, models.binary_loss, adam, shard_tables=True)
+        whole = models.Trainer(model, models.binary_loss, adam, devices=jax.devices()[:1])
+
+        def after(trainer, state, seed):
+            batch = zoo.draw(256, 60_001, seed)
+            batch["ids"][:4, 0] = 15_000, 15_001, 45_003, 60_000  # at the shards' edges
+            return trainer.step(state, trainer.prepare(batch))[0]
+
+        def saved(trainer, state):
+            return b"".join(models.to_chunks(trainer.collect(state)))
+
+        state, plain = after(split, split.init(model), 0), after(whole, whole.init(model), 0)
+        large = [leaf for leaf in jax.tree.leaves(state) if leaf.size > 60_000]
+        assert len(large) == 6  # two tables, each with Adam's two averages
+        for leaf in large:
+            assert [len(shard.data) for shard in leaf.addressable_shards] == [15_001] * 4
+        data = saved(split, state)
+        assert data == saved(whole, plain)
+        again = split.place(models.from_bytes(split.shapes, data))
+        assert saved(split, after(split, again, 1)) == saved(whole, after(whole, plain, 1)) != data
+        print("checked")
+    """
+    assert run_python(code, JAX_NUM_CPU_DEVICES="4").stdout == "checked\n"
