@@ -21,7 +21,7 @@ import numpy as np
 from _deepfm import BATCH, STEPS, draw, stepper
 from _report import table
 
-ROUNDS = 15
+ROUNDS = 25
 TEAMS = [(1, 1_000_000), (2, 1_000_000), (2, 10_000_000)]  # workers, and table rows
 
 

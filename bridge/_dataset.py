@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ._cache import Cache, cache_at
+from ._html import table
 from ._layout import Arrays, check_batching
 from ._manifest import Manifest, read_manifest
 from ._prefetch import prefetch as run_ahead
@@ -38,6 +39,15 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"Dataset({self._folder.shown!r}, rows={len(self)}, digest={self.digest[:12]!r})"
+
+    def _repr_html_(self) -> str:
+        size = f"{len(self):,} rows, {sum(self.files.values()) / 1e6:,.2f} MB in {len(self.files):,} file(s)"
+        return table(f"Dataset {self._folder.shown}: {size}", ["key", "dtype", "shape"], self._summary())
+
+    def _summary(self) -> list[list[str]]:
+        return [
+            [key, "str" if dtype.hasobject else str(dtype), str(shape)] for key, (dtype, shape) in self.schema.items()
+        ]
 
     @property
     def schema(self) -> dict[str, tuple[np.dtype, tuple[int | None, ...]]]:

@@ -20,9 +20,10 @@ from ._leaf import Defaults
 from ._manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
 from ._packing import pack_sql, plan_packs
 from ._plan import Plan, make_plan
+from ._progress import spark_progress
 from ._schema import field_at
 from ._ship import executor_errors, shipped
-from ._source import ArrowSource, open_source
+from ._source import ArrowSource, is_dataframe, open_source
 from ._spec import Spec
 from ._storage import Folder, folder_at
 from ._write import PROBE, write_partition, write_rows
@@ -55,7 +56,8 @@ def materialize(
         folder.make(into)
         with folder.create(f"{into}/{PROBE}"):
             pass
-        manifest = _manifest_of(plan.layout, _write(opened, plan, folder, into))
+        with spark_progress("writing", source.sparkSession if is_dataframe(source) else None):
+            manifest = _manifest_of(plan.layout, _write(opened, plan, folder, into))
         _keep_only(folder, into, manifest, sync=replacing)
         if not overwrite and folder.exists(_manifest.NAME):
             raise DatasetError(f"another writer made a dataset at {folder.shown} meanwhile. Choose another path.")

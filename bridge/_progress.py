@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import html
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 NOTEBOOK_SECONDS, LINE_SECONDS = 1, 30  # before the first sign of progress, and between two
+
+_watched = contextvars.ContextVar("watched", default=False)
 
 
 def in_notebook() -> bool:
@@ -79,3 +83,35 @@ def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
         yield add
     if progress:
         print(f"converted {done:,} rows", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def spark_progress(title: str, spark: Any, show: bool = True) -> Iterator[None]:
+    """In a notebook, show that Spark is at work, and how far its running stages are. The outermost block decides."""
+    token, done = _watched.set(True), threading.Event()
+
+    def watch() -> None:
+        start = time.monotonic()
+        with contextlib.closing(Bar(title, "seconds")) as bar:
+            while not done.wait(NOTEBOOK_SECONDS):
+                bar.show(round(time.monotonic() - start), _tasks(spark))
+
+    # The context tells the kernel which cell the thread writes to.
+    watcher = threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True)
+    if watching := show and token.old_value is not True and in_notebook():
+        watcher.start()
+    try:
+        yield
+    finally:
+        _watched.reset(token)
+        done.set()
+        if watching:
+            watcher.join()
+
+
+def _tasks(spark: Any) -> str:
+    with contextlib.suppress(Exception):  # Spark Connect has no tracker
+        tracker = spark.sparkContext.statusTracker()
+        if stages := list(filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))):
+            return f"{sum(s.numCompletedTasks for s in stages):,}/{sum(s.numTasks for s in stages):,} tasks"
+    return ""

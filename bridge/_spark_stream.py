@@ -7,6 +7,7 @@ it doesn't know take the public route, through Python workers, which is slower.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import struct
 import threading
@@ -23,7 +24,7 @@ from ._errors import ConversionError
 from ._ship import executor_errors
 from ._source import Batches
 
-KNOWN_VERSIONS = ("4.",)
+KNOWN_VERSIONS = ("3.5.", "4.")
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job costs some 20 ms
 MOST_JOBS, MOST_PARTITIONS = 64, 256
 LIMITS = {
@@ -114,10 +115,9 @@ class ClassicBatches:
         return rdd, rdd.getNumPartitions()
 
     def _job(self, rdd: Any, partitions: range) -> tuple[Any, Any]:
-        from pyspark.util import local_connect_and_auth
-
+        home = importlib.import_module("pyspark.java_gateway" if pyspark.__version__ < "4" else "pyspark.util")
         address, secret, server = self._context._jvm.PythonRDD.runJob(self._context._jsc.sc(), rdd, list(partitions))
-        file, socket = local_connect_and_auth(address, secret)
+        file, socket = home.local_connect_and_auth(address, secret)
         socket.settimeout(None)
         socket.close()  # the file keeps the connection
         return file, server

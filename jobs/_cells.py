@@ -97,7 +97,7 @@ class Typer:
         if not kinds and want is None:
             return cell
         if want == "number" or (kinds and not kinds & ~NUMBERS and not kinds & Cell.CODE and want != "time"):
-            return cell.try_cast("boolean") if kinds == Cell.BOOLEAN else self._number(column)
+            return _or_null(cell, "boolean") if kinds == Cell.BOOLEAN else self._number(column)
         if kinds == Cell.BOOLEAN:
             return F.when(F.lower(cell).isin("true", "false"), F.lower(cell) == "true")
         if want == "time" or (kinds and not kinds & ~(TIMES | Cell.OTHER_DATE) and want is None):
@@ -123,7 +123,7 @@ class Typer:
                 'column, or make it a category in the config: { kind = "vocabulary" }',
             )
         if kinds == Cell.WHOLE:
-            return cell.try_cast("long")
+            return _or_null(cell, "long")
         own = kinds & (Cell.DOT | Cell.COMMA)
         mark = {".": Cell.DOT, ",": Cell.COMMA}.get(self._options.decimal or "") or own or self._marks
         if own and (own != mark or len(own) > 1):
@@ -143,7 +143,7 @@ class Typer:
             if mark == Cell.COMMA
             else F.translate(cell, "\u2212," + GAPS, "-")
         )
-        return plain.try_cast("double")
+        return _or_null(plain, "double")
 
     def _time(self, column: str) -> Any:
         kinds, cell, pattern = self._kinds(column), F.col(column), self._options.date_format
@@ -152,8 +152,8 @@ class Typer:
             value = F.try_to_timestamp(F.concat(cell, F.lit("Z")), F.lit(pattern + "X"))
             value = value if timed else F.date_from_unix_date((F.unix_seconds(value) / 86400).cast("int"))
         else:
-            value = cell.try_cast(
-                "timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date"
+            value = _or_null(
+                cell, "timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date"
             )
             if kinds & ~TIMES or (kinds & Cell.ZONED_TIME and kinds != Cell.ZONED_TIME):
                 problem = "which is not a time in one ISO form. Give its pattern, as in --date-format dd/MM/yyyy"
@@ -177,3 +177,8 @@ def _kind_of(cell: str) -> str:
     cases = " ".join(f'WHEN {cell} RLIKE r"^(?:{pattern})\\z" THEN {kind.value}' for kind, pattern in PATTERNS.items())
     long = f'{cell} RLIKE r"^-?[1-9]\\d{{18}}\\z" AND try_cast({cell} AS BIGINT) IS NOT NULL'
     return f"CASE WHEN length({cell}) IN (19, 20) AND {long} THEN {Cell.WHOLE.value} {cases} ELSE {Cell.TEXT.value} END"
+
+
+def _or_null(cell: Any, type: str) -> Any:
+    """Spark 3.5's columns lack `try_cast`, and there a cast gives null, unless the session is in ANSI mode."""
+    return cell.try_cast(type) if hasattr(cell.__class__, "try_cast") else cell.cast(type)

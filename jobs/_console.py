@@ -15,17 +15,17 @@ def formatted(metric: float) -> str:
 
 class Console:
     def __init__(self, progress: bool | None) -> None:
-        self._show = shown(progress)
+        self.shows = shown(progress)
         self._bar: Bar | None = None
 
     def say(self, text: str) -> None:
         self.clear()
-        if self._show:
+        if self.shows:
             print(text, flush=True)
 
     def warn(self, text: str) -> None:
         self.clear()
-        if self._show:
+        if self.shows:
             print(f"warning: {text}", file=sys.stderr, flush=True)
         else:
             warnings.warn(text, stacklevel=2)
@@ -39,7 +39,7 @@ class Console:
 
     def progress(self, title: str, done: int, total: int, note: str = "") -> None:
         """It stands until something else is shown."""
-        if not self._show:
+        if not self.shows:
             return
         if self._bar is None or self._bar.title != title:
             self.clear()

@@ -7,6 +7,8 @@ import functools
 import math
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 
@@ -14,8 +16,8 @@ import jax
 @contextlib.contextmanager
 def connected(rank: int, size: int, host: str, coordinator: str, seconds: float) -> Iterator[None]:
     """It listens on `host` alone, and rank 0 is the `coordinator`. It works once in a process."""
-    direct = ",".join(filter(None, (os.environ.get("no_proxy"), coordinator.rpartition(":")[0])))
-    os.environ["no_grpc_proxy"] = direct  # noqa: SIM112
+    if any(name.lower().endswith("_proxy") for name in os.environ):  # gRPC would send even this through a proxy
+        os.environ.update(no_grpc_proxy=coordinator.rpartition(":")[0])
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         coordinator,
@@ -36,6 +38,13 @@ def _bind_cpu_collectives(host: str) -> None:
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+    def make() -> Any:
+        # Gloo's thread spins on a lock. Woken at once, it would take the core from the thread that holds it.
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
+
+    with ThreadPoolExecutor(1) as pool:  # so that only Gloo's thread inherits that policy
+        collectives = pool.submit(make).result()
     client = functools.partial(xla_bridge.make_cpu_client, collectives=collectives)
     xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)

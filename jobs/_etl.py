@@ -15,8 +15,8 @@ from tensorspan import bridge
 from tensorspan.bridge._lists import is_string
 from tensorspan.bridge._schema import is_list
 from tensorspan.bridge._storage import Folder
-from tensorspan.bridge.features import Crossed, Hashed, Numeric, Transform, Vocabulary
-from tensorspan.bridge.features._kinds import FIRST, Feature, columns_of, from_dict, to_dict
+from tensorspan.bridge.features import Crossed, Hashed, Transform, Vocabulary
+from tensorspan.bridge.features._kinds import Feature, columns_of, from_dict, to_dict
 
 from . import _prepared, _split
 from ._choose import choose_features
@@ -198,14 +198,7 @@ def _describe(
 ) -> None:
     uses: dict[str, list[str]] = {}
     for name, feature in transform.features.items():
-        kind, count = to_dict(feature)["kind"], transform.sizes.get(name, FIRST) - FIRST
-        if isinstance(feature, Numeric):
-            text = f"numeric ({feature.scale})"
-        elif isinstance(feature, Vocabulary):
-            text = f"categorical ({count:,} values{', several a row' * (name in transform.multi)})"
-        else:
-            text = f"{feature.part or kind} ({count:,} buckets)"
-        uses.setdefault(feature.column or name, []).append(text)
+        uses.setdefault(feature.column or name, []).append(transform._described(name))
     if label is not None:
         meaning = (
             f"with {classes.positive!r} as positive and {classes.negative!r} as negative" if classes else "a number"

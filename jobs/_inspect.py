@@ -5,9 +5,10 @@ from __future__ import annotations
 from tensorspan import bridge
 from tensorspan.bridge._storage import Folder, folder_at
 
-from ._console import Console, formatted
+from ._console import Console
 from ._output import PREPARED, RUN
 from ._prepared import open_prepared
+from ._report import metrics_rows
 from ._run import Run
 
 
@@ -30,12 +31,7 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
     files = dataset.files
     console.say(f"dataset {shown}: {len(dataset):,} rows, {len(files):,} files, {sum(files.values()):,} bytes")
     console.say(f"digest {dataset.digest}")
-    console.table(
-        [
-            [name, "str" if dtype.hasobject else str(dtype), str(shape)]
-            for name, (dtype, shape) in dataset.schema.items()
-        ]
-    )
+    console.table(dataset._summary())
     if verify:
         dataset.verify()
 
@@ -48,9 +44,7 @@ def _run(folder: Folder, verify: bool, console: Console) -> None:
         f"{metrics['steps']:,} steps"
     )
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
-    sets = [name for name in ("valid", "test") if metrics[name]]
-    rows = [[name, *map(formatted, metrics[name].values())] for name in sets]
-    console.table([["", *metrics["valid"]], *rows])
+    console.table(metrics_rows(metrics))
     console.say("made with " + ", ".join(f"{name} {version}" for name, version in run._about["environment"].items()))
     if verify:
         run._weights()

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from tensorspan.bridge._checksum import json_sha256
+from tensorspan.bridge._progress import spark_progress
 from tensorspan.bridge._source import is_dataframe
 from tensorspan.bridge._storage import Folder, folder_at
 
@@ -64,7 +65,7 @@ def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Con
             raise JobError(
                 f"feature {name!r} is {entry}, and in {where} {stored or 'absent'}. A run from it keeps its features."
             )
-    if prepared and (changed := prepared.transform.departure_from(earlier.transform)):
+    if prepared and (changed := prepared.transform._departure_from(earlier.transform)):
         raise JobError(
             f"the prepared feature {changed!r} doesn't continue {where}'s. Prepare the data with --init-from too."
         )
@@ -120,6 +121,7 @@ def prepare_into(
     with (
         spark_for([source, config.data.valid, config.data.test], master) as spark,
         scratch_in(folder) as scratch,
+        spark_progress("preparing", spark, console.shows),
     ):
         from ._etl import run_etl
 

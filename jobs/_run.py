@@ -19,12 +19,13 @@ from ._errors import JobError, require
 from ._inputs import Inputs
 from ._link import Link
 from ._output import RUN
+from ._report import metrics_table
 
 if TYPE_CHECKING:
     from ._scorer import Scorer
 
 FORMAT, VERSION = "tensorspan.run", 1
-WEIGHTS, METRICS = "weights.safetensors", "metrics.json"
+WEIGHTS, METRICS, REPORT = "weights.safetensors", "metrics.json", "report.html"
 TOWERS = ("user", "item")
 
 
@@ -40,6 +41,10 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({self._folder.shown!r})"
+
+    def _repr_html_(self) -> str:
+        epochs = f"epoch {self.metrics['best_epoch']} of {len(self.metrics['history'])}"
+        return metrics_table(f"Run {self._folder.shown}: {self._config.model.name}, {epochs}", self.metrics)
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Scorer:
     def vectors(self, source: Any, columns: Sequence[str], tower: int) -> np.ndarray:
         """The source needs only the `columns` that this tower reads."""
         transform, parts = self._transform, []
-        for arrays in column_batches(source, columns, transform.multi_columns):
+        for arrays in column_batches(source, columns, transform._multi_columns):
             nothing = [None] * len(arrays[0])
             parts.append(
                 self._outputs(

@@ -166,7 +166,8 @@ def _oddities(frame: Any, count: int) -> dict[str, int]:
         "corrupt": f"{CORRUPT} IS NOT NULL",
         "quotes": "contains(text, '\"')",
         "breaks": "contains(text, '\\n')",
-        "undecoded": "NOT is_valid_utf8(text) OR contains(text, '\ufffd')",
+        # A regular expression sees the text decoded, with this character for any bad byte.
+        "undecoded": "text RLIKE '\ufffd'",
         "first": "first",
     }
     return dict(joined.selectExpr(*(f"count_if({test}) AS {name}" for name, test in tests.items())).first().asDict())

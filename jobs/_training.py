@@ -24,7 +24,8 @@ from ._model import build_model
 from ._optimizer import build_optimizer
 from ._output import CHECKPOINTS, RUN
 from ._prepared import Prepared
-from ._run import FORMAT, METRICS, VERSION, WEIGHTS, Run
+from ._report import report
+from ._run import FORMAT, METRICS, REPORT, VERSION, WEIGHTS, Run
 from ._settings import Train
 from ._tasks import task_for
 from ._team import Team
@@ -80,6 +81,7 @@ def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run |
     if team.rank != 0:
         return
     metrics = _metrics(progress, len(rows), task.score(seen) if last == "test" else None, params)
+    metrics["curves"] = task.curves(seen)
     about = {
         "format": FORMAT,
         "version": VERSION,
@@ -93,7 +95,9 @@ def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: Run |
     }
     folder.discard("features", folder=True)  # from an attempt that was killed just here
     prepared.transform.save(folder.path("features"), filesystem=folder.fs)
-    folder.publish(METRICS, json.dumps(metrics | {"curves": task.curves(seen)}, indent=1).encode())
+    folder.publish(METRICS, json.dumps(metrics, indent=1).encode())
+    page = report(folder.root.rpartition("/")[2], config, prepared.transform, about, metrics)
+    folder.publish(REPORT, page.encode(errors="backslashreplace"))
     folder.write_json(RUN, about)
     checkpoints.keep_only({progress.best_steps})  # --init-from starts from that one
     for name in ("valid", "test"):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import suggestion
+from .._progress import spark_progress
 from .._source import is_dataframe
 from ._encode import Encoder
 from ._kinds import Bucketized, Categorical, Crossed, Feature, FeatureError, Numeric, Vocabulary, from_dict
@@ -24,10 +25,15 @@ def fit(frame: Any, features: Mapping[str, Any]) -> Transform:
     """
     if not is_dataframe(frame):
         raise TypeError(f"features are fitted on a Spark DataFrame, not on a {type(frame).__name__}.")
-    from ._spark_inputs import SparkInputs
-
     named = {name: from_dict(name, feature) for name, feature in features.items()}
     check_references(named)
+    with spark_progress("fitting", frame.sparkSession):
+        return _fitted(frame, named)
+
+
+def _fitted(frame: Any, named: dict[str, Feature]) -> Transform:
+    from ._spark_inputs import SparkInputs
+
     inputs = SparkInputs(frame)
     multi = frozenset(
         name

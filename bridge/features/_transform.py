@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from .. import _html
 from .._checksum import json_sha256
 from .._errors import DatasetError, Place
 from .._layout import Column, Layout, Output
@@ -26,6 +27,7 @@ from .._storage import folder_at
 from ._arrow_inputs import read_input
 from ._encode import Encoder, KeyIndex, Moments
 from ._kinds import (
+    FIRST,
     MOST_INDICATOR,
     Categorical,
     Feature,
@@ -61,6 +63,20 @@ class Transform:
     def __repr__(self) -> str:
         return f"Transform({list(self.features)})"
 
+    def _repr_html_(self) -> str:
+        return _html.table(f"Transform: {len(self.features):,} features", ["feature", "columns", "as"], self._summary())
+
+    def _summary(self) -> list[list[str]]:
+        return [[name, ", ".join(columns_of(self.features, [name])), self._described(name)] for name in self.features]
+
+    def _described(self, name: str) -> str:
+        feature, count = self.features[name], self.sizes.get(name, FIRST) - FIRST
+        if isinstance(feature, Numeric):
+            return f"numeric ({feature.scale})"
+        if isinstance(feature, Vocabulary):
+            return f"categorical ({count:,} values{', several a row' * (name in self.multi)})"
+        return f"{feature.part or to_dict(feature)['kind']} ({count:,} buckets)"
+
     @property
     def spec(self) -> dict[str, Tensor]:
         """With this, the bridge turns `apply`'s DataFrame into the arrays that `apply` gives without Spark."""
@@ -95,7 +111,7 @@ class Transform:
             fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
         return Transform(self.features, self.multi, fitted)
 
-    def departure_from(self, earlier: Transform) -> str | None:
+    def _departure_from(self, earlier: Transform) -> str | None:
         """The name of a feature that is neither as in `earlier` nor an extension of it, if there is one."""
         for name in sorted(self.features.keys() | earlier.features.keys()):
             if name not in self.features or name not in earlier.features:
@@ -141,7 +157,7 @@ class Transform:
         if keep:
             raise FeatureError("keep is for Spark DataFrames. Take other columns from the source itself.")
         inputs, rows, pieces = self._encoder.inputs(), 0, []
-        for arrays in column_batches(source, self.columns, self.multi_columns):
+        for arrays in column_batches(source, self.columns, self._multi_columns):
             by_name = dict(zip(self.columns, arrays, strict=True))
             encoded = self._encoder.encode([read_input(i, by_name[i.column]) for i in inputs], Place(rows))
             pieces.append([encoded[column.name] for column in self._layout.columns])
@@ -150,7 +166,7 @@ class Transform:
         return self._layout.settled(self._layout.measure(data)).assemble(data)
 
     @functools.cached_property
-    def multi_columns(self) -> set[str]:
+    def _multi_columns(self) -> set[str]:
         """The columns that hold lists, as opposed to single values or delimited text."""
         return {input.column for input in self._encoder.inputs() if input.multi and not input.delimiter}
 

@@ -163,5 +163,5 @@ def test_the_step_lowers_for_cuda_and_tpu(name, precision):
     assert [x.shape for x in exported.out_avals] == [*(x.shape for x in jax.tree.leaves(trainer.shapes)), ()]
     text = exported.mlir_module()
     assert "custom_call" not in text.replace("custom_call @Sharding", "") and ("bf16" in text) == (
-        precision == "bfloat16"
+        precision == "bfloat16" and name not in ("lr", "fm")
     )

@@ -1,0 +1,49 @@
+"""Line charts as inline SVG."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Mapping, Sequence
+
+Points = Sequence[Sequence[float]]
+
+WIDTH, HEIGHT = 360, 260
+LEFT, RIGHT, TOP, BOTTOM = 62, 344, 12, 218
+MOST_DOTS = 40
+
+
+def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: bool = False) -> str:
+    """Each line's name is its CSS class. One called "ideal" is a reference, and has no dots."""
+    xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
+    x_ticks, y_ticks = _ticks(min(xs), max(xs), whole_x), _ticks(min(ys), max(ys), False)
+
+    def x_at(x: float) -> str:
+        return f"{LEFT + (RIGHT - LEFT) * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]):.1f}"
+
+    def y_at(y: float) -> str:
+        return f"{BOTTOM - (BOTTOM - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]):.1f}"
+
+    parts = [f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 6}" text-anchor="middle">{html.escape(x_label)}</text>']
+    for y in y_ticks:
+        parts.append(f'<path class="grid" d="M{LEFT} {y_at(y)}H{RIGHT}"/>')
+        parts.append(f'<text x="{LEFT - 6}" y="{y_at(y)}" dy="4" text-anchor="end">{y:.5g}</text>')
+    parts += [f'<text x="{x_at(x)}" y="{BOTTOM + 17}" text-anchor="middle">{x:.4g}</text>' for x in x_ticks]
+    for name, points in lines.items():
+        parts.append(f'<polyline class="{name}" points="{" ".join(f"{x_at(x)},{y_at(y)}" for x, y in points)}"/>')
+        if name != "ideal" and len(points) <= MOST_DOTS:
+            radius = 6 if name == "best" else 2.5
+            for x, y in points:
+                tip = f"<title>{x:.5g}: {y:.5g}</title>"
+                parts.append(f'<circle class="{name}" cx="{x_at(x)}" cy="{y_at(y)}" r="{radius}">{tip}</circle>')
+    svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{html.escape(title)}">{"".join(parts)}</svg>'
+    return f"<figure><figcaption>{html.escape(title)}</figcaption>{svg}</figure>"
+
+
+def _ticks(low: float, high: float, whole: bool) -> list[float]:
+    """Two to seven round numbers, from at most `low` to at least `high`."""
+    span = max(high - low, 1e-9 * abs(high)) if high > low else abs(high) or 1
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    step = max(next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001), whole)
+    first = math.floor(low / step + 1e-9)
+    return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
