@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint benchmarks java s3
+.PHONY: demo test test-slow test-oldest matrix lint benchmarks java s3
 
 demo: java
 	@$(BIN)/python scripts/demo.py
@@ -13,6 +13,22 @@ test: $(VENV)/.test java
 
 test-slow: $(VENV)/.test $(VENV)/.peers java s3
 	$(BIN)/pytest -q -m slow
+
+# The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest -q -m "not slow" tests/bridge
+
+matrix: .venv-oldest/.ready .venv-newest/.ready
+	.venv-oldest/bin/pytest -q -m "not slow"
+	.venv-newest/bin/pytest -q -m "not slow"
+
+.venv-oldest/.ready: pyproject.toml
+	scripts/get-python.sh $(@D) 3.11 && $(@D)/bin/python scripts/lower_bounds.py > $(@D)/bounds.txt
+	$(@D)/bin/pip install -q -c $(@D)/bounds.txt -e '.[test]' && scripts/get-java.sh $(@D) && touch $@
+
+.venv-newest/.ready: pyproject.toml
+	scripts/get-python.sh $(@D) 3.13
+	$(@D)/bin/pip install -q -e '.[test]' && scripts/get-java.sh $(@D) && touch $@
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -42,5 +58,7 @@ $(VENV)/.test: $(VENV)/.run
 $(VENV)/.peers: $(VENV)/.test
 	$(BIN)/pip install -q grain torch==2.13.0 && touch $@
 
+# FRAPPE names a folder with that data set, which may not be passed on.
 benchmarks: $(VENV)/.peers java
-	for name in step checkpoint convert memory read features; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in convert memory read features step job workers checkpoint; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(if $(FRAPPE),$(BIN)/python benchmarks/accuracy.py "$(FRAPPE)",@echo "For the accuracy table, add FRAPPE=FOLDER.")

@@ -13,11 +13,11 @@ STEPS = 4  # in one timing
 Batches = list[dict[str, np.ndarray]]
 
 
-def draw(rows: int, rng: np.random.Generator, size: int = BATCH) -> Batches:
-    per_field = rows // FIELDS
+def draw(rows: int, rng: np.random.Generator, size: int = BATCH, fields: int = FIELDS) -> Batches:
+    per_field = rows // fields
     return [
         {
-            "ids": (rng.integers(1, per_field, (size, FIELDS)) + np.arange(FIELDS) * per_field).astype(np.int32),
+            "ids": (rng.integers(1, per_field, (size, fields)) + np.arange(fields) * per_field).astype(np.int32),
             "numbers": rng.standard_normal((size, NUMBERS), np.float32),
             "label": rng.integers(0, 2, size).astype(np.float32),
         }
@@ -25,13 +25,13 @@ def draw(rows: int, rng: np.random.Generator, size: int = BATCH) -> Batches:
     ]
 
 
-def stepper(rows: int, **options: Any) -> Callable[[Batches], None]:
+def stepper(rows: int, fields: int = FIELDS, **options: Any) -> Callable[[Batches], None]:
     """A function that takes a step on each batch, with the host's work, and waits for the last."""
     import jax
 
     from tensorspan import models
 
-    model = models.DeepFM(models.FieldSpec(rows, FIELDS, NUMBERS, dim=DIM), key=jax.random.key(0), hidden=HIDDEN)
+    model = models.DeepFM(models.FieldSpec(rows, fields, NUMBERS, dim=DIM), key=jax.random.key(0), hidden=HIDDEN)
     trainer = models.Trainer(model, models.binary_loss, models.optimizer("adam", 1e-3), **options)
     state = trainer.init(model)
 

@@ -12,7 +12,6 @@ import contextlib
 import multiprocessing
 import os
 import socket
-import statistics
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,19 +21,19 @@ from _deepfm import BATCH, STEPS, draw, stepper
 from _report import table
 
 ROUNDS = 25
-TEAMS = [(1, 1_000_000), (2, 1_000_000), (2, 10_000_000)]  # workers, and table rows
+TEAMS = [(26, 10**6, 1), (26, 10**6, 2), (26, 10**7, 2), (10, 10**6, 1), (10, 10**6, 2)]  # fields, table rows, workers
 
 
-def work(rank: int, size: int, rows: int, coordinator: str, pipe: Connection) -> None:
+def work(rank: int, size: int, fields: int, rows: int, coordinator: str, pipe: Connection) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     from tensorspan import models
     from tensorspan.jobs._distributed import connected
 
     models.configure()
     with connected(rank, size, "127.0.0.1", coordinator, 120) if size > 1 else contextlib.nullcontext():
-        run, rng, share = stepper(rows), np.random.default_rng(rank), BATCH // size
+        run, rng, share = stepper(rows, fields), np.random.default_rng(rank), BATCH // size
         while pipe.recv():
-            batches, start = draw(rows, rng, share), time.perf_counter()
+            batches, start = draw(rows, rng, share, fields), time.perf_counter()
             run(batches)
             pipe.send((time.perf_counter() - start) / STEPS * 1000)
 
@@ -45,13 +44,13 @@ def loopback_bytes() -> int:
     )
 
 
-def start(size: int, rows: int) -> list[Connection]:
+def start(fields: int, rows: int, size: int) -> list[Connection]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     context, pipes = multiprocessing.get_context("spawn"), []
     for rank in range(size):
         ours, theirs = context.Pipe()
-        context.Process(target=work, args=(rank, size, rows, coordinator, theirs)).start()
+        context.Process(target=work, args=(rank, size, fields, rows, coordinator, theirs)).start()
         theirs.close()
         pipes.append(ours)
     return pipes
@@ -68,11 +67,13 @@ def main() -> None:
         sent[round, index] = (loopback_bytes() - before) / STEPS / len(teams[index]) / 1e6
     for pipe in (pipe for team in teams for pipe in team):
         pipe.send(False)
+    alone = [TEAMS.index((fields, 10**6, 1)) for fields, _, _ in TEAMS]
+    medians = zip(*(np.median(x[1:], axis=0) for x in (times, times[:, alone] / times, sent)), strict=True)
     table(
-        ["workers", "table rows", "ms a step", "speed-up", "MB that a worker sends a step"],
+        ["fields", "table rows", "workers", "ms a step", "speed-up", "MB that a worker sends a step"],
         [
-            [size, f"{rows:,}", *map(statistics.median, (ms, times[1:, 0] / ms)), f"{statistics.median(mb):.2f}"]
-            for (size, rows), ms, mb in zip(TEAMS, times[1:].T, sent[1:].T, strict=True)
+            [f, f"{rows:,}", n, ms, ratio, f"{mb:.2f}"]
+            for (f, rows, n), (ms, ratio, mb) in zip(TEAMS, medians, strict=True)
         ],
     )
 

@@ -52,7 +52,7 @@ def to_jax(
     try:
         import jax
     except ImportError:
-        raise ImportError("to_jax needs JAX. Install it with: pip install jax") from None
+        raise ImportError("to_jax needs JAX. Run: pip install 'tensorspan[train]'") from None
 
     narrow = jax.dtypes.canonicalize_dtype(np.int64) != np.int64
     arrays = _collect(source, spec, Defaults(fill, pad, numbers_only=True, narrow=narrow), progress)

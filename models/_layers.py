@@ -15,7 +15,7 @@ from ._batch_norm import BatchNorm
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b`. Under `jax.default_matmul_precision("bfloat16")` the factors are rounded, on any device."""
-    if jax.config.jax_default_matmul_precision != "bfloat16":
+    if jax.default_matmul_precision.value != "bfloat16":
         return a @ b
     return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
