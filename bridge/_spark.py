@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 from ._errors import ConversionError
 from ._schema import REFUSED, REFUSED_FIX, SHAPE, field_at
 from ._source import Batches, Paths
-from ._spark_stream import arrow_batches
+from ._spark_stream import LARGE_TYPES, arrow_batches
 
 SIMPLE = {
     T.NullType: pa.null(),
@@ -43,7 +43,7 @@ class SparkSource:
         if frame.isStreaming:
             raise ConversionError("a streaming DataFrame has no end. Convert each micro-batch, in foreachBatch.")
         self._frame = frame
-        large = frame.sparkSession.conf.get("spark.sql.execution.arrow.useLargeVarTypes").lower() == "true"
+        large = frame.sparkSession.conf.get(LARGE_TYPES).lower() == "true"
         self.schema = pa.schema([_field(f.name, f.dataType, large, f.metadata) for f in frame.schema])
 
     def select(self, paths: Paths) -> Any:

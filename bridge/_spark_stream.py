@@ -25,6 +25,7 @@ from ._ship import executor_errors
 from ._source import Batches
 
 KNOWN_VERSIONS = ("3.5.", "4.")
+LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job costs some 20 ms
 MOST_JOBS, MOST_PARTITIONS = 64, 256
 LIMITS = {
@@ -35,9 +36,11 @@ LIMITS = {
 
 
 def arrow_batches(frame: Any, schema: pa.Schema) -> Batches:
-    if not pyspark.__version__.startswith(KNOWN_VERSIONS):
+    connect, large = "connect" in type(frame).__module__, frame.sparkSession.conf.get(LARGE_TYPES).lower() == "true"
+    # Spark 3.5's own stream ignores that setting, and its Connect client has never been tried.
+    if not pyspark.__version__.startswith(KNOWN_VERSIONS) or (pyspark.__version__ < "4" and (connect or large)):
         return PublicBatches(frame)
-    return ConnectBatches(frame) if "connect" in type(frame).__module__ else ClassicBatches(frame, schema)
+    return ConnectBatches(frame) if connect else ClassicBatches(frame, schema)
 
 
 def task_slots(spark: Any) -> int | None:

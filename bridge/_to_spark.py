@@ -85,13 +85,19 @@ def frame_of(spark: Any, table: pa.Table, schema: Any = None) -> Any:
     if not pyspark.__version__.startswith("3."):
         return spark.createDataFrame(table, schema)
     # Spark 3 takes Arrow only through pandas, which would change values. So the batches travel as bytes.
-    table = table.cast(to_arrow_schema(schema))
+    table = table.cast(pa.schema([field.with_type(_nullable(field.type)) for field in to_arrow_schema(schema)]))
     rows, layout = [(batch.serialize().to_pybytes(),) for batch in table.to_batches()], table.schema
 
     def unpack(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         yield from (pa.ipc.read_record_batch(cell.as_buffer(), layout) for batch in batches for cell in batch[0])
 
     return spark.createDataFrame(rows, "batch binary").mapInArrow(unpack, schema)
+
+
+def _nullable(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(type):
+        return pa.list_(_nullable(type.value_type))
+    return pa.struct([(field.name, _nullable(field.type)) for field in type]) if pa.types.is_struct(type) else type
 
 
 def _array(name: Any, value: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ._lanes import tree_sum
 
@@ -22,39 +22,28 @@ AXIS = "lanes"
 
 
 class Devices:
-    """An array is `whole` on each device, or `split` between them along its first axis."""
+    """An array is `whole` on each of this process's devices, or `split` between them along its first axis.
+
+    Arrays span processes only while they are exchanged, since wrapping each costs time at every step.
+    """
 
     def __init__(self, devices: Sequence[Any]) -> None:
         devices = sorted(devices, key=lambda device: device.process_index)
         self.count, self._mesh = len(devices), Mesh(np.array(devices), (AXIS,))
         self.local = [device for device in devices if device.process_index == device.client.process_index()]
-        self._first = devices.index(self.local[0])
-        alone = SingleDeviceSharding(devices[0]) if len(devices) == 1 else None
-        self.whole: Sharding = alone or NamedSharding(self._mesh, PartitionSpec())
-        self.split: Sharding = alone or NamedSharding(self._mesh, PartitionSpec(AXIS))
+        self.processes, self._first = self.count // len(self.local), devices.index(self.local[0])
+        own = Mesh(np.array(self.local), (AXIS,))
+        alone = jax.device_put(np.int32(0), self.local[0]).sharding if len(self.local) == 1 else None
+        self.whole: Sharding = alone or NamedSharding(own, PartitionSpec())
+        self.split: Sharding = alone or NamedSharding(own, PartitionSpec(AXIS))
         self._exchange = self._across(self._exchanged)
         self._one_of = self._across(lambda tree: jax.tree.map(_only_nonzero, tree))
 
-    @property
-    def processes(self) -> int:
-        return self.count // len(self.local)
-
     def put_whole(self, tree: Any) -> Any:
-        """Arrays that every process has, on all devices."""
-
-        def put(x: Any) -> jax.Array:
-            if self.processes == 1 or getattr(x, "sharding", None) == self.whole:
-                return jax.device_put(x, self.whole)
-            return self._joined(self.whole, [jax.device_put(x, device) for device in self.local])
-
-        return jax.tree.map(put, tree)
+        return jax.device_put(tree, self.whole)
 
     def put_split(self, tree: Any) -> Any:
-        """This process's rows, between its devices."""
-        if self.processes == 1:
-            return jax.device_put(tree, self.split)
-        parts = len(self.local)
-        return jax.tree.map(lambda x: self._joined(self.split, jax.device_put(np.split(x, parts), self.local)), tree)
+        return jax.device_put(tree, self.split)
 
     def own_rows(self, array: np.ndarray) -> np.ndarray:
         """This process's share of all devices' rows."""
@@ -70,13 +59,9 @@ class Devices:
             parts.append(jax.device_put(filled, device))
         return self._joined(self.split, parts)
 
-    def read_split(self, array: jax.Array) -> np.ndarray:
-        """This process's rows."""
-        return np.concatenate([np.asarray(part) for part in self._parts(array)])
-
     def each(self, program: Callable[..., Any], result: Any, *arguments: Any) -> Any:
         """`program` of each device's share of the arguments. `result` is a sharding, or a list with one per leaf."""
-        if self.count == 1:
+        if len(self.local) == 1:
             return program(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         shares = zip(*map(self._parts, leaves), strict=True)
@@ -94,16 +79,29 @@ class Devices:
         return self._one_of(tree)
 
     def _parts(self, array: jax.Array) -> list[jax.Array]:
+        if len(self.local) == 1:
+            return [array]
         by_device = {shard.device: shard.data for shard in array.addressable_shards}
         return [by_device[device] for device in self.local]
 
     def _joined(self, sharding: Sharding, parts: Sequence[jax.Array]) -> jax.Array:
-        shape = parts[0].shape if sharding is self.whole else (self.count * len(parts[0]), *parts[0].shape[1:])
+        count = len(sharding.device_set)
+        if count == 1:
+            return parts[0]
+        shape = parts[0].shape if sharding is self.whole else (count * len(parts[0]), *parts[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
 
     def _across(self, function: Callable[[Any], Any]) -> Any:
         specs: dict[str, Any] = {"in_specs": PartitionSpec(AXIS), "out_specs": PartitionSpec()}
-        return jax.jit(jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs), out_shardings=self.whole)
+        split, whole = (NamedSharding(self._mesh, spec) for spec in specs.values())
+        program = jax.jit(jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs), out_shardings=whole)
+
+        def across_processes(tree: Any) -> Any:
+            results = program(jax.tree.map(lambda x: self._joined(split, self._parts(x)), tree))
+            own = range(len(self.local))
+            return jax.tree.map(lambda x: self._joined(self.whole, [x.addressable_data(i) for i in own]), results)
+
+        return program if self.processes == 1 else across_processes
 
     def _exchanged(self, given: tuple[Any, Any]) -> tuple[Any, Any]:
         terms, structure = jax.tree.flatten(given[0])

@@ -36,7 +36,7 @@ class Shards:
         for index, leaf in enumerate(leaves):
             if index not in self._tables:
                 leaves[index] = self._devices.put_whole(leaf)
-            elif getattr(leaf, "sharding", None) != self._devices.split:
+            elif len(leaf) == self._sizes[self._tables[index]] and not self._is_split(leaf):
                 leaves[index] = self._devices.put_rows(np.asarray(leaf))
         return jax.tree.unflatten(structure, leaves)
 
@@ -46,8 +46,6 @@ class Shards:
         for index, leaf in enumerate(leaves):
             if index in self._tables:
                 leaves[index] = self._collected(leaf, self._sizes[self._tables[index]])
-            elif self._devices.processes > 1:
-                leaves[index] = leaf.addressable_data(0)
         return jax.tree.unflatten(structure, leaves)
 
     def borrow(self, tree: Any, rows: Sequence[Any]) -> Any:
@@ -65,6 +63,10 @@ class Shards:
         arguments = [old[i] for i in split], [leaves[i] for i in split], [rows[self._tables[i]] for i in split]
         written = self._devices.each(self._write, self._devices.split, *arguments, self._number)
         return _replaced(structure, leaves, split, written)
+
+    def _is_split(self, table: Any) -> bool:
+        """Of a table with all its rows. With several processes, one that is split has only this one's."""
+        return self._devices.processes == 1 and getattr(table, "sharding", None) == self._devices.split
 
     def _fetched(self, tables: list[jax.Array], rows: list[jax.Array]) -> list[jax.Array]:
         devices = self._devices

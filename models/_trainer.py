@@ -143,7 +143,7 @@ class Trainer:
         on, (inputs, _) = self._devices, self._placed(batch)
         params, ids = self._readable(params, inputs, self._planner(inputs) if self._lookups.sharded else None)
         program = functools.partial(self._forward_program, function or _call)
-        return jax.tree.map(on.read_split, on.each(program, on.split, params, inputs.batch, ids, self._numbers))
+        return jax.tree.map(np.asarray, on.each(program, on.split, params, inputs.batch, ids, self._numbers))
 
     def losses(self, params: Any, batch: Mapping[str, np.ndarray]) -> np.ndarray:
         """`loss(model, batch, None)`, times any `_weight`, `(n,)`, in the same way."""

@@ -69,6 +69,9 @@ def connect(spark, tmp_path_factory):
     """A session on a real Spark Connect server. Its executors' Python has Spark's dependencies and no tensorspan."""
     from servers import connect_session
 
+    if spark.version < "4":
+        pytest.skip("pyspark 3.5 comes without the Connect server")
+
     with connect_session(tmp_path_factory.mktemp("connect")) as session:
         yield session
 

@@ -23,6 +23,20 @@ def run_python(code, *prefix, **environment):
     return done
 
 
+def collected(frame):
+    """Spark's own `toArrow`, which is private before Spark 4."""
+    import pyarrow
+
+    return frame.toArrow() if hasattr(type(frame), "toArrow") else pyarrow.Table.from_batches(frame._collect_as_arrow())
+
+
+def needs_spark_4(session):
+    import pytest
+
+    if session.version < "4":
+        pytest.skip("pyspark 3.5 doesn't have this type")
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -11,9 +11,11 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_same
+from support import needs_spark_4
 
 from tensorspan import bridge
 from tensorspan.bridge import features
+from tensorspan.bridge._to_spark import frame_of
 from tensorspan.bridge.features import (
     Bucketized,
     Crossed,
@@ -39,7 +41,7 @@ TRAINING = {
 
 @pytest.fixture(scope="module")
 def frame(spark):
-    return spark.createDataFrame(pa.table(TRAINING))
+    return frame_of(spark, pa.table(TRAINING))
 
 
 def lists(arrays):
@@ -162,6 +164,7 @@ def test_every_spelling_of_a_value_is_one_category(frame):
 
 
 def test_a_collation_does_not_merge_values(spark):
+    needs_spark_4(spark)
     frame = spark.sql("SELECT s COLLATE UTF8_LCASE AS s FROM VALUES ('a'), ('A'), ('a') AS t(s)")
     transform = features.fit(frame, {"s": Vocabulary()})
     assert bridge.to_numpy(transform.apply(frame))["s"].tolist() == [3, 4, 3]
@@ -230,12 +233,12 @@ ROWS = st.lists(
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
     fitted, folder = (
-        features.fit(session.createDataFrame(table[:7]), FEATURES),
+        features.fit(frame_of(session, table[:7]), FEATURES),
         tmp_path_factory.mktemp("features"),
     )
     fitted.save(folder)
     transform = features.load(folder)
-    expected = bridge.to_numpy(fitted.apply(session.createDataFrame(table)), fitted.spec)
+    expected = bridge.to_numpy(fitted.apply(frame_of(session, table)), fitted.spec)
     for source in (table, table.to_pandas(types_mapper=pd.ArrowDtype), table.to_pydict(), table.to_pylist()):
         assert_same(transform.apply(source), expected)
     assert all(((expected[name] >= 0) & (expected[name] < size)).all() for name, size in transform.sizes.items())

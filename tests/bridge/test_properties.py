@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import inspect
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 from reference import assert_same, expected_arrays
+from support import collected
 
 from tensorspan import bridge
 
@@ -107,11 +109,14 @@ def test_spark_agrees_with_collect(session, tmp_path_factory, table, batch_size)
     assert_same(bridge.to_numpy(bridge.to_spark(session, expected), pad=-1), expected)
 
 
+IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_schema).parameters else {}
+
+
 @settings(max_examples=200)
 @given(tables(), st.integers(1, 4), st.integers(0, 2))
 def test_sliced_and_chunked_arrow_agrees_with_its_rows(tmp_path_factory, table, batch_size, skip):
     schema, rows = table
-    arrow = pa.Table.from_struct_array(pa.array(rows, pa.struct(to_arrow_schema(schema, timezone="UTC"))))
+    arrow = pa.Table.from_struct_array(pa.array(rows, pa.struct(to_arrow_schema(schema, **IN_UTC))))
     source = pa.Table.from_batches(arrow.slice(min(skip, len(rows))).to_batches(3), arrow.schema)
     check_entry_points(source, schema, rows[skip:], tmp_path_factory.mktemp("dataset"), batch_size)
 
@@ -122,9 +127,10 @@ def test_every_parquet_file_from_other_writers(spark, real_data):
     for file in files:
         frame = spark.read.parquet(str(file))
         # The values are collect()'s. It loses the order of a map's keys, so that comes from toArrow().
+        columns = collected(frame).columns if frame.count() else []
         rows = [
             [_in_order(value, arrow.as_py()) for value, arrow in zip(row, cells, strict=True)]
-            for row, cells in zip(frame.collect(), zip(*frame.toArrow().columns, strict=True), strict=True)
+            for row, cells in zip(frame.collect(), zip(*columns, strict=True), strict=True)
         ]
         assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected_arrays(frame.schema, rows))
 

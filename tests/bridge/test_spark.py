@@ -11,7 +11,7 @@ import pytest
 from pyspark.ml.linalg import DenseMatrix, MatrixUDT, SparseMatrix, Vectors, VectorUDT
 from pyspark.sql import types as T
 from reference import assert_same, expected_arrays
-from support import wait_for
+from support import needs_spark_4, wait_for
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, Tensor
@@ -95,7 +95,7 @@ def test_names_stay_names(session, tmp_path):
     expected = {name: np.array([index]) for index, name in enumerate(names)}
     assert_same(bridge.to_numpy(frame, names[::-1]), expected)
     assert_same(bridge.materialize(frame, tmp_path)[:], expected)
-    nested = session.sql("SELECT named_struct('p.q', 1, 'k', 2, 'K', 3, 'v', parse_json('1')) AS s")
+    nested = session.sql("SELECT named_struct('p.q', 1, 'k', 2, 'K', 3, 'v', INTERVAL '1' YEAR) AS s")
     assert_same(bridge.to_numpy(nested, ["s.p.q"]), {"s.p.q": np.int32([1])})
     assert_same(
         bridge.to_numpy(session.sql("SELECT named_struct('k', 2, 'K', 3) AS s"), ["s.K"]),
@@ -119,6 +119,8 @@ def test_two_columns_of_one_name_after_a_join(session):
     ],
 )
 def test_a_type_without_a_tensor_form_is_refused_before_any_job(session, sql, fix, cast):
+    if not sql.startswith("INTERVAL"):
+        needs_spark_4(session)
     frame = session.range(1).selectExpr(f"{sql} AS x", "id")
     with pytest.raises(ConversionError, match=rf"(?s)column 'x'.*no tensor form.*{fix}"):
         bridge.stream(frame.where("raise_error('a job ran') IS NULL"), batch_size=1)

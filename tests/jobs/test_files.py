@@ -13,6 +13,7 @@ import pyarrow.orc
 import pyarrow.parquet
 import pytest
 
+from tensorspan.bridge._to_spark import frame_of
 from tensorspan.jobs import JobError, _text
 from tensorspan.jobs._config import read_config
 from tensorspan.jobs._console import Console
@@ -209,7 +210,7 @@ def test_a_broken_file_is_reported_with_where(read, tmp_path, content, message):
     ],
 )
 def test_labels(read, spark, values, positive, expected):
-    table = read(spark.createDataFrame(pa.table({"y": values})))
+    table = read(frame_of(spark, pa.table({"y": values})))
     if isinstance(expected, JobError):
         with pytest.raises(JobError, match=str(expected)):
             find_classes(table, "y", positive)

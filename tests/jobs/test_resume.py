@@ -17,6 +17,7 @@ from relu_network import NAMES
 from support import child_environment, wait_for
 
 from tensorspan import bridge, jobs, models
+from tensorspan.bridge._to_spark import frame_of
 from tensorspan.jobs._inputs import Inputs
 
 
@@ -158,7 +159,7 @@ def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained,
     with pytest.raises(jobs.JobError, match=r"\[optimizer\] learning_rate was 0.01, and is now 0.5"):
         jobs.train(trained / "clicks.csv", run, CONFIG | {"optimizer": {"learning_rate": 0.5}}, resume=True)
     with pytest.raises(jobs.JobError, match=r"the train data was '2,\d+ rows.*and is now '1,"):
-        jobs.train(spark.createDataFrame(click_table()[:2000]), run, CONFIG, resume=True)
+        jobs.train(frame_of(spark, click_table()[:2000]), run, CONFIG, resume=True)
     assert {file: file.read_bytes() for file in run.rglob("*") if file.is_file()} == before
 
 
@@ -188,7 +189,7 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
     table = click_table(1000)
     today = table.set_column(2, "city", [["paris", "lima"] * 500]).set_column(4, "price", [np.arange(1000.0) + 500])
     config = {"train": {"epochs": 1, "embedding_updates": "sparse"}}
-    jobs.prepare(spark.createDataFrame(today), tmp_path / "prepared", init_from=trained / "run")
+    jobs.prepare(frame_of(spark, today), tmp_path / "prepared", init_from=trained / "run")
     old, new = (
         jobs.load(trained / "run"),
         jobs.train(tmp_path / "prepared", tmp_path / "run", config, init_from=trained / "run"),
@@ -215,7 +216,7 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
         (trained / "clicks.csv", {"model": {"embedding_dim": 8}}, "embedding_dim = 4"),
         (trained / "run" / "data", {}, "'city' doesn't continue"),
         (tmp_path / "prepared", {"optimizer": {"name": "adagrad"}}, "another optimizer"),
-        (spark.createDataFrame(today).drop("hour"), {}, "no column 'hour'"),
+        (frame_of(spark, today).drop("hour"), {}, "no column 'hour'"),
     ]:
         with pytest.raises(jobs.JobError, match=message):
             jobs.train(source, tmp_path / "refused", changes, init_from=tmp_path / "run")

@@ -8,8 +8,10 @@ import pyarrow.parquet
 import pytest
 from clicks import CONFIG, click_table
 from sklearn import metrics
+from support import collected
 
 from tensorspan import bridge, jobs
+from tensorspan.bridge._to_spark import frame_of
 from tensorspan.jobs import _loop
 from tensorspan.jobs._console import Console
 from tensorspan.jobs._predict import predict_files
@@ -72,7 +74,7 @@ def test_predictions_reproduce_the_test_metrics_after_downsampling(spark, tmp_pa
     test = table[6000:]
     pyarrow.csv.write_csv(test, tmp_path / "test.csv")
     config = CONFIG | {"data": CONFIG["data"] | {"test": tmp_path / "test.csv"}, "split": {"negatives": 0.3}}
-    run = jobs.train(spark.createDataFrame(table[:6000]), tmp_path / "run", config)
+    run = jobs.train(frame_of(spark, table[:6000]), tmp_path / "run", config)
     labels, predictions = np.array(test["clicked"]) == "yes", run.predict(test)
     assert run.metrics["test"] == pytest.approx(
         {
@@ -95,10 +97,10 @@ def test_every_source_gets_the_same_predictions(trained, spark):
         np.testing.assert_array_equal(run.predict(source), expected)
     assert run.predict(table.to_pylist()[7]) == pytest.approx(expected[7:8], rel=1e-5)
     assert run.predict(table[:0]).shape == (0,)
-    scored = run.predict(spark.createDataFrame(table).repartition(3), keep=["row"])
+    scored = run.predict(frame_of(spark, table).repartition(3), keep=["row"])
     assert scored.columns == ["row", "prediction"]
     assert [row.prediction for row in sorted(scored.collect())] == pytest.approx(expected, rel=1e-5)
-    for source in (table.drop_columns("price"), {"city": "oslo"}, spark.createDataFrame(table).drop("price")):
+    for source in (table.drop_columns("price"), {"city": "oslo"}, frame_of(spark, table).drop("price")):
         with pytest.raises(ValueError, match="no column '"):
             run.predict(source)
 
@@ -124,7 +126,7 @@ def test_predict_writes_each_prediction_with_its_row_in_order(trained, spark, tm
     pyarrow.csv.write_csv(table[20:], "in/b.csv")
     predict_files(run, "in", out, None, {}, None, Console(False))
     if out.startswith("table:"):
-        scored = spark.table("scores").orderBy("row").toArrow()
+        scored = collected(spark.table("scores").orderBy("row"))
     else:
         scored = pyarrow.csv.read_csv(out) if out.endswith("csv") else pyarrow.parquet.read_table(out)
     assert scored.column_names == [*table.column_names, "prediction"]
@@ -159,14 +161,14 @@ def test_prepared_data_and_runs_on_an_object_store(trained, s3_server, spark, tm
     jobs.train(s3_server.uri("prepared"), s3_server.uri("run"), CONFIG)
     run, local = jobs.load(s3_server.uri("run")), jobs.load(trained / "run")
     assert run.metrics["weights_sha256"] == local.metrics["weights_sha256"]
-    scored = run.predict(spark.createDataFrame(click_table()[:9]), keep=[])
+    scored = run.predict(frame_of(spark, click_table()[:9]), keep=[])
     assert [row.prediction for row in scored.collect()] == pytest.approx(local.predict(click_table()[:9]), rel=1e-5)
 
 
 @pytest.mark.slow
 def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")  # as pyspark does in a process with only a Connect session
-    run = jobs.train(connect.createDataFrame(click_table()), tmp_path, CONFIG)
+    run = jobs.train(frame_of(connect, click_table()), tmp_path, CONFIG)
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
