@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -38,7 +40,7 @@ def export(run: Run, folder: Folder) -> None:
         )
         for name, entry in schema.items()
     }
-    with claimed(folder):
+    with claimed(folder), _without_source_paths():
         folder.publish(
             "model.jax", bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes).serialize())
         )
@@ -56,6 +58,17 @@ def export(run: Run, folder: Folder) -> None:
             "jax": jax.__version__,
         }
         folder.write_json("schema.json", about)
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """StableHLO would name this machine's files, as each operation's origin."""
+    before = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", before)
 
 
 def _input_schema(run: Run) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import json
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +71,12 @@ def test_every_kind_of_model_exports_for_any_batch_and_width(spark, tmp_path, mo
     for rows in ({"item": [1, 99], "x": [0.5, None], "past": [[1, 2, 3, 1, 0], []]}, [{"item": 1, "x": 2, "past": []}]):
         found = served.call(dict(np.load(tmp_path / "served" / "weights.npz")), run.transform.apply(rows))
         np.testing.assert_allclose(found, run.predict(rows), rtol=1e-4, atol=1e-5)
+
+
+def test_an_export_of_format_1_opens():
+    import jax
+
+    stored = Path(__file__).parents[1] / "fixtures" / "export-1"
+    inputs = bridge.features.load(stored / "features").apply({"city": "oslo", "price": 0.1, "tags": "a|b"})
+    model = jax.export.deserialize(bytearray((stored / "model.jax").read_bytes()))
+    assert model.call(dict(np.load(stored / "weights.npz")), inputs)[0] == pytest.approx(0.3581358, rel=1e-5)

@@ -172,10 +172,14 @@ def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
+@pytest.mark.filterwarnings("ignore:the run began with")
 def test_a_run_a_checkpoint_and_prepared_data_of_format_1_open(tmp_path):
     stored = Path(__file__).parents[1] / "fixtures" / "run-1"
     assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx(
         [0.3581358], rel=1e-5
     )
-    again = jobs.train(stored / "data", tmp_path, init_from=stored)  # which reads its checkpoint
+    shutil.copytree(stored, tmp_path / "resumed", ignore=shutil.ignore_patterns("run.json"))
+    resumed = jobs.train(stored / "data", tmp_path / "resumed", resume=True)
+    assert resumed.metrics["weights_sha256"] == jobs.load(stored).metrics["weights_sha256"]
+    again = jobs.train(stored / "data", tmp_path / "again", init_from=stored)  # which reads its checkpoint
     assert again.metrics["valid"]["rows"] == jobs.load(stored).metrics["valid"]["rows"]

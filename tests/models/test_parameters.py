@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 import zoo
 
 from tensorspan import models
@@ -21,20 +24,16 @@ def loss(model, batch, key):
     return (model.left(batch["numbers"]) * model.right(batch["numbers"] + 1))[:, 0]
 
 
-def test_the_names_are_these_for_good():
-    """Stored runs depend on them."""
-    assert sorted(models.parameters(zoo.build("deepfm", hidden=[4], batch_norm=True))) == [
-        *("deep.head.bias", "deep.head.weight", "deep.layers.0.bias", "deep.layers.0.weight"),
-        *(f"deep.norms.0.{name}" for name in ("averages.mean", "averages.variance", "scale", "shift")),
-        *("fields.embedding.weight", "fields.linear.weight", "fields.linear_numbers"),
-        *(
-            f"fields.pools.clicks.{a}.{b}"
-            for a in ("backward", "forward")
-            for b in ("bias", "bias_n", "weight_hh", "weight_ih")
-        ),
-        *(f"fields.pools.history.scorer.{a}.{b}" for a in ("head", "layers.0") for b in ("bias", "weight")),
-        *(f"fields.tables.tags.{name}" for name in ("embedding.weight", "linear.weight", "projection")),
-    ]
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_weights_stored_under_format_1s_names_give_the_outputs_that_they_gave(name):
+    stored = safetensors.numpy.load_file(Path(__file__).parents[1] / "fixtures" / "models-1.safetensors")
+    weights, batch = (
+        {k.partition("/")[2]: x for k, x in stored.items() if k.startswith(f"{p}/")} for p in (name, "batch")
+    )
+    model = models.from_bytes(eqx.filter_eval_shape(zoo.build, name, batch_norm=True), safetensors.numpy.save(weights))
+    np.testing.assert_allclose(
+        jax.jit(lambda model: model(batch))(model), stored[f"outputs/{name}"], rtol=1e-4, atol=1e-5
+    )
 
 
 def test_parameters_are_replaced_by_name():
