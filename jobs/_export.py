@@ -45,7 +45,7 @@ def export(run: Run, folder: Folder) -> None:
             "model.jax", bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes).serialize())
         )
         with folder.create("weights.npz") as file:
-            np.savez(_Unseekable(file), allow_pickle=False, **weights)
+            np.savez(_Unseekable(file), **dict[str, Any](weights))
         run.transform.save(folder.path("features"), filesystem=folder.fs)
         about = {
             "format": FORMAT,

@@ -20,7 +20,7 @@ h1, p, td { overflow-wrap: anywhere }
 h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
 section { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { border-bottom: 1px solid var(--rule); padding: .25rem 1rem .25rem 0; vertical-align: top; min-width: 4em }
+th, td { border-bottom: 1px solid var(--rule); padding: .25rem 1rem .25rem 0; vertical-align: top; min-width: 6em }
 .charts { display: grid; gap: 1.5rem; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)) }
 figure { margin: 0 }
 svg text { font-size: 12px; fill: currentColor; opacity: .75 }
@@ -95,7 +95,10 @@ def _charts(config: Config, metrics: dict[str, Any]) -> list[str]:
 
 def _config_rows(config: Config) -> list[list[str]]:
     sections: dict[str, list[str]] = {"[data]": [], "[split]": [], "[model]": [], "[optimizer]": [], "[train]": []}
-    for name, value in decisive(vars(config)).items():
+    settings = decisive(vars(config))
+    if config.split.time is None and config.data.valid is None:
+        settings["[split] valid"], settings["[split] test"] = config.split.shares
+    for name, value in settings.items():
         section, _, key = name.partition(" ")
         read = section != "[model]" or key == "name" or config.model.reads(key)
         if section in sections and read and value not in (None, [], {}):

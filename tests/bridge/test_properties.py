@@ -125,6 +125,8 @@ def test_every_parquet_file_from_other_writers(spark, real_data):
     files = sorted(real_data.glob("parquet/*.parquet"))
     assert files
     for file in files:
+        if spark.version < "4" and "byte_stream_split" in file.name:  # Spark 3.5 can't read that encoding
+            continue
         frame = spark.read.parquet(str(file))
         # The values are collect()'s. It loses the order of a map's keys, so that comes from toArrow().
         columns = collected(frame).columns if frame.count() else []
