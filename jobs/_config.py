@@ -65,6 +65,8 @@ class Config:
                 raise JobError(f"{key} can't apply to {self.task}. Leave it out.")
         if self.task == "retrieval" and not (self.model.item and self.model.recall_at):
             raise JobError('two_tower needs an item\'s columns, as [model] item = ["item_id"], and a k in recall_at.')
+        if "" in (data.label, data.weight, data.group):
+            raise JobError("the label, the weight or the group has an empty name. Name its column.")
         if data.label is not None and data.label in (data.weight, data.group):
             raise JobError(f"the label {data.label!r} can't be the weight or the group too. Change one.")
 

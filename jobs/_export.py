@@ -41,9 +41,8 @@ def export(run: Run, folder: Folder) -> None:
         for name, entry in schema.items()
     }
     with claimed(folder), _without_source_paths():
-        folder.publish(
-            "model.jax", bytes(jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes).serialize())
-        )
+        exported = jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes)
+        folder.publish("model.jax", bytes(exported.serialize()))
         with folder.create("weights.npz") as file:
             np.savez(_Unseekable(file), **dict[str, Any](weights))
         run.transform.save(folder.path("features"), filesystem=folder.fs)

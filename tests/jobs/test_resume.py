@@ -244,3 +244,11 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
     assert "finished already" in tensorspan(*arguments, tmp_path / "run").stdout
     alone, resumed = (jobs.load(tmp_path / name).metrics | {"examples_per_second": 0} for name in ("alone", "run"))
     assert resumed == alone
+
+
+def test_a_second_job_in_a_runs_folder_is_refused(trained):
+    from tensorspan.bridge._storage import folder_at
+    from tensorspan.jobs._output import exclusive
+
+    with exclusive(folder_at(trained / "run")), pytest.raises(jobs.JobError, match="another job is running"):
+        jobs.train(trained / "clicks.csv", trained / "run", CONFIG, resume=True)

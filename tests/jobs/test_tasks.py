@@ -147,6 +147,7 @@ def test_embeddings_are_the_vectors_that_the_model_reads_for_those_values(traine
         ("Infinity,1", {"data": {"task": "regression"}}, "such as inf"),
         ("many,1", {"data": {"task": "regression"}}, "many"),
         ("1,-2", {"data": {"weight": "w"}}, r"weight 'w'.*at least 0.*such as -2"),
+        ("1,1", {"data": {"weight": ""}}, "empty name"),
         ("1,1", {"data": {"weight": "y"}}, "can't be the weight"),
         ("1,1", {"data": {"task": "regression", "group": "x"}}, "group can't apply to regression"),
         ("1,1", {"train": {"monitor": "rmse"}}, "no binary metric"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -135,7 +136,9 @@ def test_a_killed_worker_and_a_stuck_one_restart_the_job_to_the_same_bits(master
             c.laddr.ip.removeprefix("::ffff:") for w in workers() for c in w.net_connections() if c.status == "LISTEN"
         } == {"127.0.0.1"}
         workers()[-1].kill()
-        await_step(process, tmp_path / "run", 60)
+        wait_for(lambda: "resuming" in (tmp_path / "log").read_text(), "the restart", 300)
+        resumed = re.search(r"resuming after step (\d+)", (tmp_path / "log").read_text())[1]
+        await_step(process, tmp_path / "run", int(resumed) + 10)
         workers()[0].suspend()
         assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
     log = (tmp_path / "log").read_text()
@@ -152,7 +155,9 @@ def test_a_killed_driver_leaves_no_worker_and_other_workers_resume_to_the_same_b
         os.killpg(process.pid, signal.SIGKILL)
     assert "the GPU 5, and it will train on the CPU" in (tmp_path / "log").read_text()
     assert not (tmp_path / "run" / "run.json").exists()
-    assert "resuming after step" in submit(master, tmp_path, *job[0], "--out=run", "--workers=4", "--resume")
+    two_each = {"spark.executorEnv.JAX_NUM_CPU_DEVICES": 2}
+    log = submit(master, tmp_path, *job[0], "--out=run", "--workers=4", "--resume", **two_each)
+    assert "resuming after step" in log and "on 8 x CPU" in log
     assert hash_of(tmp_path / "run") == job[1]["weights_sha256"]
 
 
@@ -176,6 +181,12 @@ def test_an_unfit_cluster_is_refused_before_the_etl(master, trained, tmp_path, f
     arguments = ["train", trained / "clicks.csv", "--label=clicked", "--out=run", "--workers=2", *flags]
     log = submit(master, tmp_path, *arguments, status=2, **settings)
     assert message in log and "\nreading" not in log and not (tmp_path / "run").exists()
+
+
+@slow
+def test_workers_share_an_object_store(job, spark, s3_server):
+    run = jobs.train(job[0][1], s3_server.uri("workers"), job[0][3], workers=2)
+    assert run.metrics["weights_sha256"] == job[1]["weights_sha256"]
 
 
 @slow
