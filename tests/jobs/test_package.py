@@ -16,7 +16,7 @@ from support import child_environment, run_python
 
 from tensorspan import jobs
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BASE = ("numpy", "pyarrow", "tqdm", "filelock", "xxhash", "zlib_ng", "tensorspan", "__editable__")
 
 
