@@ -65,6 +65,9 @@ class Config:
                 raise JobError(f"{key} can't apply to {self.task}. Leave it out.")
         if self.task == "retrieval" and not (self.model.item and self.model.recall_at):
             raise JobError('two_tower needs an item\'s columns, as [model] item = ["item_id"], and a k in recall_at.')
+        model = self.model
+        if model.reads("heads") and any(w % model.heads for w in (*model.hidden[-1:], *model.second_hidden[-1:])):
+            raise JobError(f"[model] heads = {model.heads} must divide the last widths of hidden and second_hidden.")
         if "" in (data.label, data.weight, data.group):
             raise JobError("the label, the weight or the group has an empty name. Name its column.")
         if data.label is not None and data.label in (data.weight, data.group):

@@ -23,7 +23,7 @@ from ._choose import choose_features
 from ._config import Config, read_config
 from ._console import Console
 from ._errors import JobError
-from ._inputs import Inputs
+from ._inputs import Inputs, check_suited
 from ._labels import Classes, checked_target, target_columns, target_wants
 from ._output import PREPARED
 from ._profile import is_number
@@ -62,6 +62,7 @@ def run_etl(
         features, left_out = choose_features(table, label, config, console)
         reading = {name: _want(table.arrow_types[name], wants.get(name)) for name in columns_of(features)}
 
+    check_suited(config.model, features)
     columns = columns_of(features)
     parts = [_arranged(table, classes, columns, config, None)]
     for name, other in (("valid", data.valid), ("test", data.test)):

@@ -12,10 +12,34 @@ import numpy as np
 from tensorspan.bridge import Tensor
 from tensorspan.bridge._errors import suggestion
 from tensorspan.bridge.features import Transform
+from tensorspan.bridge.features._kinds import Feature, columns_of
 
 from ._errors import JobError
+from ._settings import Model
 
 Arrays = dict[str, np.ndarray]
+
+
+def named(features: Mapping[str, Feature], names: Sequence[str], key: str) -> list[str]:
+    """The features that `names`, the model's `key`, stand for: each is a feature, or a column that features read."""
+    columns = {name: getattr(f, "columns", [f.column or name]) for name, f in features.items()}
+    known = [*features, *columns_of(features)]
+    for name in names:
+        if name not in known:
+            raise JobError(f"[model] {key} has {name!r}, which is no feature. {suggestion(name, known)}")
+    return [name for name in features if name in names or set(columns[name]) <= set(names)]
+
+
+def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
+    """Refuse a model that needs other features. This works before they are fitted."""
+    for key in filter(model.reads, ("user", "item")):
+        named(features, getattr(model, key), key)
+    embedded: list[Any] = [f for f in features.values() if not getattr(f, "indicator", True)]
+    if model.name == "din" and not any(f.sequence or f.combiner == "attention" for f in embedded):
+        raise JobError(
+            "din needs a history. Name one under [features], such as "
+            'history = { kind = "vocabulary", shared = "item_id", sequence = true, length = 50 }.'
+        )
 
 
 class Inputs:
@@ -25,7 +49,8 @@ class Inputs:
     """
 
     def __init__(self, transform: Transform) -> None:
-        self._transform, features = transform, transform.features
+        self._transform = transform
+        self.features = features = transform.features
         embedded: dict[str, Any] = {
             name: features[name] for name in transform.sizes if not getattr(features[name], "indicator", False)
         }
@@ -47,16 +72,6 @@ class Inputs:
     def table_of(self, bag: str) -> tuple[str, int, int] | None:
         dim = self._dims[bag]
         return (self.owners[bag], self._transform.sizes[bag], dim) if dim else None
-
-    def named(self, names: Sequence[str], key: str) -> list[str]:
-        """The features that `names` stand for: each is a feature, or a column that features read."""
-        features = self._transform.features
-        columns = {name: getattr(f, "columns", [f.column or name]) for name, f in features.items()}
-        known = [*features, *self._transform.columns]
-        for name in names:
-            if name not in known:
-                raise JobError(f"[model] {key} has {name!r}, which is no feature. {suggestion(name, known)}")
-        return [name for name in features if name in names or set(columns[name]) <= set(names)]
 
     def places(self, features: Sequence[str]) -> tuple[list[int], list[int]]:
         """Those features' indices among the model's fields, and among its numbers."""

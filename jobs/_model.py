@@ -9,8 +9,7 @@ import jax
 from tensorspan import models
 
 from ._config import Config
-from ._errors import JobError
-from ._inputs import Inputs
+from ._inputs import Inputs, check_suited, named
 from ._settings import EMBEDDED, MODELS
 
 CLASSES: dict[str, Any] = {
@@ -28,9 +27,10 @@ CLASSES: dict[str, Any] = {
 
 def build_model(config: Config, inputs: Inputs) -> Any:
     settings = config.model
+    check_suited(settings, inputs.features)
     options = {key: getattr(settings, key) for key in MODELS[settings.name] if key not in (*EMBEDDED, "recall_at")}
     for key in options.keys() & {"user", "item"}:
-        options[key] = models.Side(*inputs.places(inputs.named(options[key], key)))
+        options[key] = models.Side(*inputs.places(named(inputs.features, options[key], key)))
     spec = models.FieldSpec(
         inputs.rows,
         len(inputs.fields),
@@ -46,11 +46,6 @@ def build_model(config: Config, inputs: Inputs) -> Any:
 def _bags(config: Config, inputs: Inputs) -> list[models.Bag]:
     combiners = {name: feature.combiner for name, feature in inputs.bags.items()}
     if config.model.name == "din" and "attention" not in combiners.values():
-        if not inputs.histories:
-            raise JobError(
-                "din needs a history. Name one under [features], such as "
-                'history = { kind = "vocabulary", shared = "item_id", sequence = true, length = 50 }.'
-            )
         combiners |= dict.fromkeys(inputs.histories, "attention")
     return [
         models.Bag(

@@ -16,7 +16,7 @@ from tensorspan.bridge.features._kinds import columns_of
 
 from ._config import read_config
 from ._errors import JobError, require
-from ._inputs import Inputs
+from ._inputs import named
 from ._link import Link
 from ._output import RUN
 from ._report import metrics_table
@@ -118,7 +118,7 @@ class Run:
         features = self.transform.features
         if tower is None:
             return self.transform.columns
-        of_item = Inputs(self.transform).named(self._config.model.item, "item")
+        of_item = named(features, self._config.model.item, "item")
         own = [name for name in features if (name in of_item) == (tower == "item")]
         return columns_of(features, own)
 

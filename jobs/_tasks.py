@@ -14,7 +14,7 @@ from tensorspan.bridge.features._encode import mix
 
 from ._config import Config
 from ._errors import JobError
-from ._inputs import Arrays, Inputs
+from ._inputs import Arrays, Inputs, named
 from ._link import Link
 
 SAMPLE_ROWS = 1 << 20  # a set is stored in the order of a hash, so its first rows are a fair sample
@@ -115,7 +115,8 @@ class Retrieval(Task):
 
     def __init__(self, inputs: Inputs, train: bridge.Dataset, config: Config) -> None:
         super().__init__(inputs)
-        self._places, self._ks = inputs.places(inputs.named(config.model.item, "item")), config.model.recall_at
+        self._places = inputs.places(named(inputs.features, config.model.item, "item"))
+        self._ks = config.model.recall_at
         keys = _sampled(train, lambda stored: self._item_keys(inputs.batch(stored)))
         self._keys, counts = np.unique(keys, return_counts=True)
         self._shares, self._rare = (counts / len(keys)).astype(np.float32), np.float32(0.5 / len(keys))

@@ -171,6 +171,8 @@ def test_a_wrong_target_is_named(spark, tmp_path, cells, config, message):
         ({"name": "finalmlp", "heads": 3}, "must divide"),
     ],
 )
-def test_a_model_that_does_not_fit_the_features_is_refused(trained, tmp_path, model, message):
-    with pytest.raises(jobs.JobError, match=message):
-        jobs.train(trained / "run" / "data", tmp_path, {"model": model})
+def test_a_model_that_does_not_suit_is_refused_before_features_are_fitted(trained, tmp_path, capsys, model, message):
+    for source in (trained / "run" / "data", trained / "clicks.csv"):
+        with pytest.raises(jobs.JobError, match=message):
+            jobs.train(source, tmp_path, {"data": {"label": "clicked"}, "model": model}, progress=True)
+    assert "columns:" not in capsys.readouterr().out
