@@ -70,11 +70,7 @@ CASES = {
         2_000_000,
         {"label": Tensor(), "numbers": Tensor(FLOATS), "ids": Tensor(INTS)},
         tabular_by_hand,
-        lambda df: {
-            "label": df["label"].to_numpy(),
-            "numbers": df[FLOATS].to_numpy(),
-            "ids": df[INTS].to_numpy(),
-        },
+        lambda df: {"label": df["label"].to_numpy(), "numbers": df[FLOATS].to_numpy(), "ids": df[INTS].to_numpy()},
     ),
     "arrays": Case(arrays, 600_000, None, arrays_by_hand, lambda df: {"x": np.stack(df["x"].to_numpy())}),
     "images": Case(

@@ -25,7 +25,4 @@ if __name__ == "__main__":
         peak, _ = peak_growth(lambda: Checkpoints(folder_at(folder), {}, keep=1).save(state, Progress()))
         seconds = time.perf_counter() - start
     sizes = model.fields.embedding.weight.nbytes, sum(array.nbytes for array in jax.tree.leaves(state)), peak
-    table(
-        ["table MB", "state MB", "extra MB while saving", "seconds"],
-        [[*(size / 1e6 for size in sizes), seconds]],
-    )
+    table(["table MB", "state MB", "extra MB while saving", "seconds"], [[*(size / 1e6 for size in sizes), seconds]])

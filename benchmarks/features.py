@@ -63,17 +63,13 @@ def beside_spark_ml(frame: Any) -> None:
     ours, theirs = [*ours, sum(ours)], [*theirs, sum(theirs)]
     speed_up = [b / a for a, b in zip(ours, theirs, strict=True)]
     table(
-        ["seconds", "fit", "transform", "both"],
-        [["tensorspan", *ours], ["Spark ML", *theirs], ["speed-up", *speed_up]],
+        ["seconds", "fit", "transform", "both"], [["tensorspan", *ours], ["Spark ML", *theirs], ["speed-up", *speed_up]]
     )
 
 
 def ten_million_values(spark: Any) -> None:
     frame, rows = spark.range(0, 11_000_000, 1, 8).selectExpr("hex(xxhash64(id % 10000000)) AS user"), []
-    for title, feature in (
-        ("`min_count=2`", features.Vocabulary(min_count=2)),
-        ("all", features.Vocabulary()),
-    ):
+    for title, feature in (("`min_count=2`", features.Vocabulary(min_count=2)), ("all", features.Vocabulary())):
         start = time.perf_counter()
         peak, transform = peak_growth(lambda feature=feature: features.fit(frame, {"user": feature}))
         rows.append([title, f"{transform.sizes['user'] - 3:,}", time.perf_counter() - start, peak / 1e6])

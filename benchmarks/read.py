@@ -27,12 +27,7 @@ from tensorspan import bridge
 PEERS = {
     "datasets": ["datasets"],
     "streaming": ["mosaicml-streaming"],
-    "petastorm": [
-        "petastorm",
-        "pyarrow<15",
-        "numpy<2",
-        "pandas<2.2",
-    ],  # it uses an API that pyarrow 15 dropped
+    "petastorm": ["petastorm", "pyarrow<15", "numpy<2", "pandas<2.2"],  # it uses an API that pyarrow 15 dropped
 }
 TITLES = {"datasets": "Hugging Face `datasets`", "streaming": "Mosaic Streaming", "petastorm": "Petastorm"}
 
@@ -76,11 +71,7 @@ def measure(name: str, folder: str, pythons: dict[str, Path]) -> dict[str, float
         "tensorspan": rate(lambda epoch: dataset.batches(BATCH, seed=0, epoch=epoch)),
         "NumPy in memory": rate(in_memory),
     }
-    offline = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     for peer, python in pythons.items():
         command = [
             python,

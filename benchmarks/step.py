@@ -144,11 +144,7 @@ def main() -> None:
             ["PyTorch", ms[pytorch, small], ms[pytorch, large], ratio((pytorch, large), (pytorch, small))],
             ["speed-up over PyTorch", *(ratio((pytorch, rows), (ours, rows)) for rows in SIZES), ""],
             ["time over the MLP's", *(ratio((ours, rows), (mlp_alone, rows)) for rows in SIZES), ""],
-            [
-                "cost of the same bits",
-                *(f"{ratio((ours, rows), (unordered, rows)) - 1:+.0%}" for rows in SIZES),
-                "",
-            ],
+            ["cost of the same bits", *(f"{ratio((ours, rows), (unordered, rows)) - 1:+.0%}" for rows in SIZES), ""],
         ],
     )
 

@@ -93,10 +93,7 @@ class Cache:
                 if total + size <= self.size:
                     break
                 held = path.name[:2] == part.name[:2]
-                with (
-                    contextlib.suppress(Timeout),
-                    contextlib.nullcontext() if held else self._lock(path.name[:2], 0),
-                ):
+                with contextlib.suppress(Timeout), contextlib.nullcontext() if held else self._lock(path.name[:2], 0):
                     path.unlink(missing_ok=True)
                     total -= used
             if total + size > self.size:

@@ -51,13 +51,7 @@ def _read(addresses: np.ndarray, size: int) -> np.ndarray:
         return np.empty(0, np.uint8)
     low, high = int(addresses.min()), int(addresses.max())
     # A view with an item at every byte of the span. Only the indexed items are touched.
-    interface = {
-        "version": 3,
-        "data": (low, True),
-        "shape": (high - low + 1,),
-        "strides": (1,),
-        "typestr": f"|V{size}",
-    }
+    interface = {"version": 3, "data": (low, True), "shape": (high - low + 1,), "strides": (1,), "typestr": f"|V{size}"}
     if size in (1, 2, 4, 8) and not np.bitwise_or.reduce(addresses) & size - 1:
         interface |= {"shape": ((high - low) // size + 1,), "strides": None, "typestr": f"<u{size}"}
         return _view(interface).take(addresses - low >> size.bit_length() - 1).view(np.uint8)

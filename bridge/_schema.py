@@ -132,11 +132,7 @@ def _pruned(leaf: Found, type: pa.DataType, most: int) -> Found:
     while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
             break  # Spark picks fields by name, whatever their case
-        leaf, type, most = (
-            replace(leaf, path=(*leaf.path, step), route=leaf.route[1:]),
-            type[step].type,
-            most - 1,
-        )
+        leaf, type, most = (replace(leaf, path=(*leaf.path, step), route=leaf.route[1:]), type[step].type, most - 1)
     return leaf
 
 

@@ -65,10 +65,7 @@ class Folder:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[Any]:
-        with (
-            self._named("write", name),
-            self.fs.open_output_stream(self.path(name), compression=None) as file,
-        ):
+        with self._named("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
             yield file
 
     def read_checked(self, name: str, sha256: str) -> bytes:

@@ -178,12 +178,7 @@ def _binary(data: np.ndarray, lengths: np.ndarray, valid: np.ndarray | None) -> 
 
 
 def _vectors(
-    name: str,
-    values: np.ndarray,
-    indices: np.ndarray,
-    sizes: np.ndarray,
-    lengths: np.ndarray,
-    valid: np.ndarray | None,
+    name: str, values: np.ndarray, indices: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, valid: np.ndarray | None
 ) -> pa.Array:
     if indices.shape != values.shape or sizes.shape != lengths.shape:
         raise ConversionError(

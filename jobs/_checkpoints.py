@@ -64,11 +64,7 @@ class Checkpoints:
         self.folder.make("")
         self.folder.discard(f"{name}.json")  # a damaged one, that this run has now caught up with
         checksum = write_arrays(self.folder, f"{name}.safetensors", state)
-        about = {
-            "identity": self._identity,
-            "progress": dataclasses.asdict(progress),
-            "arrays_sha256": checksum,
-        }
+        about = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
         self.folder.write_json(f"{name}.json", {"format": FORMAT, "version": VERSION} | about)
         self._best_of[progress.steps] = progress.best_steps
         newest = [steps for steps in self.steps() if steps <= progress.steps][: self._keep]

@@ -172,13 +172,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
     options = _given(arguments, FILE_KEYS)
     predict_files(
-        load(arguments.run),
-        arguments.data,
-        arguments.out,
-        arguments.keep,
-        options,
-        arguments.master,
-        Console(True),
+        load(arguments.run), arguments.data, arguments.out, arguments.keep, options, arguments.master, Console(True)
     )
 
 

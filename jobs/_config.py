@@ -180,11 +180,5 @@ def _expected(value: Any, hint: Any) -> str:
         return _expected(value, arguments[0])
     if origin is Literal:
         return suggestion(str(value), arguments)
-    names = {
-        str: "text in quotes",
-        int: "a whole number",
-        float: "a number",
-        bool: "true or false",
-        dict: "a table",
-    }
+    names = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false", dict: "a table"}
     return f"Give a list, each item {names[arguments[0]]}." if origin is tuple else f"Give {names[hint]}."

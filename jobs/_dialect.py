@@ -94,13 +94,7 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
 
 
 def _with_header(
-    file: str,
-    rows: list[Record],
-    delimiter: str,
-    escape: str,
-    skip: int,
-    options: Data,
-    expected: Collection[str],
+    file: str, rows: list[Record], delimiter: str, escape: str, skip: int, options: Data, expected: Collection[str]
 ) -> Dialect:
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     first = next((row for row in rows[:30] if len(row.cells) > 1 and not set(expected).isdisjoint(row.cells)), None)

@@ -33,13 +33,7 @@ from ._table import Request, Table
 
 
 def run_etl(
-    spark: Any,
-    source: Any,
-    folder: Folder,
-    scratch: str,
-    config: Config,
-    earlier: Run | None,
-    console: Console,
+    spark: Any, source: Any, folder: Folder, scratch: str, config: Config, earlier: Run | None, console: Console
 ) -> None:
     data, before = config.data, earlier._about["data"] if earlier else {}
     wants, of_target = before.get("columns") or _wants(config.features), target_wants(data)

@@ -25,13 +25,7 @@ from tensorspan.bridge._errors import suggestion
 from ._errors import JobError
 
 HEAD_BYTES = 1 << 20
-COMPRESSIONS = {
-    b"\x1f\x8b": "gz",
-    b"BZh9": "bz2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zst",
-    b"PK\x03\x04": "zip",
-}
+COMPRESSIONS = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst", b"PK\x03\x04": "zip"}
 SUFFIXES = {
     "csv": "csv", "tsv": "csv", "psv": "csv", "tab": "csv",
     "json": "json", "jsonl": "json", "ndjson": "json",

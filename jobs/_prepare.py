@@ -74,12 +74,7 @@ def inherited(earlier: Run, given: ConfigLike, prepared: Prepared | None) -> Con
 
 def fingerprint(source: Any, config: Config) -> str | None:
     """Changes when the local files that a job reads do. None if it reads anything else."""
-    given = [
-        source,
-        config.data.valid,
-        config.data.test,
-        *(getattr(f, "file", None) for f in config.features.values()),
-    ]
+    given = [source, config.data.valid, config.data.test, *(getattr(f, "file", None) for f in config.features.values())]
     paths = [os.fspath(path) if isinstance(path, str | os.PathLike) else "sql:" for path in given if path is not None]
     if source is None or any(path.startswith(("table:", "sql:")) or _files.is_remote(path) for path in paths):
         return None

@@ -40,22 +40,14 @@ def read_table(spark: Any, source: Any, request: Request) -> Table:
         frame = reader.option("mergeSchema", len(paths) > 1).format(format).load(paths)
         columns = [f"c{index}" for index in range(len(frame.columns))]
         return Table(
-            frame.selectExpr("*", PLACE).toDF(*columns, "place"),
-            tuple(frame.columns),
-            source,
-            located.partitions,
+            frame.selectExpr("*", PLACE).toDF(*columns, "place"), tuple(frame.columns), source, located.partitions
         )
     frame, names = read_text(spark, located, format, request)
     return Table(_typed(frame, names, request), tuple(names), source, located.partitions)
 
 
 def _positional(frame: Any, source: str, partitions: frozenset[str] = frozenset()) -> Table:
-    return Table(
-        by_position(frame),
-        tuple(frame.columns),
-        source,
-        partitions,
-    )
+    return Table(by_position(frame), tuple(frame.columns), source, partitions)
 
 
 def _format(located: Located) -> str:

@@ -116,15 +116,7 @@ class Model:
         return key in MODELS[self.name]
 
 
-RATES = {
-    "sgd": 0.1,
-    "momentum": 0.01,
-    "adagrad": 0.05,
-    "adagrad_da": 0.5,
-    "adadelta": 1.0,
-    "adamax": 2e-3,
-    "ftrl": 0.5,
-}
+RATES = {"sgd": 0.1, "momentum": 0.01, "adagrad": 0.05, "adagrad_da": 0.5, "adadelta": 1.0, "adamax": 2e-3, "ftrl": 0.5}
 RULE_OPTIONS = (
     *("momentum", "nesterov", "initial_accumulator_value", "eps", "eps_root", "rho", "b1", "b2", "decay"),
     *("initial_scale", "eps_in_sqrt", "centered", "bias_correction"),

@@ -190,10 +190,7 @@ def _locate_fault(file: TextFile) -> None:
 
 
 def _copy_as_utf8(file: TextFile, target: Path) -> None:
-    with (
-        _files.open_text(file.path, file.encoding) as lines,
-        target.open("w", encoding="utf-8", newline="") as copy,
-    ):
+    with _files.open_text(file.path, file.encoding) as lines, target.open("w", encoding="utf-8", newline="") as copy:
         copy.writelines(itertools.islice(lines, file.dialect.skip if file.dialect else 0, None))
 
 

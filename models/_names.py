@@ -25,10 +25,7 @@ def first_matches(tree: Any, patterns: Sequence[str]) -> list[int]:
     """For each leaf, the index of the first pattern that matches it, or `len(patterns)`."""
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
     found = [
-        next(
-            (i for i, p in enumerate(patterns) if fnmatchcase(name, p) or fnmatchcase(name, p + ".*")),
-            len(patterns),
-        )
+        next((i for i, p in enumerate(patterns) if fnmatchcase(name, p) or fnmatchcase(name, p + ".*")), len(patterns))
         for name in names
     ]
     for index, pattern in enumerate(patterns):

@@ -30,13 +30,7 @@ def click_log(rows: int, seed: int) -> tuple[pa.Table, np.ndarray]:
         -1.4 + 0.8 * (likes[user] * traits[item]).sum(1) + appeal[item] + fit[device, slot] - 0.5 * (np.log(price) - 3)
     )
     truth = 1 / (1 + np.exp(-logit))
-    columns = {
-        "user_id": user,
-        "item_id": item,
-        "device": DEVICES[device],
-        "slot": SLOTS[slot],
-        "price": price,
-    }
+    columns = {"user_id": user, "item_id": item, "device": DEVICES[device], "slot": SLOTS[slot], "price": price}
     return pa.table(columns | {"clicked": (rng.random(rows) < truth).astype(np.int8)}), truth
 
 

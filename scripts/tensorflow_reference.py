@@ -56,11 +56,6 @@ if __name__ == "__main__":
         | {key: run(name, options, start, gradients, key == "sparse") for key in ("dense", "sparse")}
         for name, options in CASES
     ]
-    given = {
-        "rate": RATE,
-        "start": start.tolist(),
-        "gradients": np.array(gradients).tolist(),
-        "touched": TOUCHED,
-    }
+    given = {"rate": RATE, "start": start.tolist(), "gradients": np.array(gradients).tolist(), "touched": TOUCHED}
     text = json.dumps({"tensorflow": tf.__version__, **given, "cases": cases})
     (Path(__file__).parents[1] / "tests" / "fixtures" / "tensorflow.json").write_text(text + "\n")

@@ -10,11 +10,7 @@ import optax
 from tensorspan import models
 
 NAMES = ["sgd", "momentum", "adagrad", "adagrad_da", "adadelta", "adam", "adamax", "nadam", "rmsprop", "ftrl"]
-OPTIMIZERS = [
-    *((name, {}) for name in NAMES),
-    ("momentum", {"nesterov": True}),
-    ("rmsprop", {"centered": True}),
-]
+OPTIMIZERS = [*((name, {}) for name in NAMES), ("momentum", {"nesterov": True}), ("rmsprop", {"centered": True})]
 
 
 def network():
@@ -32,8 +28,7 @@ def two_steps(name, options, runs):
         before = models.weights_sha256(state.params)
         for _ in range(2):
             state, value = trainer.step(
-                state,
-                trainer.prepare({"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)}),
+                state, trainer.prepare({"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)})
             )
             losses.append(float(value))
         yield {"losses": losses, "before": before, "after": models.weights_sha256(state.params)}

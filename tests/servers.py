@@ -138,15 +138,7 @@ def seaweedfs(folder):
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     command = [
-        *(
-            weed,
-            "server",
-            "-s3",
-            f"-dir={folder}",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-s3.ip.bind=127.0.0.1",
-        ),
+        *(weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"),
         "-volume.minFreeSpace=100MiB",
         *(f"-{name}={port}" for name, port in ports.items()),

@@ -185,18 +185,13 @@ class Transform:
     def _stored(self) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
         entries, files = [], {}
         for index, (name, feature) in enumerate(self.features.items()):
-            entry = {
-                "name": name,
-                "definition": to_dict(_without_values(feature)),
-                "multi": name in self.multi,
-            }
+            entry = {"name": name, "definition": to_dict(_without_values(feature)), "multi": name in self.multi}
             fitted = self._fitted.get(name)
             if isinstance(fitted, pa.Table):
                 sink = pa.BufferOutputStream()
                 with pa.ipc.new_file(sink, fitted.schema) as writer:
-                    writer.write_table(
-                        fitted.take(np.arange(len(fitted))).combine_chunks()
-                    )  # equal bytes, however it was sliced
+                    # A copy has equal bytes, however it was sliced.
+                    writer.write_table(fitted.take(np.arange(len(fitted))).combine_chunks())
                 files[_vocabulary_file(index)] = data = sink.getvalue()
                 entry["vocabulary_sha256"] = hashlib.sha256(data).hexdigest()
             elif isinstance(fitted, Moments):

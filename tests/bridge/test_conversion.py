@@ -34,10 +34,7 @@ def test_a_long_column_with_a_null_stays_long():
     with pytest.raises(ConversionError, match=r"(?s)column 'x' is null at row 1\..*fill="):
         convert(values)
     assert_same(convert(values, fill=-1), {"x": np.array([2**53 + 1, -1, 2**63 - 1])})
-    assert lists(convert(values, Tensor(mask=True))) == {
-        "x": [2**53 + 1, 0, 2**63 - 1],
-        "x_mask": [True, False, True],
-    }
+    assert lists(convert(values, Tensor(mask=True))) == {"x": [2**53 + 1, 0, 2**63 - 1], "x_mask": [True, False, True]}
 
 
 def test_fill_replaces_null_and_never_nan():
@@ -69,11 +66,7 @@ def test_null_inside_a_list_null_list_and_empty_list():
         convert(values, pad=0)
     expected = {"x": [[1, -1], [9, 9], [9, 9]], "x_lengths": [2, 0, 0], "x_mask": [True, False, True]}
     assert lists(convert(values, Tensor(pad=9, fill=-1, mask=True))) == expected
-    assert convert(values, Tensor(pad=9, mask="all"))["x_mask_2"].tolist() == [
-        [True, False],
-        [False] * 2,
-        [False] * 2,
-    ]
+    assert convert(values, Tensor(pad=9, mask="all"))["x_mask_2"].tolist() == [[True, False], [False] * 2, [False] * 2]
 
 
 def test_a_null_struct_makes_its_leaves_null():
@@ -219,13 +212,7 @@ def test_keys_that_would_collide_are_refused():
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"dtype": "complex64"},
-        {"truncate": "end"},
-        {"pad": 0, "ragged": True},
-        {"shape": (1.5,)},
-        {"columns": []},
-    ],
+    [{"dtype": "complex64"}, {"truncate": "end"}, {"pad": 0, "ragged": True}, {"shape": (1.5,)}, {"columns": []}],
 )
 def test_a_contradictory_tensor_is_refused(options):
     with pytest.raises(ConversionError):
@@ -269,9 +256,7 @@ def test_jax_gets_every_value_or_an_error():
     with pytest.raises(ConversionError, match=r"holds 1e\+300"):
         bridge.to_jax(pa.table({"x": [1e300]}))
     arrays = bridge.to_jax(
-        pa.table({"i": [[-(2**31)]], "f": [0.1]}),
-        pad=0,
-        device=jax.sharding.SingleDeviceSharding(jax.devices()[0]),
+        pa.table({"i": [[-(2**31)]], "f": [0.1]}), pad=0, device=jax.sharding.SingleDeviceSharding(jax.devices()[0])
     )
     assert_same(arrays, {"i": np.int32([[-(2**31)]]), "i_lengths": np.int32([1]), "f": np.float32([0.1])})
     with pytest.raises(ConversionError, match="dtype='int64'"):
@@ -330,10 +315,7 @@ def test_pandas_index_and_unnamed_columns_are_not_read():
         (pa.array([[1, 2], None, [3, 4]], pa.list_(pa.int64(), 2)), [[1, 2], None, [3, 4]]),
         (pa.array([b"ab", b"cd", None], pa.binary(2)), [b"ab", b"cd", None]),
         (pa.array([datetime.date(1960, 1, 2)] * 2, pa.date64()), [datetime.date(1960, 1, 2)] * 2),
-        (
-            pa.ListArray.from_arrays([0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])),
-            [[1], None, [4]],
-        ),
+        (pa.ListArray.from_arrays([0, 1, 3, 4], [1, 2, 3, 4], mask=pa.array([False, True, False])), [[1], None, [4]]),
     ],
 )
 def test_arrows_encodings_give_what_plain_arrays_do(array, plain):

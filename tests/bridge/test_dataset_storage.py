@@ -156,12 +156,7 @@ def flip(data):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [
-        (lambda data: data[:-9], "should have"),
-        (lambda data: b"", "should have"),
-        (flip, "checksum"),
-        (None, "missing"),
-    ],
+    [(lambda data: data[:-9], "should have"), (lambda data: b"", "should have"), (flip, "checksum"), (None, "missing")],
 )
 def test_a_damaged_file_is_named(tmp_path, damage, message):
     (name,) = bridge.materialize(numbers(), tmp_path).files
@@ -201,14 +196,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_dataset(tmp_path):
         except bridge.DatasetError as error:
             print(error, bridge.open(sys.argv[1])[:]["id"])
     """
-    small_disk = [
-        "unshare",
-        "-rm",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=1m none "$0" && exec "$@"',
-        str(tmp_path),
-    ]
+    small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', str(tmp_path)]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
     output = subprocess.check_output([*small_disk, sys.executable, "-c", code, str(tmp_path)], text=True)

@@ -16,16 +16,7 @@ from support import needs_spark_4
 from tensorspan import bridge
 from tensorspan.bridge import features
 from tensorspan.bridge._to_spark import frame_of
-from tensorspan.bridge.features import (
-    Bucketized,
-    Crossed,
-    FeatureError,
-    Hashed,
-    Identity,
-    Numeric,
-    Vocabulary,
-    _sample,
-)
+from tensorspan.bridge.features import Bucketized, Crossed, FeatureError, Hashed, Identity, Numeric, Vocabulary, _sample
 
 NAN, INF = float("nan"), float("inf")
 PADDING, MISSING, UNSEEN = 0, 1, 2
@@ -59,10 +50,7 @@ def test_vocabularies_go_by_count_and_then_by_value(frame):
             "listed": Vocabulary("city", values=["bern", 7]),
         },
     )
-    assert transform.vocabulary("city").to_pydict() == {
-        "id": [3, 4, 5, 6],
-        "value": ["oslo", "rome", "007", "bern"],
-    }
+    assert transform.vocabulary("city").to_pydict() == {"id": [3, 4, 5, 6], "value": ["oslo", "rome", "007", "bern"]}
     assert transform.sizes == {"city": 7, "common": 5, "top": 6, "oov": 6, "listed": 5}
     assert lists(transform.apply({"city": ["oslo", "bern", "007", "7", None]})) == {
         "city": [3, 6, 5, UNSEEN, MISSING],
@@ -141,15 +129,8 @@ def test_shared_features_count_together_and_have_the_same_ids(frame):
 
 
 def test_a_cross_tells_combinations_apart(frame):
-    wanted = {
-        "b": Bucketized("x", boundaries=[2]),
-        "c": Crossed(columns=["city", "tags", "b"], buckets=10**9),
-    }
-    rows = {
-        "city": ["a", "b", None, "a", "a", "a"],
-        "tags": ["b", "a", "a", None, "b", "b"],
-        "x": [0, 0, 0, 0, 3, 1],
-    }
+    wanted = {"b": Bucketized("x", boundaries=[2]), "c": Crossed(columns=["city", "tags", "b"], buckets=10**9)}
+    rows = {"city": ["a", "b", None, "a", "a", "a"], "tags": ["b", "a", "a", None, "b", "b"], "x": [0, 0, 0, 0, 3, 1]}
     ids = features.fit(frame, wanted).apply(rows)["c"]
     assert len(set(ids[:5])) == 5 and ids[0] == ids[5]
 
@@ -222,9 +203,7 @@ FEATURES = {
     "cross": Crossed(columns=["s", "cut", "m"], buckets=1000),
 }
 ROWS = st.lists(
-    st.fixed_dictionaries({name: values | st.none() for name, (_, values) in COLUMNS.items()}),
-    min_size=12,
-    max_size=12,
+    st.fixed_dictionaries({name: values | st.none() for name, (_, values) in COLUMNS.items()}), min_size=12, max_size=12
 )
 
 
@@ -232,10 +211,7 @@ ROWS = st.lists(
 @given(ROWS)
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
-    fitted, folder = (
-        features.fit(frame_of(session, table[:7]), FEATURES),
-        tmp_path_factory.mktemp("features"),
-    )
+    fitted, folder = (features.fit(frame_of(session, table[:7]), FEATURES), tmp_path_factory.mktemp("features"))
     fitted.save(folder)
     transform = features.load(folder)
     expected = bridge.to_numpy(fitted.apply(frame_of(session, table)), fitted.spec)

@@ -58,10 +58,7 @@ def struct_of(fields):
 def nest(inner):
     # One entry at most: collect() doesn't keep the order of a map.
     maps = inner.map(
-        lambda t: (
-            T.MapType(T.StringType(), t[0]),
-            st.dictionaries(st.text(max_size=2), nullable(t[1]), max_size=1),
-        )
+        lambda t: (T.MapType(T.StringType(), t[0]), st.dictionaries(st.text(max_size=2), nullable(t[1]), max_size=1))
     )
     arrays = inner.map(lambda t: (T.ArrayType(t[0]), st.lists(nullable(t[1]), max_size=3)))
     return st.one_of(arrays, arrays, maps, st.lists(inner, min_size=1, max_size=2).map(struct_of))

@@ -51,22 +51,9 @@ def test_a_vector_of_a_million_dimensions_stays_sparse(session):
     vectors = [Vectors.sparse(10**6, [i, 10**6 - 1], [i, 2]) for i in range(400)]
     frame = column(session, [*vectors, Vectors.dense(4, 0), None], VectorUDT())
     arrays = bridge.to_numpy(frame, {"x": Tensor(ragged=True, mask=True)})
-    assert arrays["x_indices"][-4:].tolist() == [399, 999_999, 0, 1] and arrays["x"][-4:].tolist() == [
-        399,
-        2,
-        4,
-        0,
-    ]
-    assert arrays["x_offsets"][-3:].tolist() == [800, 802, 802] and arrays["x_size"][-3:].tolist() == [
-        10**6,
-        2,
-        0,
-    ]
-    assert [row.x for row in bridge.to_spark(session, arrays).collect()] == [
-        *vectors,
-        Vectors.dense(4, 0),
-        None,
-    ]
+    assert arrays["x_indices"][-4:].tolist() == [399, 999_999, 0, 1] and arrays["x"][-4:].tolist() == [399, 2, 4, 0]
+    assert arrays["x_offsets"][-3:].tolist() == [800, 802, 802] and arrays["x_size"][-3:].tolist() == [10**6, 2, 0]
+    assert [row.x for row in bridge.to_spark(session, arrays).collect()] == [*vectors, Vectors.dense(4, 0), None]
     with pytest.raises(ConversionError, match=r"(?s)sparse vector of 1,000,000 values at row 0.*ragged=True"):
         bridge.to_numpy(frame)
     with contextlib.closing(bridge.stream(frame, batch_size=2)) as batches:
@@ -98,8 +85,7 @@ def test_names_stay_names(session, tmp_path):
     nested = session.sql("SELECT named_struct('p.q', 1, 'k', 2, 'K', 3, 'v', INTERVAL '1' YEAR) AS s")
     assert_same(bridge.to_numpy(nested, ["s.p.q"]), {"s.p.q": np.int32([1])})
     assert_same(
-        bridge.to_numpy(session.sql("SELECT named_struct('k', 2, 'K', 3) AS s"), ["s.K"]),
-        {"s.K": np.int32([3])},
+        bridge.to_numpy(session.sql("SELECT named_struct('k', 2, 'K', 3) AS s"), ["s.K"]), {"s.K": np.int32([3])}
     )
 
 

@@ -81,19 +81,12 @@ def without(folder, package):
     return bare_python(folder / "python", lambda name: not name.startswith(package))
 
 
+@pytest.mark.slow
 def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(trained, tmp_path):
     shutil.copytree(trained / "run" / "data", tmp_path / "moved")
     python = without(tmp_path, ("pyspark", "py4j", "pandas"))
     printed = succeed(
-        "train",
-        "moved",
-        "--out",
-        "run",
-        python=python,
-        cwd=tmp_path,
-        PATH="",
-        JAVA_HOME="",
-        JAX_NUM_CPU_DEVICES="8",
+        "train", "moved", "--out", "run", python=python, cwd=tmp_path, PATH="", JAVA_HOME="", JAX_NUM_CPU_DEVICES="8"
     )
     assert "on 8 x CPU" in printed and "epoch 3/3" in printed and "\r" not in printed
     assert metrics(tmp_path / "run")["weights_sha256"] == metrics(trained / "run")["weights_sha256"]
@@ -155,15 +148,7 @@ def logistic_regression_auc(run, plain):
 
 @pytest.mark.slow
 def test_the_bank_file_as_published_and_on_one_core(real_data, tmp_path):
-    arguments = [
-        "train",
-        real_data / "bank-additional-full.csv.gz",
-        "--label",
-        "y",
-        "--drop",
-        "duration",
-        "--out",
-    ]
+    arguments = ["train", real_data / "bank-additional-full.csv.gz", "--label", "y", "--drop", "duration", "--out"]
     printed = succeed(*arguments, tmp_path / "a")
     assert "emp.var.rate" in printed and "duration" not in printed
     baseline = logistic_regression_auc(tmp_path / "a", lambda name: not name.endswith((".bucket", ".value")))
@@ -191,11 +176,6 @@ def test_the_synthetic_log_beats_logistic_regression_and_predict_reproduces_its_
     assert roc_auc_score(scores["clicked"], scores["prediction"]) == pytest.approx(auc, abs=1e-6)
     succeed("predict", "run", "test.csv", "--out", "table:scores", cwd=tmp_path)
     succeed(
-        "predict",
-        "run",
-        "sql:SELECT * EXCEPT (prediction) FROM scores LIMIT 5",
-        "--out",
-        "five.jsonl",
-        cwd=tmp_path,
+        "predict", "run", "sql:SELECT * EXCEPT (prediction) FROM scores LIMIT 5", "--out", "five.jsonl", cwd=tmp_path
     )
     assert len((tmp_path / "five.jsonl").read_text().splitlines()) == 5

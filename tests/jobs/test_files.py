@@ -142,14 +142,7 @@ def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
     table = read(save(tmp_path, text))
     zoned = datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC).astimezone().replace(tzinfo=None)
     assert rows_of(table, table.names[:-1]) == [
-        (
-            2**63 - 1,
-            str(2**63),
-            True,
-            datetime.date(2024, 2, 29),
-            datetime.datetime(2024, 3, 31, 2, 30),
-            zoned,
-        )
+        (2**63 - 1, str(2**63), True, datetime.date(2024, 2, 29), datetime.datetime(2024, 3, 31, 2, 30), zoned)
     ]
 
 

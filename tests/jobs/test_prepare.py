@@ -78,10 +78,7 @@ def test_a_split_by_group_keeps_groups_whole(spark, tmp_path):
 
 def test_a_split_by_time_fits_and_downsamples_only_the_training_rows(spark, tmp_path):
     frame = spark.range(3000).selectExpr(
-        "date_add(DATE'2024-01-01', int(id / 1000)) AS day",
-        "id AS x",
-        "string(id DIV 500) AS s",
-        "id % 5 = 0 AS y",
+        "date_add(DATE'2024-01-01', int(id / 1000)) AS day", "id AS x", "string(id DIV 500) AS s", "id % 5 = 0 AS y"
     )
     config = tmp_path / "config.toml"
     config.write_text(

@@ -46,12 +46,7 @@ def repeated(tmp_path_factory):
     rng = np.random.default_rng(0)
     ids = np.minimum(rng.zipf(1.5, (300, 2)), 29).astype(np.int32)
     table = pa.table(
-        {
-            "a": ids[:, 0],
-            "b": ids[:, 1],
-            "x": rng.standard_normal(300, np.float32),
-            "label": np.float32(ids[:, 0] % 2),
-        }
+        {"a": ids[:, 0], "b": ids[:, 1], "x": rng.standard_normal(300, np.float32), "label": np.float32(ids[:, 0] % 2)}
     )
     spec = {"ids": bridge.Tensor(["a", "b"]), "numbers": bridge.Tensor(["x"]), "label": bridge.Tensor()}
     return bridge.materialize(table, tmp_path_factory.mktemp("repeated"), spec)
@@ -103,14 +98,10 @@ def test_checkpoints_by_time(repeated, tmp_path):
     assert saved_steps(tmp_path) == list(range(1, 11))
 
 
+@pytest.mark.slow
 def test_plateaus_cut_the_rate_and_survive_a_resume(repeated, tmp_path, stop_at):
     rows = repeated[:]
-    contrary = {
-        "a": rows["ids"][:, 0],
-        "b": rows["ids"][:, 1],
-        "x": rows["numbers"][:, 0],
-        "label": 1 - rows["label"],
-    }
+    contrary = {"a": rows["ids"][:, 0], "b": rows["ids"][:, 1], "x": rows["numbers"][:, 0], "label": 1 - rows["label"]}
     spec = {"ids": bridge.Tensor(["a", "b"]), "numbers": bridge.Tensor(["x"]), "label": bridge.Tensor()}
     options = {
         "valid": bridge.materialize(pa.table(contrary), tmp_path / "valid", spec),

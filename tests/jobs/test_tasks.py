@@ -34,6 +34,7 @@ def sessions(rows=4000):
 
 
 @pytest.mark.filterwarnings("ignore:.*gives the label away")
+@pytest.mark.slow
 def test_only_order_solves_this_task_so_a_gru_learns_it_and_a_mean_does_not(spark, tmp_path):
     def auc(combiner):
         features = HISTORY | {"history": HISTORY["history"] | {"combiner": combiner}}
@@ -82,6 +83,7 @@ def test_regression_with_weights_learns_the_weighted_mean_at_any_scale(spark, tm
     assert run.metrics["test"] == pytest.approx({k: f(**given) for k, f in expected.items()} | {"rows": 1000}, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_auc_per_group_can_pick_the_best_epoch(spark, tmp_path):
     table = click_table().select(["user_id", "city", "price", "clicked"])
     valid = table[2000:]
@@ -98,6 +100,7 @@ def test_auc_per_group_can_pick_the_best_epoch(spark, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_towers_retrieve_a_users_items_without_a_label(spark, tmp_path):
     rng = np.random.default_rng(0)
     user = rng.integers(40, size=5000)

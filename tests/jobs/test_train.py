@@ -25,6 +25,7 @@ def test_metrics(trained):
     assert found["examples_per_second"] > 0 and found == jobs.load(trained / "run").metrics
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_weights_and_the_seed_decides_them(trained, tmp_path):
     def run(name, **train):
         return jobs.train(trained / "run" / "data", tmp_path / name, {"train": train}).metrics
@@ -69,6 +70,7 @@ def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypa
     assert asked[0] == _loop.BLOCK_ROWS
 
 
+@pytest.mark.slow
 def test_predictions_reproduce_the_test_metrics_after_downsampling(spark, tmp_path):
     table = click_table(9000)
     test = table[6000:]

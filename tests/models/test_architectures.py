@@ -122,6 +122,7 @@ def test_in_batch_loss_is_a_softmax_over_the_other_items_less_their_log_share():
     np.testing.assert_allclose(models.in_batch_loss(model, batch, None)[:5], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_histories_and_weighted_rows_train_through_touched_rows_as_by_the_plain_gradient():
     model, batch = randomized(zoo.build("deepfm", rows=400)), zoo.draw(rows=400)
     batch["_weight"] = np.linspace(0, 3, 32, dtype=np.float32)

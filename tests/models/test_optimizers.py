@@ -37,11 +37,7 @@ def push(weights, optimizer, steps, **options):
     trainer = models.Trainer(model, steered, optimizer, lanes=1, **options)
     state = trainer.init(model)
     for ids, gradients in steps:
-        batch = {
-            "ids": np.int32(ids),
-            "push": np.float32(gradients),
-            "count": np.float32([len(ids)] * len(ids)),
-        }
+        batch = {"ids": np.int32(ids), "push": np.float32(gradients), "count": np.float32([len(ids)] * len(ids))}
         state, _ = trainer.step(state, trainer.prepare(batch))
     return state
 
@@ -115,11 +111,7 @@ def test_groups_and_frozen_layers(updates):
     assert slots == {("table.weight", "linear"), ("table.weight", "squares"), ("bias", "mu"), ("bias", "nu")}
 
     frozen = push(
-        start,
-        models.optimizer("adam", 0.1, weight_decay=1),
-        steps,
-        embedding_updates=updates,
-        frozen=["table"],
+        start, models.optimizer("adam", 0.1, weight_decay=1), steps, embedding_updates=updates, frozen=["table"]
     )
     assert np.asarray(frozen.params.table.weight).tobytes() == np.float32(start).tobytes()
     assert [part.slot for part in frozen.layout() if part.parameter == "table.weight"] == ["value"]
@@ -151,11 +143,7 @@ def test_the_state_as_a_vector(state):
     assert state.with_vector(vector).equals(state)
     vector[step.start] = 2**24 + 1
     assert int(state.with_vector(vector).step) == 2**24 + 1 and not state.with_vector(vector).equals(state)
-    for wrong, message in [
-        (vector[1:], "shape"),
-        (vector.astype(np.float32), "counter"),
-        (vector + 0.5, "counter"),
-    ]:
+    for wrong, message in [(vector[1:], "shape"), (vector.astype(np.float32), "counter"), (vector + 0.5, "counter")]:
         with pytest.raises(ValueError, match=message):
             state.with_vector(wrong)
 

@@ -70,7 +70,7 @@ def test_deepfm_adds_linear_fm_and_deep_parts():
 
 
 @pytest.mark.parametrize("updates", ["dense", "sparse"])
-@pytest.mark.parametrize(("size", "hidden"), [(32, (8, 8)), (1024, (400, 400))])
+@pytest.mark.parametrize(("size", "hidden"), [(32, (8, 8)), pytest.param(1024, (400, 400), marks=pytest.mark.slow)])
 def test_a_step_follows_the_plain_gradient_of_the_mean_loss(updates, size, hidden):
     model, batch = deepfm(hidden=hidden), draw(size)
     loss, gradients = jax.value_and_grad(lambda m: models.binary_loss(m, batch, None).mean())(model)
@@ -165,11 +165,7 @@ def test_a_lookup_that_was_not_declared_is_refused():
             return self.table(batch["ids"] - 1).sum((1, 2))
 
     with pytest.raises(ValueError, match="called with other ids"):
-        train(
-            Shifted(models.Embedding(ROWS, 2, key=jax.random.key(0), inputs=["ids"])),
-            [draw()],
-            optax.sgd(0.1),
-        )
+        train(Shifted(models.Embedding(ROWS, 2, key=jax.random.key(0), inputs=["ids"])), [draw()], optax.sgd(0.1))
 
 
 def test_sizes_that_do_not_fit_the_lanes_are_refused():
@@ -193,3 +189,16 @@ def test_bfloat16_rounds_the_products_and_keeps_float32_weights():
     assert {leaf.dtype for leaf in jax.tree.leaves(rounded.params)} == {np.dtype("float32")}
     assert not rounded.equals(exact)
     assert_close(rounded, exact, atol=3e-3)
+
+
+def test_a_sum_over_a_narrow_product_is_right_in_a_large_batch():
+    """With its default options, jaxlib 0.10.2 gets the rows after the first 32,768 wrong."""
+    rng, model = np.random.default_rng(0), deepfm()
+    matrix, x = rng.random((3, 3), np.float32), rng.random((40_000, 3), np.float32)
+    trainer = models.Trainer(model, models.binary_loss, optax.sgd(0.1), lanes=1)
+    found = trainer.predict(
+        trainer.init(model).params,
+        draw(len(x)) | {"x": x},
+        lambda model, batch: jax.vmap(lambda row: ((matrix @ row) ** 2).sum())(batch["x"]),
+    )
+    np.testing.assert_allclose(found, ((x @ matrix.T) ** 2).sum(1), rtol=1e-5)
