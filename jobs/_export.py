@@ -28,8 +28,11 @@ def export(run: Run, folder: Folder) -> None:
     """The weights are arguments, since a program's constants can't pass 2 GiB."""
     inputs, model, schema = Inputs(run.transform), run.model, _input_schema(run)
     weights = models.parameters(model)
+    free = [name for name, entry in schema.items() if _is_free(entry["shape"][-1])]
 
     def predict(weights: dict[str, Any], features: dict[str, Any]) -> jax.Array:
+        # JAX can't trace a scan over a width that may be 0, and one more place of padding changes no result.
+        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
         return run._link(forward(models.with_parameters(model, weights), batch), jnp)
 
@@ -83,9 +86,13 @@ def _input_schema(run: Run) -> dict[str, Any]:
     return schema
 
 
+def _is_free(size: int | str) -> bool:
+    return str(size).startswith("width")
+
+
 def _size(size: int | str) -> str:
     # A symbol is at least 1, and a batch's lists may all be empty.
-    return f"{size} - 1" if str(size).startswith("width") else str(size)
+    return f"{size} - 1" if _is_free(size) else str(size)
 
 
 class _Unseekable(io.RawIOBase):

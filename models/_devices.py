@@ -98,8 +98,9 @@ class Devices:
 
         def across_processes(tree: Any) -> Any:
             results = program(jax.tree.map(lambda x: self._joined(split, self._parts(x)), tree))
-            own = range(len(self.local))
-            return jax.tree.map(lambda x: self._joined(self.whole, [x.addressable_data(i) for i in own]), results)
+            if len(self.local) == 1:
+                return jax.tree.map(lambda x: x.addressable_data(0), results)
+            return jax.tree.map(lambda x: self._joined(self.whole, self._parts(x)), results)
 
         return program if self.processes == 1 else across_processes
 

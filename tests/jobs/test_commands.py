@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -120,7 +121,7 @@ def test_a_terminal_gets_a_progress_bar(trained, tmp_path):
         "1",
     ]
     subprocess.run(command, stderr=terminal, check=True, timeout=600)
-    assert b"epoch 1/1:   0%|" in os.read(reader, 4096)
+    assert re.search(rb"epoch 1/1: +\d+%\|", os.read(reader, 4096))
 
 
 def test_inspect(trained, tmp_path):

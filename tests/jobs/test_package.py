@@ -75,7 +75,7 @@ def test_a_fresh_install_trains_from_another_folder(trained, tmp_path, route):
         shipped = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tensorspan/")}
         assert shipped == {f"tensorspan/{path.relative_to(source)}" for path in expected}
         assert {f"tensorspan/{name}/py.typed" for name in ("bridge", "models", "jobs")} <= shipped
-        wanted = f"{wheel}[train]"
+        wanted = [f"{wheel}[train]"]
     else:
         for arguments in (
             ["init"],
@@ -83,9 +83,9 @@ def test_a_fresh_install_trains_from_another_folder(trained, tmp_path, route):
             ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy"],
         ):
             subprocess.run(["git", "-C", source, *arguments], **quiet)
-        wanted = f"tensorspan[train] @ git+{source.as_uri()}"
+        wanted = [f"git+{source.as_uri()}", "tensorspan[train]"]
     venv.create(tmp_path / "env", with_pip=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-compile", wanted], **quiet)
+    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-compile", *wanted], **quiet)
     shutil.rmtree(source)
     command = tmp_path / "env/bin/tensorspan"
     assert (

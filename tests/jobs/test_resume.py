@@ -233,7 +233,8 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
     assert f"saved after step {newest['steps']}" in printed
     assert f"resuming after step {newest['steps']}" in tensorspan(*arguments, tmp_path / "run").stdout
     assert "finished already" in tensorspan(*arguments, tmp_path / "run").stdout
-    alone, resumed = (jobs.load(tmp_path / name).metrics | {"examples_per_second": 0} for name in ("alone", "run"))
+    timings = {"examples_per_second": 0, "input_wait_share": 0}
+    alone, resumed = (jobs.load(tmp_path / name).metrics | timings for name in ("alone", "run"))
     assert resumed == alone
 
 

@@ -163,6 +163,5 @@ def test_the_step_lowers_for_cuda_and_tpu(name, precision):
     exported = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(trainer.shapes)
     assert [x.shape for x in exported.out_avals] == [*(x.shape for x in jax.tree.leaves(trainer.shapes)), ()]
     text = exported.mlir_module()
-    assert "custom_call" not in text.replace("custom_call @Sharding", "") and ("bf16" in text) == (
-        precision == "bfloat16" and name not in ("lr", "fm")
-    )
+    assert "custom_call" not in text.replace("custom_call @Sharding", "")
+    assert ("bf16" in text) == (precision == "bfloat16" and name != "lr")  # fm has dense layers in its attention
