@@ -76,7 +76,7 @@ def connect(spark, tmp_path_factory):
         yield session
 
 
-@pytest.fixture(params=["spark", "connect"])
+@pytest.fixture(params=["spark", pytest.param("connect", marks=pytest.mark.slow)])
 def session(request):
     """Classic Spark, and then Spark Connect."""
     return request.getfixturevalue(request.param)

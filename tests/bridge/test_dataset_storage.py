@@ -25,6 +25,7 @@ def stored_files(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_the_executors_of_the_connect_server_really_lack_tensorspan(connect):
     def look(batches):
         from importlib.util import find_spec
@@ -204,6 +205,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_dataset(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.slow
 def test_a_path_that_executors_do_not_share_is_explained(connect, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # to the server's processes, /proc/self/cwd is another folder
     with pytest.raises(DatasetError, match=r"(?s)executor on .* doesn't see the folder.*all machines share"):

@@ -148,8 +148,9 @@ def test_embedding_l2_pulls_on_every_row_but_padding():
         table(embedding_l2=0.25, embedding_updates="sparse")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.NAMES)
-@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_step_lowers_for_cuda_and_tpu(name, precision):
     model = zoo.build(name, dropout=0.1, batch_norm=True)
     options = {"embedding_updates": "sparse", "precision": precision}
