@@ -46,12 +46,13 @@ def run_etl(
     if earlier:
         features = {name: from_dict(name, entry) for name, entry in before["features"].items()}
         _check_names(table, config, features)
-        classes, reading = checked_target(table, data, before["classes"] and Classes(**before["classes"])), wants
+        known = before["classes"] and Classes(**before["classes"])
+        classes, reading = checked_target(table, data, console, known), wants
         unused = [name for name in table.names if name not in (*wants, *of_target, *data.drop)]
         left_out = dict.fromkeys(unused, "the earlier run didn't use it")
     else:
         _check_names(table, config, config.features)
-        classes = checked_target(table, data)
+        classes = checked_target(table, data, console)
         label = target_columns(table, data, classes)["label"] if classes else F.lit(False).alias("label")
         features, left_out = choose_features(table, label, config, console)
         reading = {name: _want(table.arrow_types[name], wants.get(name)) for name in columns_of(features)}
@@ -63,7 +64,7 @@ def run_etl(
         if other is not None:
             grouped = {data.group: "any"} if data.group else {}
             held = read_table(spark, other, replace(request, wants=grouped | reading | of_target, others="text"))
-            parts.append(_arranged(held, checked_target(held, data, classes), columns, config, name))
+            parts.append(_arranged(held, checked_target(held, data, console, classes), columns, config, name))
 
     with contextlib.ExitStack() as stack:
         sets: dict[str, Any] = {}

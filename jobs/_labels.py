@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, NamedTuple
 
 from pyspark.sql import functions as F
 
+from ._console import Console
 from ._errors import JobError
 from ._profile import is_number, value_key
 from ._settings import Data
@@ -14,6 +16,7 @@ from ._table import Table
 
 PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
 SHOWN = 6
+BY_CHANCE = 10  # among so few numbers, one may well be the sum of the others
 LARGEST = 3e38  # of what float32 holds
 
 
@@ -30,12 +33,13 @@ def target_wants(data: Data) -> dict[str, str]:
     return {name: want for name, want in wants.items() if name}
 
 
-def checked_target(table: Table, data: Data, known: Classes | None = None) -> Classes | None:
+def checked_target(table: Table, data: Data, console: Console, known: Classes | None = None) -> Classes | None:
     """Check every label and weight, and find the classes of a binary label. `known` are the training data's."""
     if data.weight:
         _check_numbers(table, data.weight, "weight", least=0)
     if data.label and data.task == "regression":
         _check_numbers(table, data.label, "label", least=-LARGEST)
+        _warn_of_a_total(table, data.label, console)
     return find_classes(table, data.label, data.positive, known) if data.label and data.task == "binary" else None
 
 
@@ -66,6 +70,18 @@ def _check_numbers(table: Table, name: str, role: str, least: float) -> None:
             f"{where} must be a finite number{', at least 0' * (least == 0)}, and isn't in {count:,} row(s), such as "
             f"{'a missing one' if example is None else example}. Correct those, or remove them."
         )
+
+
+def _warn_of_a_total(table: Table, label: str, console: Console) -> None:
+    """A spreadsheet's row of totals is a valid row, and would outweigh all others."""
+    y = F.col(table.column(label, "for the label")).cast("double")
+    count, total, *extremes = table.frame.where(y != 0).agg(F.count(y), F.sum(y), F.min(y), F.max(y)).first()
+    for value in extremes if count > BY_CHANCE else ():
+        if math.isclose(2 * value, total, rel_tol=1e-6):
+            console.warn(
+                f"the label {label!r} of {table.source} is {value} in one row, the sum of all other rows. "
+                "If that is a row of totals, remove it."
+            )
 
 
 def _label_text(table: Table, label: str) -> Any:
