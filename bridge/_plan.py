@@ -117,7 +117,7 @@ class _Planner:
                 f"{name!r} joins columns, so its rows have one size, and pad, ragged, truncate and open sizes "
                 "don't apply.\nConvert the uneven column under a key of its own."
             )
-        plain, defaults = (replace(tensor, shape=None, mask=bool(tensor.mask)), replace(self.defaults, pad=None))
+        plain, defaults = replace(tensor, shape=None, mask=bool(tensor.mask)), replace(self.defaults, pad=None)
         natural = [self._leaf(leaf, replace(plain, fill=None), Defaults(), False) for leaf in found]
         kinds = {"number" if leaf.dtype.kind in "biuf" else leaf.dtype.kind for leaf in natural}
         if len(kinds) > 1 or any(leaf.kind in ("bytes", "text") for leaf in natural):

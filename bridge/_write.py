@@ -31,7 +31,7 @@ def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, in
             f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
             "Give a path that all machines share, such as a network mount or s3://bucket/path."
         )
-    converter, layout, attempt = (Converter(plan, keeps_all=True, partition=partition), plan.layout, uuid.uuid4().hex)
+    converter, layout, attempt = Converter(plan, keeps_all=True, partition=partition), plan.layout, uuid.uuid4().hex
     files: list[Any] = []
     extents: Extents = {}
     sums = stream_sums(layout.no_rows())

@@ -38,8 +38,11 @@ def checked_target(table: Table, data: Data, console: Console, known: Classes | 
     if data.weight:
         _check_numbers(table, data.weight, "weight", least=0)
     if data.label and data.task == "regression":
-        _check_numbers(table, data.label, "label", least=-LARGEST)
-        _warn_of_a_total(table, data.label, console)
+        for value in _totals(_check_numbers(table, data.label, "label", least=-LARGEST)):
+            console.warn(
+                f"the label {data.label!r} of {table.source} is {value} in one row, the sum of all other rows. "
+                "If that is a row of totals, remove it."
+            )
     return find_classes(table, data.label, data.positive, known) if data.label and data.task == "binary" else None
 
 
@@ -59,29 +62,30 @@ def target_columns(table: Table, data: Data, classes: Classes | None) -> dict[st
     return {name: column.alias(name) for name, column in columns.items()}
 
 
-def _check_numbers(table: Table, name: str, role: str, least: float) -> None:
+def _check_numbers(table: Table, name: str, role: str, least: float) -> Any:
+    """The same pass gives the `count`, `sum`, `min` and `max` of those that aren't 0."""
     column, where = F.col(table.column(name, f"for the {role}")), f"the {role} {name!r} of {table.source}"
     if not is_number(table.arrow_types[name]):
         raise JobError(f"{where} must be a number, and is {table.type_of(name).simpleString()}. Cast it.")
     wrong = ~F.coalesce(column.cast("double").between(least, LARGEST), F.lit(False))
-    count, example = table.frame.where(wrong).agg(F.count("*"), F.min(column)).first()
-    if count:
+    nonzero = F.nullif(column.cast("double"), F.lit(0.0))
+    found = table.frame.agg(
+        F.count_if(wrong).alias("wrong"),
+        F.min(F.when(wrong, column)).alias("example"),
+        *(getattr(F, statistic)(nonzero).alias(statistic) for statistic in ("count", "sum", "min", "max")),
+    ).first()
+    if count := found.wrong:
         raise JobError(
             f"{where} must be a finite number{', at least 0' * (least == 0)}, and isn't in {count:,} row(s), such as "
-            f"{'a missing one' if example is None else example}. Correct those, or remove them."
+            f"{'a missing one' if found.example is None else found.example}. Correct those, or remove them."
         )
+    return found
 
 
-def _warn_of_a_total(table: Table, label: str, console: Console) -> None:
-    """A spreadsheet's row of totals is a valid row, and would outweigh all others."""
-    y = F.col(table.column(label, "for the label")).cast("double")
-    count, total, *extremes = table.frame.where(y != 0).agg(F.count(y), F.sum(y), F.min(y), F.max(y)).first()
-    for value in extremes if count > BY_CHANCE else ():
-        if math.isclose(2 * value, total, rel_tol=1e-6):
-            console.warn(
-                f"the label {label!r} of {table.source} is {value} in one row, the sum of all other rows. "
-                "If that is a row of totals, remove it."
-            )
+def _totals(numbers: Any) -> list[float]:
+    """Those that are the sum of all others. A spreadsheet's row of totals is valid, and would outweigh the rest."""
+    extremes = (numbers["min"], numbers["max"]) if numbers["count"] > BY_CHANCE else ()
+    return [value for value in extremes if math.isclose(2 * value, numbers["sum"], rel_tol=1e-6)]
 
 
 def _label_text(table: Table, label: str) -> Any:

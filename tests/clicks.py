@@ -25,7 +25,7 @@ CONFIG = {
 
 def click_table(rows=3000):
     rng = np.random.default_rng(0)
-    city, tag, price = (rng.integers(4, size=rows), rng.integers(3, size=rows), rng.lognormal(size=rows).round(2))
+    city, tag, price = rng.integers(4, size=rows), rng.integers(3, size=rows), rng.lognormal(size=rows).round(2)
     clicked = rng.random(rows) < 1 / (1 + np.exp(1 - city * 0.5 + tag + np.log(price + 0.01)))
     return pa.table(
         {

@@ -61,7 +61,7 @@ def check_type(input: Input, type: pa.DataType) -> None:
     types = pa.types
     number = types.is_integer(type) or types.is_floating(type) or types.is_decimal(type) or types.is_boolean(type)
     if input.part:
-        fitting, wanted = (types.is_date(type) or types.is_timestamp(type), "a date or a timestamp. Cast it first")
+        fitting, wanted = types.is_date(type) or types.is_timestamp(type), "a date or a timestamp. Cast it first"
     elif input.want == "key":
         fitting = number or _lists.is_bytes(type) or types.is_date(type)
         wanted = "text, a number, a boolean or a date. Cast it or, for a time, choose a part"

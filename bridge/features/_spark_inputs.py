@@ -113,5 +113,5 @@ def _part(sql: str, type: pa.DataType, part: str | None) -> tuple[str, pa.DataTy
         days, hour = f"unix_date(CAST({sql} AS DATE))", f"hour({sql})"
     else:
         within = f"pmod(unix_micros({sql}), 86400000000)"
-        days, hour = (f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)", f"{within} DIV 3600000000")
+        days, hour = f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)", f"{within} DIV 3600000000"
     return {"days": days, "hour": hour}.get(part, f"{part}(date_from_unix_date({days}))"), pa.int64()

@@ -211,7 +211,7 @@ ROWS = st.lists(
 @given(ROWS)
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
-    fitted, folder = (features.fit(frame_of(session, table[:7]), FEATURES), tmp_path_factory.mktemp("features"))
+    fitted, folder = features.fit(frame_of(session, table[:7]), FEATURES), tmp_path_factory.mktemp("features")
     fitted.save(folder)
     transform = features.load(folder)
     expected = bridge.to_numpy(fitted.apply(frame_of(session, table)), fitted.spec)
