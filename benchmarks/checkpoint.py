@@ -13,7 +13,7 @@ from _report import table
 from _tables import peak_growth
 
 from tensorspan import models
-from tensorspan.bridge._storage import folder_at
+from tensorspan.bridge._base.storage import folder_at
 from tensorspan.jobs._checkpoints import Checkpoints, Progress
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Spark DataFrames and Arrow streams to n-dimensional arrays: in memory, in batches, or stored."""
 
 from . import features
+from ._base.errors import ConversionError, DatasetError
+from ._base.prefetch import prefetch
 from ._collect import to_jax, to_numpy
-from ._dataset import Dataset, open
-from ._errors import ConversionError, DatasetError
-from ._materialize import materialize
-from ._prefetch import prefetch
-from ._spec import Tensor
+from ._convert.spec import Tensor
+from ._datasets.dataset import Dataset, open
+from ._datasets.materialize import materialize
 from ._stream import stream
 from ._to_spark import to_spark
 

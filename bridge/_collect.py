@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ._convert import Converter
-from ._errors import ConversionError
-from ._layout import Arrays, Column, Extents, Layout, Output, widen
-from ._leaf import NARROW, Defaults
-from ._memory import GIB, GrowingArray, aligned, empty, fits
-from ._plan import make_plan
-from ._progress import row_counter
-from ._ragged import Ragged
-from ._source import open_source
-from ._spec import Spec
+from ._arrow.ragged import Ragged
+from ._base.errors import ConversionError
+from ._base.memory import GIB, GrowingArray, aligned, empty, fits
+from ._base.progress import row_counter
+from ._convert.convert import Converter
+from ._convert.layout import Arrays, Column, Extents, Layout, Output, widen
+from ._convert.leaf import NARROW, Defaults
+from ._convert.plan import make_plan
+from ._convert.spec import Spec
+from ._sources.source import open_source
 
 PAD_STEP_BYTES = 4 << 20
 

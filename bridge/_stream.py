@@ -7,16 +7,16 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
-from ._convert import Converter
-from ._layout import Arrays, Extent, check_batching
-from ._leaf import Defaults
-from ._memory import aligned
-from ._plan import Plan, make_plan
-from ._prefetch import prefetch
-from ._progress import row_counter
-from ._ragged import Ragged, concatenate
-from ._source import Batches, open_source
-from ._spec import Spec
+from ._arrow.ragged import Ragged, concatenate
+from ._base.memory import aligned
+from ._base.prefetch import prefetch
+from ._base.progress import row_counter
+from ._convert.convert import Converter
+from ._convert.layout import Arrays, Extent, check_batching
+from ._convert.leaf import Defaults
+from ._convert.plan import Plan, make_plan
+from ._convert.spec import Spec
+from ._sources.source import Batches, open_source
 
 
 def stream(

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ._errors import ConversionError, Fault, Place
-from ._lists import nested
-from ._plan import key_of
-from ._ragged import offsets_of, row_of
-from ._schema import SHAPE, VECTOR
-from ._values import cast
+from ._arrow.lists import nested
+from ._arrow.ragged import offsets_of, row_of
+from ._arrow.schema import SHAPE, VECTOR
+from ._arrow.values import cast
+from ._base.errors import ConversionError, Fault, Place
+from ._convert.plan import key_of
 
 # Spark has no unsigned integers and no half floats.
 WIDENED = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorspan import models
 from tensorspan.bridge import DatasetError
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._console import Console
 from ._errors import JobError

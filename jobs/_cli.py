@@ -142,7 +142,7 @@ def _config(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from tensorspan.bridge._storage import folder_at
+    from tensorspan.bridge._base.storage import folder_at
 
     from ._console import Console
     from ._train import Job

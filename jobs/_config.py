@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tensorspan.bridge._errors import suggestion
+from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.features._kinds import Feature, from_dict, to_dict
 
 from ._errors import JobError

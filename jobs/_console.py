@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tensorspan.bridge._progress import Bar, shown
+from tensorspan.bridge._base.progress import Bar, shown
 
 
 def formatted(metric: float) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge._errors import suggestion
+from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.features import Crossed, Identity, Vocabulary
 
 from ._errors import JobError

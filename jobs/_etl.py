@@ -12,9 +12,9 @@ from pyspark import StorageLevel
 from pyspark.sql import functions as F
 
 from tensorspan import bridge
-from tensorspan.bridge._lists import is_string
-from tensorspan.bridge._schema import is_list
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import is_list
+from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.features import Crossed, Hashed, Transform, Vocabulary
 from tensorspan.bridge.features._kinds import Feature, columns_of, from_dict, to_dict
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorspan import models
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._inputs import Inputs
 from ._output import claimed

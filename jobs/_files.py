@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlparse
 
 import pyarrow as pa
 
-from tensorspan.bridge._errors import suggestion
+from tensorspan.bridge._base.errors import suggestion
 
 from ._errors import JobError
 

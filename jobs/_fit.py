@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorspan import bridge
-from tensorspan.bridge._storage import folder_at
+from tensorspan.bridge._base.storage import folder_at
 
 from ._config import build, decisive
 from ._console import Console

@@ -7,8 +7,8 @@ import re
 
 import pyarrow as pa
 
-from tensorspan.bridge._lists import is_string
-from tensorspan.bridge._schema import is_list, ml_kind
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import is_list, ml_kind
 from tensorspan.bridge.features import Bucketized, Identity, Numeric, Vocabulary
 from tensorspan.bridge.features._kinds import Feature
 

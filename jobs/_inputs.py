@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorspan.bridge import Tensor
-from tensorspan.bridge._errors import suggestion
+from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.features import Transform
 from tensorspan.bridge.features._kinds import Feature, columns_of
 

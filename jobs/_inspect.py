@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorspan import bridge
-from tensorspan.bridge._storage import Folder, folder_at
+from tensorspan.bridge._base.storage import Folder, folder_at
 
 from ._console import Console
 from ._output import PREPARED, RUN

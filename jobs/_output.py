@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._errors import JobError
 

@@ -16,9 +16,8 @@ from typing import Any
 import pyarrow as pa
 
 from tensorspan.bridge import DatasetError
-from tensorspan.bridge._checksum import json_sha256
-from tensorspan.bridge._ship import reporting
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder, json_sha256
+from tensorspan.bridge._sources.ship import reporting
 
 from . import _files
 from ._config import read_config

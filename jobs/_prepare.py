@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from tensorspan.bridge._checksum import json_sha256
-from tensorspan.bridge._progress import spark_progress
-from tensorspan.bridge._source import is_dataframe
-from tensorspan.bridge._storage import Folder, folder_at
+from tensorspan.bridge._base.progress import spark_progress
+from tensorspan.bridge._base.storage import Folder, folder_at, json_sha256
+from tensorspan.bridge._sources.source import is_dataframe
 
 from . import _files
 from ._config import Config, ConfigLike, decisive, read_config

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorspan import bridge
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._config import Config, ConfigLike, read_config
 from ._errors import JobError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyspark.sql import functions as F
 
-from tensorspan.bridge._schema import is_list
+from tensorspan.bridge._arrow.schema import is_list
 from tensorspan.bridge.features._spark_inputs import category, number
 
 

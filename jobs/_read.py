@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 
-from tensorspan.bridge._source import is_dataframe
+from tensorspan.bridge._sources.source import is_dataframe
 from tensorspan.bridge.features._spark_inputs import by_position
 
 from . import _files

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._console import Console
 

@@ -6,7 +6,7 @@ import html
 import json
 from typing import Any
 
-from tensorspan.bridge._html import escaped, table
+from tensorspan.bridge._base.html import escaped, table
 from tensorspan.bridge.features import Transform
 
 from ._charts import chart

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorspan import bridge
-from tensorspan.bridge._source import is_dataframe
-from tensorspan.bridge._storage import Folder, folder_at
+from tensorspan.bridge._base.storage import Folder, folder_at
+from tensorspan.bridge._sources.source import is_dataframe
 from tensorspan.bridge._to_spark import frame_of
 from tensorspan.bridge.features._kinds import columns_of
 

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorspan.bridge._memory import GIB, available
-from tensorspan.bridge._source import is_dataframe
+from tensorspan.bridge._base.memory import GIB, available
+from tensorspan.bridge._sources.source import is_dataframe
 
 from ._errors import JobError, require
 from ._java import ADVICE, java_home
@@ -126,7 +126,7 @@ def _plain_errors() -> Iterator[None]:
     from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
 
-    from tensorspan.bridge._ship import executor_errors
+    from tensorspan.bridge._sources.ship import executor_errors
 
     try:
         with executor_errors():

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorspan.bridge._errors import suggestion
+from tensorspan.bridge._base.errors import suggestion
 
 from ._console import Console
 from ._errors import JobError
@@ -56,7 +56,7 @@ class Table:
 
     @functools.cached_property
     def arrow_types(self) -> dict[str, Any]:
-        from tensorspan.bridge._spark import SparkSource
+        from tensorspan.bridge._sources.spark import SparkSource
 
         return {name: field.type for name, field in zip(self.names, SparkSource(self.frame).schema, strict=False)}
 

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from tensorspan.bridge._storage import Folder, folder_at
+from tensorspan.bridge._base.storage import Folder, folder_at
 
 from ._config import Config, ConfigLike, decisive, read_config
 from ._console import Console

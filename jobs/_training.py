@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 
 from tensorspan import models
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 from tensorspan.models._runtime import on_host
 
 from ._checkpoints import Checkpoints, Progress, write_arrays

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorspan import bridge
-from tensorspan.bridge._storage import Folder
+from tensorspan.bridge._base.storage import Folder
 
 from ._config import read_config
 from ._errors import JobError

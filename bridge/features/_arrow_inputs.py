@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from .. import _lists
-from .._ragged import offsets_of
-from .._schema import is_list, plain
-from .._values import read_values, validity
+from .._arrow import lists as _lists
+from .._arrow.ragged import offsets_of
+from .._arrow.schema import is_list, plain
+from .._arrow.values import read_values, validity
 from ._kinds import FeatureError, Input
 
 SEED = 42  # Spark's

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .. import _lists
-from .._errors import Place
-from .._ragged import Ragged, offsets_of, ranges, row_of
-from .._values import first_failure, validity
+from .._arrow import lists as _lists
+from .._arrow.ragged import Ragged, offsets_of, ranges, row_of
+from .._arrow.values import first_failure, validity
+from .._base.errors import Place
 from ._kinds import (
     FIRST,
     MISSING,

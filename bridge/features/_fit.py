@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import suggestion
-from .._progress import spark_progress
-from .._source import is_dataframe
+from .._base.errors import suggestion
+from .._base.progress import spark_progress
+from .._sources.source import is_dataframe
 from ._encode import Encoder
 from ._kinds import Bucketized, Categorical, Crossed, Feature, FeatureError, Numeric, Vocabulary, from_dict
 from ._sample import draw

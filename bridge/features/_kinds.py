@@ -10,8 +10,8 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .._errors import FeatureError, suggestion
-from .._values import is_number
+from .._arrow.values import is_number
+from .._base.errors import FeatureError, suggestion
 
 PADDING, MISSING, UNSEEN, FIRST = 0, 1, 2, 3  # every categorical feature's reserved ids, and its first own
 MOST_IDS = 2**31 - 1 - FIRST

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._errors import suggestion
-from .._source import open_source
+from .._base.errors import suggestion
+from .._sources.source import open_source
 from ._kinds import FeatureError
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .._collect import to_numpy
-from .._spec import Tensor
+from .._convert.spec import Tensor
 from ._encode import Moments, signed_log
 from ._kinds import Input
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from .._lists import is_bytes, is_string
-from .._schema import REFUSED, is_list
-from .._spark import SparkSource
+from .._arrow.lists import is_bytes, is_string
+from .._arrow.schema import REFUSED, is_list
+from .._sources.spark import SparkSource
 from ._arrow_inputs import check_type
 from ._kinds import FeatureError, Input
 from ._records import position_of

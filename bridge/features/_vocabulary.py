@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._ragged import offsets_of
+from .._arrow.ragged import offsets_of
 from ._arrow_inputs import category_of, key_of
 from ._encode import Encoder
 from ._kinds import FeatureError, Vocabulary
@@ -42,7 +42,7 @@ def counted_vocabularies(
     inputs: SparkInputs, encoder: Encoder, wanted: Mapping[str, Vocabulary]
 ) -> dict[str, pa.Table]:
     """One pass for all features. Only the kept values reach the driver."""
-    from .._spark import SparkSource
+    from .._sources.spark import SparkSource
     from ._spark_inputs import Category, category
 
     slots = {name: slot for slot, name in enumerate(wanted)}

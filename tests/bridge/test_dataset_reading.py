@@ -12,8 +12,10 @@ import pytest
 from reference import assert_same
 
 from tensorspan import bridge
-from tensorspan.bridge import Tensor, _reader, _write
-from tensorspan.bridge._shuffle import permuted, rows_at
+from tensorspan.bridge import Tensor
+from tensorspan.bridge._datasets import reader as _reader
+from tensorspan.bridge._datasets import write as _write
+from tensorspan.bridge._datasets.shuffle import permuted, rows_at
 
 ROWS = 1003
 

@@ -14,7 +14,8 @@ import pyarrow.fs
 import pytest
 
 from tensorspan import bridge
-from tensorspan.bridge import DatasetError, _write
+from tensorspan.bridge import DatasetError
+from tensorspan.bridge._datasets import write as _write
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from reference import assert_same
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, DatasetError
-from tensorspan.bridge._checksum import joined_sums
+from tensorspan.bridge._datasets.checksum import joined_sums
 
 
 def numbers(count=100, start=0):
@@ -89,7 +89,8 @@ KILLED_WRITER = """
 import os, signal, sys
 import numpy as np, pyarrow as pa
 from tensorspan import bridge
-from tensorspan.bridge import _storage, _write
+from tensorspan.bridge._base import storage as _storage
+from tensorspan.bridge._datasets import write as _write
 
 _write.FILE_BYTES = 1
 table = pa.Table.from_batches(pa.table({"id": np.arange(1000, 1030)}).to_batches(10))

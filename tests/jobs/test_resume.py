@@ -239,7 +239,7 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
 
 
 def test_a_second_job_in_a_runs_folder_is_refused(trained):
-    from tensorspan.bridge._storage import folder_at
+    from tensorspan.bridge._base.storage import folder_at
     from tensorspan.jobs._output import exclusive
 
     with exclusive(folder_at(trained / "run")), pytest.raises(jobs.JobError, match="another job is running"):

@@ -108,7 +108,7 @@ def test_every_source_gets_the_same_predictions(trained, spark):
 
 
 def test_a_worker_loads_the_model_once(trained, tmp_path):
-    from tensorspan.bridge._storage import folder_at
+    from tensorspan.bridge._base.storage import folder_at
     from tensorspan.jobs._predict import _score_partition
 
     shutil.copytree(trained / "run", tmp_path / "run")

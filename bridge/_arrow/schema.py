@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from ._errors import ConversionError, suggestion
+from .._base.errors import ConversionError, suggestion
 
 MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
 

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
-from ._ragged import Ragged
+from .._arrow.ragged import Ragged
 
 POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power in the highest bit
 
@@ -43,10 +40,6 @@ def joined_sums(parts: Iterable[Sums], start: Sums) -> Sums:
     for part in parts:
         start = [(_times(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
     return start
-
-
-def json_sha256(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def _times(a: int, b: int) -> int:

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from ._errors import ConversionError
-from ._lists import child
-from ._spec import Spec, tensors_of
+from .._arrow.lists import child
+from .._base.errors import ConversionError
+from .._convert.spec import Spec, tensors_of
 
 Paths = Sequence[tuple[int, ...]]
 
@@ -37,7 +37,7 @@ def is_dataframe(source: Any) -> bool:
 def open_source(source: Any, spec: Spec) -> Source:
     # Spark's DataFrames have __arrow_c_stream__ too, but it takes a slow route.
     if is_dataframe(source):
-        from ._spark import SparkSource
+        from .spark import SparkSource
 
         return SparkSource(source)
     if "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame):

@@ -6,9 +6,9 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from ._errors import DatasetError
-from ._layout import Column, Layout, Output
-from ._storage import Folder
+from .._base.errors import DatasetError
+from .._base.storage import Folder
+from .._convert.layout import Column, Layout, Output
 
 NAME, FORMAT, VERSION = "manifest.json", "tensorspan.dataset", 1
 WRITE_FOLDER = re.compile(r"data-[0-9a-f]{32}")

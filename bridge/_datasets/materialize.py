@@ -10,23 +10,23 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
-from . import _manifest
-from ._checksum import joined_sums, json_sha256, stream_sums
-from ._dataset import Dataset
-from ._errors import DatasetError, Place
-from ._extract import uneven
-from ._layout import Extent, Extents, Layout, widen
-from ._leaf import Defaults
-from ._manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
-from ._packing import pack_sql, plan_packs
-from ._plan import Plan, make_plan
-from ._progress import spark_progress
-from ._schema import field_at
-from ._ship import executor_errors, shipped
-from ._source import ArrowSource, is_dataframe, open_source
-from ._spec import Spec
-from ._storage import Folder, folder_at
-from ._write import PROBE, write_partition, write_rows
+from .._arrow.schema import field_at
+from .._base.errors import DatasetError, Place
+from .._base.progress import spark_progress
+from .._base.storage import Folder, folder_at, json_sha256
+from .._convert.extract import uneven
+from .._convert.layout import Extent, Extents, Layout, widen
+from .._convert.leaf import Defaults
+from .._convert.plan import Plan, make_plan
+from .._convert.spec import Spec
+from .._sources.packing import pack_sql, plan_packs
+from .._sources.ship import executor_errors, shipped
+from .._sources.source import ArrowSource, is_dataframe, open_source
+from . import manifest as _manifest
+from .checksum import joined_sums, stream_sums
+from .dataset import Dataset
+from .manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
+from .write import PROBE, write_partition, write_rows
 
 
 def materialize(

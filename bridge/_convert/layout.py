@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ._errors import ConversionError
-from ._memory import GIB, fits, is_wasteful
-from ._ragged import Ragged, row_of
+from .._arrow.ragged import Ragged, row_of
+from .._base.errors import ConversionError
+from .._base.memory import GIB, fits, is_wasteful
 
 Arrays = dict[str, np.ndarray]
 

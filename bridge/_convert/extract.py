@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from . import _lists, _vectors
-from ._errors import ConversionError, Fault, Place
-from ._leaf import Leaf, Level
-from ._plan import open_levels
-from ._ragged import Ragged, offsets_of, row_of
-from ._values import read_values, validity
+from .._arrow import lists as _lists
+from .._arrow import vectors as _vectors
+from .._arrow.ragged import Ragged, offsets_of, row_of
+from .._arrow.values import read_values, validity
+from .._base.errors import ConversionError, Fault, Place
+from .leaf import Leaf, Level
+from .plan import open_levels
 
 PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ._cache import Cache
-from ._datafile import map_file
-from ._gather import addresses_of, gather
-from ._manifest import Manifest
-from ._ragged import Ragged, concatenate, offsets_of
-from ._storage import Folder
+from .._arrow.ragged import Ragged, concatenate, offsets_of
+from .._base.storage import Folder
+from .cache import Cache
+from .datafile import map_file
+from .gather import addresses_of, gather
+from .manifest import Manifest
 
 MOST_MAPPED = 16_384  # Linux allows a process some 65,000 mappings
 

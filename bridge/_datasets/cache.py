@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ._errors import DatasetError
-from ._manifest import DataFile
-from ._storage import Folder
+from .._base.errors import DatasetError
+from .._base.storage import Folder
+from .manifest import DataFile
 
 T = TypeVar("T")
 

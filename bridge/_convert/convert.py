@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from . import _lists
-from ._errors import ConversionError, Place
-from ._extract import Even, Walk
-from ._leaf import Leaf
-from ._memory import GIB, empty, fits, is_wasteful
-from ._plan import Plan
-from ._ragged import Ragged, offsets_of, row_of
-from ._vectors import dense_sizes
+from .._arrow import lists as _lists
+from .._arrow.ragged import Ragged, offsets_of, row_of
+from .._arrow.vectors import dense_sizes
+from .._base.errors import ConversionError, Place
+from .._base.memory import GIB, empty, fits, is_wasteful
+from .extract import Even, Walk
+from .leaf import Leaf
+from .plan import Plan
 
 PIECE_BYTES = 32 << 20  # larger batches are converted in slices, which bounds all scratch memory
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._memory import empty
+from .._base.memory import empty
 
 
 class Ragged(NamedTuple):

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ._errors import ConversionError
-from ._layout import Column, Layout, Output
-from ._leaf import Defaults, Leaf, Level, plan_leaf
-from ._schema import Found, find
-from ._spec import Spec, Tensor, tensors_of
-from ._values import natural_dtype
+from .._arrow.schema import Found, find
+from .._arrow.values import natural_dtype
+from .._base.errors import ConversionError
+from .layout import Column, Layout, Output
+from .leaf import Defaults, Leaf, Level, plan_leaf
+from .spec import Spec, Tensor, tensors_of
 
 
 class Group(NamedTuple):

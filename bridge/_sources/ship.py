@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._errors import ConversionError, DatasetError, FeatureError
+from .._base.errors import ConversionError, DatasetError, FeatureError
 
-PACKAGE = __name__.rpartition(".")[0]
+PACKAGE = __name__.partition("._sources")[0]
 MARK = "tensorspan-error:"
 ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, FeatureError)}
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ._errors import Fault
+from .._base.errors import Fault
 
 WIDER = "Choose a dtype that holds it, or change the value first."
 NAT = np.iinfo(np.int64).min

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ._layout import Layout
-from ._ragged import Ragged, offsets_of, ranges
+from .._arrow.ragged import Ragged, offsets_of, ranges
+from .._convert.layout import Layout
 
 
 def addresses_of(data: Sequence[Ragged]) -> list[int]:

@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from ._errors import ConversionError
-from ._schema import REFUSED, REFUSED_FIX, SHAPE, field_at
-from ._source import Batches, Paths
-from ._spark_stream import LARGE_TYPES, arrow_batches
+from .._arrow.schema import REFUSED, REFUSED_FIX, SHAPE, field_at
+from .._base.errors import ConversionError
+from .source import Batches, Paths
+from .spark_stream import LARGE_TYPES, arrow_batches
 
 SIMPLE = {
     T.NullType: pa.null(),

@@ -10,15 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from ._checksum import joined_sums, stream_sums
-from ._convert import Converter
-from ._datafile import write_file
-from ._errors import DatasetError
-from ._layout import Extents, widen
-from ._packing import Packs, unpacked
-from ._plan import Plan
-from ._ragged import Ragged, concatenate
-from ._storage import Folder
+from .._arrow.ragged import Ragged, concatenate
+from .._base.errors import DatasetError
+from .._base.storage import Folder
+from .._convert.convert import Converter
+from .._convert.layout import Extents, widen
+from .._convert.plan import Plan
+from .._sources.packing import Packs, unpacked
+from .checksum import joined_sums, stream_sums
+from .datafile import write_file
 
 FILE_BYTES = 16 << 20  # a file is closed once it has this much
 PROBE = "probe"

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._errors import ConversionError
+from .._base.errors import ConversionError
 
 
 @dataclass(frozen=True)

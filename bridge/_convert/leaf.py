@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._errors import ConversionError
-from ._lists import is_bytes, is_string
-from ._schema import SHAPE, Found, ml_kind, refusal
-from ._spec import Tensor
-from ._values import WIDER, can_cast, is_number, natural_dtype, scalar_as
+from .._arrow.lists import is_bytes, is_string
+from .._arrow.schema import SHAPE, Found, ml_kind, refusal
+from .._arrow.values import WIDER, can_cast, is_number, natural_dtype, scalar_as
+from .._base.errors import ConversionError
+from .spec import Tensor
 
 NARROW = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map the values to smaller ones first."
 

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ._errors import Fault
-from ._ragged import offsets_of
-from ._values import first_failure, validity
+from .._base.errors import Fault
+from .ragged import offsets_of
+from .values import first_failure, validity
 
 
 def decoded(array: pa.Array) -> pa.Array:

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._cache import Cache, cache_at
-from ._html import table
-from ._layout import Arrays, check_batching
-from ._manifest import Manifest, read_manifest
-from ._prefetch import prefetch as run_ahead
-from ._reader import Reader
-from ._shuffle import rows_at
-from ._storage import Folder, folder_at
+from .._base.html import table
+from .._base.prefetch import prefetch as run_ahead
+from .._base.storage import Folder, folder_at
+from .._convert.layout import Arrays, check_batching
+from .cache import Cache, cache_at
+from .manifest import Manifest, read_manifest
+from .reader import Reader
+from .shuffle import rows_at
 
 ORDER_ROWS = 1 << 16  # positions are mapped to rows this many at a time
 

@@ -20,9 +20,9 @@ from typing import Any
 import pyarrow as pa
 import pyspark
 
-from ._errors import ConversionError
-from ._ship import executor_errors
-from ._source import Batches
+from .._base.errors import ConversionError
+from .ship import executor_errors
+from .source import Batches
 
 KNOWN_VERSIONS = ("3.5.", "4.")
 LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ._checksum import as_bytes, crc32_function
-from ._errors import DatasetError
-from ._layout import Column, Layout
-from ._manifest import DataFile
-from ._ragged import Ragged
-from ._storage import Folder
+from .._arrow.ragged import Ragged
+from .._base.errors import DatasetError
+from .._base.storage import Folder
+from .._convert.layout import Column, Layout
+from .checksum import as_bytes, crc32_function
+from .manifest import DataFile
 
 
 def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]) -> DataFile:

@@ -17,8 +17,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from ._checksum import json_sha256
-from ._errors import DatasetError
+from .errors import DatasetError
 
 T = TypeVar("T")
 
@@ -150,6 +149,10 @@ class Folder:
         except OSError as error:
             full = " Free some space, or choose another path." if "No space" in str(error) else ""
             raise DatasetError(f"can't {verb} {self.show(name)}: {error}.{full}") from error
+
+
+def json_sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def folder_at(path: str | os.PathLike[str], filesystem: Any = None) -> Folder:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from ._errors import Fault
-from ._lists import child, nested, unnested
-from ._ragged import offsets_of, ranges, row_of
-from ._values import validity
+from .._base.errors import Fault
+from .lists import child, nested, unnested
+from .ragged import offsets_of, ranges, row_of
+from .values import validity
 
 SPARSE = 0  # the struct's `type`; dense is 1
 
