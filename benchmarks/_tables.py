@@ -40,6 +40,51 @@ def images(rows: int, rng: np.random.Generator) -> pa.Table:
     return pa.table({"x": fixed.cast(pa.binary())})
 
 
+def mixed(rows: int, rng: np.random.Generator) -> pa.Table:
+    """A tenth of every column is null."""
+
+    def nulls() -> np.ndarray:
+        return rng.random(rows) < 0.1
+
+    def words(distinct: int) -> pa.Array:
+        vocabulary = pa.array([rng.bytes(rng.integers(2, 13)).hex() for _ in range(distinct)])
+        return vocabulary.take(pa.array(rng.integers(0, distinct, rows), mask=nulls()))
+
+    def lists(longest: int, dtype: str) -> pa.Array:
+        missing = nulls()
+        offsets = np.append(0, np.cumsum(np.where(missing, 0, rng.integers(0, longest + 1, rows)))).astype(np.int32)
+        return pa.ListArray.from_arrays(
+            offsets, rng.integers(0, 10**5, offsets[-1]).astype(dtype), mask=pa.array(missing)
+        )
+
+    floats = {name: pa.array(rng.standard_normal(rows, np.float32), mask=nulls()) for name in FLOATS[:4]}
+    ints = {name: pa.array(rng.integers(0, 10**6, rows), mask=nulls()) for name in INTS[:4]}
+    texts = {"city": words(1000), "query": words(50_000)}
+    return pa.table(floats | ints | texts | {"history": lists(40, "int32"), "weights": lists(10, "float32")})
+
+
+MIXED_SPEC = {name: Tensor(fill=0) for name in (*FLOATS[:4], *INTS[:4])} | {
+    "city": Tensor(ragged=True, fill=""),
+    "query": Tensor(ragged=True, fill=""),
+    "history": Tensor(ragged=True),
+    "weights": Tensor(ragged=True),
+}
+
+
+def mixed_by_hand(table: pa.Table) -> dict[str, np.ndarray]:
+    out = {name: table[name].fill_null(0).to_numpy() for name in (*FLOATS[:4], *INTS[:4])}
+    for name in ("city", "query"):
+        text = table[name].combine_chunks()
+        offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1)
+        out[name] = np.frombuffer(text.buffers()[2], np.uint8, offsets[-1])
+        out[f"{name}_offsets"] = offsets
+    for name in ("history", "weights"):
+        lists = table[name].combine_chunks()
+        out[name] = lists.flatten().to_numpy()
+        out[f"{name}_offsets"] = lists.offsets.to_numpy()
+    return out
+
+
 def tabular_by_hand(table: pa.Table) -> dict[str, np.ndarray]:
     out = {"label": table["label"].to_numpy()}
     for key, names in (("numbers", FLOATS), ("ids", INTS)):
@@ -80,6 +125,7 @@ CASES = {
         images_by_hand,
         lambda df: {"x": np.frombuffer(b"".join(df["x"]), np.uint8).reshape(-1, 32, 32, 3)},
     ),
+    "mixed": Case(mixed, 1_500_000, MIXED_SPEC, mixed_by_hand, lambda df: mixed_by_hand(pa.Table.from_pandas(df))),
 }
 
 

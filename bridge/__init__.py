@@ -7,6 +7,7 @@ from ._collect import to_jax, to_numpy
 from ._convert.spec import Tensor
 from ._datasets.dataset import Dataset, open
 from ._datasets.materialize import materialize
+from ._explain import explain
 from ._stream import stream
 from ._to_spark import to_spark
 
@@ -15,6 +16,7 @@ __all__ = [
     "Dataset",
     "DatasetError",
     "Tensor",
+    "explain",
     "features",
     "materialize",
     "open",

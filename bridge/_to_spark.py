@@ -13,7 +13,7 @@ import pyarrow as pa
 from ._arrow.lists import nested
 from ._arrow.ragged import offsets_of, row_of
 from ._arrow.schema import SHAPE, VECTOR
-from ._arrow.values import cast
+from ._arrow.values import IN_MONTHS, cast, counts_months
 from ._base.errors import ConversionError, Fault, Place
 from ._convert.plan import key_of
 
@@ -40,6 +40,7 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
     from pyspark.sql.pandas.types import from_arrow_type
 
     left = {name: _array(name, value) for name, value in arrays.items()}
+    in_months = {name for name, array in left.items() if counts_months(array.dtype)}
     built = {}
     for name in sorted(left, key=len):  # a column comes before the keys that belong to it
         if name in left:
@@ -61,8 +62,29 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
     frame = frame_of(spark, pa.table({name: column for name, (column, _) in columns.items()}), plain)
-    # createDataFrame takes no vectors from Arrow, and mapInArrow does.
-    return frame if plain == schema else frame.mapInArrow(lambda batches: batches, schema)
+    if plain != schema:  # createDataFrame takes no vectors from Arrow, and mapInArrow does
+        frame = frame.mapInArrow(lambda batches: batches, schema)
+    return _with_intervals(frame, in_months)
+
+
+def _with_intervals(frame: Any, in_months: set[str]) -> Any:
+    """Months cross Arrow as integers, in the columns with those names."""
+    from pyspark.sql import types as T
+
+    def interval_type(type: Any) -> Any:
+        if isinstance(type, T.ArrayType):
+            return T.ArrayType(interval_type(type.elementType))
+        return T.YearMonthIntervalType(T.YearMonthIntervalType.MONTH)
+
+    if not in_months.intersection(frame.columns):
+        return frame
+    renamed = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+    casts = {
+        f"c{index}": renamed[f"c{index}"].cast(interval_type(field.dataType))
+        for index, field in enumerate(frame.schema)
+        if field.name in in_months
+    }
+    return renamed.withColumns(casts).toDF(*frame.columns)
 
 
 def frame_of(spark: Any, table: pa.Table, schema: Any = None) -> Any:
@@ -195,6 +217,10 @@ def _vectors(
 
 def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
     kind, nulls = values.dtype.kind, None if valid is None else ~valid
+    if counts_months(values.dtype):
+        nulls = np.isnat(values) | (False if nulls is None else nulls)
+        months = np.where(nulls, 0, values.astype(IN_MONTHS).view(np.int64))
+        return pa.array(cast(months, np.dtype(np.int32), False, "Spark's intervals end there."), mask=nulls)
     if kind in "mM":
         days = values.dtype == np.dtype("datetime64[D]")
         fix = "Spark keeps microseconds. Round the times first, with .astype."

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorspan.bridge._base.storage import Folder
+from tensorspan.bridge._sources.query import task_slots
 from tensorspan.bridge._sources.ship import shipped
-from tensorspan.bridge._sources.spark_stream import task_slots
 
 from . import _supervisor, _worker
 from ._config import Config

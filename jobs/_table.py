@@ -56,9 +56,9 @@ class Table:
 
     @functools.cached_property
     def arrow_types(self) -> dict[str, Any]:
-        from tensorspan.bridge._sources.spark import SparkSource
+        from tensorspan.bridge._sources.spark import schema_of
 
-        return {name: field.type for name, field in zip(self.names, SparkSource(self.frame).schema, strict=False)}
+        return dict(zip(self.names, schema_of(self.frame, tensor_forms=False).types, strict=False))
 
     def type_of(self, name: str) -> Any:
         return self.frame.schema[self.column(name, "to read")].dataType

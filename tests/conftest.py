@@ -82,6 +82,19 @@ def session(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["bulk", "arrow", pytest.param("connect", marks=pytest.mark.slow)])
+def routed(request):
+    """A session that is held to one of the routes that serve any plan."""
+    from support import routes
+
+    if request.param == "connect":
+        yield request.getfixturevalue("connect")
+        return
+    spark = request.getfixturevalue("spark")
+    with routes(spark, request.param):
+        yield spark
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     from servers import seaweedfs

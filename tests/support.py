@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -28,6 +29,22 @@ def collected(frame):
     import pyarrow
 
     return frame.toArrow() if hasattr(type(frame), "toArrow") else pyarrow.Table.from_batches(frame._collect_as_arrow())
+
+
+@contextlib.contextmanager
+def settings(session, **changes):
+    names = {name.replace("_", "."): value for name, value in changes.items()}
+    for name, value in names.items():
+        session.conf.set(name, value)
+    try:
+        yield
+    finally:
+        for name in names:
+            session.conf.unset(name)
+
+
+def routes(session, names):
+    return settings(session, spark_tensorspan_routes=names)
 
 
 def needs_spark_4(session):

@@ -13,6 +13,7 @@ MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
 
 # Field metadata. A Spark type that Arrow or NumPy lacks is marked with its name and the cast that helps.
 REFUSED, REFUSED_FIX, SHAPE = b"tensorspan.refused", b"tensorspan.fix", b"tensorspan.shape"
+MONTHS = b"tensorspan.months"  # these integers stand for year-month intervals
 
 VECTOR = ["type", "size", "indices", "values"]
 MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"]
@@ -40,6 +41,14 @@ class Found:
     @property
     def type(self) -> pa.DataType:
         return plain(self.field.type)
+
+    @property
+    def in_months(self) -> bool:
+        return MONTHS in (self.field.metadata or {})
+
+    @property
+    def shown_type(self) -> str:
+        return "a year-month interval" if self.in_months else str(self.type)
 
 
 def plain(type: pa.DataType) -> pa.DataType:

@@ -15,6 +15,7 @@ from .._base.errors import Fault
 
 WIDER = "Choose a dtype that holds it, or change the value first."
 NAT = np.iinfo(np.int64).min
+IN_MONTHS = np.dtype("timedelta64[M]")
 
 
 def natural_dtype(type: pa.DataType) -> np.dtype | None:
@@ -30,14 +31,18 @@ def natural_dtype(type: pa.DataType) -> np.dtype | None:
         return np.dtype("datetime64[D]")
     if pa.types.is_timestamp(type):
         return np.dtype(f"datetime64[{type.unit}]")
-    if pa.types.is_duration(type):
+    if pa.types.is_duration(type) or pa.types.is_time(type):  # a time of day is the time since midnight
         return np.dtype(f"timedelta64[{type.unit}]")
     return None
 
 
 def can_cast(source: np.dtype, target: np.dtype) -> bool:
     """Numbers become numbers. A time becomes another unit, or the count of its own unit."""
-    return target.kind in "biuf" if source.kind in "biuf" else target.kind in source.kind + "iuf"
+    if source.kind in "biuf":
+        return target.kind in "biuf"
+    if IN_MONTHS in (source, target):  # a month has no fixed length
+        return source == target or target.kind in "iuf"
+    return target.kind in source.kind + "iuf"
 
 
 def scalar_as(value: Any, dtype: np.dtype) -> Any:
@@ -54,10 +59,16 @@ def scalar_as(value: Any, dtype: np.dtype) -> Any:
     kinds = {"b": "biuf", "m": "m", "M": "M"}.get(dtype.kind, "iuf")
     if source.shape != (1,) or source.dtype.kind not in kinds:
         return None
+    if dtype.kind == "m" and source.dtype != "timedelta64" and counts_months(source.dtype) != counts_months(dtype):
+        return None
     try:
         return cast(source, dtype, rounds=True)[0]
     except Fault:
         return None
+
+
+def counts_months(dtype: np.dtype) -> bool:
+    return dtype.kind == "m" and np.datetime_data(dtype)[0] in ("Y", "M")
 
 
 def is_number(value: Any) -> bool:

@@ -19,6 +19,10 @@ class FeatureError(ValueError):
     """A feature's definition, or the data given to it, is unusable. The message names it and the fix."""
 
 
+class Declined(Exception):
+    """A route out of Spark can't be sure of giving Spark's rows, and yields to the next. The message says why."""
+
+
 class Place(NamedTuple):
     """A row of the whole source or, on an executor, of one partition."""
 

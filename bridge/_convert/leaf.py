@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arrow.lists import is_bytes, is_string
 from .._arrow.schema import SHAPE, Found, ml_kind, refusal
-from .._arrow.values import WIDER, can_cast, is_number, natural_dtype, scalar_as
+from .._arrow.values import IN_MONTHS, WIDER, can_cast, is_number, natural_dtype, scalar_as
 from .._base.errors import ConversionError
 from .spec import Tensor
 
@@ -43,7 +43,7 @@ class Leaf:
     input: int
     route: tuple[int | None, ...]
     kind: str  # value, bytes, text, vector, sparse or matrix
-    stored: np.dtype  # what binary values are read as
+    stored: np.dtype  # what the values are read as, before any cast
     dtype: np.dtype
     rounds: bool
     cast_fix: str
@@ -128,10 +128,13 @@ def _kind(found: Found, tensor: Tensor) -> tuple[str, np.dtype]:
         return "text" if text else "bytes", stored
     ml = ml_kind(type)
     natural = np.dtype(np.float64) if ml else natural_dtype(type)
+    if found.in_months:
+        natural = IN_MONTHS
     if natural is None:
         raise refusal(found.name, type, "Cast it to a number or a string")
     if tensor.dtype is not None and (text or not can_cast(natural, tensor.dtype)):
-        raise ConversionError(f"column {found.name!r} is {ml or type}, and can't become {tensor.dtype}. Cast it first.")
+        shown = ml or found.shown_type
+        raise ConversionError(f"column {found.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first.")
     return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
 
 

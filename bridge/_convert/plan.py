@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from .._arrow.schema import Found, find
-from .._arrow.values import natural_dtype
+from .._arrow.values import IN_MONTHS, natural_dtype
 from .._base.errors import ConversionError
 from .layout import Column, Layout, Output
 from .leaf import Defaults, Leaf, Level, plan_leaf
@@ -119,9 +119,11 @@ class _Planner:
             )
         plain, defaults = replace(tensor, shape=None, mask=bool(tensor.mask)), replace(self.defaults, pad=None)
         natural = [self._leaf(leaf, replace(plain, fill=None), Defaults(), False) for leaf in found]
-        kinds = {"number" if leaf.dtype.kind in "biuf" else leaf.dtype.kind for leaf in natural}
+        kinds = {
+            "number" if leaf.dtype.kind in "biuf" else (leaf.dtype.kind, leaf.dtype == IN_MONTHS) for leaf in natural
+        }
         if len(kinds) > 1 or any(leaf.kind in ("bytes", "text") for leaf in natural):
-            types = ", ".join(f"{leaf.name!r} is {leaf.type}" for leaf in found)
+            types = ", ".join(f"{leaf.name!r} is {leaf.shown_type}" for leaf in found)
             raise ConversionError(
                 f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers."
             )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._arrow.values import IN_MONTHS
 from .._base.errors import ConversionError
 
 
@@ -81,6 +82,7 @@ def _dtype(dtype: Any) -> Any:
     except TypeError:
         found = np.dtype(object)
     timed = found.kind in "mM" and np.datetime_data(found)[0] not in ("generic", "Y", "M")
+    timed = timed or found == IN_MONTHS
     if not (found.kind in "biuf" or timed) or found.itemsize > 8 or not found.isnative:
         raise ConversionError(
             f"dtype={dtype!r} is not supported. Use bool, an int or float of up to 64 bits, "

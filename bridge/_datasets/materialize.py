@@ -10,23 +10,20 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
-from .._arrow.schema import field_at
 from .._base.errors import DatasetError, Place
 from .._base.progress import spark_progress
 from .._base.storage import Folder, folder_at, json_sha256
 from .._convert.extract import uneven
 from .._convert.layout import Extent, Extents, Layout, widen
 from .._convert.leaf import Defaults
-from .._convert.plan import Plan, make_plan
+from .._convert.plan import make_plan
 from .._convert.spec import Spec
-from .._sources.packing import pack_sql, plan_packs
-from .._sources.ship import executor_errors, shipped
-from .._sources.source import ArrowSource, is_dataframe, open_source
+from .._sources.source import is_dataframe, open_source
 from . import manifest as _manifest
 from .checksum import joined_sums, stream_sums
 from .dataset import Dataset
 from .manifest import WRITE_FOLDER, DataFile, Manifest, is_manifest, layout_to_json
-from .write import PROBE, write_partition, write_rows
+from .write import PROBE, write_rows
 
 
 def materialize(
@@ -56,8 +53,10 @@ def materialize(
         folder.make(into)
         with folder.create(f"{into}/{PROBE}"):
             pass
+        write = functools.partial(write_rows, plan=plan, folder=folder, into=into)
         with spark_progress("writing", source.sparkSession if is_dataframe(source) else None):
-            manifest = _manifest_of(plan.layout, _write(opened, plan, folder, into))
+            reports = opened.run_in_tasks(plan.paths, write)
+        manifest = _manifest_of(plan.layout, [json.loads(report) for report in reports])
         _keep_only(folder, into, manifest, sync=replacing)
         if not overwrite and folder.exists(_manifest.NAME):
             raise DatasetError(f"another writer made a dataset at {folder.shown} meanwhile. Choose another path.")
@@ -84,17 +83,6 @@ def _check_target(folder: Folder, overwrite: bool) -> bool:
                 "Choose a new or empty folder."
             )
     return False
-
-
-def _write(source: Any, plan: Plan, folder: Folder, into: str) -> list[dict[str, Any]]:
-    if isinstance(source, ArrowSource):
-        return [json.loads(write_rows(source.read(plan.paths), plan, folder, into, None))]
-    packs = plan_packs([field_at(source.schema, path).type for path in plan.paths])
-    task = shipped(functools.partial(write_partition, packs=packs, plan=plan, folder=folder, into=into))
-    with executor_errors():
-        # Spark returns the result of one attempt per partition: those are the winners.
-        reports = source.select(plan.paths).selectExpr(*pack_sql(packs)).mapInArrow(task, "report string").collect()
-    return [json.loads(report) for (report,) in reports]
 
 
 def _manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:

@@ -16,7 +16,6 @@ from .._base.storage import Folder
 from .._convert.convert import Converter
 from .._convert.layout import Extents, widen
 from .._convert.plan import Plan
-from .._sources.packing import Packs, unpacked
 from .checksum import joined_sums, stream_sums
 from .datafile import write_file
 
@@ -24,7 +23,7 @@ FILE_BYTES = 16 << 20  # a file is closed once it has this much
 PROBE = "probe"
 
 
-def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, into: str, partition: int | None) -> str:
+def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: Plan, folder: Folder, into: str) -> str:
     """Write the files, under names of this attempt's own, and return a JSON report of them."""
     if not folder.exists(f"{into}/{PROBE}"):
         raise DatasetError(
@@ -46,16 +45,6 @@ def write_rows(batches: Iterable[pa.RecordBatch], plan: Plan, folder: Folder, in
     ]
     listed = [[*key, *extent] for key, extent in extents.items()]
     return json.dumps({"partition": partition, "files": files, "sums": sums, "extents": listed, "even": even})
-
-
-def write_partition(
-    batches: Iterable[pa.RecordBatch], packs: Packs, plan: Plan, folder: Folder, into: str
-) -> Iterator[pa.RecordBatch]:
-    from pyspark import TaskContext
-
-    context = TaskContext.get()
-    assert context is not None
-    yield pa.record_batch({"report": [write_rows(unpacked(batches, packs), plan, folder, into, context.partitionId())]})
 
 
 def _grouped(pieces: Iterable[list[Ragged]]) -> Iterator[list[Ragged]]:

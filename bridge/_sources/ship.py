@@ -10,17 +10,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base.errors import ConversionError, DatasetError, FeatureError
+from .._base.errors import ConversionError, DatasetError, Declined, FeatureError
 
 PACKAGE = __name__.partition("._sources")[0]
 MARK = "tensorspan-error:"
-ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, FeatureError)}
+ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, Declined, FeatureError)}
 
 _registry_lock = threading.Lock()
 
 
 def shipped(function: Callable[[Any], Iterator[Any]], *modules: str) -> Callable[[Any], Iterator[Any]]:
-    """A function for `mapInArrow` that carries all that it uses of the bridge and of `modules`.
+    """A function for `mapInArrow` or `mapPartitions` that carries all that it uses of the bridge and of `modules`.
 
     Cloudpickle would send only the names of installed functions. So that it can follow them, code that runs
     on executors imports its own package at the top of a file, never inside a function.
@@ -49,7 +49,7 @@ def reporting(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Itera
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         try:
             yield from function(batches)
-        except (ConversionError, DatasetError, FeatureError) as error:
+        except (ConversionError, DatasetError, Declined, FeatureError) as error:
             # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
             raise RuntimeError(
                 f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +12,14 @@ import pyarrow as pa
 from .._arrow.lists import child
 from .._base.errors import ConversionError
 from .._convert.spec import Spec, tensors_of
+from .route import Task
 
 Paths = Sequence[tuple[int, ...]]
+
+
+class Explanation(NamedTuple):
+    route: str
+    reason: str
 
 
 class Batches(Protocol):
@@ -28,6 +34,11 @@ class Source(Protocol):
 
     def read(self, paths: Paths) -> Batches:
         """Batches with a column for each path. Nothing runs until they are iterated."""
+
+    def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
+        """Run `task` on each partition of those batches, where that partition lies, and return the reports."""
+
+    def explain(self, paths: Paths) -> Explanation: ...
 
 
 def is_dataframe(source: Any) -> bool:
@@ -60,6 +71,12 @@ class ArrowSource:
     def read(self, paths: Paths) -> Batches:
         self._paths = paths
         return self
+
+    def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
+        return [task(self.read(paths), None)]
+
+    def explain(self, paths: Paths) -> Explanation:
+        return Explanation("arrow", "The source is an Arrow stream already, and Spark has no part in it.")
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         for batch in self._reader:

@@ -1,93 +1,133 @@
-"""A Spark DataFrame as a source: its schema in Arrow's terms, and only the columns that a plan reads."""
+"""A Spark DataFrame as a source: only the columns that a plan reads, by the first route that can carry them."""
 
 from __future__ import annotations
 
-import json
-from typing import Any
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
-from pyspark.sql import types as T
 
-from .._arrow.schema import REFUSED, REFUSED_FIX, SHAPE, field_at
-from .._base.errors import ConversionError
-from .source import Batches, Paths
-from .spark_stream import LARGE_TYPES, arrow_batches
+from .._arrow.schema import field_at
+from .._base.errors import ConversionError, Declined, suggestion
+from .arrow import arrow_route
+from .bulk import BulkRoute
+from .query import Query, uses_large_types
+from .route import Route, Task, between
+from .scan import ScanRoute
+from .source import Batches, Explanation, Paths
+from .spark_types import arrow_schema, needs_stand_in, with_stand_ins
 
-SIMPLE = {
-    T.NullType: pa.null(),
-    T.BooleanType: pa.bool_(),
-    T.ByteType: pa.int8(),
-    T.ShortType: pa.int16(),
-    T.IntegerType: pa.int32(),
-    T.LongType: pa.int64(),
-    T.FloatType: pa.float32(),
-    T.DoubleType: pa.float64(),
-    T.DateType: pa.date32(),
-    T.TimestampType: pa.timestamp("us", "UTC"),
-    T.TimestampNTZType: pa.timestamp("us"),
-    T.DayTimeIntervalType: pa.duration("us"),
-}
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
-CASTS = {
-    "YearMonthIntervalType": "Cast it to a number of months with .cast('interval month').cast('int')",
-    "CalendarIntervalType": "Take it apart with F.extract, or cast it to string",
-    "TimeType": "Turn it into seconds with F.hour, F.minute and F.second, or cast it to string",
-    "VariantType": "Take typed values out with F.variant_get, or cast it to string",
-    "GeometryType": "Turn it into bytes with F.st_asbinary",
-    "GeographyType": "Turn it into bytes with F.st_asbinary",
-}
+SETTING = "spark.tensorspan.routes"
+ROUTES: dict[str, Callable[[Query], Route]] = {"scan": ScanRoute, "bulk": BulkRoute, "arrow": arrow_route}
 
 
 class SparkSource:
-    def __init__(self, frame: Any) -> None:
-        if frame.isStreaming:
-            raise ConversionError("a streaming DataFrame has no end. Convert each micro-batch, in foreachBatch.")
+    def __init__(self, frame: DataFrame) -> None:
         self._frame = frame
-        large = frame.sparkSession.conf.get(LARGE_TYPES).lower() == "true"
-        self.schema = pa.schema([_field(f.name, f.dataType, large, f.metadata) for f in frame.schema])
-
-    def select(self, paths: Paths) -> Any:
-        """A DataFrame with a column `c<i>` for each path. Going by position keeps users' names out of SQL."""
-        renamed = self._frame.toDF(*(f"c{index}" for index in range(len(self.schema))))
-        if list(paths) == [(index,) for index in range(len(self.schema))]:
-            return renamed
-        if all(len(path) == 1 for path in paths):
-            return renamed.selectExpr(*(f"c{path[0]} AS c{index}" for index, path in enumerate(paths)))
-        columns = []
-        for index, path in enumerate(paths):
-            column = renamed[f"c{path[0]}"]
-            for depth in range(2, len(path) + 1):
-                column = column.getField(field_at(self.schema, path[:depth]).name)
-            columns.append(column.alias(f"c{index}"))
-        return renamed.select(*columns)
+        self.schema = schema_of(frame)
 
     def read(self, paths: Paths) -> Batches:
-        return arrow_batches(self.select(paths), pa.schema([field_at(self.schema, path) for path in paths]))
+        return _RoutedBatches(self._routes(paths))
+
+    def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
+        routes = self._routes(paths)
+        for name, route in routes:
+            with routes.yielding(name):
+                return route.run_in_tasks(task)
+        raise routes.exhausted()
+
+    def explain(self, paths: Paths) -> Explanation:
+        routes = self._routes(paths)
+        for name, route in routes:
+            with routes.yielding(name):
+                route.check()
+                return Explanation(name, "\n".join(routes.reasons) or "The plan only picks from Parquet files.")
+        raise routes.exhausted()
+
+    def _routes(self, paths: Paths) -> _Routes:
+        schema = pa.schema([field_at(self.schema, path) for path in paths])
+        return _Routes(Query(self._select(paths), schema))
+
+    def _select(self, paths: Paths) -> DataFrame:
+        """A DataFrame with a column `c<i>` for each path. Going by position keeps users' names out of SQL."""
+        fields = self._frame.schema.fields
+        renamed = self._frame.toDF(*(f"c{index}" for index in range(len(fields))))
+        if all(len(path) == 1 and not needs_stand_in(fields[path[0]].dataType) for path in paths):
+            positions = [path[0] for path in paths]
+            if positions == list(range(len(fields))):
+                return renamed
+            return renamed.selectExpr(*(f"c{position} AS c{index}" for index, position in enumerate(positions)))
+        columns = []
+        for index, (position, *steps) in enumerate(paths):
+            column = renamed[f"c{position}"]
+            field = fields[position]
+            for step in steps:
+                field = field.dataType[step]  # type: ignore[index]  # a path leads through structs only
+                column = column.getField(field.name)
+            columns.append(with_stand_ins(column, field.dataType).alias(f"c{index}"))
+        return renamed.select(*columns)
 
 
-def _field(name: str, type: Any, large: bool, metadata: Any = None) -> pa.Field:
-    kind = type.__class__
-    if kind in SIMPLE:
-        return pa.field(name, SIMPLE[kind])
-    if kind in (T.StringType, T.CharType, T.VarcharType):
-        return pa.field(name, pa.large_string() if large else pa.string())
-    if kind is T.BinaryType:
-        shape = (metadata or {}).get(SHAPE.decode())
-        stored = {SHAPE: json.dumps(shape)} if shape else None
-        return pa.field(name, pa.large_binary() if large else pa.binary(), metadata=stored)
-    if kind is T.DecimalType:
-        return pa.field(name, pa.decimal128(type.precision, type.scale))
-    if kind is T.ArrayType:
-        return pa.field(name, pa.list_(_field("element", type.elementType, large)))
-    if kind is T.MapType:
-        key = _field("key", type.keyType, large)
-        if key.type == pa.null():  # Arrow has no such map
-            return pa.field(name, pa.null(), metadata={REFUSED: type.simpleString(), REFUSED_FIX: "Cast its keys"})
-        return pa.field(name, pa.map_(key.with_nullable(False), _field("value", type.valueType, large)))
-    if kind is T.StructType:
-        return pa.field(name, pa.struct([_field(f.name, f.dataType, large) for f in type]))
-    if kind.__name__ in ("VectorUDT", "MatrixUDT"):
-        return _field(name, type.sqlType(), large)
-    otherwise = "Unwrap it with F.unwrap_udt" if isinstance(type, T.UserDefinedType) else "Cast it to string"
-    refused = {REFUSED: type.simpleString(), REFUSED_FIX: CASTS.get(kind.__name__, otherwise)}
-    return pa.field(name, pa.null(), metadata=refused)
+def schema_of(frame: DataFrame, *, tensor_forms: bool = True) -> pa.Schema:
+    if frame.isStreaming:
+        raise ConversionError("a streaming DataFrame has no end. Convert each micro-batch, in foreachBatch.")
+    return arrow_schema(frame.schema, large=uses_large_types(frame), tensor_forms=tensor_forms)
+
+
+class _Routes:
+    """The routes that can start on a query, fastest first, and the reasons of those that were passed over."""
+
+    def __init__(self, query: Query) -> None:
+        self.query = query
+        self.reasons: list[str] = []
+        self._allowed = _allowed_routes(query.frame)
+
+    def __iter__(self) -> Iterator[tuple[str, Route]]:
+        for name, start in ROUTES.items():
+            with self.yielding(name):
+                if name not in self._allowed:
+                    raise Declined(f"{SETTING} leaves it out")
+                yield name, start(self.query)
+
+    @contextlib.contextmanager
+    def yielding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Declined as reason:
+            self.reasons.append(f"Not {name}: {reason}.")
+
+    def exhausted(self) -> ConversionError:
+        lines = ["no allowed route can read this DataFrame.", *self.reasons, f"Add arrow to {SETTING}, or unset it."]
+        return ConversionError("\n".join(lines))
+
+
+def _allowed_routes(frame: DataFrame) -> set[str]:
+    setting = frame.sparkSession.conf.get(SETTING, None) or ""
+    names = set(setting.lower().replace(",", " ").split())
+    for name in names - ROUTES.keys():
+        raise ConversionError(f"{SETTING} names {name!r}, which is no route. {suggestion(name, ROUTES)}")
+    return names or set(ROUTES)
+
+
+class _RoutedBatches:
+    def __init__(self, routes: _Routes) -> None:
+        self._routes = routes
+
+    def cancel(self) -> None:
+        self._routes.query.cancel()
+
+    def __iter__(self) -> Generator[pa.RecordBatch, None, None]:
+        # Only a scan declines after its first row, at a page or a value that the footers didn't announce. Its plan
+        # gives the same rows in the same order every time, so the next route goes on from there.
+        given = 0
+        for name, route in self._routes:
+            with self._routes.yielding(name), contextlib.closing(between(route.batches(), given)) as batches:
+                for batch in batches:
+                    given += batch.num_rows
+                    yield batch
+                return
+        raise self._routes.exhausted()

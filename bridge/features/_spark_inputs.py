@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from .._arrow.lists import is_bytes, is_string
 from .._arrow.schema import REFUSED, is_list
-from .._sources.spark import SparkSource
+from .._sources.spark import schema_of
 from ._arrow_inputs import check_type
 from ._kinds import FeatureError, Input
 from ._records import position_of
@@ -34,7 +34,7 @@ class Category(NamedTuple):
 
 class SparkInputs:
     def __init__(self, frame: Any) -> None:
-        self.schema = SparkSource(frame).schema
+        self.schema = schema_of(frame, tensor_forms=False)
         self.frame = by_position(frame)
 
     def is_list(self, column: str) -> bool:

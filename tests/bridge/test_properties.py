@@ -7,12 +7,13 @@ import inspect
 import jax
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 from reference import assert_same, expected_arrays
-from support import collected
+from support import collected, routes
 
 from tensorspan import bridge
 
@@ -99,11 +100,22 @@ def check_entry_points(source, schema, rows, folder, batch_size):
 
 @settings(max_examples=15)
 @given(tables(), st.integers(1, 4))
-def test_spark_agrees_with_collect(session, tmp_path_factory, table, batch_size):
+def test_spark_agrees_with_collect(routed, tmp_path_factory, table, batch_size):
     schema, rows = table
-    frame = session.createDataFrame(rows, schema)
+    frame = routed.createDataFrame(rows, schema)
     expected = check_entry_points(frame, schema, frame.collect(), tmp_path_factory.mktemp("dataset"), batch_size)
-    assert_same(bridge.to_numpy(bridge.to_spark(session, expected), pad=-1), expected)
+    assert_same(bridge.to_numpy(bridge.to_spark(routed, expected), pad=-1), expected)
+
+
+@settings(max_examples=15)
+@given(tables(), st.integers(1, 4))
+def test_a_scan_agrees_with_collect(spark, tmp_path_factory, table, batch_size):
+    schema, rows = table
+    folder = tmp_path_factory.mktemp("scan")
+    spark.createDataFrame(rows, schema).write.parquet(str(folder / "files"))
+    frame = spark.read.parquet(str(folder / "files"))
+    with routes(spark, "scan"):
+        check_entry_points(frame, schema, frame.collect(), folder / "dataset", batch_size)
 
 
 IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_schema).parameters else {}
@@ -118,7 +130,8 @@ def test_sliced_and_chunked_arrow_agrees_with_its_rows(tmp_path_factory, table, 
     check_entry_points(source, schema, rows[skip:], tmp_path_factory.mktemp("dataset"), batch_size)
 
 
-def test_every_parquet_file_from_other_writers(spark, real_data):
+@pytest.mark.parametrize("allowed", ["scan,bulk", "bulk", "arrow"])
+def test_every_parquet_file_from_other_writers(spark, real_data, allowed):
     files = sorted(real_data.glob("parquet/*.parquet"))
     assert files
     for file in files:
@@ -131,7 +144,8 @@ def test_every_parquet_file_from_other_writers(spark, real_data):
             [_in_order(value, arrow.as_py()) for value, arrow in zip(row, cells, strict=True)]
             for row, cells in zip(frame.collect(), zip(*columns, strict=True), strict=True)
         ]
-        assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected_arrays(frame.schema, rows))
+        with routes(spark, allowed):
+            assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected_arrays(frame.schema, rows))
 
 
 def _in_order(value, ordered):

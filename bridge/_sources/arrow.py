@@ -1,0 +1,139 @@
+"""The route `arrow`: Spark's own Arrow writer, which serves every plan and every kind of session.
+
+Spark has no public call that streams those batches. Versions whose private ones are unknown take a public way,
+through Python workers, which is slower.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyspark
+
+from .ordered_jobs import explained_limits, messages_in_order
+from .packing import Packs, pack_sql, plan_packs, unpacked
+from .query import Query, is_connect, is_known_version, uses_large_types
+from .route import BatchStream, Route, Task
+from .ship import executor_errors, shipped
+
+
+def arrow_route(query: Query) -> Route:
+    if not is_known_version():
+        return PublicRoute(query)
+    # Spark 3.5's own stream ignores the setting for large types, and its Connect client has never been tried.
+    if pyspark.__version__ < "4" and (is_connect(query.session) or uses_large_types(query.frame)):
+        return PublicRoute(query)
+    return ConnectRoute(query) if is_connect(query.session) else ClassicRoute(query)
+
+
+class PublicRoute:
+    """Python workers turn batches into bytes, and the driver fetches one partition after another."""
+
+    def __init__(self, query: Query) -> None:
+        self._query = query
+
+    def check(self) -> None:
+        """This route never declines."""
+
+    def batches(self) -> BatchStream:
+        def encode(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                sink = pa.BufferOutputStream()
+                with pa.ipc.new_stream(sink, batch.schema) as writer:
+                    writer.write_batch(batch)
+                yield pa.record_batch({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
+
+        with explained_limits():
+            for (data,) in self._query.frame.mapInArrow(encode, "batch binary").toLocalIterator():
+                yield from pa.ipc.open_stream(data)
+
+    def run_in_tasks(self, task: Task) -> list[str]:
+        packs = plan_packs(self._query.schema.types)
+        function = shipped(functools.partial(_report_as_batch, packs=packs, task=task))
+        with executor_errors():
+            rows = self._query.frame.selectExpr(*pack_sql(packs)).mapInArrow(function, "report string").collect()
+        return [report for (report,) in rows]
+
+
+def _report_as_batch(batches: Iterable[pa.RecordBatch], packs: Packs, task: Task) -> Iterator[pa.RecordBatch]:
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    assert context is not None
+    yield pa.record_batch({"report": [task(unpacked(batches, packs), context.partitionId())]})
+
+
+class ClassicRoute(PublicRoute):
+    """Finished partitions wait in the driver's JVM until they are read."""
+
+    def batches(self) -> BatchStream:
+        with explained_limits(), self._query.job_threads() as threads:
+            rdd, partitions = threads.run(self._rdd)  # adaptive plans run their shuffles here
+            job = functools.partial(self._job, rdd)
+            for message in messages_in_order(self._query, threads, job, partitions):
+                yield pa.ipc.read_record_batch(message, self._query.schema)
+
+    def _rdd(self) -> tuple[Any, int]:
+        rdd = self._query.frame._jdf.toArrowBatchRdd().toJavaRDD()
+        return rdd, rdd.getNumPartitions()
+
+    def _job(self, rdd: Any, partitions: range) -> _ServedMessages:
+        context = self._query.context
+        home = importlib.import_module("pyspark.java_gateway" if pyspark.__version__ < "4" else "pyspark.util")
+        address, secret, server = context._jvm.PythonRDD.runJob(context._jsc.sc(), rdd, list(partitions))
+        file, socket = home.local_connect_and_auth(address, secret)
+        socket.settimeout(None)
+        socket.close()  # the file keeps the connection
+        return _ServedMessages(file, server)
+
+
+class _ServedMessages:
+    """What a finished job left with the driver's JVM. Dropping this closes the connection, and so frees it."""
+
+    def __init__(self, file: Any, server: Any) -> None:
+        self._file = file
+        self._server = server
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def __iter__(self) -> Iterator[pa.Buffer]:
+        while len(header := self._file.read(4)) == 4:
+            message = pa.allocate_buffer(struct.unpack("!i", header)[0])
+            if self._file.readinto(memoryview(message)) != message.size:
+                raise ConnectionError("Spark's driver stopped in the middle of a batch. Its log has the cause.")
+            yield message
+        self._server.getResult()  # The stream has no end mark. This raises unless the JVM sent all of it.
+
+
+class ConnectRoute(PublicRoute):
+    """The server's own stream of batches."""
+
+    def batches(self) -> BatchStream:
+        session = self._query.session
+        client = session.client
+        plan = self._query.frame._plan
+        observations = [plan.observations] if hasattr(plan, "observations") else []
+        added = self._query.connect_tags - session.getTags()  # tags belong to a thread, and another one reads
+        for tag in added:
+            session.addTag(tag)
+        try:
+            with (
+                explained_limits(),
+                contextlib.closing(client.to_table_as_iterator(plan.to_proto(client), *observations)) as parts,
+            ):
+                for part in parts:
+                    if isinstance(part, pa.Table):
+                        yield from part.to_batches()
+        except BaseException:
+            self._query.cancel()
+            raise
+        finally:
+            for tag in added:
+                session.removeTag(tag)

@@ -1,0 +1,110 @@
+"""The route `bulk`: Spark runs any plan, and a small Java class copies its rows into Arrow's buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyspark
+from pyspark.serializers import NoOpSerializer
+
+from .._base.errors import Declined
+from .bulk_format import Decoder
+from .inbox import Inbox
+from .jvm import classes_of, declining
+from .ordered_jobs import explained_limits, messages_in_order
+from .query import Query
+from .rdd_tasks import run_on_rdd
+from .route import BatchStream, Task, between
+
+# A message holds rows of about this many bytes in Spark's format. Small ones stay in the processor's cache, but
+# each column of each message has a cost in Python.
+BYTES_PER_NODE = 256 << 10
+LEAST_BYTES = 4 << 20
+MOST_BYTES = 32 << 20
+
+LOAD_FAILURES = "ClassNotFoundException|NoClassDefFoundError|LinkageError|SecurityException|AccessControlException"
+
+
+class BulkRoute:
+    def __init__(self, query: Query) -> None:
+        query.require_jvm()
+        if sys.byteorder != "little":
+            raise Declined("this processor is big-endian")
+        self._query = query
+        self._classes = classes_of(query.context)
+        self._decoder = Decoder(query.schema)
+        message_bytes = min(max(BYTES_PER_NODE * self._decoder.nodes, LEAST_BYTES), MOST_BYTES)
+        with declining("the driver's JVM can't run its Java classes"):
+            self._bulk = self._classes.new(
+                "Bulk", query.frame._jdf.queryExecution(), self._decoder.layout, message_bytes
+            )
+            if self._bulk.isObserved():
+                raise Declined("the DataFrame is observed, and only Spark's own actions report to observers")
+            self._classes.send_to_executors(query.context)
+
+    def check(self) -> None:
+        self._open_inbox().close()
+
+    def batches(self) -> BatchStream:
+        with (
+            contextlib.closing(self._open_inbox()) as inbox,
+            explained_limits(),
+            self._query.job_threads() as threads,
+        ):
+            # Adaptive plans run their shuffles here.
+            started = threads.run(self._bulk.start, inbox.port, inbox.greeting, inbox.answer)
+            partitions, offset, limit = map(int, started.split())
+            limited = limit >= 0
+            job = functools.partial(self._job, inbox)
+            messages = messages_in_order(self._query, threads, job, partitions, cautious=limited)
+            yield from between(self._decoded(messages), offset, limit if limited else None)
+
+    def run_in_tasks(self, task: Task) -> list[str]:
+        with self._query.job_threads() as threads, self._declining_unloaded():
+            messages: pyspark.RDD[bytes] = pyspark.RDD(
+                threads.run(self._bulk.messages), self._query.context, NoOpSerializer()
+            )
+            return run_on_rdd(threads, messages, functools.partial(_decode_all, self._decoder), task)
+
+    def _open_inbox(self) -> Inbox:
+        with declining("the driver's JVM can't reach Python on loopback"), contextlib.ExitStack() as on_failure:
+            inbox = on_failure.enter_context(contextlib.closing(Inbox()))
+            self._bulk.connect(inbox.port, inbox.greeting, inbox.answer)
+            on_failure.pop_all()
+        return inbox
+
+    def _job(self, inbox: Inbox, partitions: range) -> Iterable[pa.Buffer]:
+        try:
+            attempts = self._bulk.deliver(partitions.start, partitions.stop).split()
+        except Exception:
+            inbox.raise_own_failure()
+            raise
+        winners = zip(partitions, map(int, attempts), strict=True)
+        return (message for partition, attempt in winners for message in inbox.take(partition, attempt))
+
+    def _decoded(self, messages: Iterator[pa.Buffer]) -> BatchStream:
+        # Once a row is given, no other route can take over: the plan may give other rows a second time.
+        with self._declining_unloaded():
+            message = next(messages, None)
+        while message is not None:
+            yield self._decoder.decode(message)
+            message = next(messages, None)
+
+    @contextlib.contextmanager
+    def _declining_unloaded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if found := re.search(f"({LOAD_FAILURES}).*{self._classes.package}.*", str(error)):
+                raise Declined(f"the executors can't load its Java classes ({found[0]})") from error
+            raise
+
+
+def _decode_all(decoder: Decoder, messages: Iterable[bytes]) -> Iterator[pa.RecordBatch]:
+    for message in messages:
+        yield decoder.decode(pa.py_buffer(message))

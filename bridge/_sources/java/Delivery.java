@@ -1,0 +1,126 @@
+package tensorspan;
+
+import java.io.BufferedOutputStream;
+import java.io.DataInputStream;
+import java.io.DataOutputStream;
+import java.io.IOException;
+import java.io.Serializable;
+import java.net.InetSocketAddress;
+import java.net.Proxy;
+import java.net.Socket;
+import java.security.MessageDigest;
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.spark.TaskContext;
+import org.apache.spark.util.Utils;
+import scala.collection.JavaConverters;
+import scala.runtime.AbstractFunction2;
+
+/**
+ * A task that hands its partition to the driver's Python process. inbox.py is the other end, and has the protocol.
+ *
+ * On the driver's machine it sends the messages itself, and its result is the number of its attempt. Elsewhere the
+ * messages are its result, and the driver's JVM sends them on.
+ */
+public final class Delivery extends AbstractFunction2 implements Serializable {
+    private static final long serialVersionUID = 1L;
+    private static final int GREETING_MILLIS = 60000;
+
+    private final Encoding encoding;
+    private final long mostRows;
+    private final String driverHost;
+    private final int port;
+    private final byte[] greeting;
+    private final byte[] answer;
+
+    public Delivery(Encoding encoding, long mostRows, int port, byte[] greeting, byte[] answer) {
+        this.encoding = encoding;
+        this.mostRows = mostRows;
+        this.driverHost = Utils.localHostName();
+        this.port = port;
+        this.greeting = greeting;
+        this.answer = answer;
+    }
+
+    public Object apply(Object context, Object rows) {
+        TaskContext task = (TaskContext) context;
+        Messages messages = encoding.of(JavaConverters.asJavaIterator((scala.collection.Iterator) rows), mostRows);
+        Socket socket = Utils.localHostName().equals(driverHost) ? tryToConnect() : null;
+        if (socket == null) {
+            List kept = new ArrayList();
+            while (messages.hasNext()) {
+                kept.add(messages.next());
+            }
+            return kept.toArray(new byte[0][]);
+        }
+        send(socket, task.partitionId(), task.taskAttemptId(), messages, new byte[0][]);
+        return Long.valueOf(task.taskAttemptId());
+    }
+
+    /** On the driver: sends rows that needed no task. */
+    public void sendRows(java.util.Iterator rows, int partition, long attempt) throws IOException {
+        send(connect(), partition, attempt, encoding.of(rows, mostRows), new byte[0][]);
+    }
+
+    /** On the driver: sends on what a task returned. */
+    public void forward(byte[][] messages, int partition, long attempt) throws IOException {
+        send(connect(), partition, attempt, null, messages);
+    }
+
+    /** Returns once the other end has answered with its secret, so that no row goes to a stranger. */
+    public Socket connect() throws IOException {
+        Socket socket = new Socket(Proxy.NO_PROXY);
+        try {
+            socket.connect(new InetSocketAddress("127.0.0.1", port), GREETING_MILLIS);
+            socket.setTcpNoDelay(true);
+            socket.setSoTimeout(GREETING_MILLIS);
+            socket.getOutputStream().write(greeting);
+            byte[] heard = new byte[answer.length];
+            new DataInputStream(socket.getInputStream()).readFully(heard);
+            if (!MessageDigest.isEqual(heard, answer)) {
+                throw new IOException("another program listens on the port");
+            }
+            socket.setSoTimeout(0);
+            return socket;
+        } catch (IOException error) {
+            socket.close();
+            throw error;
+        }
+    }
+
+    /** Containers on one host, for example, don't share their loopback. */
+    private Socket tryToConnect() {
+        try {
+            return connect();
+        } catch (IOException error) {
+            return null;
+        } catch (SecurityException error) {
+            return null;
+        }
+    }
+
+    private static void send(Socket socket, int partition, long attempt, Messages fresh, byte[][] finished) {
+        try {
+            try {
+                DataOutputStream out = new DataOutputStream(new BufferedOutputStream(socket.getOutputStream(), 1 << 16));
+                out.writeInt(partition);
+                out.writeLong(attempt);
+                while (fresh != null && fresh.hasNext()) {
+                    out.writeInt(fresh.fill());
+                    fresh.writeTo(out);
+                }
+                for (int i = 0; i < finished.length; i++) {
+                    out.writeInt(finished[i].length);
+                    out.write(finished[i]);
+                }
+                out.writeInt(0);
+                out.flush();
+                new DataInputStream(socket.getInputStream()).readByte();  // the receipt
+            } finally {
+                socket.close();
+            }
+        } catch (IOException error) {
+            org.apache.spark.unsafe.Platform.throwException(error);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+package tensorspan;
+
+import java.io.IOException;
+import java.io.OutputStream;
+import java.text.StringCharacterIterator;
+import java.util.ArrayList;
+import java.util.Iterator;
+import java.util.List;
+import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
+
+/**
+ * Rows as messages. A message starts with five little-endian ints for each node of the schema: its length, its
+ * nulls, and the sizes of its three buffers. The buffers follow. Each part is padded to a multiple of 16 bytes.
+ */
+public final class Messages implements Iterator {
+    private static final byte[] PADDING = new byte[16];
+
+    private final Iterator rows;
+    private final long messageBytes;
+    private final Column root;
+    private final List nodes = new ArrayList();
+    private final List parts = new ArrayList();
+    private long rowsLeft;
+    private UnsafeRow waiting;  // taken from `rows`, and left for the next message
+
+    public Messages(Iterator rows, String layout, long messageBytes, long mostRows) {
+        this.rows = rows;
+        this.messageBytes = messageBytes;
+        rowsLeft = mostRows;
+        root = new Column(new StringCharacterIterator(layout));
+        root.listInto(nodes);
+    }
+
+    public boolean hasNext() {
+        return waiting != null || (rowsLeft > 0 && rows.hasNext());
+    }
+
+    /** The next message, as a byte array. */
+    public Object next() {
+        Bytes message = new Bytes();
+        message.array = new byte[fill()];
+        for (int i = 0; i < parts.size(); i++) {
+            Bytes part = (Bytes) parts.get(i);
+            System.arraycopy(part.array, 0, message.array, message.size, part.size);
+            message.size += part.size + padding(part);
+        }
+        return message.array;
+    }
+
+    /** Takes the next rows, and returns the size of the message that `writeTo` then writes. */
+    public int fill() {
+        for (int i = 0; i < nodes.size(); i++) {
+            ((Column) nodes.get(i)).clear();
+        }
+        takeRows();
+        Bytes header = new Bytes();
+        parts.clear();
+        parts.add(header);
+        for (int i = 0; i < nodes.size(); i++) {
+            describe((Column) nodes.get(i), header);
+        }
+        long size = 0;
+        for (int i = 0; i < parts.size(); i++) {
+            Bytes part = (Bytes) parts.get(i);
+            size += part.size + padding(part);
+        }
+        if (size > Integer.MAX_VALUE - 64) {
+            throw new IllegalStateException("RowTooLarge");
+        }
+        return (int) size;
+    }
+
+    public void writeTo(OutputStream out) throws IOException {
+        for (int i = 0; i < parts.size(); i++) {
+            Bytes part = (Bytes) parts.get(i);
+            out.write(part.array, 0, part.size);
+            out.write(PADDING, 0, padding(part));
+        }
+    }
+
+    private void takeRows() {
+        long taken = 0;
+        while (hasNext()) {
+            UnsafeRow row = waiting != null ? waiting : (UnsafeRow) rows.next();
+            waiting = null;
+            if (taken > 0 && taken + row.getSizeInBytes() > messageBytes) {
+                waiting = row;  // it stays valid, since `rows` isn't touched before it is used
+                return;
+            }
+            root.appendStruct(row.getBaseObject(), row.getBaseOffset());
+            taken += row.getSizeInBytes();
+            rowsLeft--;
+        }
+    }
+
+    private void describe(Column node, Bytes header) {
+        node.finishValidity();
+        header.putInt(node.length);
+        header.putInt(node.nulls);
+        Bytes[] buffers = {node.validity, node.offsets, node.data};
+        for (int i = 0; i < buffers.length; i++) {
+            header.putInt(buffers[i].size);
+            parts.add(buffers[i]);
+        }
+    }
+
+    private static int padding(Bytes part) {
+        return -part.size & 15;
+    }
+}

@@ -1,0 +1,173 @@
+"""Match a file's columns with those that Spark wants of it. Where the two readers could differ, decline."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..._arrow.lists import is_bytes
+from ..._arrow.schema import REFUSED
+from ..._base.errors import Declined
+from .plan import Scan
+
+# Before these, Spark may move a value from the Julian calendar, or refuse it.
+FIRST_PLAIN_DAY = -141_426  # 1582-10-16
+FIRST_PLAIN_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
+# Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
+INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
+
+ELEMENT_NAMES = ("element", "item")  # under other names, a list may follow one of Parquet's older, ambiguous layouts
+
+Bounds = tuple[Any, Any]  # the lowest and the highest value that is certain to be Spark's, or None for no bound
+Path = tuple[str, ...]
+
+
+class Leaf(NamedTuple):
+    """A column of the file. `steps` lead to it from its top-level column: a field's index, or None for items."""
+
+    number: int
+    steps: tuple[int | None, ...]
+    bounds: Bounds | None
+    in_milliseconds: bool
+
+
+class Match(NamedTuple):
+    """Where a file has one of the scan's stored columns."""
+
+    name: str
+    leaves: tuple[Leaf, ...]
+
+
+def match_columns(scan: Scan, file: pq.ParquetFile) -> list[Match | None]:
+    """For each of the scan's stored columns its match, or None if the file lacks it. Raises `Declined`."""
+    matcher = _Matcher(scan, file)
+    return [matcher.match(field) for field in scan.stored]
+
+
+class _Matcher:
+    def __init__(self, scan: Scan, file: pq.ParquetFile) -> None:
+        self._scan = scan
+        self._schema = file.schema
+        self._indices = {tuple(path): index for index, path in enumerate(file.reader.column_paths)}
+        self._fields = self._by_name(file.schema_arrow)
+        keys = file.metadata.metadata or {}
+        self._rebases_dates = _may_rebase(keys, scan.reading.datetime_rebase, b"3.0.0", b"legacyDateTime")
+        self._rebases_int96 = _may_rebase(keys, scan.reading.int96_rebase, b"3.1.0", b"legacyINT96")
+
+    def match(self, wanted: pa.Field) -> Match | None:
+        found = self._find(self._fields, wanted.name)
+        if found is not None:
+            leaves = tuple(self._leaves(wanted, found.type, (found.name,), ()))
+            # Spark rounds a filter's constant to milliseconds too, and so may skip rows that would pass.
+            if wanted.name in self._scan.compared and any(leaf.in_milliseconds for leaf in leaves):
+                raise Declined(f"stores {wanted.name!r}, which a filter compares, in milliseconds")
+            return Match(found.name, leaves)
+        if wanted.name in self._scan.with_defaults:
+            raise Declined(f"lacks the column {wanted.name!r}, which has a default")
+        if not wanted.name.isascii():  # Java and Python may not agree on its other cases
+            raise Declined(f"lacks the column {wanted.name!r}")
+        _check_supported(wanted)
+        return None
+
+    def _by_name(self, fields: Any) -> dict[str, list[pa.Field]]:
+        alike: dict[str, list[pa.Field]] = {}
+        for field in fields:
+            alike.setdefault(self._folded(field.name), []).append(field)
+        return alike
+
+    def _folded(self, name: str) -> str:
+        return name if self._scan.reading.case_sensitive else name.lower()
+
+    def _find(self, fields: Mapping[str, list[pa.Field]], name: str) -> pa.Field | None:
+        found = fields.get(self._folded(name), [])
+        if len(found) > 1:
+            raise Declined(f"has {len(found)} columns called {name!r}")
+        if found and found[0].name != name and not (name + found[0].name).isascii():
+            raise Declined(f"spells {name!r} as {found[0].name!r}")
+        return found[0] if found else None
+
+    def _leaves(
+        self, wanted: pa.Field, found: pa.DataType, path: Path, steps: tuple[int | None, ...]
+    ) -> Iterator[Leaf]:
+        _check_supported(wanted)
+        type = wanted.type
+        if pa.types.is_struct(type) and pa.types.is_struct(found) and type.num_fields:
+            fields = self._by_name(found)
+            for index, field in enumerate(type):
+                inner = self._find(fields, field.name)
+                if inner is None or inner.name != field.name:
+                    raise Declined(f"lacks the field {'.'.join((*path, field.name))!r}")
+                yield from self._leaves(field, inner.type, (*path, field.name), (*steps, index))
+        elif pa.types.is_map(type) and pa.types.is_map(found):
+            yield from self._leaves(type.key_field, found.key_type, (*path, "key_value", "key"), (*steps, None, 0))
+            yield from self._leaves(type.item_field, found.item_type, (*path, "key_value", "value"), (*steps, None, 1))
+        elif pa.types.is_list(type) and pa.types.is_list(found) and found.value_field.name in ELEMENT_NAMES:
+            inside = (*path, "list", found.value_field.name)
+            yield from self._leaves(type.value_field, found.value_type, inside, (*steps, None))
+        elif path in self._indices and not pa.types.is_nested(found):
+            yield self._leaf(type, path, steps)
+        else:
+            raise Declined(f"lays out {'.'.join(path)!r} in another way than Spark does")
+
+    def _leaf(self, type: pa.DataType, path: Path, steps: tuple[int | None, ...]) -> Leaf:
+        column = self._schema.column(self._indices[path])
+        physical = column.physical_type
+        logical = json.loads(column.logical_type.to_json())
+        if not _holds(physical, logical, type):
+            raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
+        if physical == "INT96" and self._scan.reading.converts_int96:
+            raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
+        in_milliseconds = logical.get("timeUnit") == "milliseconds"
+        return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
+
+    def _bounds(self, type: pa.DataType, physical: str) -> Bounds | None:
+        if physical == "INT96":
+            return (FIRST_PLAIN_TIME, INT96_RANGE[1]) if self._rebases_int96 else INT96_RANGE
+        if pa.types.is_timestamp(type) and self._rebases_dates:
+            return FIRST_PLAIN_TIME, None
+        if pa.types.is_date(type) and self._rebases_dates:
+            return FIRST_PLAIN_DAY, None
+        if pa.types.is_decimal(type):  # a careless writer may have stored more digits than it declared
+            return None, None
+        return None
+
+
+def _check_supported(wanted: pa.Field) -> None:
+    if refused := (wanted.metadata or {}).get(REFUSED):
+        raise Declined(f"would be read as {refused.decode()}")
+
+
+def _holds(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool:
+    """Whether a column of that physical and logical type holds values of `type`, as they are."""
+    annotation = logical["Type"]
+    if pa.types.is_integer(type) or pa.types.is_duration(type):
+        stored_bits = {"INT32": 32, "INT64": 64}.get(physical)
+        signed = annotation == "None" or (annotation == "Int" and logical["isSigned"])
+        return bool(stored_bits and signed and logical.get("bitWidth", stored_bits) == type.bit_width)
+    if is_bytes(type):
+        return physical == "BYTE_ARRAY" and annotation in ("None", "String")
+    if pa.types.is_decimal(type):
+        return annotation == "Decimal" and (logical["precision"], logical["scale"]) == (type.precision, type.scale)
+    if pa.types.is_date(type):
+        return annotation == "Date"
+    if pa.types.is_timestamp(type):
+        zoned = type.tz is not None
+        if physical == "INT96":
+            return zoned
+        return (
+            annotation == "Timestamp" and logical["timeUnit"] != "nanoseconds" and logical["isAdjustedToUTC"] == zoned
+        )
+    plain = {"BOOLEAN": pa.bool_(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
+    return annotation == "None" and plain.get(physical) == type
+
+
+def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_plain_version: bytes, legacy_key: bytes) -> bool:
+    """Spark's own files say which calendar they use. For all others the session's mode decides."""
+    version = keys.get(b"org.apache.spark.version")
+    if version is None:
+        return mode != "CORRECTED"
+    return version < first_plain_version or b"org.apache.spark." + legacy_key in keys

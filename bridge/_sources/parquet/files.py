@@ -1,0 +1,207 @@
+"""Read the splits of a scan. This runs in threads on the driver, and in tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import threading
+import urllib.parse
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ..._arrow.lists import child, is_bytes, unnested
+from ..._base.errors import Declined
+from .columns import Leaf, Match, match_columns
+from .plan import Scan, Split
+from .statistics import may_hold
+from .stores import Stores, is_local
+from .terms import evaluate, scalar_of
+
+BATCH_BYTES = 4 << 20
+LEAST_WIDE_ROWS = 2048  # a very wide table gets larger batches, since each column of each batch has a cost in Python
+MOST_BATCH_BYTES = 32 << 20
+FIRST_TEXT_ROWS = 1024  # a dictionary hides how large texts are, until some have been read
+READ_BYTES = 64 << 10
+KEPT_FOOTERS = 16
+
+TRAILER_BYTES = 8  # the footer's size, and a mark
+ARROW_SCHEMA = b"ARROW:schema"
+
+
+class Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    matches: list[Match | None]
+    midpoints: list[int]  # of each row group
+
+
+class Reader:
+    def __init__(self, scan: Scan, stores: Stores) -> None:
+        self._scan = scan
+        self._stores = stores
+        self._footers: dict[str, Footer] = {}  # the latest few, since a large file has many splits
+        self._lock = threading.Lock()
+
+    def row_groups(self, split: Split) -> list[tuple[int, int]]:
+        """The number and the bytes of each row group that is to be read. Raises `Declined`."""
+        with _declining(split):
+            footer = self._footer(split)
+            groups = []
+            for number, midpoint in enumerate(footer.midpoints):
+                if split.start <= midpoint < split.start + split.length:
+                    group = footer.metadata.row_group(number)
+                    if group.num_rows and all(may_hold(term, group, footer.matches) for term in self._scan.filters):
+                        groups.append((number, group.total_byte_size))
+            return groups
+
+    def batches(self, split: Split, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        """The scan's outputs for those row groups. Raises `Declined`."""
+        with _declining(split):
+            types = self._scan.partitioned.types
+            constants = [scalar_of(value, type) for value, type in zip(split.partition_values, types, strict=True)]
+            for rows, stored in self._stored_columns(split, groups):
+                yield self._outputs([*stored, *(pa.repeat(constant, rows) for constant in constants)])
+
+    def _outputs(self, columns: list[pa.Array]) -> pa.RecordBatch:
+        arrays = [evaluate(term, columns) for term in self._scan.outputs]
+        batch = pa.RecordBatch.from_arrays(arrays, names=[""] * len(arrays))
+        passed = None
+        for term in self._scan.filters:
+            result = evaluate(term, columns)
+            passed = result if passed is None else pc.and_kleene(passed, result)
+        return batch if passed is None or passed.true_count == len(passed) else batch.filter(passed)
+
+    def _stored_columns(self, split: Split, groups: Sequence[int]) -> Iterator[tuple[int, list[pa.Array]]]:
+        footer = self._footer(split)
+        indices = sorted(leaf.number for match in footer.matches if match for leaf in match.leaves)
+        with self._stores.open(split.uri) as source:
+            file = _parquet_file(source, footer.metadata, remote=not is_local(split.uri))
+            for group in groups:
+                for batch in _read_group(file, group, indices):
+                    pairs = zip(self._scan.stored, footer.matches, strict=True)
+                    yield batch.num_rows, [_conformed(batch, field, match) for field, match in pairs]
+
+    def _footer(self, split: Split) -> Footer:
+        if footer := self._footers.get(split.uri):
+            return footer
+        with self._stores.open(split.uri) as source:
+            if source.size() != split.file_size:
+                raise Declined("has changed since Spark listed it")
+            metadata = _read_metadata(source)
+            matches = match_columns(self._scan, _parquet_file(source, metadata, remote=False))
+        whole = split.length == split.file_size
+        midpoints = [0 if whole else _midpoint(metadata.row_group(n)) for n in range(metadata.num_row_groups)]
+        footer = Footer(metadata, matches, midpoints)
+        with self._lock:
+            self._footers[split.uri] = footer
+            if len(self._footers) > KEPT_FOOTERS:
+                del self._footers[next(iter(self._footers))]
+        return footer
+
+
+def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[Split]]) -> Iterator[pa.RecordBatch]:
+    """In a task, whose one element is its list of splits."""
+    reader = Reader(scan, stores)
+    for splits in partitions:
+        for split in splits:
+            yield from reader.batches(split, [number for number, _ in reader.row_groups(split)])
+
+
+@contextlib.contextmanager
+def _declining(split: Split) -> Iterator[None]:
+    """Whatever goes wrong, Spark may know better, and else has the last word on the error."""
+    shown = urllib.parse.unquote(split.uri)
+    try:
+        yield
+    except Declined as reason:
+        raise Declined(f"{shown} {reason}") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Declined(f"pyarrow can't read {shown} ({str(error).strip().rstrip('.')})") from error
+
+
+def _read_metadata(source: pa.NativeFile) -> pq.FileMetaData:
+    """The footer, with Arrow's own schema hidden. Spark ignores that, and pyarrow would change types to follow it."""
+    end = source.size() - TRAILER_BYTES
+    trailer = source.read_at(TRAILER_BYTES, end)
+    size, mark = struct.unpack("<I4s", trailer)
+    if mark != b"PAR1" or size > end:
+        raise Declined("is encrypted" if mark == b"PARE" else "doesn't end as Parquet does")
+    footer = source.read_at(size, end - size)
+    hidden = ARROW_SCHEMA.lower()
+    metadata = pq.read_metadata(pa.BufferReader(mark + footer.replace(ARROW_SCHEMA, hidden) + trailer))
+    if footer.count(ARROW_SCHEMA) != int(hidden in (metadata.metadata or {})):
+        raise Declined(f"has {ARROW_SCHEMA.decode()!r} among its names or values")
+    if metadata.serialized_size != size:  # a signature follows, and pyarrow would abort at a column's metadata
+        raise Declined("is encrypted")
+    return metadata
+
+
+def _parquet_file(source: pa.NativeFile, metadata: pq.FileMetaData, *, remote: bool) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        buffer_size=READ_BYTES,
+        pre_buffer=remote,
+        coerce_int96_timestamp_unit="us",  # nanoseconds overflow after 2262
+        page_checksum_verification=True,  # in place of the .crc files that Hadoop checks
+    )
+
+
+def _midpoint(group: pq.RowGroupMetaData) -> int:
+    """As parquet-java works it out."""
+    first = group.column(0)
+    start = first.data_page_offset
+    if first.has_dictionary_page:
+        start = min(start, first.dictionary_page_offset)
+    size = sum(group.column(index).total_compressed_size for index in range(group.num_columns))
+    return int(start + size // 2)
+
+
+def _read_group(file: pq.ParquetFile, number: int, indices: list[int]) -> Iterator[pa.RecordBatch]:
+    group = file.metadata.row_group(number)
+    chunks = [group.column(index) for index in indices]
+    estimate = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
+    rows = _batch_rows(group.num_rows, estimate, len(indices))
+    has_text = any(chunk.physical_type == "BYTE_ARRAY" for chunk in chunks)
+    first_rows = min(rows, FIRST_TEXT_ROWS) if has_text else rows
+    # By index, since pyarrow's names can't tell a dot in a name from a field.
+    for batch in file.reader.iter_batches(first_rows, [number], column_indices=indices, use_threads=False):
+        if has_text:
+            file.reader.set_batch_size(min(rows, _batch_rows(batch.num_rows, batch.nbytes, len(indices))))
+        yield batch
+
+
+def _batch_rows(rows: int, size: int, columns: int) -> int:
+    """How many rows to read at a time, if `rows` of them take `size` bytes."""
+    batch_bytes = min(max(BATCH_BYTES, 8 * LEAST_WIDE_ROWS * columns), MOST_BATCH_BYTES)
+    return max(1, rows * batch_bytes // max(size, 8 * rows))
+
+
+def _conformed(batch: pa.RecordBatch, wanted: pa.Field, match: Match | None) -> pa.Array:
+    if match is None:
+        return pa.nulls(batch.num_rows, wanted.type)
+    array = batch.column(match.name)
+    if array.type != wanted.type:
+        array = array.view(wanted.type) if is_bytes(wanted.type) else array.cast(wanted.type)
+    for leaf in match.leaves:
+        if leaf.bounds:
+            _check_bounds(array, leaf, wanted.name)
+    return array
+
+
+def _check_bounds(array: pa.Array, leaf: Leaf, name: str) -> None:
+    for step in leaf.steps:
+        array = unnested(array)[1] if step is None else child(array, step)
+    if pa.types.is_decimal(array.type):
+        array.validate(full=True)
+        return
+    assert leaf.bounds is not None
+    lowest, highest = leaf.bounds
+    extent = pc.min_max(array)
+    if extent["min"].is_valid and (extent["min"].value < lowest or (highest and extent["max"].value > highest)):
+        raise Declined(f"has a date or a time in {name!r} that Spark may read by another calendar")

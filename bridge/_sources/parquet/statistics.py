@@ -1,0 +1,69 @@
+"""Skip the row groups in which a filter can find nothing, as Spark's own scan does."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..._arrow.lists import is_bytes
+from .columns import Match
+from .terms import Term
+
+MIRRORED = {"equal": "equal", "less": "greater", "less_equal": "greater_equal"}
+MIRRORED |= {right: left for left, right in MIRRORED.items()}
+
+
+def may_hold(term: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
+    """False only if the filter is sure to pass none of the group's rows."""
+    if term.operation == "and_kleene":
+        return all(may_hold(operand, group, matches) for operand in term.operands)
+    if term.operation == "or_kleene":
+        return any(may_hold(operand, group, matches) for operand in term.operands)
+    if term.operation == "in":
+        extent = _extent(term.operands[0], group, matches)
+        return extent is None or any(extent[0] <= value <= extent[1] for value in _raw_values(term.argument))
+    if term.operation not in MIRRORED:
+        return True
+    column, constant = term.operands
+    operation = term.operation
+    if column.operation == "constant":
+        column, constant = constant, column
+        operation = MIRRORED[operation]
+    extent = _extent(column, group, matches)
+    if extent is None or constant.operation != "constant" or constant.argument is None:
+        return True
+    lowest, highest = extent
+    value = base64.b64decode(constant.argument) if is_bytes(constant.type) else constant.argument
+    possible = {
+        "equal": lowest <= value <= highest,
+        "less": lowest < value,
+        "less_equal": lowest <= value,
+        "greater": highest > value,
+        "greater_equal": highest >= value,
+    }
+    return bool(possible[operation])
+
+
+def _extent(column: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> tuple[Any, Any] | None:
+    """The lowest and the highest value of a stored, top-level column in the group, if they are known."""
+    if column.operation != "column" or column.argument >= len(matches):
+        return None
+    match = matches[column.argument]
+    if match is None or match.leaves[0].bounds:  # such values may be stored in another form than Spark's
+        return None
+    statistics = group.column(match.leaves[0].number).statistics
+    if statistics is None or not statistics.has_min_max:
+        return None
+    return statistics.min_raw, statistics.max_raw
+
+
+def _raw_values(values: pa.Array) -> list[Any]:
+    if is_bytes(values.type):
+        values = values.view(pa.binary())
+    elif pa.types.is_temporal(values.type):
+        values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
+    return list(values.drop_null().to_pylist())

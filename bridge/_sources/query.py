@@ -1,0 +1,145 @@
+"""One call's DataFrame, with what ties its jobs to the caller: the session's settings, and a way to cancel them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pyarrow as pa
+import pyspark
+
+from .._base.errors import Declined
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+T = TypeVar("T")
+
+KNOWN_VERSIONS = ("3.5.", "4.")  # those whose private calls the routes have been checked against
+LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"
+MOST_JOBS = 64
+POLL_SECONDS = 0.02
+
+
+def is_connect(session: SparkSession) -> bool:
+    return "connect" in type(session).__module__
+
+
+def is_known_version() -> bool:
+    return pyspark.__version__.startswith(KNOWN_VERSIONS)
+
+
+def uses_large_types(frame: DataFrame) -> bool:
+    return str(frame.sparkSession.conf.get(LARGE_TYPES)).lower() == "true"
+
+
+def task_slots(spark: Any) -> int | None:
+    """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
+    if is_connect(spark) or not is_known_version():
+        return None
+    context = spark.sparkContext._jsc.sc()
+    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+
+
+class Query:
+    """Make it in the caller's thread, whose job group, pool and tags carry over to the threads that read it.
+
+    `frame` has the columns `c0`, `c1` and so on, and `schema` their types.
+    """
+
+    def __init__(self, frame: Any, schema: pa.Schema) -> None:
+        self.frame = frame
+        self.schema = schema
+        self.session = frame.sparkSession
+        self.tag = f"tensorspan-{uuid.uuid4().hex}"
+        self._cancelled = threading.Event()
+        if is_connect(self.session):
+            self.connect_tags = {*self.session.getTags(), self.tag}
+        elif is_known_version():
+            self.context = self.session.sparkContext
+            self._properties = self._job_properties()
+
+    def require_jvm(self) -> None:
+        """Raise `Declined` unless the driver's JVM is at hand, and of a version whose insides are known."""
+        if is_connect(self.session):
+            raise Declined("Spark Connect keeps its plans and rows on the server")
+        if not is_known_version():
+            raise Declined(f"it has not been checked against Spark {pyspark.__version__}")
+
+    def cancel(self) -> None:
+        """From any thread, make the reading thread stop."""
+        self._cancelled.set()
+        if is_connect(self.session):
+            with contextlib.suppress(Exception):  # the session may be gone
+                self.session.interruptTag(self.tag)
+
+    def check_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise InterruptedError("the conversion was cancelled")
+
+    @contextlib.contextmanager
+    def job_threads(self) -> Iterator[JobThreads]:
+        """For calls that run jobs on classic Spark. Leaving the block cancels those that haven't ended."""
+        with ThreadPoolExecutor(MOST_JOBS, "tensorspan-job", self._enter_thread) as pool:
+            threads = JobThreads(self, pool)
+            try:
+                yield threads
+            finally:
+                threads.stop()
+
+    def _job_properties(self) -> Any:
+        # Executors read the session's SQL settings from these, and outside an action nothing else puts them there.
+        properties = self._scala_context.getLocalProperties().clone()
+        settings = self.session._jsparkSession.sessionState().conf().getAllConfs()
+        properties.putAll(getattr(self.context._jvm, "scala.collection.JavaConverters").mapAsJavaMap(settings))
+        return properties
+
+    @functools.cached_property
+    def _scala_context(self) -> Any:
+        return self.context._jsc.sc()
+
+    def _enter_thread(self) -> None:
+        getattr(self.context._jvm, "org.apache.spark.sql.SparkSession").setActiveSession(self.session._jsparkSession)
+        self._scala_context.setLocalProperties(self._properties.clone())
+        self.context.addJobTag(self.tag)
+        self.context.setInterruptOnCancel(True)
+
+
+class JobThreads:
+    """Calls into the JVM block, so they run in threads of their own while the reader stays able to stop them."""
+
+    def __init__(self, query: Query, pool: ThreadPoolExecutor) -> None:
+        self._query = query
+        self._pool = pool
+        self._running: set[Future[Any]] = set()
+
+    def submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
+        future = self._pool.submit(call, *arguments)
+        self._running.add(future)
+        return future
+
+    def result(self, future: Future[T]) -> T:
+        while not wait([future], POLL_SECONDS).done:
+            self._query.check_cancelled()
+        self._running.discard(future)
+        return future.result()
+
+    def run(self, call: Callable[..., T], *arguments: Any) -> T:
+        return self.result(self.submit(call, *arguments))
+
+    def stop(self) -> None:
+        # A job may reach the scheduler just after a cancellation, so repeat until all have ended.
+        while not _all_done(self._running):
+            with contextlib.suppress(Exception):  # the session may be gone
+                self._query.context.cancelJobsWithTag(self._query.tag)
+            wait(self._running, POLL_SECONDS)
+        self._running.clear()
+
+
+def _all_done(futures: Iterable[Future[Any]]) -> bool:
+    return all(future.done() for future in futures)

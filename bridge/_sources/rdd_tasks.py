@@ -1,0 +1,29 @@
+"""Run a task on each partition of an RDD, in Python workers that may lack tensorspan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from .query import JobThreads
+from .route import Task
+from .ship import executor_errors, shipped
+
+Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # a partition's elements to its batches
+
+
+def run_on_rdd(threads: JobThreads, rdd: Any, reader: Reader, task: Task) -> list[str]:
+    reports = rdd.mapPartitions(shipped(functools.partial(_report, reader, task)))
+    with executor_errors():
+        return list(threads.run(reports.collect))
+
+
+def _report(reader: Reader, task: Task, elements: Iterable[Any]) -> Iterator[str]:
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    assert context is not None
+    yield task(reader(elements), context.partitionId())

@@ -1,0 +1,76 @@
+"""The route `scan`: Spark plans, and pyarrow reads Spark's own splits of the Parquet files, in Spark's order."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+
+from .jvm import classes_of, declining
+from .parquet.files import Reader, read_partition
+from .parquet.plan import Split, plan_scan
+from .parquet.stores import Stores
+from .query import Query
+from .rdd_tasks import run_on_rdd
+from .read_ahead import read_ahead
+from .route import BatchStream, Task
+
+MOST_THREADS = 8  # one thread converts what they read, and more would only wait for it
+AHEAD_BYTES_PER_THREAD = 16 << 20
+PIECE_BYTES = 8 << 20  # a thread takes row groups up to this size together
+
+
+class ScanRoute:
+    def __init__(self, query: Query) -> None:
+        query.require_jvm()
+        self._query = query
+        classes = classes_of(query.context)
+        with declining("Spark's plan can't be read"):
+            plans = classes.new("Plans", query.frame._jdf.queryExecution())
+            self._scan = plan_scan(json.loads(plans.steps()))
+            self._partitions = [[Split(*split) for split in splits] for splits in json.loads(plans.partitions())]
+            self._splits = [split for splits in self._partitions for split in splits]
+            uris = (split.uri for split in self._splits)
+            self._stores = Stores(uris, lambda prefix: json.loads(plans.hadoopSettings(prefix)))
+        self._reader = Reader(self._scan, self._stores)
+        self._threads = min(pa.cpu_count(), MOST_THREADS)
+
+    def check(self) -> None:
+        self._row_groups()
+
+    def batches(self) -> BatchStream:
+        pieces = list(self._pieces())  # every footer is checked before the first row
+        for batch in read_ahead(pieces, self._threads, self._threads * AHEAD_BYTES_PER_THREAD):
+            self._query.check_cancelled()
+            yield batch
+
+    def run_in_tasks(self, task: Task) -> list[str]:
+        self.check()
+        if not self._partitions:
+            return []
+        partitions = self._query.context.parallelize(self._partitions, len(self._partitions))
+        with self._query.job_threads() as threads:
+            return run_on_rdd(threads, partitions, functools.partial(read_partition, self._scan, self._stores), task)
+
+    def _row_groups(self) -> list[list[tuple[int, int]]]:
+        def of(split: Split) -> list[tuple[int, int]]:
+            self._query.check_cancelled()
+            return self._reader.row_groups(split)
+
+        with ThreadPoolExecutor(self._threads, "tensorspan-scan") as pool:
+            return list(pool.map(of, self._splits))
+
+    def _pieces(self) -> Iterator[Callable[[], Iterator[pa.RecordBatch]]]:
+        for split, groups in zip(self._splits, self._row_groups(), strict=True):
+            piece: list[int] = []
+            size = 0
+            for number, group_bytes in groups:
+                piece.append(number)
+                size += group_bytes
+                if size >= PIECE_BYTES or number == groups[-1][0]:
+                    yield functools.partial(self._reader.batches, split, piece)
+                    piece = []
+                    size = 0
