@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrow.ragged import Ragged
+from ._arrow.ragged import Part, Ragged
 from ._base.errors import ConversionError
 from ._base.memory import GIB, GrowingArray, aligned, empty, fits
 from ._base.progress import row_counter
@@ -70,12 +70,12 @@ class _GrowingColumn:
         self._offsets = [GrowingArray(np.int64) for _ in column.widths]
         self._ends = [0] * len(column.widths)
         for level in self._offsets:
-            level.append(np.zeros(1, np.int64))
+            level.extend(1)[0] = 0
 
-    def append(self, piece: Ragged) -> None:
-        self.values.append(piece.values)
+    def append(self, piece: Part) -> None:
+        piece.write_values(self.values.extend(piece.shape[0]))
         for level, offsets in enumerate(piece.offsets):
-            self._offsets[level].append(offsets[1:] + self._ends[level])
+            np.add(offsets[1:], self._ends[level], out=self._offsets[level].extend(len(offsets) - 1))
             self._ends[level] += int(offsets[-1])
 
     def finish(self) -> Ragged:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
 
-from ._arrow.ragged import Ragged, concatenate
+from ._arrow.ragged import Ragged, as_ragged, concatenate
 from ._base.memory import aligned
 from ._base.prefetch import prefetch
 from ._base.progress import row_counter
@@ -74,7 +74,7 @@ def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: boo
     source: Any = iter(batches)
     with contextlib.closing(source), row_counter(progress) as count:
         for piece in converter.convert(source):
-            waiting.append(piece)
+            waiting.append([as_ragged(part) for part in piece])
             count(piece[0].rows)
             # Leading null vectors wait for the first real one, which tells their size.
             if all(level in converter.even[column] for column, level in vectors):

@@ -10,6 +10,8 @@ from .._base.errors import Fault
 from .ragged import offsets_of
 from .values import first_failure, validity
 
+VIEWS = (pa.ListViewArray, pa.LargeListViewArray)
+
 
 def decoded(array: pa.Array) -> pa.Array:
     """The array without dictionary, run-end or extension wrapping."""
@@ -47,7 +49,7 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
     elif not len(lists):
         starts = lengths = np.zeros(0, np.int64)
     else:
-        views = isinstance(lists, pa.ListViewArray | pa.LargeListViewArray)
+        views = isinstance(lists, VIEWS)
         large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
         buffers, index = lists.buffers(), np.dtype(np.int64 if large else np.int32)
 
@@ -56,11 +58,15 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
 
         edges = numbers(buffers[1], len(lists) + (not views))
         starts, lengths = (edges, numbers(buffers[2], len(lists))) if views else (edges[:-1], np.diff(edges))
-    return starts, lengths if valid is None else np.where(valid, lengths, 0)
+    return starts, lengths if valid is None else lengths * valid
 
 
 def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
     """The items of those spans, joined: a slice where they lie end to end."""
+    if len(starts) and not isinstance(lists, VIEWS):  # spans then rise and don't overlap
+        first, total = int(starts[0]), int(lengths.sum())
+        if starts[-1] + lengths[-1] - first == total:
+            return lists.values.slice(first, total)
     used = lengths > 0
     if not used.all():
         starts, lengths = starts[used], lengths[used]

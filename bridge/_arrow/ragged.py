@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from .._base.memory import empty
+
+BLOCK_BYTES = 1 << 20
+LEAST_BLOCK_ROWS = 1024
 
 
 class Ragged(NamedTuple):
@@ -24,6 +28,18 @@ class Ragged(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + sum(level.nbytes for level in self.offsets)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values."""
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def write_values(self, out: np.ndarray) -> None:
+        out[...] = self.values
 
     def slice(self, start: int, stop: int) -> Ragged:
         offsets = []
@@ -61,13 +77,57 @@ class Ragged(NamedTuple):
         return out
 
 
-def concatenate(pieces: Sequence[Ragged]) -> Ragged:
+@dataclass(frozen=True)
+class Stacked:
+    """`k` columns `(m,)` that stand for the values `(m, k)`. They are interleaved only into their final place."""
+
+    columns: tuple[np.ndarray, ...]
+    offsets: ClassVar[tuple[np.ndarray, ...]] = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[0])
+
+    @property
+    def nbytes(self) -> int:
+        return self.columns[0].nbytes * len(self.columns)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows, len(self.columns)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.columns[0].dtype
+
+    def write_values(self, out: np.ndarray) -> None:
+        # Reading with a stride, from a block in the cache, is twice as fast as writing with one.
+        step = max(LEAST_BLOCK_ROWS, BLOCK_BYTES // (out.itemsize * len(self.columns))) | 16  # odd lines share no set
+        block = np.empty((len(self.columns), min(step, self.rows)), out.dtype)
+        for start in range(0, self.rows, step):
+            used = block[:, : self.rows - start]
+            for line, column in zip(used, self.columns, strict=True):
+                line[...] = column[start : start + step]
+            out[start : start + step] = used.T
+
+
+Part = Ragged | Stacked  # one column of some rows, as the converter gives it
+
+
+def concatenate(pieces: Sequence[Part]) -> Ragged:
     """The pieces' rows in memory of their own."""
-    first = pieces[0].values
-    values = empty((sum(len(piece.values) for piece in pieces), *first.shape[1:]), first.dtype)
-    np.concatenate([piece.values for piece in pieces], out=values)
+    first = pieces[0]
+    values = empty((sum(piece.shape[0] for piece in pieces), *first.shape[1:]), first.dtype)
+    start = 0
+    for piece in pieces:
+        piece.write_values(values[start : start + piece.shape[0]])
+        start += piece.shape[0]
     levels = zip(*(piece.offsets for piece in pieces), strict=True)
     return Ragged(values, tuple(offsets_of(np.concatenate([np.diff(o) for o in level])) for level in levels))
+
+
+def as_ragged(part: Part) -> Ragged:
+    return part if isinstance(part, Ragged) else concatenate([part])
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

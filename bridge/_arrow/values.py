@@ -77,7 +77,22 @@ def is_number(value: Any) -> bool:
 
 def validity(array: pa.Array) -> np.ndarray | None:
     """True where a value is present, or None if all are."""
-    return array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+    if not array.null_count:
+        return None
+    valid = array.is_valid()
+    bits = np.unpackbits(np.frombuffer(valid.buffers()[1], np.uint8), bitorder="little")
+    return bits[valid.offset : valid.offset + len(valid)].view(bool)
+
+
+def zeroed(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """The values with zeros where they aren't valid. Unlike `np.where`, it has no branch to mispredict."""
+    return (values.view(f"u{values.itemsize}") * valid).view(values.dtype)
+
+
+def filled(values: np.ndarray, valid: np.ndarray, fill: Any) -> np.ndarray:
+    """Values that are zero where they aren't valid, with `fill` there."""
+    bits = np.asarray(fill, values.dtype).view(f"u{values.itemsize}")
+    return (values.view(bits.dtype) | bits * ~valid).view(values.dtype) if bits else values
 
 
 def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, rounds: bool, fix: str) -> np.ndarray:
@@ -93,7 +108,7 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
     assert natural is not None
     timed = natural.kind in "mM"
     values = np.frombuffer(array.buffers()[1], f"i{type.byte_width}" if timed else natural, array.offset + len(array))
-    values = values[array.offset :] if valid is None else np.where(valid, values[array.offset :], 0)
+    values = values[array.offset :] if valid is None else zeroed(values[array.offset :], valid)
     if timed and dtype.kind in "mM" and values.min() == NAT:
         raise Fault(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
     if pa.types.is_date64(type):

@@ -15,6 +15,7 @@ import numpy as np
 
 ALIGNMENT = 64  # JAX adopts a host array without a copy only at this alignment
 GIB = 1 << 30
+HUGE_PAGE = 2 << 20
 
 # Padding that the data chose, not the user, is refused past both of these.
 WASTE_BYTES, WASTE_FACTOR = GIB, 32
@@ -70,12 +71,14 @@ class GrowingArray:
         self._map = _anonymous(mmap.PAGESIZE)
         self._used = self._released = self.length = 0
 
-    def append(self, values: np.ndarray) -> None:
-        needed = self._used + values.nbytes
-        if needed > len(self._map):
-            self._resize(needed + needed // 2)
-        np.ndarray(values.shape, self._dtype, self._map, self._used)[...] = values
-        self._used, self.length = needed, self.length + len(values)
+    def extend(self, items: int) -> np.ndarray:
+        """Room for that many more items, to be filled before the next call, which may move it."""
+        start = self._used
+        self._used += items * math.prod(self._inner) * self._dtype.itemsize
+        self.length += items
+        if self._used > len(self._map):
+            self._resize(_in_huge_pages(self._used + self._used // 2))
+        return np.ndarray((items, *self._inner), self._dtype, self._map, start)
 
     def finish(self) -> np.ndarray:
         if sys.platform == "linux":
@@ -92,13 +95,33 @@ class GrowingArray:
     def _resize(self, size: int) -> None:
         if sys.platform == "linux":
             self._map.resize(size)
-            if size >= 32 << 20:  # far fewer page faults, for at most 2 MiB more
-                with contextlib.suppress(OSError):
-                    self._map.madvise(mmap.MADV_HUGEPAGE)
+            if size >= 8 * HUGE_PAGE:
+                _use_huge_pages(self._map)
         else:
             larger = _anonymous(size)
-            larger.write(memoryview(self._map)[: self._used])
+            larger.write(self._map)
             self._map = larger
+
+
+def transient(size: int) -> memoryview:
+    """Bytes that go back to the system as soon as they are dropped. An allocator would keep them for a while."""
+    if size < HUGE_PAGE // 2:
+        return empty((size,), np.uint8).data
+    pages = _anonymous(_in_huge_pages(size))
+    _use_huge_pages(pages)
+    return memoryview(pages)[:size]
+
+
+def _in_huge_pages(size: int) -> int:
+    """Linux aligns a mapping to huge pages only if it is a whole number of them."""
+    return size + -size % HUGE_PAGE
+
+
+def _use_huge_pages(pages: mmap.mmap) -> None:
+    """Far fewer page faults, for at most 2 MiB more."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _anonymous(size: int) -> mmap.mmap:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import pyarrow as pa
 
 from .._arrow import lists as _lists
-from .._arrow.ragged import Ragged, offsets_of, row_of
+from .._arrow.ragged import Part, Ragged, Stacked, offsets_of, row_of
 from .._arrow.vectors import dense_sizes
 from .._base.errors import ConversionError, Place
-from .._base.memory import GIB, empty, fits, is_wasteful
+from .._base.memory import GIB, fits, is_wasteful
 from .extract import Even, Walk
 from .leaf import Leaf
 from .plan import Plan
@@ -34,8 +33,8 @@ class Converter:
         self.even: dict[int, Even] = defaultdict(dict)  # by column
         self.rows = 0
 
-    def convert(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Ragged]]:
-        """Pieces of at least one row, each with a `Ragged` per column of the layout. They may be views."""
+    def convert(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Part]]:
+        """Pieces of at least one row, each with a part per column of the layout. They may be views."""
         for batch in batches:
             if not batch.num_rows:
                 continue
@@ -45,8 +44,10 @@ class Converter:
             for start in range(0, batch.num_rows, step):
                 yield self._piece(batch.slice(start, step))
 
-    def _piece(self, batch: pa.RecordBatch) -> list[Ragged]:
-        start, arrays, piece = Place(self.rows, self._partition), batch.columns, []
+    def _piece(self, batch: pa.RecordBatch) -> list[Part]:
+        start = Place(self.rows, self._partition)
+        arrays = batch.columns
+        piece: list[Part] = []
         for group in self._plan.groups:
             walked = [Walk(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves]
             piece += [_stacked(parts) for parts in zip(*walked, strict=True)] if group.stacked else walked[0]
@@ -78,9 +79,5 @@ class Converter:
         return size
 
 
-def _stacked(parts: tuple[Ragged, ...]) -> Ragged:
-    out = empty((parts[0].rows, len(parts)), parts[0].values.dtype)
-    step = max(256, (1 << 18) // (out.itemsize * len(parts)))  # the strided writes stay within the cache
-    for start in range(0, len(out), step):
-        np.stack([part.values[start : start + step] for part in parts], axis=1, out=out[start : start + step])
-    return Ragged(out)
+def _stacked(parts: tuple[Ragged, ...]) -> Stacked:
+    return Stacked(tuple(part.values for part in parts))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from .._arrow import lists as _lists
 from .._arrow import vectors as _vectors
 from .._arrow.ragged import Ragged, offsets_of, row_of
-from .._arrow.values import IN_MONTHS, read_values, validity
+from .._arrow.values import IN_MONTHS, filled, read_values, validity
 from .._base.errors import ConversionError, Fault, Place
 from .leaf import Leaf, Level
 from .plan import open_levels
@@ -128,7 +128,7 @@ class Walk:
             values = read_values(array, valid, np.dtype(np.int64), False, leaf.cast_fix).view(IN_MONTHS)
         else:
             values = read_values(array, valid, leaf.dtype, leaf.rounds, leaf.cast_fix)
-        return values if valid is None or leaf.fill is None else np.where(valid, values, leaf.fill)
+        return values if valid is None or leaf.fill is None else filled(values, valid, leaf.fill)
 
 
 def uneven(name: str, one: Sequence[Any], other: Sequence[Any]) -> ConversionError:

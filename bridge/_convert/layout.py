@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.ragged import Ragged, row_of
+from .._arrow.ragged import Part, Ragged, row_of
 from .._base.errors import ConversionError
 from .._base.memory import GIB, fits, is_wasteful
 
@@ -83,7 +83,7 @@ class Layout:
     def no_rows(self) -> list[Ragged]:
         return [column.no_rows() for column in self.columns]
 
-    def measure(self, data: Sequence[Ragged], first_row: int = 0) -> Extents:
+    def measure(self, data: Sequence[Part], first_row: int = 0) -> Extents:
         """The extents of the levels whose width is open."""
         extents = {}
         for index, column in enumerate(self.columns):

@@ -38,6 +38,8 @@ class Reader:
         """`rows` are int64, and all exist."""
         if self._pid != os.getpid():  # another thread may have held the lock at the fork
             self._reset()
+        if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+            return self._read_run(int(rows[0]), int(rows[-1]) + 1)
         files = np.searchsorted(self.starts, rows, "right") - 1
         within, layout = rows - self.starts[files], self._manifest.layout
         if self._all_fit and len(self._mapped) == len(self._bytes):
@@ -52,6 +54,23 @@ class Reader:
             return parts[0] if parts else layout.no_rows()
         order = np.argsort(np.concatenate(places))
         return [concatenate(column).take(order) for column in zip(*parts, strict=True)]
+
+    def _read_run(self, start: int, stop: int) -> list[Ragged]:
+        """Consecutive rows are a slice of each of their files, and need no address for each item."""
+        first, last = np.searchsorted(self.starts, [start, stop - 1], "right") - 1
+        parts = []
+        with self._lock:
+            for group in self._groups(np.arange(first, last + 1)):
+                self._map(group)
+                slices = [self._slice(number, start, stop) for number in group]
+                parts.append([concatenate(column) for column in zip(*slices, strict=True)])
+        return parts[0] if len(parts) == 1 else [concatenate(column) for column in zip(*parts, strict=True)]
+
+    def _slice(self, number: int, start: int, stop: int) -> list[Ragged]:
+        first_row, end_row = self.starts[number : number + 2]
+        return [
+            column.slice(max(start - first_row, 0), min(stop, end_row) - first_row) for column in self._mapped[number]
+        ]
 
     def load(self, number: int, fresh: bool = False) -> list[Ragged]:
         """Map and check one file. With `fresh`, the store's own bytes are checked, not the cache's."""

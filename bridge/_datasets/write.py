@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._arrow.ragged import Ragged, concatenate
+from .._arrow.ragged import Part, Ragged, as_ragged, concatenate
 from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.convert import Converter
@@ -47,12 +47,14 @@ def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: P
     return json.dumps({"partition": partition, "files": files, "sums": sums, "extents": listed, "even": even})
 
 
-def _grouped(pieces: Iterable[list[Ragged]]) -> Iterator[list[Ragged]]:
-    waiting: list[list[Ragged]] = []
+def _grouped(pieces: Iterable[list[Part]]) -> Iterator[list[Ragged]]:
+    waiting: list[list[Part]] = []
     size = 0
 
     def joined() -> list[Ragged]:
-        return waiting[0] if len(waiting) == 1 else [concatenate(column) for column in zip(*waiting, strict=True)]
+        if len(waiting) == 1:
+            return [as_ragged(part) for part in waiting[0]]
+        return [concatenate(column) for column in zip(*waiting, strict=True)]
 
     for piece in pieces:
         waiting.append(piece)

@@ -18,7 +18,7 @@ import pyspark
 
 from .ordered_jobs import explained_limits, messages_in_order
 from .packing import Packs, pack_sql, plan_packs, unpacked
-from .query import Query, is_connect, is_known_version, uses_large_types
+from .query import Query, is_connect, is_known_version, numbered, uses_large_types
 from .route import BatchStream, Route, Task
 from .ship import executor_errors, shipped
 
@@ -37,6 +37,7 @@ class PublicRoute:
 
     def __init__(self, query: Query) -> None:
         self._query = query
+        self._frame: Any = numbered(query.frame)
 
     def check(self) -> None:
         """This route never declines."""
@@ -50,14 +51,14 @@ class PublicRoute:
                 yield pa.record_batch({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
 
         with explained_limits():
-            for (data,) in self._query.frame.mapInArrow(encode, "batch binary").toLocalIterator():
+            for (data,) in self._frame.mapInArrow(encode, "batch binary").toLocalIterator():
                 yield from pa.ipc.open_stream(data)
 
     def run_in_tasks(self, task: Task) -> list[str]:
         packs = plan_packs(self._query.schema.types)
         function = shipped(functools.partial(_report_as_batch, packs=packs, task=task))
         with executor_errors():
-            rows = self._query.frame.selectExpr(*pack_sql(packs)).mapInArrow(function, "report string").collect()
+            rows = self._frame.selectExpr(*pack_sql(packs)).mapInArrow(function, "report string").collect()
         return [report for (report,) in rows]
 
 
@@ -80,7 +81,7 @@ class ClassicRoute(PublicRoute):
                 yield pa.ipc.read_record_batch(message, self._query.schema)
 
     def _rdd(self) -> tuple[Any, int]:
-        rdd = self._query.frame._jdf.toArrowBatchRdd().toJavaRDD()
+        rdd = self._frame._jdf.toArrowBatchRdd().toJavaRDD()
         return rdd, rdd.getNumPartitions()
 
     def _job(self, rdd: Any, partitions: range) -> _ServedMessages:
@@ -118,7 +119,7 @@ class ConnectRoute(PublicRoute):
     def batches(self) -> BatchStream:
         session = self._query.session
         client = session.client
-        plan = self._query.frame._plan
+        plan = self._frame._plan
         observations = [plan.observations] if hasattr(plan, "observations") else []
         added = self._query.connect_tags - session.getTags()  # tags belong to a thread, and another one reads
         for tag in added:

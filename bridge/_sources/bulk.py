@@ -28,6 +28,7 @@ LEAST_BYTES = 4 << 20
 MOST_BYTES = 32 << 20
 
 LOAD_FAILURES = "ClassNotFoundException|NoClassDefFoundError|LinkageError|SecurityException|AccessControlException"
+MASKED_FAILURE = "cannot assign instance of java.lang.invoke.SerializedLambda"  # how Java reports one inside a lambda
 
 
 class BulkRoute:
@@ -100,7 +101,7 @@ class BulkRoute:
         try:
             yield
         except Exception as error:
-            if found := re.search(f"({LOAD_FAILURES}).*{self._classes.package}.*", str(error)):
+            if found := re.search(f"({LOAD_FAILURES}).*{self._classes.package}.*|{MASKED_FAILURE}", str(error)):
                 raise Declined(f"the executors can't load its Java classes ({found[0]})") from error
             raise
 

@@ -23,6 +23,7 @@ from typing import IO
 import pyarrow as pa
 
 from .._base.errors import ConversionError
+from .._base.memory import transient
 
 MEMORY_BYTES = 256 << 20
 SECRET_BYTES = 32
@@ -122,14 +123,13 @@ class Inbox:
 
 
 def _receive(connection: socket.socket, size: int) -> pa.Buffer:
-    buffer = pa.allocate_buffer(size)
-    missing = memoryview(buffer)
+    whole = missing = transient(size)
     while missing.nbytes:
         received = connection.recv_into(missing, 0, socket.MSG_WAITALL)
         if not received:
             raise ConnectionResetError("the sender stopped")
         missing = missing[received:]
-    return buffer
+    return pa.py_buffer(whole)
 
 
 class _Budget:

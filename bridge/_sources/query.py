@@ -38,6 +38,11 @@ def uses_large_types(frame: DataFrame) -> bool:
     return str(frame.sparkSession.conf.get(LARGE_TYPES)).lower() == "true"
 
 
+def numbered(frame: DataFrame) -> DataFrame:
+    """The columns as `c0`, `c1` and so on."""
+    return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+
+
 def task_slots(spark: Any) -> int | None:
     """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
     if is_connect(spark) or not is_known_version():
@@ -49,7 +54,7 @@ def task_slots(spark: Any) -> int | None:
 class Query:
     """Make it in the caller's thread, whose job group, pool and tags carry over to the threads that read it.
 
-    `frame` has the columns `c0`, `c1` and so on, and `schema` their types.
+    `schema` has the types of `frame`'s columns. Their names mean nothing.
     """
 
     def __init__(self, frame: Any, schema: pa.Schema) -> None:

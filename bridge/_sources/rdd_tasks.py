@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ import pyarrow as pa
 from .query import JobThreads
 from .route import Task
 from .ship import executor_errors, shipped
+
+MANY_OBJECTS = 30_000
 
 Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # a partition's elements to its batches
 
@@ -24,6 +27,16 @@ def run_on_rdd(threads: JobThreads, rdd: Any, reader: Reader, task: Task) -> lis
 def _report(reader: Reader, task: Task, elements: Iterable[Any]) -> Iterator[str]:
     from pyspark import TaskContext
 
+    _spare_the_collector()
     context = TaskContext.get()
     assert context is not None
     yield task(reader(elements), context.partitionId())
+
+
+def _spare_the_collector() -> None:
+    """Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than a
+    small partition does. So exempt those that are alive, which in a worker's life happens once or twice.
+    """
+    if len(gc.get_objects()) > MANY_OBJECTS:
+        gc.collect()
+        gc.freeze()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import pyarrow as pa
 
@@ -30,11 +32,11 @@ class ScanRoute:
         classes = classes_of(query.context)
         with declining("Spark's plan can't be read"):
             plans = classes.new("Plans", query.frame._jdf.queryExecution())
-            self._scan = plan_scan(json.loads(plans.steps()))
-            self._partitions = [[Split(*split) for split in splits] for splits in json.loads(plans.partitions())]
+            self._scan = plan_scan(_unpacked(plans.steps()))
+            self._partitions = [[Split(*split) for split in splits] for splits in _unpacked(plans.partitions())]
             self._splits = [split for splits in self._partitions for split in splits]
             uris = (split.uri for split in self._splits)
-            self._stores = Stores(uris, lambda prefix: json.loads(plans.hadoopSettings(prefix)))
+            self._stores = Stores(uris, lambda prefix: _unpacked(plans.hadoopSettings(prefix)))
         self._reader = Reader(self._scan, self._stores)
         self._threads = min(pa.cpu_count(), MOST_THREADS)
 
@@ -74,3 +76,7 @@ class ScanRoute:
                     yield functools.partial(self._reader.batches, split, piece)
                     piece = []
                     size = 0
+
+
+def _unpacked(reply: bytes) -> Any:
+    return json.loads(zlib.decompress(reply))

@@ -12,7 +12,7 @@ from .._arrow.schema import field_at
 from .._base.errors import ConversionError, Declined, suggestion
 from .arrow import arrow_route
 from .bulk import BulkRoute
-from .query import Query, uses_large_types
+from .query import Query, numbered, uses_large_types
 from .route import Route, Task, between
 from .scan import ScanRoute
 from .source import Batches, Explanation, Paths
@@ -53,14 +53,14 @@ class SparkSource:
         return _Routes(Query(self._select(paths), schema))
 
     def _select(self, paths: Paths) -> DataFrame:
-        """A DataFrame with a column `c<i>` for each path. Going by position keeps users' names out of SQL."""
+        """A new DataFrame with a column for each path. Going by position keeps users' names out of SQL."""
         fields = self._frame.schema.fields
-        renamed = self._frame.toDF(*(f"c{index}" for index in range(len(fields))))
-        if all(len(path) == 1 and not needs_stand_in(fields[path[0]].dataType) for path in paths):
-            positions = [path[0] for path in paths]
-            if positions == list(range(len(fields))):
-                return renamed
-            return renamed.selectExpr(*(f"c{position} AS c{index}" for index, position in enumerate(positions)))
+        as_they_are = all(len(path) == 1 and not needs_stand_in(fields[path[0]].dataType) for path in paths)
+        if as_they_are and [path[0] for path in paths] == list(range(len(fields))):
+            return self._frame.alias("source")  # planned anew, so it sees today's tables, caches and settings
+        renamed = numbered(self._frame)
+        if as_they_are:
+            return renamed.selectExpr(*(f"c{path[0]}" for path in paths))
         columns = []
         for index, (position, *steps) in enumerate(paths):
             column = renamed[f"c{position}"]

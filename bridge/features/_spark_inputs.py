@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from .._arrow.lists import is_bytes, is_string
 from .._arrow.schema import REFUSED, is_list
+from .._sources.query import numbered
 from .._sources.spark import schema_of
 from ._arrow_inputs import check_type
 from ._kinds import FeatureError, Input
@@ -69,7 +70,7 @@ class SparkInputs:
 
 def by_position(frame: Any) -> Any:
     """The columns as `c<i>`, and text without a collation, which would make unlike strings equal."""
-    renamed, plain = frame.toDF(*(f"c{index}" for index in range(len(frame.columns)))), {}
+    renamed, plain = numbered(frame), {}
     for name, type in renamed.dtypes:
         if type.startswith(("string collate", "array<string collate")):
             form = "ARRAY<{}>" if type.startswith("array") else "{}"

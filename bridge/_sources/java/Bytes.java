@@ -44,6 +44,14 @@ public final class Bytes {
         }
     }
 
+    /** Makes room for `times` the present size at once. Doubling would allocate and copy as much again. */
+    public void expect(double times) {
+        long expected = (long) (size * times);
+        if (expected > array.length) {
+            grow(expected);
+        }
+    }
+
     private void grow(long needed) {
         if (needed > LARGEST) {
             throw new IllegalStateException("RowTooLarge");

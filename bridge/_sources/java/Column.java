@@ -2,6 +2,7 @@ package tensorspan;
 
 import java.text.CharacterIterator;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.List;
 import org.apache.spark.unsafe.Platform;
 
@@ -25,6 +26,8 @@ public final class Column {
     private static final int MAP = 6;
     private static final int STRUCT = 7;
     private static final String LETTERS = "n#dDblms";
+    private static final int STAGE_BYTES = 24 << 10;  // within the processor's first cache
+    private static final int LEAST_STAGED = 16;
 
     public int length;
     public int nulls;
@@ -35,6 +38,15 @@ public final class Column {
     private final int kind;
     private final int width;  // of a slot in an array
     private final Column[] children;
+
+    // Spreading each row over the buffers of many fields would thrash the cache. So a struct first stages the bits
+    // and slots of some rows as they are, and then copies its fields of fixed width one at a time.
+    private final int[] fixedFields;
+    private final int[] otherFields;
+    private final int stride;
+    private final int stageRows;
+    private final byte[] stage;
+    private int staged;
 
     /** Parses one node: a width in bytes or one of LETTERS, and after l, m and s the children and a full stop. */
     public Column(CharacterIterator layout) {
@@ -51,7 +63,23 @@ public final class Column {
             layout.next();
         }
         children = (Column[]) parsed.toArray(new Column[0]);
+        fixedFields = fields(true);
+        otherFields = fields(false);
+        stride = (int) bitmapBytes(children.length) + 8 * children.length;
+        stageRows = Math.max(STAGE_BYTES / Math.max(stride, 1) & -8, LEAST_STAGED);
+        stage = fixedFields.length == 0 ? null : new byte[stageRows * stride];
         clear();
+    }
+
+    private int[] fields(boolean fixed) {
+        int[] found = new int[children.length];
+        int count = 0;
+        for (int i = 0; i < children.length; i++) {
+            if (kind == STRUCT && (children[i].kind == FIXED) == fixed) {
+                found[count++] = i;
+            }
+        }
+        return Arrays.copyOf(found, count);
     }
 
     /** Adds this node and all below it, parents first. */
@@ -73,39 +101,94 @@ public final class Column {
         }
     }
 
-    /** Until now the bitmap reached only to the last null. Without any it stays empty. */
-    public void finishValidity() {
-        if (nulls > 0) {
+    /** Completes the buffers. Call it on parents first. */
+    public void finish() {
+        unstage();
+        if (nulls > 0) {  // until now the bitmap reached only to the last null
             validity.extend((length + 7) >>> 3, (byte) -1);
         }
     }
 
     public void appendStruct(Object base, long start) {
-        Column[] fields = children;
-        long slots = start + bitmapBytes(fields.length);
-        long nullBits = 0;
-        for (int i = 0; i < fields.length; i++) {
-            if ((i & 63) == 0) {
-                nullBits = Platform.getLong(base, start + (i >>> 3));
-            }
-            Column field = fields[i];
-            long slot = slots + 8L * i;
-            if (((nullBits >>> i) & 1L) != 0L) {
-                field.appendNull();
-            } else if (field.kind == FIXED) {
-                field.appendSlot(Platform.getLong(base, slot));
+        if (stage != null) {
+            long to = stageRow();
+            Platform.copyMemory(base, start, stage, to, (long) stride);
+        }
+        long slots = start + bitmapBytes(children.length);
+        for (int k = 0; k < otherFields.length; k++) {
+            int i = otherFields[k];
+            if (isSet(base, start, i)) {
+                children[i].appendNull();
             } else {
-                field.append(base, start, Platform.getLong(base, slot));
+                children[i].append(base, start, Platform.getLong(base, slots + 8L * i));
             }
         }
         length++;
     }
 
-    /** Writing all 8 bytes, and keeping only the value's, spares a branch on its width. */
-    private void appendSlot(long slot) {
-        data.putLong(slot);
-        data.size -= 8 - width;
-        length++;
+    private long stageRow() {
+        if (staged == stageRows) {
+            unstage();
+        }
+        return Platform.BYTE_ARRAY_OFFSET + (long) stride * staged++;
+    }
+
+    private void unstage() {
+        long slots = Platform.BYTE_ARRAY_OFFSET + bitmapBytes(children.length);
+        int word = -1;
+        long anyNull = 0L;
+        for (int k = 0; k < fixedFields.length; k++) {
+            int i = fixedFields[k];
+            long bits = Platform.BYTE_ARRAY_OFFSET + 8L * (i >>> 6);
+            if (word != i >>> 6) {
+                word = i >>> 6;
+                anyNull = 0L;
+                for (int row = 0; row < staged; row++) {
+                    anyNull |= Platform.getLong(stage, bits + (long) row * stride);
+                }
+            }
+            if (((anyNull >>> i) & 1L) != 0L) {
+                children[i].markNulls(stage, bits, stride, staged, i);
+            }
+            children[i].appendSlots(stage, slots + 8L * i, stride, staged);
+        }
+        staged = 0;
+    }
+
+    private void appendSlots(byte[] rows, long from, int step, int count) {
+        long to = data.reserve((long) count * width);
+        byte[] out = data.array;
+        if (width == 8) {
+            for (int row = 0; row < count; row++) {
+                Platform.putLong(out, to + 8L * row, Platform.getLong(rows, from + (long) row * step));
+            }
+        } else if (width == 4) {
+            for (int row = 0; row < count; row++) {
+                Platform.putInt(out, to + 4L * row, Platform.getInt(rows, from + (long) row * step));
+            }
+        } else if (width == 2) {
+            for (int row = 0; row < count; row++) {
+                Platform.putShort(out, to + 2L * row, Platform.getShort(rows, from + (long) row * step));
+            }
+        } else {
+            for (int row = 0; row < count; row++) {
+                Platform.putByte(out, to + row, Platform.getByte(rows, from + (long) row * step));
+            }
+        }
+        length += count;
+    }
+
+    /** Without a branch on each bit, which the processor couldn't predict. Only the last stage is not whole bytes. */
+    private void markNulls(byte[] rows, long from, int step, int count, int bit) {
+        validity.extend((length + count + 7) >>> 3, (byte) -1);
+        for (int first = 0; first < count; first += 8) {
+            int missing = 0;
+            for (int row = Math.min(first + 8, count) - 1; row >= first; row--) {
+                missing = missing << 1 | (int) (Platform.getLong(rows, from + (long) row * step) >>> bit) & 1;
+            }
+            validity.array[(length + first) >>> 3] = (byte) ~missing;
+            nulls += Integer.bitCount(missing);
+        }
     }
 
     private void append(Object base, long container, long slot) {
@@ -158,8 +241,7 @@ public final class Column {
             return;
         }
         for (int i = 0; i < count; i++) {
-            boolean isNull = ((Platform.getLong(base, bitmap + 8L * (i >>> 6)) >>> i) & 1L) != 0L;
-            if (isNull || kind == NOTHING) {
+            if (kind == NOTHING || isSet(base, bitmap, i)) {
                 appendNull();
             } else {
                 append(base, array, Platform.getLong(base, slots + 8L * i));
@@ -169,17 +251,16 @@ public final class Column {
 
     private void appendNull() {
         markNull(length);
-        if (kind == FIXED) {
-            appendSlot(0L);
-            return;
-        }
         if (kind == SHORT_DECIMAL || kind == LONG_DECIMAL) {
             data.extend(data.size + 16, (byte) 0);
         } else if (hasOffsets()) {
             offsets.putInt(kind == BINARY ? data.size : children[0].length);
         } else if (kind == STRUCT) {
-            for (int i = 0; i < children.length; i++) {
-                children[i].appendNull();
+            if (stage != null) {
+                Platform.setMemory(stage, stageRow(), (long) stride, (byte) -1);  // every bit says null
+            }
+            for (int k = 0; k < otherFields.length; k++) {
+                children[otherFields[k]].appendNull();
             }
         }
         length++;
@@ -202,6 +283,10 @@ public final class Column {
 
     private boolean hasOffsets() {
         return kind == BINARY || kind == LIST || kind == MAP;
+    }
+
+    private static boolean isSet(Object base, long bitmap, int bit) {
+        return ((Platform.getLong(base, bitmap + 8L * (bit >>> 6)) >>> bit) & 1L) != 0L;
     }
 
     private static long bitmapBytes(int count) {

@@ -49,7 +49,7 @@ public final class Delivery extends AbstractFunction2 implements Serializable {
         if (socket == null) {
             List kept = new ArrayList();
             while (messages.hasNext()) {
-                kept.add(messages.next());
+                kept.add(messages.nextToKeep());
             }
             return kept.toArray(new byte[0][]);
         }

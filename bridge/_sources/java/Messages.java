@@ -14,6 +14,8 @@ import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
  */
 public final class Messages implements Iterator {
     private static final byte[] PADDING = new byte[16];
+    private static final int SAMPLES = 16;  // the first such part of a message shows how large its buffers will be
+    private static final double HEADROOM = 1.15;
 
     private final Iterator rows;
     private final long messageBytes;
@@ -21,6 +23,8 @@ public final class Messages implements Iterator {
     private final List nodes = new ArrayList();
     private final List parts = new ArrayList();
     private long rowsLeft;
+    private boolean sized;
+    private byte[] lent = new byte[0];
     private UnsafeRow waiting;  // taken from `rows`, and left for the next message
 
     public Messages(Iterator rows, String layout, long messageBytes, long mostRows) {
@@ -35,16 +39,18 @@ public final class Messages implements Iterator {
         return waiting != null || (rowsLeft > 0 && rows.hasNext());
     }
 
-    /** The next message, as a byte array. */
+    /** The next message, perhaps with spare bytes at its end, in an array that the next call may overwrite. */
     public Object next() {
-        Bytes message = new Bytes();
-        message.array = new byte[fill()];
-        for (int i = 0; i < parts.size(); i++) {
-            Bytes part = (Bytes) parts.get(i);
-            System.arraycopy(part.array, 0, message.array, message.size, part.size);
-            message.size += part.size + padding(part);
+        int size = fill();
+        if (lent.length < size || lent.length > size + size / 8) {
+            lent = new byte[size < messageBytes ? size + size / 32 : size];
         }
-        return message.array;
+        return copyInto(lent);
+    }
+
+    /** The next message, in an array of its own. */
+    public byte[] nextToKeep() {
+        return copyInto(new byte[fill()]);
     }
 
     /** Takes the next rows, and returns the size of the message that `writeTo` then writes. */
@@ -78,6 +84,16 @@ public final class Messages implements Iterator {
         }
     }
 
+    private byte[] copyInto(byte[] message) {
+        int position = 0;
+        for (int i = 0; i < parts.size(); i++) {
+            Bytes part = (Bytes) parts.get(i);
+            System.arraycopy(part.array, 0, message, position, part.size);
+            position += part.size + padding(part);
+        }
+        return message;
+    }
+
     private void takeRows() {
         long taken = 0;
         while (hasNext()) {
@@ -90,11 +106,22 @@ public final class Messages implements Iterator {
             root.appendStruct(row.getBaseObject(), row.getBaseOffset());
             taken += row.getSizeInBytes();
             rowsLeft--;
+            if (!sized && taken > messageBytes / SAMPLES) {
+                sizeBuffers(HEADROOM * messageBytes / taken);
+            }
+        }
+    }
+
+    private void sizeBuffers(double times) {
+        sized = true;
+        for (int i = 0; i < nodes.size(); i++) {
+            ((Column) nodes.get(i)).offsets.expect(times);
+            ((Column) nodes.get(i)).data.expect(times);
         }
     }
 
     private void describe(Column node, Bytes header) {
-        node.finishValidity();
+        node.finish();
         header.putInt(node.length);
         header.putInt(node.nulls);
         Bytes[] buffers = {node.validity, node.offsets, node.data};

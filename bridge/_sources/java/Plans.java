@@ -1,12 +1,14 @@
 package tensorspan;
 
 import com.fasterxml.jackson.databind.ObjectMapper;
+import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
+import java.util.zip.DeflaterOutputStream;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.Attribute;
 import org.apache.spark.sql.catalyst.expressions.Expression;
@@ -30,7 +32,7 @@ import org.apache.spark.sql.types.StructField;
 import org.apache.spark.unsafe.types.UTF8String;
 import scala.collection.JavaConverters;
 
-/** A query's physical plan and its files as JSON. It decides nothing: parquet/plan.py does. */
+/** A query's physical plan and its files as compressed JSON. It decides nothing: parquet/plan.py does. */
 public final class Plans {
     private static final ObjectMapper JSON = new ObjectMapper();
     private static final int DEEPEST = 100;
@@ -43,21 +45,21 @@ public final class Plans {
     }
 
     /** The steps from the top down, as far as each has one child. */
-    public String steps() throws IOException {
+    public byte[] steps() throws IOException {
         List steps = new ArrayList();
         SparkPlan plan = query.executedPlan();
         while (true) {
             steps.add(step(plan));
             List children = list(plan.children());
             if (children.size() != 1) {
-                return JSON.writeValueAsString(steps);
+                return packed(steps);
             }
             plan = (SparkPlan) children.get(0);
         }
     }
 
     /** For each partition of the scan that `steps` ended in, its splits: [URI, start, length, size, values]. */
-    public String partitions() throws IOException {
+    public byte[] partitions() throws IOException {
         StructField[] fields = scan.relation().partitionSchema().fields();
         List partitions = new ArrayList();
         Iterator planned = list(((FileScanRDD) scan.inputRDD()).filePartitions()).iterator();
@@ -75,14 +77,23 @@ public final class Plans {
             }
             partitions.add(splits);
         }
-        return JSON.writeValueAsString(partitions);
+        return packed(partitions);
     }
 
     /** The settings that Hadoop's file systems get for that scan, as far as they start with `prefix`. */
-    public String hadoopSettings(String prefix) throws IOException {
+    public byte[] hadoopSettings(String prefix) throws IOException {
         HadoopFsRelation relation = scan.relation();
-        return JSON.writeValueAsString(
+        return packed(
             query.sparkSession().sessionState().newHadoopConfWithOptions(relation.options()).getPropsWithPrefix(prefix));
+    }
+
+    /** py4j sends a reply of over 8 KiB in two writes, and TCP then holds the second back for 40 ms. */
+    private static byte[] packed(Object value) throws IOException {
+        ByteArrayOutputStream bytes = new ByteArrayOutputStream();
+        DeflaterOutputStream out = new DeflaterOutputStream(bytes);
+        out.write(JSON.writeValueAsBytes(value));
+        out.close();
+        return bytes.toByteArray();
     }
 
     private Map step(SparkPlan plan) {
