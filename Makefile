@@ -1,9 +1,9 @@
-# Every target sets up what it needs, in .venv.
+# Every target sets up what it needs, in .venv and .tools.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest matrix lint benchmarks java s3
+.PHONY: demo test test-slow test-oldest matrix lint benchmarks java s3 jars
 
 demo: java
 	@$(BIN)/python scripts/demo.py
@@ -15,7 +15,7 @@ test-slow: $(VENV)/.test $(VENV)/.peers java s3
 	$(BIN)/pytest -q -m slow
 
 # The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
-test-oldest: .venv-oldest/.ready
+test-oldest: .venv-oldest/.ready jars s3
 	.venv-oldest/bin/pytest -q -m "not slow" tests/bridge
 
 matrix: .venv-oldest/.ready .venv-newest/.ready
@@ -40,8 +40,11 @@ lint: $(VENV)/.test
 java: $(VENV)/.run
 	@scripts/get-java.sh $(VENV)
 
-s3: $(VENV)/.run
-	@command -v weed >/dev/null || test -x $(VENV)/s3/bin/weed || scripts/conda-install.sh $(VENV)/s3 seaweedfs \
+jars:
+	@scripts/get-jars.sh .tools/jars
+
+s3:
+	@command -v weed >/dev/null || test -x .tools/s3/bin/weed || scripts/conda-install.sh .tools/s3 seaweedfs \
 		|| echo "No SeaweedFS, so the S3 tests will skip. Put weed on PATH, or install micromamba."
 
 $(BIN)/python:

@@ -1,8 +1,18 @@
-"""Results as Markdown tables."""
+"""Get a result from a process of its own, and show results as Markdown tables."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import concurrent.futures
+import multiprocessing
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def fresh(function: Callable[..., T], *arguments: object) -> T:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -6,36 +6,37 @@ python benchmarks/memory.py
 from __future__ import annotations
 
 import collections
-import concurrent.futures
-import multiprocessing
 import time
 from typing import Any
 
 import numpy as np
-from _report import table
+from _report import fresh, table
 from _tables import CASES, peak_growth, session, write_parquet
 
 from tensorspan import bridge
 
 MB = 1e6
+ROUTES = ("scan", "bulk", "arrow")
 SIDE = 512  # the large tensors are images of 512 x 512 x 3 bytes
 
 
-def in_memory(name: str) -> float:
+def in_memory(route: str, name: str) -> float:
     case = CASES[name]
     with session() as (spark, folder):
         frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows // 2))
         bridge.to_numpy(frame.limit(1), case.spec)  # imports
+        spark.conf.set("spark.tensorspan.routes", route)
         release()
         peak, arrays = peak_growth(lambda: bridge.to_numpy(frame, case.spec))
     return peak / sum(array.nbytes for array in arrays.values())
 
 
-def streamed(times: int) -> float:
+def streamed(route: str, times: int) -> float:
     case = CASES["arrays"]
     with session() as (spark, folder):
         frame = spark.read.parquet(*write_parquet(folder, "arrays", case.make, case.rows // 2) * times)
         bridge.to_numpy(frame.limit(1))
+        spark.conf.set("spark.tensorspan.routes", route)
         release()
         return peak_growth(lambda: collections.deque(bridge.stream(frame, batch_size=4096), 0))[0] / MB
 
@@ -72,13 +73,10 @@ def release() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def fresh(function: Any, *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 if __name__ == "__main__":
-    table(["`to_numpy`", *CASES], [["peak / result", *(fresh(in_memory, name) for name in CASES)]])
-    table(["`stream`, arrays", "8 partitions", "80 partitions"], [["peak MB", fresh(streamed, 1), fresh(streamed, 10)]])
+    peaks = [[route, *(fresh(in_memory, route, name) for name in CASES)] for route in ROUTES]
+    table(["`to_numpy`, peak / result", *CASES], peaks)
+    peaks = [[route, fresh(streamed, route, 1), fresh(streamed, route, 10)] for route in ROUTES]
+    table(["`stream` of arrays, peak MB", "8 partitions", "80 partitions"], peaks)
     rows = [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]]
     table(["byte tensor", "GB", "seconds", "peak MB"], rows)

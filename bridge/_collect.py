@@ -89,7 +89,7 @@ def _collect(source: Any, spec: Spec, defaults: Defaults, progress: bool | None)
     columns = [_GrowingColumn(column) for column in plan.layout.columns]
     extents: Extents = {}
     size = 0
-    batches: Any = iter(opened.read(plan.paths))
+    batches: Any = iter(opened.read(plan.paths, whole=True))
     with contextlib.closing(batches), row_counter(progress) as count:
         for piece in converter.convert(batches):
             size += sum(part.nbytes for part in piece)

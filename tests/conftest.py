@@ -33,25 +33,17 @@ with contextlib.suppress(ImportError):  # a GPU host needs only pytest
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     """One session for the whole suite. A task gets three attempts, as on a cluster."""
-    from pyspark.sql import SparkSession
+    from support import start_spark
 
     from tensorspan.jobs._java import ADVICE, java_home
 
     os.environ["JAVA_HOME"] = str(java_home() or pytest.fail(ADVICE))
-    session = (
-        SparkSession.builder.master("local[2,3]")
-        .config("spark.driver.bindAddress", "127.0.0.1")
-        .config("spark.driver.host", "127.0.0.1")
-        .config("spark.driver.memory", "2g")
-        .config("spark.driver.maxResultSize", "64m")
-        .config("spark.driver.extraJavaOptions", "-XX:+UseParallelGC -XX:TieredStopAtLevel=1")
-        .config("spark.ui.enabled", "false")
-        .config("spark.ui.showConsoleProgress", "false")
-        .config("spark.sql.shuffle.partitions", "4")
-        .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
-        .getOrCreate()
-    )
-    session.sparkContext.setLogLevel("OFF")
+    changes = {
+        "spark.driver.memory": "2g",
+        "spark.driver.maxResultSize": "64m",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+    }
+    session = start_spark("local[2,3]", changes)
     yield session
     session.stop()
 

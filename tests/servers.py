@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -14,15 +13,15 @@ from typing import NamedTuple
 
 import pyarrow.fs
 import pytest
-from support import child_environment, free_port, listening, wait_for
+from support import TOOLS, child_environment, free_port, listening, wait_for
 
 
 @contextlib.contextmanager
-def running(command, folder, ports, **options):
+def running(command, folder, ports, host="127.0.0.1", **options):
     with open(folder / "server.log", "wb") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True, **options)
     try:
-        wait_for(lambda: process.poll() is not None or all(map(listening, ports)), command[0])
+        wait_for(lambda: process.poll() is not None or all(listening(port, host) for port in ports), command[0])
         assert process.poll() is None, (folder / "server.log").read_text()[-3000:]
         yield process
     finally:
@@ -41,15 +40,18 @@ def bare_python(folder, packages):
     return folder / "bin" / "python"
 
 
+def python_without_tensorspan(folder):
+    """An interpreter with what pyspark needs, and no more."""
+    needed = ("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")
+    return bare_python(folder, lambda name: name.startswith(needed))
+
+
 @contextlib.contextmanager
-def connect_session(folder):
+def connect_session(folder, changes=None):
     import pyspark
     from pyspark.sql.connect.session import SparkSession
 
-    python = bare_python(
-        folder / "python",
-        lambda name: name.startswith(("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")),
-    )
+    python = python_without_tensorspan(folder / "python")
     port = free_port()
     settings = {
         "spark.connect.grpc.binding.address": "127.0.0.1",
@@ -60,7 +62,7 @@ def connect_session(folder):
         "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -XX:TieredStopAtLevel=1",
         "spark.ui.enabled": "false",
         "spark.sql.shuffle.partitions": 4,
-    }
+    } | (changes or {})
     command = [
         str(Path(pyspark.__file__).parent / "bin" / "spark-submit"),
         *("--master", "local[2,3]", "--class", "org.apache.spark.sql.connect.service.SparkConnectServer"),
@@ -79,7 +81,10 @@ def connect_session(folder):
 
 @contextlib.contextmanager
 def standalone(folder, environments):
-    """A master, and a worker of two cores and one declared GPU for each of `environments`. Yields its URL."""
+    """A master, and a worker of two cores and one declared GPU for each of `environments`. Yields its URL.
+
+    To Spark, a worker whose SPARK_LOCAL_IP is 127.0.0.2 is on another machine.
+    """
     import pyspark
 
     home, port = Path(pyspark.__file__).parent, free_port()
@@ -93,14 +98,10 @@ def standalone(folder, environments):
 
     def daemon(name, kind, port, *arguments, **environment):
         (folder / name).mkdir()
-        command = [
-            home / "bin" / "spark-class",
-            f"org.apache.spark.deploy.{kind.lower()}.{kind}",
-            "--host",
-            "127.0.0.1",
-        ]
+        host = environment.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+        command = [home / "bin" / "spark-class", f"org.apache.spark.deploy.{kind.lower()}.{kind}", "--host", host]
         command += ["--port", port, "--webui-port", free_port(), *arguments]
-        return running(list(map(str, command)), folder / name, [port], env=common | environment)
+        return running(list(map(str, command)), folder / name, [port], host, env=common | environment)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(daemon("master", "Master", port))
@@ -131,7 +132,7 @@ class S3(NamedTuple):
 
 @contextlib.contextmanager
 def seaweedfs(folder):
-    weed = shutil.which("weed") or shutil.which("weed", path=Path(sys.prefix, "s3", "bin"))
+    weed = shutil.which("weed") or shutil.which("weed", path=TOOLS / "s3" / "bin")
     if not weed:
         pytest.skip("needs SeaweedFS: run `make s3`")
     ports = {

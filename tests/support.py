@@ -9,6 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
+TOOLS = Path(__file__).parents[1] / ".tools"
+
 
 def child_environment(**changes):
     """This environment, less what the suite set for its own JAX."""
@@ -19,9 +21,28 @@ def run_python(code, *prefix, **environment):
     """In a new process, which can import the tests' helpers."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
     environment = child_environment(PYTHONPATH=str(Path(__file__).parent), **environment)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def start_spark(master, changes):
+    """A quiet session on loopback. A process has only one, so a test that needs its own takes `run_python`."""
+    from pyspark.sql import SparkSession
+
+    options = "-XX:+UseParallelGC -XX:TieredStopAtLevel=1"
+    common = {
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.extraJavaOptions": options,
+        "spark.executor.extraJavaOptions": options,
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.shuffle.partitions": "4",
+    }
+    session = SparkSession.builder.master(master).config(map=common | changes).getOrCreate()
+    session.sparkContext.setLogLevel("OFF")
+    return session
 
 
 def collected(frame):
@@ -67,6 +88,6 @@ def wait_for(condition, what, seconds=120):
         time.sleep(0.05)
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0

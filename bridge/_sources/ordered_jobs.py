@@ -17,6 +17,7 @@ from .query import MOST_JOBS, JobThreads, Query
 from .ship import executor_errors
 
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job has a cost of its own
+FIRST_TASKS = 4  # before any partition's size is known
 MOST_PARTITIONS = 256
 LIMITS = {
     "maxResultSize": "spark.driver.maxResultSize",
@@ -36,8 +37,10 @@ def messages_in_order(
     cores = query.context.defaultParallelism
     heap = getattr(query.context._jvm, "java.lang.Runtime").getRuntime().maxMemory()
     running: deque[tuple[range, Future[Iterable[pa.Buffer]]]] = deque()
-    most_running = 1 if cautious else min(cores, 4) + 1
-    width = 1  # partitions in a job
+    first_tasks = 1 if cautious else min(cores, FIRST_TASKS)
+    # One job is cheaper than several, but gives no row before its slowest partition has ended.
+    width = first_tasks if query.read_whole else 1  # partitions in a job
+    most_running = 1 if cautious else first_tasks // width + 1
     widest = MOST_PARTITIONS
     started = 0
     largest_partition = 1

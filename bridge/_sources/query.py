@@ -54,11 +54,13 @@ def task_slots(spark: Any) -> int | None:
 class Query:
     """Make it in the caller's thread, whose job group, pool and tags carry over to the threads that read it.
 
-    `schema` has the types of `frame`'s columns. Their names mean nothing.
+    `schema` has the types of `frame`'s columns. Their names mean nothing. With `read_whole`, the reader has no
+    use for early rows.
     """
 
-    def __init__(self, frame: Any, schema: pa.Schema) -> None:
+    def __init__(self, frame: Any, schema: pa.Schema, read_whole: bool) -> None:
         self.frame = frame
+        self.read_whole = read_whole
         self.schema = schema
         self.session = frame.sparkSession
         self.tag = f"tensorspan-{uuid.uuid4().hex}"

@@ -53,7 +53,8 @@ class ScanRoute:
         self.check()
         if not self._partitions:
             return []
-        partitions = self._query.context.parallelize(self._partitions, len(self._partitions))
+        plain = [list(map(tuple, splits)) for splits in self._partitions]  # executors may lack the class
+        partitions = self._query.context.parallelize(plain, len(plain))
         with self._query.job_threads() as threads:
             return run_on_rdd(threads, partitions, functools.partial(read_partition, self._scan, self._stores), task)
 

@@ -32,8 +32,11 @@ class Batches(Protocol):
 class Source(Protocol):
     schema: pa.Schema
 
-    def read(self, paths: Paths) -> Batches:
-        """Batches with a column for each path. Nothing runs until they are iterated."""
+    def read(self, paths: Paths, *, whole: bool = False) -> Batches:
+        """Batches with a column for each path. Nothing runs until they are iterated.
+
+        With `whole`, the caller needs all of them before it can go on, so the first may take longer.
+        """
 
     def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
         """Run `task` on each partition of those batches, where that partition lies, and return the reports."""
@@ -68,7 +71,7 @@ class ArrowSource:
         self._paths: Paths = ()
         self.schema = self._reader.schema
 
-    def read(self, paths: Paths) -> Batches:
+    def read(self, paths: Paths, *, whole: bool = False) -> Batches:
         self._paths = paths
         return self
 

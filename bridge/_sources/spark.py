@@ -30,8 +30,8 @@ class SparkSource:
         self._frame = frame
         self.schema = schema_of(frame)
 
-    def read(self, paths: Paths) -> Batches:
-        return _RoutedBatches(self._routes(paths))
+    def read(self, paths: Paths, *, whole: bool = False) -> Batches:
+        return _RoutedBatches(self._routes(paths, whole))
 
     def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
         routes = self._routes(paths)
@@ -48,9 +48,9 @@ class SparkSource:
                 return Explanation(name, "\n".join(routes.reasons) or "The plan only picks from Parquet files.")
         raise routes.exhausted()
 
-    def _routes(self, paths: Paths) -> _Routes:
+    def _routes(self, paths: Paths, whole: bool = True) -> _Routes:
         schema = pa.schema([field_at(self.schema, path) for path in paths])
-        return _Routes(Query(self._select(paths), schema))
+        return _Routes(Query(self._select(paths), schema, whole))
 
     def _select(self, paths: Paths) -> DataFrame:
         """A new DataFrame with a column for each path. Going by position keeps users' names out of SQL."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from .._arrow.schema import MONTHS, REFUSED, REFUSED_FIX, SHAPE
@@ -111,6 +111,9 @@ def with_stand_ins(column: Column, type: T.DataType) -> Column:
     """The column with each variant as its JSON text, and each year-month interval as its number of months."""
     if not needs_stand_in(type):
         return column
+    # pyspark.sql.functions would go by a global setting, which is wrong in a process with both kinds of session.
+    over_connect = "connect" in column.__class__.__module__
+    F = importlib.import_module("pyspark.sql.connect.functions" if over_connect else "pyspark.sql.functions")
     if isinstance(type, T.ArrayType):
         return F.transform(column, lambda item: with_stand_ins(item, type.elementType))
     if isinstance(type, T.MapType):

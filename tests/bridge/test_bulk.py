@@ -142,7 +142,7 @@ def test_a_stranger_can_neither_read_nor_feed_the_inbox():
 def test_no_row_goes_to_a_listener_without_the_secret(spark, monkeypatch):
     class Impostor(inbox.Inbox):
         def _serve(self, connection):
-            with connection:
+            with connection, contextlib.suppress(ConnectionError):
                 connection.recv(32)
                 connection.sendall(bytes(32))
                 heard.append(connection.recv(100))

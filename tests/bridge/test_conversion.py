@@ -323,6 +323,12 @@ def test_arrows_encodings_give_what_plain_arrays_do(array, plain):
         assert_same(convert(array[skip:], fill=0, pad=0), convert(plain[skip:], fill=0, pad=0))
 
 
+@pytest.mark.parametrize("type", [pa.time32("s"), pa.time32("ms"), pa.time64("us"), pa.time64("ns")])
+def test_a_time_of_day_is_the_span_since_midnight(type):
+    times = convert([datetime.time(23, 59, 58), None], type=type)["x"]
+    assert times[0] == np.timedelta64(86_398, "s") and np.isnat(times[1])
+
+
 def test_arrows_tensor_type_keeps_its_shape():
     cubes = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     assert_same(convert(pa.FixedShapeTensorArray.from_numpy_ndarray(cubes)), {"x": cubes})

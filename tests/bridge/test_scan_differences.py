@@ -41,17 +41,22 @@ def test_times_far_in_the_future(spark, tmp_path, writer):
     assert check(spark.read.parquet(path))[0].t.year == 9999
 
 
-def test_int96_from_another_writer_and_its_conversion(spark, tmp_path):
+def test_int96_from_arrow_whose_time_of_day_may_be_negative(spark, tmp_path):
     table = pa.table({"t": pa.array([1_600_000_000_123_456_789, -1, None], pa.timestamp("ns"))})
     pq.write_table(table, tmp_path / "f", use_deprecated_int96_timestamps=True)
-    check(spark.read.parquet(str(tmp_path / "f")))
+    check(spark.read.parquet(str(tmp_path / "f")), "bulk", "INT96 timestamps from 'parquet-cpp")
+
+
+def test_the_conversion_of_int96(spark, tmp_path):
+    path = write(spark, "spark", pa.table({"t": pa.array([0, None], MICROSECONDS)}), tmp_path / "f")
     with settings(spark, spark_sql_parquet_int96TimestampConversion="true", spark_sql_session_timeZone="Asia/Tokyo"):
-        check(spark.read.parquet(str(tmp_path / "f")), "bulk", "int96TimestampConversion")
+        check(spark.read.parquet(path), "bulk", "int96TimestampConversion")
 
 
 def test_int96_outside_the_years_1_to_9999(spark, tmp_path):
     micros = -(10**18)
-    spark.sql(f"SELECT timestamp_micros({micros}) AS t").write.parquet(str(tmp_path / "f"))
+    with settings(spark, spark_sql_parquet_int96RebaseModeInWrite="CORRECTED"):
+        spark.sql(f"SELECT timestamp_micros({micros}) AS t").write.parquet(str(tmp_path / "f"))
     assert bridge.to_numpy(spark.read.parquet(str(tmp_path / "f")))["t"].view("i8").tolist() == [micros]
 
 

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
+import pyarrow.parquet
 import pytest
 from clicks import click_table, tensorspan
 from servers import bare_python
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
+from support import routes
 
 from tensorspan import bridge, jobs
 from tensorspan.jobs._inputs import Inputs
@@ -157,6 +159,22 @@ def test_the_bank_file_as_published_and_on_one_core(real_data, tmp_path):
     assert metrics(tmp_path / "a")["test"]["auc"] > baseline - 0.005
     succeed(*arguments, tmp_path / "b", "--master", "local[3]", prefix=["taskset", "-c", "0"])
     assert metrics(tmp_path / "a")["weights_sha256"] == metrics(tmp_path / "b")["weights_sha256"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_the_bank_file_trains_to_the_same_bits_by_every_route(spark, real_data, tmp_path, kind):
+    path = real_data / "bank-additional-full.csv.gz"
+    if kind == "parquet":
+        table = pyarrow.csv.read_csv(path, parse_options=pyarrow.csv.ParseOptions(delimiter=";"))
+        path = tmp_path / "bank.parquet"
+        pyarrow.parquet.write_table(table, path)
+    hashes = set()
+    for names in ("scan,bulk", "arrow"):
+        with routes(spark, names):
+            run = jobs.train(path, tmp_path / names, {"data": {"label": "y", "drop": ["duration"]}})
+        hashes.add(run.metrics["weights_sha256"])
+    assert len(hashes) == 1
 
 
 @pytest.mark.slow

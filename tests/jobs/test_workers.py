@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from clicks import tensorspan
-from servers import bare_python, standalone
+from servers import python_without_tensorspan, standalone
 from support import child_environment, wait_for
 
 from tensorspan import jobs
@@ -176,8 +176,7 @@ def test_a_killed_driver_leaves_no_worker_and_other_workers_resume_to_the_same_b
 def test_an_unfit_cluster_is_refused_before_the_etl(master, trained, tmp_path, flags, settings, message):
     (tmp_path / "quick.toml").write_text("[train]\nworker_timeout = 3")
     if "spark.pyspark.python" in settings:
-        needed = ("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")
-        settings = {"spark.pyspark.python": bare_python(tmp_path / "python", lambda name: name.startswith(needed))}
+        settings = {"spark.pyspark.python": python_without_tensorspan(tmp_path / "python")}
     arguments = ["train", trained / "clicks.csv", "--label=clicked", "--out=run", "--workers=2", *flags]
     log = submit(master, tmp_path, *arguments, status=2, **settings)
     assert message in log and "\nreading" not in log and not (tmp_path / "run").exists()

@@ -19,6 +19,8 @@ FIRST_PLAIN_DAY = -141_426  # 1582-10-16
 FIRST_PLAIN_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
 # Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
 INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
+# Older versions of Arrow wrote times before 1970 with a negative time of day, which pyarrow reads as 584 years later.
+INT96_WRITERS = ("parquet-mr", "impala")
 
 ELEMENT_NAMES = ("element", "item")  # under other names, a list may follow one of Parquet's older, ambiguous layouts
 
@@ -54,6 +56,7 @@ class _Matcher:
         self._schema = file.schema
         self._indices = {tuple(path): index for index, path in enumerate(file.reader.column_paths)}
         self._fields = self._by_name(file.schema_arrow)
+        self._writer = file.metadata.created_by or ""
         keys = file.metadata.metadata or {}
         self._rebases_dates = _may_rebase(keys, scan.reading.datetime_rebase, b"3.0.0", b"legacyDateTime")
         self._rebases_int96 = _may_rebase(keys, scan.reading.int96_rebase, b"3.1.0", b"legacyINT96")
@@ -121,6 +124,8 @@ class _Matcher:
             raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
         if physical == "INT96" and self._scan.reading.converts_int96:
             raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
+        if physical == "INT96" and not self._writer.startswith(INT96_WRITERS):
+            raise Declined(f"has INT96 timestamps from {self._writer!r}")
         in_milliseconds = logical.get("timeUnit") == "milliseconds"
         return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
 

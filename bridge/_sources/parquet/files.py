@@ -102,11 +102,11 @@ class Reader:
         return footer
 
 
-def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[Split]]) -> Iterator[pa.RecordBatch]:
+def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[tuple]]) -> Iterator[pa.RecordBatch]:
     """In a task, whose one element is its list of splits."""
     reader = Reader(scan, stores)
     for splits in partitions:
-        for split in splits:
+        for split in map(Split._make, splits):
             yield from reader.batches(split, [number for number, _ in reader.row_groups(split)])
 
 
