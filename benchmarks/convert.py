@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 import shutil
 import sys
 import tempfile
@@ -94,6 +95,7 @@ def remote_session(kind: str, folder: Path) -> Iterator[Any]:
     from servers import connect_session, standalone
     from support import start_spark
 
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
     settings = {
         "spark.driver.memory": "4g",
         "spark.driver.maxResultSize": "2g",
@@ -101,7 +103,6 @@ def remote_session(kind: str, folder: Path) -> Iterator[Any]:
         "spark.executor.extraJavaOptions": JVM_OPTIONS,
         "spark.executor.memory": "2g",
         "spark.sql.files.openCostInBytes": str(128 << 20),
-        "spark.pyspark.python": sys.executable,
     }
     if kind == "connect":
         with connect_session(folder, settings) as spark:

@@ -20,10 +20,10 @@ ROUTES = ("scan", "bulk", "arrow")
 SIDE = 512  # the large tensors are images of 512 x 512 x 3 bytes
 
 
-def in_memory(route: str, name: str) -> float:
+def in_memory(route: str, name: str, rows: int) -> float:
     case = CASES[name]
     with session() as (spark, folder):
-        frame = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows // 2))
+        frame = spark.read.parquet(*write_parquet(folder, name, case.make, rows))
         bridge.to_numpy(frame.limit(1), case.spec)  # imports
         spark.conf.set("spark.tensorspan.routes", route)
         release()
@@ -74,7 +74,11 @@ def release() -> None:
 
 
 if __name__ == "__main__":
-    peaks = [[route, *(fresh(in_memory, route, name) for name in CASES)] for route in ROUTES]
+    trials = [(route, route, 1) for route in ROUTES] + [("scan, on half the rows", "scan", 2)]
+    peaks = [
+        [title, *(fresh(in_memory, route, name, case.rows // divisor) for name, case in CASES.items())]
+        for title, route, divisor in trials
+    ]
     table(["`to_numpy`, peak / result", *CASES], peaks)
     peaks = [[route, fresh(streamed, route, 1), fresh(streamed, route, 10)] for route in ROUTES]
     table(["`stream` of arrays, peak MB", "8 partitions", "80 partitions"], peaks)

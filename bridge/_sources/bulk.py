@@ -26,6 +26,7 @@ from .route import BatchStream, Task, between
 BYTES_PER_NODE = 256 << 10
 LEAST_BYTES = 4 << 20
 MOST_BYTES = 32 << 20
+SMALL_BYTES = 1 << 20
 
 LOAD_FAILURES = "ClassNotFoundException|NoClassDefFoundError|LinkageError|SecurityException|AccessControlException"
 MASKED_FAILURE = "cannot assign instance of java.lang.invoke.SerializedLambda"  # how Java reports one inside a lambda
@@ -59,10 +60,12 @@ class BulkRoute:
         ):
             # Adaptive plans run their shuffles here.
             started = threads.run(self._bulk.start, inbox.port, inbox.greeting, inbox.answer)
-            partitions, offset, limit = map(int, started.split())
+            partitions, offset, limit, estimate = map(int, started.split())
             limited = limit >= 0
             job = functools.partial(self._job, inbox)
-            messages = messages_in_order(self._query, threads, job, partitions, cautious=limited)
+            messages = messages_in_order(
+                self._query, threads, job, partitions, cautious=limited, small=estimate < SMALL_BYTES
+            )
             yield from between(self._decoded(messages), offset, limit if limited else None)
 
     def run_in_tasks(self, task: Task) -> list[str]:

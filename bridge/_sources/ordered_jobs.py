@@ -17,7 +17,8 @@ from .query import MOST_JOBS, JobThreads, Query
 from .ship import executor_errors
 
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job has a cost of its own
-FIRST_TASKS = 4  # before any partition's size is known
+FIRST_TASKS = 4
+SMALL_WIDTH = 16
 MOST_PARTITIONS = 256
 LIMITS = {
     "maxResultSize": "spark.driver.maxResultSize",
@@ -31,16 +32,13 @@ Job = Callable[[range], Iterable[pa.Buffer]]
 
 
 def messages_in_order(
-    query: Query, threads: JobThreads, job: Job, partitions: int, *, cautious: bool = False
+    query: Query, threads: JobThreads, job: Job, partitions: int, *, cautious: bool = False, small: bool = False
 ) -> Generator[pa.Buffer, None, None]:
-    """With `cautious`, the first partition runs alone, for a reader that may need no other."""
+    """With `cautious`, the first partition runs alone, for a reader that may need no other. `small` is a guess."""
     cores = query.context.defaultParallelism
     heap = getattr(query.context._jvm, "java.lang.Runtime").getRuntime().maxMemory()
     running: deque[tuple[range, Future[Iterable[pa.Buffer]]]] = deque()
-    first_tasks = 1 if cautious else min(cores, FIRST_TASKS)
-    # One job is cheaper than several, but gives no row before its slowest partition has ended.
-    width = first_tasks if query.read_whole else 1  # partitions in a job
-    most_running = 1 if cautious else first_tasks // width + 1
+    width, most_running = _first_jobs(min(cores, FIRST_TASKS), cautious, query.read_whole, small)
     widest = MOST_PARTITIONS
     started = 0
     largest_partition = 1
@@ -67,6 +65,18 @@ def messages_in_order(
         largest_partition = max(largest_partition, size // len(chosen))
         width = max(1, min(2 * width, JOB_BYTES // largest_partition, widest))
         most_running = max(2, min(cores + 1, MOST_JOBS, heap // (4 * largest_partition * width)))
+
+
+def _first_jobs(tasks: int, cautious: bool, read_whole: bool, small: bool) -> tuple[int, int]:
+    """The partitions in a job, and the jobs that run at once, until a partition's size is known.
+
+    One job is cheaper than several, but gives no row before its slowest partition has ended.
+    """
+    if cautious:
+        return 1, 1
+    if not read_whole:
+        return 1, tasks + 1
+    return (SMALL_WIDTH, 1) if small else (tasks, 2)
 
 
 @contextlib.contextmanager

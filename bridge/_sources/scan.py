@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,9 @@ class ScanRoute:
 
     def batches(self) -> BatchStream:
         pieces = list(self._pieces())  # every footer is checked before the first row
+        if self._query.read_whole:
+            last = min(math.ceil(len(pieces) / 4), 2 * self._threads)
+            pieces[-last:] = [functools.partial(_releasing, piece) for piece in pieces[-last:]]
         for batch in read_ahead(pieces, self._threads, self._threads * AHEAD_BYTES_PER_THREAD):
             self._query.check_cancelled()
             yield batch
@@ -77,6 +81,13 @@ class ScanRoute:
                     yield functools.partial(self._reader.batches, split, piece)
                     piece = []
                     size = 0
+
+
+def _releasing(piece: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+    """Arrow keeps freed memory for reuse, which is quicker. Near the end it would come on top of the whole result."""
+    for batch in piece():
+        pa.default_memory_pool().release_unused()
+        yield batch
 
 
 def _unpacked(reply: bytes) -> Any:

@@ -49,8 +49,9 @@ public final class Bulk {
     }
 
     /**
-     * Runs what comes before the last stage, and returns "partitions offset limit". A limit at the top of the plan is
-     * left to the reader: as an RDD it would compute every partition, and shuffle the rows out of their order.
+     * Runs what comes before the last stage, and returns "partitions offset limit bytes", the last being Spark's
+     * estimate. A limit at the top of the plan is left to the reader: as an RDD it would compute every partition, and
+     * shuffle the rows out of their order.
      */
     public String start(int port, byte[] greeting, byte[] answer) {
         SparkPlan top = topOf(query.executedPlan());
@@ -64,7 +65,8 @@ public final class Bulk {
             rdd = query.toRdd();
         }
         delivery = new Delivery(encoding, limit < 0 ? Long.MAX_VALUE : (long) limit, port, greeting, answer);
-        return (rdd == null ? 1 : rdd.getNumPartitions()) + " " + offset + " " + limit;
+        String bytes = query.optimizedPlan().stats().sizeInBytes().toString();
+        return (rdd == null ? 1 : rdd.getNumPartitions()) + " " + offset + " " + limit + " " + bytes;
     }
 
     /** Runs a job on these partitions. Returns, with spaces between, the attempt that Spark chose for each. */
