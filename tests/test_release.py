@@ -1,0 +1,87 @@
+"""Programs written against a release keep working, and so does a job that it began."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import surface
+
+from tensorspan import jobs
+from tensorspan.jobs._cli import _parser
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("surface-*.json")), ids=lambda path: path.stem)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def takes_every_call(before, now):
+    """Whether all calls that suited the parameters `before` mean the same with those of `now`."""
+    positional = before[: before.index("*")] if "*" in before else [p for p in before if not p.startswith("**")]
+    added = [parameter for parameter in now if parameter not in before]
+    return (
+        now[: len(positional)] == positional
+        and set(before) - {"*"} <= set(now)
+        and all("=" in parameter or parameter.startswith("*") for parameter in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [("a b=1 * c=2 d=3", True), ("a b=1 c=2", True), ("a * b=1 c=2", False), ("a b=0 * c=2", False),
+     ("a b=1 * c=2 d", False), ("a b=1", False), ("x b=1 * c=2", False)],
+)  # fmt: skip
+def test_the_check_of_parameters_tells_a_break_from_an_addition(now, expected):
+    assert takes_every_call(["a", "b=1", "*", "c=2"], now.split()) == expected
+
+
+def test_every_public_name_takes_the_calls_that_it_took(released):
+    now = surface.names()
+    assert released["names"].keys() <= now.keys()
+    for name, before in released["names"].items():
+        assert (now[name] is None) if before is None else takes_every_call(before, now[name]), name
+
+
+def test_every_error_is_caught_as_before(released):
+    now = surface.errors()
+    for name, bases in released["errors"].items():
+        assert set(bases) <= set(now[name]), name
+
+
+def test_every_command_takes_the_flags_that_it_took(released):
+    now = surface.flags(_parser())
+    for flag, before in released["flags"].items():
+        assert now[flag] | {"choices": None} == before | {"choices": None}, flag
+        assert now[flag]["choices"] is None or set(before["choices"]) <= set(now[flag]["choices"]), flag
+    commands = {flag.split()[0] for flag in released["flags"]}
+    added = [flag for flag in now.keys() - released["flags"].keys() if flag.split()[0] in commands]
+    assert not [flag for flag in added if now[flag].get("required")]
+
+
+def test_every_key_of_the_config_has_its_default_and_its_choices(released):
+    from tensorspan.jobs._config import read_config
+
+    defaults = read_config()
+    for path, before in released["config"].items():
+        section, key = path.split(".")
+        default = getattr(getattr(defaults, section), key)
+        assert json.loads(json.dumps(default)) == before["default"], path
+        for choice in before["choices"]:
+            assert getattr(getattr(read_config({section: {key: choice}}), section), key) == choice
+
+
+@pytest.mark.filterwarnings("ignore:the run began with")
+def test_a_run_that_the_first_release_broke_off_in_mid_epoch_ends_as_its_unbroken_one(tmp_path, capsys):
+    unbroken = json.loads((FIXTURES / "broken-off-1" / "unbroken.json").read_text())
+    out = shutil.copytree(FIXTURES / "broken-off-1" / "run", tmp_path / "run")
+    metrics = jobs.train(FIXTURES / "run-1" / "data", out, unbroken["config"], resume=True, progress=True).metrics
+    printed = capsys.readouterr()
+    assert "resuming after step 15" in printed.out and metrics["steps"] == unbroken["steps"]
+    assert metrics["history"][0] == unbroken["history"][0]
+    assert metrics["history"][1]["train_loss"] == pytest.approx(unbroken["history"][1]["train_loss"], rel=1e-5)
+    assert metrics["history"][1]["valid"] == pytest.approx(unbroken["history"][1]["valid"], rel=1e-4)
+    if "the run began with" not in printed.err:  # equal bits need the same kind of processor, and the same libraries
+        assert metrics["weights_sha256"] == unbroken["weights_sha256"]
