@@ -14,7 +14,7 @@ from _tables import peak_growth
 
 from tensorspan import models
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.jobs._checkpoints import Checkpoints, Progress
+from tensorspan.jobs._training.checkpoints import Checkpoints, Progress
 
 if __name__ == "__main__":
     models.configure(allocator=False)

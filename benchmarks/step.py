@@ -47,7 +47,7 @@ def mlp_alone(rows: int) -> Callable[[Batches], None]:
     import optax
 
     from tensorspan import models
-    from tensorspan.models._runtime import compiler_options
+    from tensorspan.models._step.runtime import compiler_options
 
     models.configure()
     os.environ["PJRT_NPROC"] = str(len(os.sched_getaffinity(0)))

@@ -27,7 +27,7 @@ TEAMS = [(26, 10**6, 1), (26, 10**6, 2), (26, 10**7, 2), (10, 10**6, 1), (10, 10
 def work(rank: int, size: int, fields: int, rows: int, coordinator: str, pipe: Connection) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     from tensorspan import models
-    from tensorspan.jobs._distributed import connected
+    from tensorspan.jobs._cluster.distributed import connected
 
     models.configure()
     with connected(rank, size, "127.0.0.1", coordinator, 120) if size > 1 else contextlib.nullcontext():

@@ -1,6 +1,6 @@
 """Whole jobs: read, prepare, train and predict. Spark and JAX are imported only by the steps that need them."""
 
-from ._errors import JobError
+from ._base.errors import JobError
 from ._fit import Fitted, fit
 from ._prepare import prepare
 from ._run import Run, load

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from ._settings import MODELS
+from ._config.settings import MODELS
 
 EXAMPLES = """examples:
   tensorspan train clicks.csv --label clicked --drop request_id --out runs/first
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     from tensorspan import bridge
 
-    from ._errors import JobError
+    from ._base.errors import JobError
 
     def interrupt(number: int, frame: Any) -> None:
         raise KeyboardInterrupt(number)
@@ -131,7 +131,7 @@ def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]
 
 
 def _config(arguments: argparse.Namespace) -> dict[str, Any]:
-    from ._config import read_config
+    from ._config.config import read_config
 
     written = read_config(arguments.config)
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
@@ -144,7 +144,7 @@ def _config(arguments: argparse.Namespace) -> dict[str, Any]:
 def _train(arguments: argparse.Namespace) -> None:
     from tensorspan.bridge._base.storage import folder_at
 
-    from ._console import Console
+    from ._base.console import Console
     from ._train import Job
 
     job = Job(folder_at(arguments.out), arguments.master, arguments.workers, Console(True), own_process=True)
@@ -166,9 +166,9 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from ._console import Console
-    from ._predict import predict_files
+    from ._base.console import Console
     from ._run import load
+    from ._serving.predict import predict_files
 
     options = _given(arguments, FILE_KEYS)
     predict_files(
@@ -184,7 +184,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from ._console import Console
+    from ._base.console import Console
     from ._inspect import inspect
 
     inspect(arguments.path, arguments.verify, Console(True))

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import folder_at
 
-from ._config import build, decisive
-from ._console import Console
-from ._errors import JobError, require
-from ._output import check_unused
-from ._settings import Train
+from ._base.console import Console
+from ._base.errors import JobError, require
+from ._config.config import build, decisive
+from ._config.settings import Train
+from ._store.output import check_unused
 
 if TYPE_CHECKING:
     from tensorspan import models
@@ -52,13 +52,13 @@ def fit(
     """
     require("train")
     from tensorspan import models
-    from tensorspan.models._batch_norm import is_averages
-    from tensorspan.models._names import nodes_of
+    from tensorspan.models._nn.batch_norm import is_averages
+    from tensorspan.models._nn.names import nodes_of
 
-    from ._checkpoints import OURS, Checkpoints
-    from ._loop import Loop, batch_size_for, for_each_row
-    from ._team import Team
-    from ._training import LANE_ROWS, trainer_for
+    from ._training.checkpoints import OURS, Checkpoints
+    from ._training.loop import Loop, batch_size_for, for_each_row
+    from ._training.team import Team
+    from ._training.training import LANE_ROWS, trainer_for
 
     train: Train = build(Train, settings, "train")
     for key in sorted(settings.keys() & {"monitor", "worker_timeout", "restarts"}):

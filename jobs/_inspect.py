@@ -5,11 +5,11 @@ from __future__ import annotations
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder, folder_at
 
-from ._console import Console
-from ._output import PREPARED, RUN
-from ._prepared import open_prepared
-from ._report import metrics_rows
+from ._base.console import Console
+from ._report.report import metrics_rows
 from ._run import Run
+from ._store.output import PREPARED, RUN
+from ._store.prepared import open_prepared
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:

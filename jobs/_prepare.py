@@ -9,15 +9,15 @@ from tensorspan.bridge._base.progress import spark_progress
 from tensorspan.bridge._base.storage import Folder, folder_at, json_sha256
 from tensorspan.bridge._sources.source import is_dataframe
 
-from . import _files
-from ._config import Config, ConfigLike, decisive, read_config
-from ._console import Console
-from ._errors import JobError
-from ._output import check_unused, claimed, scratch_in
-from ._prepared import Prepared, same_feature
+from ._base.console import Console
+from ._base.errors import JobError
+from ._config.config import Config, ConfigLike, decisive, read_config
+from ._config.settings import MODELS
+from ._reading import files as _files
+from ._reading.session import spark_for
 from ._run import Run, load
-from ._session import spark_for
-from ._settings import MODELS
+from ._store.output import check_unused, claimed, scratch_in
+from ._store.prepared import Prepared, same_feature
 
 
 def prepare(
@@ -117,6 +117,6 @@ def prepare_into(
         scratch_in(folder) as scratch,
         spark_progress("preparing", spark, console.shows),
     ):
-        from ._etl import run_etl
+        from ._etl.etl import run_etl
 
         run_etl(spark, source, folder, scratch, config, earlier, console)

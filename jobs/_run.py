@@ -14,15 +14,15 @@ from tensorspan.bridge._sources.source import is_dataframe
 from tensorspan.bridge._to_spark import frame_of
 from tensorspan.bridge.features._kinds import columns_of
 
-from ._config import read_config
-from ._errors import JobError, require
-from ._inputs import named
-from ._link import Link
-from ._output import RUN
-from ._report import metrics_table
+from ._assembly.inputs import named
+from ._assembly.link import Link
+from ._base.errors import JobError, require
+from ._config.config import read_config
+from ._report.report import metrics_table
+from ._store.output import RUN
 
 if TYPE_CHECKING:
-    from ._scorer import Scorer
+    from ._serving.scorer import Scorer
 
 FORMAT, VERSION = "tensorspan.run", 1
 WEIGHTS, METRICS, REPORT = "weights.safetensors", "metrics.json", "report.html"
@@ -90,7 +90,7 @@ class Run:
         With a `spark` session that is a DataFrame, and without one a pyarrow table. A hashed or bucketized feature
         knows no values, so it needs the list of `values` to look up.
         """
-        from ._embeddings import embedding_table
+        from ._serving.embeddings import embedding_table
 
         table = embedding_table(self, feature, values)
         return table if spark is None else frame_of(spark, table)
@@ -98,13 +98,13 @@ class Run:
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the model as StableHLO for CPU, CUDA and TPU, with weights, schema and features, to a new folder."""
         require("train")
-        from ._export import export
+        from ._serving.export import export
 
         export(self, folder_at(out))
 
     def _scored(self, source: Any, keep: Sequence[str] | None, tower: str | None) -> Any:
         if is_dataframe(source):
-            from ._predict import predict_frame
+            from ._serving.predict import predict_frame
 
             return predict_frame(self, source, keep, tower)
         if keep is not None:
@@ -128,7 +128,7 @@ class Run:
     @functools.cached_property
     def _scorer(self) -> Scorer:
         require("train")
-        from ._scorer import Scorer
+        from ._serving.scorer import Scorer
 
         return Scorer(self._config, self.transform, self._link, self._weights())
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from tensorspan.bridge._base.storage import Folder, folder_at
 
-from ._config import Config, ConfigLike, decisive, read_config
-from ._console import Console
-from ._errors import JobError, require
-from ._output import CHECKPOINTS, PREPARED, RUN, STARTED, check_same, check_unused, claimed, exclusive
+from ._base.console import Console
+from ._base.errors import JobError, require
+from ._config.config import Config, ConfigLike, decisive, read_config
 from ._prepare import checked_source, fingerprint, inherited, prepare_into
-from ._prepared import Prepared, config_for, open_prepared
+from ._reading.session import end_jvm, spark_for
 from ._run import Run, load
-from ._session import end_jvm, spark_for
+from ._store.output import CHECKPOINTS, PREPARED, RUN, STARTED, check_same, check_unused, claimed, exclusive
+from ._store.prepared import Prepared, config_for, open_prepared
 
 FORMAT, VERSION = "tensorspan.started", 1
 
@@ -95,8 +95,8 @@ class Job:
 
     def _check(self, config: Config) -> None:
         """Refuse what is wrong before Spark starts."""
-        from ._hardware import check_devices
-        from ._optimizer import build_optimizer
+        from ._assembly.optimizer import build_optimizer
+        from ._training.hardware import check_devices
 
         config.check()
         build_optimizer(config.optimizer, 1)
@@ -110,8 +110,8 @@ class Job:
         """What training will run on, and the function that does it."""
         from tensorspan import models
 
-        from ._hardware import check_devices, devices_of, environment
-        from ._training import train_run
+        from ._training.hardware import check_devices, devices_of, environment
+        from ._training.training import train_run
 
         models.configure(allocator=self.own_process)
         check_devices(config.train.lanes, len(devices_of(config.train.device)))
@@ -119,7 +119,7 @@ class Job:
 
     def _on_workers(self, source: Any, config: Config, stack: contextlib.ExitStack) -> tuple[dict[str, str], Any]:
         spark = stack.enter_context(spark_for([source, config.data.valid, config.data.test], self.master, self.workers))
-        from ._cluster import Cluster
+        from ._cluster.cluster import Cluster
 
         cluster = Cluster(spark, self.workers, config.train)
         return cluster.survey(self.folder, self.console), cluster.train_run

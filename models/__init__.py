@@ -12,25 +12,25 @@ for _module in ("jax", "equinox", "optax", "safetensors"):
 from ._architectures.dcnv2 import DCNv2
 from ._architectures.deepfm import DeepFM
 from ._architectures.din import DIN
+from ._architectures.fields import Bag, FieldSpec, Side
 from ._architectures.finalmlp import FinalMLP
 from ._architectures.fm import FM
 from ._architectures.lr import LR
 from ._architectures.two_tower import TwoTower
 from ._architectures.wide_deep import WideDeep
 from ._architectures.xdeepfm import XDeepFM
-from ._embedding import Embedding
-from ._fields import Bag, FieldSpec, Side
-from ._layers import MLP
-from ._losses import binary_loss, in_batch_loss, squared_loss
-from ._metrics import auc, group_auc, log_loss, pr_auc, recall_at
-from ._optimizers import grouped, optimizer
-from ._parameters import parameters, with_parameters
-from ._pooling import AttentionPool, pool
-from ._recurrent import Recurrent
-from ._runtime import configure
-from ._state import TrainState
-from ._trainer import Trainer
-from ._weights import from_bytes, to_chunks, weights_sha256
+from ._nn.embedding import Embedding
+from ._nn.layers import MLP
+from ._nn.losses import binary_loss, in_batch_loss, squared_loss
+from ._nn.metrics import auc, group_auc, log_loss, pr_auc, recall_at
+from ._nn.pooling import AttentionPool, pool
+from ._nn.recurrent import Recurrent
+from ._optim.optimizers import grouped, optimizer
+from ._state.parameters import parameters, with_parameters
+from ._state.state import TrainState
+from ._state.weights import from_bytes, to_chunks, weights_sha256
+from ._step.runtime import configure
+from ._step.trainer import Trainer
 
 __all__ = [
     "DIN",

@@ -35,7 +35,7 @@ def spark(tmp_path_factory):
     """One session for the whole suite. A task gets three attempts, as on a cluster."""
     from support import start_spark
 
-    from tensorspan.jobs._java import ADVICE, java_home
+    from tensorspan.jobs._reading.java import ADVICE, java_home
 
     os.environ["JAVA_HOME"] = str(java_home() or pytest.fail(ADVICE))
     changes = {

@@ -9,7 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
-TOOLS = Path(__file__).parents[1] / ".tools"
+TESTS = Path(__file__).parent
+TOOLS = TESTS.parent / ".tools"
 
 
 def child_environment(**changes):
@@ -20,7 +21,10 @@ def child_environment(**changes):
 def run_python(code, *prefix, **environment):
     """In a new process, which can import the tests' helpers."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
-    environment = child_environment(PYTHONPATH=str(Path(__file__).parent), **environment)
+    environment = child_environment(
+        PYTHONPATH=os.pathsep.join([str(TESTS), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]).strip(os.pathsep),
+        **environment,
+    )
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done

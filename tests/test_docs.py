@@ -15,7 +15,7 @@ from clicks import click_table
 from support import child_environment
 
 from tensorspan import bridge, jobs, models
-from tensorspan.jobs._config import read_config
+from tensorspan.jobs._config.config import read_config
 
 ROOT = Path(__file__).parents[1]
 

@@ -62,7 +62,7 @@ def test_every_command_takes_the_flags_that_it_took(released):
 
 
 def test_every_key_of_the_config_has_its_default_and_its_choices(released):
-    from tensorspan.jobs._config import read_config
+    from tensorspan.jobs._config.config import read_config
 
     defaults = read_config()
     for path, before in released["config"].items():

@@ -16,11 +16,11 @@ from typing import Any
 import pyarrow as pa
 import pyspark
 
+from .._base.ship import executor_errors, shipped
 from .ordered_jobs import explained_limits, messages_in_order
 from .packing import Packs, pack_sql, plan_packs, unpacked
 from .query import Query, is_connect, is_known_version, numbered, uses_large_types
 from .route import BatchStream, Route, Task
-from .ship import executor_errors, shipped
 
 
 def arrow_route(query: Query) -> Route:

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 import pyarrow as pa
 
 from .._base.errors import ConversionError
+from .._base.ship import executor_errors
 from .query import MOST_JOBS, JobThreads, Query
-from .ship import executor_errors
 
 JOB_BYTES = 16 << 20  # small partitions share a job up to this size, since a job has a cost of its own
 FIRST_TASKS = 4

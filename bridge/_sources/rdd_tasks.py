@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from .._base.ship import executor_errors, shipped
 from .query import JobThreads
 from .route import Task
-from .ship import executor_errors, shipped
 
 MANY_OBJECTS = 30_000
 

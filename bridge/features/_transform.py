@@ -17,11 +17,11 @@ from .._arrow.lists import nested
 from .._arrow.ragged import Ragged, concatenate
 from .._base import html as _html
 from .._base.errors import DatasetError, Place
+from .._base.ship import shipped
 from .._base.storage import folder_at, json_sha256
 from .._convert.layout import Column, Layout, Output
 from .._convert.spec import Tensor
 from .._sources.packing import Packs, pack_sql, plan_packs, unpacked
-from .._sources.ship import shipped
 from .._sources.source import is_dataframe
 from ._arrow_inputs import read_input
 from ._encode import Encoder, KeyIndex, Moments

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec, side_by_side
-from .._layers import MLP, Dense
+from .._nn.layers import MLP, Dense
+from .fields import Batch, Fields, FieldSpec, side_by_side
 
 
 class DCNv2(eqx.Module):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import jax
 
-from .._fields import Batch, side_by_side
-from .._layers import pairwise_interactions
+from .._nn.layers import pairwise_interactions
+from .fields import Batch, side_by_side
 from .wide_deep import WideDeep
 
 

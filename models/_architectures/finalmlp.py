@@ -10,8 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec, Side, side_by_side
-from .._layers import MLP, Dense, fork
+from .._nn.layers import MLP, Dense, fork
+from .fields import Batch, Fields, FieldSpec, Side, side_by_side
 
 
 class Gate(eqx.Module):

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec
-from .._layers import pairwise_interactions
+from .._nn.layers import pairwise_interactions
+from .fields import Batch, Fields, FieldSpec
 
 
 class FM(eqx.Module):

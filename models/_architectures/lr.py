@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec
+from .fields import Batch, Fields, FieldSpec
 
 
 class LR(eqx.Module):

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec, Side
-from .._layers import MLP, fork
+from .._nn.layers import MLP, fork
+from .fields import Batch, Fields, FieldSpec, Side
 
 
 class TwoTower(eqx.Module):

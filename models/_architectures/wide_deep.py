@@ -8,8 +8,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from .._fields import Batch, Fields, FieldSpec, side_by_side
-from .._layers import MLP
+from .._nn.layers import MLP
+from .fields import Batch, Fields, FieldSpec, side_by_side
 
 
 class WideDeep(eqx.Module):

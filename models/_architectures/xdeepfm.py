@@ -10,8 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._fields import Batch, Fields, FieldSpec, side_by_side
-from .._layers import MLP, product
+from .._nn.layers import MLP, product
+from .fields import Batch, Fields, FieldSpec, side_by_side
 
 
 class XDeepFM(eqx.Module):

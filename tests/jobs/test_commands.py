@@ -22,7 +22,7 @@ from sklearn.preprocessing import OneHotEncoder
 from support import routes
 
 from tensorspan import bridge, jobs
-from tensorspan.jobs._inputs import Inputs
+from tensorspan.jobs._assembly.inputs import Inputs
 
 
 def metrics(run):

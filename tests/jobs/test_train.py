@@ -8,13 +8,13 @@ import pyarrow.parquet
 import pytest
 from clicks import CONFIG, click_table
 from sklearn import metrics
-from support import collected
+from support import TESTS, collected
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._to_spark import frame_of
-from tensorspan.jobs import _loop
-from tensorspan.jobs._console import Console
-from tensorspan.jobs._predict import predict_files
+from tensorspan.jobs._base.console import Console
+from tensorspan.jobs._serving.predict import predict_files
+from tensorspan.jobs._training import loop as _loop
 
 
 def test_metrics(trained):
@@ -109,7 +109,7 @@ def test_every_source_gets_the_same_predictions(trained, spark):
 
 def test_a_worker_loads_the_model_once(trained, tmp_path):
     from tensorspan.bridge._base.storage import folder_at
-    from tensorspan.jobs._predict import _score_partition
+    from tensorspan.jobs._serving.predict import _score_partition
 
     shutil.copytree(trained / "run", tmp_path / "run")
     batches = click_table()[:5].select(jobs.load(tmp_path / "run").transform.columns).to_batches()
@@ -176,7 +176,7 @@ def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch
 
 @pytest.mark.filterwarnings("ignore:the run began with")
 def test_a_run_a_checkpoint_and_prepared_data_of_format_1_open(tmp_path):
-    stored = Path(__file__).parents[1] / "fixtures" / "run-1"
+    stored = TESTS / "fixtures" / "run-1"
     assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx(
         [0.3581358], rel=1e-5
     )

@@ -1,0 +1,70 @@
+"""Send the bridge's own code to executors, which may not have tensorspan."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .errors import ConversionError, DatasetError, Declined, FeatureError
+
+PACKAGE = __name__.partition("._base")[0]
+MARK = "tensorspan-error:"
+ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, Declined, FeatureError)}
+
+_registry_lock = threading.Lock()
+
+
+def shipped(function: Callable[[Any], Iterator[Any]], *modules: str) -> Callable[[Any], Iterator[Any]]:
+    """A function for `mapInArrow` or `mapPartitions` that carries all that it uses of the bridge and of `modules`.
+
+    Cloudpickle would send only the names of installed functions. So that it can follow them, code that runs
+    on executors imports its own package at the top of a file, never inside a function.
+    """
+    from pyspark import cloudpickle
+
+    with _registry_lock, contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            wanted = name.startswith(PACKAGE + ".") or name in modules
+            if wanted and name not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        payload = cloudpickle.dumps(reporting(function))
+
+    def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
+        import pickle
+
+        yield from pickle.loads(payload)(batches)
+
+    return run
+
+
+def reporting(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    """A function for `mapInArrow` whose errors `executor_errors` can raise again on the driver."""
+
+    def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
+        try:
+            yield from function(batches)
+        except (ConversionError, DatasetError, Declined, FeatureError) as error:
+            # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
+            raise RuntimeError(
+                f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"
+            ) from None
+
+    return run
+
+
+@contextlib.contextmanager
+def executor_errors() -> Iterator[None]:
+    """Raise, as itself, an error that a shipped function raised."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(MARK + r"((?:[0-9a-f]{2})+)", str(error)):
+            kind, message = json.loads(bytes.fromhex(found[1]))
+            raise ERRORS[kind](message) from None
+        raise

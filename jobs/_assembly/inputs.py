@@ -1,0 +1,126 @@
+"""How a transform's features become a model's batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorspan.bridge import Tensor
+from tensorspan.bridge._base.errors import suggestion
+from tensorspan.bridge.features import Transform
+from tensorspan.bridge.features._kinds import Feature, columns_of
+
+from .._base.errors import JobError
+from .._config.settings import Model
+
+Arrays = dict[str, np.ndarray]
+
+
+def named(features: Mapping[str, Feature], names: Sequence[str], key: str) -> list[str]:
+    """The features that `names`, the model's `key`, stand for: each is a feature, or a column that features read."""
+    columns = {name: getattr(f, "columns", [f.column or name]) for name, f in features.items()}
+    known = [*features, *columns_of(features)]
+    for name in names:
+        if name not in known:
+            raise JobError(f"[model] {key} has {name!r}, which is no feature. {suggestion(name, known)}")
+    return [name for name in features if name in names or set(columns[name]) <= set(names)]
+
+
+def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
+    """Refuse a model that needs other features. This works before they are fitted."""
+    for key in filter(model.reads, ("user", "item")):
+        named(features, getattr(model, key), key)
+    embedded: list[Any] = [f for f in features.values() if not getattr(f, "indicator", True)]
+    if model.name == "din" and not any(f.sequence or f.combiner == "attention" for f in embedded):
+        raise JobError(
+            "din needs a history. Name one under [features], such as "
+            'history = { kind = "vocabulary", shared = "item_id", sequence = true, length = 50 }.'
+        )
+
+
+class Inputs:
+    """Plain categories are the columns of `ids`, floats those of `numbers`, and every other feature is a bag.
+
+    Datasets hold each feature's own ids. `batch` moves them to the feature's range of the model's table.
+    """
+
+    def __init__(self, transform: Transform) -> None:
+        self._transform = transform
+        self.features = features = transform.features
+        embedded: dict[str, Any] = {
+            name: features[name] for name in transform.sizes if not getattr(features[name], "indicator", False)
+        }
+        self.owners = {name: feature.shared or name for name, feature in embedded.items()}
+        self._dims = {name: getattr(features[owner], "dim", None) for name, owner in self.owners.items()}
+        self.bags = {n: f for n, f in embedded.items() if n in transform.multi or f.weights or self._dims[n]}
+        self.histories = [name for name in self.bags if name in transform.multi and embedded[name].sequence]
+        self.fields = [name for name in embedded if name not in self.bags]
+        self.numbers = [name for name in features if name not in embedded]
+        self.width = sum(transform.sizes.get(name, 1) for name in self.numbers)
+
+        in_main = list(dict.fromkeys(owner for name, owner in self.owners.items() if not self._dims[name]))
+        starts = list(itertools.accumulate((transform.sizes[owner] for owner in in_main), initial=0))
+        self.rows, self.starts = max(starts[-1], 1), dict(zip(in_main, starts, strict=False))
+        if self.rows >= 2**31:
+            raise JobError(f"the features have {self.rows:,} ids, and the limit is 2,147,483,647. Use fewer buckets.")
+        self._field_starts = np.array([self.starts[self.owners[name]] for name in self.fields], np.int32)
+
+    def table_of(self, bag: str) -> tuple[str, int, int] | None:
+        dim = self._dims[bag]
+        return (self.owners[bag], self._transform.sizes[bag], dim) if dim else None
+
+    def places(self, features: Sequence[str]) -> tuple[list[int], list[int]]:
+        """Those features' indices among the model's fields, and among its numbers."""
+        spread = [name for name in self.numbers for _ in range(self._transform.sizes.get(name, 1))]
+        fields = [index for index, name in enumerate([*self.fields, *self.bags]) if name in features]
+        return fields, [index for index, name in enumerate(spread) if name in features]
+
+    def candidate_of(self, bag: str) -> str:
+        """What a history attends to: the feature that it names, or else the single-valued one that shares its ids."""
+        alike = [n for n, owner in self.owners.items() if owner == self.owners[bag] and n not in self._transform.multi]
+        candidates = [self.bags[bag].candidate] if self.bags[bag].candidate else [n for n in alike if n != bag]
+        if len(candidates) != 1 or candidates[0] not in self.owners:
+            raise JobError(
+                f"feature {bag!r} is pooled by attention, and needs one embedded feature to attend to. "
+                'Name it, as in candidate = "item_id".'
+            )
+        return str(candidates[0])
+
+    def spec(self) -> dict[str, Tensor]:
+        """From the transform's DataFrame to a dataset's keys."""
+        spec = {key: Tensor(names) for key, names in (("ids", self.fields), ("numbers", self.numbers)) if names}
+        for key, name in self._bag_keys().items():
+            spec[key] = dataclasses.replace(self._transform.spec[name], columns=name)
+        return spec
+
+    def pack(self, features: Mapping[str, np.ndarray], xp: Any = np) -> Arrays:
+        """From the transform's arrays to a dataset's keys. `xp` is NumPy, or JAX's."""
+        packed = {key: features[name] for key, name in self._bag_keys().items()}
+        for key, names in (("ids", self.fields), ("numbers", self.numbers)):
+            if names:
+                packed[key] = xp.column_stack([features[name] for name in names])
+        return packed
+
+    def batch(self, stored: Mapping[str, np.ndarray], xp: Any = np) -> Arrays:
+        """From a dataset's keys to the model's."""
+        rows = next(iter(stored.values())).shape[0]
+        batch = {"_valid": stored["_valid"]} if "_valid" in stored else {}
+        batch["ids"] = stored["ids"] + self._field_starts if self.fields else xp.zeros((rows, 0), np.int32)
+        batch["numbers"] = stored["numbers"] if self.numbers else xp.zeros((rows, 0), np.float32)
+        for key, name in self._bag_keys().items():
+            values = stored[key] if stored[key].ndim == 2 else stored[key][:, None]
+            start = self.starts.get(self.owners.get(name, ""), 0) if key.startswith("bag") else 0
+            batch[key] = xp.where(values > 0, values + np.int32(start), values) if start else values
+        return batch
+
+    def _bag_keys(self) -> dict[str, str]:
+        keys = {}
+        for index, (name, feature) in enumerate(self.bags.items()):
+            keys[f"bag{index}"] = name
+            if feature.weights:
+                keys[f"weights{index}"] = f"{name}_weights"
+        return keys

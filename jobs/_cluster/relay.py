@@ -1,0 +1,80 @@
+"""Workers' messages to the driver, through files in the run's folder. A running Spark task has no other way."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+from typing import Any
+
+from tensorspan.bridge._base.storage import Folder
+
+from .._base.console import Console
+
+STATUS = "status.json"
+PAUSE_SECONDS = 0.5
+
+
+class Relay(Console):
+    """A worker's console. All workers say the same, so only the first one's words are sent."""
+
+    def __init__(self, mailbox: Folder, rank: int) -> None:
+        super().__init__(False)
+        self._mailbox, self._rank, self._done = mailbox, rank, threading.Event()
+        self._status: dict[str, Any] = {"lines": [], "progress": None}
+        self._sender = threading.Thread(target=self._send, daemon=True)
+
+    def __enter__(self) -> Relay:
+        self._sender.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._sender.join()
+
+    def say(self, text: str) -> None:
+        self._status = {"lines": [*self._status["lines"], ["say", text]], "progress": None}
+
+    def warn(self, text: str) -> None:
+        self._status = {"lines": [*self._status["lines"], ["warn", text]], "progress": None}
+
+    def progress(self, title: str, done: int, total: int, note: str = "") -> None:
+        self._status = self._status | {"progress": [title, done, total, note]}
+
+    def refuse(self, message: str) -> None:
+        """Report what another attempt wouldn't put right."""
+        self._mailbox.publish(f"error-{self._rank}", message.encode())
+
+    def _send(self) -> None:
+        sent, last = None, False
+        while self._rank == 0 and not last:
+            last = self._done.wait(PAUSE_SECONDS)
+            if (status := self._status) is not sent:
+                with contextlib.suppress(OSError):  # the next round tries again
+                    self._mailbox.publish(STATUS, json.dumps(status).encode())
+                    sent = status
+
+
+class Listener:
+    """The driver's end. `heard` is when the workers last got anywhere."""
+
+    def __init__(self, mailbox: Folder, console: Console) -> None:
+        self._mailbox, self._console, self.heard = mailbox, console, time.monotonic()
+        self._status: dict[str, Any] = {"lines": [], "progress": None}
+
+    def poll(self) -> None:
+        try:
+            status = json.loads(self._mailbox.read(STATUS))
+        except (OSError, ValueError):  # not there yet
+            return
+        if status != self._status:
+            for kind, text in status["lines"][len(self._status["lines"]) :]:
+                (self._console.warn if kind == "warn" else self._console.say)(text)
+            if status["progress"]:
+                self._console.progress(*status["progress"])
+            self._status, self.heard = status, time.monotonic()
+
+    def refusal(self) -> str | None:
+        names = sorted(entry.base_name for entry in self._mailbox.list() if entry.base_name.startswith("error-"))
+        return self._mailbox.read(names[0]).decode() if names else None

@@ -1,0 +1,75 @@
+"""The process that a barrier task starts, and the two things that it can be told to do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from tensorspan import bridge
+from tensorspan.bridge._base.storage import Folder
+
+from .._base.errors import JobError
+from .._config.config import read_config
+from .._run import Run
+from .._store.prepared import open_prepared
+from .relay import Relay
+
+PR_SET_PDEATHSIG = 1
+
+
+def survey(mailbox: Folder, device: str, place: dict[str, Any]) -> dict[str, Any]:
+    """What this worker would train on, and whether it shares the driver's `mailbox`."""
+    from .._training.hardware import devices_of, environment
+
+    with contextlib.suppress(OSError):
+        if mailbox.exists("driver"):
+            mailbox.publish(f"worker-{place['rank']}", b"")
+    try:
+        devices = devices_of(device)
+    except JobError as error:
+        return {"error": str(error)}
+    return {"environment": environment(device), "devices": len(devices), "platform": devices[0].platform}
+
+
+def train(
+    mailbox: Folder, data: Folder, out: Folder, given: dict[str, Any], earlier: Folder | None, place: dict[str, Any]
+) -> dict[str, Any]:
+    from tensorspan import models
+
+    from .._training.training import train_run
+    from .distributed import connected
+
+    models.configure()
+    config = read_config(given)
+    with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=config.train.worker_timeout):
+        try:
+            train_run(open_prepared(data), out, config, Run(earlier) if earlier else None, console)
+        except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
+            console.refuse(str(error))  # now, before the other workers fail for want of this one
+            raise
+    return {}
+
+
+def main() -> None:
+    if sys.platform == "linux":  # this works even on a process that is stopped
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    order, place = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    try:
+        Path(sys.argv[1]).write_text(json.dumps(pickle.loads(order)(place)))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for the other workers
+
+
+if __name__ == "__main__":
+    main()

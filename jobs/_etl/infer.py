@@ -1,0 +1,107 @@
+"""Choose features for the columns that the config doesn't name."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import pyarrow as pa
+
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import is_list, ml_kind
+from tensorspan.bridge.features import Bucketized, Identity, Numeric, Vocabulary
+from tensorspan.bridge.features._kinds import Feature
+
+from .profile import Profile, is_number
+
+QUANTILES = 16
+MOST_VALUES = 1_000_000
+ID_WORDS = {
+    "id",
+    "ids",
+    "uid",
+    "uuid",
+    "guid",
+    "key",
+    "code",
+    "zip",
+    "zipcode",
+    "postcode",
+    "sku",
+    "hash",
+    "idx",
+    "index",
+}
+ID_NAMES = {
+    "user",
+    "item",
+    "customer",
+    "product",
+    "movie",
+    "ad",
+    "site",
+    "app",
+    "device",
+    "campaign",
+    "store",
+    "city",
+    "country",
+}
+PARTS = {"hour": 24, "weekday": 7, "month": 13}
+
+
+def unusable(type: pa.DataType) -> str | None:
+    """Why no feature is inferred for this type, if none is."""
+    item = type.value_type if is_list(type) else type
+    if pa.types.is_integer(item) or is_string(item) or pa.types.is_boolean(item):
+        return None
+    if is_number(type) or pa.types.is_date(type) or pa.types.is_timestamp(type):
+        return None
+    shown = "its type" if pa.types.is_null(type) else ml_kind(type) or type
+    return f"no feature is inferred for {shown}"
+
+
+def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:
+    """Why the column can teach nothing, if it can't."""
+    if not profile.filled:
+        return "it is empty"
+    if profile.distinct == 1 and profile.filled == profile.rows:
+        return "it is constant"
+    if profile.distinct == profile.rows >= 20:
+        counts_up = profile.whole and _span(profile) < 1.2 * profile.rows
+        if is_string(type) or (is_number(type) and profile.whole and (counts_up or _looks_like_id(name, profile))):
+            return "it is unique in every row, like a row id"
+    return None
+
+
+def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
+    category = Vocabulary(
+        name, min_count=2, max_size=MOST_VALUES if profile.distinct > MOST_VALUES or is_list(type) else None
+    )
+    if pa.types.is_date(type) or pa.types.is_timestamp(type):
+        parts = [part for part in PARTS if part != "hour" or pa.types.is_timestamp(type)]
+        return {f"{name}.{part}": Identity(name, part=part, buckets=PARTS[part]) for part in parts}
+    if not is_number(type) or (profile.whole and _looks_like_id(name, profile)):
+        return {name: category}
+    # A number also enters as a category, so that it takes part in the pairwise terms.
+    skewed = (profile.low or 0) >= 0 and math.log2(1 + (profile.high or 0)) > profile.bits + 7
+    features: dict[str, Feature] = {name: Numeric(name, scale="log" if skewed else "standardized")}
+    if profile.distinct > 2 * QUANTILES:
+        features[f"{name}.bucket"] = Bucketized(name, quantiles=QUANTILES)
+    numbered = profile.whole and profile.distinct > 200 and _span(profile) < 2 * profile.distinct < profile.filled
+    if profile.distinct <= 2 * QUANTILES or numbered:
+        features[f"{name}.value"] = category
+    return features
+
+
+def _span(profile: Profile) -> float:
+    return (profile.high or 0) - (profile.low or 0) + 1
+
+
+def _looks_like_id(name: str, profile: Profile) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    joined = "".join(words)
+    # A small number called "campaign" may as well count campaigns, and it gets a category anyway.
+    names_a_thing = joined.removesuffix("id") in ID_NAMES and (joined.endswith("id") or profile.distinct > 100)
+    by_name = names_a_thing or (bool(words) and (words[-1] in ID_WORDS or words[0] == "id"))
+    return by_name or max(abs(profile.low or 0), abs(profile.high or 0)) >= 2**53

@@ -1,0 +1,184 @@
+"""Give text cells their types, judging each column by all of its rows."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from pyspark.sql import functions as F
+
+from .._base.errors import JobError
+from .._config.settings import Data
+from .dialect import SPACES
+
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")
+MOSTLY = 0.9  # a column with this share of numbers is one of numbers with mistakes in it
+
+GAPS = " '\u00a0\u202f\u2019"  # between thousands
+SIGN = "[+\u2212-]?"
+
+
+class Cell(enum.IntFlag):
+    WHOLE = enum.auto()
+    CODE = enum.auto()  # digits that a long would change: 007, or too many
+    PLAIN = enum.auto()  # any other number without a dot or a comma
+    DOT = enum.auto()  # a number only with a decimal point
+    COMMA = enum.auto()  # only with a decimal comma
+    DOT_OR_THOUSANDS = enum.auto()  # 1.234
+    COMMA_OR_THOUSANDS = enum.auto()  # 1,234
+    BLANK = enum.auto()  # missing among numbers, and a value among words
+    BOOLEAN = enum.auto()
+    DATE = enum.auto()
+    TIME = enum.auto()
+    ZONED_TIME = enum.auto()
+    OTHER_DATE = enum.auto()
+    UNIT = enum.auto()  # $12, 12%, (12)
+    TEXT = enum.auto()
+
+
+NUMBERS = Cell(Cell.BLANK - 1)
+TIMES = Cell.DATE | Cell.TIME | Cell.ZONED_TIME
+
+
+def _number(mark: str, thousands: str) -> str:
+    digits = rf"([1-9]\d{{0,2}}([{thousands}{GAPS}]\d{{3}})+|\d+)"
+    return rf"{SIGN}({digits}([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?"
+
+
+ISO_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+PATTERNS = {
+    Cell.WHOLE: r"[+-]?(0|[1-9]\d{0,17})",
+    Cell.TEXT: r"(?i)(?!true$|false$|none$|nil$|inf$|infinity$)[a-z]\D*",  # the other common case, found early
+    Cell.CODE: r"[+-]?\d+",
+    Cell.DOT_OR_THOUSANDS: rf"{SIGN}[1-9]\d{{0,2}}\.\d{{3}}",
+    Cell.COMMA_OR_THOUSANDS: rf"{SIGN}[1-9]\d{{0,2}},\d{{3}}",
+    Cell.PLAIN: rf"(?!.*[.,]){_number('.', '')}|{SIGN}(?i:inf|infinity)",
+    Cell.DOT: _number(".", ","),
+    Cell.COMMA: _number(",", "."),
+    Cell.BLANK: "(?i)none|nil|[.\u2013\u2014-]|--",
+    Cell.BOOLEAN: "(?i)true|false",
+    Cell.DATE: r"\d{4}-\d\d-\d\d",
+    Cell.TIME: ISO_TIME,
+    Cell.ZONED_TIME: ISO_TIME + r" ?(Z|UTC|[+-]\d\d(:?\d\d)?)",
+    Cell.OTHER_DATE: r"(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?"
+    r"|\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4}"
+    r"|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:\d\d.*)?",
+    Cell.UNIT: rf"{SIGN}\p{{Sc}} ?-?[\d.,{GAPS}]+|{SIGN}[\d.,{GAPS}]+(%|\p{{Sc}})|\([\d.,]+\)",
+}
+
+
+def cleaned(column: Any, options: Data) -> Any:
+    cell = F.btrim(column, F.lit(SPACES))
+    return F.when(~F.lower(cell).isin(*MISSING, *(token.lower() for token in options.missing)), cell)
+
+
+class Typer:
+    """Types for the cleaned text columns `names` (Spark's name to the user's) of a frame, found in one pass."""
+
+    def __init__(self, frame: Any, names: Mapping[str, str], options: Data) -> None:
+        self._frame, self._names, self._options = frame, names, options
+        self._counts: dict[str, dict[Cell, int]] = {column: {} for column in names}
+        columns = list(names)
+        if columns:
+            # Stacked, so that Spark compiles the patterns once, and not once per column.
+            cells = frame.selectExpr(f"posexplode(array({', '.join(columns)})) AS (position, cell)")
+            kinds = cells.where("cell IS NOT NULL").selectExpr("position", _kind_of("cell") + " AS kind")
+            for position, kind, count in kinds.groupBy("position", "kind").count().collect():
+                self._counts[columns[position]][Cell(kind)] = count
+        numeric = [kinds for column in names if not (kinds := self._kinds(column)) & ~NUMBERS]
+        self._marks = functools.reduce(operator.or_, numeric, Cell(0)) & (Cell.DOT | Cell.COMMA)
+
+    def typed(self, column: str, want: str | None) -> Any:
+        """`want` is what the column is for: a number, a time, a category, or None if that is open."""
+        kinds, counts, cell = self._kinds(column), self._counts[column], F.col(column)
+        if not kinds and want is None:
+            return cell
+        if want == "number" or (kinds and not kinds & ~NUMBERS and not kinds & Cell.CODE and want != "time"):
+            return _or_null(cell, "boolean") if kinds == Cell.BOOLEAN else self._number(column)
+        if kinds == Cell.BOOLEAN:
+            return F.when(F.lower(cell).isin("true", "false"), F.lower(cell) == "true")
+        if want == "time" or (kinds and not kinds & ~(TIMES | Cell.OTHER_DATE) and want is None):
+            return self._time(column)
+        if want is None:
+            if kinds & Cell.CODE and kinds & (Cell.DOT | Cell.COMMA) and not kinds & ~NUMBERS:
+                return self._number(column)
+            numbers = sum(count for kind, count in counts.items() if kind & (NUMBERS | Cell.UNIT))
+            if kinds & ~NUMBERS and not kinds & Cell.CODE and numbers >= MOSTLY * sum(counts.values()):
+                return self._number(column)  # which says what is wrong
+        return cell
+
+    def _kinds(self, column: str) -> Cell:
+        return functools.reduce(operator.or_, self._counts[column], Cell(0)) & ~Cell.BLANK
+
+    def _number(self, column: str) -> Any:
+        kinds, cell = self._kinds(column), F.col(column)
+        if kinds & ~NUMBERS:
+            raise self._error(
+                column,
+                ~(NUMBERS | Cell.BLANK),
+                "which is not a plain number. Correct it, pass --missing with it if it means missing, --drop the "
+                'column, or make it a category in the config: { kind = "vocabulary" }',
+            )
+        if kinds == Cell.WHOLE:
+            return _or_null(cell, "long")
+        own = kinds & (Cell.DOT | Cell.COMMA)
+        mark = {".": Cell.DOT, ",": Cell.COMMA}.get(self._options.decimal or "") or own or self._marks
+        if own and (own != mark or len(own) > 1):
+            problem = (
+                "and numbers with the other decimal mark were found or asked for. Use one, and name it with --decimal"
+            )
+            raise self._error(column, Cell.COMMA if own & Cell.COMMA else Cell.DOT, problem)
+        # A dot is a decimal point unless the file says otherwise. Nothing else is guessed from other columns.
+        unclear = (Cell.COMMA_OR_THOUSANDS if len(mark) != 1 else 0) | (
+            Cell.DOT_OR_THOUSANDS if mark == Cell.COMMA else 0
+        )
+        if kinds & unclear and not own and not self._options.decimal:
+            problem = "which could have decimals or thousands. Name the decimal mark, with --decimal"
+            raise self._error(column, kinds & unclear, problem)
+        plain = (
+            F.translate(cell, "\u2212,." + GAPS, "-.")
+            if mark == Cell.COMMA
+            else F.translate(cell, "\u2212," + GAPS, "-")
+        )
+        return _or_null(plain, "double")
+
+    def _time(self, column: str) -> Any:
+        kinds, cell, pattern = self._kinds(column), F.col(column), self._options.date_format
+        if kinds & ~TIMES and pattern:
+            timed = any(letter in pattern for letter in "Hh")
+            value = F.try_to_timestamp(F.concat(cell, F.lit("Z")), F.lit(pattern + "X"))
+            value = value if timed else F.date_from_unix_date((F.unix_seconds(value) / 86400).cast("int"))
+        else:
+            value = _or_null(
+                cell, "timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date"
+            )
+            if kinds & ~TIMES or (kinds & Cell.ZONED_TIME and kinds != Cell.ZONED_TIME):
+                problem = "which is not a time in one ISO form. Give its pattern, as in --date-format dd/MM/yyyy"
+                raise self._error(column, kinds & ~TIMES or kinds & ~Cell.ZONED_TIME, problem)
+        present = F.expr(f"{column} IS NOT NULL AND {_kind_of(column)} != {Cell.BLANK.value}")
+        for (text,) in self._frame.where(value.isNull() & present).select(cell).take(1):
+            raise JobError(
+                f"column {self._names[column]!r} holds {text!r}, which is no valid time"
+                f"{f' as {pattern}' if pattern else ''}. Correct it, or pass --missing with it if it means missing."
+            )
+        return value
+
+    def _error(self, column: str, kinds: int, problem: str) -> JobError:
+        text = self._frame.where(f"{column} IS NOT NULL AND {_kind_of(column)} & {int(kinds)} != 0").first()[column]
+        count = sum(count for kind, count in self._counts[column].items() if kind & kinds)
+        return JobError(f"column {self._names[column]!r} holds {text!r} (rows like it: {count:,}), {problem}.")
+
+
+def _kind_of(cell: str) -> str:
+    """SQL for the `Cell` of a cleaned value."""
+    cases = " ".join(f'WHEN {cell} RLIKE r"^(?:{pattern})\\z" THEN {kind.value}' for kind, pattern in PATTERNS.items())
+    long = f'{cell} RLIKE r"^-?[1-9]\\d{{18}}\\z" AND try_cast({cell} AS BIGINT) IS NOT NULL'
+    return f"CASE WHEN length({cell}) IN (19, 20) AND {long} THEN {Cell.WHOLE.value} {cases} ELSE {Cell.TEXT.value} END"
+
+
+def _or_null(cell: Any, type: str) -> Any:
+    """Spark 3.5's columns lack `try_cast`, and there a cast gives null, unless the session is in ANSI mode."""
+    return cell.try_cast(type) if hasattr(cell.__class__, "try_cast") else cell.cast(type)

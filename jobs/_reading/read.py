@@ -1,0 +1,85 @@
+"""DATA to a table: a DataFrame, a file, a folder, a glob, `table:NAME` or `sql:QUERY`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import functions as F
+
+from tensorspan.bridge._sources.source import is_dataframe
+from tensorspan.bridge.features._spark_inputs import by_position
+
+from .._base.errors import JobError
+from . import files as _files
+from .cells import Typer, cleaned
+from .staging import PLACE, Located, locate, stage
+from .table import Request, Table
+from .text import read_text
+
+
+def read_table(spark: Any, source: Any, request: Request) -> Table:
+    if is_dataframe(source):
+        return _positional(source, "the DataFrame")
+    source = os.fspath(source)
+    if source.startswith("sql:"):
+        return _positional(spark.sql(source.removeprefix("sql:")), "the query")
+    if source.startswith("table:"):
+        name, partitions = source.removeprefix("table:"), frozenset[str]()
+        frame = spark.table(name)
+        with contextlib.suppress(AnalysisException):  # not every catalog can say
+            partitions = frozenset(column.name for column in spark.catalog.listColumns(name) if column.isPartition)
+        return _positional(frame, f"the table {name}", partitions)
+
+    located = locate(spark, source)
+    format = request.options.format or _format(located)
+    if format in ("parquet", "orc"):
+        reader, paths = stage(spark, located, request.scratch, {})
+        frame = reader.option("mergeSchema", len(paths) > 1).format(format).load(paths)
+        columns = [f"c{index}" for index in range(len(frame.columns))]
+        return Table(
+            frame.selectExpr("*", PLACE).toDF(*columns, "place"), tuple(frame.columns), source, located.partitions
+        )
+    frame, names = read_text(spark, located, format, request)
+    return Table(_typed(frame, names, request), tuple(names), source, located.partitions)
+
+
+def _positional(frame: Any, source: str, partitions: frozenset[str] = frozenset()) -> Table:
+    return Table(by_position(frame), tuple(frame.columns), source, partitions)
+
+
+def _format(located: Located) -> str:
+    formats = {_files.format_of(file) if located.local else _files.format_by_name(file): file for file in located.files}
+    if len(formats) > 1 or None in formats:
+        found = ", ".join(f"{file} is {format or 'unknown'}" for format, file in formats.items())
+        raise JobError(f"{located.shown} is not all of one known format: {found}. Use a glob, or --format.")
+    return str(next(iter(formats)))
+
+
+def _typed(frame: Any, names: list[str], request: Request) -> Any:
+    """Add `c<i>` for each `r<i>`."""
+    wanted = {
+        f"c{index}": name
+        for index, (name, (_, type)) in enumerate(zip(names, frame.dtypes, strict=False))
+        if type == "string"
+        and (name in request.wants or (request.others != "text" and name not in request.options.drop))
+    }
+    columns = [f"c{index}" for index in range(len(names))]
+    raw = frame.columns
+    cells = (
+        cleaned(F.col(r), request.options) if c in wanted else F.col(r) for c, r in zip(columns, raw, strict=False)
+    )
+    frame = frame.select(*(cell.alias(c) for c, cell in zip(columns, cells, strict=True)), *raw)
+    typer = Typer(frame, {c: name for c, name in wanted.items() if request.wants.get(name) != "text"}, request.options)
+    typed = {}
+    for column, name in wanted.items():
+        if request.wants.get(name) == "text":
+            continue
+        try:
+            typed[column] = typer.typed(column, None if request.wants.get(name) == "any" else request.wants.get(name))
+        except JobError:
+            if name in request.wants or request.others != "try":
+                raise
+    return frame.withColumns(typed) if typed else frame

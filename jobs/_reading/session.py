@@ -1,0 +1,148 @@
+"""The Spark session that a job runs in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tensorspan.bridge._base.memory import GIB, available
+from tensorspan.bridge._sources.source import is_dataframe
+
+from .._base.errors import JobError, require
+from .java import ADVICE, java_home
+
+# Spark's generated code for a wide table is too long for the JIT's default limit, and would be interpreted.
+JVM_OPTIONS = (
+    "-XX:-DontCompileHugeMethods -XX:+UseParallelGC "
+    "-Darrow.enable_unsafe_memory_access=true -Darrow.enable_null_check_for_get=false"
+)
+SHIP_ADVICE = (
+    "Install 'tensorspan[train]' and pandas in the executors' Python, or ship an environment with --archives and "
+    "name its Python in spark.pyspark.python."
+)
+
+
+@contextlib.contextmanager
+def spark_for(sources: Sequence[Any], master: str | None, slots: int = 1) -> Iterator[Any]:
+    """A source's own session, the active one, or one that lasts for this block. Its errors become `JobError`."""
+    require("spark")
+    from pyspark.sql import SparkSession
+
+    own = [source.sparkSession for source in sources if is_dataframe(source)]
+    existing = own[0] if own else None
+    with contextlib.suppress(Exception):  # raises if there is none
+        existing = existing or SparkSession.active()
+    with contextlib.ExitStack() as stack, _plain_errors():
+        if existing is None:
+            tables = any(isinstance(source, str) and source.startswith(("table:", "sql:")) for source in sources)
+            if threading.current_thread() is threading.main_thread():  # pyspark takes Ctrl-C over for good
+                stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+            existing = _start(master, tables, slots)
+            stack.callback(existing.stop)
+        elif master is not None and master != existing.conf.get("spark.master", None):
+            raise JobError(
+                f"a Spark session is running, so master={master!r} can't apply. Stop it, or leave master out."
+            )
+        yield existing
+
+
+def end_jvm() -> None:
+    """Free the memory of a JVM that this process launched. No session can start afterwards."""
+    context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
+    if process := getattr(getattr(context, "_gateway", None), "proc", None):
+        process.stdin.close()  # it exits at the end of its input
+        process.wait()
+
+
+def _start(master: str | None, tables: bool, slots: int) -> Any:
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder
+    if os.environ.keys() & {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"}:  # under spark-submit, whose settings stand
+        return (builder.master(master) if master else builder).getOrCreate()
+    if master and master.startswith("sc://"):
+        return builder.remote(master).getOrCreate()
+    if (home := java_home()) is None:
+        raise JobError(ADVICE)
+    master = master or (f"local[{max(slots, os.cpu_count() or 1)}]" if slots > 1 else "local[*]")
+    settings: dict[str, Any] = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
+    environment = {"JAVA_HOME": str(home)}
+    if master.startswith("local"):
+        settings |= {
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.driver.host": "127.0.0.1",
+            "spark.ui.enabled": "false",
+        }
+        settings["spark.sql.shuffle.partitions"] = str(4 * (os.cpu_count() or 1))
+        defaults = {
+            "SPARK_LOCAL_IP": "127.0.0.1",
+            "SPARK_DRIVER_MEMORY": f"{int(min(max(available() / 3 / GIB, 1), 32))}g",
+            "PYSPARK_PYTHON": sys.executable,
+        }
+        environment |= {name: value for name, value in defaults.items() if name not in os.environ}
+    if tables:  # without a metastore, no table would outlive the process that made it
+        builder = builder.enableHiveSupport()
+        settings["spark.driver.defaultJavaOptions"] += f" -Dderby.stream.error.file={os.devnull}"
+    with _launching(environment) as log:
+        try:
+            return builder.master(master).appName("tensorspan").config(map=settings).getOrCreate()
+        except Exception as error:
+            log.seek(0)
+            causes = re.findall(r"^.*(?:Exception|Error)\b.*$", log.read().decode(errors="replace"), re.MULTILINE)
+            cause = causes[0] if causes else first_line(error)
+            raise JobError(f"Spark didn't start with the master {master!r}: {cause}") from error
+
+
+@contextlib.contextmanager
+def _launching(environment: dict[str, str]) -> Iterator[Any]:
+    """The JVM inherits these variables, and a log file in place of stderr, where even its banner would go."""
+    before = {name: os.environ.get(name) for name in environment}
+    path = os.environ.get("TENSORSPAN_SPARK_LOG")
+    with open(path, "w+b") if path else tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.environ.update(environment)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+
+    from tensorspan.bridge._base.ship import executor_errors
+
+    try:
+        with executor_errors():
+            yield
+    except (PySparkException, Py4JJavaError) as error:
+        missing = re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", str(error))
+        raise JobError(f"Spark stopped: {first_line(error)}" + f"\n{SHIP_ADVICE}" * bool(missing)) from error
+
+
+def first_line(error: BaseException) -> str:
+    text = str(error)
+    found = (
+        re.search(r"\[(?:FAILED_READ_FILE|CANNOT_READ_FILE)[A-Z_.]*\].*", text)
+        or re.search(r"^\w+Error: .*", text, re.MULTILINE)
+        or re.search(r"\[[A-Z_.]{6,}\].*", text)
+        or re.search(r"^: (.*)", text, re.MULTILINE)
+    )
+    line = found[0].removeprefix(": ") if found else text.strip().partition("\n")[0]
+    return re.sub(r" ?SQLSTATE: \w+", "", line)[:600]

@@ -1,0 +1,64 @@
+"""Rows that a job has read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorspan.bridge._base.errors import suggestion
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .._config.settings import Data
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a job wants of its data.
+
+    `wants` says what named columns are for: "number", "time", "category", "text" or "any". Other columns are typed
+    by their look if `others` is "infer", also but without complaint if it is "try", and not at all if "text".
+    """
+
+    options: Data
+    scratch: str
+    console: Console
+    expected: tuple[str, ...] = ()
+    wants: Mapping[str, str] = field(default_factory=dict)
+    others: str = "infer"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Column `names[i]` is `c<i>` in `frame`, so that no user's text needs quoting.
+
+    From delimited text, `r<i>` has the cell as it was written. From files, `place` sorts rows as they lay there.
+    """
+
+    frame: Any
+    names: tuple[str, ...]
+    source: str
+    partitions: frozenset[str] = frozenset()
+
+    def column(self, name: str, role: str) -> str:
+        if name not in self.names:
+            hint = suggestion(name, self.names)
+            if all(other == f"_c{index}" for index, other in enumerate(self.names)):
+                hint = f"It seems to have no header, so its columns are _c0 to {self.names[-1]}. Or pass --header."
+            elif len(self.names) == 1:
+                hint = f"Its only column is {self.names[0][:80]!r}. If it has more, name the --delimiter."
+            raise JobError(f"{self.source} has no column {name!r} {role}. {hint}")
+        if self.names.count(name) > 1:
+            raise JobError(f"{self.source} has {self.names.count(name)} columns called {name!r}. Rename all but one.")
+        return f"c{self.names.index(name)}"
+
+    @functools.cached_property
+    def arrow_types(self) -> dict[str, Any]:
+        from tensorspan.bridge._sources.spark import schema_of
+
+        return dict(zip(self.names, schema_of(self.frame, tensor_forms=False).types, strict=False))
+
+    def type_of(self, name: str) -> Any:
+        return self.frame.schema[self.column(name, "to read")].dataType

@@ -1,0 +1,103 @@
+"""A run's model as StableHLO, for a process that has JAX and nothing of ours."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tensorspan import models
+from tensorspan.bridge._base.storage import Folder
+
+from .._assembly.inputs import Inputs
+from .._run import Run
+from .._store.output import claimed
+from .scorer import forward
+
+FORMAT, VERSION = "tensorspan.export", 1
+PLATFORMS = ("cpu", "cuda", "tpu")
+MEANINGS = {"binary": "probability", "regression": "value", "retrieval": "score"}
+
+
+def export(run: Run, folder: Folder) -> None:
+    """The weights are arguments, since a program's constants can't pass 2 GiB."""
+    inputs, model, schema = Inputs(run.transform), run.model, _input_schema(run)
+    weights = models.parameters(model)
+    free = [name for name, entry in schema.items() if _is_free(entry["shape"][-1])]
+
+    def predict(weights: dict[str, Any], features: dict[str, Any]) -> jax.Array:
+        # JAX can't trace a scan over a width that may be 0, and one more place of padding changes no result.
+        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
+        batch = inputs.batch(inputs.pack(features, jnp), jnp)
+        return run._link(forward(models.with_parameters(model, weights), batch), jnp)
+
+    scope = jax.export.SymbolicScope()
+    shapes = {
+        name: jax.ShapeDtypeStruct(
+            jax.export.symbolic_shape(", ".join(map(_size, entry["shape"])), scope=scope), entry["dtype"]
+        )
+        for name, entry in schema.items()
+    }
+    with claimed(folder), _without_source_paths():
+        exported = jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes)
+        folder.publish("model.jax", bytes(exported.serialize()))
+        with folder.create("weights.npz") as file:
+            np.savez(_Unseekable(file), **dict[str, Any](weights))
+        run.transform.save(folder.path("features"), filesystem=folder.fs)
+        about = {
+            "format": FORMAT,
+            "version": VERSION,
+            "inputs": schema,
+            "output": {"dtype": "float32", "shape": ["batch"], "meaning": MEANINGS[run._config.task]},
+            "classes": run._about["data"]["classes"],
+            "platforms": PLATFORMS,
+            "weights_sha256": run.metrics["weights_sha256"],
+            "jax": jax.__version__,
+        }
+        folder.write_json("schema.json", about)
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """StableHLO would name this machine's files, as each operation's origin."""
+    before = jax.config.values["jax_traceback_in_locations_limit"]
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", before)
+
+
+def _input_schema(run: Run) -> dict[str, Any]:
+    """Exactly the keys of `transform.apply`. A width that follows the batch's longest row is a name."""
+    layout, multi, schema = run.transform._layout, sorted(run.transform.multi), {}
+    widths = {key: f"width{index}" for index, name in enumerate(multi) for key in (name, f"{name}_weights")}
+    for output, example in zip(layout.outputs, run.transform.apply([]).values(), strict=True):
+        free = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
+        schema[output.name] = {
+            "dtype": str(example.dtype),
+            "shape": ["batch", *([widths[output.name]] if free else example.shape[1:])],
+        }
+    return schema
+
+
+def _is_free(size: int | str) -> bool:
+    return str(size).startswith("width")
+
+
+def _size(size: int | str) -> str:
+    # A symbol is at least 1, and a batch's lists may all be empty.
+    return f"{size} - 1" if _is_free(size) else str(size)
+
+
+class _Unseekable(io.RawIOBase):
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def write(self, data: Any) -> int:
+        return int(self._file.write(data))

@@ -1,0 +1,53 @@
+"""What this process trains on."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tensorspan.models._step.trainer import check_lanes
+
+from .._base.errors import JobError
+
+LIBRARIES = ("tensorspan", "jax", "jaxlib", "equinox", "optax", "numpy")
+
+
+def devices_of(kind: str) -> list[Any]:
+    """Those of all processes. `kind` is the config's `device`."""
+    try:
+        return list(jax.devices(None if kind == "auto" else kind))
+    except RuntimeError as error:
+        extra = {"gpu": "cuda", "tpu": "tpu"}.get(kind)
+        fix = f"If this machine has one, run: pip install 'tensorspan[{extra}]'" if extra else "Check JAX_PLATFORMS."
+        raise JobError(f"JAX finds no {kind.upper() if kind != 'auto' else 'device'}: {error}\n{fix}") from None
+
+
+def check_devices(lanes: int, devices: int) -> None:
+    try:
+        check_lanes(lanes, devices)
+    except ValueError as error:
+        raise JobError(f"{error} Set [train] lanes, or change the number of workers or visible devices.") from None
+
+
+def environment(kind: str) -> dict[str, str]:
+    """What equal bits depend on, besides the data and the config."""
+    device = devices_of(kind)[0]
+    found = {"python": platform.python_version(), "machine": platform.machine()}
+    found["device"] = _processor() if device.platform == "cpu" else device.device_kind
+    return found | {name: metadata.version(name) for name in LIBRARIES}
+
+
+def _processor() -> str:
+    """With its widest vectors, which decide how XLA's sums round."""
+    with contextlib.suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        name = re.search(r"^(?:model name|CPU part)\s*: (.*)", text, re.MULTILINE)
+        widest = next((flag for flag in ("avx512f", "avx2", "sve") if re.search(rf"\b{flag}\b", text)), None)
+        return f"CPU ({', '.join(filter(None, (name and name[1].strip(), widest)))})"
+    return f"CPU ({platform.processor()})"

@@ -1,0 +1,100 @@
+"""A model's parameters by name: listed, read, replaced, frozen and shared."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._nn.batch_norm import is_averages
+from .._nn.embedding import without_tables
+from .._nn.names import first_matches, map_named, named_arrays, nodes_of, only, replace_nodes
+
+
+def parameters(model: Any) -> dict[str, jax.Array]:
+    """The model's float arrays by path name, such as `deep.layers.0.weight`: its attributes, indices and keys."""
+    return named_arrays(eqx.filter(model, _is_parameter))
+
+
+def with_parameters(model: Any, values: Mapping[str, Any]) -> Any:
+    """The model with those parameters replaced. Raises `ValueError` for an unknown name or another shape."""
+    known = parameters(model)
+    for name, value in values.items():
+        _check_known(name, known)
+        if np.shape(value) != known[name].shape:
+            raise ValueError(f"{name!r} has the shape {known[name].shape}, and the new value {np.shape(value)}.")
+    return map_named(lambda name, old: jnp.asarray(values[name], old.dtype) if name in values else old, model)
+
+
+@dataclass(frozen=True)
+class Tie:
+    source: str
+
+
+class Roles:
+    """What is kept of a model in a `TrainState`, and which of that an optimizer changes."""
+
+    def __init__(self, model: Any, frozen: Sequence[str], shared: Mapping[str, str]) -> None:
+        self._ties = _ties(model, shared)
+        self._static = eqx.filter(self._tied(model), _is_parameter, inverse=True)
+        params, patterns = self.params(model), [frozen] if isinstance(frozen, str) else list(frozen)
+        free = [match == len(patterns) for match in first_matches(params, patterns)]
+        flags = jax.tree.unflatten(jax.tree.structure(params), free)
+        averages = nodes_of(flags, is_averages)
+        self.frozen_averages = [not (node.mean and node.variance) for node in averages]
+        cleared = [jax.tree.map(lambda _: False, node) for node in averages]
+        self._trained = jax.tree.leaves(replace_nodes(flags, is_averages, cleared))
+        if not any(self._trained):
+            raise ValueError("the model has no parameter that isn't frozen, so there is nothing to train.")
+
+    def params(self, model: Any) -> Any:
+        return eqx.filter(self._tied(model), _is_parameter)
+
+    def trained(self, params: Any) -> Any:
+        return only(params, self._trained)
+
+    def model(self, params: Any) -> Any:
+        model = eqx.combine(params, self._static)
+        arrays = named_arrays(params) if self._ties else {}
+        return jax.tree.map(lambda leaf: arrays[leaf.source] if isinstance(leaf, Tie) else leaf, model)
+
+    def _tied(self, model: Any) -> Any:
+        return map_named(lambda name, array: Tie(self._ties[name]) if name in self._ties else array, model)
+
+
+def _ties(model: Any, shared: Mapping[str, str]) -> dict[str, str]:
+    """From each copy's name to its source's. A name in `shared` may also stand for all parameters under it."""
+    known, plain = parameters(model), parameters(without_tables(model))
+    ties: dict[str, str] = {}
+    for copy, source in shared.items():
+        names = [name for name in known if name == copy or name.startswith(copy + ".")] or [copy]
+        ties |= {name: source + name.removeprefix(copy) for name in names}
+    for copy, source in ties.items():
+        for name in (copy, source):
+            _check_known(name, known)
+            if name not in plain:
+                raise ValueError(f"{name!r} is a table that declares inputs. To share it, name them all on one table.")
+        if source in ties or known[copy].shape != known[source].shape:
+            raise ValueError(
+                f"{copy!r} {known[copy].shape} can't share {source!r} {known[source].shape}. "
+                "The source must have the same shape, and be no copy itself."
+            )
+    return ties
+
+
+def _check_known(name: str, known: Mapping[str, Any]) -> None:
+    if name not in known:
+        nearest = ", ".join(difflib.get_close_matches(name, known, 5, 0))
+        raise ValueError(f"the model has no parameter {name!r}. The nearest are: {nearest}.")
+
+
+def _is_parameter(leaf: Any) -> bool:
+    return eqx.is_inexact_array(leaf) or (
+        isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    )

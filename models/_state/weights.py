@@ -1,0 +1,59 @@
+"""The arrays of a model or a training state, to and from safetensors."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from .._nn.names import map_named, named_arrays
+
+
+def to_chunks(tree: Any) -> Iterator[memoryview]:
+    """The arrays of a model or a `TrainState` as a safetensors file, in pieces to write one after another.
+
+    On a CPU the pieces are the arrays' own memory, where `safetensors.numpy.save` would copy all of it twice.
+    """
+    arrays = dict(sorted(named_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize))  # keeps them aligned
+    header, end = {}, 0
+    for name, array in arrays.items():
+        start, end, dtype = end, end + math.prod(array.shape) * array.dtype.itemsize, array.dtype
+        code = {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield memoryview(len(text).to_bytes(8, "little") + text)
+    yield from map(_memory_of, arrays.values())
+
+
+def from_bytes(like: Any, data: bytes) -> Any:
+    """The tree `like`, with the arrays of a safetensors file. Raises `ValueError` if they don't fit."""
+    stored = safetensors.numpy.load(data)
+    check_alike(stored, named_arrays(like), "in the file", "in the model")
+    return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)
+
+
+def check_alike(one: dict[str, Any], other: dict[str, Any], here: str, there: str) -> None:
+    for name in sorted(one.keys() | other.keys()):
+        a, b = (f"{d[name].dtype} {d[name].shape}" if name in d else "absent" for d in (one, other))
+        if a != b:
+            raise ValueError(f"{name!r} is {a} {here}, and {b} {there}.")
+
+
+def weights_sha256(tree: Any) -> str:
+    """A hash of every array's name, dtype, shape and bits."""
+    digest = hashlib.sha256()
+    for name, array in sorted(named_arrays(tree).items()):
+        digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
+        digest.update(_memory_of(array))
+    return digest.hexdigest()
+
+
+def _memory_of(array: Any) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

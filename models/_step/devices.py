@@ -1,0 +1,131 @@
+"""Run one single-device program on each of several devices, which may belong to several processes.
+
+`shard_map` would be the usual way. But XLA simplifies a program for several devices by other passes than one for
+a single device, and the two round differently: a division may become a product with a reciprocal in only one.
+So all arithmetic runs in single-device programs, and the programs across devices only move and add.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from .lanes import tree_sum
+
+AXIS = "lanes"
+
+
+class Devices:
+    """An array is `whole` on each of this process's devices, or `split` between them along its first axis.
+
+    Arrays span processes only while they are exchanged, since wrapping each costs time at every step.
+    """
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        devices = sorted(devices, key=lambda device: device.process_index)
+        self.count, self._mesh = len(devices), Mesh(np.array(devices), (AXIS,))
+        self.local = [device for device in devices if device.process_index == device.client.process_index()]
+        self.processes, self._first = self.count // len(self.local), devices.index(self.local[0])
+        own = Mesh(np.array(self.local), (AXIS,))
+        alone = jax.device_put(np.int32(0), self.local[0]).sharding if len(self.local) == 1 else None
+        self.whole: Sharding = alone or NamedSharding(own, PartitionSpec())
+        self.split: Sharding = alone or NamedSharding(own, PartitionSpec(AXIS))
+        self._exchange = self._across(self._exchanged)
+        self._one_of = self._across(lambda tree: jax.tree.map(_only_nonzero, tree))
+
+    def put_whole(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.whole)
+
+    def put_split(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.split)
+
+    def own_rows(self, array: np.ndarray) -> np.ndarray:
+        """This process's share of all devices' rows."""
+        each = len(array) // self.count
+        return array[self._first * each : (self._first + len(self.local)) * each]
+
+    def put_rows(self, array: np.ndarray) -> jax.Array:
+        """All rows, between all devices, with rows of zeros to make them even."""
+        each, parts = -(-len(array) // self.count), []
+        for number, device in enumerate(self.local, self._first):
+            part = array[number * each : (number + 1) * each]
+            filled = np.pad(part, [(0, each - len(part))] + [(0, 0)] * (array.ndim - 1))
+            parts.append(jax.device_put(filled, device))
+        return self._joined(self.split, parts)
+
+    def each(self, program: Callable[..., Any], result: Any, *arguments: Any) -> Any:
+        """`program` of each device's share of the arguments. `result` is a sharding, or a list with one per leaf."""
+        if len(self.local) == 1:
+            return program(*arguments)
+        leaves, structure = jax.tree.flatten(arguments)
+        shares = zip(*map(self._parts, leaves), strict=True)
+        results = [jax.tree.flatten(program(*jax.tree.unflatten(structure, share))) for share in shares]
+        by_leaf = list(zip(*(parts for parts, _ in results), strict=True))
+        shardings = result if isinstance(result, list) else [result] * len(by_leaf)
+        return jax.tree.unflatten(results[0][1], list(map(self._joined, shardings, by_leaf)))
+
+    def exchange(self, terms: Any, rows: Any) -> tuple[Any, Any]:
+        """From split to whole: the devices' `terms`, each `(1, ...)`, added by `tree_sum`, and their `rows` joined."""
+        return (terms, rows) if self.count == 1 else self._exchange((terms, rows))
+
+    def one_of(self, tree: Any) -> Any:
+        """From split to whole: the devices have arrays of one shape, and at each place all but one have zero bits."""
+        return self._one_of(tree)
+
+    def _parts(self, array: jax.Array) -> list[jax.Array]:
+        if len(self.local) == 1:
+            return [array]
+        by_device = {shard.device: shard.data for shard in array.addressable_shards}
+        return [by_device[device] for device in self.local]
+
+    def _joined(self, sharding: Sharding, parts: Sequence[jax.Array]) -> jax.Array:
+        count = len(sharding.device_set)
+        if count == 1:
+            return parts[0]
+        shape = parts[0].shape if sharding is self.whole else (count * len(parts[0]), *parts[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
+
+    def _across(self, function: Callable[[Any], Any]) -> Any:
+        specs: dict[str, Any] = {"in_specs": PartitionSpec(AXIS), "out_specs": PartitionSpec()}
+        split, whole = (NamedSharding(self._mesh, spec) for spec in specs.values())
+        program = jax.jit(jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs), out_shardings=whole)
+
+        def across_processes(tree: Any) -> Any:
+            results = program(jax.tree.map(lambda x: self._joined(split, self._parts(x)), tree))
+            if len(self.local) == 1:
+                return jax.tree.map(lambda x: x.addressable_data(0), results)
+            return jax.tree.map(lambda x: self._joined(self.whole, self._parts(x)), results)
+
+        return program if self.processes == 1 else across_processes
+
+    def _exchanged(self, given: tuple[Any, Any]) -> tuple[Any, Any]:
+        terms, structure = jax.tree.flatten(given[0])
+        for dtype in dict.fromkeys(term.dtype for term in terms):
+            alike = [index for index, term in enumerate(terms) if term.dtype == dtype]
+            for index, total in zip(alike, self._added([terms[index] for index in alike]), strict=True):
+                terms[index] = total
+        rows = jax.tree.map(lambda x: jax.lax.all_gather(x, AXIS, tiled=True) if x.size else self._none(x), given[1])
+        return jax.tree.unflatten(structure, terms), rows
+
+    def _added(self, terms: list[jax.Array]) -> list[jax.Array]:
+        """Each device adds up one slice, so what it sends doesn't grow with the number of devices."""
+        flat = jnp.concatenate([term.ravel() for term in terms])
+        slices = jnp.pad(flat, (0, -len(flat) % self.count)).reshape(self.count, -1)
+        total = jax.lax.all_gather(tree_sum(jax.lax.all_to_all(slices, AXIS, 0, 0))[0], AXIS, tiled=True)
+        parts = jnp.split(total, np.cumsum([math.prod(term.shape) for term in terms]))
+        return [part.reshape(term.shape) for part, term in zip(parts, terms, strict=False)]
+
+    def _none(self, empty: jax.Array) -> jax.Array:
+        return jnp.zeros((self.count * len(empty), *empty.shape[1:]), empty.dtype)
+
+
+def _only_nonzero(x: jax.Array) -> jax.Array:
+    # As integers, since adding floats would turn -0 into 0.
+    bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return jax.lax.bitcast_convert_type(jax.lax.psum(bits, AXIS), x.dtype)
