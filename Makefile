@@ -2,40 +2,47 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST ?= -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-oldest matrix lint benchmarks java s3 jars
+.PHONY: demo test test-slow test-oldest matrix lint docs benchmarks java s3 jars
 
 demo: java
 	@$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.test java
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest $(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.test $(VENV)/.peers java s3
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest $(PYTEST) -m slow
 
 # The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
 test-oldest: .venv-oldest/.ready jars s3
-	.venv-oldest/bin/pytest -q -m "not slow" tests/bridge
+	.venv-oldest/bin/pytest $(PYTEST) -m "not slow" tests/bridge
 
 matrix: .venv-oldest/.ready .venv-newest/.ready
-	.venv-oldest/bin/pytest -q -m "not slow"
-	.venv-newest/bin/pytest -q -m "not slow"
+	.venv-oldest/bin/pytest $(PYTEST) -m "not slow"
+	.venv-newest/bin/pytest $(PYTEST) -m "not slow"
 
 .venv-oldest/.ready: pyproject.toml
 	scripts/get-python.sh $(@D) 3.11 && $(@D)/bin/python scripts/lower_bounds.py > $(@D)/bounds.txt
-	$(@D)/bin/pip install -q -c $(@D)/bounds.txt -e '.[test]' && scripts/get-java.sh $(@D) && touch $@
+	$(@D)/bin/pip install -q --no-compile -c $(@D)/bounds.txt -e '.[test]' && scripts/get-java.sh $(@D) && touch $@
 
 .venv-newest/.ready: pyproject.toml
 	scripts/get-python.sh $(@D) 3.13
 	$(@D)/bin/pip install -q -e '.[test]' && scripts/get-java.sh $(@D) && touch $@
 
-lint: $(VENV)/.test
+lint: $(VENV)/.test build/typing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy can't follow the editable install's import hook, so it gets the installed layout as links.
-	@mkdir -p build/typing/tensorspan && for name in bridge models jobs; do ln -sfn ../../../$$name build/typing/tensorspan/$$name; done
 	MYPYPATH=build/typing $(BIN)/mypy -p tensorspan.bridge -p tensorspan.models -p tensorspan.jobs
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
+
+docs: $(VENV)/.test build/typing
+	$(BIN)/mkdocs build --strict --quiet
+
+# Those tools can't follow the editable install's import hook, so they get the installed layout as links.
+build/typing:
+	@mkdir -p $@/tensorspan && for name in bridge models jobs; do ln -s ../../../$$name $@/tensorspan/$$name; done
 
 java: $(VENV)/.run
 	@scripts/get-java.sh $(VENV)
@@ -55,11 +62,11 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[spark,train]' && touch $@
 
 $(VENV)/.test: $(VENV)/.run
-	$(BIN)/pip install -q -e '.[test,lint]' && touch $@
+	$(BIN)/pip install -q -e '.[test,lint,docs]' && touch $@
 
 # The peers of the slow tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test
-	$(BIN)/pip install -q grain torch==2.13.0 && touch $@
+	$(BIN)/pip install -q --no-compile grain torch==2.13.0 && touch $@
 
 # FRAPPE names a folder with that data set, which may not be passed on.
 benchmarks: $(VENV)/.peers java

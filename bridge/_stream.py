@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from ._arrow.ragged import Ragged, as_ragged, concatenate
 from ._base.memory import aligned
@@ -16,17 +16,18 @@ from ._convert.layout import Arrays, Extent, check_batching
 from ._convert.leaf import Defaults
 from ._convert.plan import Plan, make_plan
 from ._convert.spec import Spec
-from ._sources.source import Batches, open_source
+from ._sources.opening import open_source
+from ._sources.source import Batches, Rows
 
 
 def stream(
-    source: Any,
+    source: Rows,
     spec: Spec = None,
     *,
     batch_size: int,
     last: Literal["keep", "drop", "pad"] = "keep",
-    fill: Any = None,
-    pad: Any = None,
+    fill: object = None,
+    pad: object = None,
     progress: bool | None = None,
 ) -> Generator[Arrays, None, None]:
     """Yield dicts of arrays `(batch_size, ...)` in the source's order, while Spark computes later partitions.
@@ -34,6 +35,10 @@ def stream(
     A short last batch is kept, dropped, or padded with zeros; with `"pad"` every batch has `_valid`, bool
     `(batch_size,)`. Without a `shape`, a padded width is the longest in the batch. Closing the generator, or
     dropping it, cancels its Spark jobs. The other arguments are those of `to_numpy`.
+
+    Examples:
+        >>> [batch["id"].tolist() for batch in bridge.stream(spark.range(5), batch_size=2)]
+        [[0, 1], [2, 3], [4]]
     """
     check_batching(batch_size, last)
     opened = open_source(source, spec)
@@ -43,7 +48,8 @@ def stream(
 
 
 def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool | None) -> Iterator[Arrays]:
-    converter, layout = Converter(plan, keeps_all=False), plan.layout
+    converter = Converter(plan, keeps_all=False)
+    layout = plan.layout
     vectors = [
         (group.column, i)
         for group in plan.groups
@@ -55,11 +61,13 @@ def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: boo
 
     def take(rows: int) -> Arrays:
         nonlocal sent, used
-        parts, missing = [], rows
+        parts = []
+        missing = rows
         while missing:
             stop = min(used + missing, waiting[0][0].rows)
             parts.append([column.slice(used, stop) for column in waiting[0]])
-            missing, used = missing - (stop - used), stop
+            missing = missing - (stop - used)
+            used = stop
             if used == waiting[0][0].rows:
                 waiting.popleft()
                 used = 0
@@ -71,7 +79,7 @@ def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: boo
             arrays = layout.pad_rows(arrays, rows, size)
         return {name: aligned(array) for name, array in arrays.items()}
 
-    source: Any = iter(batches)
+    source = iter(batches)
     with contextlib.closing(source), row_counter(progress) as count:
         for piece in converter.convert(source):
             waiting.append([as_ragged(part) for part in piece])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,12 @@ from ._arrow.ragged import offsets_of, row_of
 from ._arrow.schema import SHAPE, VECTOR
 from ._arrow.values import IN_MONTHS, cast, counts_months
 from ._base.errors import ConversionError, Fault, Place
+from ._base.spark import frame_of, numbered
 from ._convert.plan import key_of
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from pyspark.sql import DataFrame, SparkSession
 
 # Spark has no unsigned integers and no half floats.
 WIDENED = {
@@ -25,15 +30,18 @@ WIDENED = {
     "uint64": pa.decimal128(20),
     "float16": pa.float32(),
 }
-BATCH_BYTES = 64 << 20
 
 
-def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
+def to_spark(spark: SparkSession, arrays: Mapping[str, ArrayLike]) -> DataFrame:
     """A DataFrame with a column for each NumPy, JAX or CPU PyTorch array `(n, ...)`, in order.
 
     Further axes become nested arrays, and uint8 rows become binary. The keys that `to_numpy` adds
     (`_lengths`, `_offsets`, `_mask`, `_indices`, `_size`) are folded back into their column, as lists,
     nulls and vectors. NaT is null. Raises `ConversionError`.
+
+    Examples:
+        >>> bridge.to_spark(spark, {"x": np.eye(2, dtype="float32")}).collect()
+        [Row(x=[1.0, 0.0]), Row(x=[0.0, 1.0])]
     """
     from pyspark.ml.linalg import VectorUDT
     from pyspark.sql import types as T
@@ -50,7 +58,7 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
     if len(set(rows.values())) != 1:
         raise ConversionError(f"to_spark needs at least one array, and one number of rows in all; got {rows}.")
 
-    def spark_type(type: pa.DataType, vector: Any) -> Any:
+    def spark_type(type: pa.DataType, vector: T.DataType) -> T.DataType:
         if pa.types.is_large_list(type):
             return T.ArrayType(spark_type(type.value_type, vector))
         return vector if pa.types.is_struct(type) else from_arrow_type(type)
@@ -67,18 +75,18 @@ def to_spark(spark: Any, arrays: Mapping[str, Any]) -> Any:
     return _with_intervals(frame, in_months)
 
 
-def _with_intervals(frame: Any, in_months: set[str]) -> Any:
+def _with_intervals(frame: DataFrame, in_months: set[str]) -> DataFrame:
     """Months cross Arrow as integers, in the columns with those names."""
     from pyspark.sql import types as T
 
-    def interval_type(type: Any) -> Any:
+    def interval_type(type: T.DataType) -> T.DataType:
         if isinstance(type, T.ArrayType):
             return T.ArrayType(interval_type(type.elementType))
         return T.YearMonthIntervalType(T.YearMonthIntervalType.MONTH)
 
     if not in_months.intersection(frame.columns):
         return frame
-    renamed = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+    renamed = numbered(frame)
     casts = {
         f"c{index}": renamed[f"c{index}"].cast(interval_type(field.dataType))
         for index, field in enumerate(frame.schema)
@@ -87,42 +95,7 @@ def _with_intervals(frame: Any, in_months: set[str]) -> Any:
     return renamed.withColumns(casts).toDF(*frame.columns)
 
 
-def frame_of(spark: Any, table: pa.Table, schema: Any = None) -> Any:
-    import pyspark
-    from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-
-    if schema is None:
-        small = [
-            f.with_type({pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(f.type, f.type))
-            for f in table.schema
-        ]
-        schema = from_arrow_schema(pa.schema(small))
-    # Spark's Arrow has 32-bit offsets, so the table goes in batches, each with offsets of its own.
-    step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
-    if step < table.num_rows:
-        batches = [
-            pa.record_batch([pa.concat_arrays([c]) for c in b.columns], b.schema) for b in table.to_batches(step)
-        ]
-        table = pa.Table.from_batches(batches)
-    if not pyspark.__version__.startswith("3."):
-        return spark.createDataFrame(table, schema)
-    # Spark 3 takes Arrow only through pandas, which would change values. So the batches travel as bytes.
-    table = table.cast(pa.schema([field.with_type(_nullable(field.type)) for field in to_arrow_schema(schema)]))
-    rows, layout = [(batch.serialize().to_pybytes(),) for batch in table.to_batches()], table.schema
-
-    def unpack(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
-        yield from (pa.ipc.read_record_batch(cell.as_buffer(), layout) for batch in batches for cell in batch[0])
-
-    return spark.createDataFrame(rows, "batch binary").mapInArrow(unpack, schema)
-
-
-def _nullable(type: pa.DataType) -> pa.DataType:
-    if pa.types.is_list(type):
-        return pa.list_(_nullable(type.value_type))
-    return pa.struct([(field.name, _nullable(field.type)) for field in type]) if pa.types.is_struct(type) else type
-
-
-def _array(name: Any, value: Any) -> np.ndarray:
+def _array(name: object, value: ArrayLike) -> np.ndarray:
     array = np.asarray(value)
     if not isinstance(name, str) or not array.ndim:
         raise ConversionError(f"to_spark needs string keys and arrays (n, ...); {name!r} has shape {array.shape}.")
@@ -151,11 +124,13 @@ def _column(name: str, left: dict[str, np.ndarray]) -> tuple[pa.Array, dict[str,
         if not len(offsets) or offsets[0] or offsets[-1] != count or (lengths[-1] < 0).any():
             raise ConversionError(f"the offsets of {name!r} must rise from 0 to {count}, its number of items.")
 
-    ragged, shape = len(lengths), values.shape
+    ragged = len(lengths)
+    shape = values.shape
     sparse = None
     if ragged and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= left.keys():
         sparse = left.pop(f"{name}_indices"), left.pop(f"{name}_size")
-    kept, cut = np.ones(shape[0], bool), False
+    kept = np.ones(shape[0], bool)
+    cut = False
     for axis in range(1, values.ndim + 1):
         mask = take("mask", len(lengths), "b", shape[:axis])
         valid.append(None if mask is None else mask[kept])
@@ -178,7 +153,8 @@ def _column(name: str, left: dict[str, np.ndarray]) -> tuple[pa.Array, dict[str,
         valid.pop()
         if not ragged and not cut and not any(mask is not None for mask in valid[1:]):
             metadata[SHAPE.decode()] = list(shape[1:])
-            lengths, valid = [np.full(shape[0], math.prod(shape[1:]))], valid[:1]
+            lengths = [np.full(shape[0], math.prod(shape[1:]))]
+            valid = valid[:1]
         column = _binary(flat, lengths.pop(), valid.pop())
     elif sparse:
         valid.pop()
@@ -216,7 +192,8 @@ def _vectors(
 
 
 def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
-    kind, nulls = values.dtype.kind, None if valid is None else ~valid
+    kind = values.dtype.kind
+    nulls = None if valid is None else ~valid
     if counts_months(values.dtype):
         nulls = np.isnat(values) | (False if nulls is None else nulls)
         months = np.where(nulls, 0, values.astype(IN_MONTHS).view(np.int64))

@@ -8,11 +8,24 @@ import logging
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
-from ._config.settings import MODELS
+from tensorspan import bridge
+from tensorspan.bridge._base.storage import folder_at
+
+from ._assembly.architectures import ARCHITECTURES
+from ._assembly.targets.registry import tasks
+from ._base.console import Console
+from ._base.errors import JobError
+from ._config.config import Given, read_config
+from ._inspect import inspect
+from ._prepare import prepare
+from ._run import load
+from ._serving.predict_files import predict_files
+from ._store.run import open_run
+from ._train import Job
 
 EXAMPLES = """examples:
   tensorspan train clicks.csv --label clicked --drop request_id --out runs/first
@@ -35,11 +48,8 @@ FLAGS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    from tensorspan import bridge
 
-    from ._base.errors import JobError
-
-    def interrupt(number: int, frame: Any) -> None:
+    def interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt(number)
 
     signal.signal(signal.SIGTERM, interrupt)
@@ -66,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tensorspan {metadata.version('tensorspan')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, help: str) -> argparse.ArgumentParser:
+    def command(function: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
         added = commands.add_parser(function.__name__[1:], help=help, description=help, **style)
         added.set_defaults(command=function)
         return added
@@ -77,11 +87,11 @@ def _parser() -> argparse.ArgumentParser:
         job.add_argument("data", nargs="?", metavar="DATA")
         job.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
         job.add_argument("--label", metavar="COLUMN", help="the column to predict")
-        job.add_argument("--task", choices=["binary", "regression"], help="default: binary, a label with two values")
+        job.add_argument("--task", choices=tasks(), help="default: binary, a label with two values")
         job.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
         job.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
         job.add_argument("--group", metavar="COLUMN", help="also report the AUC within this column's groups")
-        job.add_argument("--model", metavar="NAME", help=f"{', '.join(MODELS)} (default: deepfm)")
+        job.add_argument("--model", metavar="NAME", help=f"{', '.join(ARCHITECTURES)} (default: deepfm)")
         job.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
         job.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
         job.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
@@ -126,12 +136,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, Any]:
+def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, object]:
     return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
 
 
-def _config(arguments: argparse.Namespace) -> dict[str, Any]:
-    from ._config.config import read_config
+def _config(arguments: argparse.Namespace) -> Given:
 
     written = read_config(arguments.config)
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
@@ -142,17 +151,12 @@ def _config(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    from tensorspan.bridge._base.storage import folder_at
-
-    from ._base.console import Console
-    from ._train import Job
 
     job = Job(folder_at(arguments.out), arguments.master, arguments.workers, Console(True), own_process=True)
     job.run(arguments.data, _config(arguments), arguments.resume, arguments.init_from)
 
 
 def _prepare(arguments: argparse.Namespace) -> None:
-    from ._prepare import prepare
 
     prepare(
         arguments.data,
@@ -166,25 +170,18 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from ._base.console import Console
-    from ._run import load
-    from ._serving.predict import predict_files
 
     options = _given(arguments, FILE_KEYS)
-    predict_files(
-        load(arguments.run), arguments.data, arguments.out, arguments.keep, options, arguments.master, Console(True)
-    )
+    run = open_run(folder_at(arguments.run))
+    predict_files(run, arguments.data, arguments.out, arguments.keep, options, arguments.master, Console(True))
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from ._run import load
 
     load(arguments.run).export(arguments.out)
     print(f"wrote {arguments.out}")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from ._base.console import Console
-    from ._inspect import inspect
 
     inspect(arguments.path, arguments.verify, Console(True))

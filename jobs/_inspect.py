@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from tensorspan import bridge
-from tensorspan.bridge._base.storage import Folder, folder_at
+from tensorspan.bridge._base.storage import folder_at
 
 from ._base.console import Console
 from ._report.report import metrics_rows
-from ._run import Run
-from ._store.output import PREPARED, RUN
-from ._store.prepared import open_prepared
+from ._store.prepared import is_prepared, open_prepared
+from ._store.run import StoredRun, is_finished, open_run
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:
     folder = folder_at(path)
-    if folder.exists(RUN):
-        _run(folder, verify, console)
-    elif folder.exists(PREPARED):
+    if is_finished(folder):
+        _run(open_run(folder), verify, console)
+    elif is_prepared(folder):
         prepared = open_prepared(folder)
         console.say(f"prepared data {folder.shown}: {len(prepared.transform.features)} features")
         for name, dataset in prepared.sets.items():
@@ -36,15 +35,14 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
         dataset.verify()
 
 
-def _run(folder: Folder, verify: bool, console: Console) -> None:
-    run = Run(folder)
+def _run(run: StoredRun, verify: bool, console: Console) -> None:
     metrics = run.metrics
     console.say(
-        f"run {folder.shown}: {run._config.model.name}, {len(run.transform.features)} features, "
+        f"run {run.folder.shown}: {run.config.model.name}, {len(run.transform.features)} features, "
         f"{metrics['steps']:,} steps"
     )
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
     console.table(metrics_rows(metrics))
-    console.say("made with " + ", ".join(f"{name} {version}" for name, version in run._about["environment"].items()))
+    console.say("made with " + ", ".join(f"{name} {version}" for name, version in run.record.environment.items()))
     if verify:
-        run._weights()
+        run.weights()

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tensorspan.bridge._base.storage import Folder, folder_at
 
+from ._assembly.architectures import ignored_keys
+from ._assembly.checks import check_config
+from ._assembly.inheritance import inherited_config
 from ._base.console import Console
 from ._base.errors import JobError, require
-from ._config.config import Config, ConfigLike, decisive, read_config
-from ._prepare import checked_source, fingerprint, inherited, prepare_into
+from ._config.config import Config, ConfigLike, read_config
+from ._config.identity import check_same, config_identity
+from ._prepare import checked_source, prepare_into
+from ._reading.files import fingerprint, is_sql
 from ._reading.session import end_jvm, spark_for
-from ._run import Run, load
-from ._store.output import CHECKPOINTS, PREPARED, RUN, STARTED, check_same, check_unused, claimed, exclusive
-from ._store.prepared import Prepared, config_for, open_prepared
+from ._reading.table import DataSource
+from ._run import Run
+from ._store.output import check_unused, claimed, exclusive
+from ._store.prepared import Prepared, config_for, is_prepared, open_prepared
+from ._store.records import Environment, StartedRecord, read_record, write_record
+from ._store.run import CHECKPOINTS, StoredRun, is_finished, open_run
 
-FORMAT, VERSION = "tensorspan.started", 1
+DATA = "data"
+DATA_AGAIN = "data-again"
+
+TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console], None]
 
 
 def train(
-    source: Any,
+    source: DataSource | None,
     out: str | os.PathLike[str],
     config: ConfigLike = None,
     *,
@@ -38,6 +50,14 @@ def train(
     features, config, weights and optimizer state this one starts from. Several `workers` train on Spark's executors,
     to the same weights as one does in this process. With `progress`, which a notebook has by default, it prints
     what the command prints. Raises `JobError`, or the bridge's errors.
+
+    Examples:
+        >>> frame = spark.sql("SELECT string(id % 4) AS shop, id % 4 * 10 AS sales FROM range(400)")
+        >>> config = {"data": {"label": "sales", "task": "regression"}, "train": {"epochs": 3}}
+        >>> run = jobs.train(frame, "run", config)
+        >>> low, high = run.predict({"shop": ["0", "3"]})
+        >>> bool(low < high)
+        True
     """
     job = Job(folder_at(out), master, workers, Console(progress), own_process=False)
     return job.run(source, config, resume, init_from)
@@ -53,60 +73,54 @@ class Job:
     console: Console
     own_process: bool
 
-    def run(self, source: Any, given: ConfigLike, resume: bool, init_from: str | os.PathLike[str] | None) -> Run:
+    def run(
+        self, source: DataSource | None, given: ConfigLike, resume: bool, init_from: str | os.PathLike[str] | None
+    ) -> Run:
         require("train")
-        folder, resumed = self.folder, resume and self.folder.exists(STARTED)
+        folder = self.folder
+        resumed = resume and folder.exists(StartedRecord.FILE)
         if not resumed:
             check_unused(folder)
-        earlier = None if init_from is None else load(init_from)
-        config = read_config(given)
-        prepared = _prepared_at(config.data.path if source is None else source)
-        config = config_for(prepared, given) if prepared else config
-        config = inherited(earlier, config.given, prepared) if earlier else config
-        source = None if prepared else checked_source(source, config)
+        earlier = None if init_from is None else open_run(folder_at(init_from))
+        data, config = _settled(source, given, earlier)
         self._check(config)
-        identity = decisive(vars(config))
-        identity["--init-from, by its weights,"] = earlier and earlier.metrics["weights_sha256"]
-        started = {"format": FORMAT, "version": VERSION, "identity": identity, "files": fingerprint(source, config)}
-        before = folder.read_json(STARTED, FORMAT, VERSION) if resumed else None
+        now = _started_record(data, config, earlier)
+        before = read_record(folder, StartedRecord) if resumed else None
         if before:
-            check_same(before["identity"], identity, folder.shown)
+            check_same(before.identity, now.identity, folder.shown)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(exclusive(folder) if resumed else claimed(folder, unless=CHECKPOINTS))
             stack.callback(self.console.clear)
             if not before:
-                folder.write_json(STARTED, started)
-            environment, train_run = (self._here if self.workers == 1 else self._on_workers)(source, config, stack)
-            if before and before.get("environment", environment) != environment:
-                self.console.warn(
-                    f"the run began with {before['environment']}, so its bits may differ from an unbroken run's."
-                )
-            if "environment" not in (before or started):
-                folder.write_json(STARTED, (before or started) | {"environment": environment})
-            unchanged = bool(before and started["files"] and before["files"] == started["files"])
-            prepared = prepared or self._prepare(source, config, earlier, unchanged)
-            if folder.exists(RUN):
-                check_same(Run(folder)._about["identity"], prepared.identity, folder.shown)
+                write_record(folder, now)
+            if self.workers == 1:
+                environment, train_run = self._here(config)
+            else:
+                environment, train_run = self._on_workers(data, config, stack)
+            self._note_environment(before or now, environment)
+            if not isinstance(data, Prepared):
+                unchanged = before is not None and now.files is not None and before.files == now.files
+                data = self._prepare(data, config, earlier, unchanged)
+            if is_finished(folder):
+                check_same(open_run(folder).record.identity, data.identity, folder.shown)
                 self.console.say(f"{folder.shown} is finished already")
             else:
-                train_run(prepared, folder, config, earlier, self.console)
+                train_run(data, folder, config, earlier, self.console)
         return Run(folder)
 
     def _check(self, config: Config) -> None:
         """Refuse what is wrong before Spark starts."""
-        from ._assembly.optimizer import build_optimizer
         from ._training.hardware import check_devices
 
-        config.check()
-        build_optimizer(config.optimizer, 1)
+        check_config(config)
         if type(self.workers) is not int or self.workers < 1:
             raise JobError(f"workers must be a whole number, at least 1, not {self.workers!r}.")
         check_devices(config.train.lanes, self.workers)
-        if ignored := config.model.ignored:
+        if ignored := ignored_keys(config.model):
             self.console.warn(f"{config.model.name} has no use for [model] {', '.join(ignored)}.")
 
-    def _here(self, source: Any, config: Config, stack: contextlib.ExitStack) -> tuple[dict[str, str], Any]:
+    def _here(self, config: Config) -> tuple[Environment, TrainRun]:
         """What training will run on, and the function that does it."""
         from tensorspan import models
 
@@ -117,37 +131,69 @@ class Job:
         check_devices(config.train.lanes, len(devices_of(config.train.device)))
         return environment(config.train.device), train_run
 
-    def _on_workers(self, source: Any, config: Config, stack: contextlib.ExitStack) -> tuple[dict[str, str], Any]:
-        spark = stack.enter_context(spark_for([source, config.data.valid, config.data.test], self.master, self.workers))
+    def _on_workers(
+        self, data: DataSource | Prepared, config: Config, stack: contextlib.ExitStack
+    ) -> tuple[Environment, TrainRun]:
+        spark = stack.enter_context(spark_for([data, config.data.valid, config.data.test], self.master, self.workers))
         from ._cluster.cluster import Cluster
 
         cluster = Cluster(spark, self.workers, config.train)
         return cluster.survey(self.folder, self.console), cluster.train_run
 
-    def _prepare(self, source: Any, config: Config, earlier: Run | None, unchanged: bool) -> Prepared:
+    def _note_environment(self, started: StartedRecord, environment: Environment) -> None:
+        if started.environment is None:
+            write_record(self.folder, dataclasses.replace(started, environment=environment))
+        elif started.environment != environment:
+            self.console.warn(
+                f"the run began with {started.environment}, so its bits may differ from an unbroken run's."
+            )
+
+    def _prepare(self, source: DataSource, config: Config, earlier: StoredRun | None, unchanged: bool) -> Prepared:
         """Unless the source is known to be `unchanged`, a resumed job prepares it again, to compare."""
-        again = self.folder.exists(f"data/{PREPARED}")
-        if not (again and unchanged):
-            name = "data-again" if again else "data"
-            self.folder.discard(name, folder=True)  # what a killed attempt left
-            with claimed(self.folder.child(name)):
-                master = self.master if self.workers == 1 else None  # the workers' session is running
-                prepare_into(source, self.folder.child(name), config, earlier, master, self.console)
-                if again:
-                    old, new = (open_prepared(self.folder.child(part)).identity for part in ("data", name))
-                    check_same(old, new, self.folder.shown)
-            self.folder.discard("data-again", folder=True)
-            if self.own_process and self.workers == 1:
-                end_jvm()
-        return open_prepared(self.folder.child("data"))
+        kept = self.folder.child(DATA)
+        again = is_prepared(kept)
+        if again and unchanged:
+            return open_prepared(kept)
+        fresh = self.folder.child(DATA_AGAIN) if again else kept
+        fresh.discard("", folder=True)  # what a killed attempt left
+        with claimed(fresh):
+            master = self.master if self.workers == 1 else None  # the workers' session is running
+            prepare_into(source, fresh, config, earlier, master, self.console)
+            if again:
+                check_same(open_prepared(kept).identity, open_prepared(fresh).identity, self.folder.shown)
+        self.folder.discard(DATA_AGAIN, folder=True)
+        if self.own_process and self.workers == 1:
+            end_jvm()
+        return open_prepared(kept)
 
 
-def _prepared_at(source: Any) -> Prepared | None:
-    if not isinstance(source, str | os.PathLike) or os.fspath(source).startswith(("table:", "sql:")):
+def _settled(
+    source: DataSource | None, given: ConfigLike, earlier: StoredRun | None
+) -> tuple[DataSource | Prepared, Config]:
+    """The job's data, and its config with what that data and the earlier run add to it."""
+    config = read_config(given)
+    prepared = _prepared_at(config.data.path if source is None else source)
+    if prepared:
+        config = config_for(prepared, given)
+    if earlier:
+        config = inherited_config(earlier, config.given, prepared)
+    return prepared or checked_source(source, config), config
+
+
+def _prepared_at(source: DataSource | None) -> Prepared | None:
+    if not isinstance(source, str | os.PathLike) or is_sql(os.fspath(source)):
         return None
     try:
         folder = folder_at(source)
-        found = folder.exists(PREPARED)
+        found = is_prepared(folder)
     except OSError:  # Spark may know a file system, or have credentials, that pyarrow lacks
         return None
     return open_prepared(folder) if found else None
+
+
+def _started_record(data: DataSource | Prepared, config: Config, earlier: StoredRun | None) -> StartedRecord:
+    from ._assembly.optimizer import with_learning_rate
+
+    identity = config_identity(with_learning_rate(config))
+    identity["--init-from, by its weights,"] = earlier.metrics["weights_sha256"] if earlier else None
+    return StartedRecord(identity, files=None if isinstance(data, Prepared) else fingerprint(data, config))

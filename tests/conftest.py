@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,14 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
 )
+
+# Most of a short-lived JVM's time would go to its optimizing compiler.
+os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1"
+
+# Many tests compile the same programs. The cache lasts for one run, and xdist's workers inherit it.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    COMPILED = tempfile.TemporaryDirectory(prefix="tensorspan-compiled-")
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=COMPILED.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 
 with contextlib.suppress(ImportError):  # a GPU host needs only pytest
     from hypothesis import HealthCheck, Phase, settings

@@ -7,7 +7,7 @@ from reference import assert_same, expected_arrays
 from support import routes
 
 from tensorspan import bridge
-from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge._base.spark import frame_of
 
 every_writer = pytest.mark.parametrize("writer", ["spark", "pyarrow", "duckdb"])
 

@@ -14,8 +14,9 @@ TOOLS = TESTS.parent / ".tools"
 
 
 def child_environment(**changes):
-    """This environment, less what the suite set for its own JAX."""
-    return {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"} | changes
+    """This environment, less what the suite set for its own JAX: a test of equal bits must compile anew."""
+    own = ("PJRT_NPROC", "JAX_COMPILATION_CACHE_DIR")
+    return {name: value for name, value in os.environ.items() if name not in own} | changes
 
 
 def run_python(code, *prefix, **environment):

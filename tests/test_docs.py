@@ -1,6 +1,8 @@
 """The manual's examples run."""
 
 import copy
+import doctest
+import inspect
 import os
 import re
 import subprocess
@@ -8,13 +10,17 @@ import sys
 import tomllib
 from pathlib import Path
 
+import jax
+import numpy
 import pyarrow.csv
 import pyspark
 import pytest
+import surface
 from clicks import click_table
 from support import child_environment
 
 from tensorspan import bridge, jobs, models
+from tensorspan.jobs._assembly.optimizer import with_learning_rate
 from tensorspan.jobs._config.config import read_config
 
 ROOT = Path(__file__).parents[1]
@@ -65,6 +71,22 @@ def test_every_public_name_has_a_docstring_of_its_own(package):
         assert thing.__doc__ and not thing.__doc__.startswith(f"{name}("), name
 
 
+EXEMPLIFIED = [name for name, thing in surface.public_things() if inspect.isfunction(thing)]
+
+
+@pytest.mark.parametrize("name", [*EXEMPLIFIED, "tensorspan.models.Trainer"])
+def test_every_public_function_has_an_example_that_runs(name, request, tmp_path, monkeypatch):
+    docstring = dict(surface.public_things())[name].__doc__
+    names = {"bridge": bridge, "features": bridge.features, "models": models, "jobs": jobs}
+    names |= {"jax": jax, "np": numpy, "pa": pyarrow}
+    if "spark." in docstring or "(spark," in docstring:
+        names["spark"] = request.getfixturevalue("spark")
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(docstring, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_a_picture(path, spark, tmp_path):
@@ -82,11 +104,11 @@ def test_a_notebook_runs_and_shows_a_picture(path, spark, tmp_path):
 
 def test_the_config_shows_the_real_defaults():
     shown, default = read_config(tomllib.loads(*blocks("docs/training.md", "toml"))), read_config()
-    assert (shown.model, shown.train, shown.split.shares, shown.optimizer.rate) == (
+    assert (shown.model, shown.train, shown.split.shares, shown.optimizer.learning_rate) == (
         default.model,
         default.train,
         default.split.shares,
-        default.optimizer.rate,
+        with_learning_rate(default).optimizer.learning_rate,
     )
 
 

@@ -8,7 +8,11 @@ import pytest
 import surface
 
 from tensorspan import jobs
+from tensorspan.jobs._assembly.architectures import ARCHITECTURES
+from tensorspan.jobs._assembly.targets.registry import TARGETS, tasks
 from tensorspan.jobs._cli import _parser
+from tensorspan.jobs._config.config import read_config
+from tensorspan.models.internal import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -62,8 +66,8 @@ def test_every_command_takes_the_flags_that_it_took(released):
 
 
 def test_every_key_of_the_config_has_its_default_and_its_choices(released):
-    from tensorspan.jobs._config.config import read_config
-
+    monitors = [metric for target in TARGETS.values() for metric in target.monitors]
+    named = {"data.task": tasks(), "model.name": ARCHITECTURES, "optimizer.name": RULES, "train.monitor": monitors}
     defaults = read_config()
     for path, before in released["config"].items():
         section, key = path.split(".")
@@ -71,6 +75,7 @@ def test_every_key_of_the_config_has_its_default_and_its_choices(released):
         assert json.loads(json.dumps(default)) == before["default"], path
         for choice in before["choices"]:
             assert getattr(getattr(read_config({section: {key: choice}}), section), key) == choice
+            assert path not in named or choice in named[path]
 
 
 @pytest.mark.filterwarnings("ignore:the run began with")

@@ -13,8 +13,9 @@ BAGS = [
 ]
 
 
-def build(name, rows=40, bags=BAGS, hidden=(8, 4), dim=4, **deep):
-    spec, key = models.FieldSpec(rows, 3, 2, bags=bags, dim=dim, scale=0.3), jax.random.key(0)
+def build(name, rows=40, bags=BAGS, hidden=(8, 4), dim=4, outputs=None, **deep):
+    spec = models.FieldSpec(rows, 3, 2, bags=bags, dim=dim, scale=0.3, outputs=outputs)
+    key = jax.random.key(0)
     deep |= {"hidden": hidden, "key": key}
     user, item = models.Side([0], [1]), models.Side([2], [0])
     return {

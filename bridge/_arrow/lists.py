@@ -45,13 +45,15 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
     """Each list's start in `lists.values`, and its length. A null list is empty."""
     if pa.types.is_fixed_size_list(lists.type):
         size = lists.type.list_size
-        starts, lengths = (lists.offset + np.arange(len(lists))) * size, np.full(len(lists), size)
+        starts = (lists.offset + np.arange(len(lists))) * size
+        lengths = np.full(len(lists), size)
     elif not len(lists):
         starts = lengths = np.zeros(0, np.int64)
     else:
         views = isinstance(lists, VIEWS)
         large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
-        buffers, index = lists.buffers(), np.dtype(np.int64 if large else np.int32)
+        buffers = lists.buffers()
+        index = np.dtype(np.int64 if large else np.int32)
 
         def numbers(buffer: pa.Buffer, count: int) -> np.ndarray:
             return np.frombuffer(buffer, index, count, lists.offset * index.itemsize).astype(np.int64)
@@ -64,12 +66,14 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
 def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
     """The items of those spans, joined: a slice where they lie end to end."""
     if len(starts) and not isinstance(lists, VIEWS):  # spans then rise and don't overlap
-        first, total = int(starts[0]), int(lengths.sum())
+        first = int(starts[0])
+        total = int(lengths.sum())
         if starts[-1] + lengths[-1] - first == total:
             return lists.values.slice(first, total)
     used = lengths > 0
     if not used.all():
-        starts, lengths = starts[used], lengths[used]
+        starts = starts[used]
+        lengths = lengths[used]
     if not len(starts):
         return lists.values.slice(0, 0)
     if (starts[1:] == starts[:-1] + lengths[:-1]).all():
@@ -104,7 +108,8 @@ def check_text(array: pa.Array) -> None:
 def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
     """Strings or binary values as lists of little-endian `dtype`."""
     array = array.cast(pa.large_binary())
-    buffers, valid = array.buffers(), validity(array)
+    buffers = array.buffers()
+    valid = validity(array)
     data = pa.array(np.frombuffer(buffers[2] or b"", np.uint8))
     lists = pa.Array.from_buffers(pa.large_list(pa.uint8()), len(array), buffers[:2], -1, array.offset, [data])
     if dtype.itemsize == 1 and dtype.kind != "i":

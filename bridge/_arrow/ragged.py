@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,8 @@ class Ragged(NamedTuple):
         offsets = []
         for level in self.offsets:
             part = level[start : stop + 1]
-            start, stop = part[0], part[-1]
+            start = part[0]
+            stop = part[-1]
             offsets.append(part - start)
         return Ragged(self.values[start:stop], tuple(offsets))
 
@@ -64,7 +65,7 @@ class Ragged(NamedTuple):
     def is_full(self, widths: Sequence[int]) -> bool:
         return len(self.values) == self.rows * math.prod(widths)
 
-    def padded(self, widths: Sequence[int], pad: Any) -> np.ndarray:
+    def padded(self, widths: Sequence[int], pad: object) -> np.ndarray:
         """`(rows, *widths, ...)`, a view if nothing is missing. No list may be longer than its width."""
         shape = (self.rows, *widths, *self.values.shape[1:])
         if self.is_full(widths):
@@ -136,7 +137,7 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def ranges(starts: Any, lengths: np.ndarray, step: int = 1) -> np.ndarray:
+def ranges(starts: np.ndarray | int, lengths: np.ndarray, step: int = 1) -> np.ndarray:
     """`lengths[i]` numbers from `starts[i]` on, for each `i`, joined."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1] * step, lengths) + np.arange(0, offsets[-1] * step, step)

@@ -12,7 +12,9 @@ from .._base.errors import ConversionError, suggestion
 MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
 
 # Field metadata. A Spark type that Arrow or NumPy lacks is marked with its name and the cast that helps.
-REFUSED, REFUSED_FIX, SHAPE = b"tensorspan.refused", b"tensorspan.fix", b"tensorspan.shape"
+REFUSED = b"tensorspan.refused"
+REFUSED_FIX = b"tensorspan.fix"
+SHAPE = b"tensorspan.shape"
 MONTHS = b"tensorspan.months"  # these integers stand for year-month intervals
 
 VECTOR = ["type", "size", "indices", "values"]
@@ -122,7 +124,8 @@ def _leaves(node: Found) -> Iterator[Found]:
     type = node.type
     if pa.types.is_map(type):
         for index, (name, field) in enumerate([("keys", type.key_field), ("values", type.item_field)]):
-            names, route = (*node.names, name), (*node.route, None, index)
+            names = (*node.names, name)
+            route = (*node.route, None, index)
             yield from _leaves(Found(names, node.path, route, (*node.sizes, None), field))
     elif is_list(type):
         sizes = (*node.sizes, getattr(type, "list_size", None))
@@ -141,7 +144,9 @@ def _pruned(leaf: Found, type: pa.DataType, most: int) -> Found:
     while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
             break  # Spark picks fields by name, whatever their case
-        leaf, type, most = (replace(leaf, path=(*leaf.path, step), route=leaf.route[1:]), type[step].type, most - 1)
+        leaf = replace(leaf, path=(*leaf.path, step), route=leaf.route[1:])
+        type = type[step].type
+        most = most - 1
     return leaf
 
 

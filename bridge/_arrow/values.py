@@ -143,7 +143,8 @@ def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER) ->
 
 def first_failure(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
     """The first item on which `attempt` raises, by bisection, since Arrow's errors don't say."""
-    low, high = 0, len(array)
+    low = 0
+    high = len(array)
     while high - low > 1:
         middle = (low + high) // 2
         try:

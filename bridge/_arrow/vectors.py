@@ -22,7 +22,9 @@ def dense_sizes(array: pa.Array) -> np.ndarray:
 
 def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """The stored values as lists, their flat int32 indices, and each vector's size."""
-    stored, sparse, sizes = child(array, 3), _is_sparse(array), dense_sizes(array)
+    stored = child(array, 3)
+    sparse = _is_sparse(array)
+    sizes = dense_sizes(array)
     counts = unnested(stored)[0]
     indices = ranges(0, counts)
     indices[np.repeat(sparse, counts)] = _indices(child(array, 2), sparse, counts, sizes)
@@ -38,8 +40,11 @@ def dense_vectors(array: pa.Array) -> pa.Array:
 
 def dense_matrices(array: pa.Array) -> pa.Array:
     """Lists of rows. Spark stores a matrix by column, or by row if it `isTransposed`."""
-    rows, columns, by_row = _numbers(array, 1), _numbers(array, 2), _numbers(array, 6) == 1
-    stored, sparse = child(array, 5), _is_sparse(array)
+    rows = _numbers(array, 1)
+    columns = _numbers(array, 2)
+    by_row = _numbers(array, 6) == 1
+    stored = child(array, 5)
+    sparse = _is_sparse(array)
     counts = unnested(stored)[0]
     line = np.where(by_row, columns, rows)  # the length of a stored column, or row
     major, minor = np.divmod(ranges(0, counts), np.repeat(np.maximum(line, 1), counts))
@@ -68,7 +73,8 @@ def _is_sparse(array: pa.Array) -> np.ndarray:
 def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """The flat indices of the sparse rows, checked, since a wrong one would land in another row."""
     lengths, flat = unnested(lists.filter(sparse))
-    indices, rows = flat.fill_null(-1).to_numpy(), np.flatnonzero(sparse)
+    indices = flat.fill_null(-1).to_numpy()
+    rows = np.flatnonzero(sparse)
     fix = "Rebuild or filter that value."
     if (unequal := lengths != counts[rows]).any():
         raise Fault(rows[unequal.argmax()], "has unequal numbers of sparse indices and values", fix)

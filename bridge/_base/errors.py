@@ -15,6 +15,18 @@ class DatasetError(OSError):
     """A stored dataset can't be written or read. The message names the file."""
 
 
+class DamagedError(DatasetError):
+    """A stored file is missing, or isn't what was written. `problem` is the message without its advice."""
+
+    problem = ""
+
+    @classmethod
+    def of(cls, problem: str, advice: str) -> DamagedError:
+        error = cls(f"{problem}. {advice}")
+        error.problem = problem
+        return error
+
+
 class FeatureError(ValueError):
     """A feature's definition, or the data given to it, is unusable. The message names it and the fix."""
 
@@ -38,7 +50,9 @@ class Fault(Exception):
 
     def __init__(self, index: SupportsInt, problem: str, fix: str) -> None:
         super().__init__(problem)
-        self.index, self.problem, self.fix = int(index), problem, fix
+        self.index = int(index)
+        self.problem = problem
+        self.fix = fix
 
     def at(self, column: str, place: Place) -> ConversionError:
         return ConversionError(f"column {column!r} {self.problem} at {place}.\n{self.fix}")

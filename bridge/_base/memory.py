@@ -9,19 +9,20 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 ALIGNMENT = 64  # JAX adopts a host array without a copy only at this alignment
 GIB = 1 << 30
 HUGE_PAGE = 2 << 20
 
 # Padding that the data chose, not the user, is refused past both of these.
-WASTE_BYTES, WASTE_FACTOR = GIB, 32
+WASTE_BYTES = GIB
+WASTE_FACTOR = 32
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         return np.empty(shape, dtype)
@@ -66,8 +67,9 @@ def _field(path: str, name: str) -> int:
 class GrowingArray:
     """An array of unknown final length. Linux grows it by remapping pages, so it is never held twice."""
 
-    def __init__(self, dtype: Any, inner: tuple[int, ...] = ()) -> None:
-        self._dtype, self._inner = np.dtype(dtype), inner
+    def __init__(self, dtype: DTypeLike, inner: tuple[int, ...] = ()) -> None:
+        self._dtype = np.dtype(dtype)
+        self._inner = inner
         self._map = _anonymous(mmap.PAGESIZE)
         self._used = self._released = self.length = 0
 

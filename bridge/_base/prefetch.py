@@ -19,12 +19,17 @@ def prefetch(
 
     An error reaches the consumer where the item would have. When the consumer stops early, `cancel` is
     called, to wake a source that is waiting, and the thread closes the source and ends.
+
+    Examples:
+        >>> list(bridge.prefetch(number**2 for number in range(4)))
+        [0, 1, 4, 9]
     """
     if depth < 1:
         yield from items
         return
     ready: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
-    room, stopped = threading.Semaphore(depth), threading.Event()
+    room = threading.Semaphore(depth)
+    stopped = threading.Event()
 
     def produce() -> None:
         try:

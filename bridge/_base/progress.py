@@ -1,4 +1,7 @@
-"""Progress, drawn to suit a notebook, a terminal or a log."""
+"""Progress, drawn to suit a notebook, a terminal or a log.
+
+tqdm draws the terminal's. Its notebook form needs ipywidgets, and in a log it would write carriage returns.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-NOTEBOOK_SECONDS, LINE_SECONDS = 1, 30  # before the first sign of progress, and between two
+from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+# Before the first sign of progress, and between two.
+NOTEBOOK_SECONDS = 1
+LINE_SECONDS = 30
 
 _watched = contextvars.ContextVar("watched", default=False)
 
@@ -30,12 +40,15 @@ class Bar:
     """Without a `total` it only counts. It leaves nothing behind, except in a log."""
 
     def __init__(self, title: str, unit: str, done: int = 0, total: int | None = None) -> None:
-        self.title, self._unit, self._total, self._notebook = title, unit, total, in_notebook()
+        self.title = title
+        self._unit = unit
+        self._total = total
+        self._notebook = in_notebook()
         self._pause = NOTEBOOK_SECONDS if self._notebook else LINE_SECONDS
-        self._due, self._handle, self._terminal = time.monotonic() + self._pause, None, None
+        self._due = time.monotonic() + self._pause
+        self._handle = None
+        self._terminal = None
         if not self._notebook and sys.stderr.isatty():
-            from tqdm import tqdm
-
             self._terminal = tqdm(desc=title, initial=done, total=total, unit=f" {unit}", leave=False)
 
     def show(self, done: int, note: str = "") -> None:
@@ -58,7 +71,7 @@ class Bar:
             self._display({"text/plain": ""})
 
     def _display(self, forms: dict[str, str]) -> None:
-        from IPython.display import DisplayHandle
+        from IPython.display import DisplayHandle  # which only a notebook has
 
         first = self._handle is None
         handle: Any = DisplayHandle() if first else self._handle
@@ -72,7 +85,8 @@ def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
     if not shown(progress):
         yield lambda rows: None
         return
-    bar, done = Bar("converted", "rows"), 0
+    bar = Bar("converted", "rows")
+    done = 0
 
     def add(rows: int) -> None:
         nonlocal done
@@ -86,9 +100,10 @@ def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
 
 
 @contextlib.contextmanager
-def spark_progress(title: str, spark: Any, show: bool = True) -> Iterator[None]:
+def spark_progress(title: str, spark: SparkSession | None, show: bool = True) -> Iterator[None]:
     """In a notebook, show that Spark is at work, and how far its running stages are. The outermost block decides."""
-    token, done = _watched.set(True), threading.Event()
+    token = _watched.set(True)
+    done = threading.Event()
 
     def watch() -> None:
         start = time.monotonic()
@@ -109,7 +124,9 @@ def spark_progress(title: str, spark: Any, show: bool = True) -> Iterator[None]:
             watcher.join()
 
 
-def _tasks(spark: Any) -> str:
+def _tasks(spark: SparkSession | None) -> str:
+    if spark is None:
+        return ""
     with contextlib.suppress(Exception):  # Spark Connect has no tracker
         tracker = spark.sparkContext.statusTracker()
         if stages := list(filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))):

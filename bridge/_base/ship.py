@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .errors import ConversionError, DatasetError, Declined, FeatureError
+from .errors import ConversionError, DamagedError, DatasetError, Declined, FeatureError
 
 PACKAGE = __name__.partition("._base")[0]
 MARK = "tensorspan-error:"
-ERRORS = {kind.__name__: kind for kind in (ConversionError, DatasetError, Declined, FeatureError)}
+ERRORS = {kind.__name__: kind for kind in (ConversionError, DamagedError, DatasetError, Declined, FeatureError)}
 
 _registry_lock = threading.Lock()
 
@@ -36,8 +37,6 @@ def shipped(function: Callable[[Any], Iterator[Any]], *modules: str) -> Callable
         payload = cloudpickle.dumps(reporting(function))
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
-        import pickle
-
         yield from pickle.loads(payload)(batches)
 
     return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -12,14 +13,18 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from .errors import DatasetError
+from .errors import DamagedError, DatasetError
+
+if TYPE_CHECKING:
+    import fsspec
 
 T = TypeVar("T")
+FileSystem: TypeAlias = "pafs.FileSystem | fsspec.AbstractFileSystem"
 
 RETRY_PAUSES = (0.2, 0.6, 2.0, 5.0)
 
@@ -28,7 +33,7 @@ RETRY_PAUSES = (0.2, 0.6, 2.0, 5.0)
 class Folder:
     """`shown` is the path for messages, without a URI's credentials and options."""
 
-    fs: Any
+    fs: pafs.FileSystem
     root: str
     shown: str
 
@@ -45,13 +50,13 @@ class Folder:
     def child(self, name: str) -> Folder:
         return Folder(self.fs, self.path(name), self.show(name))
 
-    def info(self, name: str = "") -> Any:
+    def info(self, name: str = "") -> pafs.FileInfo:
         return self.attempt("look at", name, lambda: self.fs.get_file_info(self.path(name)))
 
     def exists(self, name: str = "") -> bool:
         return bool(self.info(name).type != pafs.FileType.NotFound)
 
-    def list(self, name: str = "") -> list[Any]:
+    def list(self, name: str = "") -> list[pafs.FileInfo]:
         selector = pafs.FileSelector(self.path(name), allow_not_found=True)
         return self.attempt("list", name, lambda: self.fs.get_file_info(selector))
 
@@ -63,7 +68,7 @@ class Folder:
         return self.attempt("read", name, whole)
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[Any]:
+    def create(self, name: str) -> Iterator[pa.NativeFile]:
         with self._named("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
             yield file
 
@@ -96,7 +101,7 @@ class Folder:
         self.publish(name, json.dumps(body | {"sha256": json_sha256(body)}, indent=1).encode(), scratch)
 
     def damaged(self, name: str, problem: object) -> DatasetError:
-        return DatasetError(f"{self.show(name)} is damaged: {problem}. Restore it, or write it again.")
+        return DamagedError.of(f"{self.show(name)} is damaged: {problem}", "Restore it, or write it again.")
 
     def publish(self, name: str, data: bytes, scratch: str = "") -> None:
         """Make `name` appear whole or not at all, by way of the folder `scratch`."""
@@ -124,7 +129,10 @@ class Folder:
             (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
 
     def attempt(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        """Run a read, and on a remote store repeat it after a failure that may pass."""
+        """Run a read, and on a remote store repeat it after a failure that may pass.
+
+        This runs on executors too, which have no library for retries. pyarrow's own end once a body has begun.
+        """
         with self._named(verb, name):
             for pause in () if self.local else RETRY_PAUSES:
                 try:
@@ -145,17 +153,17 @@ class Folder:
             raise
         except FileNotFoundError as error:
             fix = "Check the path, restore it, or write it again." if verb == "read" else "Check the path."
-            raise DatasetError(f"can't {verb} {self.show(name)}: it is missing. {fix}") from error
+            raise DamagedError.of(f"can't {verb} {self.show(name)}: it is missing", fix) from error
         except OSError as error:
-            full = " Free some space, or choose another path." if "No space" in str(error) else ""
+            full = " Free some space, or choose another path." if error.errno == errno.ENOSPC else ""
             raise DatasetError(f"can't {verb} {self.show(name)}: {error}.{full}") from error
 
 
-def json_sha256(value: Any) -> str:
+def json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
-def folder_at(path: str | os.PathLike[str], filesystem: Any = None) -> Folder:
+def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None) -> Folder:
     """`path` is local, a URI, or a path on `filesystem`, which is pyarrow's or fsspec's."""
     text = os.fspath(path)
     uri = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text)
@@ -165,7 +173,8 @@ def folder_at(path: str | os.PathLike[str], filesystem: Any = None) -> Folder:
     if filesystem is not None:
         root = shown.partition("://")[2] if uri else shown
     elif not uri:
-        filesystem, root = pafs.LocalFileSystem(), os.path.expanduser(text)
+        filesystem = pafs.LocalFileSystem()
+        root = os.path.expanduser(text)
     else:
         try:
             filesystem, root = pafs.FileSystem.from_uri(re.sub(r"^s3[an]://", "s3://", text))

@@ -26,7 +26,9 @@ class Converter:
     """
 
     def __init__(self, plan: Plan, *, keeps_all: bool, partition: int | None = None) -> None:
-        self._plan, self._keeps_all, self._partition = plan, keeps_all, partition
+        self._plan = plan
+        self._keeps_all = keeps_all
+        self._partition = partition
         self._dense = [leaf for group in plan.groups for leaf in group.leaves if leaf.kind in ("vector", "matrix")]
         self._dense_bytes: Counter[str] = Counter()
         self._stored_bytes: Counter[str] = Counter()
@@ -56,7 +58,8 @@ class Converter:
 
     def _expansion(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
         """The bytes that this batch's vectors take when dense, worked out before any is made so."""
-        array, offsets = batch.column(leaf.input), []
+        array = batch.column(leaf.input)
+        offsets = []
         for step in leaf.route:
             if step is None:
                 lengths, array = _lists.unnested(_lists.decoded(array))
@@ -67,7 +70,8 @@ class Converter:
         size = 8 * int(sizes.sum())
         self._dense_bytes[leaf.name] += size
         self._stored_bytes[leaf.name] += array.nbytes
-        total, by_data = self._dense_bytes[leaf.name], leaf.levels[-1].size is None
+        total = self._dense_bytes[leaf.name]
+        by_data = leaf.levels[-1].size is None
         wasteful = self._keeps_all and by_data and is_wasteful(total, self._stored_bytes[leaf.name])
         if size and (wasteful or not fits(8 * int(sizes.max()))):
             place = Place(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,9 @@ class Walk:
     """The state of one walk: the offsets and masks of the levels passed so far."""
 
     def __init__(self, leaf: Leaf, start: Place, even: Even) -> None:
-        self._leaf, self._start, self._even = leaf, start, even
+        self._leaf = leaf
+        self._start = start
+        self._even = even
         self._offsets: list[np.ndarray] = []
         self._extras: list[Ragged] = []
 
@@ -91,14 +92,16 @@ class Walk:
         return values
 
     def _enter(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:
-        level, valid = self._leaf.levels[len(self._offsets)], validity(lists)
+        level = self._leaf.levels[len(self._offsets)]
+        valid = validity(lists)
         if valid is not None and level.mode == "even" and not null_allowed:
             raise Fault(valid.argmin(), "has a null list", f"Make null lists empty {PAD_OR_RAGGED}")
         starts, lengths = _lists.spans(lists, valid)
         if level.size is not None:
             if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.holes):
                 kept = np.minimum(lengths, level.size)
-                starts, lengths = starts + lengths - kept if self._leaf.truncate == "start" else starts, kept
+                starts = starts + lengths - kept if self._leaf.truncate == "start" else starts
+                lengths = kept
             self._check_size(level, lengths, valid)
         elif level.mode == "even":
             self._check_even(lengths, valid)
@@ -122,7 +125,8 @@ class Walk:
             raise uneven(self._leaf.name, self._even[depth], (int(lengths[index]), self._place(index)))
 
     def _values(self, array: pa.Array) -> np.ndarray:
-        leaf, valid = self._leaf, validity(array)
+        leaf = self._leaf
+        valid = validity(array)
         self._check_nulls(array, "False" if leaf.dtype.kind == "b" else "0")
         if leaf.dtype == IN_MONTHS:  # they arrive as integers
             values = read_values(array, valid, np.dtype(np.int64), False, leaf.cast_fix).view(IN_MONTHS)
@@ -131,7 +135,7 @@ class Walk:
         return values if valid is None or leaf.fill is None else filled(values, valid, leaf.fill)
 
 
-def uneven(name: str, one: Sequence[Any], other: Sequence[Any]) -> ConversionError:
+def uneven(name: str, one: tuple[int, Place], other: tuple[int, Place]) -> ConversionError:
     """The error for two (length, place) pairs."""
     return ConversionError(
         f"column {name!r} has lists of different lengths: {one[0]} at {one[1]}, {other[0]} at {other[1]}.\n"
@@ -144,7 +148,7 @@ def _first(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def _folded(ragged: Ragged, levels: Sequence[Level], pad: Any) -> Ragged:
+def _folded(ragged: Ragged, levels: Sequence[Level], pad: object) -> Ragged:
     count = open_levels(levels)
     if count == len(levels):
         return ragged

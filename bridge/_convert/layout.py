@@ -114,7 +114,8 @@ class Layout:
         return {output.name: self.build(output, data) for output in self.outputs}
 
     def build(self, output: Output, data: Sequence[Ragged] | Mapping[int, Ragged]) -> np.ndarray:
-        column, ragged = self.columns[output.columns[0]], data[output.columns[0]]
+        column = self.columns[output.columns[0]]
+        ragged = data[output.columns[0]]
         if output.kind == "offsets":
             return ragged.offsets[output.level]
         if output.kind == "lengths":
@@ -147,7 +148,8 @@ class Layout:
         total = 0
         for output in self.outputs:
             for index in output.columns if output.kind in ("padded", "joined") else ():
-                column, ragged = self.columns[index], data[index]
+                column = self.columns[index]
+                ragged = data[index]
                 if not column.axes:
                     continue
                 shape = (ragged.rows, *column.axes, *column.inner)

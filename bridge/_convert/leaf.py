@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -31,8 +32,8 @@ class Level:
 class Defaults:
     """The call's `fill` and `pad`, and what JAX needs: no text or times, and perhaps only 32 bits."""
 
-    fill: Any = None
-    pad: Any = None
+    fill: object = None
+    pad: object = None
     numbers_only: bool = False
     narrow: bool = False
 
@@ -70,8 +71,9 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
     if defaults.narrow and dtype.itemsize == 8:
         dtype = np.dtype(f"{dtype.kind}4")
 
-    def option(name: str, convert: Any) -> Any:
-        own, default = getattr(tensor, name), getattr(defaults, name)
+    def option(name: str, convert: Callable[[Any], object]) -> Any:
+        own = getattr(tensor, name)
+        default = getattr(defaults, name)
         if own is not None and (value := convert(own)) is not None:
             return value
         if own is not None and strict:
@@ -120,7 +122,8 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
 
 
 def _kind(found: Found, tensor: Tensor) -> tuple[str, np.dtype]:
-    type, text = found.type, isinstance(tensor.dtype, str)
+    type = found.type
+    text = isinstance(tensor.dtype, str)
     if is_bytes(type):
         stored = np.dtype(np.uint8) if text or tensor.dtype is None else tensor.dtype
         if stored.kind in "mM" or (is_string(type) and stored != np.uint8):
@@ -162,7 +165,8 @@ def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list
     if shape is None:
         return levels, None
     count = len(levels) - (kind in ("text", "sparse"))
-    sizes, tail = list(shape), None
+    sizes = list(shape)
+    tail = None
     if len(shape) > count or (not shape and count == 1 and levels[0].mode == "even"):
         tail = tuple(shape[max(count - 1, 0) :])
         if not count or None in tail or kind in ("text", "sparse") or levels[-1].mode == "ragged":
@@ -189,7 +193,7 @@ def _byte_pad(pad: Any, dtype: np.dtype) -> Any:
     return scalar_as(encoded[0] if encoded and len(encoded) == 1 else pad, dtype)
 
 
-def _encoded(value: Any) -> bytes | None:
+def _encoded(value: object) -> bytes | None:
     return value.encode() if isinstance(value, str) else bytes(value) if isinstance(value, bytes | bytearray) else None
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,15 +42,21 @@ def make_plan(schema: pa.Schema, spec: Spec, defaults: Defaults) -> Plan:
     planner = _Planner(schema, defaults)
     for name, tensor in tensors_of(schema.names if spec is None else spec):
         planner.add(name, tensor)
-    for name, count in Counter(output.name for output in planner.outputs).items():
-        if count > 1:
-            first, second = [planner.columns[o.columns[0]].name for o in planner.outputs if o.name == name][:2]
-            raise ConversionError(
-                f"columns {first!r} and {second!r} would both give the key {name!r}.\n"
-                f"Give one another name in the spec, as in {{'other': Tensor(columns={second!r})}}."
-            )
+    _check_keys_differ(planner.outputs, planner.columns)
     layout = Layout(tuple(planner.columns), tuple(planner.outputs))
     return Plan(tuple(planner.paths), tuple(planner.groups), layout)
+
+
+def _check_keys_differ(outputs: Sequence[Output], columns: Sequence[Column]) -> None:
+    source_of: dict[str, str] = {}
+    for output in outputs:
+        source = columns[output.columns[0]].name
+        if output.name in source_of:
+            raise ConversionError(
+                f"columns {source_of[output.name]!r} and {source!r} would both give the key {output.name!r}.\n"
+                f"Give one another name in the spec, as in {{'other': Tensor(columns={source!r})}}."
+            )
+        source_of[output.name] = source
 
 
 def open_levels(levels: Sequence[Level]) -> int:
@@ -72,113 +77,131 @@ class _Planner:
     outputs: list[Output] = field(default_factory=list)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        source = name if tensor.columns is None else tensor.columns
-        sources = [source] if isinstance(source, str) else list(source)
+        columns = name if tensor.columns is None else tensor.columns
+        sources = [columns] if isinstance(columns, str) else list(columns)
         found = [leaf for source in sources for leaf in find(self.schema, source)]
-        scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in found)
-        if len(sources) > 1 or (scalars and (not isinstance(source, str) or tensor.shape)):
-            self._join(name, found, tensor)
-        else:
-            for leaf in found:
-                key = name + leaf.name[len(sources[0]) :]
-                self._single(key, self._leaf(leaf, tensor, self.defaults, len(found) == 1))
+        all_scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in found)
+        asks_for_an_axis = not isinstance(columns, str) or tensor.shape
+        if len(sources) > 1 or (all_scalars and asks_for_an_axis):
+            self._add_joined(name, self._joined_leaves(name, found, tensor), tensor)
+            return
+        for leaf in found:
+            path_in_struct = leaf.name[len(sources[0]) :]
+            self._add_single(name + path_in_struct, self._leaf(leaf, tensor, self.defaults, strict=len(found) == 1))
 
-    def _leaf(self, found: Found, tensor: Tensor, defaults: Defaults, strict: bool) -> Leaf:
+    def _leaf(self, found: Found, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
         input = self.paths.setdefault(found.path, len(self.paths))
         return plan_leaf(found, input, tensor, defaults, strict=strict)
 
-    def _single(self, name: str, leaf: Leaf) -> None:
-        main = len(self.columns)
-        self.groups.append(Group((leaf,), main))
-        flat = any(level.mode == "ragged" for level in leaf.levels[: len(leaf.levels) - (leaf.kind == "text")])
-        self._column(leaf, leaf.dtype, leaf.levels, main=True)
-        self.outputs.append(Output(name, "flat" if flat else "padded", (main,), shape=leaf.tail))
-        for depth, level in enumerate(leaf.levels[: len(leaf.levels) - (leaf.kind == "text")]):
+    def _add_single(self, name: str, leaf: Leaf) -> None:
+        """The values under `name`, and the keys that go with them."""
+        values = self._add_column(_value_column(leaf))
+        self.groups.append(Group((leaf,), values))
+        list_levels = leaf.levels[:-1] if leaf.kind == "text" else leaf.levels
+        is_ragged = any(level.mode == "ragged" for level in list_levels)
+        self.outputs.append(Output(name, "flat" if is_ragged else "padded", (values,), shape=leaf.tail))
+        for depth, level in enumerate(list_levels):
             if level.mode == "padded":
-                self.outputs.append(Output(key_of(name, "lengths", depth), "lengths", (main,), depth))
+                self.outputs.append(Output(key_of(name, "lengths", depth), "lengths", (values,), depth))
             elif level.mode == "ragged":
-                self.outputs.append(Output(key_of(name, "offsets", depth), "offsets", (main,), depth))
+                self.outputs.append(Output(key_of(name, "offsets", depth), "offsets", (values,), depth))
 
-        extras: list[tuple[str, type, int]] = [
-            (key_of(name, "mask", depth), bool, depth) for depth in range(leaf.masks)
-        ]
+        companions = [(key_of(name, "mask", depth), "bool", depth) for depth in range(leaf.masks)]
         if leaf.kind == "sparse":
-            extras += [
-                (f"{name}_indices", np.int32, len(leaf.levels)),
-                (f"{name}_size", np.int32, len(leaf.levels) - 1),
-            ]
-        for key, dtype, depth in extras:
-            self.outputs.append(Output(key, "flat" if flat and depth else "padded", (len(self.columns),)))
-            self._column(leaf, np.dtype(dtype), leaf.levels[:depth], follows=main)
+            companions.append((f"{name}_indices", "int32", len(leaf.levels)))
+            companions.append((f"{name}_size", "int32", len(leaf.levels) - 1))
+        for key, dtype, depth in companions:
+            column = replace(_column(leaf.name, dtype, leaf.levels[:depth]), follows=values)
+            self.outputs.append(Output(key, "flat" if is_ragged and depth else "padded", (self._add_column(column),)))
 
-    def _join(self, name: str, found: list[Found], tensor: Tensor) -> None:
+    def _joined_leaves(self, name: str, found: list[Found], tensor: Tensor) -> list[Leaf]:
+        """The leaves, planned to the dtype that they have in common."""
         if tensor.ragged or tensor.truncate or tensor.pad is not None or None in (tensor.shape or ()):
             raise ConversionError(
                 f"{name!r} joins columns, so its rows have one size, and pad, ragged, truncate and open sizes "
                 "don't apply.\nConvert the uneven column under a key of its own."
             )
-        plain, defaults = replace(tensor, shape=None, mask=bool(tensor.mask)), replace(self.defaults, pad=None)
-        natural = [self._leaf(leaf, replace(plain, fill=None), Defaults(), False) for leaf in found]
-        kinds = {
-            "number" if leaf.dtype.kind in "biuf" else (leaf.dtype.kind, leaf.dtype == IN_MONTHS) for leaf in natural
-        }
-        if len(kinds) > 1 or any(leaf.kind in ("bytes", "text") for leaf in natural):
+        each = replace(tensor, shape=None, mask=bool(tensor.mask))
+        alone = [self._leaf(leaf, replace(each, fill=None), Defaults(), strict=False) for leaf in found]
+        families = set(map(_dtype_family, alone))
+        if len(families) > 1 or "text" in families:
             types = ", ".join(f"{leaf.name!r} is {leaf.shown_type}" for leaf in found)
             raise ConversionError(
                 f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers."
             )
-        dtype = np.result_type(*(leaf.dtype for leaf in natural))
-        leaves = [self._leaf(leaf, replace(plain, dtype=dtype), defaults, True) for leaf in found]
-        if tensor.dtype is None and not defaults.narrow:
-            fix = "To round it, say so with Tensor(dtype='float64'). To keep it, give it a key of its own."
-            leaves = [replace(leaf, rounds=False, cast_fix=fix) for leaf in leaves]
+        common = replace(each, dtype=np.result_type(*(leaf.dtype for leaf in alone)))
+        leaves = [self._leaf(leaf, common, replace(self.defaults, pad=None), strict=True) for leaf in found]
+        if tensor.dtype is not None or self.defaults.narrow:
+            return leaves
+        fix = "To round it, say so with Tensor(dtype='float64'). To keep it, give it a key of its own."
+        return [replace(leaf, rounds=False, cast_fix=fix) for leaf in leaves]
 
-        values, masks = [], []
-        for scalars, run in itertools.groupby(leaves, lambda leaf: not leaf.levels):
-            for group in [tuple(run)] if scalars else [(leaf,) for leaf in run]:
-                inner = (len(group),) * scalars
-                values.append(len(self.columns))
-                self.groups.append(Group(group, values[-1], scalars))
-                self._column(
-                    replace(group[0], name=name) if scalars else group[0],
-                    group[0].dtype,
-                    group[0].levels,
-                    inner,
-                    main=True,
-                )
-                if tensor.mask:
-                    masks.append(len(self.columns))
-                    self._column(group[0], np.dtype(bool), (), inner)
+    def _add_joined(self, name: str, leaves: list[Leaf], tensor: Tensor) -> None:
+        values = []
+        masks = []
+        for members in _runs_of_scalars(leaves):
+            first = members[0]
+            stacked = not first.levels
+            if stacked:
+                axes: tuple[int, ...] = (len(members),)
+                column = Column(name, str(first.dtype), axes)
+            else:
+                axes = ()
+                column = _value_column(first)
+            values.append(self._add_column(column))
+            self.groups.append(Group(members, values[-1], stacked))
+            if tensor.mask:
+                masks.append(self._add_column(Column(first.name, "bool", axes)))
         shape = None if tensor.shape is None else tuple(size or 0 for size in tensor.shape)
         self.outputs.append(Output(name, "joined", tuple(values), shape=shape))
         if masks:
             self.outputs.append(Output(f"{name}_mask", "joined", tuple(masks)))
 
-    def _column(
-        self,
-        leaf: Leaf,
-        dtype: np.dtype,
-        levels: Sequence[Level],
-        inner: tuple[int, ...] = (),
-        *,
-        main: bool = False,
-        follows: int | None = None,
-    ) -> None:
-        count = open_levels(levels)
-        text = main and leaf.kind == "text"
-        pad = leaf.hole if count and levels[count - 1].holes else leaf.pad
-        self.columns.append(
-            Column(
-                name=leaf.name,
-                dtype=str(dtype),
-                inner=(*(level.size or 0 for level in levels[count:]), *inner),
-                widths=tuple(level.size for level in levels[:count]),
-                widest=(None,) * count,
-                pad=b"" if not main or not count else bytes(pad or b"") if text else np.asarray(pad, dtype).tobytes(),
-                text=text,
-                follows=follows,
-            )
-        )
+    def _add_column(self, column: Column) -> int:
+        self.columns.append(column)
+        return len(self.columns) - 1
+
+
+def _dtype_family(leaf: Leaf) -> str:
+    """Only leaves of one family can be joined."""
+    if leaf.kind in ("bytes", "text"):
+        return "text"
+    if leaf.dtype.kind in "biuf":
+        return "number"
+    return "months" if leaf.dtype == IN_MONTHS else leaf.dtype.kind
+
+
+def _runs_of_scalars(leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, ...]]:
+    """Neighbouring scalars together, and every other leaf alone."""
+    for are_scalars, run in itertools.groupby(leaves, lambda leaf: not leaf.levels):
+        if are_scalars:
+            yield tuple(run)
+        else:
+            yield from ((leaf,) for leaf in run)
+
+
+def _column(name: str, dtype: str, levels: Sequence[Level]) -> Column:
+    count = open_levels(levels)
+    return Column(
+        name=name,
+        dtype=dtype,
+        inner=tuple(level.size or 0 for level in levels[count:]),
+        widths=tuple(level.size for level in levels[:count]),
+        widest=(None,) * count,
+    )
+
+
+def _value_column(leaf: Leaf) -> Column:
+    """Unlike a mask or indices, a leaf's own values may be text, and have a value to pad with."""
+    is_text = leaf.kind == "text"
+    column = replace(_column(leaf.name, str(leaf.dtype), leaf.levels), text=is_text)
+    if not column.widths:
+        return column
+    innermost = leaf.levels[len(column.widths) - 1]
+    pad = leaf.hole if innermost.holes else leaf.pad
+    if is_text:
+        return replace(column, pad=bytes(pad or b""))
+    return replace(column, pad=np.asarray(pad, leaf.dtype).tobytes())
 
 
 def key_of(name: str, suffix: str, depth: int) -> str:

@@ -31,8 +31,8 @@ class Tensor:
     _: KW_ONLY
     dtype: Any = None
     shape: Sequence[int | None] | None = None
-    fill: Any = None
-    pad: Any = None
+    fill: object = None
+    pad: object = None
     truncate: Literal["start", "end"] | None = None
     ragged: bool = False
     mask: bool | Literal["all"] = False

@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from .._base.errors import DatasetError
 from .._base.storage import Folder
@@ -79,8 +81,6 @@ class Cache:
 
     def _reserve(self, part: Path, size: int) -> bool:
         """Evict the least recently used copies until `size` fits, and claim it."""
-        from filelock import Timeout
-
         with self._lock("folder"):
             part.unlink(missing_ok=True)
             files = []
@@ -102,9 +102,7 @@ class Cache:
                 file.truncate(size)
             return True
 
-    def _lock(self, name: str, timeout: float = -1) -> Any:
-        from filelock import FileLock
-
+    def _lock(self, name: str, timeout: float = -1) -> BaseFileLock:
         return FileLock(self.folder / f"{name}.lock", timeout=timeout)
 
 

@@ -53,8 +53,10 @@ def _times(a: int, b: int) -> int:
 
 def _shift(size: int) -> int:
     """x to the power of `size` bytes' bits."""
-    result, square = 1 << 31, 1 << 23
+    result = 1 << 31
+    square = 1 << 23
     while size:
         result = _times(result, square) if size & 1 else result
-        square, size = _times(square, square), size >> 1
+        square = _times(square, square)
+        size = size >> 1
     return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,16 +52,21 @@ class _Summing:
 
     closed = False
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._crc32, self.size, self.crc = file, crc32_function(), 0, 0
+    def __init__(self, file: pa.NativeFile) -> None:
+        self._file = file
+        self._crc32 = crc32_function()
+        self.size = 0
+        self.crc = 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: pa.Buffer) -> None:
         self._file.write(data)
-        self.size, self.crc = self.size + len(data), self._crc32(data, self.crc)
+        self.size += len(data)
+        self.crc = self._crc32(data, self.crc)
 
 
 def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
-    values, offsets = ragged.values, list(ragged.offsets)
+    values = ragged.values
+    offsets = list(ragged.offsets)
     data = pa.py_buffer(as_bytes(values))
     if column.text:
         last = offsets.pop()
@@ -83,7 +87,9 @@ def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
 def _from_arrow(column: Column, array: pa.Array) -> Ragged:
     if array.type != _to_arrow(column, column.no_rows()).type:
         raise ValueError(f"column {column.name!r} has the type {array.type}")
-    buffers, count, offsets = array.buffers(), len(array), []
+    buffers = array.buffers()
+    count = len(array)
+    offsets = []
     for level, width in enumerate(column.widths):
         offsets.append(np.frombuffer(buffers[2 * level + 1], np.int64, count + 1) if count else np.zeros(1, np.int64))
         if offsets[-1][0] or np.diff(offsets[-1]).max(initial=0) > (width or 0):

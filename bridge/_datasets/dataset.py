@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._base.html import table
 from .._base.prefetch import prefetch as run_ahead
-from .._base.storage import Folder, folder_at
+from .._base.storage import FileSystem, Folder, folder_at
 from .._convert.layout import Arrays, check_batching
 from .cache import Cache, cache_at
 from .manifest import Manifest, read_manifest
@@ -28,10 +29,13 @@ class Dataset:
     """
 
     def __init__(self, folder: Folder, manifest: Manifest, cache: Cache | None = None) -> None:
-        self._folder, self._manifest, self._cache = folder, manifest, cache or cache_at(None, None)
-        self._reader, self._layout = Reader(folder, manifest, self._cache), manifest.layout
+        self._folder = folder
+        self._manifest = manifest
+        self._cache = cache or cache_at(None, None)
+        self._reader = Reader(folder, manifest, self._cache)
+        self._layout = manifest.layout
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Dataset, (self._folder, self._manifest, self._cache)
 
     def __len__(self) -> int:
@@ -71,7 +75,7 @@ class Dataset:
         for number in range(len(self._manifest.files)):
             self._reader.load(number, fresh=True)
 
-    def __getitem__(self, indices: Any) -> Arrays:
+    def __getitem__(self, indices: slice | ArrayLike) -> Arrays:
         """Arrays `(k, ...)` for a slice, `k` integers or a boolean mask. One integer drops that axis."""
         if isinstance(indices, slice):
             return self._read(np.arange(*indices.indices(len(self))))
@@ -131,7 +135,9 @@ class Dataset:
                 f"start={start} must be at least 0, and block_size={block_size} and blocks={blocks} at least 1."
             )
         key = None if seed is None else (operator.index(seed), operator.index(epoch))
-        size, local, padded = len(self), batch_size // world, last == "pad" or (last == "keep" and world > 1)
+        size = len(self)
+        local = batch_size // world
+        padded = last == "pad" or (last == "keep" and world > 1)
         stop = size // batch_size if last == "drop" else -(-size // batch_size)
         together = max(1, ORDER_ROWS // local)
 
@@ -155,7 +161,7 @@ class Dataset:
 def open(
     path: str | os.PathLike[str],
     *,
-    filesystem: Any = None,
+    filesystem: FileSystem | None = None,
     cache: str | os.PathLike[str] | None = None,
     cache_size: int | None = None,
 ) -> Dataset:
@@ -163,6 +169,11 @@ def open(
 
     Remote files are read through the folder `cache` (default: `$TENSORSPAN_CACHE` or `~/.cache/tensorspan`),
     which holds at most `cache_size` bytes (default: 16 GiB).
+
+    Examples:
+        >>> _ = bridge.materialize(pa.table({"x": [1, 2, 3]}), "numbers")
+        >>> [batch["x"].tolist() for batch in bridge.open("numbers").batches(2)]
+        [[1, 2], [3]]
     """
     folder = folder_at(path, filesystem)
     return Dataset(folder, read_manifest(folder), cache_at(cache, cache_size))

@@ -8,13 +8,15 @@ offsets, and the caller holds the mappings and gives only rows that exist.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from .._arrow.ragged import Ragged, offsets_of, ranges
-from .._convert.layout import Layout
+from .._convert.layout import Column, Layout
+
+OFFSET_BYTES = 8
 
 
 def addresses_of(data: Sequence[Ragged]) -> list[int]:
@@ -24,39 +26,59 @@ def addresses_of(data: Sequence[Ragged]) -> list[int]:
 
 def gather(layout: Layout, addresses: np.ndarray, files: np.ndarray, rows: np.ndarray) -> list[Ragged]:
     """Row `rows[i]` of file `files[i]`. `addresses[:, file]` is that file's `addresses_of`."""
-    bases, data = iter(addresses), []
-    for column in layout.columns:
-        file, item, offsets, dtype = files, rows, [], np.dtype(column.dtype)
-        size, lengths = dtype.itemsize * math.prod(column.inner), None
-        for _ in column.widths:
-            if lengths is not None:
-                file, item = np.repeat(file, lengths), ranges(item, lengths)
-            item, stop = _read(next(bases)[file] + item * 8, 16).view(np.int64).reshape(-1, 2).T
-            lengths = stop - item
-            offsets.append(offsets_of(lengths))
-        starts = next(bases)[file] + item * size
-        if lengths is None:
-            count, values = len(rows), _read(starts, size)
-        elif len(lengths) and lengths.min() == lengths.max():
-            count, values = offsets[-1][-1], _read(starts, size * int(lengths[0]))
-        else:
-            count, values = offsets[-1][-1], _read(ranges(starts, lengths, size or 1), size)
-        data.append(Ragged(values.view(dtype).reshape(count, *column.inner), tuple(offsets)))
-    return data
+    arrays = iter(addresses)  # for each stored array in turn, its address in every file
+    return [_gather_column(column, arrays, files, rows) for column in layout.columns]
+
+
+def _gather_column(column: Column, arrays: Iterator[np.ndarray], files: np.ndarray, rows: np.ndarray) -> Ragged:
+    dtype = np.dtype(column.dtype)
+    item_bytes = dtype.itemsize * math.prod(column.inner)
+    if not column.widths:
+        values = _read(next(arrays)[files] + rows * item_bytes, item_bytes)
+        return Ragged(values.view(dtype).reshape(len(rows), *column.inner))
+
+    # Each level of offsets leads from lists to runs of items, which are the lists of the next level.
+    starts, lengths = _runs(next(arrays)[files], rows)
+    offsets = [offsets_of(lengths)]
+    for _ in column.widths[1:]:
+        files = np.repeat(files, lengths)
+        starts, lengths = _runs(next(arrays)[files], ranges(starts, lengths))
+        offsets.append(offsets_of(lengths))
+    values = _read_runs(next(arrays)[files] + starts * item_bytes, lengths, item_bytes)
+    return Ragged(values.view(dtype).reshape(offsets[-1][-1], *column.inner), tuple(offsets))
+
+
+def _runs(offsets_addresses: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each list's first item and its length, from its own offset and the next."""
+    pairs = _read(offsets_addresses + lists * OFFSET_BYTES, 2 * OFFSET_BYTES)
+    starts, stops = pairs.view(np.int64).reshape(-1, 2).T
+    return starts, stops - starts
+
+
+def _read_runs(addresses: np.ndarray, lengths: np.ndarray, item_bytes: int) -> np.ndarray:
+    """`lengths[i]` items from `addresses[i]` on, joined. Runs of one length are read whole, which is quicker."""
+    if len(lengths) and lengths.min() == lengths.max():
+        return _read(addresses, item_bytes * int(lengths[0]))
+    return _read(ranges(addresses, lengths, step=item_bytes or 1), item_bytes)
 
 
 def _read(addresses: np.ndarray, size: int) -> np.ndarray:
-    """The `size` bytes at each address, joined."""
+    """The `size` bytes at each address, joined. It indexes a view of their whole span, and touches nothing else."""
     if not size or not len(addresses):
         return np.empty(0, np.uint8)
-    low, high = int(addresses.min()), int(addresses.max())
-    # A view with an item at every byte of the span. Only the indexed items are touched.
-    interface = {"version": 3, "data": (low, True), "shape": (high - low + 1,), "strides": (1,), "typestr": f"|V{size}"}
-    if size in (1, 2, 4, 8) and not np.bitwise_or.reduce(addresses) & size - 1:
-        interface |= {"shape": ((high - low) // size + 1,), "strides": None, "typestr": f"<u{size}"}
-        return _view(interface).take(addresses - low >> size.bit_length() - 1).view(np.uint8)
-    return _view(interface)[addresses - low].view(np.uint8)
+    lowest = int(addresses.min())
+    distances = addresses - lowest
+    span = int(addresses.max()) - lowest
+    are_aligned_words = size in (1, 2, 4, 8) and np.bitwise_or.reduce(addresses) % size == 0
+    if are_aligned_words:
+        words = _view(lowest, f"<u{size}", items=span // size + 1, stride=size)
+        log_of_size = size.bit_length() - 1
+        return words.take(distances >> log_of_size).view(np.uint8)
+    overlapping = _view(lowest, f"|V{size}", items=span + 1, stride=1)  # an item starts at every byte
+    return overlapping[distances].view(np.uint8)
 
 
-def _view(interface: dict[str, object]) -> np.ndarray:
+def _view(address: int, dtype: str, items: int, stride: int) -> np.ndarray:
+    read_only = True
+    interface = {"version": 3, "data": (address, read_only), "shape": (items,), "strides": (stride,), "typestr": dtype}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

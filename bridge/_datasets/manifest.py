@@ -10,7 +10,9 @@ from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.layout import Column, Layout, Output
 
-NAME, FORMAT, VERSION = "manifest.json", "tensorspan.dataset", 1
+NAME = "manifest.json"
+FORMAT = "tensorspan.dataset"
+VERSION = 1
 WRITE_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 FILE_PATH = re.compile(WRITE_FOLDER.pattern + r"/[0-9a-f-]+\.arrow")
 

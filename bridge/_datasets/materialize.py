@@ -12,13 +12,15 @@ import pyarrow.fs as pafs
 
 from .._base.errors import DatasetError, Place
 from .._base.progress import spark_progress
-from .._base.storage import Folder, folder_at, json_sha256
+from .._base.spark import is_dataframe
+from .._base.storage import FileSystem, Folder, folder_at, json_sha256
 from .._convert.extract import uneven
 from .._convert.layout import Extent, Extents, Layout, widen
 from .._convert.leaf import Defaults
 from .._convert.plan import make_plan
 from .._convert.spec import Spec
-from .._sources.source import is_dataframe, open_source
+from .._sources.opening import open_source
+from .._sources.source import Rows
 from . import manifest as _manifest
 from .checksum import joined_sums, stream_sums
 from .dataset import Dataset
@@ -27,22 +29,28 @@ from .write import PROBE, write_rows
 
 
 def materialize(
-    source: Any,
+    source: Rows,
     path: str | os.PathLike[str],
     spec: Spec = None,
     *,
     overwrite: bool = False,
-    fill: Any = None,
-    pad: Any = None,
-    filesystem: Any = None,
+    fill: object = None,
+    pad: object = None,
+    filesystem: FileSystem | None = None,
 ) -> Dataset:
     """Convert `source` as `to_numpy` would, store it in the folder `path`, and return it opened.
 
     Spark's executors write the files, so all of them must see `path`: a shared folder, a URI, or a path on
     `filesystem` (pyarrow's or fsspec's). With `overwrite`, an old dataset stays until the new one is whole.
     Raises `ConversionError` and `DatasetError`.
+
+    Examples:
+        >>> dataset = bridge.materialize(spark.range(100), "numbers")
+        >>> len(dataset), dataset[10:13]["id"].tolist()
+        (100, [10, 11, 12])
     """
-    opened, folder = open_source(source, spec), folder_at(path, filesystem)
+    opened = open_source(source, spec)
+    folder = folder_at(path, filesystem)
     plan = make_plan(opened.schema, spec, Defaults(fill, pad))
     replacing = _check_target(folder, overwrite)
     earlier = [entry.base_name for entry in folder.list() if WRITE_FOLDER.fullmatch(entry.base_name)]

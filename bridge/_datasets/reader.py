@@ -20,7 +20,9 @@ MOST_MAPPED = 16_384  # Linux allows a process some 65,000 mappings
 
 class Reader:
     def __init__(self, folder: Folder, manifest: Manifest, cache: Cache) -> None:
-        self._folder, self._manifest, self._cache = folder, manifest, cache
+        self._folder = folder
+        self._manifest = manifest
+        self._cache = cache
         self.starts = offsets_of(np.array([file.rows for file in manifest.files], np.int64))
         self._bytes = np.array([file.bytes for file in manifest.files], np.int64)
         # A mapped file keeps its disk space even when evicted, so a process maps no more than the cache holds.
@@ -32,7 +34,8 @@ class Reader:
         arrays = sum(len(column.widths) + 1 for column in self._manifest.layout.columns)
         self._addresses = np.zeros((arrays, len(self._bytes)), np.int64)
         self._mapped: dict[int, list[Ragged]] = {}  # least recently used first
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
 
     def read(self, rows: np.ndarray) -> list[Ragged]:
         """`rows` are int64, and all exist."""
@@ -41,10 +44,12 @@ class Reader:
         if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
             return self._read_run(int(rows[0]), int(rows[-1]) + 1)
         files = np.searchsorted(self.starts, rows, "right") - 1
-        within, layout = rows - self.starts[files], self._manifest.layout
+        within = rows - self.starts[files]
+        layout = self._manifest.layout
         if self._all_fit and len(self._mapped) == len(self._bytes):
             return gather(layout, self._addresses, files, within)
-        parts, places = [], []
+        parts = []
+        places = []
         with self._lock:
             for group in self._groups(np.unique(files)):
                 self._map(group)
@@ -74,7 +79,8 @@ class Reader:
 
     def load(self, number: int, fresh: bool = False) -> list[Ragged]:
         """Map and check one file. With `fresh`, the store's own bytes are checked, not the cache's."""
-        folder, entry = self._folder, self._manifest.files[number]
+        folder = self._folder
+        entry = self._manifest.files[number]
 
         def open_copy(path: str) -> list[Ragged]:
             return map_file(path, folder.show(entry.path), entry, self._manifest.layout)

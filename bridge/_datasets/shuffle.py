@@ -18,7 +18,8 @@ def permuted(positions: np.ndarray, size: int, *key: object) -> np.ndarray:
 
     A Feistel network permutes the next power of two. A result past `size` goes through it again.
     """
-    bits, keys = max(6, (size - 1).bit_length()), _words(*key)
+    bits = max(6, (size - 1).bit_length())
+    keys = _words(*key)
     rows = _feistel(positions, bits, keys)
     outside = np.flatnonzero(rows >= size)
     while len(outside):
@@ -36,7 +37,8 @@ def rows_at(positions: np.ndarray, size: int, seed: int, epoch: int, block_size:
     """
     if block_size is None or block_size * blocks >= size:
         return permuted(positions, size, seed, epoch)
-    window, places = block_size * blocks, np.empty_like(positions)
+    window = block_size * blocks
+    places = np.empty_like(positions)
     for number in range(int(positions[0]) // window, int(positions[-1]) // window + 1):
         start = number * window
         part = slice(*np.searchsorted(positions, [start, start + window]))
@@ -54,8 +56,10 @@ def _words(*key: object) -> np.ndarray:
 
 
 def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
-    left_bits, right_bits = bits // 2, bits - bits // 2
-    left, right = (values >> right_bits).astype(np.uint32), (values & (1 << right_bits) - 1).astype(np.uint32)
+    left_bits = bits // 2
+    right_bits = bits - bits // 2
+    left = (values >> right_bits).astype(np.uint32)
+    right = (values & (1 << right_bits) - 1).astype(np.uint32)
     for key in keys:
         mixed = (right ^ key) * MULTIPLIERS[0]
         mixed ^= mixed >> np.uint32(15)

@@ -6,7 +6,6 @@ import json
 import socket
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -18,6 +17,7 @@ from .._convert.layout import Extents, widen
 from .._convert.plan import Plan
 from .checksum import joined_sums, stream_sums
 from .datafile import write_file
+from .manifest import DataFile
 
 FILE_BYTES = 16 << 20  # a file is closed once it has this much
 PROBE = "probe"
@@ -30,8 +30,10 @@ def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: P
             f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
             "Give a path that all machines share, such as a network mount or s3://bucket/path."
         )
-    converter, layout, attempt = Converter(plan, keeps_all=True, partition=partition), plan.layout, uuid.uuid4().hex
-    files: list[Any] = []
+    converter = Converter(plan, keeps_all=True, partition=partition)
+    layout = plan.layout
+    attempt = uuid.uuid4().hex
+    files: list[DataFile] = []
     extents: Extents = {}
     sums = stream_sums(layout.no_rows())
     for data in _grouped(converter.convert(batches)):
@@ -61,6 +63,7 @@ def _grouped(pieces: Iterable[list[Part]]) -> Iterator[list[Ragged]]:
         size += sum(column.nbytes for column in piece)
         if size >= FILE_BYTES:
             yield joined()
-            waiting, size = [], 0
+            waiting = []
+            size = 0
     if waiting:
         yield joined()

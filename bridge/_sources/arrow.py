@@ -9,17 +9,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import io
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyspark
+from py4j.java_gateway import JavaObject
 
 from .._base.ship import executor_errors, shipped
+from .._base.spark import is_connect, is_known_version, numbered
 from .ordered_jobs import explained_limits, messages_in_order
 from .packing import Packs, pack_sql, plan_packs, unpacked
-from .query import Query, is_connect, is_known_version, numbered, uses_large_types
+from .query import Query, uses_large_types
 from .route import BatchStream, Route, Task
 
 
@@ -37,7 +40,7 @@ class PublicRoute:
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._frame: Any = numbered(query.frame)
+        self._frame = numbered(query.frame)
 
     def check(self) -> None:
         """This route never declines."""
@@ -80,12 +83,12 @@ class ClassicRoute(PublicRoute):
             for message in messages_in_order(self._query, threads, job, partitions):
                 yield pa.ipc.read_record_batch(message, self._query.schema)
 
-    def _rdd(self) -> tuple[Any, int]:
+    def _rdd(self) -> tuple[JavaObject, int]:
         rdd = self._frame._jdf.toArrowBatchRdd().toJavaRDD()
         return rdd, rdd.getNumPartitions()
 
-    def _job(self, rdd: Any, partitions: range) -> _ServedMessages:
-        context = self._query.context
+    def _job(self, rdd: JavaObject, partitions: range) -> _ServedMessages:
+        context: Any = self._query.context
         home = importlib.import_module("pyspark.java_gateway" if pyspark.__version__ < "4" else "pyspark.util")
         address, secret, server = context._jvm.PythonRDD.runJob(context._jsc.sc(), rdd, list(partitions))
         file, socket = home.local_connect_and_auth(address, secret)
@@ -97,7 +100,7 @@ class ClassicRoute(PublicRoute):
 class _ServedMessages:
     """What a finished job left with the driver's JVM. Dropping this closes the connection, and so frees it."""
 
-    def __init__(self, file: Any, server: Any) -> None:
+    def __init__(self, file: io.BufferedRWPair, server: JavaObject) -> None:
         self._file = file
         self._server = server
 
@@ -118,8 +121,8 @@ class ConnectRoute(PublicRoute):
 
     def batches(self) -> BatchStream:
         session = self._query.session
-        client = session.client
-        plan = self._frame._plan
+        client: Any = session.client
+        plan: Any = self._frame._plan
         observations = [plan.observations] if hasattr(plan, "observations") else []
         added = self._query.connect_tags - session.getTags()  # tags belong to a thread, and another one reads
         for tag in added:

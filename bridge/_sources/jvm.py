@@ -14,17 +14,19 @@ import zipfile
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any
+
+from py4j.java_gateway import JavaObject
+from pyspark import SparkContext, SparkFiles
 
 from .._base.errors import Declined
 
-_compiled: weakref.WeakKeyDictionary[Any, Classes | str] = weakref.WeakKeyDictionary()  # or why there are none
+_compiled: weakref.WeakKeyDictionary[SparkContext, Classes | str] = weakref.WeakKeyDictionary()  # or why there are none
 _lock = threading.Lock()
 
 
 class Classes:
-    def __init__(self, context: Any) -> None:
-        self._jvm = context._jvm
+    def __init__(self, context: SparkContext) -> None:
+        self._jvm: JavaObject = context._jvm
         self._gateway = context._gateway
         sources = _sources()
         # Two versions of tensorspan may meet in one JVM, so each has a package of its own.
@@ -32,23 +34,21 @@ class Classes:
         self._compiler = getattr(self._jvm, "org.codehaus.janino.SimpleCompiler")()
         self._compiler.setParentClassLoader(context._jsc.getClass().getClassLoader())
         self._compiler.cook(_one_unit(self.package, sources))
-        self._constructors: dict[str, Any] = {}
+        self._constructors: dict[str, JavaObject] = {}
         self._sent = False
 
-    def new(self, name: str, *arguments: object) -> Any:
+    def new(self, name: str, *arguments: object) -> JavaObject:
         """An instance. py4j can't see these classes, so this goes by reflection."""
         if name not in self._constructors:
             loaded = self._compiler.getClassLoader().loadClass(f"{self.package}.{name}")
             self._constructors[name] = loaded.getConstructors()[0]
         return self._constructors[name].newInstance(self._jvm.PythonUtils.toArray(list(arguments)))
 
-    def send_to_executors(self, context: Any) -> None:
+    def send_to_executors(self, context: SparkContext) -> None:
         """Add the classes to the application as a jar, in the folder that Spark keeps for such files and deletes."""
         with _lock:
             if self._sent:
                 return
-            from pyspark import SparkFiles
-
             path = Path(SparkFiles.getRootDirectory(), "tensorspan", f"{self.package}.jar")
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with zipfile.ZipFile(path, "w") as jar:
@@ -58,7 +58,7 @@ class Classes:
             self._sent = True
 
 
-def classes_of(context: Any) -> Classes:
+def classes_of(context: SparkContext) -> Classes:
     """Raises `Declined` where the JVM doesn't allow them."""
     with _lock:
         if context not in _compiled:

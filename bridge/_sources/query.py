@@ -14,41 +14,21 @@ import pyarrow as pa
 import pyspark
 
 from .._base.errors import Declined
+from .._base.spark import is_connect, is_known_version
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from py4j.java_gateway import JavaObject
+    from pyspark.sql import DataFrame
 
 T = TypeVar("T")
 
-KNOWN_VERSIONS = ("3.5.", "4.")  # those whose private calls the routes have been checked against
 LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"
 MOST_JOBS = 64
 POLL_SECONDS = 0.02
 
 
-def is_connect(session: SparkSession) -> bool:
-    return "connect" in type(session).__module__
-
-
-def is_known_version() -> bool:
-    return pyspark.__version__.startswith(KNOWN_VERSIONS)
-
-
 def uses_large_types(frame: DataFrame) -> bool:
     return str(frame.sparkSession.conf.get(LARGE_TYPES)).lower() == "true"
-
-
-def numbered(frame: DataFrame) -> DataFrame:
-    """The columns as `c0`, `c1` and so on."""
-    return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
-
-
-def task_slots(spark: Any) -> int | None:
-    """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
-    if is_connect(spark) or not is_known_version():
-        return None
-    context = spark.sparkContext._jsc.sc()
-    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
 class Query:
@@ -58,7 +38,7 @@ class Query:
     use for early rows.
     """
 
-    def __init__(self, frame: Any, schema: pa.Schema, read_whole: bool) -> None:
+    def __init__(self, frame: DataFrame, schema: pa.Schema, read_whole: bool) -> None:
         self.frame = frame
         self.read_whole = read_whole
         self.schema = schema
@@ -99,7 +79,7 @@ class Query:
             finally:
                 threads.stop()
 
-    def _job_properties(self) -> Any:
+    def _job_properties(self) -> JavaObject:
         # Executors read the session's SQL settings from these, and outside an action nothing else puts them there.
         properties = self._scala_context.getLocalProperties().clone()
         settings = self.session._jsparkSession.sessionState().conf().getAllConfs()
@@ -107,7 +87,7 @@ class Query:
         return properties
 
     @functools.cached_property
-    def _scala_context(self) -> Any:
+    def _scala_context(self) -> JavaObject:
         return self.context._jsc.sc()
 
     def _enter_thread(self) -> None:
@@ -125,7 +105,7 @@ class JobThreads:
         self._pool = pool
         self._running: set[Future[Any]] = set()
 
-    def submit(self, call: Callable[..., T], *arguments: Any) -> Future[T]:
+    def submit(self, call: Callable[..., T], *arguments: object) -> Future[T]:
         future = self._pool.submit(call, *arguments)
         self._running.add(future)
         return future
@@ -136,7 +116,7 @@ class JobThreads:
         self._running.discard(future)
         return future.result()
 
-    def run(self, call: Callable[..., T], *arguments: Any) -> T:
+    def run(self, call: Callable[..., T], *arguments: object) -> T:
         return self.result(self.submit(call, *arguments))
 
     def stop(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+from pyspark import RDD, TaskContext
 
 from .._base.ship import executor_errors, shipped
 from .query import JobThreads
@@ -18,15 +19,13 @@ MANY_OBJECTS = 30_000
 Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # a partition's elements to its batches
 
 
-def run_on_rdd(threads: JobThreads, rdd: Any, reader: Reader, task: Task) -> list[str]:
+def run_on_rdd(threads: JobThreads, rdd: RDD, reader: Reader, task: Task) -> list[str]:
     reports = rdd.mapPartitions(shipped(functools.partial(_report, reader, task)))
     with executor_errors():
         return list(threads.run(reports.collect))
 
 
 def _report(reader: Reader, task: Task, elements: Iterable[Any]) -> Iterator[str]:
-    from pyspark import TaskContext
-
     _spare_the_collector()
     context = TaskContext.get()
     assert context is not None

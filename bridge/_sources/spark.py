@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from .._arrow.schema import field_at
 from .._base.errors import ConversionError, Declined, suggestion
+from .._base.spark import numbered
 from .arrow import arrow_route
 from .bulk import BulkRoute
-from .query import Query, numbered, uses_large_types
+from .query import Query, uses_large_types
 from .route import Route, Task, between
 from .scan import ScanRoute
 from .source import Batches, Explanation, Paths

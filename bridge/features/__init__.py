@@ -1,7 +1,13 @@
 """Feature transforms: fitted on Spark, applied on Spark or without it, with identical results."""
 
+from .._base.errors import FeatureError
 from ._fit import fit
-from ._kinds import Bucketized, Crossed, FeatureError, Hashed, Identity, Numeric, Vocabulary
+from ._kinds.bucketized import Bucketized
+from ._kinds.crossed import Crossed
+from ._kinds.hashed import Hashed
+from ._kinds.identity import Identity
+from ._kinds.numeric import Numeric
+from ._kinds.vocabulary import Vocabulary
 from ._transform import Transform, load
 
 __all__ = [

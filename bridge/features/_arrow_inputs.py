@@ -6,7 +6,6 @@ import datetime
 import decimal
 import math
 import struct
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +16,13 @@ from .._arrow import lists as _lists
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import is_list, plain
 from .._arrow.values import read_values, validity
-from ._kinds import FeatureError, Input
+from .._base.errors import FeatureError
+from ._kinds.base import Input
 
 SEED = 42  # Spark's
 
 
-def category_of(value: Any) -> bytes | float | None:
+def category_of(value: object) -> bytes | float | None:
     """A value's canonical text, or the double that stands for a fraction, or None if it is missing."""
     if isinstance(value, str):
         return value.encode()
@@ -61,7 +61,8 @@ def check_type(input: Input, type: pa.DataType) -> None:
     types = pa.types
     number = types.is_integer(type) or types.is_floating(type) or types.is_decimal(type) or types.is_boolean(type)
     if input.part:
-        fitting, wanted = types.is_date(type) or types.is_timestamp(type), "a date or a timestamp. Cast it first"
+        fitting = types.is_date(type) or types.is_timestamp(type)
+        wanted = "a date or a timestamp. Cast it first"
     elif input.want == "key":
         fitting = number or _lists.is_bytes(type) or types.is_date(type)
         wanted = "text, a number, a boolean or a date. Cast it or, for a time, choose a part"
@@ -80,14 +81,16 @@ def read_input(input: Input, array: pa.Array) -> pa.Array:
     if not input.multi:
         return _flat(input, array)
     if pa.types.is_null(array.type):
-        lengths, items = np.zeros(len(array), np.int64), pa.nulls(0)
+        lengths = np.zeros(len(array), np.int64)
+        items = pa.nulls(0)
     elif is_list(array.type):
         lengths, items = _lists.unnested(array)
     else:
         lengths, items = _lists.unnested(pc.split_pattern(array.cast(pa.large_string()), input.delimiter))
         items = pc.utf8_trim(items, " ")
         used = pc.binary_length(items).to_numpy() > 0
-        lengths, items = np.diff(offsets_of(used)[offsets_of(lengths)]), items.filter(used)
+        lengths = np.diff(offsets_of(used)[offsets_of(lengths)])
+        items = items.filter(used)
     return _lists.nested(_flat(input, _lists.decoded(items)), lengths)
 
 

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._base.errors import suggestion
-from .._sources.source import open_source
-from ._kinds import FeatureError
+from .._base.errors import FeatureError, suggestion
+from .._sources.opening import open_source
+from .._sources.source import ArrowStream
+
+Record = Mapping[str, object]  # one row's values, or a column for each name
+LocalRows = ArrowStream | Record | Sequence[Record]
 
 
 def position_of(names: Sequence[str], column: str) -> int:
@@ -21,7 +24,7 @@ def position_of(names: Sequence[str], column: str) -> int:
     return names.index(column)
 
 
-def is_record(source: Any, columns: Sequence[str], multi: set[str]) -> bool:
+def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
     """Whether a dict holds one row's values, rather than columns."""
     if not isinstance(source, Mapping):
         return False

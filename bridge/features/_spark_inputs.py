@@ -5,18 +5,23 @@ Columns are named by position, and the one piece of users' text, a delimiter, is
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
 from .._arrow.lists import is_bytes, is_string
 from .._arrow.schema import REFUSED, is_list
-from .._sources.query import numbered
-from .._sources.spark import schema_of
+from .._base.errors import FeatureError
+from .._base.spark import by_position
+from .._sources.opening import feature_schema
 from ._arrow_inputs import check_type
-from ._kinds import FeatureError, Input
+from ._kinds.base import Input
 from ._records import position_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 
 class Category(NamedTuple):
@@ -34,23 +39,24 @@ class Category(NamedTuple):
 
 
 class SparkInputs:
-    def __init__(self, frame: Any) -> None:
-        self.schema = schema_of(frame, tensor_forms=False)
+    def __init__(self, frame: DataFrame) -> None:
+        self.schema = feature_schema(frame)
         self.frame = by_position(frame)
 
     def is_list(self, column: str) -> bool:
         return is_list(self.schema[position_of(self.schema.names, column)].type)
 
-    def select(self, inputs: Sequence[Input], keep: Sequence[str]) -> Any:
+    def select(self, inputs: Sequence[Input], keep: Sequence[str]) -> DataFrame:
         """A column for each input, and then the kept ones."""
-        columns = [self.mapped(input, lambda sql, type, input=input: _value(input, sql, type)) for input in inputs]  # type: ignore[misc]
+        columns = [self.mapped(input, functools.partial(_value, input)) for input in inputs]
         columns += [f"c{position_of(self.schema.names, name)}" for name in keep]
         return self.frame.selectExpr(*(f"{sql} AS c{index}" for index, sql in enumerate(columns)))
 
     def mapped(self, input: Input, function: Callable[[str, pa.DataType], str]) -> str:
         """SQL for `function` of the input's value or, if it is multi-valued, of each of its values."""
         index = position_of(self.schema.names, input.column)
-        field, sql = self.schema[index], f"c{index}"
+        field = self.schema[index]
+        sql = f"c{index}"
         type = field.type
         if refused := ((type.value_field if is_list(type) else field).metadata or {}).get(REFUSED):
             raise FeatureError(f"column {input.column!r} has the type {refused.decode()}. Cast it first.")
@@ -66,16 +72,6 @@ class SparkInputs:
             split = f"split({sql}, CAST(X'{pattern.encode().hex()}' AS STRING))"
             sql = f"filter(transform({split}, x -> trim(x)), x -> length(x) > 0)"
         return f"transform({sql}, x -> {function(*_part('x', type, input.part))})"
-
-
-def by_position(frame: Any) -> Any:
-    """The columns as `c<i>`, and text without a collation, which would make unlike strings equal."""
-    renamed, plain = numbered(frame), {}
-    for name, type in renamed.dtypes:
-        if type.startswith(("string collate", "array<string collate")):
-            form = "ARRAY<{}>" if type.startswith("array") else "{}"
-            plain[name] = renamed[name].cast(form.format("BINARY")).cast(form.format("STRING"))
-    return renamed.withColumns(plain) if plain else renamed
 
 
 def category(sql: str, type: pa.DataType) -> Category:
@@ -109,10 +105,13 @@ def _part(sql: str, type: pa.DataType, part: str | None) -> tuple[str, pa.DataTy
     if part is None or pa.types.is_null(type):
         return sql, type
     if pa.types.is_date(type):
-        days, hour = f"unix_date({sql})", f"unix_date({sql}) * 0"
+        days = f"unix_date({sql})"
+        hour = f"unix_date({sql}) * 0"
     elif type.tz is None:
-        days, hour = f"unix_date(CAST({sql} AS DATE))", f"hour({sql})"
+        days = f"unix_date(CAST({sql} AS DATE))"
+        hour = f"hour({sql})"
     else:
         within = f"pmod(unix_micros({sql}), 86400000000)"
-        days, hour = f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)", f"{within} DIV 3600000000"
+        days = f"CAST((unix_micros({sql}) - {within}) DIV 86400000000 AS INT)"
+        hour = f"{within} DIV 3600000000"
     return {"days": days, "hour": hour}.get(part, f"{part}(date_from_unix_date({days}))"), pa.int64()

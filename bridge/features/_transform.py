@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pyarrow as pa
@@ -16,31 +16,28 @@ import pyarrow as pa
 from .._arrow.lists import nested
 from .._arrow.ragged import Ragged, concatenate
 from .._base import html as _html
-from .._base.errors import DatasetError, Place
+from .._base.errors import DatasetError, FeatureError, Place
 from .._base.ship import shipped
-from .._base.storage import folder_at, json_sha256
-from .._convert.layout import Column, Layout, Output
+from .._base.spark import is_dataframe
+from .._base.storage import FileSystem, folder_at, json_sha256
+from .._convert.layout import Arrays, Column, Layout, Output
 from .._convert.spec import Tensor
 from .._sources.packing import Packs, pack_sql, plan_packs, unpacked
-from .._sources.source import is_dataframe
 from ._arrow_inputs import read_input
-from ._encode import Encoder, KeyIndex, Moments
-from ._kinds import (
-    FIRST,
-    MOST_INDICATOR,
-    Categorical,
-    Feature,
-    FeatureError,
-    Numeric,
-    Vocabulary,
-    columns_of,
-    from_dict,
-    to_dict,
-)
-from ._records import column_batches, position_of
+from ._kinds.base import Encoder, Feature, Fitted, columns_of
+from ._kinds.categorical import Categorical, size_of
+from ._kinds.vocabulary import KeyIndex, Vocabulary
+from ._records import LocalRows, column_batches, position_of
+from ._registry import from_definition, to_definition
+from ._spark_inputs import SparkInputs
 from ._vocabulary import counted_vocabularies
 
-NAME, FORMAT, VERSION = "features.json", "tensorspan.features", 1
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+NAME = "features.json"
+FORMAT = "tensorspan.features"
+VERSION = 1
 
 
 class Transform:
@@ -50,13 +47,16 @@ class Transform:
     the multi-valued ones, and `sizes` has each categorical feature's number of ids.
     """
 
-    def __init__(self, features: Mapping[str, Feature], multi: frozenset[str], fitted: Mapping[str, Any]) -> None:
-        self.features, self.multi, self.columns = dict(features), multi, columns_of(features)
+    def __init__(self, features: Mapping[str, Feature], multi: frozenset[str], fitted: Mapping[str, Fitted]) -> None:
+        self.features = dict(features)
+        self.multi = multi
+        self.columns = columns_of(features)
         self._fitted = dict(fitted)
-        indexed = {k: KeyIndex(v["key"].to_numpy()) if isinstance(v, pa.Table) else v for k, v in fitted.items()}
-        # Executors need the keys alone, so the given values stay behind.
-        self._encoder = Encoder({name: _without_values(f) for name, f in features.items()}, multi, indexed)
-        self.sizes = {name: self._encoder.size(name) for name, f in features.items() if isinstance(f, Categorical)}
+        # Executors need a vocabulary's keys alone, so its values stay behind.
+        definitions = {name: _without_values(feature) for name, feature in features.items()}
+        self._encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
+        categorical = [name for name, feature in features.items() if isinstance(feature, Categorical)]
+        self.sizes = {name: size_of(name, self._encoder) for name in categorical}
         self._layout = self._make_layout()
 
     def __repr__(self) -> str:
@@ -69,12 +69,7 @@ class Transform:
         return [[name, ", ".join(columns_of(self.features, [name])), self._described(name)] for name in self.features]
 
     def _described(self, name: str) -> str:
-        feature, count = self.features[name], self.sizes.get(name, FIRST) - FIRST
-        if isinstance(feature, Numeric):
-            return f"numeric ({feature.scale})"
-        if isinstance(feature, Vocabulary):
-            return f"categorical ({count:,} values{', several a row' * (name in self.multi)})"
-        return f"{feature.part or to_dict(feature)['kind']} ({count:,} buckets)"
+        return self.features[name]._describe(name, self._encoder)
 
     @property
     def spec(self) -> dict[str, Tensor]:
@@ -89,23 +84,20 @@ class Transform:
         """Equal for transforms with the same features and fitted values."""
         return json_sha256(self._stored()[0])
 
-    def extend(self, frame: Any) -> Transform:
+    def extend(self, frame: DataFrame) -> Transform:
         """A transform whose counted vocabularies also have the DataFrame's new values, after the known ones.
 
         Every known value keeps its id. Scaling, boundaries and the widths of indicators stay as they are.
         """
-        from ._spark_inputs import SparkInputs
-
-        fixed = {self._encoder.owner(name) for name, f in self.features.items() if getattr(f, "indicator", False)}
+        indicators = [name for name, feature in self.features.items() if getattr(feature, "indicator", False)]
+        fixed = set(map(self._encoder.owner, indicators))
         growing = {
-            n: f
-            for n, f in self.features.items()
-            if isinstance(f, Vocabulary) and f.counted and n in self._fitted.keys() - fixed
+            name: feature
+            for name, feature in self.features.items()
+            if isinstance(feature, Vocabulary) and feature.counted and name in self._fitted and name not in fixed
         }
         fitted = dict(self._fitted)
-        for name, table in (
-            counted_vocabularies(SparkInputs(frame), self._encoder, growing) if growing else {}
-        ).items():
+        for name, table in counted_vocabularies(SparkInputs(frame), self._encoder, growing).items():
             new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
             fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
         return Transform(self.features, self.multi, fitted)
@@ -115,13 +107,14 @@ class Transform:
         for name in sorted(self.features.keys() | earlier.features.keys()):
             if name not in self.features or name not in earlier.features:
                 return name
-            new, old = self._fitted.get(name), earlier._fitted.get(name)
+            new: Fitted = self._fitted.get(name)
+            old: Fitted = earlier._fitted.get(name)
             alike = _without_values(self.features[name]) == _without_values(earlier.features[name])
             if not alike or (name in self.multi) != (name in earlier.multi):
                 return name
             if isinstance(old, pa.Table) and not getattr(self.features[name], "indicator", False):
-                new = new[: len(old)]  # type: ignore[index]
-            if not (old.equals(new) if isinstance(old, pa.Table) else np.array_equal(old, new)):  # type: ignore[arg-type]
+                new = new[: len(old)]
+            if not (old.equals(new) if isinstance(old, pa.Table) else np.array_equal(old, new)):
                 return name
         return None
 
@@ -136,7 +129,7 @@ class Transform:
         except pa.ArrowInvalid:  # from a binary column
             return pa.table({"id": ids, "value": table["value"]})
 
-    def _ids_of(self, name: str, values: Any) -> np.ndarray:
+    def _ids_of(self, name: str, values: pa.Array) -> np.ndarray:
         """The ids `(n,)` that a categorical feature, other than a cross, gives to single values."""
         owner = self._encoder.owner(name)
         plain: dict[str, Any] = dict.fromkeys(("column", "part", "delimiter", "length", "weights", "candidate"))
@@ -145,7 +138,13 @@ class Transform:
         fitted = {owner: self._fitted[owner]} if owner in self._fitted else {}
         return np.asarray(Transform({owner: alone}, frozenset(), fitted).apply({owner: values})[owner])
 
-    def apply(self, source: Any, *, keep: Sequence[str] = ()) -> Any:
+    @overload
+    def apply(self, source: DataFrame, *, keep: Sequence[str] = ()) -> DataFrame: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def apply(self, source: LocalRows, *, keep: Sequence[str] = ()) -> Arrays: ...
+
+    def apply(self, source: DataFrame | LocalRows, *, keep: Sequence[str] = ()) -> DataFrame | Arrays:
         """A DataFrame gives a DataFrame, with the columns `keep` first. Anything else gives arrays `(n, ...)`.
 
         That may be an Arrow stream, a pandas frame, a dict of columns, a list of records or a single record,
@@ -155,7 +154,9 @@ class Transform:
             return self._apply_in_spark(source, [keep] if isinstance(keep, str) else list(keep))
         if keep:
             raise FeatureError("keep is for Spark DataFrames. Take other columns from the source itself.")
-        inputs, rows, pieces = self._encoder.inputs(), 0, []
+        inputs = self._encoder.inputs()
+        rows = 0
+        pieces = []
         for arrays in column_batches(source, self.columns, self._multi_columns):
             by_name = dict(zip(self.columns, arrays, strict=True))
             encoded = self._encoder.encode([read_input(i, by_name[i.column]) for i in inputs], Place(rows))
@@ -169,7 +170,7 @@ class Transform:
         """The columns that hold lists, as opposed to single values or delimited text."""
         return {input.column for input in self._encoder.inputs() if input.multi and not input.delimiter}
 
-    def save(self, path: str | os.PathLike[str], *, filesystem: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> None:
         """Write JSON and Arrow files into a new or empty folder, which may be on an object store."""
         folder = folder_at(path, filesystem)
         if folder.info().is_file or folder.list():
@@ -182,9 +183,10 @@ class Transform:
         folder.write_json(NAME, body)
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
-        entries, files = [], {}
+        entries = []
+        files = {}
         for index, (name, feature) in enumerate(self.features.items()):
-            entry = {"name": name, "definition": to_dict(_without_values(feature)), "multi": name in self.multi}
+            entry = {"name": name, "definition": to_definition(_without_values(feature)), "multi": name in self.multi}
             fitted = self._fitted.get(name)
             if isinstance(fitted, pa.Table):
                 sink = pa.BufferOutputStream()
@@ -193,45 +195,27 @@ class Transform:
                     writer.write_table(fitted.take(np.arange(len(fitted))).combine_chunks())
                 files[_vocabulary_file(index)] = data = sink.getvalue()
                 entry["vocabulary_sha256"] = hashlib.sha256(data).hexdigest()
-            elif isinstance(fitted, Moments):
-                entry["moments"] = fitted._asdict()
             elif fitted is not None:
-                entry["boundaries"] = fitted.tolist()
+                entry |= feature._to_json(fitted)
             entries.append(entry)
         return {"format": FORMAT, "version": VERSION, "features": entries}, files
 
     def _make_layout(self) -> Layout:
         columns: list[Column] = []
         for name, feature in self.features.items():
-            if isinstance(feature, Numeric):
-                columns.append(Column(name, "float32"))
-                continue
-            assert isinstance(feature, Categorical)
-            widths = (feature.length,) if name in self.multi else ()
-            if feature.indicator and self.sizes[name] > MOST_INDICATOR:
-                raise FeatureError(
-                    f"feature {name!r} has {self.sizes[name]:,} ids, and an indicator at most {MOST_INDICATOR:,}. "
-                    "Leave indicator out to get ids, or keep fewer values."
-                )
-            if feature.indicator:
-                columns.append(Column(name, "float32", (self.sizes[name],)))
-            else:
-                columns.append(Column(name, "int32", (), widths, (None,) * len(widths)))
-                if feature.weights:
-                    columns.append(Column(f"{name}_weights", "float32", (), widths, (None,) * len(widths)))
+            columns += feature._output_columns(name, self._encoder)
         outputs = []
         for index, column in enumerate(columns):
             outputs.append(Output(column.name, "padded", (index,)))
-            outputs += [Output(f"{column.name}_lengths", "lengths", (index,))] * bool(column.widths)
+            if column.widths:
+                outputs.append(Output(f"{column.name}_lengths", "lengths", (index,)))
         for name, count in Counter(output.name for output in outputs).items():
             if count > 1:
                 raise FeatureError(f"two features would give the key {name!r}. Rename one.")
         return Layout(tuple(columns), tuple(outputs))
 
-    def _apply_in_spark(self, frame: Any, keep: list[str]) -> Any:
+    def _apply_in_spark(self, frame: DataFrame, keep: list[str]) -> DataFrame:
         from pyspark.sql import types as T
-
-        from ._spark_inputs import SparkInputs
 
         columns = self._layout.columns
         for name in {column.name for column in columns}.intersection(keep):
@@ -251,22 +235,31 @@ class Transform:
         return encoded.toDF(*keep, *(column.name for column in columns))
 
 
-def load(path: str | os.PathLike[str], *, filesystem: Any = None) -> Transform:
-    """The transform that `Transform.save` wrote. It needs no Spark. Raises `DatasetError` if it is damaged."""
+def load(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> Transform:
+    """The transform that `Transform.save` wrote. It needs no Spark. Raises `DatasetError` if it is damaged.
+
+    Examples:
+        >>> features.fit(spark.range(9), {"id": features.Bucketized(boundaries=[5])}).save("transform")
+        >>> features.load("transform").apply({"id": [4, 5]})["id"].tolist()
+        [3, 4]
+    """
     folder = folder_at(path, filesystem)
     body = folder.read_json(NAME, FORMAT, VERSION)
-    features, fitted = {}, {}
+    features = {}
+    fitted = {}
     for index, entry in enumerate(body["features"]):
         name = entry["name"]
-        features[name] = from_dict(name, entry["definition"])
+        features[name] = from_definition(name, entry["definition"])
         if "vocabulary_sha256" in entry:
             data = folder.read_checked(_vocabulary_file(index), entry["vocabulary_sha256"])
             fitted[name] = pa.ipc.open_file(data).read_all()
-        elif "moments" in entry:
-            fitted[name] = Moments(**entry["moments"])
-        elif "boundaries" in entry:
-            fitted[name] = np.array(entry["boundaries"], np.float64)
+        elif features[name]._owner(name) == name and (state := features[name]._from_json(entry)) is not None:
+            fitted[name] = state
     return Transform(features, frozenset(e["name"] for e in body["features"] if e["multi"]), fitted)
+
+
+def _indexed(state: Fitted) -> Fitted:
+    return KeyIndex(state["key"].to_numpy()) if isinstance(state, pa.Table) else state
 
 
 def _vocabulary_file(index: int) -> str:
@@ -283,7 +276,9 @@ def _encode_partition(
 ) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
-    context, count, rows = TaskContext.get(), len(encoder.inputs()), 0
+    context = TaskContext.get()
+    count = len(encoder.inputs())
+    rows = 0
     for batch in unpacked(batches, packs):
         encoded = encoder.encode(batch.columns[:count], Place(rows, context.partitionId() if context else None))
         arrays = [*batch.columns[count:], *(_to_arrow(encoded[column.name]) for column in columns)]

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow.ragged import offsets_of
+from .._base.encoding import decoded
+from .._base.errors import FeatureError
+from .._sources.opening import open_source
 from ._arrow_inputs import category_of, key_of
-from ._encode import Encoder
-from ._kinds import FeatureError, Vocabulary
-
-if TYPE_CHECKING:
-    from ._spark_inputs import SparkInputs
+from ._kinds.base import Encoder
+from ._kinds.vocabulary import Vocabulary
+from ._spark_inputs import Category, SparkInputs, category
 
 SCHEMA = pa.schema({"value": pa.large_binary(), "key": pa.int64()})
 
@@ -42,9 +41,8 @@ def counted_vocabularies(
     inputs: SparkInputs, encoder: Encoder, wanted: Mapping[str, Vocabulary]
 ) -> dict[str, pa.Table]:
     """One pass for all features. Only the kept values reach the driver."""
-    from .._sources.spark import SparkSource
-    from ._spark_inputs import Category, category
-
+    if not wanted:
+        return {}
     slots = {name: slot for slot, name in enumerate(wanted)}
     single: list[str] = []
     multi: list[str] = []
@@ -57,9 +55,11 @@ def counted_vocabularies(
 
             input = encoder.inputs_of(name)[0]
             (multi if input.multi else single).append(inputs.mapped(input, entry))
-    entries = [f"array({', '.join(single)})"] * bool(single) + [f"coalesce({sql}, array())" for sql in multi]
+    entries = [f"coalesce({sql}, array())" for sql in multi]
+    if single:
+        entries.insert(0, f"array({', '.join(single)})")
 
-    def by_slot(values: list[Any]) -> str:
+    def by_slot(values: list[int]) -> str:
         return f"array({', '.join(map(str, values))})[slot]"
 
     kept = (
@@ -81,7 +81,7 @@ def counted_vocabularies(
         {"slot": pa.int32(), "n": pa.int64(), "fraction": pa.bool_()}
         | dict(zip(SCHEMA.names, SCHEMA.types, strict=True))
     )
-    batches = SparkSource(kept).read([(index,) for index in range(len(schema))])
+    batches = open_source(kept, None).read([(index,) for index in range(len(schema))], whole=True)
     table = pa.Table.from_batches([batch.rename_columns(schema.names).cast(schema) for batch in batches], schema)
     table = _with_plain_fractions(table.combine_chunks())
     table = table.sort_by([("slot", "ascending"), ("n", "descending"), ("value", "ascending"), ("key", "ascending")])
@@ -102,10 +102,7 @@ def _with_plain_fractions(table: pa.Table) -> pa.Table:
 def _lines(name: str, path: Path) -> list[str]:
     """One value a line, without the spaces around it. Blank lines don't count."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError("it has NUL bytes")
+        text = decoded(path.read_bytes())
     except (OSError, UnicodeError) as error:
         raise FeatureError(
             f"feature {name!r}: can't read {path}: {error}. Give a UTF-8 file, one value a line."

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from tensorspan.bridge import Tensor
 from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.features import Transform
-from tensorspan.bridge.features._kinds import Feature, columns_of
+from tensorspan.bridge.internal import Categorical, Feature, columns_of
 
 from .._base.errors import JobError
 from .._config.settings import Model
+from .architectures import architecture_of, reads
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,14 +34,19 @@ def named(features: Mapping[str, Feature], names: Sequence[str], key: str) -> li
 
 def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
     """Refuse a model that needs other features. This works before they are fitted."""
-    for key in filter(model.reads, ("user", "item")):
-        named(features, getattr(model, key), key)
-    embedded: list[Any] = [f for f in features.values() if not getattr(f, "indicator", True)]
-    if model.name == "din" and not any(f.sequence or f.combiner == "attention" for f in embedded):
+    for key in ("user", "item"):
+        if reads(model, key):
+            named(features, getattr(model, key), key)
+    histories = [f for f in _embedded(features).values() if f.sequence or f.combiner == "attention"]
+    if architecture_of(model).needs_history and not histories:
         raise JobError(
-            "din needs a history. Name one under [features], such as "
+            f"{model.name} needs a history. Name one under [features], such as "
             'history = { kind = "vocabulary", shared = "item_id", sequence = true, length = 50 }.'
         )
+
+
+def _embedded(features: Mapping[str, Feature]) -> dict[str, Categorical]:
+    return {name: f for name, f in features.items() if isinstance(f, Categorical) and not f.indicator}
 
 
 class Inputs:
@@ -50,21 +57,26 @@ class Inputs:
 
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
-        self.features = features = transform.features
-        embedded: dict[str, Any] = {
-            name: features[name] for name in transform.sizes if not getattr(features[name], "indicator", False)
-        }
+        self.features = transform.features
+        embedded = _embedded(self.features)
         self.owners = {name: feature.shared or name for name, feature in embedded.items()}
-        self._dims = {name: getattr(features[owner], "dim", None) for name, owner in self.owners.items()}
-        self.bags = {n: f for n, f in embedded.items() if n in transform.multi or f.weights or self._dims[n]}
+        self._dims = {name: getattr(self.features[owner], "dim", None) for name, owner in self.owners.items()}
+        self.bags = {
+            name: feature
+            for name, feature in embedded.items()
+            if name in transform.multi or feature.weights or self._dims[name]
+        }
         self.histories = [name for name in self.bags if name in transform.multi and embedded[name].sequence]
         self.fields = [name for name in embedded if name not in self.bags]
-        self.numbers = [name for name in features if name not in embedded]
-        self.width = sum(transform.sizes.get(name, 1) for name in self.numbers)
+        self.numbers = [name for name in self.features if name not in embedded]
+        spec = transform.spec
+        self._widths = {name: math.prod(filter(None, spec[name].shape or ())) for name in self.numbers}
+        self.width = sum(self._widths.values())
 
-        in_main = list(dict.fromkeys(owner for name, owner in self.owners.items() if not self._dims[name]))
-        starts = list(itertools.accumulate((transform.sizes[owner] for owner in in_main), initial=0))
-        self.rows, self.starts = max(starts[-1], 1), dict(zip(in_main, starts, strict=False))
+        in_main_table = list(dict.fromkeys(owner for name, owner in self.owners.items() if not self._dims[name]))
+        *starts, rows = itertools.accumulate((transform.sizes[owner] for owner in in_main_table), initial=0)
+        self.starts = dict(zip(in_main_table, starts, strict=True))
+        self.rows = max(rows, 1)
         if self.rows >= 2**31:
             raise JobError(f"the features have {self.rows:,} ids, and the limit is 2,147,483,647. Use fewer buckets.")
         self._field_starts = np.array([self.starts[self.owners[name]] for name in self.fields], np.int32)
@@ -75,20 +87,21 @@ class Inputs:
 
     def places(self, features: Sequence[str]) -> tuple[list[int], list[int]]:
         """Those features' indices among the model's fields, and among its numbers."""
-        spread = [name for name in self.numbers for _ in range(self._transform.sizes.get(name, 1))]
+        spread = [name for name in self.numbers for _ in range(self._widths[name])]
         fields = [index for index, name in enumerate([*self.fields, *self.bags]) if name in features]
         return fields, [index for index, name in enumerate(spread) if name in features]
 
     def candidate_of(self, bag: str) -> str:
         """What a history attends to: the feature that it names, or else the single-valued one that shares its ids."""
         alike = [n for n, owner in self.owners.items() if owner == self.owners[bag] and n not in self._transform.multi]
-        candidates = [self.bags[bag].candidate] if self.bags[bag].candidate else [n for n in alike if n != bag]
+        named_candidate = self.bags[bag].candidate
+        candidates = [named_candidate] if named_candidate else [n for n in alike if n != bag]
         if len(candidates) != 1 or candidates[0] not in self.owners:
             raise JobError(
                 f"feature {bag!r} is pooled by attention, and needs one embedded feature to attend to. "
                 'Name it, as in candidate = "item_id".'
             )
-        return str(candidates[0])
+        return candidates[0]
 
     def spec(self) -> dict[str, Tensor]:
         """From the transform's DataFrame to a dataset's keys."""
@@ -97,7 +110,7 @@ class Inputs:
             spec[key] = dataclasses.replace(self._transform.spec[name], columns=name)
         return spec
 
-    def pack(self, features: Mapping[str, np.ndarray], xp: Any = np) -> Arrays:
+    def pack(self, features: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
         """From the transform's arrays to a dataset's keys. `xp` is NumPy, or JAX's."""
         packed = {key: features[name] for key, name in self._bag_keys().items()}
         for key, names in (("ids", self.fields), ("numbers", self.numbers)):
@@ -105,7 +118,7 @@ class Inputs:
                 packed[key] = xp.column_stack([features[name] for name in names])
         return packed
 
-    def batch(self, stored: Mapping[str, np.ndarray], xp: Any = np) -> Arrays:
+    def batch(self, stored: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
         """From a dataset's keys to the model's."""
         rows = next(iter(stored.values())).shape[0]
         batch = {"_valid": stored["_valid"]} if "_valid" in stored else {}

@@ -1,59 +1,50 @@
-"""The model that a config and its features describe."""
+"""The model that a config and its features describe: a body, with the head that the target asks for."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 
 from tensorspan import models
+from tensorspan.models.internal import Body, body_class
 
 from .._config.config import Config
-from .._config.settings import EMBEDDED, MODELS
+from .architectures import NOT_FOR_THE_CLASS, architecture_of
 from .inputs import Inputs, check_suited, named
-
-CLASSES: dict[str, Any] = {
-    "lr": models.LR,
-    "fm": models.FM,
-    "wide_deep": models.WideDeep,
-    "deepfm": models.DeepFM,
-    "dcnv2": models.DCNv2,
-    "xdeepfm": models.XDeepFM,
-    "finalmlp": models.FinalMLP,
-    "din": models.DIN,
-    "two_tower": models.TwoTower,
-}
+from .targets.registry import target_of
 
 
-def build_model(config: Config, inputs: Inputs) -> Any:
+def build_model(config: Config, inputs: Inputs) -> Body:
     settings = config.model
+    architecture = architecture_of(settings)
     check_suited(settings, inputs.features)
-    options = {key: getattr(settings, key) for key in MODELS[settings.name] if key not in (*EMBEDDED, "recall_at")}
+    options = {key: getattr(settings, key) for key in architecture.keys if key not in NOT_FOR_THE_CLASS}
     for key in options.keys() & {"user", "item"}:
         options[key] = models.Side(*inputs.places(named(inputs.features, options[key], key)))
     spec = models.FieldSpec(
         inputs.rows,
         len(inputs.fields),
         inputs.width,
-        bags=_bags(config, inputs),
+        bags=_bags(inputs, architecture.needs_history),
         dim=settings.embedding_dim,
         scale=settings.embedding_scale,
         max_norm=settings.max_norm,
+        outputs=target_of(config).outputs,
     )
-    return CLASSES[settings.name](spec, key=jax.random.key(config.train.seed), **options)
+    body = body_class(settings.name, architecture.class_name)
+    return body(spec, key=jax.random.key(config.train.seed), **options)
 
 
-def _bags(config: Config, inputs: Inputs) -> list[models.Bag]:
+def _bags(inputs: Inputs, attends: bool) -> list[models.Bag]:
     combiners = {name: feature.combiner for name, feature in inputs.bags.items()}
-    if config.model.name == "din" and "attention" not in combiners.values():
+    if attends and "attention" not in combiners.values():
         combiners |= dict.fromkeys(inputs.histories, "attention")
-    return [
-        models.Bag(
-            f"bag{index}",
-            combiner,
-            weights=f"weights{index}" if inputs.bags[name].weights else None,
-            table=inputs.table_of(name),
-            candidate=inputs.places([inputs.candidate_of(name)])[0][0] if combiner == "attention" else None,
+    bags = []
+    for index, (name, combiner) in enumerate(combiners.items()):
+        weights = f"weights{index}" if inputs.bags[name].weights else None
+        candidate = None
+        if combiner == "attention":
+            (candidate,), _ = inputs.places([inputs.candidate_of(name)])
+        bags.append(
+            models.Bag(f"bag{index}", combiner, weights=weights, table=inputs.table_of(name), candidate=candidate)
         )
-        for index, (name, combiner) in enumerate(combiners.items())
-    ]
+    return bags

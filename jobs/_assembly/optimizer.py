@@ -2,36 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
 
+import jax
 import jax.numpy as jnp
+import optax
 
 from tensorspan import models
+from tensorspan.bridge._base.errors import suggestion
+from tensorspan.models.internal import RULES
 
 from .._base.errors import JobError
+from .._config.config import Config
+from .._config.sections import group_title, keys_of, unknown_key
 from .._config.settings import Optimizer, Rule
 
 
-def build_optimizer(settings: Optimizer, total_steps: int) -> Any:
-    def one(rule: Rule, clip_norm: float | None = None) -> Any:
-        rate = _schedule(settings, rule.rate, total_steps)
+def check_optimizer(settings: Optimizer) -> None:
+    any_rules_options = [option for rule in RULES.values() for option in rule.options]
+    tables = {"optimizer": settings} | {group_title(pattern): rule for pattern, rule in settings.groups.items()}
+    for title, rule in tables.items():
+        if rule.name not in RULES:
+            raise JobError(f"[{title}] name can't be {rule.name!r}. {suggestion(rule.name, RULES)}")
+        for key in rule.options:
+            if key not in any_rules_options:
+                raise unknown_key(title, key, [*keys_of(type(rule)), *RULES[rule.name].options])
+    build_optimizer(settings, total_steps=1)
+
+
+def with_learning_rate(config: Config) -> Config:
+    """The config with the rule's default rate written out, if it has no other."""
+    optimizer = dataclasses.replace(config.optimizer, learning_rate=_peak_rate(config.optimizer))
+    return dataclasses.replace(config, optimizer=optimizer)
+
+
+def build_optimizer(settings: Optimizer, total_steps: int) -> optax.GradientTransformation:
+    def build(rule: Rule, clip_norm: float | None = None) -> optax.GradientTransformation:
+        rate = schedule(settings, _peak_rate(rule), total_steps)
         return models.optimizer(rule.name, rate, weight_decay=rule.weight_decay, clip_norm=clip_norm, **rule.options)
 
     try:
         if not settings.groups:
-            return one(settings, settings.clip_norm)
-        groups = {pattern: one(rule) for pattern, rule in settings.groups.items()}
-        return models.grouped(one(settings), groups, clip_norm=settings.clip_norm)
+            return build(settings, settings.clip_norm)
+        groups = {pattern: build(rule) for pattern, rule in settings.groups.items()}
+        return models.grouped(build(settings), groups, clip_norm=settings.clip_norm)
     except ValueError as error:
         raise JobError(f"[optimizer]: {error}") from None
 
 
-def _schedule(settings: Optimizer, peak: float, total_steps: int) -> Any:
+def schedule(settings: Optimizer, peak: float, total_steps: int) -> optax.Schedule:
     warmup = settings.warmup_steps
 
-    def rate(step: Any) -> Any:
+    def rate(step: jax.Array) -> jax.Array:
         done = jnp.clip((step - warmup) / max(total_steps - warmup, 1), 0, 1)
-        fall: dict[str, Any] = {
+        fall: dict[str, jax.Array | int] = {
             "constant": 1,
             "linear": 1 - done,
             "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
@@ -40,3 +64,7 @@ def _schedule(settings: Optimizer, peak: float, total_steps: int) -> Any:
         return peak * jnp.minimum((step + 1) / (warmup + 1), 1) * fall[settings.schedule]
 
     return rate
+
+
+def _peak_rate(rule: Rule) -> float:
+    return rule.learning_rate or RULES[rule.name].default_rate

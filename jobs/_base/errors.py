@@ -11,6 +11,10 @@ class JobError(ValueError):
     """A job's input, config or output path is unusable. The message names the cause and the fix."""
 
 
+def is_installed(extra: str) -> bool:
+    return all(importlib.util.find_spec(module) for module in EXTRAS[extra])
+
+
 def require(extra: str) -> None:
     for module in EXTRAS[extra]:
         if importlib.util.find_spec(module) is None:

@@ -13,24 +13,25 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any
+
+from pyspark.sql import DataFrame, Row, SparkSession
 
 from tensorspan.bridge._base.ship import shipped
+from tensorspan.bridge._base.spark import is_connect, task_slots
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge._sources.query import task_slots
 
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
 from .._config.settings import Train
 from .._reading.session import SHIP_ADVICE, first_line
-from .._run import Run
-from .._store.output import RUN
 from .._store.prepared import Prepared
+from .._store.records import Environment
+from .._store.run import StoredRun, is_finished
 from .._training.hardware import check_devices
-from . import supervisor as _supervisor
-from . import worker as _worker
+from . import supervisor, worker
 from .relay import PAUSE_SECONDS, Listener
+from .reports import Place, Report, Survey
 
 MAILBOXES = "workers"
 SLOT_SECONDS = 60  # for executors to register
@@ -44,13 +45,13 @@ class StageFailed(Exception):
 
 @dataclass(frozen=True)
 class Cluster:
-    spark: Any
+    spark: SparkSession
     workers: int
     settings: Train
 
-    def survey(self, folder: Folder, console: Console) -> dict[str, str]:
+    def survey(self, folder: Folder, console: Console) -> Environment:
         """Refuse a cluster that can't train into `folder`. Returns the first worker's environment."""
-        if not self._local and self.spark.conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
+        if not self._local and str(self.spark.conf.get("spark.dynamicAllocation.enabled", "false")).lower() == "true":
             raise JobError(
                 "--workers runs a barrier stage, which can't go with dynamic allocation. Pass --conf "
                 "spark.dynamicAllocation.enabled=false, and a fixed number of executors."
@@ -59,7 +60,7 @@ class Cluster:
             mailbox.publish("driver", b"")
             try:
                 reports = self._stage(
-                    functools.partial(_worker.survey, mailbox, self.settings.device), Listener(mailbox, console)
+                    functools.partial(worker.survey, mailbox, self.settings.device), Listener(mailbox, console)
                 )
             except StageFailed as failure:
                 missing = re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", str(failure))
@@ -84,18 +85,18 @@ class Cluster:
         return dict(first)
 
     def train_run(
-        self, prepared: Prepared, folder: Folder, config: Config, earlier: Run | None, console: Console
+        self, prepared: Prepared, folder: Folder, config: Config, earlier: StoredRun | None, console: Console
     ) -> None:
-        work = prepared.folder, folder, config.given, earlier._folder if earlier else None
+        work = prepared.folder, folder, config.given, earlier.folder if earlier else None
         for left in reversed(range(self.settings.restarts + 1)):
             with _mailbox(folder) as mailbox:
                 listener = Listener(mailbox, console)
                 try:
-                    self._stage(functools.partial(_worker.train, mailbox, *work), listener)
+                    self._stage(functools.partial(worker.train, mailbox, *work), listener)
                     problem = f"the workers ended, and the driver sees no run in {folder.shown}"
                 except StageFailed as failure:
                     problem = str(failure).rstrip(".")
-                if folder.exists(RUN):
+                if is_finished(folder):
                     return
                 if refusal := listener.refusal():
                     raise JobError(refusal)
@@ -105,7 +106,7 @@ class Cluster:
 
     @property
     def _local(self) -> bool:
-        return bool(re.match(r"local($|\[)", self.spark.conf.get("spark.master", "")))
+        return bool(re.match(r"local($|\[)", self.spark.conf.get("spark.master", None) or ""))
 
     def _await_slots(self) -> None:
         deadline = time.monotonic() + (0 if self._local else min(SLOT_SECONDS, self.settings.worker_timeout))
@@ -116,10 +117,10 @@ class Cluster:
                 )
             time.sleep(PAUSE_SECONDS)
 
-    def _stage(self, order: Callable[[Any], Any], listener: Listener) -> list[dict[str, Any]]:
+    def _stage(self, order: Callable[[Place], Survey], listener: Listener) -> list[Report]:
         """The reports of all workers, by rank."""
         self._await_slots()
-        task = shipped(functools.partial(_supervisor.supervise, pickle.dumps(order)), _supervisor.__name__)
+        task = shipped(functools.partial(supervisor.supervise, pickle.dumps(order)), supervisor.__name__)
         frame = self.spark.range(0, self.workers, 1, self.workers).mapInArrow(task, "report string", barrier=True)
         listener.heard = time.monotonic()
         with _running(self.spark, frame) as job:
@@ -131,12 +132,12 @@ class Cluster:
                     )
         listener.poll()
         if error := job.exception():
-            found = re.search(_supervisor.MARK + "((?:[0-9a-f]{2})+)", str(error))
+            found = re.search(supervisor.MARK + "((?:[0-9a-f]{2})+)", str(error))
             raise StageFailed(bytes.fromhex(found[1]).decode() if found else first_line(error))
         return sorted((json.loads(row.report) for row in job.result()), key=lambda report: report["rank"])
 
 
-def _check_worker(report: dict[str, Any], mailbox: Folder, folder: Folder, console: Console) -> None:
+def _check_worker(report: Report, mailbox: Folder, folder: Folder, console: Console) -> None:
     if report["missing"]:
         raise JobError(f"{_who(report)} lacks {', '.join(report['missing'])} in {report['python']}. {SHIP_ADVICE}")
     if not mailbox.exists(f"worker-{report['rank']}"):
@@ -153,7 +154,7 @@ def _check_worker(report: dict[str, Any], mailbox: Folder, folder: Folder, conso
         )
 
 
-def _who(report: dict[str, Any]) -> str:
+def _who(report: Report) -> str:
     return f"worker {report['rank']} on {report['host']}"
 
 
@@ -169,10 +170,11 @@ def _mailbox(folder: Folder) -> Iterator[Folder]:
 
 
 @contextlib.contextmanager
-def _running(spark: Any, frame: Any) -> Iterator[Future[Any]]:
+def _running(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
     """Collect the frame in a thread, and cancel that when the block ends."""
-    tag, connect = f"tensorspan-{uuid.uuid4().hex}", "connect" in type(spark).__module__
-    job: Future[Any] = Future()
+    tag = f"tensorspan-{uuid.uuid4().hex}"
+    connect = is_connect(spark)
+    job: Future[list[Row]] = Future()
 
     def collect() -> None:
         try:

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 
@@ -38,7 +37,7 @@ def _bind_cpu_collectives(host: str) -> None:
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
-    def make() -> Any:
+    def make() -> _jax.CpuCollectives:
         # Gloo's thread spins on a lock. Woken at once, it would take the core from the thread that holds it.
         with contextlib.suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -21,7 +21,9 @@ class Relay(Console):
 
     def __init__(self, mailbox: Folder, rank: int) -> None:
         super().__init__(False)
-        self._mailbox, self._rank, self._done = mailbox, rank, threading.Event()
+        self._mailbox = mailbox
+        self._rank = rank
+        self._done = threading.Event()
         self._status: dict[str, Any] = {"lines": [], "progress": None}
         self._sender = threading.Thread(target=self._send, daemon=True)
 
@@ -47,7 +49,8 @@ class Relay(Console):
         self._mailbox.publish(f"error-{self._rank}", message.encode())
 
     def _send(self) -> None:
-        sent, last = None, False
+        sent = None
+        last = False
         while self._rank == 0 and not last:
             last = self._done.wait(PAUSE_SECONDS)
             if (status := self._status) is not sent:
@@ -60,7 +63,9 @@ class Listener:
     """The driver's end. `heard` is when the workers last got anywhere."""
 
     def __init__(self, mailbox: Folder, console: Console) -> None:
-        self._mailbox, self._console, self.heard = mailbox, console, time.monotonic()
+        self._mailbox = mailbox
+        self._console = console
+        self.heard = time.monotonic()
         self._status: dict[str, Any] = {"lines": [], "progress": None}
 
     def poll(self) -> None:
@@ -73,7 +78,8 @@ class Listener:
                 (self._console.warn if kind == "warn" else self._console.say)(text)
             if status["progress"]:
                 self._console.progress(*status["progress"])
-            self._status, self.heard = status, time.monotonic()
+            self._status = status
+            self.heard = time.monotonic()
 
     def refusal(self) -> str | None:
         names = sorted(entry.base_name for entry in self._mailbox.list() if entry.base_name.startswith("error-"))

@@ -25,12 +25,13 @@ NEEDED = ("tensorspan", "jax", "equinox", "optax", "safetensors")
 LOG_BYTES = 2000
 
 
-def supervise(order: bytes, batches: Any) -> Iterator[pa.RecordBatch]:
+def supervise(order: bytes, batches: object) -> Iterator[pa.RecordBatch]:
     """Yields the worker's report as JSON. `order` is a pickled function of the worker's place."""
     from pyspark import BarrierTaskContext
 
     context = BarrierTaskContext.get()
-    rank, tasks = context.partitionId(), context.getTaskInfos()
+    rank = context.partitionId()
+    tasks = context.getTaskInfos()
     host = socket.gethostbyname(tasks[rank].address.rpartition(":")[0] or tasks[rank].address)
     with socket.create_server((host, 0)) as probe:  # held until all have one, so that no other takes it
         coordinator = context.allGather(f"{host}:{probe.getsockname()[1]}")[0]
@@ -75,5 +76,7 @@ def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> di
     print(text, file=sys.stderr)  # into the executor's log
     how = f"was killed by signal {-child.returncode}" if child.returncode < 0 else f"exited with {child.returncode}"
     last = text[-LOG_BYTES:].strip().rpartition("\n")[2]
-    message = f"worker {place['rank']} on {place['host']} {how}" + f": {last}" * bool(last and child.returncode != -9)
+    message = f"worker {place['rank']} on {place['host']} {how}"
+    if last and child.returncode != -9:  # after SIGKILL the last line is no cause
+        message += f": {last}"
     raise RuntimeError(MARK + message.encode().hex())

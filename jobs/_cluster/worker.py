@@ -12,21 +12,22 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import Any
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 
 from .._base.errors import JobError
-from .._config.config import read_config
-from .._run import Run
+from .._config.config import Given, read_config
+from .._config.settings import DeviceKind
 from .._store.prepared import open_prepared
+from .._store.run import open_run
 from .relay import Relay
+from .reports import Place, Survey
 
 PR_SET_PDEATHSIG = 1
 
 
-def survey(mailbox: Folder, device: str, place: dict[str, Any]) -> dict[str, Any]:
+def survey(mailbox: Folder, device: DeviceKind, place: Place) -> Survey:
     """What this worker would train on, and whether it shares the driver's `mailbox`."""
     from .._training.hardware import devices_of, environment
 
@@ -40,9 +41,7 @@ def survey(mailbox: Folder, device: str, place: dict[str, Any]) -> dict[str, Any
     return {"environment": environment(device), "devices": len(devices), "platform": devices[0].platform}
 
 
-def train(
-    mailbox: Folder, data: Folder, out: Folder, given: dict[str, Any], earlier: Folder | None, place: dict[str, Any]
-) -> dict[str, Any]:
+def train(mailbox: Folder, data: Folder, out: Folder, given: Given, earlier: Folder | None, place: Place) -> Survey:
     from tensorspan import models
 
     from .._training.training import train_run
@@ -52,7 +51,7 @@ def train(
     config = read_config(given)
     with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=config.train.worker_timeout):
         try:
-            train_run(open_prepared(data), out, config, Run(earlier) if earlier else None, console)
+            train_run(open_prepared(data), out, config, open_run(earlier) if earlier else None, console)
         except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
             console.refuse(str(error))  # now, before the other workers fail for want of this one
             raise

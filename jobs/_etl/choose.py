@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from pyspark.sql import Column
 
 from tensorspan.bridge.features import Crossed
-from tensorspan.bridge.features._fit import check_references
-from tensorspan.bridge.features._kinds import Feature, columns_of
+from tensorspan.bridge.internal import Feature, check_references, columns_of
 
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
 from .._reading.table import Table
-from . import infer as _infer
+from . import infer
 from .profile import profile
 
 
 def choose_features(
-    table: Table, label: Any, config: Config, console: Console
+    table: Table, label: Column, config: Config, console: Console
 ) -> tuple[dict[str, Feature], dict[str, str]]:
     """The features, by name so that the columns' order doesn't matter, and why other columns were left out.
 
     `label` is a boolean column, by which one that gives it away is found.
     """
-    used, types, rows = columns_of(config.features), table.arrow_types, table.frame.select("*", label)
+    used = columns_of(config.features)
+    types = table.arrow_types
+    rows = table.frame.select("*", label)
     # A column that only a cross reads still gets a feature of its own.
     settled = columns_of({name: f for name, f in config.features.items() if not isinstance(f, Crossed)})
-    left_out, candidates = {}, []
+    left_out = {}
+    candidates = []
     for name in table.names:
         if name in (config.data.label, config.data.weight, *config.data.drop):
             continue
         reason = (
-            "it is a partition column"
-            if name in table.partitions and name not in used
-            else _infer.unusable(types[name])
+            "it is a partition column" if name in table.partitions and name not in used else infer.unusable(types[name])
         )
         if reason is None:
             candidates.append(name)
@@ -44,12 +44,12 @@ def choose_features(
         profile(rows, [(table.column(name, "to read"), types[name]) for name in candidates]) if candidates else []
     )
     for name, found in zip(candidates, profiles, strict=True):
-        if name not in used and (reason := _infer.useless(name, types[name], found)):
+        if name not in used and (reason := infer.useless(name, types[name], found)):
             left_out[name] = reason
             continue
         if found.decides_label:
             console.warn(f"column {name!r} all but gives the label away. If it is known only afterwards, --drop it.")
-        for key, feature in () if name in settled else _infer.infer(name, types[name], found).items():
+        for key, feature in () if name in settled else infer.infer(name, types[name], found).items():
             while key in features or (key != name and key in table.names):
                 key += "_"
             features[key] = feature

@@ -7,12 +7,11 @@ import re
 
 import pyarrow as pa
 
-from tensorspan.bridge._arrow.lists import is_string
-from tensorspan.bridge._arrow.schema import is_list, ml_kind
 from tensorspan.bridge.features import Bucketized, Identity, Numeric, Vocabulary
-from tensorspan.bridge.features._kinds import Feature
+from tensorspan.bridge.internal import Feature, is_list, is_string, ml_kind
 
-from .profile import Profile, is_number
+from .._reading.finite import is_number
+from .profile import Profile
 
 QUANTILES = 16
 MOST_VALUES = 1_000_000

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 
-from tensorspan.bridge._arrow.schema import is_list
-from tensorspan.bridge.features._spark_inputs import category, number
+from tensorspan.bridge.internal import category, is_list, number
+
+from .._reading.finite import is_number
 
 
 class Profile(NamedTuple):
@@ -25,10 +27,6 @@ class Profile(NamedTuple):
     decides_label: bool
 
 
-def is_number(type: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type))
-
-
 def value_key(column: str, type: pa.DataType) -> str:
     """SQL for a hash that is equal for equal values, whichever way a file typed them. Null stays null."""
     if pa.types.is_timestamp(type):
@@ -42,7 +40,7 @@ def value_key(column: str, type: pa.DataType) -> str:
     return category(column, type).key
 
 
-def profile(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> list[Profile]:
+def profile(frame: DataFrame, columns: Sequence[tuple[str, pa.DataType]]) -> list[Profile]:
     """`frame` has a boolean `label`."""
     cells = []
     for index, (column, type) in enumerate(columns):
@@ -74,7 +72,7 @@ def profile(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> list[Prof
     return [_profile(found[index]) for index in range(len(columns))]
 
 
-def _profile(row: Any) -> Profile:
+def _profile(row: Row) -> Profile:
     # Rows that share a value should differ in label about as often as any two rows do.
     expected = row.repeated_positives * (1 - row.repeated_positives / max(row.repeated, 1))
     pure = 2 * row.repeated > row.rows and expected > 10 and row.impurity < 0.05 * expected
@@ -83,5 +81,5 @@ def _profile(row: Any) -> Profile:
     return Profile(row.rows, row.filled, row.distinct, row.low, row.high, not row.fractions, bits, bool(pure or apart))
 
 
-def _sql(*expressions: str) -> list[Any]:
+def _sql(*expressions: str) -> list[Column]:
     return [F.expr(text) for text in expressions]

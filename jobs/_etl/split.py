@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from .._base.errors import JobError
 from .._config.settings import Split
-from .profile import is_number, value_key
+from .._reading.finite import is_number
+from .profile import value_key
 
 ORDER = ("rank", "content", "check", "copy")
+NO_SET = "none"  # of a row that lacks the time to split by
 
 
-def ranked(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> Any:
+def ranked(frame: DataFrame, columns: Sequence[tuple[str, pa.DataType]]) -> DataFrame:
     """Add the `ORDER` columns, of which `rank` is evenly spread, from the `label` and `columns`.
 
     Equal rows are numbered, and so ranked apart. By their hash alone, all rows with some features and one label
@@ -31,34 +34,40 @@ def ranked(frame: Any, columns: Sequence[tuple[str, pa.DataType]]) -> Any:
     return numbered.selectExpr("*", "xxhash64(content, copy) AS rank")
 
 
-def set_of(split: Split, column: str | None, type: pa.DataType | None) -> Any:
-    """A column that says "train", "valid" or "test". `column` is that of `split.by` or `split.time`."""
+def set_of(split: Split, key: tuple[str, pa.DataType] | None) -> Column:
+    """A column that says "train", "valid" or "test". `key` is the column and the type of `split.by` or `split.time`."""
     if split.time is not None:
-        assert column is not None
-        value, valid = _time_value(column, type), _cut_off(split.valid, type, split.time)
-        test = None if split.test is None else _cut_off(split.test, type, split.time)
-        later = F.when(value.isNull(), "none").when(F.lit(False) if test is None else value >= test, "test")
-        return later.when(value >= valid, "valid").otherwise("train")
-    share = _share("rank" if column is None else f"coalesce({value_key(column, type)}, 0L)", "split")
+        assert key is not None
+        return _set_by_time(split, split.time, *key)
+    share = _share("rank" if key is None else f"coalesce({value_key(*key)}, 0L)", "split")
     valid, test = split.shares
     return F.when(share < test, "test").when(share < test + valid, "valid").otherwise("train")
 
 
-def downsampled(frame: Any, negatives: float) -> Any:
+def _set_by_time(split: Split, name: str, column: str, type: pa.DataType) -> Column:
+    time = _time_value(column, type)
+    valid_from = _cut_off(split.valid, type, name)
+    membership = F.when(time.isNull(), NO_SET)
+    if split.test is not None:
+        membership = membership.when(time >= _cut_off(split.test, type, name), "test")
+    return membership.when(time >= valid_from, "valid").otherwise("train")
+
+
+def downsampled(frame: DataFrame, negatives: float) -> DataFrame:
     if negatives == 1:
         return frame
     return frame.where(F.col("label") | (F.col("set") != "train") | (_share("rank", "negatives") < negatives))
 
 
-def _share(key: str, purpose: str) -> Any:
+def _share(key: str, purpose: str) -> Column:
     return F.expr(f"shiftrightunsigned(xxhash64({key}, '{purpose}'), 11) / 9007199254740992D")
 
 
-def _time_value(column: str, type: Any) -> Any:
+def _time_value(column: str, type: pa.DataType) -> Column:
     return F.expr(f"IF(isnan({column}), NULL, {column})") if pa.types.is_floating(type) else F.col(column)
 
 
-def _cut_off(value: Any, type: Any, name: str) -> Any:
+def _cut_off(value: Any, type: pa.DataType, name: str) -> Column:
     try:
         if pa.types.is_date(type):
             return F.lit(datetime.date.fromisoformat(value))

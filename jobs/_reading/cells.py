@@ -6,8 +6,8 @@ import enum
 import functools
 import operator
 from collections.abc import Mapping
-from typing import Any
 
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from .._base.errors import JobError
@@ -70,7 +70,7 @@ PATTERNS = {
 }
 
 
-def cleaned(column: Any, options: Data) -> Any:
+def cleaned(column: Column, options: Data) -> Column:
     cell = F.btrim(column, F.lit(SPACES))
     return F.when(~F.lower(cell).isin(*MISSING, *(token.lower() for token in options.missing)), cell)
 
@@ -78,22 +78,26 @@ def cleaned(column: Any, options: Data) -> Any:
 class Typer:
     """Types for the cleaned text columns `names` (Spark's name to the user's) of a frame, found in one pass."""
 
-    def __init__(self, frame: Any, names: Mapping[str, str], options: Data) -> None:
-        self._frame, self._names, self._options = frame, names, options
+    def __init__(self, frame: DataFrame, names: Mapping[str, str], options: Data) -> None:
+        self._frame = frame
+        self._names = names
+        self._options = options
         self._counts: dict[str, dict[Cell, int]] = {column: {} for column in names}
         columns = list(names)
         if columns:
             # Stacked, so that Spark compiles the patterns once, and not once per column.
             cells = frame.selectExpr(f"posexplode(array({', '.join(columns)})) AS (position, cell)")
-            kinds = cells.where("cell IS NOT NULL").selectExpr("position", _kind_of("cell") + " AS kind")
-            for position, kind, count in kinds.groupBy("position", "kind").count().collect():
+            kind_of_each = cells.where("cell IS NOT NULL").selectExpr("position", _kind_of("cell") + " AS kind")
+            for position, kind, count in kind_of_each.groupBy("position", "kind").count().collect():
                 self._counts[columns[position]][Cell(kind)] = count
         numeric = [kinds for column in names if not (kinds := self._kinds(column)) & ~NUMBERS]
         self._marks = functools.reduce(operator.or_, numeric, Cell(0)) & (Cell.DOT | Cell.COMMA)
 
-    def typed(self, column: str, want: str | None) -> Any:
+    def typed(self, column: str, want: str | None) -> Column:
         """`want` is what the column is for: a number, a time, a category, or None if that is open."""
-        kinds, counts, cell = self._kinds(column), self._counts[column], F.col(column)
+        kinds = self._kinds(column)
+        counts = self._counts[column]
+        cell = F.col(column)
         if not kinds and want is None:
             return cell
         if want == "number" or (kinds and not kinds & ~NUMBERS and not kinds & Cell.CODE and want != "time"):
@@ -113,8 +117,9 @@ class Typer:
     def _kinds(self, column: str) -> Cell:
         return functools.reduce(operator.or_, self._counts[column], Cell(0)) & ~Cell.BLANK
 
-    def _number(self, column: str) -> Any:
-        kinds, cell = self._kinds(column), F.col(column)
+    def _number(self, column: str) -> Column:
+        kinds = self._kinds(column)
+        cell = F.col(column)
         if kinds & ~NUMBERS:
             raise self._error(
                 column,
@@ -145,8 +150,10 @@ class Typer:
         )
         return _or_null(plain, "double")
 
-    def _time(self, column: str) -> Any:
-        kinds, cell, pattern = self._kinds(column), F.col(column), self._options.date_format
+    def _time(self, column: str) -> Column:
+        kinds = self._kinds(column)
+        cell = F.col(column)
+        pattern = self._options.date_format
         if kinds & ~TIMES and pattern:
             timed = any(letter in pattern for letter in "Hh")
             value = F.try_to_timestamp(F.concat(cell, F.lit("Z")), F.lit(pattern + "X"))
@@ -167,7 +174,7 @@ class Typer:
         return value
 
     def _error(self, column: str, kinds: int, problem: str) -> JobError:
-        text = self._frame.where(f"{column} IS NOT NULL AND {_kind_of(column)} & {int(kinds)} != 0").first()[column]
+        text = self._frame.where(f"{column} IS NOT NULL AND {_kind_of(column)} & {int(kinds)} != 0").take(1)[0][column]
         count = sum(count for kind, count in self._counts[column].items() if kind & kinds)
         return JobError(f"column {self._names[column]!r} holds {text!r} (rows like it: {count:,}), {problem}.")
 
@@ -179,6 +186,6 @@ def _kind_of(cell: str) -> str:
     return f"CASE WHEN length({cell}) IN (19, 20) AND {long} THEN {Cell.WHOLE.value} {cases} ELSE {Cell.TEXT.value} END"
 
 
-def _or_null(cell: Any, type: str) -> Any:
+def _or_null(cell: Column, type: str) -> Column:
     """Spark 3.5's columns lack `try_cast`, and there a cast gives null, unless the session is in ANSI mode."""
     return cell.try_cast(type) if hasattr(cell.__class__, "try_cast") else cell.cast(type)

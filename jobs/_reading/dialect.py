@@ -16,7 +16,8 @@ from .._config.settings import Data
 
 DELIMITERS = ",;\t|"
 SPACES = " \t\u00a0"
-MOST_COLUMNS, MOST_CELL = 20_000, 16 << 20
+MOST_COLUMNS = 20_000
+MOST_CELL = 16 << 20
 NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
 
 
@@ -72,7 +73,9 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
     lines = lines[skip : None if whole else -1]
     delimiters = options.delimiter or DELIMITERS
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's hint
-        delimiters, lines, skip = options.delimiter or stated[1], lines[1:], skip + 1
+        delimiters = options.delimiter or stated[1]
+        lines = lines[1:]
+        skip = skip + 1
     # Spark's own writer escapes quotes with a backslash.
     escape = (
         "\\" if re.search(r'\\"[^,;\t|\r\n"]', head) and not re.search(r'[^,;\t|\n\\]""[^,;\t|\r\n]', head) else '"'

@@ -13,19 +13,29 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote, urlparse
 
+import filetype
 import pyarrow as pa
 
+from tensorspan.bridge._base.encoding import UTF_8, is_utf8, narrow_encoding, wide_encoding
 from tensorspan.bridge._base.errors import suggestion
+from tensorspan.bridge._base.spark import is_dataframe
+from tensorspan.bridge._base.storage import json_sha256
 
 from .._base.errors import JobError
+from .._config.config import Config
 
 HEAD_BYTES = 1 << 20
-COMPRESSIONS = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst", b"PK\x03\x04": "zip"}
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda file: pa.input_stream(file, "zstd"),
+}
 SUFFIXES = {
     "csv": "csv", "tsv": "csv", "psv": "csv", "tab": "csv",
     "json": "json", "jsonl": "json", "ndjson": "json",
@@ -35,6 +45,39 @@ SUFFIXES = {
 
 def is_remote(path: str) -> bool:
     return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", path)) and not path.startswith("file:")
+
+
+def is_sql(path: str) -> bool:
+    return path.startswith(("table:", "sql:"))
+
+
+def check_exists(source: object) -> None:
+    """As far as that can be known without Spark."""
+    if source is None or is_dataframe(source):
+        return
+    if not isinstance(source, str | os.PathLike):
+        raise JobError(f"the data must be a Spark DataFrame or a path, not a {type(source).__name__}.")
+    if (path := _local_pattern(source)) is not None:
+        list_files(path)
+
+
+def fingerprint(source: object, config: Config) -> str | None:
+    """Changes when the local files that a job reads do. None if it reads anything else."""
+    vocabularies = [getattr(feature, "file", None) for feature in config.features.values()]
+    sources = [source, config.data.valid, config.data.test, *vocabularies]
+    listed = []
+    for path in (_local_pattern(source) for source in sources if source is not None):
+        if path is None:
+            return None
+        listed.append([(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in list_files(path)[1]])
+    return json_sha256([listed, config.data.valid, config.data.test])
+
+
+def _local_pattern(source: object) -> str | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = os.fspath(source)
+    return None if is_sql(path) or is_remote(path) else path
 
 
 def local_path(path: str) -> Path:
@@ -80,25 +123,32 @@ def format_of(file: Path) -> str:
 
 
 def compression_of(file: Path) -> str | None:
-    with _readable(file), file.open("rb") as raw:
-        start = re.sub(rb"^BZh[1-9]", b"BZh9", raw.read(6))
-    return next((name for magic, name in COMPRESSIONS.items() if start.startswith(magic)), None)
+    """By its content, since names lie."""
+    with _readable(file):
+        kind = filetype.archive_match(file)
+    return kind.extension if kind and kind.extension in (*DECOMPRESSORS, "zip") else None
 
 
 @contextlib.contextmanager
 def open_bytes(file: Path) -> Iterator[IO[bytes]]:
-    openers: dict[str | None, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, None: open}
     kind = compression_of(file)
     with _readable(file), contextlib.ExitStack() as stack:
-        if kind == "zip":
+        if kind is None:
+            yield stack.enter_context(file.open("rb"))
+        elif kind == "zip":
             archive = stack.enter_context(zipfile.ZipFile(file))
-            names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-            if len(names) != 1:
-                what = "an Excel workbook. Save the sheet as CSV" if "xl/workbook.xml" in names else None
-                raise JobError(f"{file} is {what or f'an archive of {len(names)} files. Unpack it first'}.")
-            yield stack.enter_context(archive.open(names[0]))
+            yield stack.enter_context(archive.open(_only_member(archive)))
         else:
-            yield stack.enter_context(pa.input_stream(file, "zstd") if kind == "zst" else openers[kind](file, "rb"))
+            yield stack.enter_context(DECOMPRESSORS[kind](file))
+
+
+def _only_member(archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if "xl/workbook.xml" in names:
+        raise JobError(f"{archive.filename} is an Excel workbook. Save the sheet as CSV.")
+    if len(names) != 1:
+        raise JobError(f"{archive.filename} is an archive of {len(names)} files. Unpack it first.")
+    return names[0]
 
 
 @contextlib.contextmanager
@@ -115,33 +165,32 @@ def read_head(file: Path, size: int = HEAD_BYTES) -> bytes:
         return raw.read(size)
 
 
-def encoding_of(head: bytes, given: str | None) -> str:
+def encoding_of(file: Path | str, head: bytes, given: str | None) -> str:
+    """If `head` is UTF-8, the rest isn't looked at. Only that much is at hand of a remote file, which is a `str`."""
     if given:
         return codecs.lookup(given).name.removesuffix("-sig")
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for name, high_bytes in (("utf-16-le", head[1:200:2]), ("utf-16-be", head[:200:2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return name
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeError:
-        return "cp1252"
-    return "utf-8"
+    if b"\0" in head:
+        if encoding := wide_encoding(head):
+            return encoding
+        raise JobError(f"{file} is not text, nor Parquet or ORC. If it is text, name its --encoding.")
+    if is_utf8(head):
+        return UTF_8
+    if isinstance(file, Path):
+        return whole_encoding(file)
+    raise JobError(f"{file} is not UTF-8, and only local files are repaired. Convert it, or copy it here.")
 
 
-def is_utf8(file: Path) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    with open_bytes(file) as raw:
-        try:
-            while chunk := raw.read(1 << 24):
-                decoder.decode(chunk)
-            decoder.decode(b"", final=True)
-        except UnicodeError:
-            return False
-    return True
+def whole_encoding(file: Path) -> str:
+    with open_text(file, "latin-1") as lines:  # which keeps every byte, and knows all line ends
+        encoding = narrow_encoding(line.encode("latin-1") for line in lines)
+    if encoding:
+        return encoding
+    with open_text(file, "latin-1") as lines:
+        number = next(n for n, line in enumerate(lines, 1) if not is_utf8(line.encode("latin-1") + b"\n"))
+    raise JobError(
+        f"line {number} of {file} is not UTF-8, and the file doesn't look like Windows-1252 either. "
+        "If the rest is UTF-8, correct that line. Otherwise name its --encoding, such as cp1251."
+    )
 
 
 def _hidden(name: str) -> bool:

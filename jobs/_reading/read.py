@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from pathlib import Path
 
 from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from tensorspan.bridge._sources.source import is_dataframe
-from tensorspan.bridge.features._spark_inputs import by_position
+from tensorspan.bridge._base.spark import by_position, is_dataframe
 
 from .._base.errors import JobError
 from . import files as _files
 from .cells import Typer, cleaned
 from .staging import PLACE, Located, locate, stage
-from .table import Request, Table
+from .table import DataSource, Request, Table
 from .text import read_text
 
 
-def read_table(spark: Any, source: Any, request: Request) -> Table:
+def read_table(spark: SparkSession, source: DataSource, request: Request) -> Table:
     if is_dataframe(source):
         return _positional(source, "the DataFrame")
+    assert isinstance(source, str | os.PathLike)
     source = os.fspath(source)
     if source.startswith("sql:"):
         return _positional(spark.sql(source.removeprefix("sql:")), "the query")
     if source.startswith("table:"):
-        name, partitions = source.removeprefix("table:"), frozenset[str]()
+        name = source.removeprefix("table:")
+        partitions = frozenset[str]()
         frame = spark.table(name)
         with contextlib.suppress(AnalysisException):  # not every catalog can say
             partitions = frozenset(column.name for column in spark.catalog.listColumns(name) if column.isPartition)
@@ -46,19 +48,22 @@ def read_table(spark: Any, source: Any, request: Request) -> Table:
     return Table(_typed(frame, names, request), tuple(names), source, located.partitions)
 
 
-def _positional(frame: Any, source: str, partitions: frozenset[str] = frozenset()) -> Table:
+def _positional(frame: DataFrame, source: str, partitions: frozenset[str] = frozenset()) -> Table:
     return Table(by_position(frame), tuple(frame.columns), source, partitions)
 
 
 def _format(located: Located) -> str:
-    formats = {_files.format_of(file) if located.local else _files.format_by_name(file): file for file in located.files}
+    formats = {
+        _files.format_of(file) if isinstance(file, Path) else _files.format_by_name(file): file
+        for file in located.files
+    }
     if len(formats) > 1 or None in formats:
         found = ", ".join(f"{file} is {format or 'unknown'}" for format, file in formats.items())
         raise JobError(f"{located.shown} is not all of one known format: {found}. Use a glob, or --format.")
     return str(next(iter(formats)))
 
 
-def _typed(frame: Any, names: list[str], request: Request) -> Any:
+def _typed(frame: DataFrame, names: list[str], request: Request) -> DataFrame:
     """Add `c<i>` for each `r<i>`."""
     wanted = {
         f"c{index}": name

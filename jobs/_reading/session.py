@@ -10,13 +10,18 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from tensorspan.bridge._base.memory import GIB, available
-from tensorspan.bridge._sources.source import is_dataframe
+from tensorspan.bridge._base.ship import executor_errors
+from tensorspan.bridge._base.spark import is_dataframe
 
 from .._base.errors import JobError, require
+from .files import is_sql
 from .java import ADVICE, java_home
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 # Spark's generated code for a wide table is too long for the JIT's default limit, and would be interpreted.
 JVM_OPTIONS = (
@@ -30,7 +35,7 @@ SHIP_ADVICE = (
 
 
 @contextlib.contextmanager
-def spark_for(sources: Sequence[Any], master: str | None, slots: int = 1) -> Iterator[Any]:
+def spark_for(sources: Sequence[object], master: str | None, slots: int = 1) -> Iterator[SparkSession]:
     """A source's own session, the active one, or one that lasts for this block. Its errors become `JobError`."""
     require("spark")
     from pyspark.sql import SparkSession
@@ -41,7 +46,7 @@ def spark_for(sources: Sequence[Any], master: str | None, slots: int = 1) -> Ite
         existing = existing or SparkSession.active()
     with contextlib.ExitStack() as stack, _plain_errors():
         if existing is None:
-            tables = any(isinstance(source, str) and source.startswith(("table:", "sql:")) for source in sources)
+            tables = any(isinstance(source, str) and is_sql(source) for source in sources)
             if threading.current_thread() is threading.main_thread():  # pyspark takes Ctrl-C over for good
                 stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             existing = _start(master, tables, slots)
@@ -61,7 +66,7 @@ def end_jvm() -> None:
         process.wait()
 
 
-def _start(master: str | None, tables: bool, slots: int) -> Any:
+def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
     from pyspark.sql import SparkSession
 
     builder = SparkSession.builder
@@ -101,7 +106,7 @@ def _start(master: str | None, tables: bool, slots: int) -> Any:
 
 
 @contextlib.contextmanager
-def _launching(environment: dict[str, str]) -> Iterator[Any]:
+def _launching(environment: dict[str, str]) -> Iterator[IO[bytes]]:
     """The JVM inherits these variables, and a log file in place of stderr, where even its banner would go."""
     before = {name: os.environ.get(name) for name in environment}
     path = os.environ.get("TENSORSPAN_SPARK_LOG")
@@ -126,14 +131,13 @@ def _plain_errors() -> Iterator[None]:
     from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
 
-    from tensorspan.bridge._base.ship import executor_errors
-
     try:
         with executor_errors():
             yield
     except (PySparkException, Py4JJavaError) as error:
         missing = re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", str(error))
-        raise JobError(f"Spark stopped: {first_line(error)}" + f"\n{SHIP_ADVICE}" * bool(missing)) from error
+        advice = f"\n{SHIP_ADVICE}" if missing else ""
+        raise JobError(f"Spark stopped: {first_line(error)}{advice}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -6,14 +6,17 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from .._base.errors import JobError
 from . import files as _files
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrameReader, SparkSession
 
 # Spark reads the largest files first. This sorts rows back as they lay.
 PLACE = "struct(_metadata.file_path, _metadata.file_block_start, monotonically_increasing_id()) AS place"
@@ -25,8 +28,8 @@ class Located:
     """Local files are `Path`s below `base`. Remote ones are URIs, and only Spark opens them."""
 
     shown: str
-    base: Any
-    files: list[Any]
+    base: Path | str | None
+    files: Sequence[Path | str]
 
     @property
     def local(self) -> bool:
@@ -38,7 +41,7 @@ class Located:
         return frozenset(folder.partition("=")[0] for folder in folders if "=" in folder)
 
 
-def locate(spark: Any, path: str) -> Located:
+def locate(spark: SparkSession, path: str) -> Located:
     if not _files.is_remote(path):
         return Located(path, *_files.list_files(path))
     files = sorted(spark.read.format("binaryFile").load(path).inputFiles())
@@ -49,8 +52,8 @@ def locate(spark: Any, path: str) -> Located:
 
 
 def stage(
-    spark: Any, located: Located, scratch: str, copies: Mapping[Any, Callable[[Path], None]]
-) -> tuple[Any, list[str]]:
+    spark: SparkSession, located: Located, scratch: str, copies: Mapping[Path | str, Callable[[Path], None]]
+) -> tuple[DataFrameReader, list[str]]:
     """A reader, and the path that it should be given for each file. `copies` write repaired versions of some."""
     if not located.local:
         if copies:
@@ -58,31 +61,39 @@ def stage(
                 f"{next(iter(copies))} is not plain UTF-8 from its first line on, and only local files are repaired. "
                 "Convert it, or copy it here."
             )
-        return spark.read.option("basePath", located.base) if located.base else spark.read, list(
-            map(_literal, located.files)
-        )
-    base, files = located.base, located.files
-    if copies or not all(_readable_as_it_is(file) for file in files):
-        base, files = Path(tempfile.mkdtemp(prefix="staged-", dir=scratch)), []
-        for index, file in enumerate(located.files):
-            codec = _files.compression_of(file)
-            linked = file not in copies and codec in (None, "gz", "bz2")
-            folders = [part.replace(":", "%3A") for part in file.parent.relative_to(located.base).parts if "=" in part]
-            files.append(base.joinpath(*folders, f"{index:08}.{codec if linked and codec else 'data'}"))
-            files[-1].parent.mkdir(parents=True, exist_ok=True)
-            if linked:
-                os.symlink(file, files[-1])
-            elif file in copies:
-                copies[file](files[-1])
-            else:
-                with _files.open_bytes(file) as source, files[-1].open("wb") as target:
-                    shutil.copyfileobj(source, target)
+        reader = spark.read.option("basePath", str(located.base)) if located.base else spark.read
+        return reader, [_literal(str(file)) for file in located.files]
+    base = Path(str(located.base))
+    files = list(map(Path, located.files))
+    if copies or not all(map(_readable_as_it_is, files)):
+        staged = Path(tempfile.mkdtemp(prefix="staged-", dir=scratch))
+        files = [_staged(file, base, staged, index, copies.get(file)) for index, file in enumerate(files)]
+        base = staged
     reader = spark.read.option("basePath", f"file:{base}") if located.partitions else spark.read
     return reader, [_literal(f"file:{file}") for file in files]
 
 
+def _staged(file: Path, base: Path, staged: Path, index: int, repair: Callable[[Path], None] | None) -> Path:
+    """A link or a copy below `staged`, in the `key=value` folders that the file has below `base`."""
+    codec = _files.compression_of(file)
+    linked = repair is None and codec in (None, "gz", "bz2")
+    folders = [part.replace(":", "%3A") for part in file.parent.relative_to(base).parts if "=" in part]
+    suffix = codec if linked and codec else "data"
+    target = staged.joinpath(*folders, f"{index:08}.{suffix}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if linked:
+        os.symlink(file, target)
+    elif repair:
+        repair(target)
+    else:
+        with _files.open_bytes(file) as source, target.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+    return target
+
+
 def _readable_as_it_is(file: Path) -> bool:
-    codec, suffix = _files.compression_of(file), file.suffix[1:]
+    codec = _files.compression_of(file)
+    suffix = file.suffix[1:]
     named_right = codec == suffix if codec else suffix not in CODECS
     return (
         named_right and codec in (None, "gz", "bz2") and not file.name.startswith((".", "_")) and ":" not in str(file)

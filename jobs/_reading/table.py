@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import pyarrow as pa
 
 from tensorspan.bridge._base.errors import suggestion
+from tensorspan.bridge.internal import feature_schema
 
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.settings import Data
+from .._store.records import Want
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+    from pyspark.sql.types import DataType
+
+DataSource: TypeAlias = "DataFrame | str | os.PathLike[str]"  # a path, a glob, `table:NAME` or `sql:QUERY`
 
 
 @dataclass(frozen=True)
@@ -26,8 +37,8 @@ class Request:
     scratch: str
     console: Console
     expected: tuple[str, ...] = ()
-    wants: Mapping[str, str] = field(default_factory=dict)
-    others: str = "infer"
+    wants: Mapping[str, Want] = field(default_factory=dict)
+    others: Literal["infer", "try", "text"] = "infer"
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,15 @@ class Table:
     From delimited text, `r<i>` has the cell as it was written. From files, `place` sorts rows as they lay there.
     """
 
-    frame: Any
+    frame: DataFrame
     names: tuple[str, ...]
     source: str
     partitions: frozenset[str] = frozenset()
 
     def column(self, name: str, role: str) -> str:
+        return f"c{self.position(name, role)}"
+
+    def position(self, name: str, role: str) -> int:
         if name not in self.names:
             hint = suggestion(name, self.names)
             if all(other == f"_c{index}" for index, other in enumerate(self.names)):
@@ -52,13 +66,11 @@ class Table:
             raise JobError(f"{self.source} has no column {name!r} {role}. {hint}")
         if self.names.count(name) > 1:
             raise JobError(f"{self.source} has {self.names.count(name)} columns called {name!r}. Rename all but one.")
-        return f"c{self.names.index(name)}"
+        return self.names.index(name)
 
     @functools.cached_property
-    def arrow_types(self) -> dict[str, Any]:
-        from tensorspan.bridge._sources.spark import schema_of
+    def arrow_types(self) -> dict[str, pa.DataType]:
+        return dict(zip(self.names, feature_schema(self.frame).types, strict=False))
 
-        return dict(zip(self.names, schema_of(self.frame, tensor_forms=False).types, strict=False))
-
-    def type_of(self, name: str) -> Any:
+    def type_of(self, name: str) -> DataType:
         return self.frame.schema[self.column(name, "to read")].dataType

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 
+from tensorspan.bridge._base.encoding import UTF_8
+
 from .._base.errors import JobError
-from . import files as _files
+from . import files as local_files
 from .dialect import MOST_COLUMNS, SPACES, Dialect, check_records, sniff
 from .staging import PLACE, Located, stage
 from .table import Request
@@ -24,7 +27,7 @@ CORRUPT = "tensorspan_corrupt"
 
 @dataclass(frozen=True)
 class TextFile:
-    path: Any  # a Path, or a remote file's URI
+    path: Path | str  # a remote file's URI is a string
     encoding: str
     dialect: Dialect | None  # None for JSON
     head: str
@@ -38,7 +41,7 @@ class TextFile:
         return self.encoding != "utf-8" or skip > 0 or lone_returns or self.mixed_line_ends
 
 
-def read_text(spark: Any, located: Located, format: str, request: Request) -> tuple[Any, list[str]]:
+def read_text(spark: SparkSession, located: Located, format: str, request: Request) -> tuple[DataFrame, list[str]]:
     """A frame of `r0`, `r1`, ... and `place`, and the columns' names. Every record has been checked."""
     files = [_examined(spark, path, format, request) for path in located.files[: None if located.local else 1]]
     files += [replace(files[0], path=path) for path in located.files[len(files) :]]
@@ -47,13 +50,9 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
             request.console.say(
                 f"note: skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}"
             )
-        if file.encoding == "cp1252" and not request.options.encoding:
-            request.console.say(
-                f"note: {file.path} is not UTF-8, and is read as Windows-1252. --encoding names another."
-            )
     # Only a file without quotes can be split between tasks, since a quoted value may hold a line break.
     split = not any('"' in file.head for file in files) and (
-        not located.local or any(file.path.stat().st_size > SPLIT_FROM_BYTES for file in files)
+        not located.local or any(os.path.getsize(file.path) > SPLIT_FROM_BYTES for file in files)
     )
     while True:
         frame, names = _load(spark, located, files, split, request)
@@ -62,14 +61,8 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
             split = False
             continue
         if found["undecoded"] and located.local and not request.options.encoding:
-            again = [
-                replace(f, encoding="cp1252") if f.encoding == "utf-8" and not _files.is_utf8(f.path) else f
-                for f in files
-            ]
+            again = list(map(_with_whole_encoding, files))
             if again != files:
-                request.console.say(
-                    "note: the data is not all UTF-8, and is read as Windows-1252. --encoding names another."
-                )
                 files = again
                 continue
         if located.local and (found["corrupt"] or found["undecoded"] or (found["breaks"] and format == "csv")):
@@ -80,8 +73,9 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
                 files = [replace(file, mixed_line_ends=True) for file in files]
                 continue
         break
+    _warn_of_encodings(files, request)
     if found["corrupt"]:
-        text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").first()
+        text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").take(1)[0]
         raise JobError(
             f"{place[0]} has {found['corrupt']:,} record(s) that don't fit its columns, "
             f"such as {text[:200]!r}. Correct them."
@@ -93,14 +87,30 @@ def read_text(spark: Any, located: Located, format: str, request: Request) -> tu
     return frame.drop(CORRUPT), names
 
 
-def _examined(spark: Any, path: Any, format: str, request: Request) -> TextFile:
+def _with_whole_encoding(file: TextFile) -> TextFile:
+    if file.encoding != UTF_8:
+        return file
+    return replace(file, encoding=local_files.whole_encoding(Path(file.path)))
+
+
+def _warn_of_encodings(files: Sequence[TextFile], request: Request) -> None:
+    guessed = [] if request.options.encoding else [file for file in files if file.encoding != UTF_8]
+    if guessed:
+        others = f", like {len(guessed) - 1:,} more file(s)," if len(guessed) > 1 else ""
+        request.console.warn(
+            f"{guessed[0].path}{others} is not UTF-8, and is read as {guessed[0].encoding}. --encoding names another."
+        )
+
+
+def _examined(spark: SparkSession, path: Path | str, format: str, request: Request) -> TextFile:
     if isinstance(path, Path):
-        head = _files.read_head(path)
-        whole = len(head) < _files.HEAD_BYTES
+        head = local_files.read_head(path)
+        whole = len(head) < local_files.HEAD_BYTES
     else:
         lines = spark.read.text(path).selectExpr("CAST(value AS BINARY)").take(300)
-        head, whole = b"".join(line + b"\n" for (line,) in lines), True
-    encoding = _files.encoding_of(head, request.options.encoding)
+        head = b"".join(line + b"\n" for (line,) in lines)
+        whole = True
+    encoding = local_files.encoding_of(path, head, request.options.encoding)
     text = head.decode(encoding, "replace").removeprefix("\ufeff")
     if not text.strip():
         raise JobError(f"{path} is empty. Give data with a row for each example.")
@@ -109,13 +119,13 @@ def _examined(spark: Any, path: Any, format: str, request: Request) -> TextFile:
 
 
 def _load(
-    spark: Any, located: Located, files: Sequence[TextFile], split: bool, request: Request
-) -> tuple[Any, list[str]]:
+    spark: SparkSession, located: Located, files: Sequence[TextFile], split: bool, request: Request
+) -> tuple[DataFrame, list[str]]:
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
     reader, paths = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
         return _load_json(reader, paths, files[0].head.lstrip().startswith("["))
-    groups: dict[Any, list[str]] = {}
+    groups: dict[Dialect, list[str]] = {}
     for file, path in zip(files, paths, strict=True):
         assert file.dialect
         if sorted(file.dialect.names) != sorted(files[0].dialect.names):
@@ -124,7 +134,8 @@ def _load(
                 f"{file.path} and {files[0].path} have different columns: {odd[:10]}. Give files of one table."
             )
         groups.setdefault(file.dialect, []).append(path)
-    frames, names = [], list(files[0].dialect.names)
+    frames = []
+    names = list(files[0].dialect.names)
     for dialect, group in groups.items():
         frame = reader.csv(
             group,
@@ -148,7 +159,7 @@ def _load(
     return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions
 
 
-def _load_json(reader: Any, paths: list[str], one_array: bool) -> tuple[Any, list[str]]:
+def _load_json(reader: DataFrameReader, paths: list[str], one_array: bool) -> tuple[DataFrame, list[str]]:
     frame = reader.json(paths, multiLine=one_array, columnNameOfCorruptRecord=CORRUPT, mode="PERMISSIVE")
     names = [name for name in frame.columns if name != CORRUPT]
     if not names:
@@ -158,7 +169,7 @@ def _load_json(reader: Any, paths: list[str], one_array: bool) -> tuple[Any, lis
     return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(PLACE)), names
 
 
-def _oddities(frame: Any, count: int) -> dict[str, int]:
+def _oddities(frame: DataFrame, count: int) -> dict[str, int]:
     """Counts of suspicious records. It reads every column, since Spark checks only those that it reads."""
     texts = [name for name, type in frame.dtypes[:count] if type == "string"]
     joined = frame.selectExpr(f"concat_ws('', {', '.join(texts or ['NULL'])}) AS text", CORRUPT, "r0 IS NULL AS first")
@@ -170,12 +181,14 @@ def _oddities(frame: Any, count: int) -> dict[str, int]:
         "undecoded": "text RLIKE '\ufffd'",
         "first": "first",
     }
-    return dict(joined.selectExpr(*(f"count_if({test}) AS {name}" for name, test in tests.items())).first().asDict())
+    return dict(
+        joined.selectExpr(*(f"count_if({test}) AS {name}" for name, test in tests.items())).collect()[0].asDict()
+    )
 
 
 def _locate_fault(file: TextFile) -> None:
     """Spark knows no line numbers, so a suspicious file is read once more, here."""
-    with _files.open_text(file.path, file.encoding) as lines:
+    with local_files.open_text(Path(file.path), file.encoding) as lines:
         if file.dialect:
             check_records(str(file.path), lines, file.dialect)
             return
@@ -190,7 +203,10 @@ def _locate_fault(file: TextFile) -> None:
 
 
 def _copy_as_utf8(file: TextFile, target: Path) -> None:
-    with _files.open_text(file.path, file.encoding) as lines, target.open("w", encoding="utf-8", newline="") as copy:
+    with (
+        local_files.open_text(Path(file.path), file.encoding) as lines,
+        target.open("w", encoding="utf-8", newline="") as copy,
+    ):
         copy.writelines(itertools.islice(lines, file.dialect.skip if file.dialect else 0, None))
 
 

@@ -8,15 +8,20 @@ from collections.abc import Mapping, Sequence
 
 Points = Sequence[Sequence[float]]
 
-WIDTH, HEIGHT = 360, 260
-LEFT, RIGHT, TOP, BOTTOM = 62, 344, 12, 218
+WIDTH = 360
+HEIGHT = 260
+LEFT = 62
+RIGHT = 344
+TOP = 12
+BOTTOM = 218
 MOST_DOTS = 40
 
 
 def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: bool = False) -> str:
     """Each line's name is its CSS class. One called "ideal" is a reference, and has no dots."""
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
-    x_ticks, y_ticks = _ticks(min(xs), max(xs), whole_x), _ticks(min(ys), max(ys), False)
+    x_ticks = _ticks(min(xs), max(xs), whole_x)
+    y_ticks = _ticks(min(ys), max(ys), False)
 
     def x_at(x: float) -> str:
         return f"{LEFT + (RIGHT - LEFT) * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]):.1f}"

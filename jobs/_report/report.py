@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import html
 import json
-from typing import Any
 
 from tensorspan.bridge._base.html import escaped, table
 from tensorspan.bridge.features import Transform
 
+from .._assembly.architectures import reads
+from .._assembly.targets.registry import target_of
 from .._base.console import formatted
-from .._config.config import Config, decisive
+from .._config.config import Config
+from .._config.identity import config_identity
+from .._store.records import RunRecord
+from .._store.run import Metrics
 from .charts import chart
 
 STYLE = """
@@ -32,30 +36,31 @@ circle.best { fill: none; stroke: #d9730d; stroke-width: 2 }
 """
 
 
-def metrics_rows(metrics: dict[str, Any]) -> list[list[str]]:
+def metrics_rows(metrics: Metrics) -> list[list[str]]:
     """A header, and a row for each set."""
     sets = [name for name in ("valid", "test") if metrics[name]]
     return [["", *metrics["valid"]], *([name, *map(formatted, metrics[name].values())] for name in sets)]
 
 
-def metrics_table(caption: str, metrics: dict[str, Any]) -> str:
+def metrics_table(caption: str, metrics: Metrics) -> str:
     header, *rows = metrics_rows(metrics)
     return table(caption, header, rows)
 
 
-def report(name: str, config: Config, transform: Transform, about: dict[str, Any], metrics: dict[str, Any]) -> str:
-    data, history = about["data"], metrics["history"]
-    target = f"predicts {config.data.label!r}" if config.task != "retrieval" else "retrieves items"
+def report(name: str, config: Config, transform: Transform, record: RunRecord, metrics: Metrics) -> str:
+    data = record.data
+    history = metrics["history"]
+    target = f"predicts {config.data.label!r}" if target_of(config).needs_label else "retrieves items"
     summary = (
-        f"{config.model.name} {target}, from {data['sets']['train']['rows']:,} training rows. These are the weights "
+        f"{config.model.name} {target}, from {data.sets['train'].rows:,} training rows. These are the weights "
         f"of epoch {metrics['best_epoch']} of {len(history)}. Training took {metrics['steps']:,} steps, at "
         f"{metrics['examples_per_second']:,.0f} examples a second."
     )
-    features = transform._summary() + [["", column, f"left out: {why}"] for column, why in data["left_out"].items()]
+    features = transform._summary() + [["", column, f"left out: {why}"] for column, why in data.left_out.items()]
     versions = [
-        *about["environment"].items(),
+        *record.environment.items(),
         ("weights_sha256", metrics["weights_sha256"]),
-        *about["identity"].items(),
+        *record.identity.items(),
     ]
     sections = {
         "Metrics": metrics_table("", metrics),
@@ -74,14 +79,17 @@ def report(name: str, config: Config, transform: Transform, about: dict[str, Any
     )
 
 
-def _charts(config: Config, metrics: dict[str, Any]) -> list[str]:
-    history, curves, where = metrics["history"], metrics["curves"], "test" if metrics["test"] else "validation"
+def _charts(config: Config, metrics: Metrics) -> list[str]:
+    history = metrics["history"]
+    curves = metrics["curves"]
+    where = "test" if metrics["test"] else "validation"
+    monitored = target_of(config).monitor(config).metric
     losses = [(epoch["epoch"], epoch["train_loss"]) for epoch in history]
-    scores = [(epoch["epoch"], epoch["valid"][config.monitor]) for epoch in history]
+    scores = [(epoch["epoch"], epoch["valid"][monitored]) for epoch in history]
     kept = {"line": scores, "best": [scores[metrics["best_epoch"] - 1]]}
     charts = [
         chart("Training loss", "epoch", {"line": losses}, whole_x=True),
-        chart(f"Validation {config.monitor}; the ring is the kept epoch", "epoch", kept, whole_x=True),
+        chart(f"Validation {monitored}; the ring is the kept epoch", "epoch", kept, whole_x=True),
     ]
     if "roc" in curves:
         lines = {"ideal": [(0, 0), (1, 1)], "line": curves["roc"]}
@@ -95,12 +103,12 @@ def _charts(config: Config, metrics: dict[str, Any]) -> list[str]:
 
 def _config_rows(config: Config) -> list[list[str]]:
     sections: dict[str, list[str]] = {"[data]": [], "[split]": [], "[model]": [], "[optimizer]": [], "[train]": []}
-    settings = decisive(vars(config))
+    settings = config_identity(config)
     if config.split.time is None and config.data.valid is None:
         settings["[split] valid"], settings["[split] test"] = config.split.shares
     for name, value in settings.items():
         section, _, key = name.partition(" ")
-        read = section != "[model]" or key == "name" or config.model.reads(key)
+        read = section != "[model]" or key == "name" or reads(config.model, key)
         if section in sections and read and value not in (None, [], {}):
             sections[section].append(f"{key}\xa0=\xa0{json.dumps(value, ensure_ascii=False)}")
     return [[section, ", ".join(keys)] for section, keys in sections.items()]

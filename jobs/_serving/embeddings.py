@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,37 +13,47 @@ from tensorspan.bridge.features import Crossed, Identity, Vocabulary
 
 from .._assembly.inputs import Inputs
 from .._base.errors import JobError
+from .._store.run import StoredRun
 
 if TYPE_CHECKING:
-    from .._run import Run
+    from tensorspan.models.internal import Body
 
 ROWS_AT_ONCE = 1 << 14  # so that a list's 32-bit offsets hold any embedding_dim
 
+Values: TypeAlias = "Sequence[object] | np.ndarray | pa.Array | pa.ChunkedArray"
 
-def embedding_table(run: Run, name: str, values: Any) -> pa.Table:
-    transform, inputs = run.transform, Inputs(run.transform)
-    known = [name for name in inputs.owners if not isinstance(transform.features[name], Crossed)]
-    if run._config.model.name == "lr":
-        raise JobError("lr has no embeddings. Its weights are run.model.fields.linear.weight.")
+
+def embedding_table(run: StoredRun, model: Body, name: str, values: Values | None) -> pa.Table:
+    inputs = Inputs(run.transform)
+    fields = model.fields
+    if fields.embedding is None:
+        raise JobError(f"{run.config.model.name} has no embeddings. Its weights are run.model.fields.linear.weight.")
+    known = [other for other in inputs.owners if not isinstance(inputs.features[other], Crossed)]
     if name not in known:
         raise JobError(f"{name!r} is no embedded feature of one column. {suggestion(name, known)}")
     owner = inputs.owners[name]
-    feature = transform.features[owner]
-    if values is None and isinstance(feature, Vocabulary):
-        vocabulary = transform.vocabulary(name)
-        type = "int32" if feature.part else run._about["data"]["types"][feature.column or owner]
-        ids, values = vocabulary["id"].to_numpy(), _typed(vocabulary["value"], type)
-    elif values is None and not isinstance(feature, Identity):
-        raise JobError(f"feature {name!r} keeps no list of its values. Pass those that you want, as values=[...].")
-    else:
-        values = np.arange(feature.buckets) if values is None else values  # type: ignore[attr-defined]
-        values = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
-        ids = transform._ids_of(name, values)
-    fields = run.model.fields
+    values, ids = _values_and_ids(run, name, owner, values)
     table = fields.embedding if owner in inputs.starts else fields.tables[owner].embedding
+    assert table is not None
     vectors = np.asarray(table(ids + inputs.starts.get(owner, 0)))
     parts = [as_lists(vectors[start : start + ROWS_AT_ONCE]) for start in range(0, len(ids), ROWS_AT_ONCE)]
     return pa.table({"value": values, "embedding": pa.chunked_array(parts, pa.list_(pa.float32()))})
+
+
+def _values_and_ids(run: StoredRun, name: str, owner: str, values: Values | None) -> tuple[pa.Array, np.ndarray]:
+    """Without `values`, all that the feature knows."""
+    feature = run.transform.features[owner]
+    if values is None:
+        if isinstance(feature, Vocabulary):
+            vocabulary = run.transform.vocabulary(name)
+            type = "int32" if feature.part else run.record.data.types[feature.column or owner]
+            return _typed(vocabulary["value"], type), vocabulary["id"].to_numpy()
+        if not isinstance(feature, Identity):
+            raise JobError(f"feature {name!r} keeps no list of its values. Pass those that you want, as values=[...].")
+        values = np.arange(feature.buckets)
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = pa.array(values)
+    return values, run.transform._ids_of(name, values)
 
 
 def as_lists(vectors: np.ndarray) -> pa.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 from collections.abc import Iterator
 from typing import Any
@@ -10,31 +11,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 
 from tensorspan import models
 from tensorspan.bridge._base.storage import Folder
+from tensorspan.models.internal import Body
 
 from .._assembly.inputs import Inputs
-from .._run import Run
+from .._assembly.targets.registry import target_of
 from .._store.output import claimed
+from .._store.run import FEATURES, StoredRun
 from .scorer import forward
 
-FORMAT, VERSION = "tensorspan.export", 1
+FORMAT = "tensorspan.export"
+VERSION = 1
 PLATFORMS = ("cpu", "cuda", "tpu")
-MEANINGS = {"binary": "probability", "regression": "value", "retrieval": "score"}
 
 
-def export(run: Run, folder: Folder) -> None:
+def export(run: StoredRun, model: Body, folder: Folder) -> None:
     """The weights are arguments, since a program's constants can't pass 2 GiB."""
-    inputs, model, schema = Inputs(run.transform), run.model, _input_schema(run)
+    inputs = Inputs(run.transform)
+    target = target_of(run.config)
+    schema = _input_schema(run)
+    classes = run.record.data.classes
     weights = models.parameters(model)
     free = [name for name, entry in schema.items() if _is_free(entry["shape"][-1])]
 
-    def predict(weights: dict[str, Any], features: dict[str, Any]) -> jax.Array:
+    def predict(weights: dict[str, jax.Array], features: dict[str, Any]) -> jax.Array:
         # JAX can't trace a scan over a width that may be 0, and one more place of padding changes no result.
         features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
-        return run._link(forward(models.with_parameters(model, weights), batch), jnp)
+        return target.predictions(run.record.link, forward(models.with_parameters(model, weights), batch), jnp)
 
     scope = jax.export.SymbolicScope()
     shapes = {
@@ -48,13 +55,13 @@ def export(run: Run, folder: Folder) -> None:
         folder.publish("model.jax", bytes(exported.serialize()))
         with folder.create("weights.npz") as file:
             np.savez(_Unseekable(file), **dict[str, Any](weights))
-        run.transform.save(folder.path("features"), filesystem=folder.fs)
+        run.transform.save(folder.path(FEATURES), filesystem=folder.fs)
         about = {
             "format": FORMAT,
             "version": VERSION,
             "inputs": schema,
-            "output": {"dtype": "float32", "shape": ["batch"], "meaning": MEANINGS[run._config.task]},
-            "classes": run._about["data"]["classes"],
+            "output": {"dtype": "float32", "shape": ["batch"], "meaning": target.meaning},
+            "classes": dataclasses.asdict(classes) if classes else None,
             "platforms": PLATFORMS,
             "weights_sha256": run.metrics["weights_sha256"],
             "jax": jax.__version__,
@@ -73,9 +80,11 @@ def _without_source_paths() -> Iterator[None]:
         jax.config.update("jax_traceback_in_locations_limit", before)
 
 
-def _input_schema(run: Run) -> dict[str, Any]:
+def _input_schema(run: StoredRun) -> dict[str, Any]:
     """Exactly the keys of `transform.apply`. A width that follows the batch's longest row is a name."""
-    layout, multi, schema = run.transform._layout, sorted(run.transform.multi), {}
+    layout = run.transform._layout
+    multi = sorted(run.transform.multi)
+    schema = {}
     widths = {key: f"width{index}" for index, name in enumerate(multi) for key in (name, f"{name}_weights")}
     for output, example in zip(layout.outputs, run.transform.apply([]).values(), strict=True):
         free = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
@@ -96,7 +105,7 @@ def _size(size: int | str) -> str:
 
 
 class _Unseekable(io.RawIOBase):
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: pa.NativeFile) -> None:
         self._file = file
 
     def write(self, data: Any) -> int:

@@ -3,68 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from tensorspan import models
-from tensorspan.bridge.features import Transform
-from tensorspan.bridge.features._records import column_batches
-from tensorspan.models._step.runtime import compiler_options
-from tensorspan.models._step.step import PRECISIONS
+from tensorspan.bridge.internal import LocalRows, column_batches
+from tensorspan.models.internal import PRECISIONS, Batch, Body, compiler_options
 
 from .._assembly.inputs import Inputs
-from .._assembly.link import Link
 from .._assembly.model import build_model
-from .._config.config import Config
+from .._assembly.targets.registry import target_of
+from .._store.run import StoredRun
+from .towers import TOWERS, Tower, columns_read
 
 SIZES = (1, 32, 512, 4096)  # batches are padded to these, so that there are few programs to compile
+LEAST_BAG = 8
 
 
 class Scorer:
-    def __init__(self, config: Config, transform: Transform, link: Link, weights: bytes) -> None:
-        self._transform, self._link, self._inputs = transform, link, Inputs(transform)
-        self.model = models.from_bytes(eqx.filter_eval_shape(build_model, config, self._inputs), weights)
+    def __init__(self, run: StoredRun) -> None:
+        self._run = run
+        self._inputs = Inputs(run.transform)
+        shapes = eqx.filter_eval_shape(build_model, run.config, self._inputs)
+        self.model: Body = models.from_bytes(shapes, run.weights())
         self._forward = jax.jit(forward, static_argnums=2, compiler_options=compiler_options(jax.local_devices()[0]))
 
-    def predict(self, source: Any) -> np.ndarray:
-        return self._link(self._outputs(source, None).astype(np.float64))
+    def score(self, source: LocalRows, tower: Tower | None) -> np.ndarray:
+        """Predictions `(n,)`, or a tower's vectors `(n, dim)`."""
+        if tower is not None:
+            return self._vectors(source, columns_read(self._run, tower), tower)
+        outputs = self._outputs(source, None).astype(np.float64)
+        return target_of(self._run.config).predictions(self._run.record.link, outputs)
 
-    def vectors(self, source: Any, columns: Sequence[str], tower: int) -> np.ndarray:
-        """The source needs only the `columns` that this tower reads."""
-        transform, parts = self._transform, []
+    def _vectors(self, source: LocalRows, columns: Sequence[str], tower: Tower) -> np.ndarray:
+        """The other tower's columns are left null, so the source needn't have them."""
+        transform = self._run.transform
+        parts = []
         for arrays in column_batches(source, columns, transform._multi_columns):
-            nothing = [None] * len(arrays[0])
-            parts.append(
-                self._outputs(
-                    dict.fromkeys(transform.columns, nothing) | dict(zip(columns, arrays, strict=True)), tower
-                )
-            )
+            nulls = dict.fromkeys(transform.columns, [None] * len(arrays[0]))
+            parts.append(self._outputs(nulls | dict(zip(columns, arrays, strict=True)), tower))
         return np.concatenate(parts)
 
-    def _outputs(self, source: Any, tower: int | None) -> np.ndarray:
-        batch, outputs = self._inputs.batch(self._inputs.pack(self._transform.apply(source))), []
-        for start in range(0, max(len(batch["ids"]), 1), SIZES[-1]):
-            rows = min(len(batch["ids"]) - start, SIZES[-1])
-            size = next(size for size in SIZES if size >= rows)
-            part = {
-                key: _padded(x[start : start + rows], size, key not in ("ids", "numbers")) for key, x in batch.items()
-            }
+    def _outputs(self, source: LocalRows, tower: Tower | None) -> np.ndarray:
+        batch = self._inputs.batch(self._inputs.pack(self._run.transform.apply(source)))
+        total = len(batch["ids"])
+        outputs = []
+        for start in range(0, max(total, 1), SIZES[-1]):
+            rows = min(total - start, SIZES[-1])
+            part = {key: _padded(key, array[start : start + rows]) for key, array in batch.items()}
             outputs.append(np.asarray(self._forward(self.model, part, tower))[:rows])
         return np.concatenate(outputs)
 
 
-def forward(model: Any, batch: Any, tower: int | None = None) -> jax.Array:
+def forward(model: Body, batch: Batch, tower: Tower | None = None) -> jax.Array:
     with jax.default_matmul_precision(PRECISIONS["float32"]):
-        return model(batch) if tower is None else model.towers(batch)[tower]
+        if tower is None:
+            return model(batch)
+        assert isinstance(model, models.TwoTower)
+        return model.towers(batch)[TOWERS.index(tower)]
 
 
-def _padded(array: np.ndarray, rows: int, is_bag: bool) -> np.ndarray:
-    shape = (rows, 1 << max(array.shape[1] - 1, 7).bit_length() if is_bag else array.shape[1])
-    if shape == array.shape:
+def _padded(key: str, array: np.ndarray) -> np.ndarray:
+    rows, width = array.shape
+    padded_rows = next(size for size in SIZES if size >= rows)
+    is_bag = key not in ("ids", "numbers")
+    padded_width = 1 << (max(width, LEAST_BAG) - 1).bit_length() if is_bag else width
+    if (padded_rows, padded_width) == array.shape:
         return array
-    padded = np.zeros(shape, array.dtype)
-    padded[: len(array), : array.shape[1]] = array
+    padded = np.zeros((padded_rows, padded_width), array.dtype)
+    padded[:rows, :width] = array
     return padded

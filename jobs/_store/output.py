@@ -7,39 +7,33 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from tensorspan.bridge._base.storage import Folder
 
 from .._base.errors import JobError
+from .records import PreparedRecord, RunRecord, StartedRecord
 
-RUN, STARTED, PREPARED, CHECKPOINTS = "run.json", "started.json", "prepared.json", "checkpoints"
+TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
 
 
 def check_unused(folder: Folder) -> None:
     if folder.info().is_file:
         raise JobError(f"{folder.shown} is a file, and nothing is overwritten. Choose another --out.")
-    # A file that was being published when a job was killed is no one's work.
-    if entries := [
-        entry.base_name for entry in folder.list() if not re.fullmatch(r"[0-9a-f]{32}\.tmp", entry.base_name)
-    ]:
-        if STARTED in entries and RUN not in entries:
-            raise JobError(
-                f"{folder.shown} holds an earlier run, unfinished. Go on with --resume, or choose another --out."
-            )
-        what = "an earlier run" if RUN in entries else "prepared data" if PREPARED in entries else repr(entries[0])
+    entries = [entry.base_name for entry in folder.list() if not TEMPORARY.fullmatch(entry.base_name)]
+    if not entries:
+        return
+    if RunRecord.FILE in entries:
+        what = "an earlier run"
+    elif StartedRecord.FILE in entries:
         raise JobError(
-            f"{folder.shown} holds {what}, and nothing is overwritten. Choose another --out, or move it away."
+            f"{folder.shown} holds an earlier run, unfinished. Go on with --resume, or choose another --out."
         )
-
-
-def check_same(before: Mapping[str, Any], now: Mapping[str, Any], where: str) -> None:
-    """Refuse to resume a job as another one."""
-    changed = [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
-    if changed:
-        listed = "; ".join(f"{key} was {before.get(key)!r}, and is now {now.get(key)!r}" for key in changed[:4])
-        raise JobError(f"{where} can't be resumed as this job: {listed}.\nUndo that, or choose another --out.")
+    elif PreparedRecord.FILE in entries:
+        what = "prepared data"
+    else:
+        what = repr(entries[0])
+    raise JobError(f"{folder.shown} holds {what}, and nothing is overwritten. Choose another --out, or move it away.")
 
 
 @contextlib.contextmanager
@@ -67,7 +61,7 @@ def exclusive(folder: Folder) -> Iterator[None]:
     if not folder.local or sys.platform == "win32":
         yield
         return
-    import fcntl
+    import fcntl  # which Windows lacks
 
     descriptor = os.open(folder.root, os.O_RDONLY)
     try:

@@ -9,68 +9,80 @@ from typing import Any
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
+from tensorspan.bridge.internal import Definition
 
 from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, read_config
-from .output import PREPARED
-
-FORMAT, VERSION = "tensorspan.prepared", 1
+from .records import PreparedRecord, read_record
+from .run import FEATURES
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """`about` has the config, the label's classes, how each column was read, the features, and each set's counts."""
-
     folder: Folder
-    about: dict[str, Any]
+    record: PreparedRecord
     transform: bridge.features.Transform
     sets: dict[str, bridge.Dataset]
 
     @functools.cached_property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, str]:
         """What tells this data from other data, under names for messages."""
-        sets = {
-            f"the {name} data": f"{len(rows):,} rows with digest {rows.digest[:16]}" for name, rows in self.sets.items()
-        }
-        return sets | {"the fitted features' digest": self.transform.digest[:16]}
+        identity = {}
+        for name, dataset in self.sets.items():
+            identity[f"the {name} data"] = f"{len(dataset):,} rows with digest {dataset.digest[:16]}"
+        identity["the fitted features' digest"] = self.transform.digest[:16]
+        return identity
+
+
+def is_prepared(folder: Folder) -> bool:
+    return folder.exists(PreparedRecord.FILE)
 
 
 def open_prepared(folder: Folder) -> Prepared:
-    about = folder.read_json(PREPARED, FORMAT, VERSION)
-    sets = {name: bridge.open(folder.path(name), filesystem=folder.fs) for name in about["sets"]}
+    record = read_record(folder, PreparedRecord)
+    sets = {name: bridge.open(folder.path(name), filesystem=folder.fs) for name in record.sets}
     for name, dataset in sets.items():
-        if dataset.digest != about["sets"][name]["digest"]:
+        if dataset.digest != record.sets[name].digest:
             raise JobError(f"{folder.show(name)} is not the data that was prepared there. Prepare it again.")
-    return Prepared(folder, about, bridge.features.load(folder.path("features"), filesystem=folder.fs), sets)
+    transform = bridge.features.load(folder.path(FEATURES), filesystem=folder.fs)
+    return Prepared(folder, record, transform, sets)
 
 
 def config_for(prepared: Prepared, given: ConfigLike) -> Config:
     """The config that `prepare` had, with `given` on top. That may repeat how the data was made, but not change it."""
-    before, new = read_config(prepared.about["config"]), read_config(given)
-    config = read_config(before.given, new.given)
-
-    def refuse(what: str, old: Any, value: Any) -> JobError:
-        return JobError(
-            f"the config has {what} = {value!r}, and the data was prepared with {old!r}. "
-            "Leave that setting out, or prepare the data again."
-        )
-
-    for section in ("data", "split"):
-        old, merged = (dataclasses.asdict(getattr(c, section)) for c in (before, config))
-        if section == "split" and before.split.time is None:
-            for values, split in ((old, before.split), (merged, config.split)):
-                values["valid"], values["test"] = split.shares
-        for key in new.given.get(section, {}).keys() - {"path"}:
-            same = set(merged[key]) <= set(old[key]) if key == "drop" else merged[key] == old[key]
+    before = read_config(prepared.record.config)
+    new = read_config(given)
+    merged = read_config(before.given, new.given)
+    for title in ("data", "split"):
+        old_values = _values(before, title)
+        new_values = _values(merged, title)
+        for key in new.given.get(title, {}).keys() - {"path"}:
+            old = old_values[key]
+            value = new_values[key]
+            same = set(value) <= set(old) if key == "drop" else value == old
             if not same:
-                raise refuse(f"[{section}] {key}", old[key], merged[key])
-    for name, entry in new.given["features"].items():
-        stored = prepared.about["features"].get(name)
-        if not same_feature(name, stored, entry):
-            raise refuse(f"[features] {name}", stored or "no such feature", entry)
-    return read_config(config.given, {"data": before.given["data"]})
+                raise _contradiction(f"[{title}] {key}", old, value)
+    for name, definition in new.given["features"].items():
+        stored = prepared.record.features.get(name)
+        if not same_feature(name, stored, definition):
+            raise _contradiction(f"[features] {name}", stored or "no such feature", definition)
+    return read_config(merged.given, {"data": before.given["data"]})
 
 
-def same_feature(name: str, stored: dict[str, Any] | None, given: dict[str, Any]) -> bool:
+def same_feature(name: str, stored: Definition | None, given: Definition) -> bool:
     """A feature's column is its name, whether or not it says so."""
     return stored is not None and {"column": name} | stored == {"column": name} | given
+
+
+def _values(config: Config, title: str) -> dict[str, Any]:
+    values = dataclasses.asdict(getattr(config, title))
+    if title == "split" and config.split.time is None:
+        values["valid"], values["test"] = config.split.shares
+    return values
+
+
+def _contradiction(key: str, old: object, value: object) -> JobError:
+    return JobError(
+        f"the config has {key} = {value!r}, and the data was prepared with {old!r}. "
+        "Leave that setting out, or prepare the data again."
+    )

@@ -5,18 +5,22 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorspan import models
 from tensorspan.bridge import DatasetError
+from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
+from tensorspan.models.internal import PyTree
 
 from .._base.console import Console
 from .._base.errors import JobError
-from .._store.output import check_same
+from .._config.identity import check_same
 
-FORMAT, VERSION = "tensorspan.checkpoint", 1
+FORMAT = "tensorspan.checkpoint"
+VERSION = 1
 OURS = re.compile(r"(step-\d{12})\.(json|safetensors)|[0-9a-f]{32}\.tmp")
 
 
@@ -33,10 +37,15 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0
     best_steps: int = 0
-    best_score: float | None = None
+    best_score: float | None = None  # negated if more is better
+
+    @property
+    def epochs(self) -> int:
+        """Those that are finished."""
+        return len(self.history)
 
 
-def write_arrays(folder: Folder, name: str, tree: Any) -> str:
+def write_arrays(folder: Folder, name: str, tree: PyTree) -> str:
     """Write a safetensors file, and return its SHA-256."""
     digest = hashlib.sha256()
     with folder.create(name) as file:
@@ -50,8 +59,10 @@ def write_arrays(folder: Folder, name: str, tree: Any) -> str:
 class Checkpoints:
     """The `keep` newest are kept, with the best epoch's that each refers to. `identity` says what they belong to."""
 
-    def __init__(self, folder: Folder, identity: dict[str, Any], keep: int) -> None:
-        self.folder, self._identity, self._keep = folder, identity, keep
+    def __init__(self, folder: Folder, identity: Mapping[str, object], keep: int) -> None:
+        self.folder = folder
+        self._identity = dict(identity)
+        self._keep = keep
         self._best_of: dict[int, int] = {}
 
     def steps(self) -> list[int]:
@@ -79,7 +90,7 @@ class Checkpoints:
     def read(self, steps: int) -> bytes:
         return self.folder.read_checked(f"{_name(steps)}.safetensors", self._about(steps)["arrays_sha256"])
 
-    def resume(self, like: Any, console: Console) -> tuple[models.TrainState, Progress] | None:
+    def resume(self, like: models.TrainState, console: Console) -> tuple[models.TrainState, Progress] | None:
         """The newest checkpoint that is whole, if any is."""
         for steps in self.steps():
             try:
@@ -89,18 +100,15 @@ class Checkpoints:
                 if progress.best_steps not in (0, steps):
                     self.read(progress.best_steps)
                 return models.from_bytes(like, self.read(steps)), progress
-            except DatasetError as error:
-                # Only damage is a reason to pass a checkpoint over. An outage or a newer format is not.
-                if not re.search("is damaged|is missing", str(error)):
-                    raise
-                console.warn(f"{str(error).partition('. Restore')[0]}. Falling back to before step {steps:,}.")
+            except DamagedError as error:  # an outage or a newer format is no reason to pass a checkpoint over
+                console.warn(f"{error.problem}. Falling back to before step {steps:,}.")
             except JobError:
                 raise
             except ValueError as error:
                 raise JobError(f"{self.folder.shown} is of another model or optimizer: {error}") from None
         return None
 
-    def _about(self, steps: int) -> Any:
+    def _about(self, steps: int) -> dict[str, Any]:
         return self.folder.read_json(f"{_name(steps)}.json", FORMAT, VERSION)
 
     def _best(self, steps: int) -> int:

@@ -7,18 +7,19 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from tensorspan.models._step.trainer import check_lanes
+from tensorspan.models.internal import check_lanes
 
 from .._base.errors import JobError
+from .._config.settings import DeviceKind
+from .._store.records import Environment
 
 LIBRARIES = ("tensorspan", "jax", "jaxlib", "equinox", "optax", "numpy")
 
 
-def devices_of(kind: str) -> list[Any]:
+def devices_of(kind: DeviceKind) -> list[jax.Device]:
     """Those of all processes. `kind` is the config's `device`."""
     try:
         return list(jax.devices(None if kind == "auto" else kind))
@@ -35,7 +36,7 @@ def check_devices(lanes: int, devices: int) -> None:
         raise JobError(f"{error} Set [train] lanes, or change the number of workers or visible devices.") from None
 
 
-def environment(kind: str) -> dict[str, str]:
+def environment(kind: DeviceKind) -> Environment:
     """What equal bits depend on, besides the data and the config."""
     device = devices_of(kind)[0]
     found = {"python": platform.python_version(), "machine": platform.machine()}

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+T = TypeVar("T")
+
 
 class Team:
     def __init__(self) -> None:
-        self.rank, self.size = jax.process_index(), jax.process_count()
-        self.shard = self.rank, self.size
+        self.rank = jax.process_index()
+        self.size = jax.process_count()
+        self.shard = (self.rank, self.size)
 
     def join(self, array: np.ndarray) -> np.ndarray:
         """Every process's array, of one shape, stacked by rank."""
@@ -23,11 +26,12 @@ class Team:
         joined = multihost_utils.process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         return np.asarray(joined).view(array.dtype).reshape(self.size, *array.shape)
 
-    def first(self, value: Any) -> Any:
+    def first(self, value: T) -> T:
         """Rank 0's JSON value. No process gets past this before all have reached it."""
         if self.size == 1:
             return value
-        text, size = json.dumps(value).encode(), 256  # few sizes, since each is a program to compile
+        text = json.dumps(value).encode()
+        size = 256  # few sizes, since each is a program to compile
         while size < self.join(np.array([len(text)]))[0, 0]:
             size *= 16
         return json.loads(self.join(np.frombuffer(text[:size].ljust(size), np.uint8))[0].tobytes())

@@ -2,43 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import jax
 import numpy as np
 import safetensors.numpy
 
 from tensorspan import models
-from tensorspan.models._nn.names import map_named
-from tensorspan.models._optim.optimizers import Rate, change_rates
+from tensorspan.models.internal import Rate, change_rates, map_named
 
 from .._assembly.inputs import Inputs
 from .._base.errors import JobError
-from .._run import Run
-from .._store.output import CHECKPOINTS
+from .._store.run import CHECKPOINTS, StoredRun
 from .checkpoints import Checkpoints
 
 MAIN_TABLES = ("fields.embedding.weight", "fields.linear.weight")
 
 
-def carried_over(earlier: Run, fresh: models.TrainState, inputs: Inputs) -> models.TrainState:
+def carried_over(earlier: StoredRun, fresh: models.TrainState, inputs: Inputs) -> models.TrainState:
     """Known ids keep their rows and optimizer state, and new ones have `fresh`'s. The schedule starts again."""
-    stored = safetensors.numpy.load(
-        Checkpoints(earlier._folder.child(CHECKPOINTS), {}, 1).read(earlier._about["best_steps"])
-    )
-    old, parts = Inputs(earlier.transform), {part.name: part for part in fresh.layout()}
-    moved = [inputs.starts[owner] + np.arange(earlier.transform.sizes[owner]) for owner in old.starts]
+    checkpoints = Checkpoints(earlier.folder.child(CHECKPOINTS), {}, keep=1)
+    stored = safetensors.numpy.load(checkpoints.read(earlier.record.best_steps))
+    parameter_of = {part.name: part.parameter for part in fresh.layout()}
+    # Each feature's range of the main tables has grown, and so has moved those after it.
+    old_owners = Inputs(earlier.transform).starts
+    new_places = [inputs.starts[owner] + np.arange(earlier.transform.sizes[owner]) for owner in old_owners]
 
-    def carry(name: str, new: Any) -> Any:
+    def carry(name: str, new: jax.Array) -> np.ndarray:
         if name not in stored:
             raise JobError(
-                f"{earlier._folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
+                f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
-        known, array = stored.pop(name), np.array(new)
-        if known.shape == array.shape:
+        known = stored.pop(name)
+        if known.shape == new.shape:
             return known
-        array[np.concatenate(moved) if parts[name].parameter in MAIN_TABLES else slice(len(known))] = known
-        return array
+        grown = np.array(new)
+        if parameter_of[name] in MAIN_TABLES:
+            grown[np.concatenate(new_places)] = known
+        else:
+            grown[: len(known)] = known
+        return grown
 
     state = map_named(carry, fresh)
     return state._replace(optimizer=change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1))))

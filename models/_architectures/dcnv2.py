@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._nn.layers import MLP, Dense
-from .fields import Batch, Fields, FieldSpec, side_by_side
+from .._nn.types import Batch
+from .body import Body, DeepOptions
+from .fields import Fields, FieldSpec, side_by_side
 
 
-class DCNv2(eqx.Module):
+class DCNv2(Body):
     """`cross_layers` of `x = x0 * (x W + b) + x` beside an `MLP`, which gets `hidden` and `options`.
 
     It maps a batch of `spec` to logits `(n,)`, by one linear head over both.
     """
 
-    fields: Fields
     cross: tuple[Dense, ...]
     deep: MLP
     head: Dense
@@ -31,16 +31,17 @@ class DCNv2(eqx.Module):
         key: jax.Array,
         cross_layers: int = 3,
         hidden: Sequence[int] = (256, 128),
-        **options: Any,
+        **options: Unpack[DeepOptions],
     ) -> None:
         fields_key, deep_key, head_key, *cross_keys = jax.random.split(key, 3 + cross_layers)
         self.fields = Fields(spec, key=fields_key, linear=False)
         self.cross = tuple(Dense(spec.width, spec.width, key=own) for own in cross_keys)
         self.deep = MLP(spec.width, hidden, None, key=deep_key, **options)
-        self.head = Dense(spec.width + self.deep.outputs, 1, key=head_key)
+        self.head = Dense(spec.width + self.deep.outputs, self.fields.head.width, key=head_key)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         x = first = side_by_side(self.fields.vectors(batch), batch["numbers"])
         for layer in self.cross:
             x = first * layer(x) + x
-        return self.head(jnp.concatenate([x, self.deep(first, key=key)], axis=1))[:, 0]
+        both = jnp.concatenate([x, self.deep(first, key=key)], axis=1)
+        return self.fields.head.shaped(self.head(both))

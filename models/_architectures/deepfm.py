@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import jax
 
-from .._nn.layers import pairwise_interactions
-from .fields import Batch, side_by_side
+from .._nn.types import Batch
+from .fields import side_by_side
 from .wide_deep import WideDeep
 
 
 class DeepFM(WideDeep):
     """`WideDeep`, plus the dot products of all pairs of fields. It maps a batch of `spec` to logits `(n,)`."""
 
+    _adds_pairs: ClassVar[bool] = True
+
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)
-        deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)[:, 0]
-        return self.fields.wide(batch) + pairwise_interactions(vectors) + deep
+        deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)
+        return self.fields.wide(batch) + self.fields.pairs(vectors) + self.fields.head.shaped(deep)

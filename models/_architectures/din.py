@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
-import equinox as eqx
 import jax
 
 from .._nn.layers import MLP
-from .fields import Batch, Fields, FieldSpec, side_by_side
+from .._nn.types import Batch
+from .body import Body, DeepOptions
+from .fields import Fields, FieldSpec, side_by_side
 
 
-class DIN(eqx.Module):
+class DIN(Body):
     """An `MLP`, with `hidden` and `options`, over fields of which some are histories that are pooled by attention.
 
     It maps a batch of `spec` to logits `(n,)`. The activation is ReLU, where the paper has Dice.
     """
 
-    fields: Fields
     deep: MLP
 
-    def __init__(self, spec: FieldSpec, *, key: jax.Array, hidden: Sequence[int] = (256, 128), **options: Any) -> None:
+    def __init__(
+        self, spec: FieldSpec, *, key: jax.Array, hidden: Sequence[int] = (256, 128), **options: Unpack[DeepOptions]
+    ) -> None:
         if not any(bag.combiner == "attention" for bag in spec.bags):
             raise ValueError("DIN needs a history: a bag with the combiner 'attention' and a candidate.")
         fields_key, deep_key = jax.random.split(key)
         self.fields = Fields(spec, key=fields_key, linear=False)
-        self.deep = MLP(spec.width, hidden, key=deep_key, **options)
+        self.deep = MLP(spec.width, hidden, self.fields.head.width, key=deep_key, **options)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        return self.deep(side_by_side(self.fields.vectors(batch), batch["numbers"]), key=key)[:, 0]
+        deep = self.deep(side_by_side(self.fields.vectors(batch), batch["numbers"]), key=key)
+        return self.fields.head.shaped(deep)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._nn.embedding import Embedding
+from .._nn.layers import pairwise_interactions
 from .._nn.pooling import COMBINERS, AttentionPool, pool
 from .._nn.recurrent import CELLS, Recurrent
-
-Batch = Mapping[str, Any]
+from .._nn.types import Array, Batch
 
 POOLINGS = (*COMBINERS, *CELLS, *(f"bi{cell}" for cell in CELLS), "attention")
 
@@ -48,6 +49,7 @@ class FieldSpec:
     A batch holds `ids`, int `(n, ids)`, `numbers`, float32 `(n, numbers)`, and an entry for each of `bags`. The
     fields are the columns of `ids`, and then the bags. They index one table of `rows` vectors of `dim` floats, so
     each has its own range of ids; id 0 is padding. `scale` and `max_norm` are as for `Embedding`.
+    With `outputs`, a model gives that many numbers for each row, `(n, outputs)`, in place of `(n,)`.
     """
 
     rows: int
@@ -58,9 +60,12 @@ class FieldSpec:
     dim: int = 16
     scale: float = 0.01
     max_norm: float | None = None
+    outputs: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bags", tuple(self.bags))
+        if self.outputs is not None and self.outputs < 1:
+            raise ValueError(f"outputs must be None or at least 1, not {self.outputs}.")
         attending = [self.ids + index for index, bag in enumerate(self.bags) if bag.combiner == "attention"]
         for bag in (self.bags[index - self.ids] for index in attending):
             if bag.candidate not in range(self.fields) or bag.candidate in attending:
@@ -79,6 +84,25 @@ class FieldSpec:
         return self.fields * self.dim + self.numbers
 
 
+class Head(NamedTuple):
+    """The shape of a model's last layers."""
+
+    outputs: int | None
+
+    @property
+    def width(self) -> int:
+        return self.outputs or 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row's output."""
+        return () if self.outputs is None else (self.outputs,)
+
+    def shaped(self, x: jax.Array) -> jax.Array:
+        """From `(..., width)` to `(..., *shape)`."""
+        return x[..., 0] if self.outputs is None else x
+
+
 class OwnTable(eqx.Module):
     embedding: Embedding | None
     linear: Embedding | None
@@ -86,78 +110,108 @@ class OwnTable(eqx.Module):
 
 
 class Fields(eqx.Module):
-    """A model leaves out the `vectors` or the `linear` part if it has no use for them."""
+    """A model leaves out the `vectors` or the `linear` part if it has no use for them. Some add `pairs`."""
 
     embedding: Embedding | None
     linear: Embedding | None
-    linear_numbers: jax.Array | None
+    linear_numbers: Array | None
     tables: dict[str, OwnTable]
-    pools: dict[str, Any]
+    pools: dict[str, AttentionPool | Recurrent]
+    pair_weights: jax.Array | None
     spec: FieldSpec = eqx.field(static=True)
 
-    def __init__(self, spec: FieldSpec, *, key: jax.Array, vectors: bool = True, linear: bool = True) -> None:
-        def pair(rows: int, dim: int, inputs: list[str], key: jax.Array) -> list[Embedding | None]:
-            common: dict[str, Any] = {"key": key, "inputs": inputs, "padding_id": 0}
+    def __init__(
+        self, spec: FieldSpec, *, key: jax.Array, vectors: bool = True, linear: bool = True, pairs: bool = False
+    ) -> None:
+        self.spec = spec
+        head = self.head
+
+        def tables(rows: int, dim: int, inputs: list[str], key: jax.Array) -> list[Embedding | None]:
+            table = functools.partial(Embedding, rows, key=key, inputs=inputs, padding_id=0)
             return [
-                Embedding(rows, dim, scale=spec.scale, max_norm=spec.max_norm, **common) if vectors else None,
-                Embedding(rows, 1, scale=0.0, **common) if linear else None,
+                table(dim, scale=spec.scale, max_norm=spec.max_norm) if vectors else None,
+                table(head.width, scale=0.0) if linear else None,
             ]
 
-        self.spec, self.tables, bags = spec, {}, spec.bags
-        self.embedding, self.linear = pair(spec.rows, spec.dim, ["ids", *(b.name for b in bags if not b.table)], key)
-        self.linear_numbers = jnp.zeros(spec.numbers, jnp.float32) if linear else None
-        for index, table in enumerate(dict.fromkeys(bag.table for bag in bags if bag.table)):
+        in_main_table = ["ids", *(bag.name for bag in spec.bags if not bag.table)]
+        self.embedding, self.linear = tables(spec.rows, spec.dim, in_main_table, key)
+        self.linear_numbers = jnp.zeros((spec.numbers, *head.shape), jnp.float32) if linear else None
+        self.tables = {}
+        for index, table in enumerate(dict.fromkeys(bag.table for bag in spec.bags if bag.table)):
             name, rows, dim = table
             table_key, projection_key = jax.random.split(jax.random.fold_in(key, index))
-            own, own_linear = pair(rows, dim, [bag.name for bag in bags if bag.table == table], table_key)
+            own, own_linear = tables(rows, dim, [bag.name for bag in spec.bags if bag.table == table], table_key)
             projection = jax.nn.initializers.glorot_uniform()(projection_key, (dim, spec.dim), jnp.float32)
             self.tables[name] = OwnTable(own, own_linear, projection if vectors else None)
         self.pools = {
-            bag.name: _learned_pool(bag.combiner, spec.dim, jax.random.fold_in(key, len(bags) + index))
-            for index, bag in enumerate(bags)
+            bag.name: _learned_pool(bag.combiner, spec.dim, jax.random.fold_in(key, len(spec.bags) + index))
+            for index, bag in enumerate(spec.bags)
             if vectors and bag.combiner not in COMBINERS
         }
+        self.pair_weights = None
+        if pairs and spec.outputs:
+            pairs_key = jax.random.fold_in(key, 2 * len(spec.bags))
+            self.pair_weights = jax.random.normal(pairs_key, (spec.dim, spec.outputs), jnp.float32)
+
+    @property
+    def head(self) -> Head:
+        return Head(self.spec.outputs)
 
     def vectors(self, batch: Batch) -> jax.Array:
         """`(n, fields, dim)`."""
         assert self.embedding is not None
-        plain, bags = self.embedding(batch["ids"]), self.spec.bags
-        pooled: dict[int | None, jax.Array] = {}
-        for index, bag in sorted(enumerate(bags, self.spec.ids), key=lambda item: item[1].combiner == "attention"):
-            owner, mask, weights = self._bag(bag, batch)
-            items = owner.embedding(batch[bag.name])
-            if bag.combiner in COMBINERS:
-                items = pool(items, bag.combiner, weights=weights, mask=mask)
-            elif weights is not None:
-                items = items * weights[..., None]
-            items = items @ owner.projection if bag.table else items
-            if bag.combiner == "attention":
+        plain = self.embedding(batch["ids"])
+        bags = dict(enumerate(self.spec.bags, self.spec.ids))
+        pooled: dict[int, jax.Array] = {}
+        # Attention comes last, since its candidate may be another bag.
+        for field, bag in sorted(bags.items(), key=lambda item: item[1].combiner == "attention"):
+            items = self._items(bag, batch)
+            mask = batch[bag.name] != 0
+            learned = self.pools.get(bag.name)
+            if isinstance(learned, AttentionPool):
                 candidate = pooled[bag.candidate] if bag.candidate in pooled else plain[:, bag.candidate]
-                items = self.pools[bag.name](items, candidate, mask=mask)
-            elif bag.combiner not in COMBINERS:
-                last = self.pools[bag.name](items, mask.sum(axis=1))[1]
-                items = sum(jnp.split(last, last.shape[1] // self.spec.dim, axis=1))
-            pooled[index] = items
-        return jnp.concatenate(
-            [plain, *(pooled[index][:, None] for index in range(self.spec.ids, self.spec.fields))], axis=1
-        )
+                items = learned(items, candidate, mask=mask)
+            elif learned is not None:
+                _, last = learned(items, mask.sum(axis=1))
+                directions = jnp.split(last, last.shape[1] // self.spec.dim, axis=1)
+                items = jnp.asarray(sum(directions))
+            pooled[field] = items
+        return jnp.concatenate([plain, *(pooled[field][:, None] for field in bags)], axis=1)
 
     def wide(self, batch: Batch) -> jax.Array:
-        """The linear part, `(n,)`. It takes the mean of a bag whose pooling is learned."""
-        assert self.linear is not None
-        total = self.linear(batch["ids"])[..., 0].sum(axis=1) + batch["numbers"] @ self.linear_numbers
+        """The linear part, in the head's shape. It takes the mean of a bag whose pooling is learned."""
+        assert self.linear is not None and self.linear_numbers is not None
+        total = self.head.shaped(self.linear(batch["ids"])).sum(axis=1) + batch["numbers"] @ self.linear_numbers
         for bag in self.spec.bags:
-            owner, mask, weights = self._bag(bag, batch)
+            linear = self.tables[bag.table[0]].linear if bag.table else self.linear
+            assert linear is not None
             combiner = bag.combiner if bag.combiner in COMBINERS else "mean"
-            total += pool(owner.linear(batch[bag.name]), combiner, weights=weights, mask=mask)[:, 0]
+            total += self.head.shaped(_pooled(linear(batch[bag.name]), combiner, bag, batch))
         return total
 
-    def _bag(self, bag: Bag, batch: Batch) -> tuple[Any, Any, Any]:
-        owner = self.tables[bag.table[0]] if bag.table else self
-        return owner, batch[bag.name] != 0, batch[bag.weights] if bag.weights else None
+    def pairs(self, vectors: jax.Array) -> jax.Array:
+        """The dot products of all pairs of fields, in the head's shape. Each output weighs the dimensions anew."""
+        return pairwise_interactions(vectors, self.pair_weights)
+
+    def _items(self, bag: Bag, batch: Batch) -> jax.Array:
+        """A bag's vectors: `(n, dim)` if its combiner is a plain one, and else `(n, length, dim)`."""
+        own = self.tables[bag.table[0]] if bag.table else None
+        table = own.embedding if own else self.embedding
+        assert table is not None
+        items = table(batch[bag.name])
+        if bag.combiner in COMBINERS:
+            items = _pooled(items, bag.combiner, bag, batch)
+        elif bag.weights:
+            items = items * batch[bag.weights][..., None]
+        return items if own is None or own.projection is None else items @ own.projection
 
 
-def side_by_side(vectors: jax.Array, numbers: jax.Array) -> jax.Array:
+def _pooled(items: jax.Array, combiner: str, bag: Bag, batch: Batch) -> jax.Array:
+    weights = batch[bag.weights] if bag.weights else None
+    return pool(items, combiner, weights=weights, mask=batch[bag.name] != 0)
+
+
+def side_by_side(vectors: jax.Array, numbers: Array) -> jax.Array:
     """`(n, fields * dim + numbers)`, from `(n, fields, dim)` and `(n, numbers)`."""
     return jnp.concatenate([jax.lax.collapse(vectors, 1), numbers], axis=1)
 
@@ -178,12 +232,12 @@ class Side:
             raise ValueError(f"{self} doesn't fit batches with {spec.fields} fields and {spec.numbers} numbers.")
         return len(self.fields) * spec.dim + len(self.numbers)
 
-    def _pick(self, vectors: jax.Array, numbers: jax.Array) -> jax.Array:
+    def _pick(self, vectors: jax.Array, numbers: Array) -> jax.Array:
         # Slices, since the gradient of a gather is a scatter.
         return jnp.concatenate([*(vectors[:, i] for i in self.fields), *(numbers[:, i, None] for i in self.numbers)], 1)
 
 
-def _learned_pool(combiner: str, dim: int, key: jax.Array) -> Any:
+def _learned_pool(combiner: str, dim: int, key: jax.Array) -> AttentionPool | Recurrent:
     if combiner == "attention":
         return AttentionPool(dim, key=key)
     return Recurrent(dim, dim, combiner.removeprefix("bi"), key=key, bidirectional=combiner.startswith("bi"))

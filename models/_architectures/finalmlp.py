@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._nn.layers import MLP, Dense, fork
-from .fields import Batch, Fields, FieldSpec, Side, side_by_side
+from .._nn.types import Array, Batch
+from .body import Body, DeepOptions
+from .fields import Fields, FieldSpec, Side, side_by_side
 
 
 class Gate(eqx.Module):
@@ -22,26 +24,26 @@ class Gate(eqx.Module):
     side: Side = eqx.field(static=True)
 
     def __init__(self, spec: FieldSpec, side: Side, hidden: Sequence[int], key: jax.Array) -> None:
-        self.side, width = side, side._width(spec)
+        self.side = side
+        width = side._width(spec)
         self.context = None if width else jnp.ones((1, spec.dim), jnp.float32)
         self.mlp = MLP(width or spec.dim, hidden, spec.width, key=key)
 
-    def __call__(self, vectors: jax.Array, numbers: jax.Array) -> jax.Array:
+    def __call__(self, vectors: jax.Array, numbers: Array) -> jax.Array:
         return 2 * jax.nn.sigmoid(self.mlp(self.side._pick(vectors, numbers) if self.context is None else self.context))
 
 
-class FinalMLP(eqx.Module):
+class FinalMLP(Body):
     """Two gated `MLP`s, of `hidden` and `second_hidden`, both with `options`, fused by `heads` bilinear forms.
 
     The first's gate looks at the `user`, and the second's at the `item`, through `gate_hidden`. It maps a batch of
     `spec` to logits `(n,)`.
     """
 
-    fields: Fields
     gates: tuple[Gate, Gate]
     streams: tuple[MLP, MLP]
     head: Dense
-    bilinear: jax.Array  # (heads, first's share, second's share)
+    bilinear: jax.Array  # (heads, first's share, second's share), for each output if there are several
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class FinalMLP(eqx.Module):
         second_hidden: Sequence[int] = (128,),
         gate_hidden: Sequence[int] = (128,),
         heads: int = 4,
-        **options: Any,
+        **options: Unpack[DeepOptions],
     ) -> None:
         keys = iter(jax.random.split(key, 7))
         self.fields = Fields(spec, key=next(keys), linear=False)
@@ -64,14 +66,21 @@ class FinalMLP(eqx.Module):
             raise ValueError(
                 f"heads = {heads} must divide both streams' last widths, {one.outputs} and {other.outputs}."
             )
-        self.gates, self.streams = (first, second), (one, other)
-        self.head = Dense(one.outputs + other.outputs, 1, key=next(keys))
+        self.gates = (first, second)
+        self.streams = (one, other)
+        self.head = Dense(one.outputs + other.outputs, self.fields.head.width, key=next(keys))
         shape = (heads, one.outputs // heads, other.outputs // heads)
-        self.bilinear = jax.random.normal(next(keys), shape, jnp.float32) * (2 / math.prod(shape)) ** 0.5
+        drawn = jax.random.normal(next(keys), (*self.fields.head.shape, *shape), jnp.float32)
+        self.bilinear = drawn * (2 / math.prod(shape)) ** 0.5
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        vectors, numbers = self.fields.vectors(batch), batch["numbers"]
+        vectors = self.fields.vectors(batch)
+        numbers = batch["numbers"]
         x = side_by_side(vectors, numbers)
         one, other = (self.streams[i](x * self.gates[i](vectors, numbers), key=fork(key, i)) for i in range(2))
-        fused = ((one @ jax.scipy.linalg.block_diag(*self.bilinear)) * other).sum(axis=1)
-        return self.head(jnp.concatenate([one, other], axis=1))[:, 0] + fused
+
+        def fuse(forms: jax.Array) -> jax.Array:
+            return ((one @ jax.scipy.linalg.block_diag(*forms)) * other).sum(axis=1)
+
+        fused = jax.vmap(fuse, out_axes=1)(self.bilinear) if self.fields.head.shape else fuse(self.bilinear)
+        return self.fields.head.shaped(self.head(jnp.concatenate([one, other], axis=1))) + fused

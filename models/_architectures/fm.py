@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._nn.layers import pairwise_interactions
-from .fields import Batch, Fields, FieldSpec
+from .._nn.types import Batch
+from .body import Body
+from .fields import Fields, FieldSpec
 
 
-class FM(eqx.Module):
+class FM(Body):
     """`LR`, plus the dot products of all pairs of fields. It maps a batch of `spec` to logits `(n,)`."""
 
-    fields: Fields
     bias: jax.Array
 
     def __init__(self, spec: FieldSpec, *, key: jax.Array) -> None:
-        self.fields, self.bias = Fields(spec, key=key), jnp.zeros((), jnp.float32)
+        self.fields = Fields(spec, key=key, pairs=True)
+        self.bias = jnp.zeros(self.fields.head.shape, jnp.float32)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        return self.bias + self.fields.wide(batch) + pairwise_interactions(self.fields.vectors(batch))
+        return self.bias + self.fields.wide(batch) + self.fields.pairs(self.fields.vectors(batch))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .fields import Batch, Fields, FieldSpec
+from .._nn.types import Batch
+from .body import Body
+from .fields import Fields, FieldSpec
 
 
-class LR(eqx.Module):
+class LR(Body):
     """A bias, and a weight for each id and each number. It maps a batch of `spec` to logits `(n,)`."""
 
-    fields: Fields
     bias: jax.Array
 
     def __init__(self, spec: FieldSpec, *, key: jax.Array) -> None:
-        self.fields, self.bias = Fields(spec, key=key, vectors=False), jnp.zeros((), jnp.float32)
+        self.fields = Fields(spec, key=key, vectors=False)
+        self.bias = jnp.zeros(self.fields.head.shape, jnp.float32)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         return self.bias + self.fields.wide(batch)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
 from .._nn.layers import MLP, fork
-from .fields import Batch, Fields, FieldSpec, Side
+from .._nn.types import Batch
+from .body import Body, DeepOptions
+from .fields import Fields, FieldSpec, Side
 
 
-class TwoTower(eqx.Module):
+class TwoTower(Body):
     """An `MLP` over the `item`'s inputs, and one over all others, the user's, both with `hidden` and `options`.
 
     It maps a batch of `spec` to scores `(n,)`: the cosine of the two towers' vectors, over `temperature`.
     Train it with `in_batch_loss`.
     """
 
-    fields: Fields
     user: MLP
     item: MLP
     sides: tuple[Side, Side] = eqx.field(static=True)
@@ -34,8 +35,10 @@ class TwoTower(eqx.Module):
         item: Side,
         hidden: Sequence[int] = (256, 128),
         temperature: float = 0.1,
-        **options: Any,
+        **options: Unpack[DeepOptions],
     ) -> None:
+        if spec.outputs is not None:
+            raise ValueError("two towers give one score for each row. Leave the spec's outputs out.")
         user = Side(
             [i for i in range(spec.fields) if i not in item.fields],
             [i for i in range(spec.numbers) if i not in item.numbers],
@@ -46,7 +49,8 @@ class TwoTower(eqx.Module):
             if bag.combiner == "attention" and (index in item.fields) != (bag.candidate in item.fields):
                 raise ValueError("a history can't attend to a candidate in the other tower. Use another combiner.")
         fields_key, user_key, item_key = jax.random.split(key, 3)
-        self.fields, self.sides = Fields(spec, key=fields_key, linear=False), (user, item)
+        self.fields = Fields(spec, key=fields_key, linear=False)
+        self.sides = (user, item)
         self.user = MLP(user._width(spec), hidden, spec.dim, key=user_key, **options)
         self.item = MLP(item._width(spec), hidden, spec.dim, key=item_key, **options)
         self.temperature = temperature

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-MOMENTUM, EPSILON = 0.1, 1e-5
+from .names import nodes_of
+from .types import Model
+
+MOMENTUM = 0.1
+EPSILON = 1e-5
 
 
 class Sums(NamedTuple):
@@ -33,7 +37,8 @@ class Averages(eqx.Module):
     def updated(self, seen: Sums, step: jax.Array) -> Averages:
         # The first steps count alike, so that the initial values leave no trace.
         rate = jnp.where(seen.freedom > 0, jnp.maximum(MOMENTUM, 1 / (step.astype(jnp.float32) + 1)), 0)
-        mean, variance = seen.total / jnp.maximum(seen.rows, 1), seen.squares / jnp.maximum(seen.freedom, 1)
+        mean = seen.total / jnp.maximum(seen.rows, 1)
+        variance = seen.squares / jnp.maximum(seen.freedom, 1)
         return Averages(self.mean + rate * (mean - self.mean), self.variance + rate * (variance - self.variance))
 
 
@@ -49,7 +54,8 @@ class Observer:
     def moments(self, x: jax.Array, training: bool) -> tuple[jax.Array, jax.Array]:
         if self.frozen or not training:
             return self.averages.mean, self.averages.variance
-        valid, rows = self.valid[:, None], self.valid.sum(dtype=x.dtype)
+        valid = self.valid[:, None]
+        rows = self.valid.sum(dtype=x.dtype)
         total = jnp.where(valid, x, 0).sum(axis=0)
         mean = total / jnp.maximum(rows, 1)
         squares = jnp.square(jnp.where(valid, x - mean, 0)).sum(axis=0)
@@ -66,7 +72,8 @@ class BatchNorm(eqx.Module):
     averages: Averages
 
     def __init__(self, width: int) -> None:
-        self.scale, self.shift = jnp.ones(width, jnp.float32), jnp.zeros(width, jnp.float32)
+        self.scale = jnp.ones(width, jnp.float32)
+        self.shift = jnp.zeros(width, jnp.float32)
         self.averages = Averages(jnp.zeros(width, jnp.float32), jnp.ones(width, jnp.float32))
 
     def __call__(self, x: jax.Array, *, training: bool) -> jax.Array:
@@ -74,5 +81,9 @@ class BatchNorm(eqx.Module):
         return (x - mean) * (self.scale * jax.lax.rsqrt(variance + EPSILON)) + self.shift
 
 
-def is_averages(node: Any) -> bool:
+def is_averages(node: object) -> bool:
     return isinstance(node, Averages)
+
+
+def has_batch_norm(model: Model) -> bool:
+    return bool(nodes_of(model, is_averages))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .names import nodes_of, replace_nodes
+from .types import Model, PyTree
 
 
 class Embedding(eqx.Module):
@@ -33,7 +34,7 @@ class Embedding(eqx.Module):
         dim: int,
         *,
         key: jax.Array | None = None,
-        vectors: Any = None,
+        vectors: ArrayLike | None = None,
         inputs: Sequence[str] = (),
         padding_id: int | None = None,
         scale: float = 0.01,
@@ -54,9 +55,10 @@ class Embedding(eqx.Module):
         else:
             self.weight = jax.random.normal(key, (rows, dim), jnp.float32) * scale
         self.inputs = (inputs,) if isinstance(inputs, str) else tuple(dict.fromkeys(inputs))
-        self.padding_id, self.max_norm = padding_id, max_norm
+        self.padding_id = padding_id
+        self.max_norm = max_norm
 
-    def __call__(self, ids: Any) -> jax.Array:
+    def __call__(self, ids: ArrayLike) -> jax.Array:
         """Map integer ids `(...)` to vectors `(..., dim)`.
 
         An id outside the table raises `IndexError`; under `jit` it gives NaN.
@@ -77,7 +79,7 @@ class Gathered(eqx.Module):
     vectors: dict[str, jax.Array]
     max_norm: float | None = eqx.field(static=True)
 
-    def __call__(self, ids: Any) -> jax.Array:
+    def __call__(self, ids: ArrayLike) -> jax.Array:
         for name, declared in self.ids.items():
             if ids is declared:
                 return _capped(self.vectors[name], self.max_norm)
@@ -107,24 +109,24 @@ def check_ids(ids: np.ndarray, rows: int, name: str) -> None:
         )
 
 
-def declared_tables(model: Any) -> list[Embedding]:
+def declared_tables(model: Model) -> list[Embedding]:
     """The model's tables that declare their inputs, in the order of the tree."""
     return nodes_of(model, _is_declared)
 
 
-def replace_tables(model: Any, replacements: Sequence[Any]) -> Any:
+def replace_tables(model: Model, replacements: Sequence[PyTree]) -> PyTree:
     """Put `replacements` where `declared_tables(model)` stand."""
     return replace_nodes(model, _is_declared, replacements)
 
 
-def with_weight(table: Embedding, weight: Any) -> Embedding:
+def with_weight(table: Embedding, weight: jax.Array | None) -> Embedding:
     return eqx.tree_at(lambda table: table.weight, table, weight, is_leaf=lambda x: x is None)
 
 
-def without_tables(model: Any) -> Any:
+def without_tables(model: Model) -> PyTree:
     """The model with None for the weights of `declared_tables(model)`."""
     return replace_tables(model, [with_weight(table, None) for table in declared_tables(model)])
 
 
-def _is_declared(node: Any) -> bool:
+def _is_declared(node: object) -> bool:
     return isinstance(node, Embedding) and bool(node.inputs)

@@ -75,9 +75,11 @@ class MLP(eqx.Module):
             raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
         widths = [inputs, *hidden, *([] if outputs is None else [outputs])]
         layers = [Dense(a, b, key=jax.random.fold_in(key, i)) for i, (a, b) in enumerate(pairwise(widths))]
-        self.layers, self.head = tuple(layers[: len(hidden)]), None if outputs is None else layers[-1]
+        self.layers = tuple(layers[: len(hidden)])
+        self.head = None if outputs is None else layers[-1]
         self.norms = tuple(map(BatchNorm, hidden)) if batch_norm else ()
-        self.dropout, self.outputs = dropout, widths[-1]
+        self.dropout = dropout
+        self.outputs = widths[-1]
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         for i, layer in enumerate(self.layers):
@@ -102,6 +104,10 @@ def fork(key: jax.Array | None, branch: int) -> jax.Array | None:
     return None if key is None else jax.random.fold_in(key, branch)
 
 
-def pairwise_interactions(vectors: jax.Array) -> jax.Array:
-    """The sum of dot products over all pairs of fields, from `(n, fields, dim)` to `(n,)`, in linear time."""
-    return 0.5 * (jnp.square(vectors.sum(axis=1)) - jnp.square(vectors).sum(axis=1)).sum(axis=1)
+def pairwise_interactions(vectors: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """The sum of dot products over all pairs of fields, from `(n, fields, dim)` to `(n,)`, in linear time.
+
+    With `weights` `(dim, outputs)`, a weighted sum for each output, `(n, outputs)`.
+    """
+    by_dimension = jnp.square(vectors.sum(axis=1)) - jnp.square(vectors).sum(axis=1)
+    return 0.5 * (by_dimension.sum(axis=1) if weights is None else by_dimension @ weights)

@@ -14,6 +14,10 @@ def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) 
     """The area under the ROC curve of `scores` `(n,)` for 0/1 `labels` `(n,)`. A tie counts half.
 
     NaN if one class is absent or a score is NaN.
+
+    Examples:
+        >>> models.auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4])
+        0.75
     """
     return group_auc(labels, scores, np.zeros(np.shape(labels), np.int8), weights)
 
@@ -22,6 +26,10 @@ def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: 
     """The mean of the AUC within each of `groups` `(n,)`, weighted by its rows, over the groups with both classes.
 
     NaN if there is no such group, or a score is NaN.
+
+    Examples:
+        >>> models.group_auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4], groups=[7, 7, 8, 8])
+        1.0
     """
     positive, values, weights = _checked(labels, scores, weights)
     if np.shape(groups) != values.shape:
@@ -39,7 +47,12 @@ def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: 
 
 
 def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The area under the precision-recall curve, as average precision, for `labels` and `scores`, each `(n,)`."""
+    """The area under the precision-recall curve, as average precision, for `labels` and `scores`, each `(n,)`.
+
+    Examples:
+        >>> models.pr_auc([1, 0], [0.1, 0.9])
+        0.5
+    """
     positive, values, weights = _checked(labels, scores, weights)
     if not weights[positive].any() or np.isnan(values).any():
         return float("nan")
@@ -49,7 +62,12 @@ def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = Non
 
 
 def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The mean cross-entropy of `logits` `(n,)` for 0/1 `labels` `(n,)`. Nothing is clipped."""
+    """The mean cross-entropy of `logits` `(n,)` for 0/1 `labels` `(n,)`. Nothing is clipped.
+
+    Examples:
+        >>> round(models.log_loss([0, 1], logits=[0, 0]), 4)  # the log of 2
+        0.6931
+    """
     positive, values, weights = _checked(labels, logits, weights)
     with np.errstate(invalid="ignore"):
         return float((np.logaddexp(0, np.where(positive, -values, values)) * weights).sum() / weights.sum())
@@ -61,8 +79,14 @@ def recall_at(
     """For each k, the share of `users` `(n, dim)` whose item, `items[wanted]`, is among the top k by dot product.
 
     `items` is `(candidates, dim)`, and `wanted` int `(n,)`. An item that ties with the wanted one ranks above it.
+
+    Examples:
+        >>> models.recall_at([1, 2], users=[[1, 0], [0, 1]], items=[[1, 0], [0, 1]], wanted=[0, 0])
+        [0.5, 1.0]
     """
-    users, items, wanted = np.asarray(users, np.float64), np.asarray(items, np.float64), np.asarray(wanted)
+    users = np.asarray(users, np.float64)
+    items = np.asarray(items, np.float64)
+    wanted = np.asarray(wanted)
     if users.ndim != 2 or users.shape[1:] != items.shape[1:] or wanted.shape != users.shape[:1]:
         raise ValueError(
             f"recall needs users (n, dim), items (candidates, dim) and wanted (n,), "
@@ -72,7 +96,8 @@ def recall_at(
         raise ValueError(f"wanted must hold rows of items, 0 to {len(items) - 1}.")
     if not len(users) or np.isnan(users).any() or np.isnan(items).any():
         return [float("nan")] * len(ks)
-    ranks, together = np.empty(len(users), np.int64), max(SCORES_AT_ONCE // len(items), 1)
+    ranks = np.empty(len(users), np.int64)
+    together = max(SCORES_AT_ONCE // len(items), 1)
     for start in range(0, len(users), together):
         part = slice(start, start + together)
         scores = users[part] @ items.T
@@ -85,7 +110,10 @@ def _by_score(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The positives' and the negatives' weight at each group's distinct scores, rising, and where groups start."""
     order = np.lexsort((values, groups))
-    positive, values, weights, groups = positive[order], values[order], weights[order], groups[order]
+    positive = positive[order]
+    values = values[order]
+    weights = weights[order]
+    groups = groups[order]
     new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
     starts = np.flatnonzero(new_group | np.concatenate([[True], values[1:] != values[:-1]]))
     hits, misses = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
@@ -95,7 +123,8 @@ def _by_score(
 def _checked(
     labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
+    labels = np.asarray(labels)
+    scores = np.asarray(scores, np.float64)
     if labels.ndim != 1 or labels.shape != scores.shape:
         raise ValueError(f"labels and scores must both have shape (n,), not {labels.shape} and {scores.shape}.")
     if not ((labels == 0) | (labels == 1)).all():

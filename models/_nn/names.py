@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import equinox as eqx
 import jax
 
+from .types import PyTree, Tree
 
-def named_arrays(tree: Any) -> dict[str, Any]:
+
+def named_arrays(tree: PyTree) -> dict[str, jax.Array]:
     named = [(_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree) if _is_array(leaf)]
     if len(dict(named)) < len(named):
         raise ValueError("two arrays have one path name, through a dot in a dict's key. Rename that key.")
     return dict(named)
 
 
-def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
+def map_named(function: Callable[[str, jax.Array], object], tree: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, x: function(_name(path), x) if _is_array(x) else x, tree)
 
 
-def first_matches(tree: Any, patterns: Sequence[str]) -> list[int]:
+def first_matches(tree: PyTree, patterns: Sequence[str]) -> list[int]:
     """For each leaf, the index of the first pattern that matches it, or `len(patterns)`."""
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
     found = [
@@ -37,25 +38,25 @@ def first_matches(tree: Any, patterns: Sequence[str]) -> list[int]:
     return found
 
 
-def only(tree: Any, keep: Sequence[bool]) -> Any:
+def only(tree: PyTree, keep: Sequence[bool]) -> PyTree:
     """The tree with None for the leaves that aren't kept."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
 
 
-def nodes_of(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+def nodes_of(tree: PyTree, wanted: Callable[[object], bool]) -> list[PyTree]:
     return [node for node in jax.tree.leaves(tree, is_leaf=wanted) if wanted(node)]
 
 
-def replace_nodes(tree: Any, wanted: Callable[[Any], bool], replacements: Sequence[Any]) -> Any:
+def replace_nodes(tree: PyTree, wanted: Callable[[object], bool], replacements: Sequence[PyTree]) -> PyTree:
     """Put `replacements` where `nodes_of(tree, wanted)` stand."""
     remaining = iter(replacements)
     return jax.tree.map(lambda node: next(remaining) if wanted(node) else node, tree, is_leaf=wanted)
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from .layers import MLP
 
 COMBINERS = ("sum", "mean", "sqrtn")
 
 
-def pool(vectors: Any, combiner: str = "mean", *, weights: Any = None, mask: Any = None) -> jax.Array:
+def pool(
+    vectors: ArrayLike, combiner: str = "mean", *, weights: ArrayLike | None = None, mask: ArrayLike | None = None
+) -> jax.Array:
     """Combine vectors `(..., length, dim)` to `(..., dim)`, by `weights` and a boolean `mask`, each `(..., length)`.
 
     `"sum"` is the weighted sum; `"mean"` divides it by the weights' sum, and `"sqrtn"` by the root of their
     squares' sum. Where `mask` is false, neither vector nor weight counts, whatever it is. An empty bag gives zeros.
+
+    Examples:
+        >>> models.pool([[1.0, 2.0], [3.0, 4.0], [9.0, 9.0]], "mean", mask=[True, True, False]).tolist()
+        [2.0, 3.0]
     """
     if combiner not in COMBINERS:
         raise ValueError(f"combiner is 'sum', 'mean' or 'sqrtn', not {combiner!r}.")
@@ -45,18 +52,21 @@ class AttentionPool(eqx.Module):
     softmax: bool = eqx.field(static=True)
 
     def __init__(self, dim: int, hidden: Sequence[int] = (36,), *, key: jax.Array, softmax: bool = False) -> None:
-        self.scorer, self.softmax = MLP(4 * dim, hidden, key=key), softmax
+        self.scorer = MLP(4 * dim, hidden, key=key)
+        self.softmax = softmax
 
-    def __call__(self, history: Any, candidate: Any, *, mask: Any = None) -> jax.Array:
+    def __call__(self, history: ArrayLike, candidate: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """`(n, dim)`, from `(n, length, dim)`, `(n, dim)` and a boolean `(n, length)`. An empty history gives zeros."""
-        history, candidate = jnp.asarray(history), jnp.asarray(candidate)
+        history = jnp.asarray(history)
+        candidate = jnp.asarray(candidate)
         if history.ndim != 3 or candidate.shape != history.shape[::2]:
             raise ValueError(
                 f"attention takes a history (n, length, dim) and a candidate (n, dim), "
                 f"not {history.shape} and {candidate.shape}."
             )
         mask = _per_vector("mask", mask, history, bool)
-        items, against = jnp.where(mask, history, 0), jnp.broadcast_to(candidate[:, None], history.shape)
+        items = jnp.where(mask, history, 0)
+        against = jnp.broadcast_to(candidate[:, None], history.shape)
         pairs = jnp.concatenate([items, against, items - against, items * against], axis=2)
         weights = self.scorer(jax.lax.collapse(pairs, 0, 2)).reshape(mask.shape)
         if self.softmax:
@@ -64,7 +74,7 @@ class AttentionPool(eqx.Module):
         return (items * weights).sum(axis=1)
 
 
-def _per_vector(name: str, given: Any, vectors: jax.Array, dtype: Any) -> jax.Array:
+def _per_vector(name: str, given: ArrayLike | None, vectors: jax.Array, dtype: DTypeLike) -> jax.Array:
     array = jnp.ones(vectors.shape[:-1], dtype) if given is None else jnp.asarray(given, dtype)
     if vectors.ndim < 2 or array.shape != vectors.shape[:-1]:
         raise ValueError(

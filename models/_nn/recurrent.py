@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
+
+from .types import PyTree
 
 
 class TanhCell(eqx.Module):
@@ -18,7 +19,8 @@ class TanhCell(eqx.Module):
     bias: jax.Array
 
     def __init__(self, inputs: int, hidden: int, *, key: jax.Array) -> None:
-        shapes, bound = ((hidden, inputs), (hidden, hidden), (hidden,)), hidden**-0.5
+        shapes = ((hidden, inputs), (hidden, hidden), (hidden,))
+        bound = hidden**-0.5
         self.weight_ih, self.weight_hh, self.bias = (
             jax.random.uniform(jax.random.fold_in(key, i), shape, jnp.float32, -bound, bound)
             for i, shape in enumerate(shapes)
@@ -28,7 +30,8 @@ class TanhCell(eqx.Module):
         return jnp.tanh(self.weight_ih @ x + self.weight_hh @ state + self.bias)
 
 
-CELLS: dict[str, Any] = {"rnn": TanhCell, "lstm": eqx.nn.LSTMCell, "gru": eqx.nn.GRUCell}
+Cell = TanhCell | eqx.nn.LSTMCell | eqx.nn.GRUCell
+CELLS: dict[str, type[Cell]] = {"rnn": TanhCell, "lstm": eqx.nn.LSTMCell, "gru": eqx.nn.GRUCell}
 
 
 class Recurrent(eqx.Module):
@@ -37,8 +40,8 @@ class Recurrent(eqx.Module):
     A `bidirectional` one has a second cell, which starts at each row's real end; its numbers follow the first's.
     """
 
-    forward: Any
-    backward: Any
+    forward: Cell
+    backward: Cell | None
     hidden: int = eqx.field(static=True)
 
     def __init__(
@@ -47,20 +50,21 @@ class Recurrent(eqx.Module):
         if cell not in CELLS:
             raise ValueError(f"cell is 'rnn', 'lstm' or 'gru', not {cell!r}.")
         first, second = jax.random.split(key)
-        self.forward, self.hidden = CELLS[cell](inputs, hidden, key=first), hidden
+        self.forward = CELLS[cell](inputs, hidden, key=first)
+        self.hidden = hidden
         self.backward = CELLS[cell](inputs, hidden, key=second) if bidirectional else None
 
-    def __call__(self, x: Any, lengths: Any = None) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: ArrayLike, lengths: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
         """Outputs `(n, length, width)` and last states `(n, width)`, from `(n, length, inputs)` and int `(n,)`.
 
         `width` is `hidden`, or twice that. Outputs past a row's length are zeros, and what `x` holds there changes
         no output and no gradient. A length outside `0..length` raises `ValueError`; under `jit` it gives NaN.
         """
-        x, inputs = jnp.asarray(x), self.forward.weight_ih.shape[1]
+        x = jnp.asarray(x)
+        inputs = self.forward.weight_ih.shape[1]
         if x.ndim != 3 or x.shape[2] != inputs or (lengths is not None and np.shape(lengths) != x.shape[:1]):
-            raise ValueError(
-                f"this layer takes (n, length, {inputs}) and lengths (n,), not {x.shape} and {np.shape(lengths)}."
-            )
+            given = () if lengths is None else np.shape(lengths)
+            raise ValueError(f"this layer takes (n, length, {inputs}) and lengths (n,), not {x.shape} and {given}.")
         lengths = jnp.full(x.shape[0], x.shape[1]) if lengths is None else jnp.asarray(lengths)
         wrong = (lengths < 0) | (lengths > x.shape[1])
         if not isinstance(wrong, jax.core.Tracer) and wrong.any():
@@ -75,10 +79,10 @@ class Recurrent(eqx.Module):
         outputs, last = (jnp.where(wrong[:, None], jnp.nan, part) for part in (outputs, last))
         return outputs.swapaxes(0, 1), last
 
-    def _scan(self, cell: Any, steps: tuple[jax.Array, jax.Array], reverse: bool) -> tuple[jax.Array, jax.Array]:
+    def _scan(self, cell: Cell, steps: tuple[jax.Array, jax.Array], reverse: bool) -> tuple[jax.Array, jax.Array]:
         """The state stands still over padding, so a reversed pass meets a row's last item with a state of zeros."""
 
-        def advance(state: Any, step: tuple[jax.Array, jax.Array]) -> tuple[Any, jax.Array]:
+        def advance(state: PyTree, step: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
             x, real = step
             state = jax.tree.map(lambda new, old: jnp.where(real, new, old), jax.vmap(cell)(x, state), state)
             return state, jnp.where(real, jax.tree.leaves(state)[0], 0)

@@ -6,26 +6,28 @@ Both work each weight out anew from their sums, and their L1 term makes weights 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from .._nn.types import PyTree
+
 
 class FtrlState(NamedTuple):
-    linear: Any
-    squares: Any
+    linear: PyTree
+    squares: PyTree
 
 
 class DualAveragingState(NamedTuple):
-    sums: Any
-    squares: Any
+    sums: PyTree
+    squares: PyTree
     steps: jax.Array
 
 
 def ftrl(
-    learning_rate: Any,
+    learning_rate: float | jax.Array,
     l1: float = 0.0,
     l2: float = 0.0,
     l2_shrinkage: float = 0.0,
@@ -42,7 +44,7 @@ def ftrl(
     if min(l1, l2, l2_shrinkage, beta, initial_accumulator_value, -learning_rate_power) < 0:
         raise ValueError("ftrl's learning_rate_power must be at most 0, and its other options at least 0.")
 
-    def init(params: Any) -> FtrlState:
+    def init(params: PyTree) -> FtrlState:
         return FtrlState(_filled(params, 0), _filled(params, initial_accumulator_value))
 
     def power(n: jax.Array) -> jax.Array:
@@ -55,7 +57,7 @@ def ftrl(
         moves = learning_rate > 0  # a warm-up may start at zero
         return jnp.where(moves, weight - w, 0), jnp.where(moves, linear, z), jnp.where(moves, squares, n)
 
-    def update(gradients: Any, state: FtrlState, params: Any) -> tuple[Any, FtrlState]:
+    def update(gradients: PyTree, state: FtrlState, params: PyTree) -> tuple[PyTree, FtrlState]:
         updates, *slots = _map_to_three(one, gradients, params, *state)
         return updates, FtrlState(*slots)
 
@@ -63,7 +65,7 @@ def ftrl(
 
 
 def adagrad_da(
-    learning_rate: Any, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
+    learning_rate: float | jax.Array, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
 ) -> optax.GradientTransformation:
     """Adagrad's dual averaging (Duchi et al., 2011). At step t, from 1:
 
@@ -74,14 +76,16 @@ def adagrad_da(
     if min(l1, l2, initial_accumulator_value) < 0:
         raise ValueError("adagrad_da's options must be at least 0.")
 
-    def init(params: Any) -> DualAveragingState:
+    def init(params: PyTree) -> DualAveragingState:
         return DualAveragingState(_filled(params, 0), _filled(params, initial_accumulator_value), jnp.int32(0))
 
-    def update(gradients: Any, state: DualAveragingState, params: Any) -> tuple[Any, DualAveragingState]:
+    def update(gradients: PyTree, state: DualAveragingState, params: PyTree) -> tuple[PyTree, DualAveragingState]:
         steps = optax.safe_increment(state.steps)
 
         def one(g: jax.Array, w: jax.Array, s: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
-            sums, squares, t = s + g, n + g * g, steps.astype(g.dtype)
+            sums = s + g
+            squares = n + g * g
+            t = steps.astype(g.dtype)
             weight = _ratio(-learning_rate * _shrink(sums, l1 * t), l2 * t * learning_rate + jnp.sqrt(squares))
             return weight - w, sums, squares
 
@@ -91,7 +95,7 @@ def adagrad_da(
     return optax.GradientTransformation(init, update)
 
 
-def _shrink(x: jax.Array, amount: Any) -> jax.Array:
+def _shrink(x: jax.Array, amount: float | jax.Array) -> jax.Array:
     return x - jnp.clip(x, -amount, amount)
 
 
@@ -99,11 +103,11 @@ def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     return a / jnp.where(b == 0, 1, b)
 
 
-def _filled(params: Any, value: float) -> Any:
+def _filled(params: PyTree, value: float) -> PyTree:
     return jax.tree.map(lambda x: jnp.full_like(x, value), params)
 
 
-def _map_to_three(function: Callable[..., tuple[jax.Array, ...]], *trees: Any) -> list[Any]:
+def _map_to_three(function: Callable[..., tuple[jax.Array, ...]], *trees: PyTree) -> list[PyTree]:
     structure = jax.tree.structure(trees[0])
     results = [function(*leaves) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
     return [jax.tree.unflatten(structure, [result[index] for result in results]) for index in range(3)]

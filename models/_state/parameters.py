@@ -5,25 +5,37 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._nn.batch_norm import is_averages
 from .._nn.embedding import without_tables
 from .._nn.names import first_matches, map_named, named_arrays, nodes_of, only, replace_nodes
+from .._nn.types import Model, PyTree, Tree
 
 
-def parameters(model: Any) -> dict[str, jax.Array]:
-    """The model's float arrays by path name, such as `deep.layers.0.weight`: its attributes, indices and keys."""
+def parameters(model: Model) -> dict[str, jax.Array]:
+    """The model's float arrays by path name, such as `deep.layers.0.weight`: its attributes, indices and keys.
+
+    Examples:
+        >>> list(models.parameters(models.MLP(4, [8], key=jax.random.key(0))))
+        ['layers.0.weight', 'layers.0.bias', 'head.weight', 'head.bias']
+    """
     return named_arrays(eqx.filter(model, _is_parameter))
 
 
-def with_parameters(model: Any, values: Mapping[str, Any]) -> Any:
-    """The model with those parameters replaced. Raises `ValueError` for an unknown name or another shape."""
+def with_parameters(model: Tree, values: Mapping[str, ArrayLike]) -> Tree:
+    """The model with those parameters replaced. Raises `ValueError` for an unknown name or another shape.
+
+    Examples:
+        >>> model = models.MLP(4, [8], key=jax.random.key(0))
+        >>> models.with_parameters(model, {"head.bias": [2.0]}).head.bias.tolist()
+        [2.0]
+    """
     known = parameters(model)
     for name, value in values.items():
         _check_known(name, known)
@@ -40,10 +52,11 @@ class Tie:
 class Roles:
     """What is kept of a model in a `TrainState`, and which of that an optimizer changes."""
 
-    def __init__(self, model: Any, frozen: Sequence[str], shared: Mapping[str, str]) -> None:
+    def __init__(self, model: Model, frozen: Sequence[str], shared: Mapping[str, str]) -> None:
         self._ties = _ties(model, shared)
         self._static = eqx.filter(self._tied(model), _is_parameter, inverse=True)
-        params, patterns = self.params(model), [frozen] if isinstance(frozen, str) else list(frozen)
+        params = self.params(model)
+        patterns = [frozen] if isinstance(frozen, str) else list(frozen)
         free = [match == len(patterns) for match in first_matches(params, patterns)]
         flags = jax.tree.unflatten(jax.tree.structure(params), free)
         averages = nodes_of(flags, is_averages)
@@ -53,24 +66,25 @@ class Roles:
         if not any(self._trained):
             raise ValueError("the model has no parameter that isn't frozen, so there is nothing to train.")
 
-    def params(self, model: Any) -> Any:
+    def params(self, model: Model) -> PyTree:
         return eqx.filter(self._tied(model), _is_parameter)
 
-    def trained(self, params: Any) -> Any:
+    def trained(self, params: PyTree) -> PyTree:
         return only(params, self._trained)
 
-    def model(self, params: Any) -> Any:
+    def model(self, params: PyTree) -> PyTree:
         model = eqx.combine(params, self._static)
         arrays = named_arrays(params) if self._ties else {}
         return jax.tree.map(lambda leaf: arrays[leaf.source] if isinstance(leaf, Tie) else leaf, model)
 
-    def _tied(self, model: Any) -> Any:
+    def _tied(self, model: Model) -> PyTree:
         return map_named(lambda name, array: Tie(self._ties[name]) if name in self._ties else array, model)
 
 
-def _ties(model: Any, shared: Mapping[str, str]) -> dict[str, str]:
+def _ties(model: Model, shared: Mapping[str, str]) -> dict[str, str]:
     """From each copy's name to its source's. A name in `shared` may also stand for all parameters under it."""
-    known, plain = parameters(model), parameters(without_tables(model))
+    known = parameters(model)
+    plain = parameters(without_tables(model))
     ties: dict[str, str] = {}
     for copy, source in shared.items():
         names = [name for name in known if name == copy or name.startswith(copy + ".")] or [copy]
@@ -88,13 +102,13 @@ def _ties(model: Any, shared: Mapping[str, str]) -> dict[str, str]:
     return ties
 
 
-def _check_known(name: str, known: Mapping[str, Any]) -> None:
+def _check_known(name: str, known: Mapping[str, jax.Array]) -> None:
     if name not in known:
         nearest = ", ".join(difflib.get_close_matches(name, known, 5, 0))
         raise ValueError(f"the model has no parameter {name!r}. The nearest are: {nearest}.")
 
 
-def _is_parameter(leaf: Any) -> bool:
+def _is_parameter(leaf: object) -> bool:
     return eqx.is_inexact_array(leaf) or (
         isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.inexact)
     )

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._nn.names import map_named, named_arrays
+from .._nn.types import PyTree
 from .weights import check_alike, weights_sha256
 
 
@@ -31,17 +33,20 @@ class Slice(NamedTuple):
 class TrainState(NamedTuple):
     """What a step changes: the model's float arrays, the optimizer's state, and an int32 count of steps."""
 
-    params: Any
-    optimizer: Any
+    params: PyTree
+    optimizer: PyTree
     step: jax.Array
 
     def layout(self) -> list[Slice]:
         """Which slice of `to_vector()` belongs to which parameter and slot."""
-        parameters, slices, stop = sorted(named_arrays(self.params), key=len, reverse=True), [], 0
+        parameters = sorted(named_arrays(self.params), key=len, reverse=True)
+        slices = []
+        stop = 0
         for name, array in named_arrays(self).items():
             parameter = next((p for p in parameters if name.endswith("." + p)), None)
             above = name.removesuffix(f".{parameter}") if parameter else name
-            start, stop = stop, stop + array.size
+            start = stop
+            stop = stop + array.size
             slices.append(
                 Slice(
                     name,
@@ -58,14 +63,15 @@ class TrainState(NamedTuple):
         """Everything as float64 `(size,)`, which holds each float32 weight and int32 counter exactly."""
         return np.concatenate([np.ravel(np.asarray(array)) for array in named_arrays(self).values()], dtype=np.float64)
 
-    def with_vector(self, vector: Any) -> TrainState:
+    def with_vector(self, vector: ArrayLike) -> TrainState:
         """A state like this one with those values. Raises `ValueError` for a wrong length or an inexact counter."""
-        vector, slices = np.asarray(vector), {part.name: part for part in self.layout()}
+        vector = np.asarray(vector)
+        slices = {part.name: part for part in self.layout()}
         size = max(part.stop for part in slices.values())
         if vector.shape != (size,):
             raise ValueError(f"this state is a vector of shape ({size},), and got one of shape {vector.shape}.")
 
-        def read(name: str, old: Any) -> Any:
+        def read(name: str, old: jax.Array) -> jax.Array:
             given = vector[slices[name].start : slices[name].stop].reshape(old.shape)
             with np.errstate(invalid="ignore"):
                 new = given.astype(old.dtype)
@@ -94,7 +100,7 @@ class TrainState(NamedTuple):
         for index, replica in enumerate(replicas):
             check_alike(replicas[0], replica, "in state 0", f"in state {index}")
 
-        def mean(name: str, first: Any) -> Any:
+        def mean(name: str, first: jax.Array) -> jax.Array:
             arrays = [np.asarray(replica[name]) for replica in replicas]
             if jnp.issubdtype(first.dtype, jnp.inexact):
                 total = arrays[0].astype(np.float64)
@@ -110,5 +116,5 @@ class TrainState(NamedTuple):
         return TrainState(*map_named(mean, states[0]))
 
 
-def _placed(array: Any, like: Any) -> Any:
+def _placed(array: np.ndarray, like: jax.Array) -> jax.Array:
     return jax.device_put(array, getattr(like, "sharding", None), may_alias=False)

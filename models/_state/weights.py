@@ -5,25 +5,33 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from .._nn.names import map_named, named_arrays
+from .._nn.types import Array, PyTree, Tree
 
 
-def to_chunks(tree: Any) -> Iterator[memoryview]:
+def to_chunks(tree: PyTree) -> Iterator[memoryview]:
     """The arrays of a model or a `TrainState` as a safetensors file, in pieces to write one after another.
 
     On a CPU the pieces are the arrays' own memory, where `safetensors.numpy.save` would copy all of it twice.
+
+    Examples:
+        >>> import safetensors.numpy
+        >>> safetensors.numpy.load(b"".join(models.to_chunks({"w": np.float32([1, 2])})))
+        {'w': array([1., 2.], dtype=float32)}
     """
     arrays = dict(sorted(named_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize))  # keeps them aligned
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, array in arrays.items():
-        start, end, dtype = end, end + math.prod(array.shape) * array.dtype.itemsize, array.dtype
+        start = end
+        end = end + math.prod(array.shape) * array.dtype.itemsize
+        dtype = array.dtype
         code = {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
@@ -32,22 +40,33 @@ def to_chunks(tree: Any) -> Iterator[memoryview]:
     yield from map(_memory_of, arrays.values())
 
 
-def from_bytes(like: Any, data: bytes) -> Any:
-    """The tree `like`, with the arrays of a safetensors file. Raises `ValueError` if they don't fit."""
+def from_bytes(like: Tree, data: bytes) -> Tree:
+    """The tree `like`, with the arrays of a safetensors file. Raises `ValueError` if they don't fit.
+
+    Examples:
+        >>> data = b"".join(models.to_chunks({"w": np.float32([1, 2])}))
+        >>> models.from_bytes({"w": np.zeros(2, "float32")}, data)["w"].tolist()
+        [1.0, 2.0]
+    """
     stored = safetensors.numpy.load(data)
     check_alike(stored, named_arrays(like), "in the file", "in the model")
     return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)
 
 
-def check_alike(one: dict[str, Any], other: dict[str, Any], here: str, there: str) -> None:
+def check_alike(one: Mapping[str, Array], other: Mapping[str, Array], here: str, there: str) -> None:
     for name in sorted(one.keys() | other.keys()):
         a, b = (f"{d[name].dtype} {d[name].shape}" if name in d else "absent" for d in (one, other))
         if a != b:
             raise ValueError(f"{name!r} is {a} {here}, and {b} {there}.")
 
 
-def weights_sha256(tree: Any) -> str:
-    """A hash of every array's name, dtype, shape and bits."""
+def weights_sha256(tree: PyTree) -> str:
+    """A hash of every array's name, dtype, shape and bits.
+
+    Examples:
+        >>> models.weights_sha256({"w": np.float32([0.0])}) == models.weights_sha256({"w": np.float32([-0.0])})
+        False
+    """
     digest = hashlib.sha256()
     for name, array in sorted(named_arrays(tree).items()):
         digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
@@ -55,5 +74,5 @@ def weights_sha256(tree: Any) -> str:
     return digest.hexdigest()
 
 
-def _memory_of(array: Any) -> memoryview:
+def _memory_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

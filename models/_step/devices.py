@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from .._nn.types import PyTree, Tree
 from .lanes import tree_sum
 
 AXIS = "lanes"
@@ -27,11 +28,13 @@ class Devices:
     Arrays span processes only while they are exchanged, since wrapping each costs time at every step.
     """
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
         devices = sorted(devices, key=lambda device: device.process_index)
-        self.count, self._mesh = len(devices), Mesh(np.array(devices), (AXIS,))
+        self.count = len(devices)
+        self._mesh = Mesh(np.array(devices), (AXIS,))
         self.local = [device for device in devices if device.process_index == device.client.process_index()]
-        self.processes, self._first = self.count // len(self.local), devices.index(self.local[0])
+        self.processes = self.count // len(self.local)
+        self._first = devices.index(self.local[0])
         own = Mesh(np.array(self.local), (AXIS,))
         alone = jax.device_put(np.int32(0), self.local[0]).sharding if len(self.local) == 1 else None
         self.whole: Sharding = alone or NamedSharding(own, PartitionSpec())
@@ -39,10 +42,10 @@ class Devices:
         self._exchange = self._across(self._exchanged)
         self._one_of = self._across(lambda tree: jax.tree.map(_only_nonzero, tree))
 
-    def put_whole(self, tree: Any) -> Any:
+    def put_whole(self, tree: PyTree) -> PyTree:
         return jax.device_put(tree, self.whole)
 
-    def put_split(self, tree: Any) -> Any:
+    def put_split(self, tree: Tree) -> Tree:
         return jax.device_put(tree, self.split)
 
     def own_rows(self, array: np.ndarray) -> np.ndarray:
@@ -52,14 +55,15 @@ class Devices:
 
     def put_rows(self, array: np.ndarray) -> jax.Array:
         """All rows, between all devices, with rows of zeros to make them even."""
-        each, parts = -(-len(array) // self.count), []
+        each = -(-len(array) // self.count)
+        parts = []
         for number, device in enumerate(self.local, self._first):
             part = array[number * each : (number + 1) * each]
             filled = np.pad(part, [(0, each - len(part))] + [(0, 0)] * (array.ndim - 1))
             parts.append(jax.device_put(filled, device))
         return self._joined(self.split, parts)
 
-    def each(self, program: Callable[..., Any], result: Any, *arguments: Any) -> Any:
+    def each(self, program: Callable[..., PyTree], result: Sharding | list[Sharding], *arguments: PyTree) -> PyTree:
         """`program` of each device's share of the arguments. `result` is a sharding, or a list with one per leaf."""
         if len(self.local) == 1:
             return program(*arguments)
@@ -70,11 +74,11 @@ class Devices:
         shardings = result if isinstance(result, list) else [result] * len(by_leaf)
         return jax.tree.unflatten(results[0][1], list(map(self._joined, shardings, by_leaf)))
 
-    def exchange(self, terms: Any, rows: Any) -> tuple[Any, Any]:
+    def exchange(self, terms: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
         """From split to whole: the devices' `terms`, each `(1, ...)`, added by `tree_sum`, and their `rows` joined."""
         return (terms, rows) if self.count == 1 else self._exchange((terms, rows))
 
-    def one_of(self, tree: Any) -> Any:
+    def one_of(self, tree: Tree) -> Tree:
         """From split to whole: the devices have arrays of one shape, and at each place all but one have zero bits."""
         return self._one_of(tree)
 
@@ -91,12 +95,12 @@ class Devices:
         shape = parts[0].shape if sharding is self.whole else (count * len(parts[0]), *parts[0].shape[1:])
         return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
 
-    def _across(self, function: Callable[[Any], Any]) -> Any:
+    def _across(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
         specs: dict[str, Any] = {"in_specs": PartitionSpec(AXIS), "out_specs": PartitionSpec()}
         split, whole = (NamedSharding(self._mesh, spec) for spec in specs.values())
         program = jax.jit(jax.shard_map(function, mesh=self._mesh, check_vma=False, **specs), out_shardings=whole)
 
-        def across_processes(tree: Any) -> Any:
+        def across_processes(tree: Tree) -> Tree:
             results = program(jax.tree.map(lambda x: self._joined(split, self._parts(x)), tree))
             if len(self.local) == 1:
                 return jax.tree.map(lambda x: x.addressable_data(0), results)
@@ -104,7 +108,7 @@ class Devices:
 
         return program if self.processes == 1 else across_processes
 
-    def _exchanged(self, given: tuple[Any, Any]) -> tuple[Any, Any]:
+    def _exchanged(self, given: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         terms, structure = jax.tree.flatten(given[0])
         for dtype in dict.fromkeys(term.dtype for term in terms):
             alike = [index for index, term in enumerate(terms) if term.dtype == dtype]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from .._nn.types import PyTree
 
 
 def tree_sum(stacked: jax.Array) -> jax.Array:
@@ -18,19 +19,19 @@ def tree_sum(stacked: jax.Array) -> jax.Array:
 
 
 def over_lanes(
-    function: Callable[[Any, Any, jax.Array], tuple[Any, Any]],
-    shared: Any,
-    batch: Any,
+    function: Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]],
+    shared: PyTree,
+    batch: PyTree,
     numbers: jax.Array,
-    read: Callable[[Any], Any],
-) -> tuple[Any, Any]:
+    read: Callable[[PyTree], PyTree],
+) -> tuple[PyTree, PyTree]:
     """Run `function(shared, read(lane's rows), lane's number) -> (terms, rows)` on each of a device's lanes alone.
 
     Returns the `terms` added by `tree_sum`, and the `rows` joined in order. A device holds consecutive lanes,
     so its sum is a subtree of the sum over all lanes. `read` must not round.
     """
 
-    def one(lane: tuple[Any, jax.Array]) -> Any:
+    def one(lane: tuple[PyTree, jax.Array]) -> PyTree:
         return _sealed(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
 
     cut = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
@@ -38,13 +39,14 @@ def over_lanes(
     return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
 
-def _sealed(function: Callable[..., Any], arguments: tuple[Any, ...], always: jax.Array) -> Any:
+def _sealed(function: Callable[..., PyTree], arguments: tuple[PyTree, ...], always: jax.Array) -> PyTree:
     """`function(*arguments)`, compiled the same whatever surrounds it. `always` is true, unknown to the compiler.
 
     What XLA fuses decides which products are rounded before they are added, and its choice follows shapes that
     change with the number of devices. On a CPU it drops barriers before it fuses, but never fuses across a branch.
     """
-    traced, barrier = jax.jit(function), jax.lax.optimization_barrier
+    traced = jax.jit(function)
+    barrier = jax.lax.optimization_barrier
     shapes = traced.eval_shape(*arguments)
     return jax.lax.platform_dependent(
         *arguments,

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from .._nn.embedding import check_ids
+from .._nn.types import Array
 from .devices import Devices
 from .touched import Touched, find_touched
 
-Ids = dict[str, Any]
+T = TypeVar("T")
+Ids = Mapping[str, Array]  # by the name of the batch's entry
 
 
 class Lookup(NamedTuple):
@@ -25,43 +27,66 @@ class Lookup(NamedTuple):
     sharded: bool
 
 
+class TablePlan(NamedTuple):
+    """A sharded table is cut down to its `borrowed` rows, which its `ids` then index."""
+
+    ids: Ids
+    touched: Touched
+    borrowed: Array | None = None
+
+
 class Plan(NamedTuple):
-    """An entry for each table. A sharded one is cut down to its `borrowed` rows, which its `ids` then index."""
+    """The fields of `TablePlan`, each with an entry for every table."""
 
     ids: list[Ids]
     touched: list[Touched]
-    borrowed: list[Any]
+    borrowed: list[Array | None]
 
 
 class Lookups:
-    """Ids are kept for each distinct `Lookup`, by name. One that reads zeros and trains nothing is `rows`."""
+    """Ids are kept for each distinct `Lookup`. An id that reads zeros and trains nothing is the table's `rows`."""
 
     def __init__(self, lookups: Sequence[Lookup], devices: Devices) -> None:
-        self._distinct, self._devices = list(dict.fromkeys(lookups)), devices
-        self._of_table = [self._distinct.index(lookup) for lookup in lookups]
+        self._devices = devices
+        self._distinct = list(dict.fromkeys(lookups))
+        self._index_of_table = [self._distinct.index(lookup) for lookup in lookups]
         self.sharded = any(lookup.sharded for lookup in lookups)
 
     def ids(self, batch: Mapping[str, np.ndarray]) -> list[Ids]:
         """Raises `IndexError` for an id outside its table."""
         return [{name: _ids(batch, name, lookup) for name in lookup.names} for lookup in self._distinct]
 
-    def by_table(self, distinct: Sequence[Any]) -> list[Any]:
-        return [distinct[index] for index in self._of_table]
+    def by_table(self, distinct: Sequence[T]) -> list[T]:
+        """From an entry for each distinct lookup, to one for each table."""
+        return [distinct[index] for index in self._index_of_table]
 
-    def plan(self, everyones: Sequence[Ids], placed: Sequence[Ids]) -> Plan:
-        """From the ids of the whole batch, and this process's on its devices."""
-        devices, plans = self._devices, []
-        for lookup, given, own in zip(self._distinct, everyones, placed, strict=True):
-            ids = [np.asarray(given[name]) for name in lookup.names]
-            touched = find_touched(np.concatenate([x.ravel() for x in ids]), lookup.rows, lookup.sparse)
-            if not lookup.sharded:
-                plans.append((own, devices.put_whole(touched), None))
-                continue
-            slots = np.split(touched.slots, np.cumsum([x.size for x in ids]))
-            own = {n: devices.own_rows(s.reshape(x.shape)) for n, s, x in zip(lookup.names, slots, ids, strict=False)}
-            small = touched._replace(rows=np.arange(len(touched.rows), dtype=np.int32))
-            plans.append((devices.put_split(own), *devices.put_whole((small, touched.rows))))
-        return Plan(*([plan[part] for plan in self.by_table(plans)] for part in range(3)))
+    def plan(self, whole_batch: Sequence[Ids], on_devices: Sequence[Ids]) -> Plan:
+        """From the ids of all processes' rows, and this process's own on its devices."""
+        tables = self.by_table(list(map(self._table_plan, self._distinct, whole_batch, on_devices)))
+        return Plan(
+            ids=[table.ids for table in tables],
+            touched=[table.touched for table in tables],
+            borrowed=[table.borrowed for table in tables],
+        )
+
+    def _table_plan(self, lookup: Lookup, whole_batch: Ids, on_devices: Ids) -> TablePlan:
+        devices = self._devices
+        ids = {name: np.asarray(whole_batch[name]) for name in lookup.names}
+        flat_ids = np.concatenate([array.ravel() for array in ids.values()])
+        touched = find_touched(flat_ids, lookup.rows, lookup.sparse)
+        if not lookup.sharded:
+            return TablePlan(on_devices, devices.put_whole(touched))
+
+        # The step sees a small table of only the touched rows, so an id becomes its slot in that.
+        assert touched.rows is not None
+        own_slots = {}
+        start = 0
+        for name, array in ids.items():
+            slots = np.asarray(touched.slots[start : start + array.size])
+            own_slots[name] = devices.own_rows(slots.reshape(array.shape))
+            start += array.size
+        in_small_table = touched._replace(rows=np.arange(len(touched.rows), dtype=np.int32))
+        return TablePlan(devices.put_split(own_slots), *devices.put_whole((in_small_table, touched.rows)))
 
 
 def _ids(batch: Mapping[str, np.ndarray], name: str, lookup: Lookup) -> np.ndarray:
@@ -79,18 +104,27 @@ def checked_batch(batch: Mapping[str, np.ndarray], lanes: int) -> dict[str, np.n
     """The batch with `_valid`, if it has numbers that JAX can hold, and rows that `lanes` divides."""
     size = len(next(iter(batch.values())))
     for name, array in batch.items():
-        if len(array) != size or array.dtype.kind in "OUSTmM":
+        is_text_or_time = array.dtype.kind in "OUSTmM"
+        if len(array) != size or is_text_or_time:
             raise ValueError(
                 f"batch[{name!r}] is {array.dtype} {array.shape}, and a step needs numbers, with the same first "
                 f"axis in all entries ({size}). Pad it, or leave it out."
             )
-        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
-        if array.dtype.kind in "iu" and narrow != array.dtype and (wrong := array.astype(narrow) != array).any():
-            where = np.argwhere(wrong)[0].tolist()
-            raise IndexError(f"batch[{name!r}] holds {array[*where]} at {where}, which JAX's {narrow} can't hold.")
+        _check_narrowing(name, array)
     if size % lanes:
         raise ValueError(
             f"a batch of {size} rows can't be cut into {lanes} lanes. "
             f"Use a batch size that is a multiple of {lanes}, with last='pad'."
         )
     return {"_valid": np.ones(size, bool), **batch}
+
+
+def _check_narrowing(name: str, array: np.ndarray) -> None:
+    """Without x64, JAX would cut 64-bit integers short in silence."""
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind not in "iu" or narrow == array.dtype:
+        return
+    changed = array.astype(narrow) != array
+    if changed.any():
+        where = np.argwhere(changed)[0].tolist()
+        raise IndexError(f"batch[{name!r}] holds {array[*where]} at {where}, which JAX's {narrow} can't hold.")

@@ -14,9 +14,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._nn.types import PyTree
+
 THREADS = 8
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
-HUGE_PAGE, MADV_HUGEPAGE, MADV_COLLAPSE = 2 << 20, 14, 25
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+M_ARENA_MAX = -8
+HUGE_PAGE = 2 << 20
+MADV_HUGEPAGE = 14
+MADV_COLLAPSE = 25
 
 
 def configure(*, allocator: bool = True) -> None:
@@ -25,6 +31,9 @@ def configure(*, allocator: bool = True) -> None:
     It gives XLA's CPU pool at least 8 threads. Smaller pools split sums differently, so results would
     depend on the number of cores. With `allocator`, it also has glibc keep freed blocks of up to 256 MiB,
     or each step would fault its scratch memory in anew. That changes speed only.
+
+    Examples:
+        >>> models.configure(allocator=False)  # in a process that does other work too
     """
     if allocator and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
@@ -48,7 +57,7 @@ def configure(*, allocator: bool = True) -> None:
         )
 
 
-def advise_huge_pages(tree: Any) -> None:
+def advise_huge_pages(tree: PyTree) -> None:
     """Ask Linux for huge pages under large CPU arrays. Random rows of a large table otherwise miss the TLB."""
     if sys.platform != "linux":
         return
@@ -56,12 +65,13 @@ def advise_huge_pages(tree: Any) -> None:
     for shard in (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards):
         if shard.device.platform == "cpu" and shard.data.nbytes >= 2 * HUGE_PAGE:
             address = shard.data.block_until_ready().unsafe_buffer_pointer()
-            start, stop = -(-address // HUGE_PAGE) * HUGE_PAGE, address + shard.data.nbytes
+            start = -(-address // HUGE_PAGE) * HUGE_PAGE
+            stop = address + shard.data.nbytes
             for advice in (MADV_HUGEPAGE, MADV_COLLAPSE):  # a kernel may decline; that costs only speed
                 madvise(ctypes.c_void_p(start), ctypes.c_size_t((stop - start) // HUGE_PAGE * HUGE_PAGE), advice)
 
 
-def on_host() -> contextlib.AbstractContextManager[Any]:
+def on_host() -> contextlib.AbstractContextManager[object]:
     """Inside, new arrays lie in the host's memory, where a table that is too large for one device fits."""
     try:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
@@ -70,7 +80,7 @@ def on_host() -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
-def compiler_options(device: Any) -> dict[str, Any]:
+def compiler_options(device: jax.Device) -> dict[str, Any]:
     """Options for the outermost `jit`, less those that this jaxlib doesn't know."""
     wanted: dict[str, dict[str, Any]] = {
         # YNN's fused reductions are slow, and wrong in jaxlib 0.10.2. Its plain matrix products are fast.
@@ -81,7 +91,7 @@ def compiler_options(device: Any) -> dict[str, Any]:
     return {name: value for name, value in wanted.get(device.platform, {}).items() if _known(name, value, device)}
 
 
-def _known(name: str, value: Any, device: Any) -> bool:
+def _known(name: str, value: str | bool, device: jax.Device) -> bool:
     try:
         jax.jit(jnp.negative).lower(jax.device_put(1.0, device)).compile({name: value})
     except jax.errors.JaxRuntimeError:

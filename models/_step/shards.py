@@ -7,12 +7,12 @@ that it would run on the whole one, and writes back the rows that it owns. So th
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._nn.types import Array, PyTree
 from .devices import Devices
 
 ROWS_AT_ONCE = 1 << 18
@@ -25,13 +25,15 @@ class Shards:
     """
 
     def __init__(self, devices: Devices, owners: Sequence[int | None], sizes: Mapping[int, int]) -> None:
-        self._devices, self._sizes = devices, sizes
+        self._devices = devices
+        self._sizes = sizes
         self._tables = {leaf: table for leaf, table in enumerate(owners) if table is not None and table in sizes}
         self.shardings = [devices.split if leaf in self._tables else devices.whole for leaf in range(len(owners))]
         self._number = devices.put_rows(np.arange(devices.count, dtype=np.int32))
-        self._read, self._write = jax.jit(_read), jax.jit(_write, donate_argnums=0)
+        self._read = jax.jit(_read)
+        self._write = jax.jit(_write, donate_argnums=0)
 
-    def place(self, tree: Any) -> Any:
+    def place(self, tree: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
             if index not in self._tables:
@@ -40,7 +42,7 @@ class Shards:
                 leaves[index] = self._devices.put_rows(np.asarray(leaf))
         return jax.tree.unflatten(structure, leaves)
 
-    def collect(self, tree: Any) -> Any:
+    def collect(self, tree: PyTree) -> PyTree:
         """The tree as one device would hold it, with the split tables on the host."""
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
@@ -48,23 +50,25 @@ class Shards:
                 leaves[index] = self._collected(leaf, self._sizes[self._tables[index]])
         return jax.tree.unflatten(structure, leaves)
 
-    def borrow(self, tree: Any, rows: Sequence[Any]) -> Any:
+    def borrow(self, tree: PyTree, rows: Sequence[PyTree]) -> PyTree:
         """The tree with split table `i` cut down to `rows[i]`, and whole on each device."""
         leaves, structure = jax.tree.flatten(tree)
         split = [index for index in self._tables if index < len(leaves)]
         parts = self._fetched([leaves[index] for index in split], [rows[self._tables[index]] for index in split])
         return _replaced(structure, leaves, split, parts)
 
-    def give_back(self, tree: Any, borrowed: Any, rows: Sequence[Any]) -> Any:
+    def give_back(self, tree: PyTree, borrowed: PyTree, rows: Sequence[PyTree]) -> PyTree:
         """`borrowed`, with its rows written into the split tables of `tree`, whose buffers are reused."""
         if not self._tables:
             return borrowed
-        old, (leaves, structure), split = jax.tree.leaves(tree), jax.tree.flatten(borrowed), list(self._tables)
+        old = jax.tree.leaves(tree)
+        (leaves, structure) = jax.tree.flatten(borrowed)
+        split = list(self._tables)
         arguments = [old[i] for i in split], [leaves[i] for i in split], [rows[self._tables[i]] for i in split]
         written = self._devices.each(self._write, self._devices.split, *arguments, self._number)
         return _replaced(structure, leaves, split, written)
 
-    def _is_split(self, table: Any) -> bool:
+    def _is_split(self, table: Array) -> bool:
         """Of a table with all its rows. With several processes, one that is split has only this one's."""
         return self._devices.processes == 1 and getattr(table, "sharding", None) == self._devices.split
 
@@ -73,14 +77,15 @@ class Shards:
         return devices.one_of(devices.each(self._read, devices.split, tables, rows, self._number)) if tables else []
 
     def _collected(self, table: jax.Array, size: int) -> np.ndarray:
-        whole, together = np.empty((size, *table.shape[1:]), table.dtype), min(size, ROWS_AT_ONCE)
+        whole = np.empty((size, *table.shape[1:]), table.dtype)
+        together = min(size, ROWS_AT_ONCE)
         for start in range(0, size, together):
             rows = self._devices.put_whole(np.arange(start, start + together).clip(max=size - 1).astype(np.int32))
             whole[start : start + together] = np.asarray(self._fetched([table], [rows])[0])[: size - start]
         return whole
 
 
-def _replaced(structure: Any, leaves: list[Any], indices: Sequence[int], new: Sequence[Any]) -> Any:
+def _replaced(structure: PyTree, leaves: list[PyTree], indices: Sequence[int], new: Sequence[PyTree]) -> PyTree:
     changed = dict(zip(indices, new, strict=True))
     return jax.tree.unflatten(structure, [changed.get(index, leaf) for index, leaf in enumerate(leaves)])
 

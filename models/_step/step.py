@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,13 +13,14 @@ import optax
 from .._nn.batch_norm import Observer, is_averages
 from .._nn.embedding import Embedding, Gathered, declared_tables, replace_tables, with_weight, without_tables
 from .._nn.names import nodes_of, replace_nodes
+from .._nn.types import Loss, Model, PyTree
 from .._state.parameters import Roles
 from .._state.state import TrainState
 from .lanes import over_lanes
 from .lookups import Ids
 from .touched import Touched, merge_by_id, update_touched
 
-Loss = Callable[[Any, Mapping[str, jax.Array], Any], jax.Array]
+DeviceBatch = dict[str, jax.Array]
 Vectors = list[dict[str, jax.Array]]
 
 # Left alone, a GPU multiplies float32 matrices in TensorFloat-32, and a TPU in bfloat16.
@@ -36,21 +36,25 @@ class Step:
     embedding_l2: float
     precision: str
 
-    def start(self, params: Any) -> TrainState:
+    def start(self, params: PyTree) -> TrainState:
         params = jax.tree.map(jnp.copy, params)
         return TrainState(params, self.optimizer.init(self.roles.trained(params)), jnp.int32(0))
 
     def gradients(
-        self, params: Any, step: jax.Array, batch: Any, ids: list[Ids], numbers: jax.Array
-    ) -> tuple[Any, Any]:
+        self, params: PyTree, step: jax.Array, batch: DeviceBatch, ids: list[Ids], numbers: jax.Array
+    ) -> tuple[PyTree, PyTree]:
         """A device's share: terms that all lanes add up, and the gradients of the vectors that its rows looked up."""
-        trained, key = self.roles.trained(params), jax.random.fold_in(jax.random.key(self.seed), step)
+        trained = self.roles.trained(params)
+        key = jax.random.fold_in(jax.random.key(self.seed), step)
         learning = [table.weight is not None for table in declared_tables(trained)]
 
-        def lane(shared: tuple[Any, Any, jax.Array], rows: tuple[Any, Vectors], number: jax.Array) -> tuple[Any, Any]:
-            (dense, rest, key), (batch, vectors) = shared, rows
+        def lane(
+            shared: tuple[PyTree, PyTree, jax.Array], rows: tuple[DeviceBatch, Vectors], number: jax.Array
+        ) -> tuple[PyTree, PyTree]:
+            (dense, rest, key) = shared
+            (batch, vectors) = rows
 
-            def total(dense: Any, vectors: Vectors) -> tuple[jax.Array, Any]:
+            def total(dense: PyTree, vectors: Vectors) -> tuple[jax.Array, PyTree]:
                 model = self._model(eqx.combine(dense, rest), batch, vectors)
                 averages = zip(nodes_of(model, is_averages), self.roles.frozen_averages, strict=True)
                 observers = [Observer(node, batch["_valid"], frozen) for node, frozen in averages]
@@ -68,11 +72,13 @@ class Step:
             return over_lanes(lane, shared, (batch, ids), numbers, _reader(params))
 
     def update(
-        self, state: TrainState, terms: Any, of_vectors: Any, touched: list[Touched]
+        self, state: TrainState, terms: PyTree, of_vectors: PyTree, touched: list[Touched]
     ) -> tuple[TrainState, jax.Array]:
         """The next state and the mean loss, from all devices' `gradients`."""
         count, loss, gradients, seen = jax.tree.map(lambda x: x[0], terms)
-        trained, merged, share = self.roles.trained(state.params), [], 1 / jnp.maximum(count, 1)
+        trained = self.roles.trained(state.params)
+        merged = []
+        share = 1 / jnp.maximum(count, 1)
         for table, by_name, own in zip(declared_tables(trained), of_vectors, touched, strict=True):
             if by_name is not None:
                 flat = jnp.concatenate([jax.lax.collapse(by_name[name], 0, -1) for name in table.inputs])
@@ -90,38 +96,43 @@ class Step:
         return TrainState(replace_nodes(params, is_averages, moved), optimizer, state.step + 1), loss * share
 
     def forward(
-        self, function: Callable[[Any, Any], Any], params: Any, batch: Any, ids: Any, numbers: jax.Array
-    ) -> Any:
+        self,
+        function: Callable[[PyTree, PyTree], PyTree],
+        params: PyTree,
+        batch: DeviceBatch,
+        ids: list[Ids],
+        numbers: jax.Array,
+    ) -> PyTree:
         """`function(model, rows)` for each lane's rows, joined."""
 
-        def lane(dense: Any, rows: tuple[Any, Vectors], _: jax.Array) -> tuple[None, Any]:
+        def lane(dense: PyTree, rows: tuple[DeviceBatch, Vectors], _: jax.Array) -> tuple[None, PyTree]:
             return None, function(self._model(dense, *rows), rows[0])
 
         with jax.default_matmul_precision(PRECISIONS["float32"]):
             return over_lanes(lane, without_tables(params), (batch, ids), numbers, _reader(params))[1]
 
-    def losses(self, model: Any, batch: Any, key: jax.Array | None = None) -> jax.Array:
+    def losses(self, model: Model, batch: DeviceBatch, key: jax.Array | None = None) -> jax.Array:
         losses = self.loss(model, batch, key)
         if losses.shape != batch["_valid"].shape:
             raise ValueError(f"the loss must return one value per row, shape (n,), not {losses.shape}.")
         return losses * batch["_weight"] if "_weight" in batch else losses
 
-    def _model(self, dense: Any, batch: Any, vectors: Vectors) -> Any:
+    def _model(self, dense: PyTree, batch: DeviceBatch, vectors: Vectors) -> PyTree:
         stand_ins = [
             Gathered({name: batch[name] for name in read}, read, table.max_norm)
             for table, read in zip(declared_tables(dense), vectors, strict=True)
         ]
         return replace_tables(self.roles.model(dense), stand_ins)
 
-    def _penalized(self, gradient: Any, table: Any) -> Any:
+    def _penalized(self, gradient: PyTree, table: PyTree) -> PyTree:
         if not isinstance(table, Embedding) or table.weight is None:
             return gradient
         real = jnp.arange(len(table.weight))[:, None] != (-1 if table.padding_id is None else table.padding_id)
         return with_weight(table, gradient.weight + jnp.where(real, self.embedding_l2 * table.weight, 0))
 
 
-def _reader(params: Any) -> Callable[[tuple[Any, list[Ids]]], tuple[Any, Vectors]]:
-    def read(rows: tuple[Any, list[Ids]]) -> tuple[Any, Vectors]:
+def _reader(params: PyTree) -> Callable[[tuple[DeviceBatch, list[Ids]]], tuple[DeviceBatch, Vectors]]:
+    def read(rows: tuple[DeviceBatch, list[Ids]]) -> tuple[DeviceBatch, Vectors]:
         return rows[0], [
             {name: table.weight.at[index].get(mode="fill", fill_value=0) for name, index in ids.items()}
             for table, ids in zip(declared_tables(params), rows[1], strict=True)

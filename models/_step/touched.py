@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from .._nn.embedding import declared_tables, replace_tables
+from .._nn.types import Array, PyTree
 
 
 class Touched(NamedTuple):
@@ -19,8 +20,8 @@ class Touched(NamedTuple):
     With `rows=None` the whole table is updated, and the slots are the ids.
     """
 
-    rows: Any
-    slots: Any
+    rows: Array | None
+    slots: Array
 
 
 def find_touched(ids: np.ndarray, table_rows: int, sparse: bool) -> Touched:
@@ -50,8 +51,12 @@ def merge_by_id(gradients: jax.Array, touched: Touched, table_rows: int) -> jax.
 
 
 def update_touched(
-    optimizer: optax.GradientTransformation, gradients: Any, params: Any, state: Any, rows: Sequence[Any]
-) -> tuple[Any, Any]:
+    optimizer: optax.GradientTransformation,
+    gradients: PyTree,
+    params: PyTree,
+    state: PyTree,
+    rows: Sequence[Array | None],
+) -> tuple[PyTree, PyTree]:
     """One update of `params` and `state`, in which table `i` is cut down to `rows[i]`, unless that is None."""
     whole, structure = jax.tree.flatten((params, state))
     owners = row_owners(lambda params: (params, optimizer.init(params)), params)
@@ -63,7 +68,7 @@ def update_touched(
     return jax.tree.unflatten(structure, [_scatter(*x) for x in zip(whole, index, parts, strict=True)])
 
 
-def row_owners(function: Callable[[Any], Any], params: Any) -> list[int | None]:
+def row_owners(function: Callable[[PyTree], PyTree], params: PyTree) -> list[int | None]:
     """For each leaf of `function(params)`, such as an optimizer's state, the table whose rows it follows.
 
     Those are the leaves that grow when the table does, which holds for any optimizer.
@@ -86,13 +91,13 @@ def row_owners(function: Callable[[Any], Any], params: Any) -> list[int | None]:
     return owners
 
 
-def _gather(whole: jax.Array, rows: Any) -> jax.Array:
+def _gather(whole: jax.Array, rows: Array | None) -> jax.Array:
     if rows is None:
         return whole
     return whole.at[rows].get(mode="fill", fill_value=0, unique_indices=True, indices_are_sorted=True)
 
 
-def _scatter(whole: jax.Array, rows: Any, part: jax.Array) -> jax.Array:
+def _scatter(whole: jax.Array, rows: Array | None, part: jax.Array) -> jax.Array:
     if rows is None:
         return part
     return whole.at[rows].set(part, mode="drop", unique_indices=True, indices_are_sorted=True)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from .._nn.batch_norm import is_averages
+from .._nn.batch_norm import has_batch_norm
 from .._nn.embedding import declared_tables
-from .._nn.names import nodes_of
+from .._nn.types import Batch, Loss, Model, PyTree, Tree
 from .._state.parameters import Roles
 from .._state.state import TrainState
 from .devices import Devices
 from .lookups import Ids, Lookup, Lookups, Plan, checked_batch
 from .runtime import advise_huge_pages, compiler_options
 from .shards import Shards
-from .step import PRECISIONS, Loss, Step
+from .step import PRECISIONS, Step
 from .touched import row_owners
 
 # With "auto", a smaller table is updated whole: that is about as quick, and is the textbook rule.
@@ -27,7 +27,7 @@ SPARSE_FROM_ROWS = 50_000
 
 
 class StepInputs(NamedTuple):
-    batch: dict[str, jax.Array]
+    batch: Batch
     ids: list[Ids]
     plan: Plan | None  # with several processes it needs the others' ids, which only the stepping thread may ask for
 
@@ -43,13 +43,18 @@ class Trainer:
     Parameters whose names match a pattern in `frozen` keep their bits, and have no optimizer state. `shared` maps
     names to those of the parameters that stand in for them. The other options are the config's `[train]` keys.
 
-        state = trainer.init(model)
-        state, loss = trainer.step(state, trainer.prepare(batch))
+    Examples:
+        >>> model = models.LR(models.FieldSpec(rows=5, ids=1), key=jax.random.key(0))
+        >>> trainer = models.Trainer(model, models.squared_loss, models.optimizer("sgd", 0.25))
+        >>> batch = {"ids": np.full((8, 1), 3), "numbers": np.zeros((8, 0)), "label": np.full(8, 2.0)}
+        >>> state, loss = trainer.step(trainer.init(model), trainer.prepare(batch))
+        >>> float(loss), trainer.predict(state.params, batch)[0].item()
+        (4.0, 2.0)
     """
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         loss: Loss,
         optimizer: optax.GradientTransformation,
         *,
@@ -61,17 +66,18 @@ class Trainer:
         shard_tables: bool | None = None,
         frozen: Sequence[str] = (),
         shared: Mapping[str, str] | None = None,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[jax.Device] | None = None,
     ) -> None:
         self._devices = on = Devices(devices or jax.devices())
         check_lanes(lanes, on.count)
         if precision not in PRECISIONS:
             raise ValueError(f"precision is 'float32' or 'bfloat16', not {precision!r}.")
         sparse_from = _sparse_from(embedding_updates, embedding_l2, shard_tables)
-        self._roles, self._lanes = Roles(model, frozen, shared or {}), lanes // on.processes
+        self._roles = Roles(model, frozen, shared or {})
+        self._lanes = lanes // on.processes
         self._step = Step(self._roles, loss, optimizer, seed, embedding_l2, precision)
         params = self._roles.params(model)
-        self._normalizes = bool(nodes_of(params, is_averages)) and not all(self._roles.frozen_averages)
+        self._normalizes = has_batch_norm(params) and not all(self._roles.frozen_averages)
         self.shapes: TrainState = jax.eval_shape(self._step.start, params)
         """A state with shapes and dtypes in place of arrays, as `from_bytes` takes it."""
 
@@ -94,7 +100,7 @@ class Trainer:
         self._update_program = jit(self._step.update, donate_argnums=0)
         self._forward_program = jit(self._step.forward, static_argnums=0)
 
-    def init(self, model: Any) -> TrainState:
+    def init(self, model: Model) -> TrainState:
         """The state before the first step, on the devices. It holds a copy of the model's weights."""
         params = self._shards.place(self._roles.params(model))
         return self.place(self._devices.each(jax.jit(self._step.start), self._shards.shardings, params))
@@ -105,14 +111,14 @@ class Trainer:
         advise_huge_pages(state)
         return state
 
-    def collect(self, state: Any) -> Any:
+    def collect(self, state: Tree) -> Tree:
         """A state, or its `params`, as one device would hold it: for saving, hashing and comparing.
 
         Sharded tables come to the host. All else is valid until that state takes a step.
         """
         return self._shards.collect(state)
 
-    def model(self, state: TrainState) -> Any:
+    def model(self, state: TrainState) -> PyTree:
         """The model with the collected weights of `state`."""
         return self._roles.model(self.collect(state.params))
 
@@ -129,7 +135,8 @@ class Trainer:
 
     def step(self, state: TrainState, inputs: StepInputs) -> tuple[TrainState, jax.Array]:
         """The next state and the batch's mean loss. The old state's buffers are reused, so it is gone."""
-        on, planned = self._devices, self._planner(inputs)
+        on = self._devices
+        planned = self._planner(inputs)
         small, ids = self._readable(state, inputs, planned)
         shares = on.each(self._gradient_program, on.split, small.params, small.step, inputs.batch, ids, self._numbers)
         plan = planned()  # the host works on this while the devices are at the gradients
@@ -137,15 +144,19 @@ class Trainer:
         return self._shards.give_back(state, small, plan.borrowed), loss
 
     def predict(
-        self, params: Any, batch: Mapping[str, np.ndarray], function: Callable[[Any, Any], Any] | None = None
-    ) -> Any:
+        self,
+        params: PyTree,
+        batch: Mapping[str, np.ndarray],
+        function: Callable[[PyTree, PyTree], PyTree] | None = None,
+    ) -> PyTree:
         """`function(model, batch)`, by default `model(batch)`, with the weights `params`: NumPy arrays `(n, ...)`."""
-        on, (inputs, _) = self._devices, self._placed(batch)
+        on = self._devices
+        (inputs, _) = self._placed(batch)
         params, ids = self._readable(params, inputs, self._planner(inputs) if self._lookups.sharded else None)
         program = functools.partial(self._forward_program, function or _call)
         return jax.tree.map(np.asarray, on.each(program, on.split, params, inputs.batch, ids, self._numbers))
 
-    def losses(self, params: Any, batch: Mapping[str, np.ndarray]) -> np.ndarray:
+    def losses(self, params: PyTree, batch: Mapping[str, np.ndarray]) -> np.ndarray:
         """`loss(model, batch, None)`, times any `_weight`, `(n,)`, in the same way."""
         return self.predict(params, batch, self._step.losses)
 
@@ -159,9 +170,11 @@ class Trainer:
         everyones = None if inputs.plan else self._devices.exchange((), inputs.ids)[1]
         return functools.cache(lambda: inputs.plan or self._lookups.plan(everyones or [], inputs.ids))
 
-    def _readable(self, tree: Any, inputs: StepInputs, planned: Any) -> tuple[Any, list[Ids]]:
+    def _readable(
+        self, tree: PyTree, inputs: StepInputs, planned: Callable[[], Plan] | None
+    ) -> tuple[PyTree, list[Ids]]:
         """The tree with the batch's rows of each table on every device, and the ids that index them."""
-        if not self._lookups.sharded:
+        if planned is None or not self._lookups.sharded:
             return tree, self._lookups.by_table(inputs.ids)
         return self._shards.borrow(tree, planned().borrowed), planned().ids
 
@@ -186,5 +199,5 @@ def _sparse_from(updates: str, l2: float, shard_tables: bool | None) -> float:
     return np.inf if l2 or updates == "dense" else SPARSE_FROM_ROWS if updates == "auto" else 0
 
 
-def _call(model: Any, batch: Any) -> Any:
+def _call(model: Model, batch: Batch) -> PyTree:
     return model(batch)

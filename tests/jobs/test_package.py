@@ -18,6 +18,7 @@ from tensorspan import jobs
 
 ROOT = Path(__file__).parents[2]
 BASE = ("numpy", "pyarrow", "tqdm", "filelock", "xxhash", "zlib_ng", "tensorspan", "__editable__")
+BASE += ("charset_normalizer", "filetype", "msgspec")
 
 
 def test_importing_the_bridge_and_asking_for_help_load_nothing_heavy():
@@ -41,7 +42,7 @@ def test_only_the_spark_extra_asks_for_pyspark_and_a_clusters_version_suits_it()
 
 
 def test_the_base_install_converts_and_names_a_missing_extra(tmp_path):
-    python = bare_python(tmp_path / "python", lambda name: name.startswith(BASE))
+    python = bare_python(tmp_path / "python", lambda name: name.startswith(BASE) or "__mypyc" in name)
     code = """
 import pyarrow
 from tensorspan import bridge

@@ -6,14 +6,18 @@ import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+import safetensors.numpy
 from clicks import CONFIG, click_table
 from sklearn import metrics
 from support import TESTS, collected
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.storage import folder_at
 from tensorspan.jobs._base.console import Console
-from tensorspan.jobs._serving.predict import predict_files
+from tensorspan.jobs._serving.predict import _score_partition
+from tensorspan.jobs._serving.predict_files import predict_files
+from tensorspan.jobs._store.run import open_run
 from tensorspan.jobs._training import loop as _loop
 
 
@@ -65,8 +69,11 @@ def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypa
         "batches",
         lambda *a, **options: asked.append(options.get("block_size")) or batches(*a, **options),
     )
+    jobs.train(trained / "run" / "data", tmp_path / "whole", {"train": {"epochs": 1}})
+    assert set(asked) == {None}
+    asked.clear()
     monkeypatch.setattr(_loop, "BLOCKS_FROM_ROWS", 1000)
-    jobs.train(trained / "run" / "data", tmp_path, {"train": {"epochs": 1}})
+    jobs.train(trained / "run" / "data", tmp_path / "in blocks", {"train": {"epochs": 1}})
     assert asked[0] == _loop.BLOCK_ROWS
 
 
@@ -108,14 +115,12 @@ def test_every_source_gets_the_same_predictions(trained, spark):
 
 
 def test_a_worker_loads_the_model_once(trained, tmp_path):
-    from tensorspan.bridge._base.storage import folder_at
-    from tensorspan.jobs._serving.predict import _score_partition
-
     shutil.copytree(trained / "run", tmp_path / "run")
-    batches = click_table()[:5].select(jobs.load(tmp_path / "run").transform.columns).to_batches()
-    first = list(_score_partition(folder_at(tmp_path / "run"), "once", 0, None, batches))
+    names = jobs.load(tmp_path / "run").transform.columns
+    batches = click_table()[:5].select(names).to_batches()
+    first = list(_score_partition(folder_at(tmp_path / "run"), "once", names, None, batches))
     shutil.rmtree(tmp_path / "run")
-    assert list(_score_partition(folder_at(tmp_path / "run"), "once", 0, None, batches)) == first
+    assert list(_score_partition(folder_at(tmp_path / "run"), "once", names, None, batches)) == first
 
 
 @pytest.mark.parametrize("out", ["scores.csv", "scores.parquet", "folder", "table:scores"])
@@ -126,7 +131,7 @@ def test_predict_writes_each_prediction_with_its_row_in_order(trained, spark, tm
     Path("in").mkdir()
     pyarrow.csv.write_csv(table[:20], "in/a.csv")  # Spark would read the larger file first
     pyarrow.csv.write_csv(table[20:], "in/b.csv")
-    predict_files(run, "in", out, None, {}, None, Console(False))
+    predict_files(open_run(folder_at(trained / "run")), "in", out, None, {}, None, Console(False))
     if out.startswith("table:"):
         scored = collected(spark.table("scores").orderBy("row"))
     else:
@@ -136,14 +141,20 @@ def test_predict_writes_each_prediction_with_its_row_in_order(trained, spark, tm
     np.testing.assert_allclose(scored["prediction"], run.predict(table), rtol=1e-5)
     assert {path.name for path in tmp_path.iterdir()} <= {"in", out}
     with pytest.raises(jobs.JobError, match=r"exists"):
-        predict_files(run, "in", out, None, {}, None, Console(False))
+        predict_files(open_run(folder_at(trained / "run")), "in", out, None, {}, None, Console(False))
 
 
 def test_text_written_to_a_csv_stays_text(trained, spark, tmp_path):
     table = click_table()[:4].append_column("=note", [["=1+1", "@SUM(A1)", "-2+3", "-1,5"]])
     pyarrow.parquet.write_table(table, tmp_path / "in")
     predict_files(
-        jobs.load(trained / "run"), f"{tmp_path}/in", f"{tmp_path}/out.csv", ["=note"], {}, None, Console(False)
+        open_run(folder_at(trained / "run")),
+        f"{tmp_path}/in",
+        f"{tmp_path}/out.csv",
+        ["=note"],
+        {},
+        None,
+        Console(False),
     )
     assert pyarrow.csv.read_csv(tmp_path / "out.csv")["'=note"].to_pylist() == ["'=1+1", "'@SUM(A1)", "'-2+3", "-1,5"]
 
@@ -183,5 +194,16 @@ def test_a_run_a_checkpoint_and_prepared_data_of_format_1_open(tmp_path):
     shutil.copytree(stored, tmp_path / "resumed", ignore=shutil.ignore_patterns("run.json"))
     resumed = jobs.train(stored / "data", tmp_path / "resumed", resume=True)
     assert resumed.metrics["weights_sha256"] == jobs.load(stored).metrics["weights_sha256"]
-    again = jobs.train(stored / "data", tmp_path / "again", init_from=stored)  # which reads its checkpoint
-    assert again.metrics["valid"]["rows"] == jobs.load(stored).metrics["valid"]["rows"]
+
+
+def test_a_warm_start_from_a_run_of_format_1_has_its_weights_and_its_optimizers_state(tmp_path):
+    stored = TESTS / "fixtures" / "run-1"
+    standing_still = {"optimizer": {"learning_rate": 1e-30, "b1": 1 - 1e-6, "b2": 1 - 1e-6}}
+    jobs.train(stored / "data", tmp_path, standing_still, init_from=stored)
+    before = safetensors.numpy.load_file(stored / "checkpoints" / "step-000000000003.safetensors")
+    after = safetensors.numpy.load_file(tmp_path / "checkpoints" / "step-000000000003.safetensors")
+    assert (before.pop("step"), after["step"]) == (3, 6)
+    floats = [name for name, array in before.items() if array.dtype == np.float32]
+    assert any(".mu." in name and abs(before[name]).max() > 1e-3 for name in floats)
+    for name in floats:
+        np.testing.assert_allclose(after[name], before[name], atol=1e-5, err_msg=name)

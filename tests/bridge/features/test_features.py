@@ -14,7 +14,7 @@ from support import TESTS, needs_spark_4
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge._base.spark import frame_of
 from tensorspan.bridge.features import Bucketized, Crossed, FeatureError, Hashed, Identity, Numeric, Vocabulary, _sample
 
 NAN, INF = float("nan"), float("inf")

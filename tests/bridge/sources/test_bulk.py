@@ -56,7 +56,7 @@ def test_nulls_past_the_first_64_fields_and_items(spark):
 
 
 def test_decimals_of_every_length_keep_their_digits(spark):
-    from tensorspan.bridge._sources.source import open_source
+    from tensorspan.bridge._sources.opening import open_source
 
     numbers = [
         sign * decimal.Decimal(2**bits - step) for bits in range(0, 90, 7) for sign in (1, -1) for step in (0, 1)

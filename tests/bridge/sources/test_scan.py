@@ -145,7 +145,7 @@ def test_row_groups_that_a_filter_rules_out_are_not_read(spark, tmp_path, monkey
 
 
 def test_a_long_text_that_a_dictionary_hides_comes_in_small_batches(spark, tmp_path):
-    from tensorspan.bridge._sources.source import open_source
+    from tensorspan.bridge._sources.opening import open_source
 
     texts = pa.DictionaryArray.from_arrays(np.zeros(20_000, np.int32), ["x" * 10_000])
     pq.write_table(pa.table({"s": texts}), tmp_path / "f", store_schema=False)

@@ -9,6 +9,7 @@ from clicks import click_table
 from sklearn import metrics
 
 from tensorspan import jobs
+from tensorspan.jobs._assembly.inputs import Inputs
 
 SMALL = {"embedding_dim": 8, "hidden": [16]}
 FAST = {"optimizer": {"learning_rate": 0.02}, "train": {"epochs": 4}}
@@ -128,7 +129,7 @@ def test_two_towers_retrieve_a_users_items_without_a_label(spark, tmp_path):
 
 def test_embeddings_are_the_vectors_that_the_model_reads_for_those_values(trained):
     run = jobs.load(trained / "run")
-    inputs, fields = run._scorer._inputs, run.model.fields
+    inputs, fields = Inputs(run.transform), run.model.fields
     record = click_table().to_pylist()[0] | {"city": "007", "user_id": 7, "best tag": "b"}
     batch = inputs.batch(inputs.pack(run.transform.apply(record)))
     for name in ("city", "best tag"):

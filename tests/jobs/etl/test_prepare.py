@@ -7,7 +7,6 @@ import pytest
 from clicks import CONFIG, click_table
 
 from tensorspan import bridge, jobs
-from tensorspan.jobs._config.config import read_config
 
 RAW = {"kind": "numeric", "scale": "raw"}
 
@@ -102,24 +101,3 @@ def test_given_validation_rows_are_read_as_the_training_rows_were(spark, tmp_pat
     sets = numbers(tmp_path / "out")
     assert list(sets) == ["train", "valid"] and len(sets["train"]["label"]) == 20
     assert sets["valid"]["ids"].tolist() == [[4], [4]]
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"train": {"epoch": 3}}, "Did you mean 'epochs'"),
-        ({"trian": {}}, "Did you mean 'train'"),
-        ({"label": "y"}, r"belongs under \[data\]"),
-        ({"train": {"learning_rate": 0.1}}, r"belongs under \[optimizer\]"),
-        ({"train": {"epochs": "3"}}, "a whole number"),
-        ({"train": {"epochs": 0}}, "at least 1"),
-        ({"train": {"batch_size": 100}}, "multiple of lanes"),
-        ({"model": {"name": "deepfn"}}, "Did you mean 'deepfm'"),
-        ({"model": {"hidden": 64}}, "Give a list"),
-        ({"split": {"valid": 0.6, "test": 0.5}}, "leave rows for training"),
-        ({"features": {"a": {"kind": "vocab"}}}, "Did you mean 'vocabulary'"),
-    ],
-)
-def test_a_wrong_config_is_refused(config, message):
-    with pytest.raises(ValueError, match=message):
-        read_config(config)

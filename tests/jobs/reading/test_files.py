@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 
 import pyarrow as pa
@@ -13,11 +14,11 @@ import pyarrow.orc
 import pyarrow.parquet
 import pytest
 
-from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge._base.spark import frame_of
 from tensorspan.jobs import JobError
+from tensorspan.jobs._assembly.targets.binary import find_classes
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._etl.labels import find_classes
 from tensorspan.jobs._reading import text as _text
 from tensorspan.jobs._reading.read import read_table
 from tensorspan.jobs._reading.table import Request
@@ -89,11 +90,22 @@ VARIANTS = {
     "lines.json": JSON_LINES.encode("utf-16"),
     "array.json": "\ufeff" + json.dumps(RECORDS, indent=2),
 }
+NOT_UTF_8 = {"utf-16.csv": ["utf-16"], "windows.csv": ["cp1252"], "lines.json": ["utf-16"]}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_gives_the_clean_rows(read, tmp_path, name):
+def test_a_variant_gives_the_clean_rows(read, tmp_path, recwarn, name):
     assert rows_of(read(save(tmp_path, VARIANTS[name], name))) == ROWS
+    warned = [re.search("is not UTF-8, and is read as (.*?)[.]", str(warning.message)) for warning in recwarn]
+    assert [found[1] for found in warned if found] == NOT_UTF_8.get(name, [])
+
+
+def test_a_stray_byte_stops_the_job_and_a_named_encoding_is_read(read, tmp_path):
+    far_down = CLEAN.encode() + b"Bern,1,2,no\n" * 100_000 + b"caf\xe9,1,2,no\n"
+    with pytest.raises(JobError, match=r"line 100005 of .* is not UTF-8.*--encoding"):
+        read(save(tmp_path, far_down))
+    russian = save(tmp_path, "city,y\nМосква,1\n".encode("cp1251"))  # noqa: RUF001
+    assert rows_of(read(russian, encoding="cp1251"), ["city"]) == [("Москва",)]
 
 
 @pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.orc.write_table])
@@ -102,6 +114,7 @@ def test_columnar_files_whatever_their_name(read, tmp_path, write):
     assert rows_of(read(tmp_path / "export.dat")) == ROWS
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_a_folder_and_a_glob_of_unlike_files(read, tmp_path):
     save(tmp_path, "y;zip;net.price;city\nyes;007;1234.5;Zürich\n".encode("cp1252"), "day=1/a.csv")
     save(tmp_path, CLEAN.replace("Zürich,1234.5,007,yes\n", ""), "day=2/b.csv")
@@ -128,6 +141,7 @@ def test_no_header(read, tmp_path):
         read(file).column("y", "for the label")
 
 
+@pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_oddities_beyond_the_sniffed_head_of_a_split_file(read, tmp_path, monkeypatch):
     monkeypatch.setattr(_text, "SPLIT_FROM_BYTES", 0)
     text = "y,note\n" + f"no,{'x' * 200}\n" * 6000 + 'yes,"café\nno,more"\n'

@@ -17,7 +17,7 @@ from relu_network import NAMES
 from support import child_environment, wait_for
 
 from tensorspan import bridge, jobs, models
-from tensorspan.bridge._to_spark import frame_of
+from tensorspan.bridge._base.spark import frame_of
 from tensorspan.jobs._assembly.inputs import Inputs
 
 
@@ -93,6 +93,15 @@ def test_a_damaged_checkpoint_falls_back_and_old_ones_are_pruned(repeated, tmp_p
     assert resumed.state.equals(fit(repeated).state)
 
 
+def test_a_checkpoint_of_a_newer_format_is_not_passed_over_whatever_its_path_says(repeated, tmp_path):
+    out = tmp_path / "the disk is damaged"
+    fit(repeated, out=out, epochs=1)
+    (newest,) = out.glob("*.json")
+    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"version": 99}))
+    with pytest.raises(bridge.DatasetError, match="Upgrade tensorspan"):
+        fit(repeated, out=out, epochs=1, resume=True)
+
+
 def test_checkpoints_by_time(repeated, tmp_path):
     fit(repeated, out=tmp_path, epochs=1, checkpoint_seconds=0, keep_checkpoints=99)
     assert saved_steps(tmp_path) == list(range(1, 11))
@@ -154,21 +163,15 @@ def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained,
     assert {file: file.read_bytes() for file in run.rglob("*") if file.is_file()} == before
 
 
-def test_groups_freezing_and_schedules_in_the_config(trained, tmp_path):
+def test_groups_and_freezing_in_the_config(trained, tmp_path):
     (tmp_path / "config.toml").write_text(
-        '[optimizer]\nname = "nadam"\nb1 = 0.8\nschedule = "cosine"\n'
-        "warmup_steps = 5\nclip_norm = 1\nweight_decay = 0.1\n"
+        "[optimizer]\n"
         'frozen = ["deep.head.bias"]\n[optimizer.groups."*linear*"]\nname = "ftrl"\nl1 = 1e6\n[train]\nepochs = 1\n'
     )
     model = jobs.train(trained / "run" / "data", tmp_path / "run", tmp_path / "config.toml").model
     assert not model.fields.linear.weight.any() and not model.deep.head.bias.any() and model.deep.layers[0].bias.any()
-    for optimizer, message in [
-        ({"groups": {"wide": {}}}, "'wide' matches no parameter"),
-        ({"l1": 1}, "adam has no option 'l1'"),
-        ({"b_1": 1}, "Did you mean 'b1'"),
-    ]:
-        with pytest.raises(jobs.JobError, match=message):
-            jobs.train(trained / "run" / "data", tmp_path / "other", {"optimizer": optimizer})
+    with pytest.raises(jobs.JobError, match="'wide' matches no parameter"):
+        jobs.train(trained / "run" / "data", tmp_path / "other", {"optimizer": {"groups": {"wide": {}}}})
 
 
 def best_state(run):

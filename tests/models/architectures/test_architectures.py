@@ -111,6 +111,27 @@ def test_a_model_follows_its_formula_and_has_that_gradient(name):
         check_grads(loss, (wide,), order=1, modes=["rev"], eps=1e-6, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "two_tower"])
+def test_each_of_several_outputs_is_the_single_model_with_its_own_slice_of_the_head(name):
+    bags = zoo.BAGS[:2]
+    several = randomized(zoo.build(name, bags=bags, outputs=3))
+    single = zoo.build(name, bags=bags)
+    weights = models.parameters(several)
+    if name in ("fm", "deepfm"):  # the second output weighs all dimensions alike, as the single one does
+        several = models.with_parameters(several, {"fields.pair_weights": np.tile([0, 1, 2], (4, 1))})
+    sliced = {}
+    for key, like in models.parameters(single).items():
+        array = weights[key]
+        if array.shape != like.shape:
+            array = array[1] if key == "bilinear" else array[..., 1].reshape(like.shape)
+        sliced[key] = array
+    batch = zoo.draw(8)
+    call = jax.jit(lambda model: model(batch))
+    outputs = call(several)
+    assert outputs.shape == (8, 3) and not np.allclose(outputs[:, 0], outputs[:, 1])
+    np.testing.assert_allclose(outputs[:, 1], call(models.with_parameters(single, sliced)), rtol=1e-4, atol=1e-5)
+
+
 def test_in_batch_loss_is_a_softmax_over_the_other_items_less_their_log_share():
     model, batch = randomized(zoo.build("two_tower", bags=[])), zoo.draw(6)
     batch |= {"_item": np.array([0, 1, 1, 2, 3, 4]), "_item_share": np.float32([0.1, 0.3, 0.3, 0.2, 0.05, 0.05])}

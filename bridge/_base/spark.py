@@ -1,0 +1,95 @@
+"""What all packages need to know of Spark's sessions and DataFrames. Importing this doesn't import pyspark."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeGuard
+
+import pyarrow as pa
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import StructType
+
+KNOWN_VERSIONS = ("3.5.", "4.")  # those whose private calls have been checked
+BATCH_BYTES = 64 << 20
+
+
+def is_dataframe(source: object) -> TypeGuard[DataFrame]:
+    """Classic or Connect."""
+    return any(c.__name__ == "DataFrame" and c.__module__.startswith("pyspark.sql") for c in type(source).__mro__)
+
+
+def is_connect(session: SparkSession) -> bool:
+    return "connect" in type(session).__module__
+
+
+def is_known_version() -> bool:
+    import pyspark
+
+    return pyspark.__version__.startswith(KNOWN_VERSIONS)
+
+
+def task_slots(session: SparkSession) -> int | None:
+    """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
+    if is_connect(session) or not is_known_version():
+        return None
+    context = session.sparkContext._jsc.sc()
+    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+
+
+def numbered(frame: DataFrame) -> DataFrame:
+    """The columns as `c0`, `c1` and so on, so that no user's text needs quoting."""
+    return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+
+
+def by_position(frame: DataFrame) -> DataFrame:
+    """As `numbered`, and text without a collation, which would make unlike strings equal."""
+    renamed = numbered(frame)
+    plain = {}
+    for name, type in renamed.dtypes:
+        if type.startswith(("string collate", "array<string collate")):
+            form = "ARRAY<{}>" if type.startswith("array") else "{}"
+            plain[name] = renamed[name].cast(form.format("BINARY")).cast(form.format("STRING"))
+    return renamed.withColumns(plain) if plain else renamed
+
+
+def frame_of(session: SparkSession, table: pa.Table, schema: StructType | None = None) -> DataFrame:
+    """The table's values, exactly."""
+    import pyspark
+    from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+
+    if schema is None:
+        small = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+        fields = [field.with_type(small.get(field.type, field.type)) for field in table.schema]
+        schema = from_arrow_schema(pa.schema(fields))
+    table = _in_small_batches(table)
+    if not pyspark.__version__.startswith("3."):
+        return session.createDataFrame(table, schema)
+
+    # Spark 3 takes Arrow only through pandas, which would change values. So the batches travel as bytes.
+    layout = pa.schema([field.with_type(_nullable(field.type)) for field in to_arrow_schema(schema)])
+    rows = [(batch.serialize().to_pybytes(),) for batch in table.cast(layout).to_batches()]
+
+    def unpack(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
+        yield from (pa.ipc.read_record_batch(cell.as_buffer(), layout) for batch in batches for cell in batch[0])
+
+    return session.createDataFrame(rows, "batch binary").mapInArrow(unpack, schema)
+
+
+def _in_small_batches(table: pa.Table) -> pa.Table:
+    """Spark's Arrow has 32-bit offsets, so each batch gets offsets of its own."""
+    step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
+    if step >= table.num_rows:
+        return table
+    batches = []
+    for batch in table.to_batches(step):
+        batches.append(pa.record_batch([pa.concat_arrays([column]) for column in batch.columns], batch.schema))
+    return pa.Table.from_batches(batches)
+
+
+def _nullable(type: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(type):
+        return pa.list_(_nullable(type.value_type))
+    if pa.types.is_struct(type):
+        return pa.struct([(field.name, _nullable(field.type)) for field in type])
+    return type

@@ -1,0 +1,74 @@
+"""Any Arrow stream, or a pandas frame, as a source."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from .._arrow.lists import child
+from .._base.errors import ConversionError
+from .._convert.spec import Spec, tensors_of
+from .route import BatchStream, Task
+from .source import ArrowStream, Batches, Explanation, Paths
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class ArrowSource:
+    def __init__(self, stream: ArrowStream) -> None:
+        self._reader = _reader_of(stream)
+        self._paths: Paths = ()
+        self.schema: pa.Schema = self._reader.schema
+
+    def read(self, paths: Paths, *, whole: bool = False) -> Batches:
+        self._paths = paths
+        return self
+
+    def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
+        return [task(self.read(paths), None)]
+
+    def explain(self, paths: Paths) -> Explanation:
+        return Explanation("arrow", "The source is an Arrow stream already, and Spark has no part in it.")
+
+    def __iter__(self) -> BatchStream:
+        for batch in self._reader:
+            arrays = []
+            for first, *fields in self._paths:
+                arrays.append(batch.column(first))
+                for index in fields:
+                    arrays[-1] = child(arrays[-1], index)
+            yield pa.record_batch(arrays, names=[""] * len(arrays))
+
+    def cancel(self) -> None:
+        """An Arrow stream works only while it is read."""
+
+
+def _reader_of(stream: ArrowStream) -> pa.RecordBatchReader:
+    return stream if isinstance(stream, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(stream)
+
+
+def from_pandas(frame: pd.DataFrame, spec: Spec) -> pa.Table:
+    """Unlike pandas' own export, leave out the index and the columns that the spec doesn't name."""
+    wanted = set()
+    for name, tensor in () if spec is None else tensors_of(spec):
+        columns = name if tensor.columns is None else tensor.columns
+        wanted |= {columns} if isinstance(columns, str) else set(columns)
+    names = [str(name) for name in frame.columns]
+    arrays = []
+    for index, name in enumerate(names):
+        used = spec is None or name in wanted or any(other.startswith(name + ".") for other in wanted)
+        arrays.append(_from_series(frame.iloc[:, index], name) if used else pa.nulls(len(frame)))
+    return pa.Table.from_arrays(arrays, names=names)
+
+
+def _from_series(series: pd.Series, name: str) -> pa.Array:
+    try:
+        # A NumPy float column can't hold nulls, so its NaN stays NaN, as from any other source.
+        return pa.array(series, from_pandas=series.dtype.kind != "f" or not isinstance(series.dtype, np.dtype))
+    except (pa.ArrowException, OverflowError) as error:
+        raise ConversionError(
+            f"column {name!r} has no one Arrow type: {error}.\nCast it in pandas, or leave it out of the spec."
+        ) from None

@@ -1,0 +1,65 @@
+"""A number as the bucket that it falls into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from ..._base.errors import FeatureError
+from .base import Sample, numbers_of
+from .categorical import FIRST, MISSING, Categorical
+from .options import as_tuple, is_finite, require, require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bucketized(Categorical):
+    """Numbers cut at `boundaries`, or into at most `quantiles` equally full buckets. A boundary opens its bucket."""
+
+    boundaries: Sequence[float] | None = None
+    quantiles: int | None = None
+
+    _crossed_by_id: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.boundaries is None) == (self.quantiles is None):
+            raise FeatureError("a bucketized feature needs either boundaries or quantiles.")
+        require_count("quantiles", self.quantiles, optional=True, least=2, most=10_000)
+        require(self.delimiter is None, "delimiter", self.delimiter, "left out: buckets need an array of numbers")
+        if self.boundaries is not None:
+            cuts = as_tuple("boundaries", self.boundaries)
+            rising = all(map(is_finite, cuts)) and all(a < b for a, b in pairwise(cuts))
+            require(rising, "boundaries", self.boundaries, "finite numbers in rising order")
+            object.__setattr__(self, "boundaries", tuple(map(float, cuts)))
+
+    def _needs_sample(self) -> bool:
+        return self.quantiles is not None
+
+    def _fit(self, statistic: Sample | None) -> np.ndarray:
+        """The boundaries. Each is the value that follows a quantile, so that a very common value ends a bucket."""
+        if statistic is None or self.quantiles is None:
+            return np.array(self.boundaries, np.float64)
+        values, first = np.unique(statistic.values, return_index=True)
+        below = np.cumsum(np.append(0.0, statistic.weights))
+        wanted = below[-1] * np.arange(1, self.quantiles) / self.quantiles
+        cuts = np.minimum(np.searchsorted(below[first], wanted), len(values) - 1)
+        return values[np.unique(cuts[cuts > 0])]
+
+    def _to_json(self, fitted: np.ndarray) -> dict[str, object]:
+        return {"boundaries": fitted.tolist()}
+
+    def _from_json(self, entry: Mapping[str, Any]) -> np.ndarray:
+        return np.array(entry["boundaries"], np.float64)
+
+    def _own_ids(self, fitted: np.ndarray) -> int:
+        return len(fitted) + 1
+
+    def _ids(self, fitted: np.ndarray, array: pa.Array) -> np.ndarray:
+        numbers = numbers_of(array)
+        ids = FIRST + np.searchsorted(fitted, numbers, "right")
+        return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)

@@ -1,0 +1,88 @@
+"""A number, scaled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..._arrow.ragged import Ragged
+from ..._base.errors import Place
+from ..._convert.layout import Column
+from .base import LARGEST, Encoder, Feature, Sample, numbers_of
+from .options import is_finite, require
+
+
+class Moments(NamedTuple):
+    """The mean and deviation after the log, if there is one, and the extremes before."""
+
+    mean: float
+    deviation: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numeric(Feature):
+    """float32 `(n,)` from `column`, which defaults to the feature's name, or from a `part` of a time.
+
+    `scale` is `"standardized"`, `"raw"`, or `"log"`: sign(x) log(1 + |x|), standardized. Null and NaN
+    become `default`, in the column's units, or without one give 0. An infinity becomes the fitted extreme.
+    """
+
+    scale: str = "standardized"
+    default: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.scale in ("standardized", "raw", "log"), "scale", self.scale, "standardized, raw or log")
+        require(self.default is None or is_finite(self.default), "default", self.default, "a finite number")
+
+    def _needs_sample(self) -> bool:
+        return True
+
+    def _fit(self, statistic: Sample) -> Moments:
+        values, weights = statistic
+        if not len(values):
+            return Moments(0.0, 1.0, 0.0, 0.0)
+        logged = self._logged(values)
+        unit = 2.0 ** (math.frexp(np.abs(logged).max())[1] - 1)  # so that no square overflows
+        scaled = logged / unit
+        total = math.fsum(weights)
+        mean = math.fsum(scaled * weights) / total if logged[0] < logged[-1] else scaled[0]
+        deviation = math.sqrt(math.fsum(np.square(scaled - mean) * weights) / total)
+        return Moments(float(mean * unit), deviation * unit or 1.0, float(values[0]), float(values[-1]))
+
+    def _to_json(self, fitted: Moments) -> dict[str, object]:
+        return {"moments": fitted._asdict()}
+
+    def _from_json(self, entry: Mapping[str, Any]) -> Moments:
+        return Moments(**entry["moments"])
+
+    def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
+        return [Column(name, "float32")]
+
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+        moments: Moments = encoder.fitted[name]
+        numbers = numbers_of(arrays[0])
+        if not np.isfinite(numbers).all():
+            default = np.nan if self.default is None else self.default
+            numbers = np.nan_to_num(numbers, nan=default, posinf=moments.high, neginf=moments.low)
+        if self.scale != "raw":
+            with np.errstate(over="ignore"):
+                numbers = (self._logged(numbers) - moments.mean) / moments.deviation
+        # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
+        numbers = np.where(np.isnan(numbers), 0, numbers.clip(-LARGEST, LARGEST) + 0.0)
+        return {name: Ragged(numbers.astype(np.float32))}
+
+    def _describe(self, name: str, encoder: Encoder) -> str:
+        return f"numeric ({self.scale})"
+
+    def _logged(self, numbers: np.ndarray) -> np.ndarray:
+        if self.scale != "log":
+            return numbers
+        return np.copysign(np.log1p(np.abs(numbers)), numbers)

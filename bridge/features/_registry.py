@@ -1,0 +1,58 @@
+"""The kinds of feature by name, and their definitions as a config or a stored transform has them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from .._base.errors import FeatureError, suggestion
+from ._kinds.base import Feature
+from ._kinds.bucketized import Bucketized
+from ._kinds.crossed import Crossed
+from ._kinds.hashed import Hashed
+from ._kinds.identity import Identity
+from ._kinds.numeric import Numeric
+from ._kinds.vocabulary import Vocabulary
+
+# A kind's name is its class's, in lower case. Stored transforms have it, so it never changes.
+KINDS: dict[str, type[Feature]] = {
+    kind.__name__.lower(): kind for kind in (Numeric, Bucketized, Identity, Vocabulary, Hashed, Crossed)
+}
+
+Definition = dict[str, object]
+
+
+def to_definition(feature: Feature) -> Definition:
+    """The kind, and the options that aren't at their defaults."""
+    definition: Definition = {"kind": type(feature).__name__.lower()}
+    for field in dataclasses.fields(feature):
+        value = getattr(feature, field.name)
+        if value != field.default:
+            definition[field.name] = list(value) if isinstance(value, tuple) else value
+    return definition
+
+
+def from_definition(name: str, definition: object) -> Feature:
+    """A feature stays as it is. Raises `FeatureError`."""
+    if isinstance(definition, Feature):
+        return definition
+    try:
+        return _feature(definition)
+    except FeatureError as error:
+        raise FeatureError(f"feature {name!r}: {error}") from None
+
+
+def _feature(definition: object) -> Feature:
+    if not isinstance(definition, Mapping) or not isinstance(definition.get("kind"), str):
+        raise FeatureError(f'expected something like {{ kind = "vocabulary" }}, and got {definition!r}.')
+    options = dict(definition)
+    kind = options.pop("kind")
+    if kind not in KINDS:
+        raise FeatureError(f"there is no kind {kind!r}. {suggestion(kind, KINDS)}")
+    fields = {field.name: field for field in dataclasses.fields(KINDS[kind])}
+    for key in sorted(options.keys() - fields.keys()):
+        raise FeatureError(f"the kind {kind} has no option {key!r}. {suggestion(key, fields)}")
+    for key, field in fields.items():
+        if field.default is dataclasses.MISSING and key not in options:
+            raise FeatureError(f"the kind {kind} needs the option {key!r}.")
+    return KINDS[kind](**options)

@@ -1,0 +1,25 @@
+"""Refuse a config whose parts don't go together. A part of a config needn't pass this."""
+
+from __future__ import annotations
+
+from .._base.errors import JobError, is_installed
+from .._config.config import Config
+from .architectures import reads
+from .targets.registry import target_of
+
+
+def check_config(config: Config) -> None:
+    data = config.data
+    model = config.model
+    target_of(config).check_config(config)
+    last_widths = (*model.hidden[-1:], *model.second_hidden[-1:])
+    if reads(model, "heads") and any(width % model.heads for width in last_widths):
+        raise JobError(f"[model] heads = {model.heads} must divide the last widths of hidden and second_hidden.")
+    if "" in (data.label, data.weight, data.group):
+        raise JobError("the label, the weight or the group has an empty name. Name its column.")
+    if data.label is not None and data.label in (data.weight, data.group):
+        raise JobError(f"the label {data.label!r} can't be the weight or the group too. Change one.")
+    if config.given.get("optimizer") and is_installed("train"):  # the rules are JAX's, and `prepare` may lack it
+        from .optimizer import check_optimizer
+
+        check_optimizer(config.optimizer)

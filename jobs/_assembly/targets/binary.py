@@ -1,0 +1,164 @@
+"""A label with two values, predicted as the probability of the positive one."""
+
+from __future__ import annotations
+
+import math
+import re
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import numpy as np
+
+from tensorspan import bridge
+
+from ..._base.console import Console
+from ..._base.errors import JobError
+from ..._config.config import Config
+from ..._config.settings import Data
+from ..._reading.table import Table
+from ..._store.records import Classes, Link, Want
+from ..inputs import Arrays, Inputs
+from .target import Array, Curves, Scores, Target, linear, weights_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column
+
+    from tensorspan.models.internal import Loss
+
+PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
+WHOLE_NUMBER = r"^\+?(-?\d+)([.,]0*)?$"
+SHOWN = 6
+CURVE_POINTS = 200
+
+
+class Binary(Target):
+    meaning = "probability"
+    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {
+        "logloss": "lowest",
+        "auc": "highest",
+        "group_auc": "highest",
+    }
+    label_want: ClassVar[Want] = "text"
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        if config.train.monitor == "group_auc" and not config.data.group:
+            raise JobError("[train] monitor = 'group_auc' needs groups. Name their column with --group.")
+
+    @classmethod
+    def foreign_keys(cls, config: Config) -> dict[str, bool]:
+        return {}
+
+    @classmethod
+    def check_labels(cls, table: Table, data: Data, console: Console, known: Classes | None) -> Classes:
+        assert data.label is not None
+        return find_classes(table, data.label, data.positive, known)
+
+    @classmethod
+    def label_column(cls, table: Table, data: Data, classes: Classes | None) -> Column:
+        assert data.label is not None and classes is not None
+        return _label_text(table, data.label) == classes.positive
+
+    @classmethod
+    def predictions(cls, link: Link, outputs: Array, xp: ModuleType = np) -> Array:
+        with np.errstate(invalid="ignore"):
+            return xp.exp(-xp.logaddexp(0, -linear(link, outputs)))
+
+    def __init__(self, config: Config, inputs: Inputs, train: bridge.Dataset, earlier: Link | None) -> None:
+        super().__init__(config, inputs, train, earlier)
+        # Training on a share of the negatives multiplies the odds by its inverse, which the shift undoes.
+        self.link = Link(shift=math.log(config.split.negatives), sigmoid=True)
+
+    def loss(self) -> Loss:
+        from tensorspan import models
+
+        return models.binary_loss
+
+    def score(self, observed: Arrays) -> Scores:
+        from tensorspan import models
+
+        labels = observed["label"]
+        weights = weights_of(observed)
+        logits = linear(self.link, observed["output"].astype(np.float64))
+        if not 0 < weights[labels == 1].sum() < weights.sum():
+            raise JobError("all rows of one class have the weight 0 in the valid or test set. Correct the weights.")
+        scores = {
+            "auc": models.auc(labels, logits, weights),
+            "logloss": models.log_loss(labels, logits, weights),
+            "pr_auc": models.pr_auc(labels, logits, weights),
+            "predicted_over_observed": float((self.predicted(observed) * weights).sum() / (labels * weights).sum()),
+        }
+        if "group" in observed:
+            scores["group_auc"] = models.group_auc(labels, logits, observed["group"], weights)
+            if math.isnan(scores["group_auc"]) and not math.isnan(scores["auc"]):
+                raise JobError("no group has rows of both classes in the valid or test set. Choose a coarser --group.")
+        scores["rows"] = len(labels)
+        return scores
+
+    def curves(self, observed: Arrays) -> Curves:
+        """Also points of the ROC curve: the false and the true positive rate."""
+        order = np.argsort(-observed["output"], kind="stable")
+        outputs = observed["output"][order]
+        labels = observed["label"][order]
+        weights = weights_of(observed)[order]
+        last_of_ties = np.flatnonzero(np.append(outputs[1:] != outputs[:-1], True))
+        counts = [np.append(0, np.cumsum(weights * (labels == side))[last_of_ties]) for side in (0, 1)]
+        rates = np.stack(counts, axis=1)
+        rates /= rates[-1]
+        evenly = np.searchsorted(rates.sum(axis=1), np.linspace(0, 2, CURVE_POINTS)).clip(max=len(rates) - 1)
+        return super().curves(observed) | {"roc": rates[np.unique(evenly)].round(5).tolist()}
+
+
+def find_classes(table: Table, label: str, positive: object, known: Classes | None = None) -> Classes:
+    counts = _commonest_labels(table, label)
+    where = f"the label {label!r} of {table.source}"
+    listed = ", ".join(f"{value!r} in {count:,} row(s)" for value, count in list(counts.items())[:SHOWN])
+    if len(counts) == 1:
+        raise JobError(f"{where} has only one class: {listed}. Training and AUC need rows of both.")
+    if len(counts) > 2:
+        more = ", ..." if len(counts) > SHOWN else ""
+        raise JobError(
+            f"{where} must have two values, and has {listed}{more}. "
+            "Correct the others or, to predict a number, pass --task regression."
+        )
+    if known and {known.negative, known.positive} == counts.keys():
+        return known
+    if positive is None:
+        for pair in PAIRS:
+            if set(pair) == counts.keys():
+                return Classes(*pair)
+    else:
+        wanted = re.sub(WHOLE_NUMBER, r"\1", str(positive).strip().lower())
+        if wanted not in counts:
+            raise JobError(f"the positive value {positive!r} doesn't occur in {where}, which has {listed}.")
+        if not known:
+            (other,) = counts.keys() - {wanted}
+            return Classes(other, wanted)
+    if known:
+        raise JobError(f"{where} has {listed}. The training data has {known.negative!r} and {known.positive!r}.")
+    raise JobError(f"{where} has {listed}. Say which is positive, with --positive.")
+
+
+def _commonest_labels(table: Table, label: str) -> dict[str, int]:
+    from pyspark.sql import functions as F
+
+    grouped = table.frame.groupBy(_label_text(table, label).alias("value")).count()
+    rows = grouped.orderBy(F.col("value").isNotNull(), F.desc("count"), "value").take(SHOWN + 1)
+    counts = {row["value"]: row["count"] for row in rows}
+    if not counts:
+        raise JobError(f"{table.source} is empty: it has columns, and no rows.")
+    if None in counts:
+        raise JobError(
+            f"the label {label!r} of {table.source} is missing in {counts[None]:,} row(s). "
+            "Fill it in, or remove those rows."
+        )
+    return counts
+
+
+def _label_text(table: Table, label: str) -> Column:
+    """The label in lower case, without spaces around it, and with 1.0, 1,0 and +1 as 1."""
+    from pyspark.sql import functions as F
+
+    text = F.lower(F.trim(F.col(table.column(label, "for the label")).cast("string")))
+    return F.regexp_replace(F.when(~text.isin("", "nan"), text), WHOLE_NUMBER, "$1")

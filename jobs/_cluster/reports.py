@@ -1,0 +1,27 @@
+"""What the driver and a worker tell each other about that worker."""
+
+from __future__ import annotations
+
+from typing import NotRequired, TypedDict
+
+
+class Place(TypedDict):
+    rank: int
+    size: int
+    host: str
+    coordinator: str
+
+
+class Survey(TypedDict):
+    """What a worker would train on, or the `error` that says why it can't."""
+
+    error: NotRequired[str]
+    environment: NotRequired[dict[str, str]]
+    devices: NotRequired[int]
+    platform: NotRequired[str]
+
+
+class Report(Place, Survey):
+    python: str
+    missing: list[str]  # packages
+    gpus: list[str]  # that Spark assigned

@@ -1,0 +1,101 @@
+"""One table of a config as its typed section. msgspec checks each value, and this says what would have been right."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import msgspec.inspect as described
+
+from tensorspan.bridge._base.errors import suggestion
+
+from .._base.errors import JobError
+from .settings import SECTIONS, Data, Model, Optimizer, Rule, Section, Split, Train
+
+S = TypeVar("S", Data, Split, Model, Rule, Optimizer, Train)
+
+TYPE_NAMES: dict[type[described.Type], str] = {
+    described.StrType: "text in quotes",
+    described.IntType: "a whole number",
+    described.FloatType: "a number",
+    described.BoolType: "true or false",
+}
+
+
+def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
+    keys = keys_of(kind)
+    unbounded = typing.get_type_hints(kind)
+    bounded = typing.get_type_hints(kind, include_extras=True)
+    values: dict[str, Any] = {}
+    for key, value in entries.items():
+        if key not in keys:
+            if not issubclass(kind, Rule) or home_of(key):
+                raise unknown_key(title, key, keys)
+            values.setdefault("options", {})[key] = value  # the optimizer knows which it has
+        elif key == "groups":
+            values[key] = _groups(value)
+        else:
+            values[key] = _converted(value, unbounded[key], bounded[key], f"[{title}] {key}")
+    return kind(**values)
+
+
+def keys_of(kind: type[Section]) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name != "options"]
+
+
+def unknown_key(title: str, key: str, known: list[str]) -> JobError:
+    return JobError(f"[{title}] has no key {key!r}. {home_of(key) or suggestion(key, known)}")
+
+
+def home_of(key: str) -> str | None:
+    homes = [f"[{title}]" for title, kind in SECTIONS.items() if key in keys_of(kind)]
+    return f"That key belongs under {' or '.join(homes)}." if homes else None
+
+
+def group_title(pattern: str) -> str:
+    return f'optimizer.groups."{pattern}"'
+
+
+def _groups(tables: object) -> dict[str, Rule]:
+    if not isinstance(tables, Mapping):
+        raise JobError(f"[optimizer] groups can't be {tables!r}. Give a table.")
+    groups = {}
+    for pattern, entries in tables.items():
+        if not isinstance(entries, Mapping):
+            raise JobError(f'[optimizer.groups] {pattern} must be a table, such as {{ name = "ftrl" }}.')
+        groups[pattern] = read_section(Rule, entries, group_title(pattern))
+    return groups
+
+
+def _converted(value: object, unbounded: object, bounded: object, where: str) -> object:
+    expected = described.type_info(bounded)
+    if isinstance(expected, described.UnionType):
+        expected = expected.types[0]
+    try:
+        msgspec.convert(value, unbounded)
+    except msgspec.ValidationError:
+        raise JobError(f"{where} can't be {value!r}. {_advice(value, expected)}") from None
+    try:
+        return msgspec.convert(value, bounded)
+    except msgspec.ValidationError:
+        raise JobError(f"{where} must be {_bounds(expected)}, not {value!r}.") from None
+
+
+def _advice(value: object, expected: described.Type) -> str:
+    if isinstance(expected, described.LiteralType):
+        return suggestion(str(value), map(str, expected.values))
+    if isinstance(expected, described.VarTupleType):
+        return f"Give a list, each item {TYPE_NAMES[type(expected.item_type)]}."
+    return f"Give {TYPE_NAMES[type(expected)]}."
+
+
+def _bounds(expected: described.Type) -> str:
+    if isinstance(expected, described.VarTupleType):
+        expected = expected.item_type
+    assert isinstance(expected, described.IntType | described.FloatType)
+    if expected.le is None:
+        return f"at least {expected.ge:g}"
+    return f"from {expected.ge:g} to {expected.le:,.10g}"

@@ -1,0 +1,107 @@
+"""Decide what a job learns from, and how it reads each column: anew, or as an earlier run did."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import pyarrow as pa
+from pyspark.sql import functions as F
+
+from tensorspan.bridge.features import Crossed
+from tensorspan.bridge.internal import Feature, columns_of, from_definition, is_list, is_string
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .._config.config import Config, definitions_of
+from .._reading.finite import is_number
+from .._reading.table import Table
+from .._store.records import Recipe, Want
+from .choose import choose_features
+from .labels import check_target, target_columns, target_wants
+
+Features = dict[str, Feature]
+
+
+def choose_recipe(table: Table, config: Config, console: Console) -> tuple[Recipe, Features]:
+    _check_names(table, config, config.features)
+    classes = check_target(table, config, console)
+    label = target_columns(table, config, classes)["label"] if classes else F.lit(False).alias("label")
+    features, left_out = choose_features(table, label, config, console)
+    column_types = {name: table.arrow_types[name] for name in columns_of(features)}
+    configured = feature_wants(config.features)
+    recipe = Recipe(
+        classes=classes,
+        columns={name: _want(type, configured.get(name)) for name, type in column_types.items()},
+        types={name: _value_type(type) for name, type in column_types.items()},
+        features=definitions_of(features),
+        left_out=left_out,
+    )
+    return recipe, features
+
+
+def inherit_recipe(table: Table, config: Config, earlier: Recipe, console: Console) -> tuple[Recipe, Features]:
+    features = {name: from_definition(name, definition) for name, definition in earlier.features.items()}
+    _check_names(table, config, features)
+    classes = check_target(table, config, console, earlier.classes)
+    accounted_for = {*earlier.columns, *target_wants(config), *config.data.drop}
+    left_out = {name: "the earlier run didn't use it" for name in table.names if name not in accounted_for}
+    return dataclasses.replace(earlier, classes=classes, left_out=left_out), features
+
+
+def feature_wants(features: Mapping[str, Feature]) -> dict[str, Want]:
+    """What the configured features need of their columns, so that text is typed to suit."""
+    wants: dict[str, Want] = {}
+    for name, feature in features.items():
+        if isinstance(feature, Crossed):
+            continue
+        column = feature.column or name
+        delimited = getattr(feature, "delimiter", None)
+        if feature.part:
+            wants[column] = "time"
+        elif delimited:
+            wants[column] = "text"
+        elif feature._reads == "number":
+            wants[column] = "number"
+        else:
+            wants.setdefault(column, "category")
+        if weights := getattr(feature, "weights", None):
+            wants[weights] = "text" if delimited else "number"
+    return wants
+
+
+def _want(type: pa.DataType, configured: Want | None) -> Want:
+    """How later files must read a column, to agree with this one."""
+    if is_string(type):
+        return "text"
+    if pa.types.is_date(type) or pa.types.is_timestamp(type):
+        return "time"
+    return configured or ("number" if is_number(type) else "category")
+
+
+def _value_type(type: pa.DataType) -> str | None:
+    if is_list(type):
+        type = type.value_type
+    is_plain = pa.types.is_primitive(type) and not pa.types.is_temporal(type)
+    return str(type) if is_plain else None
+
+
+def _check_names(table: Table, config: Config, features: Mapping[str, Feature]) -> None:
+    data = config.data
+    for name in data.drop:
+        if name not in table.names:
+            table.column(name, "to drop")
+    roles = {
+        "for the label": data.label,
+        "for the weight": data.weight,
+        "for the group": data.group,
+        "to split by": config.split.by or config.split.time,
+    }
+    for role, column in roles.items():
+        if column is not None:
+            table.column(column, role)
+    barred = dict.fromkeys(data.drop, "dropped") | {data.weight: "the weight", data.label: "the label"}
+    for name in columns_of(features):
+        table.column(name, "for a feature")
+        if name in barred:
+            raise JobError(f"a feature reads {name!r}, which is {barred[name]}. Change one.")

@@ -1,0 +1,35 @@
+"""Tell the user what the ETL made of their data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorspan.bridge.features import Transform
+
+from .._base.console import Console
+from .._store.records import Recipe
+from .sets import RowSet
+
+
+def print_summary(
+    recipe: Recipe, transform: Transform, sets: Mapping[str, RowSet], label: str | None, console: Console
+) -> None:
+    if classes := recipe.classes:
+        console.say(f"label: {label!r}, with {classes.positive!r} as positive and {classes.negative!r} as negative")
+    elif label is not None:
+        console.say(f"label: {label!r}, a number")
+
+    uses: dict[str, list[str]] = {}
+    for name, feature in transform.features.items():
+        uses.setdefault(feature.column or name, []).append(transform._described(name))
+    used = [[column, " + ".join(descriptions)] for column, descriptions in uses.items()]
+    left_out = [[column, f"left out: {reason}"] for column, reason in recipe.left_out.items()]
+    console.say("columns:")
+    console.table(used + left_out)
+    console.say("rows: " + ", ".join(f"{name} {_size(rows)}" for name, rows in sets.items()))
+
+
+def _size(found: RowSet) -> str:
+    if found.positives is None:
+        return f"{found.rows:,}"
+    return f"{found.rows:,} ({found.positives / found.rows:.1%} positive)"

@@ -1,0 +1,145 @@
+"""The `predict` command: from files or a table, to files or a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorspan.bridge._base.spark import numbered
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .._config.config import read_config
+from .._config.settings import Data
+from .._reading.files import check_exists, format_by_name, is_remote, local_path
+from .._reading.session import spark_for
+from .._reading.table import Request, Table
+from .._store.run import StoredRun
+from .predict import PREDICTION, kept_positions, scored
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+FORMULA = r"^(?=[=+@\t\r-])(?![+-]?[\d.,]*([eE][+-]?\d+)?$)"  # a signed number is none
+# How missing values and dates are written carries over from training. The file's layout is worked out anew.
+CARRIED_OVER = ("missing", "date_format")
+
+
+def predict_files(
+    run: StoredRun,
+    source: str,
+    out: str,
+    keep: Sequence[str] | None,
+    options: Mapping[str, object],
+    master: str | None,
+    console: Console,
+) -> None:
+    check_exists(source)
+    format = format_by_name(out.rpartition("/")[2])
+    local_target = _local_target(out, format)
+    file_options = _file_options(run, options)
+    columns = run.record.data.columns
+    with (
+        spark_for([source, out], master) as spark,
+        tempfile.TemporaryDirectory(prefix="tensorspan-", dir=local_target.parent if local_target else None) as scratch,
+    ):
+        from .._reading.read import read_table
+
+        as_text = format == "csv"
+        request = Request(file_options, scratch, console, tuple(columns), columns, "text" if as_text else "try")
+        table = read_table(spark, source, request)
+        frame = _in_order(run, table, kept_positions(table, keep), as_text=as_text, one_file=bool(format))
+        name = local_path(out).name.lower()
+        if out.startswith("table:"):
+            frame.write.saveAsTable(out.removeprefix("table:"))
+        elif local_target is None:
+            _write(frame, out, format or "parquet", name)
+        else:
+            written = Path(scratch, "out")
+            _write(frame, f"file:{written}", format or "parquet", name)
+            shutil.move(next(written.glob("part-*")) if format else written, local_target)
+    console.say(f"wrote {out}")
+
+
+def _local_target(out: str, format: str | None) -> Path | None:
+    """The path if `out` is local, after checking that it can be written."""
+    is_local = not out.startswith("table:") and not is_remote(out)
+    target = local_path(out).absolute()
+    if is_local and os.path.lexists(target):
+        raise JobError(f"{out} exists, and nothing is overwritten. Choose another --out.")
+    unknown_format = is_local and target.suffix and not format
+    if out.startswith("sql:") or unknown_format or target.suffix in (".xz", ".zip", ".zst"):
+        raise JobError(f"can't write {out}. Give a .csv, .tsv, .jsonl, .parquet or .orc file, a folder, or table:NAME.")
+    if not is_local:
+        return None
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _file_options(run: StoredRun, given: Mapping[str, object]) -> Data:
+    learned = {key: value for key, value in run.config.given["data"].items() if key in CARRIED_OVER}
+    return read_config({"data": learned}, {"data": given}).data
+
+
+def _in_order(run: StoredRun, table: Table, kept: list[int], as_text: bool, one_file: bool) -> DataFrame:
+    frame = table.frame
+    types = dict(frame.dtypes)
+    columns = []
+    for position in kept:
+        # Text that was read is written back as it stood: "NA" and "1,50" are not rewritten.
+        as_it_stood = f"r{position}" in types and (as_text or types[f"c{position}"] == "string")
+        columns.append(f"r{position}" if as_it_stood else f"c{position}")
+    if "place" not in types:
+        frame = frame.selectExpr("*", "monotonically_increasing_id() AS place")
+    elif not one_file:
+        frame = frame.orderBy("place")
+    scores = scored(run, dataclasses.replace(table, frame=frame), [*columns, "place"])
+    place = f"k{len(columns)}"
+    if one_file:  # scored in parallel, and then written by one task
+        scores = scores.repartition(1).sortWithinPartitions(place)
+    return scores.drop(place).toDF(*(table.names[position] for position in kept), PREDICTION)
+
+
+def _write(frame: DataFrame, path: str, format: str, name: str) -> None:
+    options: dict[str, str | bool] = {}
+    if format == "csv":
+        frame = _as_inert_text(frame)
+        options = {
+            "header": True,
+            "sep": _delimiter(name),
+            "escape": '"',
+            "ignoreLeadingWhiteSpace": False,
+            "ignoreTrailingWhiteSpace": False,
+        }
+    if format in ("csv", "json") and name.endswith((".gz", ".bz2")):
+        options["compression"] = "gzip" if name.endswith(".gz") else "bzip2"
+    frame.write.options(**options).format(format).save(path)
+
+
+def _delimiter(name: str) -> str:
+    if ".tsv" in name:
+        return "\t"
+    return "|" if ".psv" in name else ","
+
+
+def _as_inert_text(frame: DataFrame) -> DataFrame:
+    """Nested columns as JSON, and an apostrophe before any text that a spreadsheet would run as a formula."""
+    from pyspark.sql import functions as F
+
+    names = [re.sub(FORMULA, "'", name) for name in frame.columns]
+    frame = numbered(frame)
+    cells = []
+    for column, type in frame.dtypes:
+        if type.startswith(("array", "map", "struct")):
+            cells.append(F.to_json(column))
+        elif type == "string":
+            cells.append(F.regexp_replace(column, FORMULA, "'"))
+        else:
+            cells.append(F.col(column))
+    return frame.select(*cells).toDF(*names)

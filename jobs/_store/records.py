@@ -1,0 +1,115 @@
+"""The JSON files that describe prepared data and runs. These classes are their formats.
+
+A field that is added later needs a default, which older files then get.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeVar
+
+import msgspec
+
+from tensorspan.bridge._base.storage import Folder
+
+Want = Literal["number", "time", "category", "text", "any"]  # what a column of a text file is read as
+Environment = dict[str, str]  # what equal bits depend on, besides the data and the config
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The canonical texts of a binary label's two values."""
+
+    negative: str
+    positive: str
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the ETL decided about the training data. Later files are read by it too."""
+
+    classes: Classes | None
+    columns: dict[str, Want]
+    types: dict[str, str | None]  # what a column's values are cast back to from a vocabulary's text
+    features: dict[str, dict[str, Any]]  # definitions, by name
+    left_out: dict[str, str]  # the reason, by column
+
+
+@dataclass(frozen=True)
+class SetRecord:
+    rows: int
+    positives: int | None
+    digest: str
+
+
+@dataclass(frozen=True)
+class DataRecord(Recipe):
+    sets: dict[str, SetRecord]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A prediction comes from `output * scale + shift`, which for a probability is a logit."""
+
+    scale: float = 1.0
+    shift: float = 0.0
+    sigmoid: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedRecord(DataRecord):
+    FILE: ClassVar[str] = "prepared.json"
+    FORMAT: ClassVar[str] = "tensorspan.prepared"
+    VERSION: ClassVar[int] = 1
+
+    config: dict[str, dict[str, Any]]
+
+    @property
+    def data(self) -> DataRecord:
+        return DataRecord(**{field.name: getattr(self, field.name) for field in dataclasses.fields(DataRecord)})
+
+
+@dataclass(frozen=True)
+class StartedRecord:
+    """Written first, so that `--resume` can tell whether it is asked for the same job."""
+
+    FILE: ClassVar[str] = "started.json"
+    FORMAT: ClassVar[str] = "tensorspan.started"
+    VERSION: ClassVar[int] = 1
+
+    identity: dict[str, Any]
+    files: str | None  # a fingerprint of the local files that the job reads
+    environment: Environment | None = None  # once the workers have been surveyed
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """Written last: a folder that has it is a finished run."""
+
+    FILE: ClassVar[str] = "run.json"
+    FORMAT: ClassVar[str] = "tensorspan.run"
+    VERSION: ClassVar[int] = 1
+
+    config: dict[str, dict[str, Any]]
+    data: DataRecord
+    link: Link
+    identity: dict[str, str]  # of the prepared data
+    best_steps: int
+    weights_file_sha256: str
+    environment: Environment
+
+
+R = TypeVar("R", PreparedRecord, StartedRecord, RunRecord)
+
+
+def read_record(folder: Folder, kind: type[R]) -> R:
+    body = folder.read_json(kind.FILE, kind.FORMAT, kind.VERSION)
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        raise folder.damaged(kind.FILE, error) from None
+
+
+def write_record(folder: Folder, record: R) -> None:
+    folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | dataclasses.asdict(record))

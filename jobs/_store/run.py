@@ -1,0 +1,58 @@
+"""The folder of a finished run."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tensorspan.bridge import features
+from tensorspan.bridge._base.storage import Folder
+
+from .._base.errors import JobError
+from .._config.config import Config, read_config
+from .records import RunRecord, read_record
+
+WEIGHTS = "weights.safetensors"
+METRICS = "metrics.json"
+REPORT = "report.html"
+FEATURES = "features"
+CHECKPOINTS = "checkpoints"
+
+Metrics = dict[str, Any]  # what metrics.json holds, which users read as it is
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Folder
+    record: RunRecord
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """Without its features, whose fitted forms are in `transform`."""
+        return read_config(self.record.config | {"features": {}})
+
+    @functools.cached_property
+    def transform(self) -> features.Transform:
+        return features.load(self.folder.path(FEATURES), filesystem=self.folder.fs)
+
+    @functools.cached_property
+    def metrics(self) -> Metrics:
+        try:
+            return dict(json.loads(self.folder.read(METRICS)))
+        except ValueError as error:
+            raise self.folder.damaged(METRICS, error) from None
+
+    def weights(self) -> bytes:
+        return self.folder.read_checked(WEIGHTS, self.record.weights_file_sha256)
+
+
+def is_finished(folder: Folder) -> bool:
+    return folder.exists(RunRecord.FILE)
+
+
+def open_run(folder: Folder) -> StoredRun:
+    if not is_finished(folder):
+        raise JobError(f"there is no finished run at {folder.shown}: it has no {RunRecord.FILE}. Check the path.")
+    return StoredRun(folder, read_record(folder, RunRecord))

@@ -1,0 +1,67 @@
+"""What a job leaves when its training has ended."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+from tensorspan import models
+from tensorspan.bridge._base.storage import Folder
+from tensorspan.models.internal import PyTree
+
+from .._assembly.optimizer import with_learning_rate
+from .._assembly.targets.target import Curves, Scores
+from .._base.console import Console, formatted
+from .._config.config import Config
+from .._report.report import report
+from .._store.prepared import Prepared
+from .._store.records import Link, RunRecord, write_record
+from .._store.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics
+from .checkpoints import Progress, write_arrays
+from .hardware import environment
+
+UNPRINTED = ("pr_auc", "predicted_over_observed")
+
+
+def metrics_of(progress: Progress, rows: int, test: Scores | None, curves: Curves, params: PyTree) -> Metrics:
+    timed_rows = progress.epochs * rows * (1 - progress.untimed / progress.steps)
+    return {
+        "valid": progress.history[progress.best_epoch - 1]["valid"],
+        "test": test,
+        "steps": progress.steps,
+        "best_epoch": progress.best_epoch,
+        "examples_per_second": timed_rows / progress.seconds,
+        "input_wait_share": progress.starved / progress.seconds,
+        "weights_sha256": models.weights_sha256(params),
+        "history": progress.history,
+        "curves": curves,
+    }
+
+
+def write_run(
+    folder: Folder, prepared: Prepared, config: Config, link: Link, best_steps: int, params: PyTree, metrics: Metrics
+) -> None:
+    record = RunRecord(
+        config=config.given | {"model": dataclasses.asdict(config.model)},  # defaults may change; the model may not
+        data=prepared.record.data,
+        link=link,
+        identity=prepared.identity,
+        best_steps=best_steps,
+        weights_file_sha256=write_arrays(folder, WEIGHTS, params),
+        environment=environment(config.train.device),
+    )
+    folder.discard(FEATURES, folder=True)  # from an attempt that was killed just here
+    prepared.transform.save(folder.path(FEATURES), filesystem=folder.fs)
+    folder.publish(METRICS, json.dumps(metrics, indent=1).encode())
+    name = folder.root.rpartition("/")[2]
+    page = report(name, with_learning_rate(config), prepared.transform, record, metrics)
+    folder.publish(REPORT, page.encode(errors="backslashreplace"))
+    write_record(folder, record)
+
+
+def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
+    for name in ("valid", "test"):
+        if metrics[name]:
+            shown = [f"{key} {formatted(value)}" for key, value in metrics[name].items() if key not in UNPRINTED]
+            console.say(f"{name}: {'  '.join(shown)}")
+    console.say(f"wrote {folder.shown}  ({metrics['examples_per_second']:,.0f} examples a second)")

@@ -1,0 +1,77 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tensorspan import jobs
+from tensorspan.jobs._assembly.checks import check_config
+from tensorspan.jobs._config import identity
+from tensorspan.jobs._config.config import read_config
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"train": {"epoch": 3}}, "Did you mean 'epochs'"),
+        ({"trian": {}}, "Did you mean 'train'"),
+        ({"label": "y"}, r"belongs under \[data\]"),
+        ({"train": {"learning_rate": 0.1}}, r"belongs under \[optimizer\]"),
+        ({"optimizer": {"epochs": 1}}, r"belongs under \[train\]"),
+        ({"train": {"epochs": "3"}}, "a whole number"),
+        ({"train": {"epochs": True}}, "a whole number"),
+        ({"train": {"epochs": 2.0}}, "a whole number"),
+        ({"train": {"epochs": 0}}, "at least 1, not 0"),
+        ({"train": {"batch_size": 100}}, "multiple of lanes"),
+        ({"train": {"precision": "bfloat"}}, "Did you mean 'bfloat16'"),
+        ({"train": {"monitor": "acu"}}, "logloss or auc"),
+        ({"data": {"task": "regresion"}}, "Did you mean 'regression'"),
+        ({"data": {"header": "yes"}}, "true or false"),
+        ({"data": {"label": 3}}, "text in quotes"),
+        ({"data": {"drop": "id"}}, "Give a list, each item text"),
+        ({"model": {"name": "deepfn"}}, "Did you mean 'deepfm'"),
+        ({"model": {"hidden": 64}}, "Give a list"),
+        ({"model": {"hidden": [64, 0]}}, r"from 1 to 65,536, not \[64, 0\]"),
+        ({"model": {"dropout": float("nan")}}, "from 0 to 0.99"),
+        ({"optimizer": {"name": "adagard"}}, "Did you mean 'adagrad'"),
+        ({"optimizer": {"b_1": 1}}, "Did you mean 'b1'"),
+        ({"optimizer": {"l1": 1}}, "adam has no option 'l1'"),
+        ({"optimizer": {"groups": {"a": "ftrl"}}}, "must be a table"),
+        ({"optimizer": {"groups": {"a": {"name": "ftlr"}}}}, r"groups.\"a\"\] name.*Did you mean 'ftrl'"),
+        ({"split": {"valid": 0.6, "test": 0.5}}, "leave rows for training"),
+        ({"split": {"valid": "2024-01-01"}}, "name the column with time"),
+        ({"features": {"a": {"kind": "vocab"}}}, "Did you mean 'vocabulary'"),
+    ],
+)
+def test_a_wrong_config_is_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        check_config(read_config({"data": {"label": "y"}}, config))
+
+
+def test_numpys_numbers_and_whole_ones_for_fractions_are_taken():
+    config = read_config({"model": {"hidden": (np.int64(8),), "dropout": 0}})
+    assert (config.model.hidden, config.model.dropout) == ((8,), 0.0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_file_as_editors_save_it(tmp_path, encoding):
+    (tmp_path / "config").write_text('[data]\r\nlabel = "Größe"\r\n', encoding)
+    assert read_config(tmp_path / "config").data.label == "Größe"
+
+
+def test_a_key_that_the_earlier_release_lacked_counts_as_its_default():
+    def identity_of(train, group):
+        return identity.config_identity(read_config({"train": train, "optimizer": {"groups": {"a": group}}}))
+
+    stored = identity_of({}, {})
+    del stored["[train] lanes"], stored["[optimizer] groups"]["a"]["weight_decay"]
+    identity.check_same(stored, identity_of({}, {}), "run")
+    with pytest.raises(jobs.JobError, match=r"\[train\] lanes was 8, and is now 16"):
+        identity.check_same(stored, identity_of({"lanes": 16}, {}), "run")
+    with pytest.raises(jobs.JobError, match=r"groups was .*'weight_decay': 0.0.*'weight_decay': 0.5"):
+        identity.check_same(stored, identity_of({}, {"weight_decay": 0.5}), "run")
+
+
+def test_every_incidental_key_is_a_key():
+    config = read_config()
+    for title, keys in identity.INCIDENTAL.items():
+        assert set(keys) <= dataclasses.asdict(getattr(config, title)).keys()
