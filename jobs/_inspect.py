@@ -7,14 +7,20 @@ from tensorspan.bridge._base.storage import folder_at
 
 from ._base.console import Console
 from ._report.report import metrics_rows
+from ._store.output import check_not_half_prepared
 from ._store.prepared import is_prepared, open_prepared
 from ._store.run import StoredRun, is_finished, open_run
+from ._store.verify import verify_run
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:
     folder = folder_at(path)
+    check_not_half_prepared(folder)
+    unchecked = []
     if is_finished(folder):
-        _run(open_run(folder), verify, console)
+        run = open_run(folder)
+        unchecked = verify_run(run) if verify else []
+        _run(run, console)
     elif is_prepared(folder):
         prepared = open_prepared(folder)
         console.say(f"prepared data {folder.shown}: {len(prepared.transform.features)} features")
@@ -24,6 +30,8 @@ def inspect(path: str, verify: bool, console: Console) -> None:
         _dataset(folder.shown, bridge.open(path), verify, console)
     if verify:
         console.say("all checksums match")
+    if unchecked:
+        console.say(f"without a checksum, and so not checked: {', '.join(unchecked)}")
 
 
 def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console) -> None:
@@ -35,7 +43,7 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
         dataset.verify()
 
 
-def _run(run: StoredRun, verify: bool, console: Console) -> None:
+def _run(run: StoredRun, console: Console) -> None:
     metrics = run.metrics
     console.say(
         f"run {run.folder.shown}: {run.config.model.name}, {len(run.transform.features)} features, "
@@ -44,5 +52,3 @@ def _run(run: StoredRun, verify: bool, console: Console) -> None:
     console.say(f"weights_sha256 {metrics['weights_sha256']}")
     console.table(metrics_rows(metrics))
     console.say("made with " + ", ".join(f"{name} {version}" for name, version in run.record.environment.items()))
-    if verify:
-        run.weights()

@@ -9,14 +9,14 @@ from tensorspan.bridge._base.spark import is_dataframe
 from tensorspan.bridge._base.storage import Folder, folder_at
 
 from ._assembly.checks import check_config
-from ._assembly.inheritance import inherited_config
+from ._assembly.inheritance import inherited_config, warn_of_lost_split
 from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
 from ._reading.files import check_exists
 from ._reading.session import spark_for
 from ._reading.table import DataSource
-from ._store.output import check_unused, claimed, scratch_in
+from ._store.output import PREPARING, check_unused, claimed, scratch_in
 from ._store.run import StoredRun, open_run
 
 
@@ -71,7 +71,10 @@ def prepare_into(
     source: DataSource, folder: Folder, config: Config, earlier: StoredRun | None, master: str | None, console: Console
 ) -> None:
     console.say(f"reading {'the DataFrame' if is_dataframe(source) else source}")
+    if earlier:
+        warn_of_lost_split(earlier, config, console)
     folder.make("")
+    folder.publish(PREPARING, b"")
     with (
         spark_for([source, config.data.valid, config.data.test], master) as spark,
         scratch_in(folder) as scratch,
@@ -80,3 +83,4 @@ def prepare_into(
         from ._etl.etl import run_etl
 
         run_etl(spark, source, folder, scratch, config, earlier, console)
+    folder.discard(PREPARING)

@@ -22,12 +22,11 @@ from ._reading.files import fingerprint, is_sql
 from ._reading.session import end_jvm, spark_for
 from ._reading.table import DataSource
 from ._run import Run
-from ._store.output import check_unused, claimed, exclusive
+from ._store.output import check_not_half_prepared, check_unused, claimed, exclusive
 from ._store.prepared import Prepared, config_for, is_prepared, open_prepared
 from ._store.records import Environment, StartedRecord, read_record, write_record
-from ._store.run import CHECKPOINTS, StoredRun, is_finished, open_run
+from ._store.run import CHECKPOINTS, DATA, StoredRun, is_finished, open_run
 
-DATA = "data"
 DATA_AGAIN = "data-again"
 
 TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console], None]
@@ -185,6 +184,7 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
         return None
     try:
         folder = folder_at(source)
+        check_not_half_prepared(folder)
         found = is_prepared(folder)
     except OSError:  # Spark may know a file system, or have credentials, that pyarrow lacks
         return None

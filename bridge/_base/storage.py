@@ -9,6 +9,7 @@ import json
 import os
 import posixpath
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -128,6 +129,30 @@ class Folder:
         with contextlib.suppress(OSError):
             (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
 
+    @contextlib.contextmanager
+    def locked(self, busy: Exception) -> Iterator[bool]:
+        """Raise `busy` if another process holds this folder, which must exist. Yields whether the store has locks.
+
+        The lock is on the folder itself, so it needs no file, and it ends with its process.
+        """
+        if not self.local or sys.platform == "win32":
+            yield False
+            return
+        import fcntl  # which Windows lacks
+
+        descriptor = os.open(self.root, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                has_locks = True
+            except BlockingIOError:
+                raise busy from None
+            except OSError:
+                has_locks = False
+            yield has_locks
+        finally:
+            os.close(descriptor)
+
     def attempt(self, verb: str, name: str, action: Callable[[], T]) -> T:
         """Run a read, and on a remote store repeat it after a failure that may pass.
 
@@ -165,7 +190,11 @@ def json_sha256(value: object) -> str:
 
 def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None) -> Folder:
     """`path` is local, a URI, or a path on `filesystem`, which is pyarrow's or fsspec's."""
-    text = os.fspath(path)
+    text = re.sub(r"^([a-zA-Z][a-zA-Z0-9+.-]+):/(?!/)", r"\1:///", os.fspath(path))  # Hadoop writes file:/data
+    if text.startswith("dbfs:") and filesystem is None:
+        raise DatasetError(
+            f"can't use {os.fspath(path)}: only Spark knows dbfs:. Give its path under /dbfs or /Volumes."
+        )
     uri = re.match(r"([a-zA-Z][a-zA-Z0-9+.-]+)://", text)
     shown = re.sub(r"://[^/]*@", "://", text).partition("?")[0].rstrip("/") if uri else text.rstrip("/")
     if not text:

@@ -50,7 +50,12 @@ def layout_to_json(layout: Layout) -> dict[str, Any]:
 
 def is_manifest(folder: Folder) -> bool:
     """Whether the folder's manifest is ours, though perhaps damaged. Other programs use that name too."""
-    return folder.exists(NAME) and f'"{FORMAT}"'.encode() in folder.read(NAME)
+    if not folder.exists(NAME):
+        return False
+    if f'"{FORMAT}"'.encode() in folder.read(NAME):
+        return True
+    others = [entry.base_name for entry in folder.list() if entry.base_name != NAME]
+    return bool(others) and all(map(WRITE_FOLDER.fullmatch, others))
 
 
 def read_manifest(folder: Folder) -> Manifest:

@@ -17,10 +17,10 @@ from .._base.storage import FileSystem, Folder, folder_at, json_sha256
 from .._convert.extract import uneven
 from .._convert.layout import Extent, Extents, Layout, widen
 from .._convert.leaf import Defaults
-from .._convert.plan import make_plan
+from .._convert.plan import Plan, make_plan
 from .._convert.spec import Spec
 from .._sources.opening import open_source
-from .._sources.source import Rows
+from .._sources.source import Rows, Source
 from . import manifest as _manifest
 from .checksum import joined_sums, stream_sums
 from .dataset import Dataset
@@ -52,28 +52,56 @@ def materialize(
     opened = open_source(source, spec)
     folder = folder_at(path, filesystem)
     plan = make_plan(opened.schema, spec, Defaults(fill, pad))
+    _check_target(folder, overwrite)
+    folder.make("")
+    with (
+        folder.locked(_outrun(folder)) as is_locked,
+        spark_progress("writing", source.sparkSession if is_dataframe(source) else None),
+    ):
+        return Dataset(folder, _write(opened, plan, folder, overwrite, is_locked))
+
+
+def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locked: bool) -> Manifest:
+    """Without a lock, a live writer can't be told from a dead one. So each takes the probe of those that it finds,
+    whose files it will delete, and one that has lost its probe doesn't publish.
+    """
     replacing = _check_target(folder, overwrite)
-    earlier = [entry.base_name for entry in folder.list() if WRITE_FOLDER.fullmatch(entry.base_name)]
-    if not replacing:
-        _discard(folder, earlier)
     into = f"data-{uuid.uuid4().hex}"
+    probe = f"{into}/{PROBE}"
+    folder.make(into)
+    with folder.create(probe):
+        pass
     try:
-        folder.make(into)
-        with folder.create(f"{into}/{PROBE}"):
-            pass
-        write = functools.partial(write_rows, plan=plan, folder=folder, into=into)
-        with spark_progress("writing", source.sparkSession if is_dataframe(source) else None):
-            reports = opened.run_in_tasks(plan.paths, write)
+        names = (entry.base_name for entry in folder.list())
+        earlier = [name for name in names if WRITE_FOLDER.fullmatch(name) and name != into]
+        if not is_locked:
+            for name in earlier:
+                folder.discard(f"{name}/{PROBE}")
+        elif not replacing:
+            _discard(folder, earlier)
+        reports = source.run_in_tasks(plan.paths, functools.partial(write_rows, plan=plan, folder=folder, into=into))
         manifest = _manifest_of(plan.layout, [json.loads(report) for report in reports])
         _keep_only(folder, into, manifest, sync=replacing)
-        if not overwrite and folder.exists(_manifest.NAME):
-            raise DatasetError(f"another writer made a dataset at {folder.shown} meanwhile. Choose another path.")
-    except BaseException:
+        if not folder.exists(probe) or (not overwrite and folder.exists(_manifest.NAME)):
+            raise _outrun(folder)
+    except BaseException as error:
+        outrun = isinstance(error, DatasetError) and not is_locked and not folder.exists(probe)
         _discard(folder, [into])
+        if outrun:
+            raise _outrun(folder) from error
         raise
     folder.write_json(_manifest.NAME, manifest.to_json(), into)
+    if manifest.files:  # an object store has no empty folders
+        folder.discard(probe)
     _discard(folder, earlier)
-    return Dataset(folder, manifest)
+    return manifest
+
+
+def _outrun(folder: Folder) -> DatasetError:
+    return DatasetError(
+        f"another writer is at work in {folder.shown}, or has made a dataset there meanwhile. "
+        "Nothing of this call is stored. Try again later, or choose another path."
+    )
 
 
 def _check_target(folder: Folder, overwrite: bool) -> bool:
@@ -125,7 +153,7 @@ def _keep_only(folder: Folder, into: str, manifest: Manifest, sync: bool) -> Non
         if sync:  # the old files are about to go, so a power cut must not take the new ones too
             folder.sync(file.path)
     for name in sizes:
-        if manifest.files or not name.endswith(PROBE):  # an object store has no empty folders
+        if not name.endswith(PROBE):
             folder.discard(name)
 
 

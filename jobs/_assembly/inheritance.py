@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, read_config
 from .._config.identity import section_identity
@@ -16,7 +17,7 @@ def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared |
     """The earlier run's config, less where its rows came from, with `given` on top. Features and model must match."""
     before = earlier.record.config
     new = read_config(given)
-    data = {key: value for key, value in before["data"].items() if key in INHERITED_DATA_KEYS}
+    data = {key: value for key, value in before.get("data", {}).items() if key in INHERITED_DATA_KEYS}
     split = before.get("split", {})
     if new.given.get("split") or new.data.valid or "time" in split:  # cut-off times don't suit new rows
         split = {}
@@ -24,6 +25,15 @@ def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared |
     _check_same_shape(earlier, config)
     _check_same_features(earlier, new, prepared)
     return config
+
+
+def warn_of_lost_split(earlier: StoredRun, config: Config, console: Console) -> None:
+    time = earlier.config.split.time
+    if time and not config.given.get("split") and not config.data.valid:
+        console.warn(
+            f"{earlier.folder.shown} was split by {time!r}, and its cut-offs don't suit new rows, so these are split "
+            "at random. To split them by time, set time and valid under [split]."
+        )
 
 
 def _check_same_shape(earlier: StoredRun, config: Config) -> None:

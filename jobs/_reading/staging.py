@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Spark reads the largest files first. This sorts rows back as they lay.
 PLACE = "struct(_metadata.file_path, _metadata.file_block_start, monotonically_increasing_id()) AS place"
+CORRUPT = "tensorspan_corrupt"  # the column in which Spark puts a record that doesn't fit
 CODECS = ("gz", "bz2", "zst", "deflate", "lz4", "snappy", "zstd", "gzip")  # Spark goes by these suffixes
 
 
@@ -62,7 +63,7 @@ def stage(
                 "Convert it, or copy it here."
             )
         reader = spark.read.option("basePath", str(located.base)) if located.base else spark.read
-        return reader, [_literal(str(file)) for file in located.files]
+        return reader, [literal_path(str(file)) for file in located.files]
     base = Path(str(located.base))
     files = list(map(Path, located.files))
     if copies or not all(map(_readable_as_it_is, files)):
@@ -70,7 +71,7 @@ def stage(
         files = [_staged(file, base, staged, index, copies.get(file)) for index, file in enumerate(files)]
         base = staged
     reader = spark.read.option("basePath", f"file:{base}") if located.partitions else spark.read
-    return reader, [_literal(f"file:{file}") for file in files]
+    return reader, [literal_path(f"file:{file}") for file in files]
 
 
 def _staged(file: Path, base: Path, staged: Path, index: int, repair: Callable[[Path], None] | None) -> Path:
@@ -100,6 +101,10 @@ def _readable_as_it_is(file: Path) -> bool:
     )
 
 
-def _literal(path: str) -> str:
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def literal_path(path: str) -> str:
     """Spark takes every path for a glob."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)

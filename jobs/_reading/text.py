@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pyspark.sql import DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from tensorspan.bridge._base.encoding import UTF_8
@@ -18,11 +17,11 @@ from tensorspan.bridge._base.encoding import UTF_8
 from .._base.errors import JobError
 from . import files as local_files
 from .dialect import MOST_COLUMNS, SPACES, Dialect, check_records, sniff
-from .staging import PLACE, Located, stage
+from .json_files import FaultyJson, check_json, load_json
+from .staging import CORRUPT, PLACE, Located, quoted, stage
 from .table import Request
 
 SPLIT_FROM_BYTES = 32 << 20
-CORRUPT = "tensorspan_corrupt"
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,12 @@ def _load(
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
     reader, paths = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
-        return _load_json(reader, paths, files[0].head.lstrip().startswith("["))
+        try:
+            return load_json(reader, paths, starts_with_array=files[0].head.lstrip().startswith("["))
+        except FaultyJson:
+            for file in files if located.local else ():
+                _locate_fault(_with_whole_encoding(file) if request.options.encoding is None else file)
+            raise
     groups: dict[Dialect, list[str]] = {}
     for file, path in zip(files, paths, strict=True):
         assert file.dialect
@@ -153,20 +157,10 @@ def _load(
         )
         own = range(len(names)) if list(dialect.names) == names else map(dialect.names.index, names)
         partitions = frame.columns[len(names) + 1 :]
-        cells = [F.col(f"r{index}") for index in own] + [frame[_quoted(name)].cast("string") for name in partitions]
+        cells = [F.col(f"r{index}") for index in own] + [frame[quoted(name)].cast("string") for name in partitions]
         frames.append(frame.select(*(c.alias(f"r{i}") for i, c in enumerate(cells)), CORRUPT, F.expr(PLACE)))
     filled = F.btrim(F.concat_ws("", *(f"r{index}" for index in range(len(names)))), F.lit(SPACES + "\x1a")) != ""
     return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions
-
-
-def _load_json(reader: DataFrameReader, paths: list[str], one_array: bool) -> tuple[DataFrame, list[str]]:
-    frame = reader.json(paths, multiLine=one_array, columnNameOfCorruptRecord=CORRUPT, mode="PERMISSIVE")
-    names = [name for name in frame.columns if name != CORRUPT]
-    if not names:
-        raise JobError(f"{paths[0]} has no JSON records. Write one object a line, or one array of objects.")
-    corrupt = F.col(CORRUPT) if CORRUPT in frame.columns else F.lit(None).cast("string")
-    cells = (frame[_quoted(name)].alias(f"r{index}") for index, name in enumerate(names))
-    return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(PLACE)), names
 
 
 def _oddities(frame: DataFrame, count: int) -> dict[str, int]:
@@ -191,15 +185,8 @@ def _locate_fault(file: TextFile) -> None:
     with local_files.open_text(Path(file.path), file.encoding) as lines:
         if file.dialect:
             check_records(str(file.path), lines, file.dialect)
-            return
-        for number, line in enumerate(() if file.head.lstrip().startswith("[") else lines, 1):
-            try:
-                if line.strip() and not isinstance(json.loads(line), dict):
-                    raise ValueError("it is not an object")
-            except (ValueError, RecursionError) as error:
-                raise JobError(
-                    f"line {number} of {file.path} is not a JSON record: {error}. Correct that line."
-                ) from None
+        else:
+            check_json(str(file.path), lines)
 
 
 def _copy_as_utf8(file: TextFile, target: Path) -> None:
@@ -208,7 +195,3 @@ def _copy_as_utf8(file: TextFile, target: Path) -> None:
         target.open("w", encoding="utf-8", newline="") as copy,
     ):
         copy.writelines(itertools.islice(lines, file.dialect.skip if file.dialect else 0, None))
-
-
-def _quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"

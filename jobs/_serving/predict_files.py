@@ -19,6 +19,7 @@ from .._config.config import read_config
 from .._config.settings import Data
 from .._reading.files import check_exists, format_by_name, is_remote, local_path
 from .._reading.session import spark_for
+from .._reading.staging import literal_path
 from .._reading.table import Request, Table
 from .._store.run import StoredRun
 from .predict import PREDICTION, kept_positions, scored
@@ -55,16 +56,13 @@ def predict_files(
         request = Request(file_options, scratch, console, tuple(columns), columns, "text" if as_text else "try")
         table = read_table(spark, source, request)
         frame = _in_order(run, table, kept_positions(table, keep), as_text=as_text, one_file=bool(format))
-        name = local_path(out).name.lower()
-        if out.startswith("table:"):
-            frame.write.saveAsTable(out.removeprefix("table:"))
-        elif local_target is None:
-            _write(frame, out, format or "parquet", name)
+        if local_target is None:
+            rows = _write_counted(frame, out, out, format)
         else:
             written = Path(scratch, "out")
-            _write(frame, f"file:{written}", format or "parquet", name)
+            rows = _write_counted(frame, f"file:{written}", out, format)
             shutil.move(next(written.glob("part-*")) if format else written, local_target)
-    console.say(f"wrote {out}")
+    console.say(f"wrote {out}  ({rows:,} rows)")
 
 
 def _local_target(out: str, format: str | None) -> Path | None:
@@ -83,7 +81,7 @@ def _local_target(out: str, format: str | None) -> Path | None:
 
 
 def _file_options(run: StoredRun, given: Mapping[str, object]) -> Data:
-    learned = {key: value for key, value in run.config.given["data"].items() if key in CARRIED_OVER}
+    learned = {key: value for key, value in run.config.given.get("data", {}).items() if key in CARRIED_OVER}
     return read_config({"data": learned}, {"data": given}).data
 
 
@@ -104,6 +102,33 @@ def _in_order(run: StoredRun, table: Table, kept: list[int], as_text: bool, one_
     if one_file:  # scored in parallel, and then written by one task
         scores = scores.repartition(1).sortWithinPartitions(place)
     return scores.drop(place).toDF(*(table.names[position] for position in kept), PREDICTION)
+
+
+def _write_counted(frame: DataFrame, path: str, out: str, format: str | None) -> int:
+    """Write to `path`, which stands in for `out`. Spark reports success even if the driver can't see the files."""
+    from pyspark.sql import Observation
+    from pyspark.sql import functions as F
+
+    spark = frame.sparkSession
+    observation = Observation()
+    counted = frame.observe(observation, F.count(F.lit(1)).alias("rows"))
+    if path.startswith("table:"):
+        counted.write.saveAsTable(path.removeprefix("table:"))
+        written = spark.table(path.removeprefix("table:"))
+    else:
+        name = local_path(out).name.lower()
+        _write(counted, path, format or "parquet", name)
+        options = {"header": True, "multiLine": True, "escape": '"', "sep": _delimiter(name)} if format == "csv" else {}
+        reader = spark.read.schema(f"{PREDICTION} double").format(format or "parquet").options(**options)
+        written = reader.load(literal_path(path))
+    rows_scored = int(observation.get["rows"])
+    rows_found = written.count()
+    if rows_found != rows_scored:
+        raise JobError(
+            f"the executors scored {rows_scored:,} rows, and the driver finds {rows_found:,} at {out}. "
+            "Put --out where all machines share it: on a network file system, an object store or in a table."
+        )
+    return rows_found
 
 
 def _write(frame: DataFrame, path: str, format: str, name: str) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
+
+import pyarrow.fs as pafs
 
 from tensorspan.bridge._base.storage import Folder
 
 from .._base.errors import JobError
 from .records import PreparedRecord, RunRecord, StartedRecord
 
+PREPARING = "preparing"  # an empty file, from the start of the ETL to its end
 TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
 
 
@@ -23,6 +25,9 @@ def check_unused(folder: Folder) -> None:
     entries = [entry.base_name for entry in folder.list() if not TEMPORARY.fullmatch(entry.base_name)]
     if not entries:
         return
+    with exclusive(folder):
+        pass
+    check_not_half_prepared(folder)
     if RunRecord.FILE in entries:
         what = "an earlier run"
     elif StartedRecord.FILE in entries:
@@ -55,25 +60,21 @@ def claimed(folder: Folder, unless: str | None = None) -> Iterator[None]:
             raise
 
 
-@contextlib.contextmanager
-def exclusive(folder: Folder) -> Iterator[None]:
-    """Refuse a second job in a local folder. The lock ends with its process; other stores have none to offer."""
-    if not folder.local or sys.platform == "win32":
-        yield
-        return
-    import fcntl  # which Windows lacks
+def exclusive(folder: Folder) -> contextlib.AbstractContextManager[bool]:
+    """Refuse a second job in a local folder. Other stores have no lock to offer."""
+    return folder.locked(JobError(f"another job is running in {folder.shown}. Wait for it, or stop it."))
 
-    descriptor = os.open(folder.root, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JobError(f"another job is running in {folder.shown}. Wait for it, or stop it.") from None
-        except OSError:  # a file system without locks
-            pass
-        yield
-    finally:
-        os.close(descriptor)
+
+def check_not_half_prepared(folder: Folder) -> None:
+    if (
+        folder.info().type == pafs.FileType.Directory
+        and folder.exists(PREPARING)
+        and not folder.exists(PreparedRecord.FILE)
+    ):
+        with exclusive(folder):
+            raise JobError(
+                f"{folder.shown} holds prepared data that was never finished. Delete it, and run prepare again."
+            )
 
 
 def scratch_in(folder: Folder) -> tempfile.TemporaryDirectory[str]:

@@ -66,7 +66,7 @@ def config_for(prepared: Prepared, given: ConfigLike) -> Config:
         stored = prepared.record.features.get(name)
         if not same_feature(name, stored, definition):
             raise _contradiction(f"[features] {name}", stored or "no such feature", definition)
-    return read_config(merged.given, {"data": before.given["data"]})
+    return read_config(merged.given, {"data": before.given.get("data", {})})
 
 
 def same_feature(name: str, stored: Definition | None, given: Definition) -> bool:

@@ -98,6 +98,7 @@ class RunRecord:
     best_steps: int
     weights_file_sha256: str
     environment: Environment
+    files_sha256: dict[str, str] | None = None  # of the metrics and the report, by name
 
 
 R = TypeVar("R", PreparedRecord, StartedRecord, RunRecord)
@@ -112,4 +113,8 @@ def read_record(folder: Folder, kind: type[R]) -> R:
 
 
 def write_record(folder: Folder, record: R) -> None:
-    folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | dataclasses.asdict(record))
+    body = dataclasses.asdict(record)
+    for field in dataclasses.fields(record):
+        if field.default is None and body[field.name] is None:
+            del body[field.name]
+    folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | body)

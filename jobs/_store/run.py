@@ -19,6 +19,7 @@ METRICS = "metrics.json"
 REPORT = "report.html"
 FEATURES = "features"
 CHECKPOINTS = "checkpoints"
+DATA = "data"
 
 Metrics = dict[str, Any]  # what metrics.json holds, which users read as it is
 

@@ -1,4 +1,4 @@
-"""Checkpoints: the arrays as safetensors, and then a JSON file that makes them count."""
+"""Write checkpoints, keep the needed ones, and resume from the newest that is whole."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ from tensorspan.models.internal import PyTree
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.identity import check_same
+from .._store.checkpoint_files import FORMAT, VERSION, name_of, read_arrays, read_description, saved_steps
 
-FORMAT = "tensorspan.checkpoint"
-VERSION = 1
 OURS = re.compile(r"(step-\d{12})\.(json|safetensors)|[0-9a-f]{32}\.tmp")
 
 
@@ -65,36 +64,31 @@ class Checkpoints:
         self._keep = keep
         self._best_of: dict[int, int] = {}
 
-    def steps(self) -> list[int]:
-        """Newest first."""
-        found = (re.fullmatch(r"step-(\d{12})\.json", entry.base_name) for entry in self.folder.list())
-        return sorted((int(match[1]) for match in found if match), reverse=True)
-
     def save(self, state: models.TrainState, progress: Progress) -> None:
-        name = _name(progress.steps)
+        name = name_of(progress.steps)
         self.folder.make("")
         self.folder.discard(f"{name}.json")  # a damaged one, that this run has now caught up with
         checksum = write_arrays(self.folder, f"{name}.safetensors", state)
         about = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
         self.folder.write_json(f"{name}.json", {"format": FORMAT, "version": VERSION} | about)
         self._best_of[progress.steps] = progress.best_steps
-        newest = [steps for steps in self.steps() if steps <= progress.steps][: self._keep]
+        newest = [steps for steps in saved_steps(self.folder) if steps <= progress.steps][: self._keep]
         self.keep_only({*newest, *map(self._best, newest)})
 
     def keep_only(self, kept: set[int]) -> None:
-        names = {_name(steps) for steps in kept}
+        names = {name_of(steps) for steps in kept}
         for entry in sorted(entry.base_name for entry in self.folder.list()):  # each JSON goes before its arrays
             if (match := OURS.fullmatch(entry)) and match[1] not in names:
                 self.folder.discard(entry)
 
     def read(self, steps: int) -> bytes:
-        return self.folder.read_checked(f"{_name(steps)}.safetensors", self._about(steps)["arrays_sha256"])
+        return read_arrays(self.folder, steps)
 
     def resume(self, like: models.TrainState, console: Console) -> tuple[models.TrainState, Progress] | None:
         """The newest checkpoint that is whole, if any is."""
-        for steps in self.steps():
+        for steps in saved_steps(self.folder):
             try:
-                about = self._about(steps)
+                about = read_description(self.folder, steps)
                 check_same(about["identity"], self._identity, self.folder.shown)
                 progress = Progress(**about["progress"])
                 if progress.best_steps not in (0, steps):
@@ -108,17 +102,10 @@ class Checkpoints:
                 raise JobError(f"{self.folder.shown} is of another model or optimizer: {error}") from None
         return None
 
-    def _about(self, steps: int) -> dict[str, Any]:
-        return self.folder.read_json(f"{_name(steps)}.json", FORMAT, VERSION)
-
     def _best(self, steps: int) -> int:
         if steps not in self._best_of:
             try:
-                self._best_of[steps] = self._about(steps)["progress"]["best_steps"]
+                self._best_of[steps] = read_description(self.folder, steps)["progress"]["best_steps"]
             except DatasetError:
                 return steps
         return self._best_of[steps]
-
-
-def _name(steps: int) -> str:
-    return f"step-{steps:012}"

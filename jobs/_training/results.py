@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 
 from tensorspan import models
@@ -52,11 +53,12 @@ def write_run(
     )
     folder.discard(FEATURES, folder=True)  # from an attempt that was killed just here
     prepared.transform.save(folder.path(FEATURES), filesystem=folder.fs)
-    folder.publish(METRICS, json.dumps(metrics, indent=1).encode())
-    name = folder.root.rpartition("/")[2]
-    page = report(name, with_learning_rate(config), prepared.transform, record, metrics)
-    folder.publish(REPORT, page.encode(errors="backslashreplace"))
-    write_record(folder, record)
+    page = report(folder.root.rpartition("/")[2], with_learning_rate(config), prepared.transform, record, metrics)
+    files = {METRICS: json.dumps(metrics, indent=1).encode(), REPORT: page.encode(errors="backslashreplace")}
+    for name, content in files.items():
+        folder.publish(name, content)
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    write_record(folder, dataclasses.replace(record, files_sha256=checksums))
 
 
 def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:

@@ -6,13 +6,16 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from .._nn.names import map_named, named_arrays
 from .._nn.types import Array, PyTree, Tree
+
+NAMED_CODES = {"BOOL": "bool", "BF16": "bfloat16"}  # the others are a letter and the bits, such as F32
 
 
 def to_chunks(tree: PyTree) -> Iterator[memoryview]:
@@ -32,7 +35,7 @@ def to_chunks(tree: PyTree) -> Iterator[memoryview]:
         start = end
         end = end + math.prod(array.shape) * array.dtype.itemsize
         dtype = array.dtype
-        code = {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+        code = _code(dtype)
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -48,9 +51,22 @@ def from_bytes(like: Tree, data: bytes) -> Tree:
         >>> models.from_bytes({"w": np.zeros(2, "float32")}, data)["w"].tolist()
         [1.0, 2.0]
     """
-    stored = safetensors.numpy.load(data)
+    stored = dict(map(_array, safetensors.deserialize(data)))
     check_alike(stored, named_arrays(like), "in the file", "in the model")
     return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)
+
+
+def _code(dtype: np.dtype) -> str:
+    codes = {name: code for code, name in NAMED_CODES.items()}
+    return codes.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+
+
+def _array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
+    """`safetensors.numpy` knows only NumPy's own dtypes."""
+    name, tensor = entry
+    code = tensor["dtype"]
+    dtype = NAMED_CODES.get(code) or f"{code[0].lower()}{int(code[1:]) // 8}"
+    return name, np.frombuffer(tensor["data"], jnp.dtype(dtype)).reshape(tensor["shape"])
 
 
 def check_alike(one: Mapping[str, Array], other: Mapping[str, Array], here: str, there: str) -> None:

@@ -152,6 +152,48 @@ def test_what_is_not_a_dataset_is_never_deleted(tmp_path, name):
     assert stored_files(tmp_path) == [name]
 
 
+@pytest.mark.parametrize("content", ["", "{", "\0" * 50])
+def test_overwrite_replaces_a_dataset_whose_manifest_is_destroyed(tmp_path, content):
+    bridge.materialize(numbers(), tmp_path)
+    (tmp_path / "manifest.json").write_text(content)
+    assert len(bridge.materialize(numbers(3), tmp_path, overwrite=True)) == 3
+
+
+def test_a_path_as_hadoop_writes_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bridge.materialize(numbers(), f"file:{tmp_path}/rows")
+    assert len(bridge.open(tmp_path / "rows")) == len(bridge.open(f"file:{tmp_path}/rows")) == 100
+    for path, message in (("dbfs:/rows", "/dbfs"), ("nowhere:/rows", "can't use nowhere:")):
+        with pytest.raises(DatasetError, match=message):
+            bridge.materialize(numbers(), path)
+    assert [path.name for path in tmp_path.iterdir()] == ["rows"]
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("store", ["local", pytest.param("s3", marks=pytest.mark.slow)])
+def test_of_two_writers_at_once_one_wins_whole_and_the_other_is_told(request, tmp_path, monkeypatch, store, old):
+    monkeypatch.setenv("TENSORSPAN_CACHE", str(tmp_path / "cache"))
+    path = tmp_path / "rows" if store == "local" else request.getfixturevalue("s3_server").uri(f"rivals-{old}")
+    if old:
+        bridge.materialize(numbers(), path)
+    outcomes = {}
+
+    def write(rows, source):
+        try:
+            outcomes[rows] = len(bridge.materialize(source, path, overwrite=old))
+        except DatasetError as error:
+            assert "another writer" in str(error)
+            outcomes[rows] = None
+
+    def with_a_rival_in_the_middle():
+        yield from numbers(5).to_batches()
+        write(7, numbers(7))
+
+    write(5, pa.RecordBatchReader.from_batches(numbers().schema, with_a_rival_in_the_middle()))
+    (winner,) = filter(None, outcomes.values())
+    assert len(outcomes) == 2 and bridge.open(path)[:]["id"].tolist() == list(range(winner))
+
+
 def flip(data):
     return data[:500] + bytes([data[500] ^ 1]) + data[501:]
 

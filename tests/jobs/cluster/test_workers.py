@@ -183,6 +183,14 @@ def test_an_unfit_cluster_is_refused_before_the_etl(master, trained, tmp_path, f
 
 
 @slow
+@pytest.mark.parametrize("out", ["scores", "scores.csv"])
+def test_predict_finds_out_that_the_executors_wrote_elsewhere(master, trained, tmp_path, out):
+    arguments = ["predict", trained / "run", trained / "clicks.csv", "--out", f"/proc/self/cwd/{out}"]
+    log = submit(master, tmp_path, *arguments, status=2, **{"spark.cores.max": 1})
+    assert "scored 3,000 rows, and the driver finds 0" in log and not (tmp_path / out).exists()
+
+
+@slow
 def test_workers_share_an_object_store(job, spark, s3_server):
     run = jobs.train(job[0][1], s3_server.uri("workers"), job[0][3], workers=2)
     assert run.metrics["weights_sha256"] == job[1]["weights_sha256"]

@@ -88,6 +88,8 @@ VARIANTS = {
     "_gzip: without a suffix": gzip.compress(CLEAN.encode()),
     "lines.jsonl.gz": gzip.compress(JSON_LINES.encode()),
     "lines.json": JSON_LINES.encode("utf-16"),
+    "an array on each line.json": "".join(json.dumps(part) + "\n" for part in (RECORDS[:2], RECORDS[2:])),
+    "an array on one line.json": json.dumps(RECORDS) + "\n\n",
     "array.json": "\ufeff" + json.dumps(RECORDS, indent=2),
 }
 NOT_UTF_8 = {"utf-16.csv": ["utf-16"], "windows.csv": ["cp1252"], "lines.json": ["utf-16"]}
@@ -132,6 +134,11 @@ def test_a_table_and_a_query(read, spark):
     table = read("table:calls")
     assert set(rows_of(table)) == set(ROWS) and table.partitions == {"y"}
     assert rows_of(read("sql:SELECT * FROM calls WHERE y = 'yes'")) == ROWS[:1]
+
+
+def test_json_with_nan_and_with_brackets_in_its_text(read, tmp_path):
+    table = read(save(tmp_path, '{"x": NaN, "y": "}{"}\n\n{"x": -Infinity, "y": "]["}\n', "data.jsonl"))
+    assert rows_of(table, ["y"]) == [("}{",), ("][",)] and rows_of(table, ["x"])[1] == (float("-inf"),)
 
 
 def test_no_header(read, tmp_path):
@@ -188,6 +195,11 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, tmp_path, text, 
         (CLEAN + "Bern,1,2,no,extra\n", "line 5 of .* has 5 fields"),
         (CLEAN + 'Bern,1,2,"no\nRome,1,2,no\n', "line 5 of .* a quote opens"),
         (JSON_LINES + '{"y": \n', "line 4 of .* is not a JSON record"),
+        (JSON_LINES.rstrip() + JSON_LINES, "line 3 of .* goes on after the end of a JSON value"),
+        (JSON_LINES.replace("\n", ",", 1), "line 1 of .* goes on after"),
+        (JSON_LINES + '{"y": 1} and more\n', "line 4 of .* goes on after"),
+        (json.dumps(RECORDS) * 2, "line 1 of .* goes on after"),
+        ((json.dumps(RECORDS, indent=1) + "\n") * 2, "line 21 of .* goes on after"),
         (gzip.compress(CLEAN.encode())[:-20], "cut short"),
         (" \n\n", "is empty"),
         ("x,y\n$5,1\n", r"'\$5'.*not a plain number"),
@@ -195,7 +207,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, tmp_path, text, 
         ("a,b;c\n1,2;3\n", "--delimiter"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
     ],
-    ids=range(10),
+    ids=range(15),
 )
 def test_a_broken_file_is_reported_with_where(read, tmp_path, content, message):
     with pytest.raises(JobError, match=message):

@@ -61,3 +61,10 @@ def test_a_frozen_batch_norm_keeps_its_averages():
     trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), frozen=["deep.norms.0"])
     norms = trainer.step(trainer.init(model), trainer.prepare(zoo.draw()))[0].params.deep.norms
     assert eqx.tree_equal(norms[0], model.deep.norms[0]) and norms[1].averages.mean.all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int32", "uint8", "bool"])
+def test_weights_of_any_dtype_load_as_they_were_saved(dtype):
+    tree = {"matrix": jax.numpy.arange(6).reshape(2, 3).astype(dtype), "scalar": jax.numpy.ones((), dtype)}
+    loaded = models.from_bytes(jax.tree.map(jax.numpy.zeros_like, tree), b"".join(models.to_chunks(tree)))
+    assert loaded["matrix"].dtype == dtype and models.weights_sha256(loaded) == models.weights_sha256(tree)

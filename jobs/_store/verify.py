@@ -1,0 +1,34 @@
+"""Check every file of a run that has a checksum."""
+
+from __future__ import annotations
+
+from tensorspan import bridge
+
+from .checkpoint_files import read_arrays, saved_steps
+from .prepared import open_prepared
+from .records import StartedRecord, read_record
+from .run import CHECKPOINTS, DATA, FEATURES, METRICS, REPORT, StoredRun
+
+
+def verify_run(run: StoredRun) -> list[str]:
+    """Raises at the first damaged file. Returns the names of those that have no checksum.
+
+    Predictions need only the weights and the features, so users may have deleted the other parts.
+    """
+    folder = run.folder
+    run.weights()
+    bridge.features.load(folder.path(FEATURES), filesystem=folder.fs)
+    if folder.exists(StartedRecord.FILE):
+        read_record(folder, StartedRecord)
+    if folder.exists(CHECKPOINTS):
+        checkpoints = folder.child(CHECKPOINTS)
+        for steps in {run.record.best_steps, *saved_steps(checkpoints)}:
+            read_arrays(checkpoints, steps)
+    if folder.exists(DATA):
+        for dataset in open_prepared(folder.child(DATA)).sets.values():
+            dataset.verify()
+    checksums = run.record.files_sha256 or {}
+    present = [name for name in (METRICS, REPORT) if folder.exists(name)]
+    for name in checksums.keys() & present:
+        folder.read_checked(name, checksums[name])
+    return [name for name in present if name not in checksums]

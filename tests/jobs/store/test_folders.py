@@ -1,0 +1,71 @@
+"""What the commands say of a folder is true."""
+
+import shutil
+
+import pytest
+from clicks import CONFIG
+from support import TESTS
+
+from tensorspan import bridge, jobs
+from tensorspan.bridge._base.storage import folder_at
+from tensorspan.jobs._base.console import Console
+from tensorspan.jobs._inspect import inspect
+from tensorspan.jobs._store.output import exclusive
+
+
+def test_verify_finds_a_changed_byte_in_any_file_of_a_run(trained, tmp_path, capsys):
+    run = shutil.copytree(trained / "run", tmp_path / "run")
+    files = [path for path in run.rglob("*") if path.is_file()]
+    assert len(files) > 15
+    for path in files:
+        content = path.read_bytes()
+        place = content.rindex(b"1")
+        path.write_bytes(content[:place] + b"2" + content[place + 1 :])
+        with pytest.raises(bridge.DatasetError, match=f"{path.name} (is damaged|has format)"):
+            inspect(str(run), True, Console(True))
+        path.write_bytes(content)
+    inspect(str(run), True, Console(True))
+    assert capsys.readouterr().out.endswith("all checksums match\n")
+
+
+def test_verify_lists_what_an_older_run_has_no_checksum_for(capsys):
+    inspect(str(TESTS / "fixtures" / "run-1"), True, Console(True))
+    assert capsys.readouterr().out.endswith("not checked: metrics.json\n")
+
+
+def test_every_command_says_that_a_killed_prepare_is_unfinished(trained, tmp_path, monkeypatch):
+    def as_a_kill_would_leave_it(transform, *arguments, **options):
+        shutil.copytree(tmp_path / "whole", tmp_path / "half")
+        save(transform, *arguments, **options)
+
+    save = bridge.features.Transform.save
+    monkeypatch.setattr(bridge.features.Transform, "save", as_a_kill_would_leave_it)
+    jobs.prepare(trained / "clicks.csv", tmp_path / "whole", CONFIG)
+    assert not (tmp_path / "whole" / "preparing").exists()
+    commands = [
+        lambda: jobs.prepare(trained / "clicks.csv", tmp_path / "half", CONFIG),
+        lambda: jobs.train(tmp_path / "half", tmp_path / "run"),
+        lambda: inspect(str(tmp_path / "half"), False, Console(False)),
+    ]
+    for command in commands:
+        with pytest.raises(jobs.JobError, match="never finished"):
+            command()
+        with exclusive(folder_at(tmp_path / "half")), pytest.raises(jobs.JobError, match="another job is running"):
+            command()
+
+
+def test_a_job_without_a_data_section_is_prepared_trained_and_continued(spark, tmp_path):
+    frame = spark.sql("SELECT id % 9 AS user_id, id % 5 AS item_id FROM range(400)")
+    config = {"model": {"name": "two_tower", "item": ["item_id"], "hidden": [4]}, "train": {"epochs": 1}}
+    jobs.prepare(frame, tmp_path / "data", config)
+    first = jobs.train(tmp_path / "data", tmp_path / "first")
+    second = jobs.train(tmp_path / "data", tmp_path / "second", init_from=tmp_path / "first")
+    assert first.metrics["test"]["candidates"] == second.metrics["test"]["candidates"] == 5
+
+
+def test_a_warm_start_says_that_it_no_longer_splits_by_time(spark, tmp_path):
+    frame = spark.sql("SELECT id AS day, id % 3 AS shop, id % 5 < 2 AS y FROM range(300)")
+    config = {"data": {"label": "y", "drop": ["day"]}, "model": {"name": "lr"}, "train": {"epochs": 1}}
+    jobs.train(frame, tmp_path / "first", config | {"split": {"time": "day", "valid": 200}})
+    with pytest.warns(match="was split by 'day'.*at random"):
+        jobs.prepare(frame, tmp_path / "data", init_from=tmp_path / "first")
