@@ -10,6 +10,7 @@ from tensorspan.bridge._base.storage import Folder, folder_at
 
 from ._assembly.checks import check_config
 from ._assembly.inheritance import inherited_config, warn_of_lost_split
+from ._assembly.long_rows import check_long_rows
 from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
@@ -17,6 +18,7 @@ from ._reading.files import check_exists
 from ._reading.session import spark_for
 from ._reading.table import DataSource
 from ._store.output import PREPARING, check_unused, claimed, scratch_in
+from ._store.prepared import open_prepared
 from ._store.run import StoredRun, open_run
 
 
@@ -50,8 +52,10 @@ def prepare(
         settings = inherited_config(earlier, config, None)
     check_unused(folder)
     source = checked_source(source, settings)
+    console = Console(progress)
     with claimed(folder):
-        prepare_into(source, folder, settings, earlier, master, Console(progress))
+        prepare_into(source, folder, settings, earlier, master, console)
+        check_long_rows(open_prepared(folder), console)
 
 
 def checked_source(source: DataSource | None, config: Config) -> DataSource:

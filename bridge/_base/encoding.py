@@ -17,8 +17,8 @@ def wide_encoding(head: bytes) -> str | None:
     return _best(head, WIDE)
 
 
-def narrow_encoding(lines: Iterable[bytes]) -> str | None:
-    """None also for a mixture, such as UTF-8 with a stray byte."""
+def narrow_encoding(lines: Iterable[bytes], usual: str | None = None) -> str | None:
+    """None also for a mixture, such as UTF-8 with a stray byte. What isn't UTF-8 is `usual`, if that is given."""
     # Among many plain lines charset_normalizer overlooks the few that matter, so it gets only those.
     unusual: dict[bool, list[bytes]] = {True: [], False: []}
     for line in lines:
@@ -26,7 +26,9 @@ def narrow_encoding(lines: Iterable[bytes]) -> str | None:
             alike.append(line)
     if not unusual[False]:
         return UTF_8
-    return None if unusual[True] else _best(b"".join(unusual[False]), NARROW)
+    if unusual[True]:
+        return None
+    return usual or _best(b"".join(unusual[False]), NARROW)
 
 
 def is_utf8(data: bytes) -> bool:

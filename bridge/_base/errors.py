@@ -31,6 +31,10 @@ class FeatureError(ValueError):
     """A feature's definition, or the data given to it, is unusable. The message names it and the fix."""
 
 
+class PaddingWarning(UserWarning):
+    """A few long rows make all others much larger."""
+
+
 class Declined(Exception):
     """A route out of Spark can't be sure of giving Spark's rows, and yields to the next. The message says why."""
 

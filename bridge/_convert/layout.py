@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged, row_of
 from .._base.errors import ConversionError
-from .._base.memory import GIB, fits, is_wasteful
+from .._base.memory import GIB, WASTE_BYTES, WASTE_FACTOR, fits
 
 Arrays = dict[str, np.ndarray]
 
@@ -23,6 +23,14 @@ class Extent(NamedTuple):
     length: int
     row: int
 
+
+class Outlier(NamedTuple):
+    length: int
+    row: int
+    column: str
+
+
+LARGE_ROW_BYTES = 8 << 10
 
 Extents = dict[tuple[int, int], Extent]  # by (column, level)
 
@@ -146,6 +154,7 @@ class Layout:
         if data[0].rows:
             self.check_shapes()
         total = 0
+        chosen_by_data = []  # the padded size, the data's size, the column and its shape
         for output in self.outputs:
             for index in output.columns if output.kind in ("padded", "joined") else ():
                 column = self.columns[index]
@@ -155,9 +164,29 @@ class Layout:
                 shape = (ragged.rows, *column.axes, *column.inner)
                 size = math.prod(shape) * (8 if column.text else ragged.values.itemsize)
                 total += max(size - ragged.nbytes, 0)
-                by_data = any(row is not None for row in column.widest[: len(column.axes)])
-                if (by_data and is_wasteful(size, ragged.nbytes)) or not fits(total):
+                if not fits(total):
                     raise _too_large(column, shape, size, ragged.nbytes)
+                if any(row is not None for row in column.widest[: len(column.axes)]):
+                    chosen_by_data.append((size, ragged.nbytes, column, shape))
+        # A large, dense column must not hide the waste of the others.
+        wasteful = [entry for entry in chosen_by_data if entry[0] > WASTE_FACTOR * entry[1]]
+        size = sum(entry[0] for entry in wasteful)
+        if size > WASTE_BYTES:
+            _, _, column, shape = max(wasteful, key=lambda entry: entry[0])
+            raise _too_large(column, shape, size, sum(entry[1] for entry in wasteful), others=len(wasteful) - 1)
+
+    def outlier(self, stored_row_bytes: float) -> Outlier | None:
+        """The longest list, if padding to the longest ones makes a row large, and mostly padding."""
+        padded = [self.columns[output.columns[0]] for output in self.outputs if output.kind == "padded"]
+        row_bytes = 0
+        outliers = []
+        for column in padded:
+            found = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
+            if found:
+                row_bytes += math.prod((*column.axes, *column.inner)) * np.dtype(column.dtype).itemsize
+                outliers.append(Outlier(*max(found), column.name))
+        is_waste = row_bytes > max(LARGE_ROW_BYTES, WASTE_FACTOR * stored_row_bytes)
+        return max(outliers, key=lambda outlier: outlier.length) if is_waste else None
 
     def pad_rows(self, arrays: Arrays, rows: int, size: int) -> Arrays:
         """Fill a batch of `rows` up to `size` with empty rows of zeros, and add `_valid`."""
@@ -203,9 +232,11 @@ def _decoded(ragged: Ragged) -> Ragged:
     return Ragged(strings.to_numpy(zero_copy_only=False), tuple(outer))
 
 
-def _too_large(column: Column, shape: tuple[int, ...], size: int, data: int) -> ConversionError:
+def _too_large(column: Column, shape: tuple[int, ...], size: int, data: int, others: int = 0) -> ConversionError:
     by_data = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
     cause = ", because row {1} has a length of {0:,}".format(*max(by_data)) if by_data else ""
+    if others:
+        cause += f", and {others} more column(s) likewise"
     return ConversionError(
         f"column {column.name!r} would be padded to {shape}{cause}: {size / GIB:,.1f} GiB for "
         f"{data / GIB:,.3f} GiB of data.\nKeep it unpadded with Tensor(ragged=True), or cut it with "

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from .._base.html import table
 from .._base.prefetch import prefetch as run_ahead
 from .._base.storage import FileSystem, Folder, folder_at
-from .._convert.layout import Arrays, check_batching
+from .._convert.layout import Arrays, Outlier, check_batching
 from .cache import Cache, cache_at
 from .manifest import Manifest, read_manifest
 from .reader import Reader
@@ -153,6 +153,9 @@ class Dataset:
                     yield (self._layout.pad_rows(self._read(part), len(part), local) if padded else self._read(part))
 
         return run_ahead(read(), prefetch)
+
+    def _outlier(self) -> Outlier | None:
+        return self._layout.outlier(sum(self.files.values()) / max(len(self), 1))
 
     def _read(self, rows: np.ndarray) -> Arrays:
         return self._layout.assemble(self._reader.read(rows))

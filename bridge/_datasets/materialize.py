@@ -6,11 +6,12 @@ import functools
 import json
 import os
 import uuid
+import warnings
 from typing import Any
 
 import pyarrow.fs as pafs
 
-from .._base.errors import DatasetError, Place
+from .._base.errors import DatasetError, PaddingWarning, Place
 from .._base.progress import spark_progress
 from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, Folder, folder_at, json_sha256
@@ -58,7 +59,16 @@ def materialize(
         folder.locked(_outrun(folder)) as is_locked,
         spark_progress("writing", source.sparkSession if is_dataframe(source) else None),
     ):
-        return Dataset(folder, _write(opened, plan, folder, overwrite, is_locked))
+        dataset = Dataset(folder, _write(opened, plan, folder, overwrite, is_locked))
+    if outlier := dataset._outlier():
+        warnings.warn(
+            f"column {outlier.column!r} has a length of {outlier.length:,} at row {outlier.row}, far more than in "
+            "other rows, and every row of every batch will be padded to that. Keep it unpadded with "
+            "Tensor(ragged=True), or cut it with Tensor(shape=(length,), pad=0, truncate='end').",
+            PaddingWarning,
+            stacklevel=2,
+        )
+    return dataset
 
 
 def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locked: bool) -> Manifest:

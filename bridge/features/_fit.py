@@ -17,6 +17,7 @@ from ._sample import draw
 from ._spark_inputs import SparkInputs
 from ._transform import Transform
 from ._vocabulary import counted_vocabularies, given_vocabulary
+from ._zones import zones_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -57,7 +58,8 @@ def _fitted(inputs: SparkInputs, features: dict[str, Feature]) -> Transform:
     owners = {name: feature for name, feature in features.items() if encoder.owner(name) == name}
     statistics = _vocabularies(inputs, encoder, owners) | _samples(inputs, encoder, owners)
     fitted = {name: feature._fit(statistics.get(name)) for name, feature in owners.items()}
-    return Transform(features, multi, {name: state for name, state in fitted.items() if state is not None})
+    zones = zones_of(inputs.frame.sparkSession, inputs.schema, encoder.inputs())
+    return Transform(features, multi, {name: state for name, state in fitted.items() if state is not None}, zones)
 
 
 def _vocabularies(inputs: SparkInputs, encoder: Encoder, owners: Mapping[str, Feature]) -> dict[str, pa.Table]:

@@ -31,6 +31,7 @@ from ._records import LocalRows, column_batches, position_of
 from ._registry import from_definition, to_definition
 from ._spark_inputs import SparkInputs
 from ._vocabulary import counted_vocabularies
+from ._zones import check_zoned_type, check_zoned_values
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -47,7 +48,14 @@ class Transform:
     the multi-valued ones, and `sizes` has each categorical feature's number of ids.
     """
 
-    def __init__(self, features: Mapping[str, Feature], multi: frozenset[str], fitted: Mapping[str, Fitted]) -> None:
+    def __init__(
+        self,
+        features: Mapping[str, Feature],
+        multi: frozenset[str],
+        fitted: Mapping[str, Fitted],
+        zones: Mapping[str, str] | None = None,
+    ) -> None:
+        self._zones = dict(zones or {})
         self.features = dict(features)
         self.multi = multi
         self.columns = columns_of(features)
@@ -100,7 +108,7 @@ class Transform:
         for name, table in counted_vocabularies(SparkInputs(frame), self._encoder, growing).items():
             new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
             fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
-        return Transform(self.features, self.multi, fitted)
+        return Transform(self.features, self.multi, fitted, self._zones)
 
     def _departure_from(self, earlier: Transform) -> str | None:
         """The name of a feature that is neither as in `earlier` nor an extension of it, if there is one."""
@@ -159,6 +167,8 @@ class Transform:
         pieces = []
         for arrays in column_batches(source, self.columns, self._multi_columns):
             by_name = dict(zip(self.columns, arrays, strict=True))
+            for column, zone in self._zones.items():
+                check_zoned_values(column, zone, by_name[column])
             encoded = self._encoder.encode([read_input(i, by_name[i.column]) for i in inputs], Place(rows))
             pieces.append([encoded[column.name] for column in self._layout.columns])
             rows += len(arrays[0])
@@ -180,6 +190,8 @@ class Transform:
         for name, data in files.items():
             with folder.create(name) as file:
                 file.write(data)
+        if self._zones:  # they change no result, and so aren't part of the digest
+            body["zones"] = self._zones
         folder.write_json(NAME, body)
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
@@ -231,7 +243,10 @@ class Transform:
         sent = [{"key": pa.int64(), "number": pa.float64()}.get(i.want) if not i.multi else None for i in inputs]
         packs = plan_packs([pa.null() if type is None else type for type in (*sent, *[None] * len(keep))])
         task = shipped(functools.partial(_encode_partition, packs=packs, encoder=self._encoder, columns=columns))
-        encoded = SparkInputs(frame).select(inputs, keep).selectExpr(*pack_sql(packs)).mapInArrow(task, schema)
+        source = SparkInputs(frame)
+        for name, zone in self._zones.items():
+            check_zoned_type(name, zone, source.schema[position_of(frame.columns, name)].type)
+        encoded = source.select(inputs, keep).selectExpr(*pack_sql(packs)).mapInArrow(task, schema)
         return encoded.toDF(*keep, *(column.name for column in columns))
 
 
@@ -255,7 +270,8 @@ def load(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) 
             fitted[name] = pa.ipc.open_file(data).read_all()
         elif features[name]._owner(name) == name and (state := features[name]._from_json(entry)) is not None:
             fitted[name] = state
-    return Transform(features, frozenset(e["name"] for e in body["features"] if e["multi"]), fitted)
+    multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
+    return Transform(features, multi, fitted, body.get("zones"))
 
 
 def _indexed(state: Fitted) -> Fitted:

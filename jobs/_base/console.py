@@ -23,6 +23,13 @@ class Console:
         if self.shows:
             print(text, flush=True)
 
+    def note(self, text: str) -> None:
+        """Of something that changes the result, so a job that prints nothing warns of it."""
+        if self.shows:
+            self.say(f"note: {text}")
+        else:
+            self.warn(text)
+
     def warn(self, text: str) -> None:
         self.clear()
         if self.shows:

@@ -32,9 +32,11 @@ def choose_features(
     for name in table.names:
         if name in (config.data.label, config.data.weight, *config.data.drop):
             continue
-        reason = (
-            "it is a partition column" if name in table.partitions and name not in used else infer.unusable(types[name])
-        )
+        reason = infer.unusable(types[name])
+        if name in table.partitions and name not in used:
+            reason = "it is a partition column"
+        elif infer.is_pandas_index(name, table.names) and name not in used:
+            reason = "it is the index that pandas stored"
         if reason is None:
             candidates.append(name)
         elif name not in used:

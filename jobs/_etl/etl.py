@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 
 from pyspark.sql import DataFrame, SparkSession
 
 from tensorspan import bridge
+from tensorspan.bridge._base.errors import PaddingWarning
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.features import Transform
 from tensorspan.bridge.internal import columns_of
@@ -17,7 +19,7 @@ from .._base.console import Console
 from .._config.config import Config
 from .._reading.read import read_table
 from .._reading.table import DataSource, Request
-from .._store.records import PreparedRecord, Recipe, SetRecord, Want, write_record
+from .._store.records import Habits, PreparedRecord, Recipe, SetRecord, Want, write_record
 from .._store.run import FEATURES, StoredRun
 from .labels import check_target, target_dtypes, target_wants
 from .recipe import choose_recipe, feature_wants, inherit_recipe
@@ -40,7 +42,7 @@ def run_etl(
     if earlier is None:
         recipe, features = choose_recipe(table, config, console)
     else:
-        recipe, features = inherit_recipe(table, config, earlier.record.data, console)
+        recipe, features = inherit_recipe(table, config, earlier, console)
     check_suited(config.model, features)
 
     columns = columns_of(features)
@@ -66,7 +68,8 @@ def _request(config: Config, earlier: StoredRun | None, scratch: str, console: C
     # These are typed even if they are dropped.
     of_keys: dict[str, Want] = {name: "any" for name in (config.split.by, config.split.time, config.data.group) if name}
     wants = of_keys | of_features | of_target
-    return Request(config.data, scratch, console, tuple(of_target), wants, "infer" if earlier is None else "text")
+    request = Request(config.data, scratch, console, tuple(of_target), wants)
+    return request if earlier is None else dataclasses.replace(request, others="text", habits=earlier.habits)
 
 
 def _given_sets(
@@ -74,7 +77,8 @@ def _given_sets(
 ) -> list[DataFrame]:
     """The validation and test rows that come from data of their own, read as the training rows were."""
     of_group: dict[str, Want] = {config.data.group: "any"} if config.data.group else {}
-    request = dataclasses.replace(request, wants=of_group | recipe.columns | target_wants(config), others="text")
+    wants = of_group | recipe.columns | target_wants(config)
+    request = dataclasses.replace(request, wants=wants, others="text", habits=recipe.habits or Habits())
     frames = []
     for name, source in (("valid", config.data.valid), ("test", config.data.test)):
         if source is not None:
@@ -92,7 +96,8 @@ def _store(rows: RowSet, columns: Sequence[str], transform: Transform, config: C
     spec |= {key: bridge.Tensor(aliases[key], dtype=dtype) for key, dtype in dtypes.items()}
     ordered = _with_names(rows.frame.orderBy(*ORDER), columns, aliases)
     encoded = transform.apply(ordered, keep=list(aliases.values()))
-    dataset = bridge.materialize(encoded, folder.root, spec, filesystem=folder.fs)
+    with warnings.catch_warnings(action="ignore", category=PaddingWarning):  # `check_long_rows` has the job's fix
+        dataset = bridge.materialize(encoded, folder.root, spec, filesystem=folder.fs)
     return SetRecord(rows.rows, rows.positives, dataset.digest)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from .._reading.finite import is_number
 from .profile import Profile
 
 QUANTILES = 16
+EPOCH_NANOSECONDS = (6e17, 2.6e18)  # about 1989 to 2052
 MOST_VALUES = 1_000_000
 ID_WORDS = {
     "id",
@@ -60,6 +62,12 @@ def unusable(type: pa.DataType) -> str | None:
     return f"no feature is inferred for {shown}"
 
 
+def is_pandas_index(name: str, names: Sequence[str]) -> bool:
+    """In a CSV it has no name, or the one that pandas gives it when it reads that file and saves it again."""
+    has_header = not all(re.fullmatch(r"_c\d+", other) for other in names)
+    return bool(re.fullmatch(r"__index_level_\d+__|Unnamed: 0(\.\d+)?", name)) or (name == "_c0" and has_header)
+
+
 def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:
     """Why the column can teach nothing, if it can't."""
     if not profile.filled:
@@ -103,4 +111,6 @@ def _looks_like_id(name: str, profile: Profile) -> bool:
     # A small number called "campaign" may as well count campaigns, and it gets a category anyway.
     names_a_thing = joined.removesuffix("id") in ID_NAMES and (joined.endswith("id") or profile.distinct > 100)
     by_name = names_a_thing or (bool(words) and (words[-1] in ID_WORDS or words[0] == "id"))
+    if profile.low and profile.high and EPOCH_NANOSECONDS[0] < profile.low <= profile.high < EPOCH_NANOSECONDS[1]:
+        return by_name
     return by_name or max(abs(profile.low or 0), abs(profile.high or 0)) >= 2**53

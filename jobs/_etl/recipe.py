@@ -17,6 +17,7 @@ from .._config.config import Config, definitions_of
 from .._reading.finite import is_number
 from .._reading.table import Table
 from .._store.records import Recipe, Want
+from .._store.run import StoredRun
 from .choose import choose_features
 from .labels import check_target, target_columns, target_wants
 
@@ -36,17 +37,19 @@ def choose_recipe(table: Table, config: Config, console: Console) -> tuple[Recip
         types={name: _value_type(type) for name, type in column_types.items()},
         features=definitions_of(features),
         left_out=left_out,
+        habits=table.habits,
     )
     return recipe, features
 
 
-def inherit_recipe(table: Table, config: Config, earlier: Recipe, console: Console) -> tuple[Recipe, Features]:
+def inherit_recipe(table: Table, config: Config, run: StoredRun, console: Console) -> tuple[Recipe, Features]:
+    earlier = run.record.data
     features = {name: from_definition(name, definition) for name, definition in earlier.features.items()}
     _check_names(table, config, features)
     classes = check_target(table, config, console, earlier.classes)
     accounted_for = {*earlier.columns, *target_wants(config), *config.data.drop}
     left_out = {name: "the earlier run didn't use it" for name in table.names if name not in accounted_for}
-    return dataclasses.replace(earlier, classes=classes, left_out=left_out), features
+    return dataclasses.replace(earlier, classes=classes, left_out=left_out, habits=run.habits), features
 
 
 def feature_wants(features: Mapping[str, Feature]) -> dict[str, Want]:

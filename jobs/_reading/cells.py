@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import operator
+from collections import Counter
 from collections.abc import Mapping
 
 from pyspark.sql import Column, DataFrame
@@ -13,6 +14,7 @@ from pyspark.sql import functions as F
 from .._base.errors import JobError
 from .._config.settings import Data
 from .dialect import SPACES
+from .table import Request
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")
 MOSTLY = 0.9  # a column with this share of numbers is one of numbers with mistakes in it
@@ -39,7 +41,23 @@ class Cell(enum.IntFlag):
     TEXT = enum.auto()
 
 
+class Spelling(enum.IntFlag):
+    """Whether a number's text is the only one for its double."""
+
+    WHOLE = enum.auto()  # 7, and 7.0 as pandas writes it in a column with gaps
+    LONG_WHOLE = enum.auto()  # the same, with more digits than a double holds
+    SHORTEST = enum.auto()  # 1.25
+    OTHER = enum.auto()  # 1.10, 12E3
+
+
+ZERO_FRACTION = "[.,]00?"
+SPELLINGS = {
+    Spelling.WHOLE: rf"[+-]?\d{{1,15}}({ZERO_FRACTION})?",
+    Spelling.LONG_WHOLE: rf"[+-]?(\d{{16,18}}({ZERO_FRACTION})?|\d{{19}})",
+    Spelling.SHORTEST: r"-?(0|[1-9]\d*)[.,]\d*[1-9]",
+}
 NUMBERS = Cell(Cell.BLANK - 1)
+MARKS = {".": Cell.DOT, ",": Cell.COMMA}
 TIMES = Cell.DATE | Cell.TIME | Cell.ZONED_TIME
 
 
@@ -78,20 +96,33 @@ def cleaned(column: Column, options: Data) -> Column:
 class Typer:
     """Types for the cleaned text columns `names` (Spark's name to the user's) of a frame, found in one pass."""
 
-    def __init__(self, frame: DataFrame, names: Mapping[str, str], options: Data) -> None:
+    def __init__(self, frame: DataFrame, names: Mapping[str, str], request: Request, delimiter: str | None) -> None:
         self._frame = frame
         self._names = names
-        self._options = options
-        self._counts: dict[str, dict[Cell, int]] = {column: {} for column in names}
-        columns = list(names)
-        if columns:
-            # Stacked, so that Spark compiles the patterns once, and not once per column.
-            cells = frame.selectExpr(f"posexplode(array({', '.join(columns)})) AS (position, cell)")
-            kind_of_each = cells.where("cell IS NOT NULL").selectExpr("position", _kind_of("cell") + " AS kind")
-            for position, kind, count in kind_of_each.groupBy("position", "kind").count().collect():
-                self._counts[columns[position]][Cell(kind)] = count
+        self._options = request.options
+        self._habits = request.habits
+        self._is_training = request.others == "infer"
+        self._delimiter = delimiter
+        self._counts: dict[str, Counter[Cell]] = {column: Counter() for column in names}
+        self._spellings = dict.fromkeys(names, Spelling(0))
+        self._count_cells()
         numeric = [kinds for column in names if not (kinds := self._kinds(column)) & ~NUMBERS]
         self._marks = functools.reduce(operator.or_, numeric, Cell(0)) & (Cell.DOT | Cell.COMMA)
+        # What `typed` has decided, by the user's names.
+        self.decimal_marks: dict[str, str] = {}
+        self.numbered_categories: list[str] = []
+
+    def _count_cells(self) -> None:
+        columns = list(self._names)
+        if not columns:
+            return
+        # Stacked, so that Spark compiles the patterns once, and not once per column.
+        cells = self._frame.selectExpr(f"posexplode(array({', '.join(columns)})) AS (position, cell)")
+        kinds = cells.where("cell IS NOT NULL").selectExpr("*", _kind_of("cell") + " AS kind")
+        spelled = kinds.selectExpr("position", "kind", _spelling_of("cell", "kind") + " AS spelling")
+        for position, kind, spelling, count in spelled.groupBy("position", "kind", "spelling").count().collect():
+            self._counts[columns[position]][Cell(kind)] += count
+            self._spellings[columns[position]] |= spelling
 
     def typed(self, column: str, want: str | None) -> Column:
         """`want` is what the column is for: a number, a time, a category, or None if that is open."""
@@ -100,7 +131,10 @@ class Typer:
         cell = F.col(column)
         if not kinds and want is None:
             return cell
-        if want == "number" or (kinds and not kinds & ~NUMBERS and not kinds & Cell.CODE and want != "time"):
+        all_numbers = kinds and not kinds & ~NUMBERS and not kinds & Cell.CODE
+        if all_numbers and want == "category" and self._keeps_its_text(column):
+            return cell
+        if want == "number" or (all_numbers and want != "time"):
             return _or_null(cell, "boolean") if kinds == Cell.BOOLEAN else self._number(column)
         if kinds == Cell.BOOLEAN:
             return F.when(F.lower(cell).isin("true", "false"), F.lower(cell) == "true")
@@ -117,6 +151,22 @@ class Typer:
     def _kinds(self, column: str) -> Cell:
         return functools.reduce(operator.or_, self._counts[column], Cell(0)) & ~Cell.BLANK
 
+    def _keeps_its_text(self, column: str) -> bool:
+        """Categories are read as numbers, as a Parquet file would have them, unless two texts could become one."""
+        name = self._names[column]
+        spellings = self._spellings[column]
+        could_merge = spellings & Spelling.OTHER or Spelling.LONG_WHOLE | Spelling.SHORTEST in spellings
+        if self._is_training and not could_merge:
+            self.numbered_categories.append(name)
+        elif spellings & Spelling.OTHER and name in self._habits.numbered_categories:
+            other = f"{_spelling_of(column, _kind_of(column))} = {Spelling.OTHER.value}"
+            text = self._frame.where(other).take(1)[0][column]
+            raise JobError(
+                f"column {name!r} holds {text!r}, and in training its categories were plain numbers. If that is "
+                "the same as the number, write it as short as it can be. If it is another category, train again."
+            )
+        return self._is_training and bool(could_merge)
+
     def _number(self, column: str) -> Column:
         kinds = self._kinds(column)
         cell = F.col(column)
@@ -128,27 +178,50 @@ class Typer:
                 'column, or make it a category in the config: { kind = "vocabulary" }',
             )
         if kinds == Cell.WHOLE:
+            self._decimal_mark(column)
             return _or_null(cell, "long")
+        spellings = self._spellings[column]
+        if spellings | Spelling.WHOLE == Spelling.WHOLE | Spelling.LONG_WHOLE and not kinds & Cell.CODE:
+            return _or_null(F.regexp_replace(cell, f"{ZERO_FRACTION}$", ""), "long")
+        if self._decimal_mark(column) == Cell.COMMA:
+            return _or_null(F.translate(cell, "\u2212,." + GAPS, "-."), "double")
+        return _or_null(F.translate(cell, "\u2212," + GAPS, "-"), "double")
+
+    def _decimal_mark(self, column: str) -> Cell:
+        """From the options, the column's own cells, the file's other columns, or the training data."""
+        name = self._names[column]
+        kinds = self._kinds(column)
         own = kinds & (Cell.DOT | Cell.COMMA)
-        mark = {".": Cell.DOT, ",": Cell.COMMA}.get(self._options.decimal or "") or own or self._marks
+        given = MARKS.get(self._options.decimal or "")
+        usual = MARKS.get(self._habits.decimal_marks.get(name, ""))
+        mark = given or own or self._marks or usual or Cell(0)
         if own and (own != mark or len(own) > 1):
             problem = (
                 "and numbers with the other decimal mark were found or asked for. Use one, and name it with --decimal"
             )
             raise self._error(column, Cell.COMMA if own & Cell.COMMA else Cell.DOT, problem)
-        # A dot is a decimal point unless the file says otherwise. Nothing else is guessed from other columns.
-        unclear = (Cell.COMMA_OR_THOUSANDS if len(mark) != 1 else 0) | (
-            Cell.DOT_OR_THOUSANDS if mark == Cell.COMMA else 0
-        )
-        if kinds & unclear and not own and not self._options.decimal:
+        if usual and usual in mark:
+            mark = usual
+        elif not given and not own and (unclear := kinds & self._unclear(kinds, mark)):
             problem = "which could have decimals or thousands. Name the decimal mark, with --decimal"
-            raise self._error(column, kinds & unclear, problem)
-        plain = (
-            F.translate(cell, "\u2212,." + GAPS, "-.")
-            if mark == Cell.COMMA
-            else F.translate(cell, "\u2212," + GAPS, "-")
-        )
-        return _or_null(plain, "double")
+            raise self._error(column, unclear, problem)
+        if mark == Cell.COMMA:
+            self.decimal_marks[name] = ","
+        elif mark == Cell.DOT or kinds & Cell.DOT_OR_THOUSANDS:
+            self.decimal_marks[name] = "."
+        return mark
+
+    def _unclear(self, kinds: Cell, mark: Cell) -> Cell:
+        """The cells that can't be read without knowing the mark. A dot is a decimal point unless there is a sign."""
+        if mark == Cell.DOT:
+            return Cell(0)
+        if mark == Cell.COMMA:
+            return Cell.DOT_OR_THOUSANDS
+        # Where a comma is the decimal mark, files have another delimiter, and whole numbers look like 950 and 1.200.
+        like_thousands = self._delimiter == ";" or (self._delimiter not in (",", None) and kinds & Cell.WHOLE)
+        if like_thousands and not mark:
+            return Cell.COMMA_OR_THOUSANDS | Cell.DOT_OR_THOUSANDS
+        return Cell.COMMA_OR_THOUSANDS
 
     def _time(self, column: str) -> Column:
         kinds = self._kinds(column)
@@ -184,6 +257,16 @@ def _kind_of(cell: str) -> str:
     cases = " ".join(f'WHEN {cell} RLIKE r"^(?:{pattern})\\z" THEN {kind.value}' for kind, pattern in PATTERNS.items())
     long = f'{cell} RLIKE r"^-?[1-9]\\d{{18}}\\z" AND try_cast({cell} AS BIGINT) IS NOT NULL'
     return f"CASE WHEN length({cell}) IN (19, 20) AND {long} THEN {Cell.WHOLE.value} {cases} ELSE {Cell.TEXT.value} END"
+
+
+def _spelling_of(cell: str, kind: str) -> str:
+    """SQL for the `Spelling` of a cleaned value, and 0 for one that is no number."""
+    cases = [
+        f"WHEN ({kind}) & {NUMBERS.value} = 0 THEN 0",
+        f"WHEN ({kind}) = {Cell.WHOLE.value} AND length({cell}) < 16 THEN {Spelling.WHOLE.value}",  # the usual case
+        *(f'WHEN {cell} RLIKE r"^(?:{pattern})\\z" THEN {spelling.value}' for spelling, pattern in SPELLINGS.items()),
+    ]
+    return f"CASE {' '.join(cases)} ELSE {Spelling.OTHER.value} END"
 
 
 def _or_null(cell: Column, type: str) -> Column:

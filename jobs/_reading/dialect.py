@@ -62,8 +62,8 @@ def parse(lines: Iterable[str], delimiter: str, escape: str, strict: bool = Fals
     return csv.reader(lines, delimiter=delimiter, escapechar=escapechar, skipinitialspace=True, strict=strict)
 
 
-def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection[str]) -> Dialect:
-    """`expected` has names that the header should hold, such as the label's."""
+def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection[str], usual: str | None) -> Dialect:
+    """`expected` has names that the header should hold, such as the label's. The `usual` delimiter wins a tie."""
     if "\0" in head:
         raise JobError(f"{file} is not text, nor Parquet or ORC. If it is text, name its --encoding.")
     lines = io.StringIO(head, None).readlines()
@@ -84,11 +84,11 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
     if not all(parsed.values()):
         raise JobError(f"{file} is empty. Give data with a row for each example.")
 
-    def score(delimiter: str) -> tuple[bool, bool, float]:
+    def score(delimiter: str) -> tuple[bool, bool, float, bool]:
         rows = parsed[delimiter]
         width, count = Counter(len(row.cells) for row in rows).most_common(1)[0]
         named = any(len(row.cells) > 1 and not set(expected).isdisjoint(row.cells) for row in rows[:30])
-        return named, width > 1, count / len(rows)
+        return named, width > 1, count / len(rows), delimiter == usual
 
     best, *others = sorted(delimiters, key=score, reverse=True)
     if others and score(best) == score(others[0]) and score(best)[1]:

@@ -160,12 +160,19 @@ def open_text(file: Path, encoding: str, newline: str | None = None) -> Iterator
             raise JobError(f"{file} is not all {encoding} ({error}). Name its encoding with --encoding.") from None
 
 
+def check_readable(file: Path) -> None:
+    """To its end, where a compressed file may be cut short."""
+    with open_bytes(file) as raw:
+        while raw.read(HEAD_BYTES):
+            pass
+
+
 def read_head(file: Path, size: int = HEAD_BYTES) -> bytes:
     with open_bytes(file) as raw:
         return raw.read(size)
 
 
-def encoding_of(file: Path | str, head: bytes, given: str | None) -> str:
+def encoding_of(file: Path | str, head: bytes, given: str | None, usual: str | None = None) -> str:
     """If `head` is UTF-8, the rest isn't looked at. Only that much is at hand of a remote file, which is a `str`."""
     if given:
         return codecs.lookup(given).name.removesuffix("-sig")
@@ -176,13 +183,14 @@ def encoding_of(file: Path | str, head: bytes, given: str | None) -> str:
     if is_utf8(head):
         return UTF_8
     if isinstance(file, Path):
-        return whole_encoding(file)
+        return whole_encoding(file, usual)
     raise JobError(f"{file} is not UTF-8, and only local files are repaired. Convert it, or copy it here.")
 
 
-def whole_encoding(file: Path) -> str:
+def whole_encoding(file: Path, usual: str | None = None) -> str:
+    """`usual` is the encoding that the training data had, if it wasn't UTF-8."""
     with open_text(file, "latin-1") as lines:  # which keeps every byte, and knows all line ends
-        encoding = narrow_encoding(line.encode("latin-1") for line in lines)
+        encoding = narrow_encoding((line.encode("latin-1") for line in lines), usual)
     if encoding:
         return encoding
     with open_text(file, "latin-1") as lines:

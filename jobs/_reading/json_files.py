@@ -7,13 +7,18 @@ also checked to be one value each.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from pyspark.sql import DataFrame, DataFrameReader
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from .._base.errors import JobError
-from .staging import CORRUPT, PLACE, quoted
+from .columns import check_same_columns
+from .staging import CORRUPT, PLACE, Staged, quoted
+from .table import Request
+
+FEW_ROWS = 10
 
 # Spark's reader takes NaN and Infinity as numbers, and its function for an array's length doesn't.
 PLAIN_TEXT = r"regexp_replace(regexp_replace(value, '^\uFEFF', ''), 'NaN|[+-]?(Infinity|INF)', '0')"
@@ -21,19 +26,74 @@ IS_BLANK = rf"{PLAIN_TEXT} RLIKE '^\\s*$'"
 IS_ONE_VALUE = f"json_array_length(concat('[', {PLAIN_TEXT}, ']')) <=> 1"
 
 
-def load_json(reader: DataFrameReader, paths: list[str], starts_with_array: bool) -> tuple[DataFrame, list[str]]:
+def load_json(staged: Staged, starts_with_array: bool, request: Request) -> tuple[DataFrame, list[str]]:
     """As `read_text` gives, with the column `CORRUPT` too."""
-    one_array_a_file = starts_with_array and _faulty(reader, paths, whole_files=True).isEmpty()
-    frame = reader.json(paths, multiLine=one_array_a_file, columnNameOfCorruptRecord=CORRUPT, mode="PERMISSIVE")
-    names = [name for name in frame.columns if name != CORRUPT]
-    faulty = [] if one_array_a_file else _faulty(reader, paths, whole_files=False).take(1)
-    for text, path in faulty:
+    one_array_a_file = starts_with_array and _faulty(staged, whole_files=True).isEmpty()
+    for text, path in () if one_array_a_file else _faulty(staged, whole_files=False).take(1):
         raise FaultyJson(f"{path} has a line that is not one JSON record: {text[:200]!r}. Correct it.")
+
+    def read(reader: DataFrameReader) -> DataFrame:
+        return reader.json(
+            staged.paths, multiLine=one_array_a_file, columnNameOfCorruptRecord=CORRUPT, mode="PERMISSIVE"
+        )
+
+    frame = staged.load(read)
+    names = [name for name in frame.columns if name != CORRUPT]
     if not names:
-        raise JobError(f"{paths[0]} has no JSON records. Write one object a line, or one array of objects.")
+        raise JobError(f"{staged.paths[0]} has no JSON records. Write one object a line, or one array of objects.")
+    fields = [field for field in frame.schema if field.name != CORRUPT and field.name not in request.options.drop]
+    doubtful = _doubtful(frame, fields, request)
+    for field in doubtful:
+        if field.dataType == T.StringType():
+            _check_not_mixed(field.name, lambda schema: read(staged.reader().schema(schema)))
+    if as_text := [field for field in doubtful if field.dataType == T.DoubleType()]:
+        retyped = [T.StructField(field.name, T.StringType()) if field in as_text else field for field in frame.schema]
+        frame = read(staged.reader().schema(T.StructType(retyped)))
     corrupt = F.col(CORRUPT) if CORRUPT in frame.columns else F.lit(None).cast("string")
     cells = (frame[quoted(name)].alias(f"r{index}") for index, name in enumerate(names))
     return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(PLACE)), names
+
+
+def _doubtful(frame: DataFrame, fields: Sequence[T.StructField], request: Request) -> list[T.StructField]:
+    """Where one key has values of several types, Spark makes text of lists, and doubles of long whole numbers.
+
+    This finds the keys to which that may have happened. The same pass compares the files' keys.
+    """
+    signs = []
+    for field in fields:
+        column = frame[quoted(field.name)]
+        if field.dataType == T.StringType():
+            signs.append(column.rlike(r"^[\[{]"))
+        elif field.dataType == T.DoubleType():
+            signs.append(F.abs(column).between(2.0**53, 2.0**63))
+        else:
+            signs.append(F.lit(False))
+    filled = F.array(*(F.count(frame[quoted(field.name)]) for field in fields))
+    marked = F.array(*map(F.count_if, signs))
+    files = frame.groupBy("_metadata.file_path").agg(F.count("*"), filled, marked).collect()
+
+    # A key may be left out of a record. But one that all of a file's records have isn't absent from another by chance.
+    constant = {
+        index for _, rows, counts, _ in files for index, count in enumerate(counts) if count == rows >= FEW_ROWS
+    }
+    keys = {
+        path: [fields[index].name for index in constant if counts[index]]
+        for path, rows, counts, _ in sorted(files)
+        if rows >= FEW_ROWS
+    }
+    check_same_columns(keys, request)
+    return [field for index, field in enumerate(fields) if any(marks[index] for *_, marks in files)]
+
+
+def _check_not_mixed(name: str, read: Callable[[T.StructType], DataFrame]) -> None:
+    nested = {"a list": T.ArrayType(T.StringType()), "an object": T.MapType(T.StringType(), T.StringType())}
+    for what, type in nested.items():
+        frame = read(T.StructType([T.StructField(name, type)]))
+        for (path,) in frame.where(frame[quoted(name)].isNotNull()).select("_metadata.file_path").take(1):
+            raise JobError(
+                f"the key {name!r} is {what} in some records of {path}, and something else in others. "
+                "Write it in one way, or --drop it."
+            )
 
 
 class FaultyJson(JobError):
@@ -75,6 +135,6 @@ def _fault(file: str, line: int, error: json.JSONDecodeError) -> JobError:
     return JobError(f"line {line} of {file} is not a JSON record: {error.msg}, at column {error.colno}. Correct it.")
 
 
-def _faulty(reader: DataFrameReader, paths: list[str], whole_files: bool) -> DataFrame:
-    texts = reader.text(paths, wholetext=whole_files).select("value", "_metadata.file_path")
+def _faulty(staged: Staged, whole_files: bool) -> DataFrame:
+    texts = staged.reader().text(staged.paths, wholetext=whole_files).select("value", "_metadata.file_path")
     return texts.where(f"NOT ({IS_BLANK} OR {IS_ONE_VALUE})")

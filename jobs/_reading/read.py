@@ -13,11 +13,13 @@ from pyspark.sql import functions as F
 from tensorspan.bridge._base.spark import by_position, is_dataframe
 
 from .._base.errors import JobError
+from .._store.records import Habits
 from . import files as _files
 from .cells import Typer, cleaned
-from .staging import PLACE, Located, locate, stage
+from .columnar import read_columnar
+from .staging import Located, locate
 from .table import DataSource, Request, Table
-from .text import read_text
+from .text import TextTable, read_text
 
 
 def read_table(spark: SparkSession, source: DataSource, request: Request) -> Table:
@@ -38,14 +40,11 @@ def read_table(spark: SparkSession, source: DataSource, request: Request) -> Tab
     located = locate(spark, source)
     format = request.options.format or _format(located)
     if format in ("parquet", "orc"):
-        reader, paths = stage(spark, located, request.scratch, {})
-        frame = reader.option("mergeSchema", len(paths) > 1).format(format).load(paths)
-        columns = [f"c{index}" for index in range(len(frame.columns))]
-        return Table(
-            frame.selectExpr("*", PLACE).toDF(*columns, "place"), tuple(frame.columns), source, located.partitions
-        )
-    frame, names = read_text(spark, located, format, request)
-    return Table(_typed(frame, names, request), tuple(names), source, located.partitions)
+        frame, names = read_columnar(spark, located, format, request)
+        return Table(frame, tuple(names), source, located.partitions)
+    text = read_text(spark, located, format, request)
+    frame, habits = _typed(text, request)
+    return Table(frame, tuple(text.names), source, located.partitions, habits)
 
 
 def _positional(frame: DataFrame, source: str, partitions: frozenset[str] = frozenset()) -> Table:
@@ -63,8 +62,10 @@ def _format(located: Located) -> str:
     return str(next(iter(formats)))
 
 
-def _typed(frame: DataFrame, names: list[str], request: Request) -> DataFrame:
+def _typed(text: TextTable, request: Request) -> tuple[DataFrame, Habits]:
     """Add `c<i>` for each `r<i>`."""
+    frame = text.frame
+    names = text.names
     wanted = {
         f"c{index}": name
         for index, (name, (_, type)) in enumerate(zip(names, frame.dtypes, strict=False))
@@ -77,7 +78,9 @@ def _typed(frame: DataFrame, names: list[str], request: Request) -> DataFrame:
         cleaned(F.col(r), request.options) if c in wanted else F.col(r) for c, r in zip(columns, raw, strict=False)
     )
     frame = frame.select(*(cell.alias(c) for c, cell in zip(columns, cells, strict=True)), *raw)
-    typer = Typer(frame, {c: name for c, name in wanted.items() if request.wants.get(name) != "text"}, request.options)
+    typer = Typer(
+        frame, {c: name for c, name in wanted.items() if request.wants.get(name) != "text"}, request, text.delimiter
+    )
     typed = {}
     for column, name in wanted.items():
         if request.wants.get(name) == "text":
@@ -87,4 +90,5 @@ def _typed(frame: DataFrame, names: list[str], request: Request) -> DataFrame:
         except JobError:
             if name in request.wants or request.others != "try":
                 raise
-    return frame.withColumns(typed) if typed else frame
+    habits = Habits(typer.decimal_marks, typer.numbered_categories, text.encoding, text.delimiter)
+    return frame.withColumns(typed) if typed else frame, habits

@@ -149,4 +149,10 @@ def first_line(error: BaseException) -> str:
         or re.search(r"^: (.*)", text, re.MULTILINE)
     )
     line = found[0].removeprefix(": ") if found else text.strip().partition("\n")[0]
-    return re.sub(r" ?SQLSTATE: \w+", "", line)[:600]
+    if line.endswith(":"):  # what it announces is on the next lines
+        line = " ".join(text[text.index(line) :].partition("\n\tat ")[0].split())
+    stack = f"{text}\n{getattr(error, '_stackTrace', None) or ''}"
+    causes = re.findall(r"^Caused by: [\w.$]+: (.+)", stack, re.MULTILINE)
+    if causes and causes[-1] not in line and line not in causes[-1]:
+        line = f"{line[:400]} The cause: {causes[-1]}"
+    return re.sub(r" ?SQLSTATE: \w+", "", line)[:900]

@@ -16,11 +16,12 @@ from .._base.errors import JobError
 from . import files as _files
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrameReader, SparkSession
+    from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
 # Spark reads the largest files first. This sorts rows back as they lay.
 PLACE = "struct(_metadata.file_path, _metadata.file_block_start, monotonically_increasing_id()) AS place"
 CORRUPT = "tensorspan_corrupt"  # the column in which Spark puts a record that doesn't fit
+CODE = re.compile(r"[+-]?0\d.*|\+\d.*|-?\d*\.\d*0|-?[\d.]+([eE][+-]?\d+|[dDfF])")
 CODECS = ("gz", "bz2", "zst", "deflate", "lz4", "snappy", "zstd", "gzip")  # Spark goes by these suffixes
 
 
@@ -41,6 +42,36 @@ class Located:
         folders = str(self.files[0]).removeprefix(str(self.base or "")).split("/")[:-1] if self.base else []
         return frozenset(folder.partition("=")[0] for folder in folders if "=" in folder)
 
+    @property
+    def coded_partitions(self) -> frozenset[str]:
+        """Those with a value such as 007, which Spark would change by reading it as a number."""
+        folders = {folder for file in self.files for folder in str(file).split("/")[:-1]}
+        pairs = (folder.partition("=") for folder in folders)
+        return frozenset(name for name, _, value in pairs if CODE.fullmatch(value)) & self.partitions
+
+
+@dataclass(frozen=True)
+class Staged:
+    """`paths` has what Spark is given for each of the located files."""
+
+    spark: SparkSession
+    options: Mapping[str, str]
+    paths: list[str]
+    coded_partitions: frozenset[str]
+
+    def reader(self) -> DataFrameReader:
+        return self.spark.read.options(**self.options)
+
+    def load(self, read: Callable[[DataFrameReader], DataFrame]) -> DataFrame:
+        """`read`, with the coded partitions as text."""
+        from pyspark.sql import types as T
+
+        frame = read(self.reader())
+        if not self.coded_partitions:
+            return frame
+        fields = [T.StructField(f.name, T.StringType()) if f.name in self.coded_partitions else f for f in frame.schema]
+        return read(self.reader().schema(T.StructType(fields)))
+
 
 def locate(spark: SparkSession, path: str) -> Located:
     if not _files.is_remote(path):
@@ -54,24 +85,24 @@ def locate(spark: SparkSession, path: str) -> Located:
 
 def stage(
     spark: SparkSession, located: Located, scratch: str, copies: Mapping[Path | str, Callable[[Path], None]]
-) -> tuple[DataFrameReader, list[str]]:
-    """A reader, and the path that it should be given for each file. `copies` write repaired versions of some."""
+) -> Staged:
+    """`copies` write repaired versions of some files."""
     if not located.local:
         if copies:
             raise JobError(
                 f"{next(iter(copies))} is not plain UTF-8 from its first line on, and only local files are repaired. "
                 "Convert it, or copy it here."
             )
-        reader = spark.read.option("basePath", str(located.base)) if located.base else spark.read
-        return reader, [literal_path(str(file)) for file in located.files]
+        options = {"basePath": str(located.base)} if located.base else {}
+        return Staged(spark, options, [literal_path(str(file)) for file in located.files], located.coded_partitions)
     base = Path(str(located.base))
     files = list(map(Path, located.files))
     if copies or not all(map(_readable_as_it_is, files)):
         staged = Path(tempfile.mkdtemp(prefix="staged-", dir=scratch))
         files = [_staged(file, base, staged, index, copies.get(file)) for index, file in enumerate(files)]
         base = staged
-    reader = spark.read.option("basePath", f"file:{base}") if located.partitions else spark.read
-    return reader, [literal_path(f"file:{file}") for file in files]
+    options = {"basePath": f"file:{base}"} if located.partitions else {}
+    return Staged(spark, options, [literal_path(f"file:{file}") for file in files], located.coded_partitions)
 
 
 def _staged(file: Path, base: Path, staged: Path, index: int, repair: Callable[[Path], None] | None) -> Path:

@@ -16,7 +16,7 @@ from tensorspan.bridge.internal import feature_schema
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.settings import Data
-from .._store.records import Want
+from .._store.records import Habits, Want
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -39,6 +39,7 @@ class Request:
     expected: tuple[str, ...] = ()
     wants: Mapping[str, Want] = field(default_factory=dict)
     others: Literal["infer", "try", "text"] = "infer"
+    habits: Habits = field(default_factory=Habits)  # of the training data, for later files
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Table:
     names: tuple[str, ...]
     source: str
     partitions: frozenset[str] = frozenset()
+    habits: Habits = field(default_factory=Habits)
 
     def column(self, name: str, role: str) -> str:
         return f"c{self.position(name, role)}"

@@ -8,7 +8,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -40,14 +43,32 @@ class TextFile:
         return self.encoding != "utf-8" or skip > 0 or lone_returns or self.mixed_line_ends
 
 
-def read_text(spark: SparkSession, located: Located, format: str, request: Request) -> tuple[DataFrame, list[str]]:
-    """A frame of `r0`, `r1`, ... and `place`, and the columns' names. Every record has been checked."""
+class TextTable(NamedTuple):
+    """`frame` has `r0`, `r1`, ... and `place`. The encoding is that of any file that isn't UTF-8."""
+
+    frame: DataFrame
+    names: list[str]
+    encoding: str | None
+    delimiter: str | None
+
+
+def read_text(spark: SparkSession, located: Located, format: str, request: Request) -> TextTable:
+    """Every record has been checked."""
+    try:
+        return _read_text(spark, located, format, request)
+    except (PySparkException, Py4JJavaError):
+        for file in located.files if located.local else ():
+            local_files.check_readable(Path(file))
+        raise
+
+
+def _read_text(spark: SparkSession, located: Located, format: str, request: Request) -> TextTable:
     files = [_examined(spark, path, format, request) for path in located.files[: None if located.local else 1]]
     files += [replace(files[0], path=path) for path in located.files[len(files) :]]
     for file in files[:3]:
         if file.dialect and file.dialect.title:
-            request.console.say(
-                f"note: skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}"
+            request.console.note(
+                f"skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}"
             )
     # Only a file without quotes can be split between tasks, since a quoted value may hold a line break.
     split = not any('"' in file.head for file in files) and (
@@ -60,7 +81,7 @@ def read_text(spark: SparkSession, located: Located, format: str, request: Reque
             split = False
             continue
         if found["undecoded"] and located.local and not request.options.encoding:
-            again = list(map(_with_whole_encoding, files))
+            again = [_with_whole_encoding(file, request) for file in files]
             if again != files:
                 files = again
                 continue
@@ -83,13 +104,14 @@ def read_text(spark: SparkSession, located: Located, format: str, request: Reque
         raise JobError(
             f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks."
         )
-    return frame.drop(CORRUPT), names
+    encoding = next((file.encoding for file in files if not file.encoding.startswith("utf")), None)
+    return TextTable(frame.drop(CORRUPT), names, encoding, files[0].dialect.delimiter if files[0].dialect else None)
 
 
-def _with_whole_encoding(file: TextFile) -> TextFile:
-    if file.encoding != UTF_8:
+def _with_whole_encoding(file: TextFile, request: Request) -> TextFile:
+    if file.encoding != UTF_8 or request.options.encoding:
         return file
-    return replace(file, encoding=local_files.whole_encoding(Path(file.path)))
+    return replace(file, encoding=local_files.whole_encoding(Path(file.path), request.habits.encoding))
 
 
 def _warn_of_encodings(files: Sequence[TextFile], request: Request) -> None:
@@ -109,11 +131,15 @@ def _examined(spark: SparkSession, path: Path | str, format: str, request: Reque
         lines = spark.read.text(path).selectExpr("CAST(value AS BINARY)").take(300)
         head = b"".join(line + b"\n" for (line,) in lines)
         whole = True
-    encoding = local_files.encoding_of(path, head, request.options.encoding)
+    encoding = local_files.encoding_of(path, head, request.options.encoding, request.habits.encoding)
     text = head.decode(encoding, "replace").removeprefix("\ufeff")
     if not text.strip():
         raise JobError(f"{path} is empty. Give data with a row for each example.")
-    dialect = sniff(str(path), text, whole, request.options, request.expected) if format == "csv" else None
+    dialect = (
+        sniff(str(path), text, whole, request.options, request.expected, request.habits.delimiter)
+        if format == "csv"
+        else None
+    )
     return TextFile(path, encoding, dialect, text[:4096])
 
 
@@ -121,16 +147,16 @@ def _load(
     spark: SparkSession, located: Located, files: Sequence[TextFile], split: bool, request: Request
 ) -> tuple[DataFrame, list[str]]:
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
-    reader, paths = stage(spark, located, request.scratch, copies)
+    staged = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
         try:
-            return load_json(reader, paths, starts_with_array=files[0].head.lstrip().startswith("["))
+            return load_json(staged, files[0].head.lstrip().startswith("["), request)
         except FaultyJson:
             for file in files if located.local else ():
-                _locate_fault(_with_whole_encoding(file) if request.options.encoding is None else file)
+                _locate_fault(_with_whole_encoding(file, request))
             raise
     groups: dict[Dialect, list[str]] = {}
-    for file, path in zip(files, paths, strict=True):
+    for file, path in zip(files, staged.paths, strict=True):
         assert file.dialect
         if sorted(file.dialect.names) != sorted(files[0].dialect.names):
             odd = sorted(set(file.dialect.names) ^ set(files[0].dialect.names))
@@ -140,10 +166,11 @@ def _load(
         groups.setdefault(file.dialect, []).append(path)
     frames = []
     names = list(files[0].dialect.names)
+    texts = [*(f"r{index}" for index in range(len(names))), CORRUPT, *map(quoted, sorted(staged.coded_partitions))]
     for dialect, group in groups.items():
-        frame = reader.csv(
+        frame = staged.reader().csv(
             group,
-            schema=", ".join(f"r{index} STRING" for index in range(len(names))) + f", {CORRUPT} STRING",
+            schema=", ".join(f"{column} STRING" for column in texts),
             sep=dialect.delimiter,
             quote="" if split else '"',
             escape=dialect.escape,

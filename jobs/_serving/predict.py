@@ -62,16 +62,23 @@ def scored(run: StoredRun, table: Table, kept: Sequence[str], tower: Tower | Non
     """The `kept` columns as `k<i>`, and the prediction."""
     from pyspark.sql import types as T
 
+    from .passengers import boarded, restored
+
     names = columns_read(run, tower)
     needed = [table.column(name, "for the model's features") for name in names]
     if tower is None:  # checks the types, and runs nothing
         run.transform.apply(table.frame.select(*needed).toDF(*names))
-    frame = table.frame.selectExpr(*(f"{column} AS k{index}" for index, column in enumerate([*kept, *needed])))
+    passengers = [table.frame.schema[column] for column in kept]
+    columns = [boarded(table.frame[field.name], field) for field in passengers]
+    columns += [table.frame[column] for column in needed]
+    frame = table.frame.select(*(column.alias(f"k{index}") for index, column in enumerate(columns)))
     fields = [T.StructField(field.name, field.dataType) for field in frame.schema.fields[: len(kept)]]
     fields.append(T.StructField(PREDICTION, T.ArrayType(T.FloatType()) if tower else T.DoubleType()))
     identity = json_sha256(dataclasses.asdict(run.record))
     task = functools.partial(_score_partition, run.folder, identity, names, tower)
-    return frame.mapInArrow(reporting(task), T.StructType(fields))
+    scores = frame.mapInArrow(reporting(task), T.StructType(fields))
+    as_they_came = [restored(scores[f"k{index}"], field, f"k{index}") for index, field in enumerate(passengers)]
+    return scores.select(*as_they_came, PREDICTION)
 
 
 def _score_partition(

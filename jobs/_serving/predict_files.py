@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 FORMULA = r"^(?=[=+@\t\r-])(?![+-]?[\d.,]*([eE][+-]?\d+)?$)"  # a signed number is none
-# How missing values and dates are written carries over from training. The file's layout is worked out anew.
+# How missing values and dates are written carries over from training. The run's habits settle the rest.
 CARRIED_OVER = ("missing", "date_format")
 
 
@@ -53,7 +53,9 @@ def predict_files(
         from .._reading.read import read_table
 
         as_text = format == "csv"
-        request = Request(file_options, scratch, console, tuple(columns), columns, "text" if as_text else "try")
+        request = Request(
+            file_options, scratch, console, tuple(columns), columns, "text" if as_text else "try", run.habits
+        )
         table = read_table(spark, source, request)
         frame = _in_order(run, table, kept_positions(table, keep), as_text=as_text, one_file=bool(format))
         if local_target is None:

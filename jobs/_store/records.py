@@ -6,7 +6,7 @@ A field that is added later needs a default, which older files then get.
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -26,6 +26,16 @@ class Classes:
 
 
 @dataclass(frozen=True)
+class Habits:
+    """How the training data's text files were written. It settles what a later file leaves ambiguous."""
+
+    decimal_marks: dict[str, str] = field(default_factory=dict)  # by column
+    numbered_categories: list[str] = field(default_factory=list)  # columns of categories that were read as numbers
+    encoding: str | None = None  # unless it was one of Unicode's
+    delimiter: str | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What the ETL decided about the training data. Later files are read by it too."""
 
@@ -34,6 +44,7 @@ class Recipe:
     types: dict[str, str | None]  # what a column's values are cast back to from a vocabulary's text
     features: dict[str, dict[str, Any]]  # definitions, by name
     left_out: dict[str, str]  # the reason, by column
+    habits: Habits | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,8 @@ class RunRecord:
     files_sha256: dict[str, str] | None = None  # of the metrics and the report, by name
 
 
+OPTIONAL = ("habits", "environment", "files_sha256")
+
 R = TypeVar("R", PreparedRecord, StartedRecord, RunRecord)
 
 
@@ -113,8 +126,8 @@ def read_record(folder: Folder, kind: type[R]) -> R:
 
 
 def write_record(folder: Folder, record: R) -> None:
-    body = dataclasses.asdict(record)
-    for field in dataclasses.fields(record):
-        if field.default is None and body[field.name] is None:
-            del body[field.name]
+    def without_absent(items: list[tuple[str, object]]) -> dict[str, object]:
+        return {key: value for key, value in items if value is not None or key not in OPTIONAL}
+
+    body = dataclasses.asdict(record, dict_factory=without_absent)
     folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | body)

@@ -12,7 +12,7 @@ from tensorspan.bridge._base.storage import Folder
 
 from .._base.errors import JobError
 from .._config.config import Config, read_config
-from .records import RunRecord, read_record
+from .records import Habits, RunRecord, read_record
 
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
@@ -44,6 +44,14 @@ class StoredRun:
             return dict(json.loads(self.folder.read(METRICS)))
         except ValueError as error:
             raise self.folder.damaged(METRICS, error) from None
+
+    @property
+    def habits(self) -> Habits:
+        """A run of the first release has only those that its config named."""
+        data = self.config.data
+        marks = dict.fromkeys([*self.record.data.columns, data.label or ""], data.decimal) if data.decimal else {}
+        encoding = None if (data.encoding or "utf").lower().startswith("utf") else data.encoding
+        return self.record.data.habits or Habits(dict(marks), [], encoding, data.delimiter)
 
     def weights(self) -> bytes:
         return self.folder.read_checked(WEIGHTS, self.record.weights_file_sha256)

@@ -31,6 +31,8 @@ BLOCKS = 8
 
 LANE_ROWS = 32  # the least by default, where a lane's rows are each other's statistics or negatives
 EVALUATION_ROWS = 4096
+RETRY_SECONDS = 0.5
+LONGEST_RETRY_SECONDS = 60
 CLOCK_STEPS = 32  # how often several workers ask the first one's clock whether a checkpoint is due
 
 
@@ -119,8 +121,17 @@ class Loop:
     def _save(self, state: models.TrainState, progress: Progress) -> None:
         whole = self.trainer.collect(state)
         if self.team.rank == 0:
-            self.checkpoints.save(whole, progress)
+            self._write_checkpoint(whole, progress)
         self.team.first(None)  # the others wait
+
+    def _write_checkpoint(self, state: models.TrainState, progress: Progress) -> None:
+        for attempt in range(self.settings.restarts):
+            try:
+                return self.checkpoints.save(state, progress)
+            except bridge.DatasetError as error:
+                self.console.warn(f"{error} Trying again.")
+                time.sleep(min(RETRY_SECONDS * 4**attempt, LONGEST_RETRY_SECONDS))
+        self.checkpoints.save(state, progress)
 
     def _finished(self, progress: Progress) -> bool:
         stalled = progress.epochs - progress.best_epoch

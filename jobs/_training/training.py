@@ -16,6 +16,7 @@ from tensorspan.models.internal import Loss, Model, PyTree, on_host
 
 from .._assembly.architectures import reads
 from .._assembly.inputs import Arrays, Inputs
+from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
 from .._assembly.targets.registry import target_of
@@ -59,6 +60,7 @@ def trainer_for(
 
 
 def train_run(prepared: Prepared, folder: Folder, config: Config, earlier: StoredRun | None, console: Console) -> None:
+    check_long_rows(prepared, console)
     team = Team()
     training_rows = prepared.sets["train"]
     inputs = Inputs(prepared.transform)

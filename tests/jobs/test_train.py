@@ -207,3 +207,20 @@ def test_a_warm_start_from_a_run_of_format_1_has_its_weights_and_its_optimizers_
     assert any(".mu." in name and abs(before[name]).max() > 1e-3 for name in floats)
     for name in floats:
         np.testing.assert_allclose(after[name], before[name], atol=1e-5, err_msg=name)
+
+
+def test_columns_that_the_model_does_not_read_come_through_untouched(trained, spark):
+    others = {
+        "months": "INTERVAL '1-2' YEAR TO MONTH",
+        "years": "array(INTERVAL '3' YEAR, NULL)",
+        "twins": "named_struct('a', row, 'a', map('k', named_struct('b', 1.5D, 'b', 'text')))",
+        "nothing": "NULL",
+    }
+    if spark.version >= "4":
+        others |= {"span": "make_interval(1, 2, 3, 4, 5, 6, 7.5)", "json": "parse_json('[1]')"}
+    frame = frame_of(spark, click_table()[:3]).withMetadata("row", {"comment": "the request"})
+    frame = frame.selectExpr("*", *(f"{sql} AS {name}" for name, sql in others.items()))
+    scored = jobs.load(trained / "run").predict(frame).drop("prediction")
+    assert scored.dtypes == frame.dtypes and scored.schema["row"].metadata == {"comment": "the request"}
+    as_text = [f"string({name})" for name in others]
+    assert scored.selectExpr(*as_text).collect() == frame.selectExpr(*as_text).collect()

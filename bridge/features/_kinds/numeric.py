@@ -16,6 +16,12 @@ from ..._convert.layout import Column
 from .base import LARGEST, Encoder, Feature, Sample, numbers_of
 from .options import is_finite, require
 
+# A marker, such as the largest double, stands for "unknown". It is huge, and far from all ordinary values.
+LEAST_MARKER = 1e9 - 1
+MARKER_DISTANCE = 1e4  # times the range of the ordinary values
+MOST_MARKERS = 4
+MARKER_DEVIATIONS = 10.0  # what it is scaled to
+
 
 class Moments(NamedTuple):
     """The mean and deviation after the log, if there is one, and the extremes before."""
@@ -46,7 +52,7 @@ class Numeric(Feature):
         return True
 
     def _fit(self, statistic: Sample) -> Moments:
-        values, weights = statistic
+        values, weights = statistic if self.scale == "raw" else _without_markers(statistic)
         if not len(values):
             return Moments(0.0, 1.0, 0.0, 0.0)
         logged = self._logged(values)
@@ -74,7 +80,9 @@ class Numeric(Feature):
             numbers = np.nan_to_num(numbers, nan=default, posinf=moments.high, neginf=moments.low)
         if self.scale != "raw":
             with np.errstate(over="ignore"):
-                numbers = (self._logged(numbers) - moments.mean) / moments.deviation
+                scaled = (self._logged(numbers) - moments.mean) / moments.deviation
+            markers = _are_markers(numbers, moments.low, moments.high)
+            numbers = np.where(markers, np.copysign(MARKER_DEVIATIONS, scaled), scaled)
         # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
         numbers = np.where(np.isnan(numbers), 0, numbers.clip(-LARGEST, LARGEST) + 0.0)
         return {name: Ragged(numbers.astype(np.float32))}
@@ -86,3 +94,23 @@ class Numeric(Feature):
         if self.scale != "log":
             return numbers
         return np.copysign(np.log1p(np.abs(numbers)), numbers)
+
+
+def _are_markers(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Beside ordinary values from `low` to `high`."""
+    with np.errstate(over="ignore"):
+        margin = MARKER_DISTANCE * (high - low) if high > low else math.inf
+        return (np.abs(numbers) >= LEAST_MARKER) & ((numbers < low - margin) | (numbers > high + margin))
+
+
+def _without_markers(sample: Sample) -> Sample:
+    """It leaves out as many distinct values at the two ends as are all markers beside the rest."""
+    distinct = np.unique(sample.values)
+    for count in range(min(MOST_MARKERS, len(distinct) - 2), 0, -1):
+        for below in range(count + 1):
+            low = float(distinct[below])
+            high = float(distinct[len(distinct) - 1 - (count - below)])
+            if _are_markers(distinct[(distinct < low) | (distinct > high)], low, high).all():
+                ordinary = (sample.values >= low) & (sample.values <= high)
+                return Sample(sample.values[ordinary], sample.weights[ordinary])
+    return sample

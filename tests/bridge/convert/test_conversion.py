@@ -379,3 +379,9 @@ def test_one_batch_past_two_gibibytes():
         array = read(table)["x"]
         assert array.shape == data.shape and (array[:, -1] == data[:, -1]).all()
         del array
+
+
+def test_the_padding_of_several_columns_adds_up_to_a_refusal():
+    text = pa.array(["a"] * 9999 + ["b" * 30_000])
+    with pytest.raises(ConversionError, match=r"row 9999 has a length of 30,000, and 7 more column\(s\) likewise"):
+        bridge.to_numpy(pa.table({f"c{index}": text for index in range(8)}))

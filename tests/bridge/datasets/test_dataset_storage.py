@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 import zlib
 
 import fsspec
@@ -261,3 +262,11 @@ def test_fsspec_file_systems(tmp_path):
     bridge.materialize(numbers(3), "d", filesystem=filesystem, overwrite=True)
     assert_same(bridge.open("d", filesystem=filesystem, cache=tmp_path / "cache")[:], {"id": np.arange(3)})
     assert_same(bridge.open(tmp_path / "d")[:], {"id": np.arange(3)})
+
+
+def test_one_long_list_is_warned_of_with_its_row(tmp_path):
+    table = pa.table({"x": [[1]] * 900 + [range(10**5)] + [[2]] * 99})
+    with pytest.warns(match=r"'x' has a length of 100,000 at row 900.*ragged=True"):
+        bridge.materialize(table, tmp_path / "padded", pad=0)
+    with warnings.catch_warnings(action="error"):
+        bridge.materialize(table, tmp_path / "ragged", {"x": bridge.Tensor(ragged=True)})

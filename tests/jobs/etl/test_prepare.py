@@ -101,3 +101,14 @@ def test_given_validation_rows_are_read_as_the_training_rows_were(spark, tmp_pat
     sets = numbers(tmp_path / "out")
     assert list(sets) == ["train", "valid"] and len(sets["train"]["label"]) == 20
     assert sets["valid"]["ids"].tolist() == [[4], [4]]
+
+
+@pytest.mark.parametrize("longest", [20_000, 50_000])
+def test_one_long_row_is_named_with_the_way_out(spark, tmp_path, longest):
+    frame = spark.sql(f"SELECT sequence(1, IF(id = 7, {longest}, 3 + id % 2)) AS tags, id % 3 = 0 AS y FROM range(500)")
+    config = {"data": {"label": "y"}, "features": {"tags": {"kind": "hashed", "buckets": 9}}}
+    message = f"row \\d+ of the .* has {longest:,} values of the feature 'tags'.*length = 100"
+    with pytest.warns(match=message) if longest < 30_000 else pytest.raises(jobs.JobError, match=message):
+        jobs.prepare(frame, tmp_path / "whole", config)
+    config["features"]["tags"]["length"] = 100
+    jobs.prepare(frame, tmp_path / "cut", config)

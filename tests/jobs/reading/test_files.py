@@ -13,15 +13,13 @@ import pyarrow as pa
 import pyarrow.orc
 import pyarrow.parquet
 import pytest
+import reading
+from reading import read_file, save
 
 from tensorspan.bridge._base.spark import frame_of
 from tensorspan.jobs import JobError
 from tensorspan.jobs._assembly.targets.binary import find_classes
-from tensorspan.jobs._base.console import Console
-from tensorspan.jobs._config.config import read_config
 from tensorspan.jobs._reading import text as _text
-from tensorspan.jobs._reading.read import read_table
-from tensorspan.jobs._reading.table import Request
 
 NAMES = ["city", "net.price", "zip", "y"]
 ROWS = [("Zürich", 1234.5, "007", "yes"), ('a "b", c', None, "120", "no"), (None, -0.25, "120", "no")]
@@ -39,28 +37,11 @@ def zipped(data):
 
 @pytest.fixture
 def read(spark, tmp_path_factory):
-    def read(source, label="y", **options):
-        request = Request(
-            read_config({"data": options}).data,
-            str(tmp_path_factory.mktemp("scratch")),
-            Console(False),
-            (label,),
-            {label: "text"},
-        )
-        return read_table(spark, source, request)
-
-    return read
+    return lambda *arguments, **options: read_file(spark, tmp_path_factory.mktemp("scratch"), *arguments, **options)
 
 
 def rows_of(table, names=NAMES):
-    frame = table.frame.orderBy("place") if "place" in table.frame.columns else table.frame
-    return [tuple(row) for row in frame.select(*(table.column(name, "") for name in names)).collect()]
-
-
-def save(folder, content, name="data.csv"):
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
+    return reading.rows_of(table, names)
 
 
 VARIANTS = {

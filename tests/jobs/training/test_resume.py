@@ -19,6 +19,7 @@ from support import child_environment, wait_for
 from tensorspan import bridge, jobs, models
 from tensorspan.bridge._base.spark import frame_of
 from tensorspan.jobs._assembly.inputs import Inputs
+from tensorspan.jobs._training import loop
 
 
 @pytest.fixture
@@ -100,6 +101,21 @@ def test_a_checkpoint_of_a_newer_format_is_not_passed_over_whatever_its_path_say
     newest.write_text(json.dumps(json.loads(newest.read_text()) | {"version": 99}))
     with pytest.raises(bridge.DatasetError, match="Upgrade tensorspan"):
         fit(repeated, out=out, epochs=1, resume=True)
+
+
+def test_a_failed_checkpoint_is_written_again(repeated, tmp_path, monkeypatch):
+    def with_a_file_in_the_way(*arguments):
+        if not out.exists():
+            out.touch()
+        return step(*arguments)
+
+    out = tmp_path / "out"
+    step = models.Trainer.step
+    monkeypatch.setattr(models.Trainer, "step", with_a_file_in_the_way)
+    monkeypatch.setattr(loop.time, "sleep", lambda seconds: out.unlink())
+    with pytest.warns(match="can't create.*Trying again"):
+        fit(repeated, out=out, epochs=1)
+    assert saved_steps(out) == [10]
 
 
 def test_checkpoints_by_time(repeated, tmp_path):

@@ -1,0 +1,23 @@
+"""A batch is padded to the longest list of its whole set, so one long row makes every step slow and large."""
+
+from __future__ import annotations
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .._store.prepared import Prepared
+
+MOST_PADDED = 1 << 15  # past this length, a step takes several GB
+
+
+def check_long_rows(prepared: Prepared, console: Console) -> None:
+    for name, dataset in prepared.sets.items():
+        if (outlier := dataset._outlier()) is None:
+            continue
+        message = (
+            f"row {outlier.row} of the {name} set has {outlier.length:,} values of the feature {outlier.column!r}, "
+            "far more than the others, and every row is padded to that. Keep a row's first values, with a length "
+            f"for that feature under [features], such as length = 100."
+        )
+        if outlier.length > MOST_PADDED:
+            raise JobError(message)
+        console.warn(message)

@@ -1,0 +1,158 @@
+"""Read Parquet and ORC files, as pandas and daily jobs write them."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.orc
+import pyarrow.parquet as pq
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .columns import check_same_columns
+from .staging import PLACE, Located, Staged, quoted, stage
+from .table import Request
+
+INTEGERS = (T.ByteType(), T.ShortType(), T.IntegerType(), T.LongType())
+FLOATS = (T.FloatType(), T.DoubleType())
+LARGEST_EXACT = 2**53  # up to here, a double holds every whole number
+
+File = Path | str
+
+
+def read_columnar(spark: SparkSession, located: Located, format: str, request: Request) -> tuple[DataFrame, list[str]]:
+    """A frame of `c0`, `c1`, ... and `place`, and the columns' names."""
+    schemas = _schemas(located, format)
+    check_same_columns({file: schema.names for file, schema in schemas.items()}, request)
+    in_nanoseconds = [file for file in schemas if format == "parquet" and _has_nanoseconds(file)]
+    copies = {file: functools.partial(_copy_in_microseconds, file, request) for file in in_nanoseconds}
+    staged = stage(spark, located, request.scratch, copies)
+    try:
+        frame = _load(staged, format, staged.paths)
+    except (PySparkException, Py4JJavaError):
+        alike: dict[pa.Schema | None, list[int]] = {}
+        for index, file in enumerate(located.files):
+            alike.setdefault(schemas.get(file), []).append(index)
+        if len(alike) == 1:
+            raise
+        frames = {
+            located.files[indices[0]]: _load(staged, format, [staged.paths[index] for index in indices])
+            for indices in alike.values()
+        }
+        return _united(frames, schemas, request)
+    columns = [f"c{index}" for index in range(len(frame.columns))]
+    return frame.selectExpr("*", PLACE).toDF(*columns, "place"), frame.columns
+
+
+def _load(staged: Staged, format: str, paths: list[str]) -> DataFrame:
+    return staged.load(lambda reader: reader.option("mergeSchema", len(paths) > 1).format(format).load(paths))
+
+
+def _schemas(located: Located, format: str) -> dict[File, pa.Schema]:
+    """Empty unless pyarrow can open all the files. Then Spark has the last word on them."""
+    if not located.local:
+        return {}
+    read = pq.read_schema if format == "parquet" else lambda file: pyarrow.orc.ORCFile(file).schema
+    try:
+        return {file: read(file).remove_metadata() for file in located.files}
+    except (pa.ArrowException, OSError):
+        return {}
+
+
+def _has_nanoseconds(file: File) -> bool:
+    """Spark refuses those. pyarrow shows INT96, which Spark reads, as nanoseconds too."""
+    columns = pq.read_metadata(file).schema
+    types = (json.loads(column.logical_type.to_json()) for column in columns)
+    return any(type["Type"] == "Timestamp" and type["timeUnit"] == "nanoseconds" for type in types)
+
+
+def _copy_in_microseconds(file: File, request: Request, target: Path) -> None:
+    finer = set()
+    with (
+        pq.ParquetFile(file) as source,
+        pq.ParquetWriter(target, source.schema_arrow, coerce_timestamps="us", allow_truncated_timestamps=True) as copy,
+    ):
+        for batch in source.iter_batches():
+            copy.write_batch(batch)
+            columns = zip(batch.schema.names, batch.columns, strict=True)
+            finer |= {name for name, column in columns if _is_finer_than_microseconds(column)}
+    _warn_of_cuts(file, sorted(finer - set(request.options.drop)), request.console)
+
+
+def _is_finer_than_microseconds(array: pa.Array) -> bool:
+    if pa.types.is_struct(array.type):
+        return any(map(_is_finer_than_microseconds, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _is_finer_than_microseconds(array.values)
+    if not pa.types.is_timestamp(array.type) or array.type.unit != "ns":
+        return False
+    return bool((array.drop_null().view(pa.int64()).to_numpy() % 1000).any())
+
+
+def _warn_of_cuts(file: File, columns: Sequence[str], console: Console) -> None:
+    if columns:
+        console.warn(
+            f"Spark's times end at microseconds, so the nanoseconds of {', '.join(map(repr, columns))} in {file} are "
+            "cut off. To keep them, store the column as whole numbers."
+        )
+
+
+def _united(
+    frames: Mapping[File, DataFrame], schemas: Mapping[File, pa.Schema], request: Request
+) -> tuple[DataFrame, list[str]]:
+    """Each frame is of files with one schema, and is under the name of the first."""
+    names = list(dict.fromkeys(name for frame in frames.values() for name in frame.columns))
+    cells: dict[File, list] = {file: [] for file in frames}
+    for name in names:
+        holders = {
+            file: frame
+            for file, frame in frames.items()
+            if name in frame.columns and name not in request.options.drop and not _is_untyped(schemas[file], name)
+        }
+        type = _common_type(name, holders)
+        for file, frame in frames.items():
+            cells[file].append((frame[quoted(name)] if file in holders else F.lit(None)).cast(type))
+    columns = [f"c{index}" for index in range(len(names))]
+    parts = [frame.select(*cells[file], F.expr(PLACE)).toDF(*columns, "place") for file, frame in frames.items()]
+    return functools.reduce(lambda one, other: one.union(other), parts), names
+
+
+def _is_untyped(schema: pa.Schema, name: str) -> bool:
+    """As pandas writes a column without any value."""
+    return name in schema.names and pa.types.is_null(schema.field(name).type)
+
+
+def _common_type(name: str, frames: Mapping[File, DataFrame]) -> T.DataType:
+    """One that changes no value."""
+    types = {file: frame.schema[name].dataType for file, frame in frames.items()}
+    if len({type.simpleString() for type in types.values()}) < 2:
+        return next(iter(types.values()), T.StringType())
+    if all(type in INTEGERS for type in types.values()):
+        return T.LongType()
+    first = next(iter(types))
+    other = next(file for file in types if types[file] != types[first])
+    if not all(type in INTEGERS + FLOATS for type in types.values()):
+        other = next((file for file in types if types[file] not in INTEGERS + FLOATS and file != first), other)
+        raise JobError(
+            f"column {name!r} is {types[first].simpleString()} in {first}, and {types[other].simpleString()} in "
+            f"{other}. Write it with one type, or --drop it."
+        )
+    with_floats = next(file for file in types if types[file] in FLOATS)
+    for file, frame in frames.items():
+        column = frame[quoted(name)]
+        inexact = frame.where(~column.between(-LARGEST_EXACT, LARGEST_EXACT)).select(column, "_metadata.file_path")
+        for value, path in inexact.take(1) if types[file] == T.LongType() else ():
+            raise JobError(
+                f"column {name!r} holds {value} in {path}, which its fractions in {with_floats} have no common type "
+                "with. Write it with one type, or --drop it."
+            )
+    return T.DoubleType()
