@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 from pyspark import StorageLevel
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from .._base.errors import JobError
@@ -16,7 +16,7 @@ from .._config.config import Config
 from .._reading.table import Table
 from .._store.records import Classes
 from .labels import target_columns
-from .split import NO_SET, downsampled, ranked, set_of
+from .split import NO_SET, ORDER, downsampled, ranked, set_of
 
 HASHED_AS = {"weight": pa.float64(), "group": pa.int64()}
 
@@ -69,9 +69,36 @@ def persisted_sets(frames: Sequence[DataFrame], config: Config, has_classes: boo
                 f"the split's column {config.split.time!r} is missing in {found[NO_SET].rows:,} row(s). Fill it in."
             )
         names = ["train", "valid", "test"] if _has_test_set(config) else ["train", "valid"]
+        if has_classes and config.split.by is None and config.split.time is None and not config.data.valid:
+            split_off = [name for name in names if name != "test" or not config.data.test]
+            found |= _with_positives_dealt_out(frames[0], split_off, found, config)
         for name in names:
             _check_set(name, found.get(name), has_classes)
         yield {name: found[name] for name in names}
+
+
+def _with_positives_dealt_out(
+    frame: DataFrame, names: Sequence[str], found: Mapping[str, RowSet], config: Config
+) -> dict[str, RowSet]:
+    """If chance has left a set without a positive row, and there are enough for all, each set gets its share."""
+    by_chance = [found.get(name, RowSet(frame, 0, 0)) for name in names]
+    total = sum(rows.positives or 0 for rows in by_chance)
+    valid_share, test_share = config.split.shares
+    counts = {"valid": max(1, round(valid_share * total))}
+    if "test" in names:
+        counts["test"] = max(1, round(test_share * total))
+    counts["train"] = total - sum(counts.values())
+    if all(rows.positives for rows in by_chance) or counts["train"] < 1:
+        return {}
+    positives = frame.where("label").select("*", F.row_number().over(Window.orderBy(*ORDER)).alias("number"))
+    sets = {}
+    dealt = 0
+    for name, rows in zip(names, by_chance, strict=True):
+        own = positives.where(F.col("number").between(dealt + 1, dealt + counts[name])).drop("number")
+        negatives = frame.where(~F.col("label") & (F.col("set") == name))
+        sets[name] = RowSet(negatives.union(own), rows.rows - (rows.positives or 0) + counts[name], counts[name])
+        dealt += counts[name]
+    return sets
 
 
 def _has_test_set(config: Config) -> bool:

@@ -120,8 +120,9 @@ def _write_counted(frame: DataFrame, path: str, out: str, format: str | None) ->
     else:
         name = local_path(out).name.lower()
         _write(counted, path, format or "parquet", name)
-        options = {"header": True, "multiLine": True, "escape": '"', "sep": _delimiter(name)} if format == "csv" else {}
-        reader = spark.read.schema(f"{PREDICTION} double").format(format or "parquet").options(**options)
+        reader = spark.read.schema(f"{PREDICTION} double").format(format or "parquet")
+        if format == "csv":
+            reader = reader.options(header=True, multiLine=True, escape='"', sep=_delimiter(name))
         written = reader.load(literal_path(path))
     rows_scored = int(observation.get["rows"])
     rows_found = written.count()

@@ -219,6 +219,7 @@ def test_a_contradictory_tensor_is_refused(options):
         Tensor(**options)
 
 
+@pytest.mark.filterwarnings("ignore:.*every batch will be padded")
 def test_one_long_value_does_not_pad_memory_away(tmp_path):
     table = pa.table({"x": [b"a"] * 70_000 + [bytes(5_000_000)]})
     message = r"(?s)because row 70000 has a length of 5,000,000.*ragged=True.*truncate"

@@ -265,7 +265,7 @@ def test_fsspec_file_systems(tmp_path):
 
 
 def test_one_long_list_is_warned_of_with_its_row(tmp_path):
-    table = pa.table({"x": [[1]] * 900 + [range(10**5)] + [[2]] * 99})
+    table = pa.table({"x": [[1]] * 900 + [[3] * 10**5] + [[2]] * 99})
     with pytest.warns(match=r"'x' has a length of 100,000 at row 900.*ragged=True"):
         bridge.materialize(table, tmp_path / "padded", pad=0)
     with warnings.catch_warnings(action="error"):

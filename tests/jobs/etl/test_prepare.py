@@ -68,6 +68,15 @@ def test_equal_rows_are_spread_over_the_sets(spark, tmp_path):
     assert (sets["valid"]["rows"], sets["valid"]["positives"]) == pytest.approx((2000, 2000 * 2 / 7), rel=0.1)
 
 
+def test_a_few_positives_are_dealt_out_to_all_sets(spark, tmp_path):
+    frame = spark.range(900).selectExpr("id AS x", "id % 225 = 0 AS y")
+    jobs.prepare(frame, tmp_path, {"data": {"label": "y"}, "features": {"x": RAW}})
+    sets = numbers(tmp_path)
+    assert [arrays["label"].sum() for arrays in sets.values()] == [2, 1, 1]
+    assert [len(arrays["label"]) for arrays in sets.values()] == [s["rows"] for s in about(tmp_path)["sets"].values()]
+    assert sorted(np.concatenate([arrays["numbers"][:, 0] for arrays in sets.values()])) == list(range(900))
+
+
 def test_a_split_by_group_keeps_groups_whole(spark, tmp_path):
     frame = spark.range(3000).selectExpr("id % 100 AS user", "id % 7 = 0 AS y")
     jobs.prepare(frame, tmp_path, {"data": {"label": "y"}, "split": {"by": "user"}, "features": {"user": RAW}})

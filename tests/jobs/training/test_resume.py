@@ -4,6 +4,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -112,7 +114,7 @@ def test_a_failed_checkpoint_is_written_again(repeated, tmp_path, monkeypatch):
     out = tmp_path / "out"
     step = models.Trainer.step
     monkeypatch.setattr(models.Trainer, "step", with_a_file_in_the_way)
-    monkeypatch.setattr(loop.time, "sleep", lambda seconds: out.unlink())
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda _: out.unlink()))
     with pytest.warns(match="can't create.*Trying again"):
         fit(repeated, out=out, epochs=1)
     assert saved_steps(out) == [10]
