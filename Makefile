@@ -12,7 +12,7 @@ demo: java
 test: $(VENV)/.test java
 	$(BIN)/pytest $(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.test $(VENV)/.peers java s3
+test-slow: $(VENV)/.peers $(VENV)/spark.jsa s3
 	$(BIN)/pytest $(PYTEST) -m slow
 
 # The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
@@ -63,6 +63,9 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test: $(VENV)/.run
 	$(BIN)/pip install -q -e '.[test,lint,docs]' && touch $@
+
+$(VENV)/spark.jsa: $(VENV)/.test | java
+	rm -f $@ && $(BIN)/python scripts/archive_spark_classes.py $@
 
 # The peers of the slow tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test

@@ -5,19 +5,18 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support import QUICK_START
 
 os.environ.update(
     PJRT_NPROC="8",
     PYSPARK_PYTHON=sys.executable,
+    SPARK_SUBMIT_OPTS=QUICK_START,
     SPARK_LOCAL_IP="127.0.0.1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
 )
-
-# Most of a short-lived JVM's time would go to its optimizing compiler.
-os.environ["SPARK_SUBMIT_OPTS"] = "-XX:TieredStopAtLevel=1"
 
 # Many tests compile the same programs. The cache lasts for one run, and xdist's workers inherit it.
 if "PYTEST_XDIST_WORKER" not in os.environ:

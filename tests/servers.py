@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pyarrow.fs
 import pytest
-from support import TOOLS, child_environment, free_port, listening, wait_for
+from support import QUICK_START, TOOLS, child_environment, free_port, listening, wait_for
 
 
 @contextlib.contextmanager
@@ -59,7 +59,7 @@ def connect_session(folder, changes=None):
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.driver.host": "127.0.0.1",
         "spark.driver.maxResultSize": "64m",
-        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC -XX:TieredStopAtLevel=1",
+        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
         "spark.ui.enabled": "false",
         "spark.sql.shuffle.partitions": 4,
     } | (changes or {})
@@ -91,9 +91,7 @@ def standalone(folder, environments):
     (folder / "gpus.json").write_text(
         json.dumps([{"id": {"componentName": "spark.worker", "resourceName": "gpu"}, "addresses": ["5"]}])
     )
-    options = (
-        f"-XX:TieredStopAtLevel=1 -Dspark.master.rest.enabled=false -Dspark.worker.resourcesFile={folder}/gpus.json"
-    )
+    options = f"{QUICK_START} -Dspark.master.rest.enabled=false -Dspark.worker.resourcesFile={folder}/gpus.json"
     common = child_environment(SPARK_HOME=str(home), SPARK_DAEMON_MEMORY="256m", SPARK_DAEMON_JAVA_OPTS=options)
 
     def daemon(name, kind, port, *arguments, **environment):

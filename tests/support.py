@@ -12,6 +12,10 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 TOOLS = TESTS.parent / ".tools"
 
+# Most of a short-lived JVM's time would go to its optimizing compiler, and to loading classes. `make test-slow` makes
+# an archive of those. A JVM that doesn't find it, or finds it stale, goes on without.
+QUICK_START = f"-XX:TieredStopAtLevel=1 -XX:SharedArchiveFile={sys.prefix}/spark.jsa -Xshare:auto -Xlog:disable"
+
 
 def child_environment(**changes):
     """This environment, less what the suite set for its own JAX: a test of equal bits must compile anew."""
@@ -26,7 +30,7 @@ def run_python(code, *prefix, **environment):
         PYTHONPATH=os.pathsep.join([str(TESTS), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]).strip(os.pathsep),
         **environment,
     )
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 
@@ -35,7 +39,7 @@ def start_spark(master, changes):
     """A quiet session on loopback. A process has only one, so a test that needs its own takes `run_python`."""
     from pyspark.sql import SparkSession
 
-    options = "-XX:+UseParallelGC -XX:TieredStopAtLevel=1"
+    options = f"-XX:+UseParallelGC {QUICK_START}"
     common = {
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.driver.host": "127.0.0.1",

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from clicks import tensorspan
 from servers import python_without_tensorspan, standalone
-from support import child_environment, wait_for
+from support import QUICK_START, child_environment, wait_for
 
 from tensorspan import jobs
 from tensorspan.jobs._cluster.supervisor import worker_environment
@@ -62,8 +62,7 @@ def submitted(master, folder, *arguments, **settings):
         "spark.ui.enabled": "false",
         "spark.sql.shuffle.partitions": 4,
         "spark.log.level": "ERROR",
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-        "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+        "spark.executor.extraJavaOptions": QUICK_START,
         "spark.pyspark.driver.python": sys.executable,
     } | settings
     command = [scripts / "spark-submit", "--master", master, *(f"--conf={k}={v}" for k, v in settings.items())]
