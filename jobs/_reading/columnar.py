@@ -111,12 +111,13 @@ def _united(
 ) -> tuple[DataFrame, list[str]]:
     """Each frame is of files with one schema, and is under the name of the first."""
     names = list(dict.fromkeys(name for frame in frames.values() for name in frame.columns))
+    unread = set(request.options.drop) - request.wants.keys()  # a split or a group may use a dropped column
     cells: dict[File, list] = {file: [] for file in frames}
     for name in names:
         holders = {
             file: frame
             for file, frame in frames.items()
-            if name in frame.columns and name not in request.options.drop and not _is_untyped(schemas[file], name)
+            if name in frame.columns and name not in unread and not _is_untyped(schemas[file], name)
         }
         type = _common_type(name, holders)
         for file, frame in frames.items():

@@ -89,6 +89,7 @@ def test_parquet_files_of_unlike_numbers_are_widened(read, tmp_path):
     for index, values in enumerate(columns):
         pq.write_table(pa.table({"x": values, "n": columns[index % 2]}), tmp_path / f"{index}.parquet")
     assert rows_of(read(tmp_path), ["x", "n"]) == [(1, 1), (2**53, 2**53), (0.5, 1), (None, 2**53)]
+    assert column(read(tmp_path, drop=["x"], wants={"x": "any"})) == [1, 2**53, 0.5, None]  # as a group is read
 
 
 @pytest.mark.parametrize(("other", "message"), [(2**53 + 1, "holds 9007199254740993 in"), ("a", "is double in")])
