@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import pyarrow as pa
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql import Column, DataFrame, SparkSession
     from pyspark.sql.types import StructType
 
 KNOWN_VERSIONS = ("3.5.", "4.")  # those whose private calls have been checked
@@ -19,8 +19,8 @@ def is_dataframe(source: object) -> TypeGuard[DataFrame]:
     return any(c.__name__ == "DataFrame" and c.__module__.startswith("pyspark.sql") for c in type(source).__mro__)
 
 
-def is_connect(session: SparkSession) -> bool:
-    return "connect" in type(session).__module__
+def is_connect(thing: SparkSession | Column) -> bool:
+    return "connect" in type(thing).__module__
 
 
 def is_known_version() -> bool:

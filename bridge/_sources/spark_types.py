@@ -12,6 +12,7 @@ import pyarrow as pa
 from pyspark.sql import types as T
 
 from .._arrow.schema import MONTHS, REFUSED, REFUSED_FIX, SHAPE
+from .._base.spark import is_connect
 
 if TYPE_CHECKING:
     from pyspark.sql import Column
@@ -112,8 +113,7 @@ def with_stand_ins(column: Column, type: T.DataType) -> Column:
     if not needs_stand_in(type):
         return column
     # pyspark.sql.functions would go by a global setting, which is wrong in a process with both kinds of session.
-    over_connect = "connect" in column.__class__.__module__
-    F = importlib.import_module("pyspark.sql.connect.functions" if over_connect else "pyspark.sql.functions")
+    F = importlib.import_module("pyspark.sql.connect.functions" if is_connect(column) else "pyspark.sql.functions")
     if isinstance(type, T.ArrayType):
         return F.transform(column, lambda item: with_stand_ins(item, type.elementType))
     if isinstance(type, T.MapType):
