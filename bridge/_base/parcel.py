@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import pickle
 import sys
+import tempfile
 import types
 import uuid
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .ship import pickled, registry_lock
+from .spark import is_connect
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 T = TypeVar("T")
 
@@ -18,29 +27,61 @@ T = TypeVar("T")
 SHELF = "_tensorspan_kept"
 MOST_KEPT = 4
 
+# Spark Connect refuses a message above 128 MiB by default, and one plan may hold several parcels.
+ARTIFACT_FROM_BYTES = 16 << 20
+
+_uploaded: weakref.WeakKeyDictionary[SparkSession, set[str]] = weakref.WeakKeyDictionary()
+
 
 @dataclasses.dataclass(frozen=True)
 class Parcel:
     """A value as bytes, for one job. It is never stored."""
 
     key: str
-    payload: bytes
+    read_payload: Callable[[], bytes]
     has_accumulators: bool
 
     def open(self) -> Any:
         """A new copy."""
-        return pickle.loads(self.payload)
+        return pickle.loads(self.read_payload())
 
     def open_once(self) -> Any:
         """This process's copy, so that a jitted function keeps its programs. An accumulator must be each task's own."""
         return self.open() if self.has_accumulators else once_per_process(self.key, self.open)
 
 
-def parcel_of(value: object) -> Parcel:
-    """No method, since a parcel's class goes to executors by value, and the pickler's lock can't."""
+def parcel_of(value: object, session: SparkSession | None = None) -> Parcel:
+    """Pickle a value. One that may be large needs the `session` whose tasks will open it.
+
+    This is no method, since a parcel's class goes to executors by value, and the pickler's lock can't.
+    """
     with registry_lock:  # while another thread holds it, tensorspan's own classes would go by value
         payload = pickled(value, _declare_fields)
-    return Parcel(uuid.uuid4().hex, payload, has_accumulators=b"_deserialize_accumulator" in payload)
+    has_accumulators = b"_deserialize_accumulator" in payload
+    return Parcel(uuid.uuid4().hex, sent_to_tasks(payload, session), has_accumulators)
+
+
+def sent_to_tasks(data: bytes, session: SparkSession | None) -> Callable[[], bytes]:
+    """Return a function that gives `data` inside one of the session's tasks, whatever its size.
+
+    Classic Spark broadcasts a large function by itself. Over Connect, large data is uploaded as an artifact, in chunks.
+    """
+    if session is None or not is_connect(session) or len(data) < ARTIFACT_FROM_BYTES:
+        return functools.partial(bytes, data)
+    name = f"tensorspan-{hashlib.sha256(data).hexdigest()}"
+    uploaded = _uploaded.setdefault(session, set())
+    if name not in uploaded:
+        with tempfile.TemporaryDirectory(prefix="tensorspan-") as folder:
+            Path(folder, name).write_bytes(data)
+            session.addArtifact(str(Path(folder, name)), file=True)
+        uploaded.add(name)
+    return functools.partial(_read_artifact, name)
+
+
+def _read_artifact(name: str) -> bytes:
+    from pyspark import SparkFiles
+
+    return Path(SparkFiles.get(name)).read_bytes()
 
 
 def once_per_process(key: Hashable, make: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, Row, SparkSession
 
-from tensorspan.bridge._base.parcel import Parcel
+from tensorspan.bridge._base.parcel import Parcel, sent_to_tasks
 from tensorspan.bridge._base.ship import shipped
 from tensorspan.bridge._base.spark import is_connect, is_local_master, task_slots
 from tensorspan.bridge._base.storage import Folder
@@ -41,6 +41,15 @@ SLOT_SECONDS = 60  # for executors to register
 CANCEL_SECONDS = 30
 SLOT_ADVICE = "Use fewer workers, or give the job more executors, cores or GPUs."
 
+# With any of these, Spark authenticates or encrypts the rows that its executors send each other.
+SECURITY_SETTINGS = (
+    "spark.authenticate",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.network.crypto.enabled",
+    "spark.ssl.rpc.enabled",
+    "spark.io.encryption.enabled",
+)
+
 
 class StageFailed(Exception):
     pass
@@ -54,7 +63,7 @@ class Cluster:
 
     def survey(self, folder: Folder, reads_remotely: bool, console: Console) -> Environment:
         """Refuse a cluster that can't train into `folder`. Returns the first worker's environment."""
-        if not self._local and str(self.spark.conf.get("spark.dynamicAllocation.enabled", "false")).lower() == "true":
+        if not self._local and self._is_enabled("spark.dynamicAllocation.enabled"):
             raise JobError(
                 "--workers runs a barrier stage, which can't go with dynamic allocation. Pass --conf "
                 "spark.dynamicAllocation.enabled=false, and a fixed number of executors."
@@ -137,6 +146,9 @@ class Cluster:
     def _local(self) -> bool:
         return is_local_master(self.spark)
 
+    def _is_enabled(self, setting: str) -> bool:
+        return str(self.spark.conf.get(setting, "false")).strip().lower() == "true"
+
     def _await_slots(self) -> None:
         deadline = time.monotonic() + (0 if self._local else min(SLOT_SECONDS, self.settings.worker_timeout))
         while (slots := task_slots(self.spark)) is not None and slots < self.workers:
@@ -149,7 +161,9 @@ class Cluster:
     def _stage(self, order: Callable[[Place], Survey], listener: Listener) -> list[Report]:
         """The reports of all workers, by rank."""
         self._await_slots()
-        supervise = functools.partial(supervisor.supervise, pickle.dumps(order), self.settings.listen)
+        read_order = sent_to_tasks(pickle.dumps(order), self.spark)
+        secured_by = next(filter(self._is_enabled, SECURITY_SETTINGS), None)
+        supervise = functools.partial(supervisor.supervise, read_order, self.settings.listen, secured_by)
         task = shipped(supervise)
         frame = self.spark.range(0, self.workers, 1, self.workers).mapInArrow(task, "report string", barrier=True)
         listener.heard = time.monotonic()

@@ -10,8 +10,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._base.errors import JobError
+
+XLA_EXCHANGE_SECONDS = 1800  # how long XLA lets an exchange between CPUs wait, by default
 
 
 def check_tls() -> None:
@@ -26,6 +30,7 @@ def connected(rank: int, size: int, host: str, coordinator: str, seconds: float)
     if any(name.lower().endswith("_proxy") for name in os.environ):  # gRPC would send even this through a proxy
         os.environ.update(no_grpc_proxy=coordinator.rpartition(":")[0].strip("[]"))
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    _extend_timeouts(seconds)
     jax.distributed.initialize(
         coordinator,
         size,
@@ -36,8 +41,40 @@ def connected(rank: int, size: int, host: str, coordinator: str, seconds: float)
         shutdown_timeout_seconds=math.ceil(seconds),
     )
     _bind_cpu_collectives(host)
+    _connect_cpu_collectives(seconds)
     yield
     jax.distributed.shutdown()
+
+
+def _extend_timeouts(seconds: float) -> None:
+    """Keep JAX's and XLA's own limits from ending a wait that `worker_timeout` allows."""
+    minutes = math.ceil(seconds / 60)
+    for name in ("jax_cpu_get_local_topology_timeout_minutes", "jax_cpu_get_global_topology_timeout_minutes"):
+        jax.config.update(name, max(minutes, jax.config.values[name]))
+    if seconds > XLA_EXCHANGE_SECONDS:
+        flag = f"--xla_cpu_collective_timeout_seconds={math.ceil(seconds)}"
+        os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}".strip()
+
+
+def _connect_cpu_collectives(seconds: float) -> None:
+    """Make a first exchange now, with all workers at once.
+
+    Gloo connects during the first exchange, and waits a fixed 30 seconds for its peers. By the first real one, workers
+    may be minutes apart, since each reads its own data. Later exchanges reuse the connections.
+    """
+    from jax._src import distributed
+
+    try:
+        devices = sorted(jax.devices("cpu"), key=lambda device: device.process_index)
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, or JAX can't start, which the job will report
+        return
+    mesh = Mesh(np.array(devices), ("all",))
+    split = NamedSharding(mesh, PartitionSpec("all"))
+    zeros = jax.make_array_from_callback((len(devices),), split, lambda _: np.zeros(1, np.int32))
+    gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec())).lower(zeros).compile()
+    assert distributed.global_state.client is not None
+    distributed.global_state.client.wait_at_barrier("tensorspan-connect", math.ceil(seconds * 1000))
+    gather(zeros).block_until_ready()
 
 
 def _bind_cpu_collectives(host: str) -> None:

@@ -16,6 +16,7 @@ from .._base.epochs import Epoch, StopRule
 STATUS = "status.json"
 PAUSE_SECONDS = 0.5
 ANSWER_SECONDS = 0.1
+REWRITE_SECONDS = 1.25  # Google Cloud Storage allows one write a second to a name
 
 
 class Relay(Console):
@@ -60,13 +61,16 @@ class Relay(Console):
 
     def _send(self) -> None:
         sent = None
-        last = False
-        while self._rank == 0 and not last:
-            last = self._done.wait(PAUSE_SECONDS)
-            if (status := self._status) is not sent:
-                with contextlib.suppress(OSError):  # the next round tries again
-                    self._mailbox.publish(STATUS, json.dumps(status).encode())
-                    sent = status
+        is_last = self._rank != 0
+        while not is_last:
+            is_last = self._done.wait(ANSWER_SECONDS)
+            if (status := self._status) is sent:
+                continue
+            with contextlib.suppress(OSError):  # the next round tries again
+                self._mailbox.publish(STATUS, json.dumps(status).encode())
+                sent = status
+            if not is_last:
+                time.sleep(REWRITE_SECONDS)
 
 
 class Listener:

@@ -17,7 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +26,20 @@ import pyarrow as pa
 MARK = "tensorspan-worker:"
 NEEDED = ("tensorspan", "jax", "equinox", "optax", "safetensors")
 LOG_BYTES = 2000
+LOOPBACK = "127.0.0.0/8"
 
 
-def supervise(order: bytes, network: str | None, batches: object) -> Iterator[pa.RecordBatch]:
-    """Yields the worker's report as JSON. `order` is a pickled function of the worker's place."""
+def supervise(
+    read_order: Callable[[], bytes], listen: str | None, secured_by: str | None, batches: object
+) -> Iterator[pa.RecordBatch]:
+    """Yields the worker's report as JSON. `read_order` gives a pickled function of the worker's place."""
     from pyspark import BarrierTaskContext
 
     context = BarrierTaskContext.get()
     rank = context.partitionId()
     tasks = context.getTaskInfos()
     executor = tasks[rank].address
+    network = network_for([task.address for task in tasks], listen, secured_by)
     family, host = own_address(executor, network)
     with socket.create_server((host, 0), family=family) as probe:  # held until all have one, so no other takes it
         in_url = f"[{host}]" if family == socket.AF_INET6 else host
@@ -45,13 +49,35 @@ def supervise(order: bytes, network: str | None, batches: object) -> Iterator[pa
     report: dict[str, Any] = place | {"python": sys.executable, "executor": executor}
     report["missing"] = [name for name in NEEDED if importlib.util.find_spec(name) is None]
     if not report["missing"]:
-        report |= _run(order, place, worker_environment(os.environ, gpus))
+        report |= _run(read_order(), place, worker_environment(os.environ, gpus))
     yield pa.record_batch([pa.array([json.dumps(report | {"gpus": list(gpus)})])], names=["report"])
+
+
+def network_for(executors: Sequence[str], listen: str | None, secured_by: str | None) -> str | None:
+    """Choose the network that workers listen on. None means their executors' addresses.
+
+    `secured_by` is the setting with which Spark protects its own traffic, if it does. Workers can't do the same, so
+    they then stay on one machine's loopback, unless `listen` names a network.
+    """
+    if listen is not None or secured_by is None:
+        return listen
+    machines = sorted(set(map(_host_name, executors)))
+    if len(machines) > 1:
+        raise _failure(
+            f"Spark has {secured_by} = true, and the workers on {machines[0]} and {machines[1]} would exchange rows "
+            "and gradients with no authentication or encryption. Name a network that you trust, as in "
+            '[train] listen = "10.1.0.0/16", or train without workers.'
+        )
+    return LOOPBACK
+
+
+def _host_name(executor: str) -> str:
+    return re.sub(r"(?<!:):\d+$", "", executor).strip("[]")
 
 
 def own_address(executor: str, network: str | None) -> tuple[socket.AddressFamily, str]:
     """This machine's address in `network`, or else that of the `executor`, which Spark writes as `host:port`."""
-    name = re.sub(r"(?<!:):\d+$", "", executor).strip("[]")
+    name = _host_name(executor)
     if network is None:
         family, *_, address = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), key=lambda found: found[0])
         return family, str(address[0])

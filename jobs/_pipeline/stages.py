@@ -26,6 +26,7 @@ class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
 
     _run: Run | None = None
     _files: Folder  # the run's, or a copy of them
+    _declared_classes: int | None = None  # how many classes the label's metadata counted, if it did
 
     @property
     def run(self) -> Run:
