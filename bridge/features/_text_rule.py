@@ -1,0 +1,82 @@
+"""What a job's transform does to every cell first, so that a row means the same from a file as from anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import unicodedata
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._arrow.lists import bytes_of, is_bytes
+
+SPACES = " \t"
+# No-break spaces and curly quotes, which word processors put in place of what was typed.
+AS_TYPED = {"\u00a0": " ", "\u202f": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
+AS_TYPED_TABLE = str.maketrans(AS_TYPED)
+# Marks, and Hangul's vowels and finals, join the letter before them.
+HAS_ANOTHER_SPELLING = rf"[\p{{M}}\x{{1160}}-\x{{11ff}}{''.join(AS_TYPED)}]"
+
+
+@dataclass(frozen=True)
+class TextRule:
+    """Text gets composed accents, plain spaces and quotes, and no spaces around it. Empty text is missing.
+
+    So is each word in `missing`, in any case, and the number or the time that such a word spells.
+    """
+
+    missing: tuple[str, ...] = ()
+
+    def apply(self, values: pa.Array) -> pa.Array:
+        """Return a flat array's values by the rule, in the same type. It is the same object if none changes."""
+        if is_bytes(values.type) and not pa.types.is_fixed_size_binary(values.type):
+            return self._apply_to_text(values)
+        checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
+        if any(check(values.type) for check in checks):
+            for word in self.missing:
+                values = _without_value(values, word)
+        return values
+
+    def _apply_to_text(self, values: pa.Array) -> pa.Array:
+        given = values.cast(pa.large_binary()).view(pa.large_string())  # unchecked, as Spark's text may be invalid
+        texts = pc.ascii_trim(_as_typed(given), SPACES)
+        is_missing = pc.equal(pc.binary_length(texts), 0)
+        if self.missing:
+            words = (re.sub(r"([ -/:-@\[-`{-~])", r"\\\1", _plain(word).strip(SPACES)) for word in self.missing)
+            is_word = pc.match_substring_regex(texts, f"^(?:{'|'.join(words)})$", ignore_case=True)
+            is_missing = pc.or_(is_missing, is_word)
+        texts = _without(texts, is_missing)
+        if texts.equals(given):
+            return values
+        return texts.cast(values.type)
+
+
+def _as_typed(texts: pa.Array) -> pa.Array:
+    if bytes_of(texts)[1].max(initial=0) < 0x80:
+        return texts
+    is_odd = pc.match_substring_regex(texts, HAS_ANOTHER_SPELLING).fill_null(False)
+    if not is_odd.true_count:
+        return texts
+    odd = texts.filter(is_odd).view(pa.large_binary()).dictionary_encode()
+    distinct = (cell.decode(errors="surrogateescape") for cell in odd.dictionary.to_pylist())
+    plain = pa.array([_plain(text).encode(errors="surrogateescape") for text in distinct], pa.large_binary())
+    return pc.replace_with_mask(texts, is_odd, plain.take(odd.indices).view(pa.large_string()))
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFC", text).translate(AS_TYPED_TABLE)
+
+
+def _without_value(values: pa.Array, word: str) -> pa.Array:
+    spelling = re.sub(r"(?<=\d)\.0+$", "", word.strip(SPACES))  # -999.0 is a whole number too
+    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # the word is no value of this type
+        return _without(values, pc.equal(values, pa.scalar(spelling).cast(values.type)))
+    return values
+
+
+def _without(values: pa.Array, is_missing: pa.BooleanArray) -> pa.Array:
+    if not is_missing.true_count:
+        return values
+    return pc.if_else(is_missing, pa.scalar(None, values.type), values)
