@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._nn.attention import CausalBlock, LayerNorm
-from .._nn.layers import dropped, fork
+from .._nn.layers import dropped, fork, product
 from .._nn.sampled import sampled_softmax
 from .._nn.types import Batch
 from .body import Body
@@ -77,12 +77,17 @@ def all_places_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.Arra
 
     The bag has each row's items, whose histories `_sequences` numbers, and then its share of the lane's negatives, with
     their `_expected`.
+
+    With `_basket_starts`, each item is predicted from the items before that place only, so that simultaneous events
+    don't see each other.
     """
     assert model.fields.embedding is not None
     ids = batch[model.fields.spec.bags[0].name]
     vectors = model.fields.embedding(ids)
     length = batch["_sequences"].shape[1]
     states = model._states(vectors[:, :length], batch["_sequences"], key)
+    if "_basket_starts" in batch:  # A product, since the gradient of a gather is a scatter.
+        states = product(jax.nn.one_hot(batch["_basket_starts"], length, dtype=states.dtype), states)
     users, own, negatives = (jax.lax.collapse(x, 0, 2) for x in (states, vectors[:, :length], vectors[:, length:]))
     are_equal = ids[:, :length].reshape(-1, 1) == ids[:, length:].ravel()
     losses = sampled_softmax(users, own, negatives, are_equal, batch["_expected"].ravel())
