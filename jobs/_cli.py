@@ -21,7 +21,7 @@ from ._assembly.targets.target import PREDICTION
 from ._assembly.targets.tasks import TASKS
 from ._base.console import Console, formatted
 from ._base.errors import JobError
-from ._config.config import Given, read_config
+from ._config.config import Given, merged_layers, read_config
 from ._config.settings import DeviceKind
 from ._inspect import inspect
 from ._judging.judging import evaluate
@@ -172,15 +172,15 @@ def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, obje
 
 
 def _config(arguments: argparse.Namespace) -> Given:
-    written = read_config(arguments.config)
+    written = merged_layers(arguments.config)
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
     flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}
     if arguments.events:
-        named = dict(zip(map(str.lower, EVENT_KEYS), arguments.events, strict=True))
-        flags["data"]["events"] = written.given.get("data", {}).get("events", {}) | named
+        flags["data"]["events"] = dict(zip(map(str.lower, EVENT_KEYS), arguments.events, strict=True))
     if arguments.drop:
-        flags["data"]["drop"] = list(dict.fromkeys([*written.data.drop, *arguments.drop]))
-    return read_config(written.given, flags).given
+        dropped = read_config({"data": {"drop": written.get("data", {}).get("drop", [])}}).data.drop
+        flags["data"]["drop"] = list(dict.fromkeys([*dropped, *arguments.drop]))
+    return merged_layers(written, flags)
 
 
 def _train(arguments: argparse.Namespace) -> None:

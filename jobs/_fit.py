@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from ._training.own_model import OwnModel
 
 LOSS = "loss"
+JOB_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
 
 
 def fit(
@@ -100,7 +101,10 @@ def fit(
     if Team().size > 1 and (out is None or workers > 1):
         raise JobError("under jax.distributed, fit needs an `out` that all processes share, and starts no workers.")
 
-    identity = section_identity("train", train) | {
+    identity = section_identity("train", train)
+    for key in JOB_KEYS:
+        del identity[f"[train] {key}"]
+    identity |= {
         "the dataset's digest": dataset.digest,
         "the validation set's digest": valid.digest if valid else None,
         "the hash of the first weights": models.weights_sha256(model if state is None else state),
@@ -125,6 +129,8 @@ def _settings(given: Mapping[str, object]) -> Train:
     train = read_section(Train, as_json(given), "train")
     if "unknown_share" in given:
         raise JobError("fit takes no unknown_share: it doesn't know your ids. Hide some in your loss, by its key.")
+    for key in sorted(given.keys() & {"refit", "relative_weights"}):
+        raise JobError(f"fit takes no {key}, which is for jobs.train. Leave it out.")
     for key in sorted(given.keys() & {"cache", "cache_size"}):
         raise JobError(f"fit takes no {key}. Pass it to bridge.open.")
     return train

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 
 from tensorspan.bridge._base.progress import spark_progress
@@ -10,18 +9,19 @@ from tensorspan.bridge._base.spark import is_dataframe
 from tensorspan.bridge._base.storage import Folder, folder_at
 
 from ._assembly.checks import check_config
-from ._assembly.inheritance import inherited_config, warn_of_lost_split, warn_of_new_rows
+from ._assembly.inheritance import inherited_config, warn_of_new_rows
 from ._assembly.long_rows import check_long_rows
 from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
+from ._config.settings import Split
 from ._reading.files import check_exists
 from ._reading.scratch import scratch_in
 from ._reading.session import spark_for
 from ._reading.table import DataSource
 from ._run import Run, stored_run
 from ._store.output import PREPARING, check_unused, claimed
-from ._store.prepared import Prepared, open_prepared
+from ._store.prepared import open_prepared
 from ._store.run import StoredRun
 
 
@@ -72,7 +72,7 @@ def checked_source(source: DataSource | None, config: Config) -> DataSource:
     for data in (source, config.data.valid, config.data.test):
         check_exists(data)
     check_config(config)
-    if config.data.valid and config.given.get("split", {}).keys() - {"negatives"}:
+    if config.data.valid and config.split != Split(negatives=config.split.negatives):
         raise JobError("with --valid no rows are split off, so [split] can't apply. Remove one of the two.")
     return source
 
@@ -84,12 +84,8 @@ def prepare_into(
     earlier: StoredRun | None,
     master: str | None,
     console: Console,
-    like: Prepared | None = None,
 ) -> None:
-    """With `like`, it takes that data's features as they are."""
     console.say(f"reading {'the DataFrame' if is_dataframe(source) else source}")
-    if earlier:
-        warn_of_lost_split(earlier, config, console)
     folder.make("")
     folder.publish(PREPARING, b"")
     with (
@@ -97,15 +93,9 @@ def prepare_into(
         scratch_in(spark, folder.root if folder.local else folder.shown) as scratch,
         spark_progress("preparing", spark, console.shows),
     ):
-        from ._etl.etl import Precedent, run_etl
+        from ._etl.etl import run_etl
         from ._etl.events import prepare_events
 
-        precedent = None
-        if like is not None:
-            precedent = Precedent(like.record, like.transform, grows=False)
-        elif earlier is not None:
-            recipe = dataclasses.replace(earlier.record.data, habits=earlier.habits)
-            precedent = Precedent(recipe, earlier.transform, grows=True)
         etl = prepare_events if config.data.events else run_etl
-        etl(spark, source, folder, scratch, config, precedent, console)
+        etl(spark, source, folder, scratch, config, earlier, console)
     folder.discard(PREPARING)

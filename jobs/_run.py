@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from ._assembly.targets.registry import stored_target
 from ._assembly.targets.target import PREDICTION, Target
 from ._base.console import Console
 from ._base.errors import JobError, require
+from ._config.config import without_nones
 from ._config.settings import DeviceKind
 from ._etl.labels import texts_of
 from ._judging.judging import AnyRows, evaluate, importance
@@ -49,6 +51,10 @@ class Run:
         self._device = device
         self._stored = open_run(folder)
 
+    def __reduce__(self) -> tuple[type[Run], tuple[Folder, DeviceKind | None]]:
+        """A run is pickled as its folder, and its copy loads the model anew."""
+        return Run, (self._stored.folder, self._device)
+
     def __repr__(self) -> str:
         return f"Run({self._stored.folder.shown!r})"
 
@@ -61,9 +67,10 @@ class Run:
     def config(self) -> dict[str, dict[str, Any]]:
         """The settings that it was trained with, defaults included, by section. `train` takes this as a config."""
         require("train")
-        from ._training.defaults import effective_config
+        from ._training.defaults import completed
 
-        return effective_config(self._stored)
+        features = copy.deepcopy(self._stored.record.given.get("features", {}))
+        return without_nones(completed(self._stored.config).tables) | {"features": features}
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -77,7 +84,7 @@ class Run:
 
     @property
     def model(self) -> Body:
-        """The Equinox model, with the best epoch's weights."""
+        """The Equinox model, with the best epoch's weights, or those of the refit after it."""
         return self._scorer.model
 
     @property
@@ -146,8 +153,8 @@ class Run:
 
         A DataFrame is ranked on its executors. Other rows give a pyarrow table, and need no JVM. `items` has the item's
         columns, and by default is those of training; it warns of those that the model knows nothing of, and leaves
-        them out. `exclude` has rows of a user's and an item's id, such as the training log. Of equal scores, the
-        lesser id wins. Raises `JobError`.
+        them out. On events, a user's earlier items are left out unless `events.repeats` is true. `exclude` has rows
+        of a user's and an item's id to leave out too. Of equal scores, the lesser id wins. Raises `JobError`.
 
         Examples:
             >>> log = spark.sql("SELECT id % 50 AS user, id % 23 AS item, id AS at FROM range(400)")

@@ -16,8 +16,8 @@ from ._assembly.inheritance import inherited_config, warn_of_new_rows
 from ._base.console import Console
 from ._base.epochs import Callback, StopRule, stop_rule
 from ._base.errors import require
-from ._config.config import Config, ConfigLike, read_config
-from ._config.identity import check_same, config_identity
+from ._config.config import Config, ConfigLike, merged_layers, read_config
+from ._config.identity import check_same, resumed_tables
 from ._prepare import checked_source, prepare_into
 from ._reading.files import fingerprint, is_sql
 from ._reading.session import end_jvm, spark_for
@@ -27,7 +27,7 @@ from ._run import Run, stored_run
 from ._store.failed import has_failed_early, has_work, keeping_data, take_over
 from ._store.output import check_not_half_prepared, check_unused, claimed, exclusive
 from ._store.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
-from ._store.records import Environment, StartedRecord, read_record, write_record
+from ._store.records import ETL_METHOD, Environment, StartedRecord, read_record, write_record
 from ._store.run import DATA, StoredRun, is_finished, open_run
 
 DATA_AGAIN = "data-again"
@@ -90,8 +90,9 @@ class Job:
         earlier = None if init_from is None else stored_run(init_from)
         data, config = _settled(source, given, earlier)
         self._check(config)
+        before = _began_with(folder, data) if resumed else None
+        config = _completed(config, before)
         now = _started_record(data, config, earlier)
-        before = read_record(folder, StartedRecord) if resumed else None
         if before:
             check_same(before.identity, now.identity, folder.shown)
 
@@ -109,7 +110,7 @@ class Job:
                 environment, train_run = self._here(config, reads_remotely)
             else:
                 environment, train_run = self._on_workers(data, config, reads_remotely, stack)
-            self._note_environment(before or now, environment)
+            started = self._with_environment(before or now, environment)
             if not isinstance(data, Prepared):
                 unchanged = retried or (before is not None and now.files is not None and before.files == now.files)
                 data = self._prepare(data, config, earlier, unchanged)
@@ -121,6 +122,7 @@ class Job:
             else:
                 if earlier:
                     warn_of_new_rows(earlier, data, self.console)
+                config = self._fill_in(config, data, started)
                 train_run(open_prepared(data.folder, config.train), folder, config, earlier, self.console, self.stops)
         return Run(folder)
 
@@ -155,19 +157,31 @@ class Job:
         cluster = Cluster(spark, self.workers, config.train)
         return cluster.survey(self.folder, reads_remotely, self.console), cluster.train_run
 
-    def _note_environment(self, started: StartedRecord, environment: Environment) -> None:
+    def _with_environment(self, started: StartedRecord, environment: Environment) -> StartedRecord:
         if started.environment is None:
-            write_record(self.folder, dataclasses.replace(started, environment=environment))
+            started = dataclasses.replace(started, environment=environment)
+            write_record(self.folder, started)
         elif started.environment != environment:
             self.console.warn(
                 f"the run began with {started.environment}, so its bits may differ from an unbroken run's."
             )
+        return started
+
+    def _fill_in(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
+        """Fill in the defaults that follow from the data, and store them for a job that resumes this one."""
+        from ._training.defaults import completed_for
+
+        config = completed_for(config, data)
+        tables = started.config | {"train": config.tables["train"]}
+        if tables != started.config:
+            write_record(self.folder, dataclasses.replace(started, config=tables))
+        return config
 
     def _prepare(self, source: DataSource, config: Config, earlier: StoredRun | None, unchanged: bool) -> Prepared:
         """Unless the source is known to be `unchanged`, a resumed job prepares it again, to compare."""
         kept = self.folder.child(DATA)
         again = is_prepared(kept)
-        if again and unchanged:
+        if again and (unchanged or not _is_comparable(open_prepared(kept))):
             if self.workers == 1:
                 report_to_yarn()
             return open_prepared(kept)
@@ -175,11 +189,9 @@ class Job:
         fresh.discard("", folder=True)  # what a killed attempt left
         with claimed(fresh):
             master = self.master if self.workers == 1 else None  # the workers' session is running
-            # The first release inferred and fitted features in other ways, so a job that it began keeps its own.
-            like = open_prepared(kept) if again and open_prepared(kept).record.gaps is None else None
-            prepare_into(source, fresh, config, earlier, master, self.console, like)
+            prepare_into(source, fresh, config, earlier, master, self.console)
             if again:
-                check_same(open_prepared(kept).identity, open_prepared(fresh).identity, self.folder.shown)
+                _check_same_rows(open_prepared(kept), open_prepared(fresh), self.folder.shown)
         self.folder.discard(DATA_AGAIN, folder=True)
         if self.own_process and self.workers == 1:
             end_jvm()
@@ -190,12 +202,14 @@ def _settled(
     source: DataSource | None, given: ConfigLike, earlier: StoredRun | None
 ) -> tuple[DataSource | Prepared, Config]:
     """The job's data, and its config with what that data and the earlier run add to it."""
-    config = read_config(given)
-    prepared = _prepared_at(config.data.path if source is None else source)
+    written = merged_layers(given)
+    prepared = _prepared_at(written.get("data", {}).get("path") if source is None else source)
     if prepared:
-        config = config_for(prepared, given)
+        written = config_for(prepared, written).given
     if earlier:
-        config = inherited_config(earlier, config.given, prepared)
+        config = inherited_config(earlier, written, prepared)
+    else:
+        config = read_config(written, defaults=prepared.record.config if prepared else None)
     return prepared or checked_source(source, config), config
 
 
@@ -215,9 +229,36 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
     return open_prepared(folder) if found else None
 
 
-def _started_record(data: DataSource | Prepared, config: Config, earlier: StoredRun | None) -> StartedRecord:
-    from ._assembly.optimizer import with_learning_rate
+def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
+    from ._training.defaults import completed
 
-    identity = config_identity(with_learning_rate(config))
-    identity["--init-from, by its weights,"] = earlier.metrics["weights_sha256"] if earlier else None
-    return StartedRecord(identity, files=None if isinstance(data, Prepared) else fingerprint(data, config))
+    started = read_record(folder, StartedRecord, data.folder if isinstance(data, Prepared) else folder.child(DATA))
+    return dataclasses.replace(started, config=completed(read_config(started.given, defaults=started.config)).tables)
+
+
+def _completed(config: Config, before: StartedRecord | None) -> Config:
+    """Fill in the config's defaults. A resumed job keeps those that it began with."""
+    from ._training.defaults import completed
+
+    if before:
+        config = config.with_defaults(resumed_tables(config, before.config, before.given))
+    return completed(config)
+
+
+def _started_record(data: DataSource | Prepared, config: Config, earlier: StoredRun | None) -> StartedRecord:
+    parent = earlier.metrics["weights_sha256"] if earlier else None
+    files = None if isinstance(data, Prepared) else fingerprint(data, config)
+    return StartedRecord(config.tables, config.given, parent, files)
+
+
+def _is_comparable(kept: Prepared) -> bool:
+    return kept.record.method == ETL_METHOD or kept.record.input_rows is not None
+
+
+def _check_same_rows(kept: Prepared, fresh: Prepared, where: str) -> None:
+    """Refuse to resume on other data. If the ETL has changed since, only the number of rows can be compared."""
+    if kept.record.method == fresh.record.method:
+        check_same(kept.identity, fresh.identity, where)
+    else:
+        before, now = ({"the number of rows": data.record.input_rows} for data in (kept, fresh))
+        check_same(before, now, where)

@@ -25,6 +25,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     COMPILED = tempfile.TemporaryDirectory(prefix="tensorspan-compiled-")
     os.environ.update(JAX_COMPILATION_CACHE_DIR=COMPILED.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 
+with contextlib.suppress(ImportError):
+    import tensorspan.models  # noqa: F401 (so that no test starts JAX before our settings apply)
+
 with contextlib.suppress(ImportError):  # a GPU host needs only pytest
     from hypothesis import HealthCheck, Phase, settings
 

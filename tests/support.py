@@ -19,7 +19,7 @@ QUICK_START = f"-XX:TieredStopAtLevel=1 -XX:SharedArchiveFile={sys.prefix}/spark
 
 def child_environment(**changes):
     """This environment, less what the suite set for its own JAX: a test of equal bits must compile anew."""
-    own = ("PJRT_NPROC", "JAX_COMPILATION_CACHE_DIR")
+    own = ("PJRT_NPROC", "XLA_FLAGS", "ONEDNN_MAX_CPU_ISA", "JAX_COMPILATION_CACHE_DIR")
     return {name: value for name, value in os.environ.items() if name not in own} | changes
 
 

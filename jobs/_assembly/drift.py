@@ -34,10 +34,10 @@ def warn_of_counted_drift(run: StoredRun, counts: np.ndarray, console: Console) 
 
 
 def warn_of_drift(run: StoredRun, gaps: Mapping[str, Gaps], rows: int, console: Console) -> None:
-    """`gaps` are those of so many `rows`. A run of the first release has none to compare with."""
+    """`gaps` are those of so many `rows`."""
     far = FAR + CHANCE / math.sqrt(max(rows, 1))
     findings: dict[tuple[str, str], str] = {}
-    for name, trained in (run.record.data.gaps or {}).items():
+    for name, trained in run.record.data.gaps.items():
         feature = run.transform.features[name]
         column = feature.column or name
         now = gaps[name]

@@ -4,37 +4,57 @@ from __future__ import annotations
 
 from .._base.console import Console
 from .._base.errors import JobError
-from .._config.config import Config, ConfigLike, read_config
+from .._config.config import Config, ConfigLike, Given, merged_layers, read_config
 from .._config.identity import section_identity
 from .._store.prepared import Prepared, same_feature
 from .._store.run import StoredRun
 from .architectures import SHAPELESS, architecture_of
 from .drift import warn_of_drift
 
-INHERITED_DATA_KEYS = ("label", "labels", "events", "positive", "task", "weight", "group", "missing", "date_format")
+# The other keys of [data] say where the rows lay, and how their files were written.
+INHERITED_DATA_KEYS = (
+    "label",
+    "labels",
+    "events",
+    "positive",
+    "task",
+    "weight",
+    "group",
+    "keep_totals",
+    "missing",
+    "date_format",
+)
+# Unless the user wrote them, these keys of [train] follow the new job's data and machine.
+DECIDED_ANEW = ("batch_size", "sampled_negatives", "portable", "refit")
 
 
 def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared | None) -> Config:
-    """The earlier run's config, less where its rows came from, with `given` on top. Features and model must match."""
-    before = earlier.record.config
-    new = read_config(given)
-    data = {key: value for key, value in before.get("data", {}).items() if key in INHERITED_DATA_KEYS}
-    split = before.get("split", {})
-    if new.given.get("split") or new.data.valid or "time" in split:  # cut-off times don't suit new rows
-        split = {}
-    config = read_config(before | {"data": data, "split": split, "features": {}}, new.given)
+    """Return the earlier run's config with `given` on top, key by key. The features and the model must match."""
+    tables = earlier.record.config
+    written = merged_layers(given)
+    defaults = _inherited(tables, earlier.config, written)
+    defaults["train"] = {key: value for key, value in tables["train"].items() if key not in DECIDED_ANEW}
+    if prepared:
+        defaults |= prepared.record.config
+    config = read_config(_inherited(earlier.config.given, earlier.config, written), written, defaults=defaults)
     _check_same_shape(earlier, config)
-    _check_same_features(earlier, new, prepared)
+    _check_same_features(earlier, config, prepared)
     return config
 
 
-def warn_of_lost_split(earlier: StoredRun, config: Config, console: Console) -> None:
-    time = earlier.config.split.time
-    if time and not config.given.get("split") and not config.data.valid:
-        console.warn(
-            f"{earlier.folder.shown} was split by {time!r}, and its cut-offs don't suit new rows, so these are split "
-            "at random. To split them by time, set time and valid under [split]."
-        )
+def _inherited(tables: Given, earlier: Config, written: Given) -> Given:
+    """Return those of the earlier run's `tables` that suit new rows, and the keys that were `written` for them."""
+    data = {key: value for key, value in tables.get("data", {}).items() if key in INHERITED_DATA_KEYS}
+    names_column = not written.get("split", {}).keys().isdisjoint(("by", "time"))
+    unsuited: set[str] = set()
+    if earlier.split.time or written.get("split", {}).get("time"):
+        unsuited |= {"valid", "test"}  # Cut-offs are too old for new rows, and are no shares.
+    if names_column:
+        unsuited |= {"by", "time"}
+    if written.get("data", {}).get("valid"):
+        unsuited |= {"valid", "test", "by", "time"}
+    split = {key: value for key, value in tables.get("split", {}).items() if key not in unsuited}
+    return tables | {"data": data, "split": split}
 
 
 def warn_of_new_rows(earlier: StoredRun, prepared: Prepared, console: Console) -> None:
@@ -48,6 +68,8 @@ def _check_same_shape(earlier: StoredRun, config: Config) -> None:
     shaping = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPELESS]
     for settings, data in ((old, earlier.config.data), (now, config.data)):
         settings["[data] labels"] = {name: label.task for name, label in data.labels.items()}
+        if data.events:
+            del settings["[data] events"]["repeats"]
     for key in ("[data] label", "[data] labels", "[data] events", "[data] task", "[model] name", *shaping):
         if old[key] != now[key]:
             raise JobError(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,7 +11,6 @@ from tensorspan.bridge._base.errors import suggestion
 from tensorspan.models.internal import RULES
 
 from .._base.errors import JobError
-from .._config.config import Config
 from .._config.sections import group_title, keys_of, unknown_key
 from .._config.settings import Optimizer, Rule
 
@@ -30,10 +27,11 @@ def check_optimizer(settings: Optimizer) -> None:
     build_optimizer(settings, epochs=1, steps_per_epoch=1)
 
 
-def with_learning_rate(config: Config) -> Config:
-    """The config with the rule's default rate written out, if it has no other."""
-    optimizer = dataclasses.replace(config.optimizer, learning_rate=_peak_rate(config.optimizer))
-    return dataclasses.replace(config, optimizer=optimizer)
+def rule_defaults(rule: Rule) -> dict[str, object]:
+    """Return the rate and every option of an update rule, with its defaults where the config has none."""
+    defaults = RULES[rule.name].options
+    options = {key: value for key, value in defaults.items() if value is not None and key not in keys_of(Rule)}
+    return {"learning_rate": _peak_rate(rule)} | options | rule.options
 
 
 def build_optimizer(settings: Optimizer, epochs: int, steps_per_epoch: int) -> optax.GradientTransformation:

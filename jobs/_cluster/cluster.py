@@ -106,7 +106,7 @@ class Cluster:
         stops: StopRule | None,
     ) -> None:
         work = functools.partial(
-            worker.train, prepared.folder, folder, config.given, earlier.folder if earlier else None
+            worker.train, prepared.folder, folder, config.given, config.tables, earlier.folder if earlier else None
         )
         self._with_restarts(work, folder, lambda: is_finished(folder), console, stops)
 

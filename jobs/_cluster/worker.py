@@ -64,7 +64,7 @@ def in_team(work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, p
 
     from .distributed import connected
 
-    models.configure(portable=settings.portable)
+    models.configure(portable=settings.portable is True)
     with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=settings.worker_timeout):
         try:
             work(console, console.stops if has_callbacks else None)
@@ -75,11 +75,17 @@ def in_team(work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, p
 
 
 def train(
-    data: Folder, out: Folder, given: Given, earlier: Folder | None, console: Console, stops: StopRule | None
+    data: Folder,
+    out: Folder,
+    given: Given,
+    tables: Given,
+    earlier: Folder | None,
+    console: Console,
+    stops: StopRule | None,
 ) -> None:
     from .._training.training import train_run
 
-    config = read_config(given)
+    config = read_config(given, defaults=tables)
     train_run(open_prepared(data, config.train), out, config, open_run(earlier) if earlier else None, console, stops)
 
 

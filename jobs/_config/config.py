@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import os
 import tomllib
@@ -15,16 +16,19 @@ from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.internal import Definition, Feature, from_definition, to_definition
 
 from .._base.errors import JobError
-from .sections import home_of, read_section
-from .settings import SECTIONS, Data, Events, Model, Optimizer, Split, Train
+from .sections import home_of, keys_of, read_section
+from .settings import SECTIONS, Data, Events, Model, Optimizer, Section, Split, Train
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
 Given = dict[str, dict[str, Any]]  # JSON values, by section and key
 
+NAMED_TABLES = ("labels", "groups")  # Their keys are the user's own names.
+ADAM_ON_EVENTS = {"learning_rate": 0.002, "weight_decay": 0.3}
+
 
 @dataclass(frozen=True)
 class Config:
-    """`given` has only what the user wrote, for storing and for putting another config on top."""
+    """A job's settings. `given` has only what the user wrote, and the sections have the defaults too."""
 
     given: Given
     data: Data
@@ -34,16 +38,29 @@ class Config:
     optimizer: Optimizer
     train: Train
 
+    @property
+    def tables(self) -> Given:
+        """The value of every key but the features, as a run stores it."""
+        return {title: table_of(getattr(self, title)) for title in SECTIONS}
 
-def read_config(*layers: ConfigLike) -> Config:
-    """Later layers override earlier ones, key by key."""
-    merged = _merged(layers)
+    def with_defaults(self, tables: Given) -> Config:
+        """Return the config that takes from `tables` each value that the user didn't write."""
+        return read_config(without_nones(self.given), defaults=tables)
+
+
+def read_config(*layers: ConfigLike, defaults: Given | None = None) -> Config:
+    """Read the layers, of which later ones override earlier ones, key by key.
+
+    `defaults` are the tables of a stored config, which take the place of today's defaults.
+    """
+    merged = merged_layers(*layers)
     features = {name: from_definition(name, entry) for name, entry in merged.pop("features", {}).items()}
     given: Given = as_json(merged)
     given["features"] = definitions_of(features)
-    data = read_section(Data, given.get("data", {}), "data")
-    defaults = _defaults_for(data.events, given) if data.events else {}
-    tables = {title: defaults.get(title, {}) | given.get(title, {}) for title in SECTIONS}
+    tables = {title: _on_top((defaults or {}).get(title, {}), given.get(title, {})) for title in SECTIONS}
+    data = read_section(Data, tables["data"], "data")
+    if data.events:
+        tables |= {title: table | tables[title] for title, table in _event_defaults(data.events, tables).items()}
     return Config(
         given=given,
         data=data,
@@ -55,16 +72,50 @@ def read_config(*layers: ConfigLike) -> Config:
     )
 
 
-def _defaults_for(events: Events, given: Given) -> Given:
-    model = given.get("model", {}).get("name", "sasrec")
-    optimizer = {"learning_rate": 0.002, "weight_decay": 0.3, "anneal": True}
-    own = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
+def _event_defaults(events: Events, tables: Given) -> Given:
+    model = tables["model"].get("name", "sasrec")
+    of_model = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
+    is_adam = tables["optimizer"].get("name", "adam") == "adam"
     return {
         "split": {"last": 1},
-        "model": {"name": model, "embedding_dim": 64, "recall_at": [10], **own},
-        "optimizer": {} if given.get("optimizer") else optimizer,
-        "train": {"epochs": 200, "patience": 5},
+        "model": {"name": model, "embedding_dim": 64, "recall_at": [10], **of_model},
+        "optimizer": ADAM_ON_EVENTS if is_adam else {},
+        "train": {"epochs": 200, "patience": 5, "refit": True},
     }
+
+
+def _on_top(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Put a table on top of its defaults, key by key, and likewise the tables inside it."""
+    if "learning_rate" in defaults and given.get("name") not in (None, defaults.get("name", Optimizer.name)):
+        # The rate and the options belong to the optimizer that they were chosen for.
+        defaults = {key: value for key, value in defaults.items() if key in set(keys_of(Optimizer)) - {"learning_rate"}}
+    table = dict(defaults)
+    for key, value in given.items():
+        below = defaults.get(key)
+        if not isinstance(value, Mapping) or not isinstance(below, Mapping):
+            table[key] = value
+        elif key in NAMED_TABLES and all(isinstance(entry, Mapping) for entry in value.values()):
+            table[key] = {name: _on_top(below.get(name, {}), entry) for name, entry in value.items()}
+        else:
+            table[key] = _on_top(below, value)
+    return table
+
+
+def table_of(section: Section) -> dict[str, Any]:
+    """Return a section as JSON values. An optimizer's own options stand beside its other keys, as users write them."""
+
+    def flattened(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+        table = dict(entries)
+        options = table.pop("options", {})
+        return table | options
+
+    return dict(as_json(dataclasses.asdict(section, dict_factory=flattened)))
+
+
+def without_nones(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return nested tables in a form that TOML can hold."""
+    kept = {key: value for key, value in table.items() if value is not None}
+    return {key: without_nones(value) if isinstance(value, Mapping) else value for key, value in kept.items()}
 
 
 def definitions_of(features: Mapping[str, Feature]) -> dict[str, Definition]:
@@ -86,7 +137,8 @@ def as_json(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def _merged(layers: tuple[ConfigLike, ...]) -> Given:
+def merged_layers(*layers: ConfigLike) -> Given:
+    """Return the tables of the layers, of which later ones override earlier ones. Their values are not checked."""
     titles = [*SECTIONS, "features"]
     merged: Given = {}
     for layer in filter(None, layers):
@@ -96,7 +148,11 @@ def _merged(layers: tuple[ConfigLike, ...]) -> Given:
                 raise JobError(f"the config has no section [{title}]. {home_of(title) or suggestion(title, titles)}")
             if not isinstance(entries, Mapping):
                 raise JobError(f"in the config, {title} must be a section, [{title}], not {entries!r}.")
-            merged.setdefault(title, {}).update(entries)
+            table = merged.setdefault(title, {})
+            events: list[Any] = [own.get("events") for own in (table, entries)]
+            table.update(entries)
+            if title == "data" and all(isinstance(own, Mapping) for own in events):
+                table["events"] = {**events[0], **events[1]}
     return merged
 
 

@@ -39,7 +39,7 @@ def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
             values[key] = _groups(value)
         elif key == "labels":
             values[key] = _labels(value)
-        elif key == "events":
+        elif key == "events" and value is not None:
             values[key] = read_section(Events, value if isinstance(value, Mapping) else {}, "data.events")
         else:
             values[key] = _converted(value, unbounded[key], bounded[key], f"[{title}] {key}")

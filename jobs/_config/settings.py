@@ -1,6 +1,7 @@
 """The sections of a config: their keys, defaults and limits.
 
-A new key's default must do what the job did without it, since runs that were begun earlier resume with that value.
+A default may change, since a run stores the value of every key. A new key needs the value that gives the earlier
+behaviour in `_store/migrate.py`.
 The names of models, tasks, metrics and optimizers are checked in `_assembly`, which has the lists of those.
 """
 
@@ -34,18 +35,28 @@ class Label:
 
 @dataclass(frozen=True)
 class Events:
-    """The columns of a log. A model sees a user's last `length` items."""
+    """The columns of a log. A model sees a user's last `length` items.
+
+    `time` may be several columns, of which each breaks the ties of those before it. `repeats` says whether an item that
+    a user has had can be their next one. If it is None, the ETL decides.
+    """
 
     user: str = ""
     item: str = ""
-    time: str = ""
+    time: str | tuple[str, ...] = ""
     length: Annotated[int, Meta(ge=1, le=512)] = 50
+    repeats: bool | None = None
 
     def __post_init__(self) -> None:
-        if len({self.user, self.item, self.time} - {""}) < 3:
+        names = [self.user, self.item, *self.times]
+        if not self.times or "" in names or len(set(names)) < len(names):
             raise JobError(
                 '[data] events needs three columns, as in events = { user = "user_id", item = "item_id", time = "at" }.'
             )
+
+    @property
+    def times(self) -> tuple[str, ...]:
+        return (self.time,) if isinstance(self.time, str) else self.time
 
     @property
     def history(self) -> str:
@@ -69,6 +80,7 @@ class Data:
     weight: str | None = None
     group: str | None = None
     drop: tuple[str, ...] = ()
+    keep_totals: bool = False
     format: FileFormat | None = None
     delimiter: str | None = None
     encoding: str | None = None
@@ -98,6 +110,7 @@ class Data:
 class Split:
     """`valid` and `test` are shares of the rows or, with `time`, the values at which those sets begin.
 
+    With `time` alone, the ETL finds those values. An empty `by` or `time` is none, which undoes an inherited one.
     `last` is for events: how many of each user's, or which share, go to the test set, and as many before to validation.
     """
 
@@ -111,29 +124,34 @@ class Split:
     def __post_init__(self) -> None:
         if self.last is not None and not (0 < self.last < 0.5 or (type(self.last) is int and 0 < self.last < 1 << 20)):
             raise JobError(f"[split] last must be a number of events, or a share below 0.5, not {self.last!r}.")
+        object.__setattr__(self, "by", self.by or None)
+        object.__setattr__(self, "time", self.time or None)
         if self.time is not None:
-            if self.by is not None or self.valid is None:
-                raise JobError("[split] time needs valid, the value at which validation begins, and can't go with by.")
+            self._check_cut_offs()
             return
+        for key in ("valid", "test"):
+            if getattr(self, key) is None:
+                object.__setattr__(self, key, DEFAULT_SHARE)
         valid, test = self.shares
         if not (valid > 0 and test >= 0 and valid + test < 1):
             raise self._no_shares()
 
     @property
     def shares(self) -> tuple[float, float]:
-        """Of the validation rows and of the test rows."""
-        valid, test = self._or_defaults()
-        if isinstance(valid, str) or isinstance(test, str):
+        """The shares of the validation rows and of the test rows."""
+        if not isinstance(self.valid, int | float) or not isinstance(self.test, int | float):
             raise self._no_shares()
-        return valid, test
+        return self.valid, self.test
 
-    def _or_defaults(self) -> list[float | str]:
-        return [DEFAULT_SHARE if share is None else share for share in (self.valid, self.test)]
+    def _check_cut_offs(self) -> None:
+        if self.by is not None:
+            raise JobError("[split] time can't go with by. Leave one of them out.")
+        if self.valid is None and self.test is not None:
+            raise JobError("[split] time with test needs valid too, the value at which validation begins.")
 
     def _no_shares(self) -> JobError:
-        valid, test = self._or_defaults()
         return JobError(
-            f"[split] valid = {valid!r} and test = {test!r} must be shares that leave rows for training, "
+            f"[split] valid = {self.valid!r} and test = {self.test!r} must be shares that leave rows for training, "
             "such as 0.1, and valid above 0. For cut-off values, name the column with time."
         )
 
@@ -177,7 +195,7 @@ class Optimizer(Rule):
 
     clip_norm: Annotated[float, Meta(ge=1e-30)] | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
-    anneal: bool | None = None
+    anneal: bool = True
     warmup_steps: Annotated[int, Meta(ge=0, le=2**30)] = 0
     frozen: tuple[str, ...] = ()
     groups: dict[str, Rule] = field(default_factory=dict)
@@ -193,10 +211,12 @@ class Train:
     lanes: Annotated[int, Meta(ge=1, le=4096)] = 8
     embedding_updates: Literal["auto", "dense", "sparse"] = "auto"
     embedding_l2: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
-    unknown_share: Annotated[float, Meta(ge=0, le=0.5)] | None = None
+    unknown_share: Annotated[float, Meta(ge=0, le=0.5)] = 0.01
     sampled_negatives: Annotated[int, Meta(ge=1, le=1 << 16)] | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
-    portable: bool = False
+    portable: bool | Literal["auto"] = "auto"
+    refit: bool = False
+    relative_weights: bool = True
     plateau_factor: Annotated[float, Meta(ge=1e-9, le=1)] | None = None
     plateau_patience: Positive = 1
     checkpoint_steps: Positive | None = None
@@ -215,7 +235,7 @@ class Train:
             raise JobError(f"[train] lanes must be a power of two, not {self.lanes}.")
         if (self.batch_size or 0) % self.lanes:
             raise JobError(f"[train] batch_size = {self.batch_size} must be a multiple of lanes = {self.lanes}.")
-        if self.portable and self.device not in ("auto", "cpu"):
+        if self.portable is True and self.device not in ("auto", "cpu"):
             raise JobError(f'[train] portable is for CPUs, and device is "{self.device}". Leave one of them out.')
         try:
             ipaddress.ip_network(self.listen or "::1", strict=False)

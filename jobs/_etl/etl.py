@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 from pyspark.sql import SparkSession
 
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.features import Transform
 from tensorspan.bridge.internal import check_columns, columns_of, fit_chunks
 
 from .._assembly.inputs import check_suited
@@ -16,8 +14,9 @@ from .._base.console import Console
 from .._config.config import Config
 from .._reading.read import read_table
 from .._reading.table import DataSource, Request, Table
-from .._store.records import Habits, PreparedRecord, Recipe, Want, write_record
-from .._store.run import FEATURES
+from .._store.prepared import data_tables
+from .._store.records import PreparedRecord, Recipe, Want, write_record
+from .._store.run import FEATURES, StoredRun
 from .choose import candidates_of
 from .intake import take_in
 from .labels import target_wants
@@ -31,21 +30,13 @@ from .store import store_sets
 from .summary import print_summary
 
 
-class Precedent(NamedTuple):
-    """Decisions that an earlier job made. Its vocabularies take the new values if it `grows`."""
-
-    recipe: Recipe
-    transform: Transform
-    grows: bool
-
-
 def run_etl(
     spark: SparkSession,
     source: DataSource,
     folder: Folder,
     scratch: str,
     config: Config,
-    earlier: Precedent | None,
+    earlier: StoredRun | None,
     console: Console,
 ) -> None:
     request = _request(config, earlier, scratch, console)
@@ -54,7 +45,7 @@ def run_etl(
         if earlier is None:
             main, recipe, features = _with_new_recipe(table, config, for_pieces, console)
         else:
-            main, recipe, features = _with_inherited_recipe(table, earlier.recipe, config, for_pieces, console)
+            main, recipe, features = _with_inherited_recipe(table, earlier.record.data, config, for_pieces, console)
         check_suited(config.model, features)
         given = _given_tables(spark, request, recipe, config)
         tables = [main]
@@ -68,7 +59,7 @@ def run_etl(
         if earlier is None:
             transform = fit_chunks(spark, training_rows, features)
         else:
-            transform = earlier.transform._extended(training_rows) if earlier.grows else earlier.transform
+            transform = earlier.transform._extended(training_rows)
         for checked in (table, *given.values()):
             check_columns(checked.fields, transform._encoder, transform._zones)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
@@ -76,7 +67,11 @@ def run_etl(
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
-    write_record(folder, PreparedRecord(**decisions, sets=stored, gaps=gaps, config=config.given))
+    input_rows = sum(piece.rows for own in tables for piece in own.table.pieces)
+    record = PreparedRecord(
+        **decisions, sets=stored, gaps=gaps, input_rows=input_rows, config=data_tables(config), given=config.given
+    )
+    write_record(folder, record)
 
 
 def _with_new_recipe(
@@ -106,22 +101,22 @@ def _content(table: SplitTable, features: Features) -> Content:
     return Content(table.table, [*columns_of(features), *split_by], table.targets)
 
 
-def _request(config: Config, earlier: Precedent | None, scratch: str, console: Console) -> Request:
-    of_features = feature_wants(config.features) if earlier is None else earlier.recipe.columns
-    of_target = target_wants(config, earlier.recipe if earlier else None)
+def _request(config: Config, earlier: StoredRun | None, scratch: str, console: Console) -> Request:
+    of_features = feature_wants(config.features) if earlier is None else earlier.record.data.columns
+    of_target = target_wants(config, earlier.record.data if earlier else None)
     # These are typed even if they are dropped.
     of_keys: dict[str, Want] = {name: "any" for name in (config.split.by, config.split.time, config.data.group) if name}
     wants = of_keys | of_features | of_target
     request = Request(config.data, scratch, console, tuple(of_target), wants, needs_order=False)
     if earlier is None:
         return request
-    return dataclasses.replace(request, others="text", habits=earlier.recipe.habits or Habits())
+    return dataclasses.replace(request, others="text", habits=earlier.record.data.habits)
 
 
 def _given_tables(spark: SparkSession, request: Request, recipe: Recipe, config: Config) -> dict[int, Table]:
     """The validation and test rows that come from data of their own, read as the training rows were."""
     of_group: dict[str, Want] = {config.data.group: "any"} if config.data.group else {}
     wants = of_group | recipe.columns | target_wants(config, recipe)
-    request = dataclasses.replace(request, wants=wants, others="text", habits=recipe.habits or Habits())
+    request = dataclasses.replace(request, wants=wants, others="text", habits=recipe.habits)
     sources = {VALID: config.data.valid, TEST: config.data.test}
     return {key: read_table(spark, source, request) for key, source in sources.items() if source is not None}

@@ -25,9 +25,9 @@ from .._config.settings import Events
 from .._reading.finite import is_number
 from .._reading.read import read_table
 from .._reading.table import DataSource, Request, Table
+from .._store.prepared import data_tables
 from .._store.records import Habits, PreparedRecord, SetRecord, Want, write_record
-from .._store.run import FEATURES, HISTORIES, USERS
-from .etl import Precedent
+from .._store.run import FEATURES, HISTORIES, USERS, StoredRun
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -43,14 +43,14 @@ def prepare_events(
     folder: Folder,
     scratch: str,
     config: Config,
-    earlier: Precedent | None,
+    earlier: StoredRun | None,
     console: Console,
 ) -> None:
     events = config.data.events
     assert events is not None and config.split.last is not None
     wants: dict[str, Want] = {events.user: "category", events.item: "category"}
-    wants |= earlier.recipe.columns if earlier else {}
-    habits = (earlier and earlier.recipe.habits) or Habits()
+    wants |= earlier.record.data.columns if earlier else {}
+    habits = earlier.record.data.habits if earlier else Habits()
     request = Request(config.data, scratch, console, tuple(wants), wants | {events.time: "any"}, "text", habits, False)
     table = read_table(spark, source, request)
     log = _checked_log(table, events)
@@ -86,8 +86,9 @@ def prepare_events(
         left_out=left_out,
         habits=table.habits,
         sets=sets,
-        gaps={},
-        config=config.given,
+        repeats=bool(events.repeats),
+        config=data_tables(config),
+        given=config.given,
     )
     write_record(folder, record)
 
@@ -161,7 +162,7 @@ def _by_user(log: DataFrame, last: float) -> DataFrame:
     return log.sparkSession.sql(query, log=log)
 
 
-def _fitted(by_user: DataFrame, events: Events, earlier: Precedent | None) -> features.Transform:
+def _fitted(by_user: DataFrame, events: Events, earlier: StoredRun | None) -> features.Transform:
     training = by_user.selectExpr("explode(slice(items, 1, size(items) - 2 * held)) AS item")
     counted = training.selectExpr("item", "slice(array(item), 1, 0)").toDF(events.item, events.history)
     if earlier is not None:

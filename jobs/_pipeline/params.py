@@ -97,8 +97,6 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
         for name, (section, key) in CONFIG_KEYS.items():
             if (value := self._given(name)) is not None:
                 overrides.setdefault(section, {})[key] = value
-        if "optimizer" in overrides and not written.given.get("optimizer") and not written.train.plateau_factor:
-            overrides["optimizer"]["anneal"] = True  # as by default, so that a grid of rates changes only the rate
         return read_config(written.given, overrides).given
 
 

@@ -153,8 +153,8 @@ def _importance(target: Target, metrics: Metrics) -> str:
 def _config_rows(config: Config) -> list[list[str]]:
     sections: dict[str, list[str]] = {"[data]": [], "[split]": [], "[model]": [], "[optimizer]": [], "[train]": []}
     settings = config_identity(config)
-    if config.split.time is None and config.data.valid is None and not config.data.events:
-        settings["[split] valid"], settings["[split] test"] = config.split.shares
+    if config.data.valid or config.data.events:
+        del settings["[split] valid"], settings["[split] test"]
     for name, value in settings.items():
         section, _, key = name.partition(" ")
         read = section != "[model]" or key == "name" or reads(config.model, key)

@@ -24,7 +24,7 @@ def request_for(
     console: Console,
 ) -> Request:
     """`options` are keys of [data], and `wants` is for columns that the features don't read."""
-    learned = {key: value for key, value in run.config.given.get("data", {}).items() if key in CARRIED_OVER}
+    learned = {key: getattr(run.config.data, key) for key in CARRIED_OVER}
     data = read_config({"data": learned}, {"data": options}).data
     columns = run.record.data.columns
-    return Request(data, scratch, console, tuple(columns), dict(wants) | columns, others, run.habits)
+    return Request(data, scratch, console, tuple(columns), dict(wants) | columns, others, run.record.data.habits)

@@ -7,12 +7,14 @@ from typing import Any, TypedDict
 
 from tensorspan.bridge._base.storage import Folder
 
+from . import migrate
+
 FORMAT = "tensorspan.checkpoint"
 VERSION = 2
 
 
 class Parts(TypedDict):
-    """An array that is cut into files of `rows` consecutive rows. Version 1 has none."""
+    """An array that is cut into files of `rows` consecutive rows."""
 
     array: str
     dtype: str
@@ -32,7 +34,7 @@ def saved_steps(folder: Folder) -> list[int]:
 
 
 def read_description(folder: Folder, steps: int) -> dict[str, Any]:
-    return folder.read_json(f"{name_of(steps)}.json", FORMAT, VERSION)
+    return migrate.checkpoint(folder.read_json(f"{name_of(steps)}.json", FORMAT, VERSION))
 
 
 def part_name(steps: int, array: int, number: int) -> str:
@@ -42,6 +44,6 @@ def part_name(steps: int, array: int, number: int) -> str:
 def files_of(steps: int, description: dict[str, Any]) -> dict[str, str]:
     """Each file of arrays and its SHA-256, the main one first."""
     files = {f"{name_of(steps)}.safetensors": description["arrays_sha256"]}
-    for array, parts in enumerate(description.get("parts", [])):
+    for array, parts in enumerate(description["parts"]):
         files |= {part_name(steps, array, number): checksum for number, checksum in enumerate(parts["sha256"])}
     return files

@@ -47,7 +47,7 @@ def take_over(folder: Folder, now: StartedRecord, config: Config, keep_data: boo
     data = folder.child(DATA)
     same_files = now.files is not None and now.files == before.files
     if same_files and _of_the_etl(before.identity) == _of_the_etl(now.identity) and is_prepared(data):
-        write_record(data, dataclasses.replace(read_record(data, PreparedRecord), config=config.given))
+        write_record(data, dataclasses.replace(read_record(data, PreparedRecord), given=config.given))
     elif not keep_data:
         data.discard("", folder=True)
     write_record(folder, now)

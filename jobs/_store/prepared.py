@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import Definition, cache_at
 
 from .._base.errors import JobError
-from .._config.config import Config, ConfigLike, read_config
+from .._config.config import Config, ConfigLike, Given, read_config
 from .._config.settings import Train
 from .records import PreparedRecord, read_record
 from .run import FEATURES
@@ -68,23 +67,26 @@ def open_prepared(folder: Folder, settings: Train | None = None) -> Prepared:
 
 def config_for(prepared: Prepared, given: ConfigLike) -> Config:
     """The config that `prepare` had, with `given` on top. That may repeat how the data was made, but not change it."""
-    before = read_config(prepared.record.config)
-    new = read_config(given)
-    merged = read_config(before.given, new.given)
+    record = prepared.record
+    before = read_config(record.given, defaults=record.config)
+    new = read_config(given, defaults=record.config)
     for title in ("data", "split"):
-        old_values = _values(before, title)
-        new_values = _values(merged, title)
         for key in new.given.get(title, {}).keys() - {"path"}:
-            old = old_values[key]
-            value = new_values[key]
+            old = before.tables[title][key]
+            value = new.tables[title][key]
             if not _is_same_data(key, old, value):
                 raise _contradiction(f"[{title}] {key}", old, value)
     for name, definition in new.given["features"].items():
-        stored = prepared.record.features.get(name)
+        stored = record.features.get(name)
         if not same_feature(name, stored, definition):
             raise _contradiction(f"[features] {name}", stored or "no such feature", definition)
     as_prepared = {key: value for key, value in before.given.get("data", {}).items() if key != "labels"}
-    return read_config(merged.given, {"data": as_prepared})
+    return read_config(before.given, new.given, {"data": as_prepared}, defaults=record.config)
+
+
+def data_tables(config: Config) -> Given:
+    """Return the part of a config that prepared data stores in full."""
+    return {title: config.tables[title] for title in ("data", "split")}
 
 
 def _is_same_data(key: str, old: Any, new: Any) -> bool:
@@ -96,13 +98,6 @@ def _is_same_data(key: str, old: Any, new: Any) -> bool:
 def same_feature(name: str, stored: Definition | None, given: Definition) -> bool:
     """A feature's column is its name, whether or not it says so."""
     return stored is not None and {"column": name} | stored == {"column": name} | given
-
-
-def _values(config: Config, title: str) -> dict[str, Any]:
-    values = dataclasses.asdict(getattr(config, title))
-    if title == "split" and config.split.time is None:
-        values["valid"], values["test"] = config.split.shares
-    return values
 
 
 def _contradiction(key: str, old: object, value: object) -> JobError:

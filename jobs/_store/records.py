@@ -1,6 +1,6 @@
 """The JSON files that describe prepared data, runs and saved weights. These classes are their formats.
 
-A field that is added later needs a default, which older files then get.
+`migrate` brings the files of earlier releases into these forms.
 """
 
 from __future__ import annotations
@@ -13,8 +13,14 @@ import msgspec
 
 from tensorspan.bridge._base.storage import Folder
 
+from .._config.config import Given, read_config
+from .._config.identity import Identity, config_identity
+from . import migrate
+
 Want = Literal["number", "time", "category", "text", "any"]  # what a column of a text file is read as
 Environment = dict[str, str]  # what equal bits depend on, besides the data and the config
+
+ETL_METHOD = 2  # Raise this when a change to the ETL makes other prepared data of the same input.
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Habits:
     numbered_categories: list[str] = field(default_factory=list)  # columns of categories that were read as numbers
     encoding: str | None = None  # unless it was one of Unicode's
     delimiter: str | None = None
+    missing_words_in_text: bool = False  # whether words such as "NA" are missing values in a column of text too
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,10 @@ class Recipe:
     types: dict[str, str | None]  # what a column's values are cast back to from their canonical text
     features: dict[str, dict[str, Any]]  # definitions, by name
     left_out: dict[str, str]  # the reason, by column
-    habits: Habits | None = field(default=None, kw_only=True)
+    habits: Habits = field(default_factory=Habits, kw_only=True)
     labels: dict[str, AnyClasses] | None = field(default=None, kw_only=True)  # the classes of several labels
+    splits_by_weight: bool = field(default=False, kw_only=True)  # whether a row's weight is hashed to choose its set
+    trained_ids: int | None = field(default=None, kw_only=True)  # item ids from this one on are only in held-out events
 
     def classes_of(self, label: str | None) -> AnyClasses:
         return self.classes if self.labels is None or label is None else self.labels[label]
@@ -73,7 +82,12 @@ class SetRecord:
 @dataclass(frozen=True)
 class DataRecord(Recipe):
     sets: dict[str, SetRecord]
-    gaps: dict[str, Gaps] | None = field(default=None, kw_only=True)  # in the training rows, by feature
+    gaps: dict[str, Gaps] = field(default_factory=dict, kw_only=True)  # in the training rows, by feature
+    input_rows: int | None = field(default=None, kw_only=True)  # all that were read, if that is known
+    method: int = field(default=ETL_METHOD, kw_only=True)
+    repeats: bool | None = field(default=None, kw_only=True)  # what the ETL took for the key of [data] events
+    parent_histories: str | None = field(default=None, kw_only=True)  # the digest of the histories that these continue
+    retests_parent: bool = field(default=False, kw_only=True)  # whether the parent held out some of the same events
 
 
 @dataclass(frozen=True)
@@ -89,9 +103,10 @@ class Link:
 class PreparedRecord(DataRecord):
     FILE: ClassVar[str] = "prepared.json"
     FORMAT: ClassVar[str] = "tensorspan.prepared"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
-    config: dict[str, dict[str, Any]]
+    config: Given  # every key of [data] and [split]
+    given: Given  # what the user wrote
 
     @property
     def data(self) -> DataRecord:
@@ -104,11 +119,18 @@ class StartedRecord:
 
     FILE: ClassVar[str] = "started.json"
     FORMAT: ClassVar[str] = "tensorspan.started"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
-    identity: dict[str, Any]
+    config: Given  # every key
+    given: Given  # what the user wrote
+    parent: str | None  # the hash of the weights that a warm start begins with
     files: str | None  # a fingerprint of the local files that the job reads
     environment: Environment | None = None  # once the workers have been surveyed
+
+    @property
+    def identity(self) -> Identity:
+        config = read_config(self.given, defaults=self.config)
+        return config_identity(config) | {"--init-from, by its weights,": self.parent}
 
 
 @dataclass(frozen=True)
@@ -117,9 +139,10 @@ class RunRecord:
 
     FILE: ClassVar[str] = "run.json"
     FORMAT: ClassVar[str] = "tensorspan.run"
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 2
 
-    config: dict[str, dict[str, Any]]
+    config: Given  # every key
+    given: Given  # what the user wrote
     data: DataRecord
     link: Link | list[Link]  # of the one label, or of each of several
     identity: dict[str, str]  # of the prepared data
@@ -127,6 +150,7 @@ class RunRecord:
     weights_file_sha256: str
     environment: Environment
     files_sha256: dict[str, str] | None = None  # of the metrics and the report, by name
+    refit_steps: int | None = None  # the checkpoint of the refit, if the weights are from one
 
 
 @dataclass(frozen=True)
@@ -141,22 +165,28 @@ class FittedRecord:
     history: list[dict[str, Any]]
 
 
-OPTIONAL = ("habits", "labels", "gaps", "environment", "files_sha256")
-
 R = TypeVar("R", PreparedRecord, StartedRecord, RunRecord, FittedRecord)
 
 
-def read_record(folder: Folder, kind: type[R]) -> R:
-    body = folder.read_json(kind.FILE, kind.FORMAT, kind.VERSION)
+def read_record(folder: Folder, kind: type[R], data: Folder | None = None) -> R:
+    """Read a record of any release, in today's form. For a `StartedRecord`, `data` is the job's prepared data."""
+    body = _read_json(folder, kind)
     try:
+        if kind is PreparedRecord:
+            body = migrate.prepared(body)
+        elif kind is RunRecord:
+            body = migrate.run(body)
+        elif kind is StartedRecord:
+            of_data = _read_json(data, PreparedRecord) if data and data.exists(PreparedRecord.FILE) else None
+            body = migrate.started(body, of_data)
         return msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, KeyError) as error:
         raise folder.damaged(kind.FILE, error) from None
 
 
-def write_record(folder: Folder, record: R) -> None:
-    def without_absent(items: list[tuple[str, object]]) -> dict[str, object]:
-        return {key: value for key, value in items if value is not None or key not in OPTIONAL}
+def _read_json(folder: Folder, kind: type[R]) -> dict[str, Any]:
+    return dict(folder.read_json(kind.FILE, kind.FORMAT, kind.VERSION))
 
-    body = dataclasses.asdict(record, dict_factory=without_absent)
-    folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | body)
+
+def write_record(folder: Folder, record: R) -> None:
+    folder.write_json(record.FILE, {"format": record.FORMAT, "version": record.VERSION} | dataclasses.asdict(record))

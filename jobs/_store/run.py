@@ -17,7 +17,7 @@ from tensorspan.bridge.internal import cache_at
 from .._base.errors import JobError
 from .._config.config import Config, read_config
 from .large_files import checked_bytes
-from .records import Habits, RunRecord, read_record
+from .records import RunRecord, read_record
 
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.json"
@@ -39,7 +39,7 @@ class StoredRun:
     @functools.cached_property
     def config(self) -> Config:
         """Without its features, whose fitted forms are in `transform`."""
-        return read_config(self.record.config | {"features": {}})
+        return read_config(self.record.given | {"features": {}}, defaults=self.record.config)
 
     @functools.cached_property
     def transform(self) -> features.Transform:
@@ -51,14 +51,6 @@ class StoredRun:
             return dict(json.loads(self.folder.read(METRICS)))
         except ValueError as error:
             raise self.folder.damaged(METRICS, error) from None
-
-    @property
-    def habits(self) -> Habits:
-        """A run of the first release has only those that its config named."""
-        data = self.config.data
-        marks = dict.fromkeys([*self.record.data.columns, data.label or ""], data.decimal) if data.decimal else {}
-        encoding = None if (data.encoding or "utf").lower().startswith("utf") else data.encoding
-        return self.record.data.habits or Habits(dict(marks), [], encoding, data.delimiter)
 
     def dataset(self, name: str) -> bridge.Dataset:
         dataset = bridge.open(self.folder.path(name), filesystem=self.folder.fs)

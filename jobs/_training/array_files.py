@@ -46,7 +46,7 @@ class SavedArrays:
         main, checksum = next(iter(self._checksums.items()))
         views = views_of(checked_bytes(folder, main, checksum, cache))
         self.arrays: dict[str, np.ndarray | Deferred] = {name: _detached(view) for name, view in views.items()}
-        for index, parts in enumerate(about.get("parts", [])):
+        for index, parts in enumerate(about["parts"]):
             read = functools.partial(self._rows, index, parts)
             self.arrays[parts["array"]] = Deferred(tuple(parts["shape"]), jnp.dtype(parts["dtype"]), read)
 

@@ -56,7 +56,7 @@ class Progress:
     best_epoch: int = 0
     best_steps: int = 0
     best_score: float | None = None  # negated if more is better
-    stripes: int = 1  # of the order of rows. A run keeps those that it began with, and version 1 had one.
+    stripes: int = 1  # of the order of rows
 
     @property
     def epochs(self) -> int:

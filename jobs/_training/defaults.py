@@ -1,54 +1,47 @@
-"""The settings whose default depends on the job.
-
-A run on data that the first release prepared may have been begun by that release, so it keeps that release's ways.
-"""
+"""Fill in the settings whose default depends on the optimizer, on the target or on the prepared data."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
-from .._assembly.optimizer import with_learning_rate
-from .._config.config import Config, Given, as_json
-from .._config.settings import SECTIONS, Optimizer
-from .._store.records import DataRecord
-from .._store.run import StoredRun
-
-UNKNOWN_SHARE = 0.01
+from .._assembly.architectures import reads
+from .._assembly.optimizer import rule_defaults
+from .._assembly.targets.registry import target_of
+from .._base.errors import JobError
+from .._config.config import Config
+from .._store.prepared import Prepared
+from .loop import batch_size_for
 
 
-def unknown_share(config: Config, record: DataRecord) -> float:
-    if config.train.unknown_share is not None:
-        return config.train.unknown_share
-    return 0.0 if _is_of_first_release(record) else UNKNOWN_SHARE
+def completed(config: Config) -> Config:
+    """Return the config with the defaults that need no data: the optimizer's own, and the metric to monitor."""
+    tables = config.tables
+    optimizer = tables["optimizer"]
+    for table, rule in zip(optimizer["groups"].values(), config.optimizer.groups.values(), strict=True):
+        table.update(rule_defaults(rule))
+    optimizer.update(rule_defaults(config.optimizer))
+    tables["train"]["monitor"] = config.train.monitor or next(iter(target_of(config).monitors))
+    return config.with_defaults(tables)
 
 
-def optimizer_settings(config: Config, record: DataRecord) -> Optimizer:
-    """A config that says anything about optimizing gets exactly that."""
-    is_left_open = config.optimizer == Optimizer() and config.train.plateau_factor is None
-    if is_left_open and not _is_of_first_release(record):
-        return dataclasses.replace(config.optimizer, anneal=True)
-    return config.optimizer
+def completed_for(config: Config, prepared: Prepared) -> Config:
+    """Return the config with what the ETL decided, and with the defaults that follow from the size of the data."""
+    tables = config.tables
+    tables["split"] = prepared.record.config["split"]
+    if config.data.events and config.data.events.repeats is None:
+        tables["data"]["events"]["repeats"] = prepared.record.repeats
+    if config.data.events and "refit" not in prepared.sets:
+        tables["train"]["refit"] = False
+    tables["train"]["batch_size"] = _batch_size(len(prepared.sets["train"]), config)
+    if config.train.sampled_negatives is None:
+        tables["train"]["sampled_negatives"] = target_of(config).default_negatives(config, prepared.transform)
+    return config.with_defaults(tables)
 
 
-def effective_config(run: StoredRun) -> Given:
-    """With what was left to the defaults. Only what depends on the rows, such as the batch size, stays open."""
-    config = run.config
-    record = run.record.data
-    train = dataclasses.replace(config.train, unknown_share=unknown_share(config, record))
-    config = with_learning_rate(dataclasses.replace(config, optimizer=optimizer_settings(config, record), train=train))
-    tables = {title: dataclasses.asdict(getattr(config, title), dict_factory=_as_written) for title in SECTIONS}
-    if config.data.events is not None:  # which refuse the split's other keys
-        tables["split"] = {key: value for key, value in tables["split"].items() if key == "last"}
-    return dict(as_json(tables | {"features": run.record.config.get("features", {})}))
-
-
-def _as_written(entries: list[tuple[str, Any]]) -> dict[str, Any]:
-    """TOML has no None, and an optimizer's own options stand beside its other keys."""
-    table = {key: value for key, value in entries if value is not None}
-    options = table.pop("options", {})
-    return table | options
-
-
-def _is_of_first_release(record: DataRecord) -> bool:
-    return record.gaps is None
+def _batch_size(rows: int, config: Config) -> int:
+    target = target_of(config)
+    lanes = config.train.lanes
+    normalizes = config.model.batch_norm and reads(config.model, "batch_norm")
+    rows_interact = target.compares_rows or normalizes
+    batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
+    if rows_interact and batch_size < 2 * lanes:
+        raise JobError(f"this model needs two rows or more in each of {lanes} lanes. Raise batch_size.")
+    return batch_size

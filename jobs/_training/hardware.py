@@ -23,16 +23,16 @@ PORTABLE = "CPU (any x86-64 with AVX2)"
 def set_up(settings: Train, *, allocator: bool) -> None:
     """Before JAX starts."""
     try:
-        models.configure(allocator=allocator, portable=settings.portable)
+        models.configure(allocator=allocator, portable=settings.portable is True)
     except RuntimeError as error:
         raise JobError(f"[train] {error}") from None
 
 
 def check_portable(settings: Train, found: Environment, console: Console) -> None:
     """`found` is where the job is about to train."""
-    if settings.portable and found["device"] != PORTABLE:
+    if settings.portable is True and found["device"] != PORTABLE:
         raise JobError(f'[train] portable is for CPUs, and JAX chose {found["device"]}. Set device = "cpu".')
-    if not settings.portable and found["device"] == PORTABLE:
+    if settings.portable is not True and found["device"] == PORTABLE:
         console.warn(
             "this process was set up as portable, and so this job is too. Its weights may differ in their last bits "
             "from those of a new process. Set [train] portable = true, or start a new process."

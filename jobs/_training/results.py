@@ -13,7 +13,6 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import MANIFEST
 from tensorspan.models.internal import PyTree
 
-from .._assembly.optimizer import with_learning_rate
 from .._assembly.targets.target import Monitor, Target
 from .._base.console import Console, formatted
 from .._report.report import report
@@ -54,7 +53,8 @@ def write_run(
     """`weights_file` is the result of `write_weights`."""
     config = target.config
     record = RunRecord(
-        config=config.given | {"model": dataclasses.asdict(config.model)},  # defaults may change; the model may not
+        config=config.tables,
+        given=config.given,
         data=prepared.record.data,
         link=target.links,
         identity=prepared.identity,
@@ -66,7 +66,7 @@ def write_run(
     prepared.transform.save(folder.path(FEATURES), filesystem=folder.fs)
     for name in (USERS, HISTORIES) if config.data.events else ():
         _copy_dataset(prepared.folder.child(name), prepared.sets[name].files, folder.child(name))
-    page = report(folder.root.rpartition("/")[2], with_learning_rate(config), target, record, metrics)
+    page = report(folder.root.rpartition("/")[2], config, target, record, metrics)
     files = {METRICS: json.dumps(metrics, indent=1).encode(), REPORT: page.encode(errors="backslashreplace")}
     for name, content in files.items():
         folder.publish(name, content)

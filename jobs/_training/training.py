@@ -13,7 +13,6 @@ from tensorspan import models
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.models.internal import Loss, Model, deferred_tables, on_host
 
-from .._assembly.architectures import reads
 from .._assembly.inputs import Inputs
 from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
@@ -29,11 +28,10 @@ from .._config.settings import Train
 from .._store.prepared import Prepared
 from .._store.run import CHECKPOINTS, StoredRun
 from .checkpoints import Checkpoints
-from .defaults import optimizer_settings, unknown_share
 from .event_judge import EventJudge
 from .hardware import devices_of, environment
 from .judge import Judge
-from .loop import Loop, batch_size_for
+from .loop import Loop
 from .results import metrics_of, print_comparison, print_results, write_run, write_weights
 from .team import Team
 from .unknowns import Unknowns
@@ -73,23 +71,24 @@ def train_run(
     console: Console,
     stops: StopRule | None,
 ) -> None:
+    """Train a run into `folder`. The config has every default filled in."""
     check_long_rows(prepared, console)
     team = Team()
     training_rows = prepared.sets["train"]
     target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
     parent = stored_target(earlier) if earlier else None
     target.start(training_rows, lambda: sampled(training_rows, lambda stored: stored["label"]), parent)
-    batch_size = _batch_size(len(training_rows), config, target)
+    batch_size = config.train.batch_size
+    assert batch_size is not None
     steps_per_epoch = math.ceil(len(training_rows) / batch_size)
-    optimizer = build_optimizer(optimizer_settings(config, prepared.record), config.train.epochs, steps_per_epoch)
+    optimizer = build_optimizer(config.optimizer, config.train.epochs, steps_per_epoch)
     trainer = _trainer(config, target, optimizer)
     _announce(trainer, config, team, console)
 
     judge = _judge(trainer, target, prepared, team, console)
     own_lanes = config.train.lanes // team.size
     lanes = range(team.rank * own_lanes, (team.rank + 1) * own_lanes)
-    gaps = prepared.record.gaps or {}
-    unknowns = Unknowns(target.inputs, gaps, unknown_share(config, prepared.record), config.train.seed, team.rank)
+    unknowns = Unknowns(target.inputs, prepared.record.gaps, config.train.unknown_share, config.train.seed, team.rank)
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
     loop = Loop(
         trainer=trainer,
@@ -130,16 +129,6 @@ def _judge(trainer: models.Trainer, target: Target, prepared: Prepared, team: Te
     return Judge(trainer, target, prepared, team, console)
 
 
-def _batch_size(rows: int, config: Config, target: Target) -> int:
-    lanes = config.train.lanes
-    normalizes = config.model.batch_norm and reads(config.model, "batch_norm")
-    rows_interact = target.compares_rows or normalizes
-    batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
-    if rows_interact and batch_size < 2 * lanes:
-        raise JobError(f"this model needs two rows or more in each of {lanes} lanes. Raise batch_size.")
-    return batch_size
-
-
 def _trainer(config: Config, target: Target, optimizer: optax.GradientTransformation) -> models.Trainer:
     try:
         shapes = eqx.filter_eval_shape(build_model, target)
@@ -165,4 +154,4 @@ def _first_state(
     if earlier is None:
         return trainer.init(model)
     checkpoints = Checkpoints(earlier.folder.child(CHECKPOINTS), {}, target.config.train, console)
-    return carried_over(earlier, checkpoints, trainer, model, target.inputs)
+    return carried_over(earlier, checkpoints, earlier.record.best_steps, trainer, model, target.inputs)

@@ -28,13 +28,14 @@ class Move(NamedTuple):
 
 
 def carried_over(
-    earlier: StoredRun, checkpoints: Checkpoints, trainer: models.Trainer, model: Model, inputs: Inputs
+    earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, inputs: Inputs
 ) -> models.TrainState:
     """Known ids keep their rows and optimizer state, and new ones start from those that they had as unseen ones.
 
-    So the model begins by predicting what the earlier one did. The schedule starts again. `checkpoints` are that run's.
+    So the model begins by predicting what the earlier one did. The schedule starts again.
+    `checkpoints` are that run's, and `steps` names the one to start from.
     """
-    saved = checkpoints.open(earlier.record.best_steps)
+    saved = checkpoints.open(steps)
     parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
 
     def move(owner: str, old_start: int, new_start: int) -> Move:

@@ -151,7 +151,7 @@ def test_params_override_the_config_and_are_saved(spark, tmp_path):
     estimator.save(str(tmp_path / "estimator"))
     found = TensorspanRegressor.load(str(tmp_path / "estimator"))._training_config()
     assert found["model"] == config["model"] and found["train"] == {"epochs": 1}
-    assert found["optimizer"] == {"learning_rate": 0.5, "anneal": True}
+    assert found["optimizer"] == {"learning_rate": 0.5}
     assert "embeddingDim: the width of each feature's vector (default: 16)" in estimator.explainParams()
     with pytest.raises(TypeError, match="Did you mean 'featuresCol'"):
         TensorspanClassifier(features_col="x")

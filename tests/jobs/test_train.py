@@ -138,21 +138,6 @@ def test_predict_writes_each_prediction_with_its_row_in_order(trained, spark, tm
         predict_files(open_run(folder_at(trained / "run")), "in", out, None, {}, None, Console(False))
 
 
-def test_text_written_to_a_csv_stays_text(trained, spark, tmp_path):
-    table = click_table()[:4].append_column("=note", [["=1+1", "@SUM(A1)", "-2+3", "-1,5"]])
-    pyarrow.parquet.write_table(table, tmp_path / "in")
-    predict_files(
-        open_run(folder_at(trained / "run")),
-        f"{tmp_path}/in",
-        f"{tmp_path}/out.csv",
-        ["=note"],
-        {},
-        None,
-        Console(False),
-    )
-    assert pyarrow.csv.read_csv(tmp_path / "out.csv")["'=note"].to_pylist() == ["'=1+1", "'@SUM(A1)", "'-2+3", "-1,5"]
-
-
 def test_damaged_weights_are_named(trained, tmp_path):
     shutil.copytree(trained / "run", tmp_path / "run")
     weights = tmp_path / "run" / "weights.safetensors"

@@ -12,6 +12,7 @@ from tensorspan.bridge.internal import FIRST
 
 from ..._base.errors import JobError
 from ..._config.config import Config
+from ..._config.settings import Split
 from ..architectures import architecture_of
 from ..inputs import Arrays
 from .negatives import Draw, Negatives, with_negative_rows
@@ -41,14 +42,21 @@ class NextItems(Retrieval):
             raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use {' or '.join(cls.monitors)}.")
         if not 0 < max(model.recall_at, default=0) <= MOST_K:
             raise JobError(f"[model] recall_at needs a k, and each can be at most {MOST_K:,}.")
+        usual = Split(last=config.split.last)
         data_keys = ("label", "labels", "positive", "weight", "group", "valid", "test")
         foreign = [f"[data] {key}" for key in data_keys if getattr(config.data, key) not in (None, {})]
-        foreign += [f"[split] {key}" for key in config.given.get("split", {}) if key != "last"]
+        foreign += [f"[split] {key}" for key, value in vars(config.split).items() if value != getattr(usual, key)]
         foreign += [f"[features] {name}" for name in config.features]
         foreign += ["[data] task"] * (config.data.task != "binary")
         foreign += ["[model] item"] * (model.item not in ((), (config.data.events.item,)))
         if foreign:
             raise JobError(f"{foreign[0]} can't apply to events, which are a user, an item and a time. Leave it out.")
+
+    @classmethod
+    def default_negatives(cls, config: Config, transform: bridge.features.Transform) -> int:
+        assert config.data.events is not None
+        items = transform.sizes[config.data.events.item] - FIRST
+        return MOST_WHOLE if items <= MOST_WHOLE else DRAWN
 
     @property
     def main_metric(self) -> Monitor:
@@ -68,7 +76,8 @@ class NextItems(Retrieval):
         for start in range(0, min(len(train), SAMPLE_ROWS), ROWS_AT_ONCE):
             counts += np.bincount(train[start : start + ROWS_AT_ONCE]["items"].ravel(), minlength=len(counts))
         self.counts = counts[FIRST:]
-        count = self.config.train.sampled_negatives or (MOST_WHOLE if self.items <= MOST_WHOLE else DRAWN)
+        count = self.config.train.sampled_negatives
+        assert count is not None
         self._negatives = Negatives(self.counts, count, self.config.train.seed)
 
     def loss(self) -> Loss:

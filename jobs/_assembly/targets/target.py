@@ -114,6 +114,11 @@ class Target:
         """Returns the classes, if it has any. `known` are those of the training data."""
         raise NotImplementedError
 
+    @classmethod
+    def default_negatives(cls, config: Config, transform: bridge.features.Transform) -> int | None:
+        """Return the default of `sampled_negatives` for data with these features."""
+        return None
+
     # A run.
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:

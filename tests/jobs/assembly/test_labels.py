@@ -183,7 +183,7 @@ def test_a_warm_start_keeps_the_labels(several, tmp_path):
     with pytest.raises(jobs.JobError, match=r"\[data\] labels"):
         config = {"data": {"labels": {"click": {}}}, "model": SMALL["model"]}
         jobs.train(several / "test.parquet", tmp_path, config, init_from=several / "run")
-    assert SEVERAL["data"]["labels"] == open_run(folder_at(several / "run")).record.config["data"]["labels"]
+    assert SEVERAL["data"]["labels"] == open_run(folder_at(several / "run")).record.given["data"]["labels"]
 
 
 def test_a_rare_spelling_of_a_class_is_pointed_out(spark, tmp_path):

@@ -1,6 +1,5 @@
 """The config's [optimizer] reaches the step."""
 
-import dataclasses
 
 import jax
 import numpy as np
@@ -9,11 +8,8 @@ import pytest
 from support import TESTS
 
 from tensorspan import jobs, models
-from tensorspan.bridge._base.storage import folder_at
 from tensorspan.jobs._assembly.optimizer import build_optimizer
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._store.run import open_run
-from tensorspan.jobs._training.defaults import optimizer_settings
 
 FALLS = {
     "constant": lambda done: 1,
@@ -65,19 +61,3 @@ def test_an_annealed_rate_falls_from_twice_its_value_in_each_epoch():
         update, state = optimizer.update(np.float32(-1), state)
         rates.append(float(update))
     assert rates == pytest.approx([0.175, 0.125, 0.075, 0.025] * 2)
-
-
-@pytest.mark.parametrize(
-    ("config", "gaps", "anneals"),
-    [
-        ({"train": {"epochs": 3}}, {}, True),
-        ({}, None, False),
-        ({"optimizer": {"anneal": True}}, None, True),
-        ({"optimizer": {"anneal": False}}, {}, False),
-        ({"optimizer": {"learning_rate": 0.001}}, {}, False),
-        ({"train": {"plateau_factor": 0.1}}, {}, False),
-    ],
-)
-def test_a_job_anneals_unless_it_says_how_to_optimize_or_its_data_is_of_the_first_release(config, gaps, anneals):
-    recipe = dataclasses.replace(open_run(folder_at(TESTS / "fixtures" / "run-1")).record.data, gaps=gaps)
-    assert bool(optimizer_settings(read_config(config), recipe).anneal) == anneals

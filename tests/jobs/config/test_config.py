@@ -3,10 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tensorspan import jobs
 from tensorspan.jobs._assembly.checks import check_config
 from tensorspan.jobs._config import identity
-from tensorspan.jobs._config.config import read_config
+from tensorspan.jobs._config.config import read_config, without_nones
+from tensorspan.jobs._training.defaults import completed
 
 
 @pytest.mark.parametrize(
@@ -58,17 +58,36 @@ def test_a_config_file_as_editors_save_it(tmp_path, encoding):
     assert read_config(tmp_path / "config").data.label == "Größe"
 
 
-def test_a_key_that_the_earlier_release_lacked_counts_as_its_default():
-    def identity_of(train, group):
-        return identity.config_identity(read_config({"train": train, "optimizer": {"groups": {"a": group}}}))
+EVENTS = {"events": {"user": "user", "item": "item", "time": "at"}}
 
-    stored = identity_of({}, {})
-    del stored["[train] lanes"], stored["[optimizer] groups"]["a"]["weight_decay"]
-    identity.check_same(stored, identity_of({}, {}), "run")
-    with pytest.raises(jobs.JobError, match=r"\[train\] lanes was 8, and is now 16"):
-        identity.check_same(stored, identity_of({"lanes": 16}, {}), "run")
-    with pytest.raises(jobs.JobError, match=r"groups was .*'weight_decay': 0.0.*'weight_decay': 0.5"):
-        identity.check_same(stored, identity_of({}, {"weight_decay": 0.5}), "run")
+
+@pytest.mark.parametrize("data", [{"label": "y"}, EVENTS], ids=["table", "events"])
+def test_naming_a_default_changes_no_other_key(data):
+    usual = completed(read_config({"data": data})).tables
+    for title, table in without_nones(usual).items():
+        for key, value in table.items():
+            assert completed(read_config({"data": data}, {title: {key: value}})).tables == usual, key
+
+
+@pytest.mark.parametrize("changes", [{"optimizer": {"b1": 0.8}}, {"train": {"plateau_factor": 0.1}}])
+def test_setting_one_key_leaves_the_optimizer_its_other_defaults(changes):
+    optimizer = completed(read_config({"data": EVENTS}, changes)).optimizer
+    assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.anneal) == (0.002, 0.3, True)
+
+
+def test_another_optimizer_has_its_own_rate_on_events():
+    optimizer = completed(read_config({"data": EVENTS, "optimizer": {"name": "ftrl"}})).optimizer
+    assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.anneal) == (0.5, 0, True)
+
+
+def test_a_resumed_job_keeps_the_defaults_that_it_began_with_and_notices_a_key_that_is_gone():
+    stored = completed(read_config({"data": EVENTS, "train": {"seed": 4, "restarts": 9}})).tables
+    stored["train"]["lanes"] = 2  # as if these had been the defaults then
+    stored["data"]["events"]["length"] = 7
+    now = read_config({"data": EVENTS})
+    resumed = now.with_defaults(identity.resumed_tables(now, stored, {"data": EVENTS, "train": {"seed": 4}}))
+    assert (resumed.train.lanes, resumed.data.events.length) == (2, 7)
+    assert (resumed.train.seed, resumed.train.restarts) == (0, 3)
 
 
 def test_every_incidental_key_is_a_key():

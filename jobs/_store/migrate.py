@@ -1,0 +1,160 @@
+"""Turn a record that an earlier release stored into today's. No other module knows what earlier releases did.
+
+Each function takes a record's JSON and returns it in the current version. The values below are facts about stored
+files, so they stay as they are when today's defaults change.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+# The defaults under which records of version 1 were written, with what those jobs did in place of later keys.
+# Keys that can't change a job's weights, such as `device`, are left to today's defaults.
+# fmt: off
+DEFAULTS_1: Json = {
+    "data": {
+        "label": None, "positive": None, "task": "binary", "labels": {}, "events": None, "weight": None, "group": None,
+        "drop": [], "keep_totals": False, "format": None, "delimiter": None, "encoding": None, "header": None,
+        "skip_rows": None, "decimal": None, "date_format": None, "missing": [],
+    },
+    "split": {"by": None, "time": None, "negatives": 1.0, "last": None},
+    "model": {
+        "name": "deepfm", "embedding_dim": 16, "embedding_scale": 0.01, "max_norm": None, "hidden": [256, 128],
+        "dropout": 0.0, "batch_norm": False, "cross_layers": 3, "cin": [32, 32], "second_hidden": [128],
+        "gate_hidden": [128], "heads": 4, "blocks": 1, "experts": 4, "tower_hidden": [64], "user": [], "item": [],
+        "temperature": 0.1, "recall_at": [10, 100],
+    },
+    "optimizer": {
+        "name": "adam", "learning_rate": None, "weight_decay": 0.0, "clip_norm": None, "schedule": "constant",
+        "anneal": None, "warmup_steps": 0, "frozen": [], "groups": {},
+    },
+    "train": {
+        "batch_size": None, "epochs": 20, "patience": 2, "monitor": None, "seed": 0, "lanes": 8,
+        "embedding_updates": "auto", "embedding_l2": 0.0, "unknown_share": None, "sampled_negatives": None,
+        "precision": "float32", "portable": False, "plateau_factor": None, "plateau_patience": 1,
+        "refit": False, "relative_weights": False,
+    },
+}
+RATES_1 = {
+    "sgd": 0.1, "momentum": 0.01, "adagrad": 0.05, "adagrad_da": 0.5, "adadelta": 1.0,
+    "adam": 0.001, "adamax": 0.002, "nadam": 0.001, "rmsprop": 0.001, "ftrl": 0.5,
+}
+# fmt: on
+EVENT_DEFAULTS_1: Json = {"split": {"last": 1}, "train": {"epochs": 200, "patience": 5}}
+EVENT_OPTIMIZER_1: Json = {"learning_rate": 0.002, "weight_decay": 0.3, "anneal": True}
+KEYS_THAT_FIT_NEVER_USED = ("[train] unknown_share", "[train] sampled_negatives")
+
+
+def prepared(body: Json) -> Json:
+    if body["version"] > 1:
+        return body
+    given = body["config"]
+    config = _config_of_given(given, _has_gaps(body))
+    return _data(body, config) | {"given": given, "config": {title: config[title] for title in ("data", "split")}}
+
+
+def run(body: Json) -> Json:
+    if body["version"] > 1:
+        return body
+    given = body["config"]
+    config = _config_of_given(given, _has_gaps(body["data"]))
+    return body | {"given": given, "config": config, "data": _data(body["data"], config)}
+
+
+def started(body: Json, prepared_body: Json | None) -> Json:
+    """`prepared_body` is the stored record of the data that the job trains on, if that is at hand."""
+    if body["version"] > 1:
+        return body
+    tables: Json = {"features": {}}
+    for name, value in body["identity"].items():
+        if match := re.fullmatch(r"\[(\w+)\] (.*)", name, re.DOTALL):
+            tables.setdefault(match[1], {})[match[2]] = value
+    for rule in (tables["optimizer"], *tables["optimizer"]["groups"].values()):
+        rule.update(rule.pop("options"))
+
+    # The identity has a rate even where none was given, so the default rate counts as none.
+    optimizer = DEFAULTS_1["optimizer"] | tables["optimizer"]
+    is_optimizer_open = optimizer == DEFAULTS_1["optimizer"] | {"learning_rate": RATES_1["adam"]}
+    has_gaps = "unknown_share" in tables["train"] and (prepared_body is None or _has_gaps(prepared_body))
+    return {
+        "config": _config(tables, is_optimizer_open, has_gaps),
+        "given": {"features": tables["features"]},
+        "parent": body["identity"]["--init-from, by its weights,"],
+        "files": body["files"],
+        "environment": body.get("environment"),
+    }
+
+
+def checkpoint(body: Json) -> Json:
+    """Version 1 has no parts, and read its rows in one stripe. The identity of `fit` gained and lost keys."""
+    identity = {key: value for key, value in body["identity"].items() if key not in KEYS_THAT_FIT_NEVER_USED}
+    if "[train] seed" in identity:
+        identity.setdefault("[train] portable", False)
+    return {"parts": []} | body | {"identity": identity, "progress": {"stripes": 1} | body["progress"]}
+
+
+def _has_gaps(data: Json) -> bool:
+    """Data without them is of the first release. A job on it neither annealed nor hid values by default."""
+    return "gaps" in data
+
+
+def _config_of_given(given: Json, has_gaps: bool) -> Json:
+    tables = {title: dict(given.get(title, {})) for title in DEFAULTS_1}
+    if tables["data"].get("events"):
+        tables |= {title: defaults | tables[title] for title, defaults in EVENT_DEFAULTS_1.items()}
+        tables["optimizer"] = tables["optimizer"] or EVENT_OPTIMIZER_1
+    is_optimizer_open = DEFAULTS_1["optimizer"] | tables["optimizer"] == DEFAULTS_1["optimizer"]
+    return _config(tables, is_optimizer_open, has_gaps)
+
+
+def _config(tables: Json, is_optimizer_open: bool, has_gaps: bool) -> Json:
+    """Fill in every key of a config of version 1."""
+    config = {title: defaults | tables.get(title, {}) for title, defaults in DEFAULTS_1.items()}
+    data, split, optimizer, train = (config[title] for title in ("data", "split", "optimizer", "train"))
+
+    data["labels"] = {name: {"task": "binary", "weight": 1.0} | label for name, label in data["labels"].items()}
+    if data["events"]:
+        data["events"] = {"length": 50, "repeats": False} | data["events"]
+    for key in ("valid", "test"):
+        if split["time"] is None and split.get(key) is None:
+            split[key] = 0.1
+    if optimizer["anneal"] is None:
+        optimizer["anneal"] = has_gaps and is_optimizer_open and train["plateau_factor"] is None
+    optimizer["groups"] = {pattern: _rule(rule) for pattern, rule in optimizer["groups"].items()}
+    if train["unknown_share"] is None:
+        train["unknown_share"] = 0.01 if has_gaps else 0.0
+    return config | {"optimizer": _rule(optimizer)}
+
+
+def _rule(rule: Json) -> Json:
+    name = rule.get("name", "adam")
+    rate = rule.get("learning_rate") or RATES_1.get(name)
+    return {"name": name, "weight_decay": 0.0, **rule, "learning_rate": rate}
+
+
+def _data(data: Json, config: Json) -> Json:
+    """Complete the record of what the ETL decided."""
+    settings = config["data"]
+    kept_every_row = config["split"]["negatives"] == 1 and not settings["events"]
+    return data | {
+        "habits": (data.get("habits") or _habits(data, settings)) | {"missing_words_in_text": True},
+        "gaps": data.get("gaps", {}),
+        "splits_by_weight": True,
+        "repeats": False if settings["events"] else None,
+        "method": 1,
+        "input_rows": sum(stored["rows"] for stored in data["sets"].values()) if kept_every_row else None,
+    }
+
+
+def _habits(data: Json, settings: Json) -> Json:
+    """The first release knew only what its config said about how files were written."""
+    columns = [*data["columns"], settings["label"] or ""]
+    is_unicode = (settings["encoding"] or "utf").lower().startswith("utf")
+    return {
+        "decimal_marks": dict.fromkeys(columns, settings["decimal"]) if settings["decimal"] else {},
+        "encoding": None if is_unicode else settings["encoding"],
+        "delimiter": "\t" if settings["delimiter"] in ("tab", "\\t") else settings["delimiter"],
+    }
