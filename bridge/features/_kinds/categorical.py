@@ -38,6 +38,7 @@ class Categorical(Feature):
     float32 counts `(n, size)`. For models: `dim` gives the feature a table of its own width, `shared` names
     another feature whose ids and table this one uses, and `combiner` pools the values: `sum`, `mean`, `sqrtn`,
     `rnn`, `lstm`, `gru`, `birnn`, `bilstm`, `bigru`, or `attention` against the feature `candidate`.
+    With `known_only`, missing and unseen values are left out of a row's several, before `length` applies.
     """
 
     delimiter: str | None = None
@@ -49,6 +50,7 @@ class Categorical(Feature):
     indicator: bool = False
     dim: int | None = None
     shared: str | None = None
+    known_only: bool = False
 
     _crossed_by_id: ClassVar[bool] = False  # whether a cross that names it takes its ids, and not a column
 
@@ -57,7 +59,7 @@ class Categorical(Feature):
         for name in ("delimiter", "weights", "shared", "candidate"):
             value = getattr(self, name)
             require(value is None or (isinstance(value, str) and value != ""), name, value, "some text")
-        for name in ("sequence", "indicator"):
+        for name in ("sequence", "indicator", "known_only"):
             require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
         require_count("length", self.length, optional=True, most=65_536)
         require_count("dim", self.dim, optional=True, most=65_536)
@@ -139,6 +141,10 @@ class Categorical(Feature):
         encoded = {name: Ragged(self._row_ids(name, encoder, arrays), offsets)}
         if self.weights:
             encoded[f"{name}_weights"] = Ragged(_weights(self.weights, arrays[-1], offsets, start), offsets)
+        if self.known_only and offsets:
+            is_known = encoded[name].values >= FIRST
+            kept_offsets = (offsets_of(is_known)[offsets[0]],)
+            encoded = {key: Ragged(ragged.values[is_known], kept_offsets) for key, ragged in encoded.items()}
         encoded = {key: self._truncated(ragged) for key, ragged in encoded.items()}
         if self.indicator:
             return {name: _counts(encoded[name], encoded.get(f"{name}_weights"), size_of(name, encoder))}
