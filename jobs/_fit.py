@@ -20,7 +20,6 @@ from ._base.console import Console
 from ._base.epochs import Callback, StopRule, stop_rule
 from ._base.errors import JobError, require
 from ._config.config import as_json
-from ._config.identity import section_identity
 from ._config.sections import read_section
 from ._config.settings import Train
 from ._fitted import Fitted
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
     from ._training.own_model import OwnModel
 
 LOSS = "loss"
-JOB_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
 
 
 def fit(
@@ -65,7 +63,8 @@ def fit(
 
     `loss(model, batch, key)` gives one loss per row, `(n,)`. On `valid`, whose mean loss picks the best epoch,
     `key` is None. `frozen` and `shared` are as for `models.Trainer`, and `state` is one to start from. Checkpoints go
-    to the new folder `out`, from which `resume` goes on. `workers`, `master` and `callbacks` are as for `train`.
+    to the new folder `out`, from which `resume` goes on, unless the data, the settings, the model, the loss or the
+    optimizer has changed. `workers`, `master` and `callbacks` are as for `train`.
 
     Each of `metrics` is a `function(labels, outputs)` of all rows of `valid`: the key `label`, and the results of
     `forward(model, batch)`, by default `model(batch)`. One picks the best epoch with `monitor="auc", mode="max"`.
@@ -81,8 +80,7 @@ def fit(
         3.0
     """
     require("train")
-    from tensorspan import models
-
+    from ._training.fit_identity import with_identity
     from ._training.hardware import check_portable, check_workers, environment, set_up
     from ._training.own_model import OwnModel, Validation
     from ._training.team import Team
@@ -101,23 +99,15 @@ def fit(
     if Team().size > 1 and (out is None or workers > 1):
         raise JobError("under jax.distributed, fit needs an `out` that all processes share, and starts no workers.")
 
-    identity = section_identity("train", train)
-    for key in JOB_KEYS:
-        del identity[f"[train] {key}"]
-    identity |= {
-        "the dataset's digest": dataset.digest,
-        "the validation set's digest": valid.digest if valid else None,
-        "the hash of the first weights": models.weights_sha256(model if state is None else state),
-    }
-    if monitor.best == "highest":
-        identity["mode"] = mode
     validation = Validation(valid, metrics, label, forward) if valid else None
-    job = OwnModel(model, loss, dataset, optimizer, validation, monitor, frozen, shared, state, train, identity)
+    job = OwnModel(model, loss, dataset, optimizer, validation, monitor, frozen, shared, state, train)
     console = Console(progress)
     with _checkpoint_folder(out, resume) as folder, contextlib.ExitStack() as stack:
         stack.callback(console.clear)
+        if out is not None:
+            job = with_identity(job, folder, "portable" in settings, console)
         if workers == 1:
-            check_portable(train, environment(train.device), console)
+            check_portable(job.settings, environment(train.device), console)
             trainer, best, done = job.train(folder, console, stops)
         else:
             _on_workers(job, folder, out is None, workers, master, console, stops)

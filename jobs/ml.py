@@ -8,7 +8,7 @@ require("spark")
 
 from ._assembly.targets.registry import stored_target
 from ._pipeline.params import ClassifierParams
-from ._pipeline.scoring import class_count
+from ._pipeline.scoring import Classes, class_count
 from ._pipeline.stages import StageEstimator, StageModel
 
 __all__ = ["TensorspanClassifier", "TensorspanClassifierModel", "TensorspanRegressor", "TensorspanRegressorModel"]
@@ -21,8 +21,11 @@ class TensorspanClassifierModel(StageModel, ClassifierParams):
 
     @property
     def numClasses(self) -> int:
-        """The size of those vectors."""
-        return class_count(stored_target(self.run._stored))
+        """The size of those vectors: the count in the label's metadata, or else its highest class plus one."""
+        return self._declared_classes or class_count(stored_target(self.run._stored))
+
+    def _classes(self) -> Classes:
+        return Classes(self.numClasses, self._given("thresholds"))
 
 
 class TensorspanRegressorModel(StageModel):

@@ -31,8 +31,12 @@ from ._optim.optimizers import grouped, optimizer
 from ._state.parameters import parameters, with_parameters
 from ._state.state import TrainState
 from ._state.weights import from_bytes, to_chunks, weights_sha256
+from ._step.runtime import apply_defaults as _apply_defaults
 from ._step.runtime import configure
 from ._step.trainer import Trainer
+
+# XLA reads its settings when JAX starts, and drawing a model's first weights already starts it.
+_apply_defaults()
 
 __all__ = [
     "DIN",

@@ -14,10 +14,11 @@ from ._optim.optimizers import Rate, change_rates
 from ._optim.rules import RULES
 from ._state.weights import check_alike, views_of
 from ._step.lookups import check_batch_ids, checked_batch
-from ._step.portable import described_processor, is_portable
+from ._step.portable import described_processor, is_portable, is_portable_by_default
 from ._step.runtime import compiler_options, on_host
 from ._step.search import Best, ItemSearch
 from ._step.step import PRECISIONS
+from ._step.traces import Traces
 from ._step.trainer import StepInputs, check_lanes
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "PyTree",
     "Rate",
     "StepInputs",
+    "Traces",
     "all_places_loss",
     "block_rows",
     "body_class",
@@ -49,6 +51,7 @@ __all__ = [
     "has_batch_norm",
     "is_one_block",
     "is_portable",
+    "is_portable_by_default",
     "looked_up",
     "map_named",
     "named_arrays",

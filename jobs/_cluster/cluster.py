@@ -31,7 +31,7 @@ from .._store.output import MAILBOXES
 from .._store.prepared import Prepared
 from .._store.records import Environment
 from .._store.run import StoredRun, is_finished
-from .._training.hardware import check_devices, check_portable
+from .._training.hardware import check_devices
 from . import supervisor, worker
 from .gpus import check_own_gpus
 from .relay import PAUSE_SECONDS, Listener
@@ -86,13 +86,11 @@ class Cluster:
             )
         check_devices(self.settings.lanes, self.workers * counts.pop())
         first = reports[0]["environment"]
-        check_portable(self.settings, first, console)
         for key in first:
             if other := next((report for report in reports if report["environment"][key] != first[key]), None):
                 console.warn(
                     f"worker 0 has {key} {first[key]}, and {_who(other)} {other['environment'][key]}, so the weights "
-                    "may differ in their last bits from run to run. Give all one environment and kind of machine, or "
-                    "for unlike x86-64 processors set [train] portable = true."
+                    "may differ in their last bits from run to run. Give all one environment and kind of machine."
                 )
         return dict(first)
 

@@ -68,13 +68,17 @@ def _connect_cpu_collectives(seconds: float) -> None:
         devices = sorted(jax.devices("cpu"), key=lambda device: device.process_index)
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, or JAX can't start, which the job will report
         return
-    mesh = Mesh(np.array(devices), ("all",))
-    split = NamedSharding(mesh, PartitionSpec("all"))
-    zeros = jax.make_array_from_callback((len(devices),), split, lambda _: np.zeros(1, np.int32))
-    gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec())).lower(zeros).compile()
-    assert distributed.global_state.client is not None
-    distributed.global_state.client.wait_at_barrier("tensorspan-connect", math.ceil(seconds * 1000))
-    gather(zeros).block_until_ready()
+    mesh = Mesh(np.array(devices).reshape(jax.process_count("cpu"), -1), ("processes", "local"))
+    gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    client = distributed.global_state.client
+    assert client is not None
+    # Each group of devices has connections of its own. The step exchanges among all, and `Team` among processes.
+    for number, axes in enumerate([("processes", "local"), ("processes",)]):
+        zeros = np.zeros(len(devices), np.int32)
+        split = jax.make_array_from_callback(zeros.shape, NamedSharding(mesh, PartitionSpec(axes)), zeros.__getitem__)
+        program = gather.lower(split).compile()
+        client.wait_at_barrier(f"tensorspan-connect-{number}", math.ceil(seconds * 1000))
+        program(split).block_until_ready()
 
 
 def _bind_cpu_collectives(host: str) -> None:

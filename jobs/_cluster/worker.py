@@ -36,7 +36,7 @@ Work = Callable[[Console, StopRule | None], None]
 
 def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Place) -> Survey:
     """What this worker would train on, and whether it shares the driver's `mailbox`."""
-    from .._training.hardware import devices_of, environment, set_up
+    from .._training.hardware import check_portable, devices_of, environment, set_up
     from .distributed import check_tls
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers that share a GPU must live to be told so
@@ -47,12 +47,14 @@ def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Place)
         check_tls()
         set_up(settings, allocator=False)
         devices = devices_of(settings.device)
+        found = environment(settings.device)
+        check_portable(settings, found, Console(False))
         if reads_remotely:
             check_cache(settings)
     except JobError as error:
         return {"error": str(error)}
     return {
-        "environment": environment(settings.device),
+        "environment": found,
         "devices": len(devices),
         "platform": devices[0].platform,
         "visible": list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))),
@@ -64,7 +66,7 @@ def in_team(work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, p
 
     from .distributed import connected
 
-    models.configure(portable=settings.portable is True)
+    models.configure(portable=settings.portable)
     with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=settings.worker_timeout):
         try:
             work(console, console.stops if has_callbacks else None)

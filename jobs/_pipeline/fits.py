@@ -17,7 +17,7 @@ from .._reading.session import spark_for
 from .._run import Run
 from .._train import train
 from .params import StageParams
-from .rows import DATA_SECTIONS, data_settings, training_rows
+from .rows import DATA_SECTIONS, check_stage_thresholds, data_settings, training_rows
 from .work import shared_parent, work_folder
 
 
@@ -48,6 +48,8 @@ class Fits(Iterator[tuple[int, Run]]):
     def _trained(self, stage: StageParams) -> Run:
         parent = shared_parent(self._frame.sparkSession, stage._given("workDir"))
         settings = {title: keys for title, keys in stage._training_config().items() if title not in DATA_SECTIONS}
+        with spark_for([self._frame], None):
+            check_stage_thresholds(stage, self._frame)
         if self._data is None:
             with spark_for([self._frame], None):
                 rows, sections = training_rows(stage, self._frame)

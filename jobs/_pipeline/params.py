@@ -16,6 +16,7 @@ from pyspark.ml.param.shared import (
     HasProbabilityCol,
     HasRawPredictionCol,
     HasSeed,
+    HasThresholds,
     HasValidationIndicatorCol,
     HasWeightCol,
 )
@@ -47,11 +48,15 @@ def _names(value: Any) -> str | list[str]:
     return value if isinstance(value, str) else TypeConverters.toListString(value)
 
 
+def _checked_config(value: Any) -> Given:
+    return read_config(value).given
+
+
 class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol, HasMaxIter, HasSeed):
     """Each has a getter and a setter, such as `setLearningRate`."""
 
     featuresCol = _param("featuresCol", "a column of vectors, or a list of columns of any types", _names)
-    config = _param("config", "a job's config, which the other Params override", lambda given: read_config(given).given)
+    config = _param("config", "a job's config, which the other Params override", _checked_config)
     modelName = _param("modelName", "deepfm, lr, fm, dcnv2, or another of the job's models", TypeConverters.toString)
     embeddingDim = _param("embeddingDim", "the width of each feature's vector", TypeConverters.toInt)
     hiddenLayers = _param("hiddenLayers", "the widths of the dense layers", TypeConverters.toListInt)
@@ -100,5 +105,5 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
         return read_config(written.given, overrides).given
 
 
-class ClassifierParams(StageParams, HasProbabilityCol, HasRawPredictionCol):
+class ClassifierParams(StageParams, HasProbabilityCol, HasRawPredictionCol, HasThresholds):
     pass

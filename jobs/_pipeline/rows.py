@@ -15,6 +15,7 @@ from .._base.errors import JobError
 from .._config.config import Config, Given, read_config
 from .._reading.label_texts import MOST_LABELS
 from .._reading.table import Table
+from .classes import check_thresholds, declared_classes
 from .params import ClassifierParams, StageParams
 
 DATA_SECTIONS = ("data", "split", "features")
@@ -49,7 +50,7 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Give
         raise JobError(f"a stage's config takes no [data] {key}. Use {DECIDED[key]} instead.")
     if frame.isStreaming:
         raise JobError("the DataFrame is a stream, which has no end. Fit on stored rows, and transform the stream.")
-    table = Table(numbered(frame), tuple(frame.columns), "the DataFrame")
+    table = table_of(frame)
     label = stage.getLabelCol()
     weight = stage._given("weightCol") or None
     indicator = stage._given("validationIndicatorCol") or None
@@ -63,7 +64,7 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Give
     columns[label] = _column(table, label, "for labelCol")
     data = {"label": label, "weight": weight, "drop": sorted(set(others) - set(features)), "task": "regression"}
     if isinstance(stage, ClassifierParams):
-        data["task"] = "binary" if _highest_class(table, label) <= 1 else "multiclass"
+        data["task"] = "binary" if _count_classes(table, label) == 2 else "multiclass"
         columns[label] = columns[label].cast("int")
     split = config.given.get("split", {})
     if indicator:
@@ -74,6 +75,21 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Give
         split = {"test": 0} | split  # Spark's users hold rows out themselves
     sections = {"data": config.given.get("data", {}) | data, "split": split, "features": config.given["features"]}
     return table.frame.select(*columns.values()).toDF(*columns), sections
+
+
+def table_of(frame: DataFrame) -> Table:
+    return Table(numbered(frame), tuple(frame.columns), "the DataFrame")
+
+
+def label_classes(table: Table, label: str) -> int | None:
+    """Return the number of classes in the label's metadata, if it has one."""
+    return declared_classes(table.frame.schema[table.column(label, "for labelCol")])
+
+
+def check_stage_thresholds(stage: StageParams, frame: DataFrame) -> None:
+    """Refuse wrong `thresholds` before the training, and not only once the model scores rows."""
+    if isinstance(stage, ClassifierParams) and stage.isSet("thresholds"):
+        check_thresholds(stage.getThresholds(), _count_classes(table_of(frame), stage.getLabelCol()))
 
 
 def _feature_names(stage: StageParams, config: Config, table: Table) -> list[str]:
@@ -93,8 +109,8 @@ def _column(table: Table, name: str, role: str) -> Column:
     return table.frame[table.column(name, role)]
 
 
-def _highest_class(table: Table, label: str) -> int:
-    """Spark's classifiers, evaluators and `probability` all number the classes from 0."""
+def _count_classes(table: Table, label: str) -> int:
+    """Count the classes as Spark does: by the label's metadata, or else from 0 to its highest value."""
     fix = "Number the classes from 0, as StringIndexer does, or use TensorspanRegressor for a quantity."
     type = table.type_of(label)
     if not isinstance(type, T.NumericType | T.BooleanType):
@@ -104,7 +120,13 @@ def _highest_class(table: Table, label: str) -> int:
     highest, wrong = table.frame.select(F.max(value), F.min(F.when(~is_class, value))).collect()[0]
     if wrong is not None:
         raise JobError(f"the label {label!r} holds {wrong:g}, and a class is 0, 1, 2, up to {MOST_LABELS - 1}. {fix}")
-    return int(highest or 0)
+    found = int(highest or 0) + 1
+    declared = label_classes(table, label)
+    if declared is not None and found > declared:
+        raise JobError(
+            f"the label {label!r} holds {highest:g}, and its metadata counts {declared} classes. Index it again."
+        )
+    return max(declared or found, 2)
 
 
 def _check_indicator(table: Table, indicator: str, split: dict[str, Any]) -> None:

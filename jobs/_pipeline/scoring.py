@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +12,16 @@ from pyspark.ml.functions import array_to_vector
 from pyspark.sql import DataFrame
 
 from tensorspan.bridge._base.errors import Place
-from tensorspan.bridge._base.spark import numbered
 from tensorspan.bridge.internal import GapCounter
 
 from .._assembly.targets.multiclass import Multiclass
 from .._assembly.targets.target import Target, linear
 from .._base.errors import JobError
-from .._reading.table import Table
 from .._serving.executors import on_executors
 from .._serving.predict import feature_columns, kept_positions
 from .._store.run import StoredRun
+from .classes import check_thresholds, classes_by_thresholds, prediction_metadata, vector_metadata
+from .rows import table_of
 
 if TYPE_CHECKING:
     from .._serving.scorer import Scorer
@@ -29,21 +29,37 @@ if TYPE_CHECKING:
 NUMBER = "predictionCol"  # the others are vectors
 
 
-def transformed(run: StoredRun, frame: DataFrame, outputs: Mapping[str, str]) -> DataFrame:
+class Classes(NamedTuple):
+    """How many classes a classifier has, and the Param `thresholds` if it is set."""
+
+    size: int
+    thresholds: list[float] | None
+
+
+def transformed(run: StoredRun, frame: DataFrame, outputs: Mapping[str, str], classes: Classes | None) -> DataFrame:
     """`outputs` has a column's name by its Param. As in Spark, one with an empty name is left out."""
     outputs = {param: name for param, name in outputs.items() if name}
     if not outputs:
         return frame
     if len({name.lower() for name in outputs.values()}) < len(outputs):
         raise JobError(f"two results have one name: {outputs}. Give each its own.")
-    table = Table(numbered(frame), tuple(frame.columns), "the DataFrame")
+    if classes and classes.thresholds is not None:
+        check_thresholds(classes.thresholds, classes.size)
+    table = table_of(frame)
     for param, name in outputs.items():
         kept_positions(table, None, [name], f"Drop it, or set {param} to another name.")
     types = [pa.float64() if param == NUMBER else pa.list_(pa.float64()) for param in outputs]
-    work = functools.partial(_results, list(outputs))
+    work = functools.partial(_results, list(outputs), classes)
     scores = on_executors(run, table.frame, table.frame.columns, feature_columns(run, table), work, types, None)
-    vectors = [f"r{index}" for index, param in enumerate(outputs) if param != NUMBER]
-    columns = [array_to_vector(scores[name]) if name in vectors else scores[name] for name in scores.columns]
+    kept = zip(scores.columns, frame.schema, strict=False)
+    columns = [scores[name].alias(name, metadata=field.metadata) for name, field in kept]
+    size = classes.size if classes else None
+    for index, (param, name) in enumerate(outputs.items()):
+        result = scores[f"r{index}"]
+        if param == NUMBER:
+            columns.append(result.alias(f"r{index}", metadata=prediction_metadata(name, size)))
+        else:
+            columns.append(array_to_vector(result).alias(f"r{index}", metadata=vector_metadata(size)))
     return scores.select(*columns).toDF(*frame.columns, *outputs.values())
 
 
@@ -52,15 +68,27 @@ def class_count(target: Target) -> int:
 
 
 def _results(
-    params: list[str], scorer: Scorer, columns: dict[str, pa.Array], start: Place, gaps: GapCounter | None
+    params: list[str],
+    classes: Classes | None,
+    scorer: Scorer,
+    columns: dict[str, pa.Array],
+    start: Place,
+    gaps: GapCounter | None,
 ) -> list[pa.Array]:
     target = scorer.target
     outputs = scorer.forward(target.inputs.batch(scorer.stored(columns, start))).astype(np.float64)
-    if target.config.data.task == "regression":
+    if classes is None:
         return [pa.array(target.values(outputs))]
-    raw, probabilities = (_of_classes if isinstance(target, Multiclass) else _of_two)(target, outputs)
+    if isinstance(target, Multiclass):
+        raw, probabilities = _of_classes(target, outputs, classes.size)
+    else:
+        raw, probabilities = _of_two(target, outputs)
+    if classes.thresholds is None:
+        predicted = raw.argmax(axis=1)
+    else:
+        predicted = classes_by_thresholds(probabilities, classes.thresholds)
     results = {
-        NUMBER: pa.array(raw.argmax(axis=1).astype(np.float64)),
+        NUMBER: pa.array(predicted.astype(np.float64)),
         "rawPredictionCol": pa.FixedSizeListArray.from_arrays(raw.ravel(), raw.shape[1]),
         "probabilityCol": pa.FixedSizeListArray.from_arrays(probabilities.ravel(), raw.shape[1]),
     }
@@ -73,9 +101,8 @@ def _of_two(target: Target, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return np.column_stack([-margins, margins]), np.column_stack([1 - positive, positive])
 
 
-def _of_classes(target: Target, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A class's place is its number, also when a lesser one was missing from the training rows."""
-    assert isinstance(target, Multiclass)
-    logits = np.full((len(outputs), class_count(target)), -np.inf)
+def _of_classes(target: Multiclass, outputs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A class's place is its number. One that the training rows lacked has the probability 0."""
+    logits = np.full((len(outputs), size), -np.inf)
     logits[:, target.class_values.to_numpy().astype(np.intp)] = outputs
     return logits, target.values(logits)

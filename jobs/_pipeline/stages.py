@@ -16,9 +16,10 @@ from tensorspan.bridge._base.storage import Folder
 from .._base.errors import JobError
 from .._run import Run
 from .fits import Fits
-from .params import StageParams
+from .params import ClassifierParams, StageParams
+from .rows import label_classes, table_of
 from .saving import ModelReader, ModelWriter
-from .scoring import transformed
+from .scoring import Classes, transformed
 
 
 class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
@@ -51,7 +52,12 @@ class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
         return self
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        return transformed(self.run._stored, dataset, {param: self.getOrDefault(param) for param in self._OUTPUTS})
+        outputs = {param: self.getOrDefault(param) for param in self._OUTPUTS}
+        return transformed(self.run._stored, dataset, outputs, self._classes())
+
+    def _classes(self) -> Classes | None:
+        """A regressor has none."""
+        return None
 
 
 M = TypeVar("M", bound=StageModel)
@@ -65,7 +71,7 @@ class StageEstimator(StageParams, Estimator[M], DefaultParamsReadable[Any], Defa
         stages = [self.copy(paramMap) for paramMap in paramMaps]
 
         def with_model(index: int, run: Run) -> tuple[int, M]:
-            return index, stages[index]._model(run)
+            return index, stages[index]._model(run, dataset)
 
         return itertools.starmap(with_model, Fits(stages, dataset))  # threads can't share a generator
 
@@ -73,6 +79,8 @@ class StageEstimator(StageParams, Estimator[M], DefaultParamsReadable[Any], Defa
         _, model = next(self.fitMultiple(dataset, [{}]))
         return model
 
-    def _model(self, run: Run) -> M:
+    def _model(self, run: Run, dataset: DataFrame) -> M:
         model = self._MODEL()._resetUid(self.uid)._attach(run, run._stored.folder)
+        if isinstance(self, ClassifierParams):
+            model._declared_classes = label_classes(table_of(dataset), self.getLabelCol())
         return self._copyValues(model)

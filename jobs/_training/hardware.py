@@ -9,7 +9,7 @@ from importlib import metadata
 import jax
 
 from tensorspan import models
-from tensorspan.models.internal import check_lanes, described_processor, is_portable
+from tensorspan.models.internal import check_lanes, described_processor, is_portable, is_portable_by_default
 
 from .._base.console import Console
 from .._base.errors import JobError
@@ -23,19 +23,25 @@ PORTABLE = "CPU (any x86-64 with AVX2)"
 def set_up(settings: Train, *, allocator: bool) -> None:
     """Before JAX starts."""
     try:
-        models.configure(allocator=allocator, portable=settings.portable is True)
+        models.configure(allocator=allocator, portable=settings.portable)
     except RuntimeError as error:
         raise JobError(f"[train] {error}") from None
 
 
 def check_portable(settings: Train, found: Environment, console: Console) -> None:
-    """`found` is where the job is about to train."""
-    if settings.portable is True and found["device"] != PORTABLE:
-        raise JobError(f'[train] portable is for CPUs, and JAX chose {found["device"]}. Set device = "cpu".')
-    if settings.portable is not True and found["device"] == PORTABLE:
+    """Check that this process, whose environment is `found`, will train as `portable` asks."""
+    device = found["device"]
+    if settings.portable is True and device != PORTABLE:
+        raise JobError(f'[train] portable is for CPUs, and JAX chose {device}. Set device = "cpu".')
+    if settings.portable is False and device == PORTABLE:
         console.warn(
-            "this process was set up as portable, and so this job is too. Its weights may differ in their last bits "
-            "from those of a new process. Set [train] portable = true, or start a new process."
+            "portable = false comes too late: JAX has started as portable, so the weights may differ in their last "
+            "bits from those of a new process. There, call models.configure(portable=False) first."
+        )
+    if settings.portable == "auto" and device.startswith("CPU") and device != PORTABLE and is_portable_by_default():
+        console.warn(
+            "JAX started without the settings of portable, so the weights may differ in their last bits from those "
+            "of a new process. Import tensorspan.models before JAX computes anything, or set [train] portable = false."
         )
 
 
@@ -65,9 +71,14 @@ def check_workers(lanes: int, workers: int) -> None:
 def environment(kind: DeviceKind) -> Environment:
     """What equal bits depend on, besides the data and the config."""
     device = devices_of(kind)[0]
-    found = {"python": platform.python_version(), "machine": platform.machine()}
+    found = {"machine": platform.machine()}
     found["device"] = _processor() if device.platform == "cpu" else device.device_kind
-    return found | {name: metadata.version(name) for name in LIBRARIES}
+    return versions() | found
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries that training uses."""
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in LIBRARIES}
 
 
 def _processor() -> str:

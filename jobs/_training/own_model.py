@@ -74,7 +74,11 @@ class OwnModel:
     shared: Mapping[str, str] | None
     first_state: models.TrainState | None
     settings: Train
-    identity: Identity
+    identity: Identity = dataclasses.field(default_factory=dict)  # empty where nothing can resume the checkpoints
+
+    @property
+    def batch_size(self) -> int:
+        return batch_size_for(len(self.dataset), self.settings, rows_interact=has_batch_norm(self.model))
 
     def trainer(self, settings: Train) -> models.Trainer:
         return trainer_for(self.model, self.loss, self.optimizer, settings, self.frozen, self.shared)
@@ -89,7 +93,7 @@ class OwnModel:
         loop = Loop(
             trainer=trainer,
             dataset=self.dataset,
-            batch_size=batch_size_for(len(self.dataset), self.settings, rows_interact=has_batch_norm(self.model)),
+            batch_size=self.batch_size,
             stripes=STRIPES,
             to_batch=lambda batch, _: batch,
             validate=functools.partial(validation.scores, trainer, team, console) if validation else None,

@@ -1,8 +1,14 @@
-"""Hold XLA to the arithmetic that every x86-64 processor with AVX2 does alike."""
+"""Hold XLA to the arithmetic that every x86-64 processor with AVX2 does alike.
+
+XLA reads these settings once, when JAX starts. It ignores a limit on the instructions that only one program asks for.
+"""
 
 from __future__ import annotations
 
+import importlib.metadata
+import importlib.util
 import os
+import pkgutil
 from pathlib import Path
 
 import jaxlib.version
@@ -15,17 +21,18 @@ LEAST_JAXLIB = (0, 10, 2)
 
 def is_portable() -> bool:
     """A process has the settings from `make_portable`, or from the one that started it."""
-    flags = os.environ.get("XLA_FLAGS", "").split()
-    return set(XLA_FLAGS) <= set(flags) and os.environ.get(ONEDNN_LIMIT) == "AVX2"
+    return set(XLA_FLAGS) <= set(_flags()) and os.environ.get(ONEDNN_LIMIT) == "AVX2"
+
+
+def is_portable_by_default() -> bool:
+    """Tell whether `portable = "auto"` means yes on this machine."""
+    return _obstacle() is None and not _has_own_settings() and not _has_other_xla()
 
 
 def make_portable(has_started: bool) -> None:
-    """XLA reads its settings once, when JAX starts. Raises `RuntimeError`."""
-    if not {"avx2", "fma"} <= set(described_processor().split()):
-        raise RuntimeError("portable needs Linux on an x86-64 processor with AVX2, which this isn't. Leave it out.")
-    if jaxlib.version.__version_info__ < LEAST_JAXLIB:
-        least = ".".join(map(str, LEAST_JAXLIB))
-        raise RuntimeError(f"portable needs a later jaxlib than {jaxlib.__version__}. Run: pip install 'jax>={least}'")
+    """Add the settings to the environment. Raises `RuntimeError` if they can't take effect."""
+    if obstacle := _obstacle():
+        raise RuntimeError(obstacle)
     if is_portable():
         return
     if has_started:
@@ -33,8 +40,15 @@ def make_portable(has_started: bool) -> None:
             "portable comes too late: JAX has started in this process. In a new one, call "
             "models.configure(portable=True) before JAX computes anything, such as a model's first weights."
         )
-    os.environ["XLA_FLAGS"] = " ".join([*os.environ.get("XLA_FLAGS", "").split(), *XLA_FLAGS])  # the last one counts
+    os.environ["XLA_FLAGS"] = " ".join([*_flags(), *XLA_FLAGS])  # the last one counts
     os.environ[ONEDNN_LIMIT] = "AVX2"
+
+
+def undo_portable() -> None:
+    """Take the settings out of the environment again. JAX must not have started."""
+    if is_portable():
+        os.environ["XLA_FLAGS"] = " ".join(flag for flag in _flags() if flag not in XLA_FLAGS)
+        del os.environ[ONEDNN_LIMIT]
 
 
 def described_processor() -> str:
@@ -43,3 +57,41 @@ def described_processor() -> str:
         return Path("/proc/cpuinfo").read_text()
     except OSError:
         return ""
+
+
+def _flags() -> list[str]:
+    return os.environ.get("XLA_FLAGS", "").split()
+
+
+def _obstacle() -> str | None:
+    if not {"avx2", "fma"} <= set(described_processor().split()):
+        return "portable needs Linux on an x86-64 processor with AVX2, which this isn't. Leave it out."
+    if jaxlib.version.__version_info__ < LEAST_JAXLIB:
+        least = ".".join(map(str, LEAST_JAXLIB))
+        return f"portable needs a later jaxlib than {jaxlib.__version__}. Run: pip install 'jax>={least}'"
+    return None
+
+
+def _has_own_settings() -> bool:
+    """Tell whether the user gave one of the settings another value, or keeps XLA's flags in a file."""
+    flags = _flags()
+    if flags and not flags[0].startswith("--"):
+        return True
+    our_names = {flag.partition("=")[0] for flag in XLA_FLAGS}
+    has_other_value = any(flag.partition("=")[0] in our_names and flag not in XLA_FLAGS for flag in flags)
+    return has_other_value or os.environ.get(ONEDNN_LIMIT, "AVX2") != "AVX2"
+
+
+def _has_other_xla() -> bool:
+    """Tell whether JAX would load another build of XLA, which ends the process at a flag that it doesn't know.
+
+    The CUDA plugin is built with jaxlib, so it knows the flags, and they don't bear on a GPU's programs.
+    """
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    if importlib.util.find_spec("libtpu") or "TPU_LIBRARY_PATH" in os.environ:
+        return True
+    plugins = [entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")]
+    if namespace := importlib.util.find_spec("jax_plugins"):
+        plugins += [module.name for module in pkgutil.iter_modules(namespace.submodule_search_locations)]
+    return any(not name.startswith("xla_cuda") for name in plugins)

@@ -9,13 +9,13 @@ import os
 import platform
 import sys
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from .._nn.types import PyTree
-from .portable import make_portable
+from .portable import is_portable_by_default, make_portable, undo_portable
 
 THREADS = 8
 M_TRIM_THRESHOLD = -1
@@ -26,39 +26,60 @@ MADV_HUGEPAGE = 14
 MADV_COLLAPSE = 25
 
 
-def configure(*, allocator: bool = True, portable: bool = False) -> None:
-    """Set this process up for training. Call it before JAX computes anything; a later call warns.
+_has_declined_portable = False
 
-    It gives XLA's CPU pool at least 8 threads. Smaller pools split sums differently, so results would
-    depend on the number of cores. With `allocator`, it also has glibc keep freed blocks of up to 256 MiB,
-    or each step would fault its scratch memory in anew. That changes speed only.
+
+def configure(*, allocator: bool = True, portable: bool | Literal["auto"] = "auto") -> None:
+    """Set this process up for training. Importing `tensorspan.models` does so too, apart from the `allocator`.
+
+    It gives XLA's CPU pool at least 8 threads. Smaller pools split sums differently, so results would depend on the
+    number of cores. It warns if JAX had started with fewer before that import. With `allocator`, it also has glibc keep
+    freed blocks of up to 256 MiB, or each step would fault its scratch memory in anew. That changes speed only.
 
     With `portable`, training on a CPU gives the same bits on any x86-64 processor with AVX2. That holds for the rest of
-    the process, and for those that it starts. Raises `RuntimeError` if it is too late, or on another processor.
+    the process, and for those that it starts. "auto" turns it on wherever it can apply. True raises `RuntimeError` if
+    it is too late, or on another processor. False turns it off, if JAX hasn't computed anything yet.
 
     Examples:
         >>> models.configure(allocator=False)  # in a process that does other work too
     """
-    if portable:
+    global _has_declined_portable
+    if portable is True:
         make_portable(_has_started())
+    elif portable is False and not _has_started():
+        _has_declined_portable = True
+        undo_portable()
+    elif portable not in (False, "auto"):
+        raise ValueError(f"portable is True, False or 'auto', not {portable!r}.")
+    apply_defaults()
     if allocator and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         if mallopt(M_MMAP_THRESHOLD, 256 << 20):  # refused before glibc 2.35
             mallopt(M_TRIM_THRESHOLD, 512 << 20)
             mallopt(M_ARENA_MAX, 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores)
-    if size >= THREADS:
-        return
-    if not _has_started():
-        os.environ["PJRT_NPROC"] = str(THREADS)
-    elif jax.default_backend() == "cpu":
+    size = _pool_size()
+    if size < THREADS and jax.default_backend() == "cpu":
         warnings.warn(
             f"JAX has started with {size} CPU threads, so these weights may differ in their last bits from "
-            f"those of other machines. Set PJRT_NPROC={THREADS}, or call models.configure(), first.",
+            f"those of other machines. Set PJRT_NPROC={THREADS}, or import tensorspan.models, first.",
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def apply_defaults() -> None:
+    """Put the settings that equal bits need into the environment, unless JAX has read it already."""
+    if _has_started():
+        return
+    if not _has_declined_portable and is_portable_by_default():
+        make_portable(has_started=False)
+    if _pool_size() < THREADS:
+        os.environ["PJRT_NPROC"] = str(THREADS)
+
+
+def _pool_size() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores)
 
 
 def _has_started() -> bool:

@@ -36,8 +36,7 @@ def test_a_callbacks_error_loses_no_epoch_and_a_resumed_run_asks_again(tmp_path)
 
 
 def test_mlflow_and_tensorboard_hold_the_history(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.chdir(tmp_path)  # MLflow's default store lies in the working directory
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray

@@ -1,7 +1,10 @@
 """A model of one's own: metrics, workers, scoring and saving."""
 
+import pickle
 from pathlib import Path
 
+import equinox as eqx
+import jax
 import numpy as np
 import pytest
 from own_models import in_main, shop_table
@@ -112,6 +115,16 @@ def test_its_weights_load_again_beside_its_class(fitted, tmp_path):
         Fitted.load(tmp_path / "net", Net())
 
 
+def test_a_result_can_be_pickled(data):
+    def squared_error(model, batch, key):
+        return (jax.vmap(model)(batch["x"]) - batch["label"]) ** 2
+
+    line = eqx.nn.Linear(3, "scalar", key=jax.random.key(0))
+    fitted = jobs.fit(line, squared_error, data[1], models.optimizer("sgd", 0.1), epochs=1)
+    copy = pickle.loads(pickle.dumps(fitted))
+    assert copy.state.equals(fitted.state) and eqx.tree_equal(copy.model, fitted.model)
+
+
 def test_stored_weights_still_load():
     loaded = Fitted.load(Path(__file__).parents[1] / "fixtures" / "fitted-1", {"w": np.zeros(2, "float32"), "n": 3})
     assert loaded.model["w"].tolist() == [1.5, -2] and loaded.model["n"] == 3
@@ -136,3 +149,22 @@ def test_a_mistake_in_the_loss_is_shown_and_not_tried_again(spark, data, recwarn
     with pytest.raises(JobError, match="KeyError: 'lable'"):
         fit(data, workers=2, loss=lambda model, batch, key: batch["lable"])
     assert not [warning for warning in recwarn if "Restarting" in str(warning.message)]
+
+
+@pytest.mark.slow
+def test_a_model_above_the_limit_of_a_connect_message_trains_on_workers_and_scores(remote, data):
+    """Its 129 MiB of random numbers, which no compression shrinks, are a table that is looked up and not trained."""
+    table = np.random.default_rng(0).integers(1 << 31, size=(129 << 20) // 4, dtype=np.int32)
+    offset = table[-1].item() % 7
+    model = {"slope": jax.numpy.zeros(()), "table": table}
+
+    def forward(model, batch):
+        return model["slope"] * batch["x"][:, 0] + model["table"][-1] % 7
+
+    def squared_error(model, batch, key):
+        return (forward(model, batch) - offset - 3 * batch["x"][:, 0]) ** 2
+
+    master = remote.conf.get("spark.master")
+    fitted = jobs.fit(model, squared_error, data[1], models.optimizer("sgd", 0.3), epochs=1, workers=2, master=master)
+    scored = fitted.predict(remote.sql("SELECT array(2F, 0F, 0F) AS x"), forward=forward)
+    assert scored.first().prediction == pytest.approx(6 + offset, abs=0.01)

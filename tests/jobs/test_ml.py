@@ -1,14 +1,16 @@
 """The stages, with Spark's own pipelines, evaluators and tuners."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.classification import NaiveBayes
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator, RegressionEvaluator
-from pyspark.ml.feature import VectorAssembler
+from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
 from sklearn.metrics import log_loss, roc_auc_score
 from support import run_python
@@ -94,6 +96,11 @@ def test_a_classifier_of_plain_columns_gives_what_sparks_evaluators_read(frame, 
     assert auc == pytest.approx(roc_auc_score(rows.label, probabilities[:, 1])) and auc > 0.8
     assert sorted(model.run.transform.columns) == ["a", "b", "shop.name"] and model.run.metrics["test"] is None
 
+    cautious = pickle.loads(pickle.dumps(model)).setThresholds([0.2, 0.8]).transform(frame).toPandas()
+    assert cautious.prediction.tolist() == (probabilities[:, 1] > 0.8).tolist() != rows.prediction.tolist()
+    with pytest.raises(JobError, match="thresholds must be above 0, except that one may be 0"):
+        model.transform(frame, {model.thresholds: [0, 0]})
+
     renamed = model.transform(frame, {model.predictionCol: "class", model.rawPredictionCol: ""})
     assert renamed.columns == [*frame.columns, "probability", "class"]
     with pytest.raises(JobError, match="set rawPredictionCol to another name"):
@@ -118,6 +125,25 @@ def test_a_class_keeps_its_place_when_a_lesser_one_is_missing(frame):
     assert rows.prediction.tolist() == rows.kind.tolist() and model.numClasses == 4 and not probabilities[:, 2].any()
     loss = MulticlassClassificationEvaluator(labelCol="kind", metricName="logLoss").evaluate(scored)
     assert loss == pytest.approx(log_loss(rows.kind, probabilities, labels=range(4)), abs=1e-9)
+
+
+def test_the_labels_metadata_counts_the_classes_so_a_fold_may_lack_a_rare_one(frame, tmp_path):
+    named = frame.selectExpr("a", "IF(id = 0, 'rare', string(label)) AS name", "id")
+    stages = [StringIndexer(inputCol="name", outputCol="label"), VectorAssembler(inputCols=["a"], outputCol="features")]
+    rows = Pipeline(stages=stages).fit(named).transform(named)
+    fold = rows.where("id > 0")
+    model = TensorspanClassifier(modelName="lr", maxIter=1, thresholds=[1, 1, 0]).fit(fold)
+    model.save(str(tmp_path / "model"))
+    scored = TensorspanClassifierModel.load(str(tmp_path / "model")).transform(rows)
+
+    found = scored.toPandas()
+    probabilities = np.stack(found.probability)
+    of_label = probabilities[np.arange(len(found)), found.label.astype(int)]
+    loss = MulticlassClassificationEvaluator(metricName="logLoss").evaluate(scored)
+    assert probabilities.shape == (900, 3) and loss == pytest.approx(-np.log(of_label.clip(1e-15)).mean())
+    assert found.prediction.tolist() == probabilities.argmax(axis=1).tolist()  # 0 / 0 never wins, as in Spark
+    sparks = NaiveBayes().fit(rows).transform(rows)
+    assert [field.metadata for field in scored.schema] == [field.metadata for field in sparks.schema]
 
 
 def test_a_regressor_takes_weights_and_validation_rows(frame):
@@ -166,6 +192,7 @@ def test_params_override_the_config_and_are_saved(spark, tmp_path):
         ({"labelCol": "amount"}, "holds -4.*TensorspanRegressor"),
         ({"validationIndicatorCol": "id"}, "Cast it to boolean"),
         ({"config": {"data": {"label": "kind"}}}, "Use labelCol instead"),
+        ({"thresholds": [0.5, 0.2, 0.3]}, "thresholds has 3 entries, and there are 2 classes"),
         ({"modelName": "deepmf"}, "Did you mean 'deepfm'"),
     ],
 )
@@ -179,6 +206,6 @@ def test_a_stored_model_still_scores_and_a_newer_one_is_refused(spark, tmp_path)
     row = TensorspanClassifierModel.load(str(path)).transform(spark.sql("SELECT 'a' AS shop")).first()
     assert row.p == 1 and row.probability[1] == pytest.approx(0.5427, abs=1e-4)
     (metadata,) = (path / "metadata").glob("part-*")
-    metadata.write_text(metadata.read_text().replace('FormatVersion":1', 'FormatVersion":2'))
+    metadata.write_text(metadata.read_text().replace('FormatVersion":1', 'FormatVersion":99'))
     with pytest.raises(JobError, match="Upgrade tensorspan"):
         TensorspanClassifierModel.load(str(path))

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 SCRIPTS = Path(sys.executable).parent
 SPARK_HOME = Path(pyspark.__file__).parent
 MASTER = "spark://10.77.0.1:7077"
+ENCRYPTED = "--conf=spark.io.encryption.enabled=true"
 CONFIG = """
 [optimizer]
 clip_norm = 0.05
@@ -116,7 +117,7 @@ def test_workers_on_two_machines_train_over_the_ipv6_network_that_they_are_given
     driver, workers = cluster
     (tmp_path / "job.toml").write_text(f'{CONFIG}listen = "{IPV6_NETWORK}"')
     command = spark_submit(driver, "--executor-cores=1", SCRIPTS / "tensorspan-submit.py", *arguments(trained, 2))
-    command.insert(1, "--total-executor-cores=2")
+    command[1:1] = ["--total-executor-cores=2", ENCRYPTED]
     with started(driver, tmp_path, command) as process:
         wait_for(lambda: process.poll() is not None or any(tmp_path.glob("run/checkpoints/*.json")), "a step", 300)
         for host in workers:
@@ -137,6 +138,15 @@ def test_a_network_or_a_disk_that_is_not_shared_is_refused(cluster, trained, tmp
     job = [*arguments(trained, 2), f"--out={out.format(disk=driver.disk)}"]
     with started(driver, tmp_path, spark_submit(driver, SCRIPTS / "tensorspan-submit.py", *job)) as process:
         assert process.wait(300) == 2 and message in (tmp_path / "log").read_text()
+
+
+def test_where_spark_encrypts_workers_on_two_machines_need_listen(cluster, trained, tmp_path):
+    driver, _ = cluster
+    (tmp_path / "job.toml").write_text(CONFIG)
+    options = [ENCRYPTED, "--executor-cores=1", "--total-executor-cores=2"]
+    command = spark_submit(driver, *options, SCRIPTS / "tensorspan-submit.py", *arguments(trained, 2))
+    with started(driver, tmp_path, command) as process:
+        assert process.wait(300) == 2 and "no authentication or encryption" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 comes without the Connect server")

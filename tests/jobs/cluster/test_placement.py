@@ -9,7 +9,7 @@ import pytest
 from tensorspan import jobs
 from tensorspan.jobs._cluster.distributed import check_tls
 from tensorspan.jobs._cluster.gpus import check_own_gpus
-from tensorspan.jobs._cluster.supervisor import own_address
+from tensorspan.jobs._cluster.supervisor import MARK, network_for, own_address
 from tensorspan.jobs._config.config import read_config
 from tensorspan.jobs._serving.device import among, scoring_device
 
@@ -26,6 +26,25 @@ from tensorspan.jobs._serving.device import among, scoring_device
 )
 def test_a_workers_address(executor, network, expected):
     assert own_address(executor, network) == expected
+
+
+@pytest.mark.parametrize(
+    ("executors", "listen", "secured_by", "expected"),
+    [
+        (["a:1", "b:1"], None, None, None),
+        (["a:1", "b:1"], "10.1.0.0/16", "spark.authenticate", "10.1.0.0/16"),
+        (["a:1", "a:2"], None, "spark.authenticate", "127.0.0.0/8"),
+    ],
+)
+def test_the_network_of_workers(executors, listen, secured_by, expected):
+    assert network_for(executors, listen, secured_by) == expected
+
+
+def test_where_spark_authenticates_workers_on_two_machines_are_refused_without_listen():
+    with pytest.raises(RuntimeError) as raised:
+        network_for(["a:1", "b:1"], None, "spark.authenticate")
+    message = bytes.fromhex(str(raised.value).removeprefix(MARK)).decode()
+    assert "spark.authenticate = true, and the workers on a and b" in message and "[train] listen" in message
 
 
 def test_listen_takes_a_network():

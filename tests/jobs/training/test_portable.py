@@ -1,21 +1,21 @@
-"""`portable = true`: one hash on every x86-64 processor with AVX2.
+"""`portable`, which is the default: one hash on every x86-64 processor with AVX2.
 
 To train on another processor, name it: TENSORSPAN_TEST_EMULATOR="qemu-x86_64 -cpu Haswell".
 """
 
 import os
 import shlex
+import sys
 
-import jax
 import jaxlib
 import pytest
-from support import run_python
+from support import TESTS, run_python
 
 from tensorspan import jobs, models
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._config.settings import Train
 from tensorspan.jobs._training.hardware import PORTABLE, check_portable
-from tensorspan.models._step.portable import LEAST_JAXLIB
+from tensorspan.models._step.portable import LEAST_JAXLIB, is_portable_by_default
 from tensorspan.models.internal import described_processor
 
 pytestmark = pytest.mark.skipif(
@@ -36,7 +36,7 @@ CONFIG = {
     "features": {"spent": {"kind": "numeric", "scale": "log"}},
     "model": {"hidden": [96, 32], "dropout": 0.1, "batch_norm": True},
     "optimizer": {"clip_norm": 0.1},
-    "train": {"portable": True, "epochs": 2, "batch_size": 512, "lanes": 2},
+    "train": {"epochs": 2, "batch_size": 512, "lanes": 2},
 }
 
 
@@ -75,38 +75,91 @@ def test_workers_set_themselves_up_and_get_the_same_hash(prepared, alone, tmp_pa
     assert PORTABLE in (tmp_path / "run" / "started.json").read_text()
 
 
-def test_a_job_in_a_process_whose_jax_has_started_is_refused_before_spark_reads(tmp_path):
-    jax.numpy.zeros(1)
-    (tmp_path / "rows.csv").write_text("clicked,city\n1,oslo\n")
-    with pytest.raises(jobs.JobError, match=r"\[train\] portable comes too late.*configure\(portable=True\)"):
-        jobs.train(tmp_path / "rows.csv", tmp_path / "run", CONFIG)
-    assert not (tmp_path / "run").exists()
+def test_a_job_after_recommend_is_portable_and_has_the_bits_of_this_process(tmp_path):
+    data = TESTS / "fixtures" / "run-1" / "data"
+    config = {"model": {"name": "fm"}, "train": {"epochs": 1}}
+    code = f"""
+        import warnings
+        from tensorspan import jobs
+        jobs.load({str(TESTS / "fixtures" / "events-1")!r}).recommend({{"user": [3]}}, k=1)
+        warnings.filterwarnings("error", ".*last bits")
+        print(jobs.train({str(data)!r}, {str(tmp_path / "later")!r}, {config}).metrics["weights_sha256"])
+    """
+    here = jobs.train(data, tmp_path / "here", config | {"train": {"epochs": 1, "portable": True}})
+    assert run_python(code, PJRT_NPROC="2").stdout.split() == [here.metrics["weights_sha256"]]
+    assert PORTABLE in (tmp_path / "later" / "started.json").read_text()
 
 
-def test_other_flags_are_kept_and_a_second_call_is_in_time():
+def test_the_import_keeps_other_flags_and_a_root_is_then_exact():
     code = """
-        import jax
+        import jax, numpy as np
         from tensorspan import models
-        models.configure(portable=True)
-        print(jax.device_count("cpu"))
+        x = np.linspace(1, 9, 1000, dtype="float32")
+        print(jax.device_count("cpu"), np.array_equal(jax.lax.rsqrt(x), 1 / np.sqrt(x)))
         models.configure(portable=True)
     """
-    assert run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=3").stdout == "3\n"
+    assert run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=3").stdout == "3 True\n"
 
 
-def test_a_processor_without_avx2_is_refused(monkeypatch):
+def test_false_undoes_the_default_and_true_then_comes_too_late():
+    code = """
+        import os, jax, pytest
+        from tensorspan import models
+        models.configure(portable=False)
+        models.configure()
+        print(os.environ["XLA_FLAGS"], os.environ.get("ONEDNN_MAX_CPU_ISA"), jax.device_count("cpu"))
+        with pytest.raises(RuntimeError, match="portable comes too late"):
+            models.configure(portable=True)
+    """
+    flag = "--xla_force_host_platform_device_count=3"
+    assert run_python(code, XLA_FLAGS=flag).stdout == f"{flag} None 3\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "module", "expected"),
+    [
+        ({}, None, True),
+        ({}, "jax_plugins/xla_cuda13.py", True),
+        ({}, "jax_plugins/another_device.py", False),
+        ({}, "libtpu/__init__.py", False),
+        ({"JAX_PLATFORMS": "cpu"}, "libtpu/__init__.py", True),
+        ({"XLA_FLAGS": "--xla_cpu_max_isa=AVX512"}, None, False),
+        ({"XLA_FLAGS": "flags.txt"}, None, False),
+        ({"ONEDNN_MAX_CPU_ISA": "ALL"}, None, False),
+    ],
+)
+def test_auto_yields_to_the_users_flags_and_to_other_builds_of_xla(monkeypatch, tmp_path, variables, module, expected):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if module:
+        (tmp_path / module).parent.mkdir()
+        (tmp_path / module).touch()
+    monkeypatch.delitem(sys.modules, "jax_plugins", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_portable_by_default() == expected
+
+
+def test_a_processor_without_avx2_is_refused_only_if_portable_was_asked_for(monkeypatch):
     monkeypatch.setattr("tensorspan.models._step.portable.described_processor", lambda: "flags : sse4_2 avx")
     with pytest.raises(RuntimeError, match="portable needs Linux on an x86-64 processor with AVX2"):
         models.configure(portable=True)
+    assert not is_portable_by_default()
+    check_portable(Train(), {"device": "CPU (Neoverse)"}, Console(False))  # a warning would be an error here
 
 
-def test_an_accelerator_is_refused():
+def test_an_accelerator_is_refused_only_if_portable_was_asked_for():
+    check_portable(Train(device="gpu"), {"device": "NVIDIA H100"}, Console(False))
     with pytest.raises(jobs.JobError, match='portable is for CPUs, and device is "gpu"'):
         Train(portable=True, device="gpu")
     with pytest.raises(jobs.JobError, match=r'JAX chose NVIDIA H100\. Set device = "cpu"'):
         check_portable(Train(portable=True), {"device": "NVIDIA H100"}, Console(False))
 
 
-def test_a_job_that_is_portable_only_by_its_process_is_told():
-    with pytest.warns(UserWarning, match=r"Set \[train\] portable = true, or start a new process"):
-        check_portable(Train(), {"device": PORTABLE}, Console(False))
+@pytest.mark.parametrize(
+    ("portable", "device", "message"),
+    [(False, PORTABLE, "portable = false comes too late"), ("auto", "CPU (Xeon)", "Import tensorspan.models before")],
+)
+def test_a_job_whose_process_started_otherwise_is_told(portable, device, message):
+    with pytest.warns(UserWarning, match=message):
+        check_portable(Train(portable=portable), {"device": device}, Console(False))

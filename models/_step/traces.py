@@ -1,0 +1,118 @@
+"""Hashes of what a loss and an optimizer compute, taken from the programs that JAX traces from them.
+
+A trace has every operation and every number that a function uses, wherever it gets them from. It has no names or line
+numbers, so equal code in another process has the same hash, as long as the libraries' versions are the same.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jax.extend import core
+
+from .._nn.types import Batch, Loss, Model, PyTree
+from .._state.parameters import Roles
+from .step import Step
+
+
+class Traces:
+    """The arguments are those of `Trainer`. No method needs a device, or computes anything."""
+
+    def __init__(
+        self,
+        model: Model,
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        frozen: Sequence[str],
+        shared: Mapping[str, str] | None,
+    ) -> None:
+        self._roles = Roles(model, frozen, shared or {})
+        self._step = Step(self._roles, loss, optimizer, seed=0, precision="float32")
+        self._shapes = jax.eval_shape(self._step.start, self._roles.params(model))
+
+    def loss_sha256(self, rows: Batch) -> str:
+        """Hash the loss and its gradients. The model's static parts, and what is frozen or shared, show in these."""
+
+        def gradients(params: PyTree, batch: dict[str, jax.Array]) -> PyTree:
+            def total(trained: PyTree) -> jax.Array:
+                model = self._roles.model(eqx.combine(trained, params))
+                return self._step.losses(model, batch, jax.random.key(0)).sum()
+
+            return jax.value_and_grad(total)(self._roles.trained(params))
+
+        return _sha256(gradients, self._shapes.params, rows)
+
+    def optimizer_sha256(self) -> str:
+        """Hash the optimizer's first state and its update, which holds its schedule."""
+        optimizer = self._step.optimizer
+
+        def first_and_next(params: PyTree, state: PyTree) -> PyTree:
+            return optimizer.init(params), optimizer.update(params, state, params)
+
+        return _sha256(first_and_next, self._roles.trained(self._shapes.params), self._shapes.optimizer)
+
+    def validation_loss_sha256(self, rows: Batch) -> str:
+        """Hash the loss as it is without a random key."""
+        return self.outputs_sha256(rows, self._step.losses)
+
+    def outputs_sha256(self, rows: Batch, function: Callable[[Any, Any], PyTree] | None) -> str:
+        """Hash `function(model, rows)`, by default `model(rows)`."""
+
+        def outputs(params: PyTree, batch: Batch) -> PyTree:
+            model = self._roles.model(params)
+            return function(model, batch) if function else model(batch)
+
+        return _sha256(outputs, self._shapes.params, rows)
+
+
+def _sha256(function: Callable[..., PyTree], *arguments: PyTree) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(jax.make_jaxpr(function)(*arguments)):
+        digest.update(f"{piece}\n".encode())
+    return digest.hexdigest()
+
+
+def _pieces(value: Any) -> Iterator[object]:
+    """Describe a program, or an operation's parameter. JAX's own text leaves out the values of constants."""
+    if isinstance(value, core.ClosedJaxpr):
+        yield from _program_pieces(value.jaxpr)
+        yield from map(_array_text, value.consts)
+    elif isinstance(value, core.Jaxpr):
+        yield from _program_pieces(value)
+    elif isinstance(value, tuple | list):
+        yield len(value)
+        for item in value:
+            yield from _pieces(item)
+    elif not callable(value):
+        yield re.sub(r"\b0x[0-9a-f]+", "", repr(value))
+
+
+def _program_pieces(program: core.Jaxpr) -> Iterator[object]:
+    numbers: dict[core.Var, int] = {}
+
+    def named(variable: core.Var | core.Literal) -> object:
+        if isinstance(variable, core.Literal):
+            return _array_text(variable.val)
+        return numbers.setdefault(variable, len(numbers)), variable.aval.str_short()
+
+    yield [named(variable) for variable in (*program.constvars, *program.invars)]
+    for equation in program.eqns:
+        yield equation.primitive.name, [named(variable) for variable in (*equation.invars, *equation.outvars)]
+        for name in sorted(equation.params.keys() - {"name"}):
+            yield name
+            yield from _pieces(equation.params[name])
+    yield [named(variable) for variable in program.outvars]
+
+
+def _array_text(value: Any) -> str:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return f"{array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
