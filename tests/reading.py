@@ -12,10 +12,11 @@ def save(folder, content, name="data.csv"):
     return folder / name
 
 
-def read_file(spark, scratch, source, label="y", wants=None, **options):
+def read_file(spark, scratch, source, label="y", wants=None, request=None, **options):
+    """`request` has other fields of the `Request`."""
     data = read_config({"data": options}).data
-    request = Request(data, str(scratch), Console(False), (label,), {label: "text"} | (wants or {}))
-    return read_table(spark, source, request)
+    wants = {label: "text"} | (wants or {})
+    return read_table(spark, source, Request(data, str(scratch), Console(False), (label,), wants, **(request or {})))
 
 
 def rows_of(table, names):

@@ -10,6 +10,11 @@ import charset_normalizer
 UTF_8 = "utf-8"
 WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # lines of text in these always hold NUL bytes
 NARROW = ["cp1252"]
+# Windows' code pages for Western, Central European, Turkish and Baltic text. No file says which of them it is in.
+RELATIVES = ["cp1252", "cp1250", "cp1254", "cp1257"]
+SHARED_BYTES = bytes(
+    byte for byte in range(256) if len({bytes([byte]).decode(name, "replace") for name in RELATIVES}) == 1
+)
 SAMPLE_LINES = 1000
 
 
@@ -18,10 +23,15 @@ def wide_encoding(head: bytes) -> str | None:
 
 
 def narrow_encoding(lines: Iterable[bytes], usual: str | None = None) -> str | None:
-    """None also for a mixture, such as UTF-8 with a stray byte. What isn't UTF-8 is `usual`, if that is given."""
+    """Return UTF-8, else the `usual` encoding, else Windows-1252 if its relatives would give the same text.
+
+    It is None for any other text, and for a mixture, such as UTF-8 with a stray byte.
+    """
     # Among many plain lines charset_normalizer overlooks the few that matter, so it gets only those.
     unusual: dict[bool, list[bytes]] = {True: [], False: []}
     for line in lines:
+        if not usual and is_ambiguous(line):
+            return None
         if not line.isascii() and len(alike := unusual[is_utf8(line + b"\n")]) < SAMPLE_LINES:
             alike.append(line)
     if not unusual[False]:
@@ -29,6 +39,11 @@ def narrow_encoding(lines: Iterable[bytes], usual: str | None = None) -> str | N
     if unusual[True]:
         return None
     return usual or _best(b"".join(unusual[False]), NARROW)
+
+
+def is_ambiguous(line: bytes) -> bool:
+    """Return whether a line isn't UTF-8, and is another text in Windows-1252 than in one of its relatives."""
+    return bool(line.translate(None, SHARED_BYTES)) and not is_utf8(line + b"\n")
 
 
 def is_utf8(data: bytes) -> bool:

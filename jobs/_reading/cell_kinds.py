@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ import pyarrow.compute as pc
 GAPS = " '\u00a0\u202f\u2019"  # between thousands
 SIGN = "[+\u2212-]?"
 EXPONENT = r"([eE][+-]?\d+)?"
+
+Flag = TypeVar("Flag", bound=enum.IntFlag)
 
 
 class Cell(enum.IntFlag):
@@ -28,7 +31,8 @@ class Cell(enum.IntFlag):
     TIME = enum.auto()
     ZONED_TIME = enum.auto()
     OTHER_DATE = enum.auto()
-    UNIT = enum.auto()  # $12, 12%, (12)
+    UNIT = enum.auto()  # $12, 12%, (12), 12-, 1.5 kg
+    TOTAL = enum.auto()  # the word that names a row of totals
     TEXT = enum.auto()
 
 
@@ -38,17 +42,20 @@ class Spelling(enum.IntFlag):
     WHOLE = enum.auto()  # 7, and 7.0 as pandas writes it in a column with gaps
     LONG_WHOLE = enum.auto()  # the same, with more digits than a double holds
     SHORTEST = enum.auto()  # 1.25
+    PHONE = enum.auto()  # +4930123
     OTHER = enum.auto()  # 1.10, 12E3
 
 
 ZERO_FRACTION = "[.,]00?"
 SPELLINGS = {
+    Spelling.PHONE: r"\+\d{7,18}",
     Spelling.WHOLE: rf"[+-]?\d{{1,15}}({ZERO_FRACTION})?",
     Spelling.LONG_WHOLE: rf"[+-]?(\d{{16,18}}({ZERO_FRACTION})?|\d{{19}})",
     Spelling.SHORTEST: r"-?(0|[1-9]\d*)[.,]\d*[1-9]",
 }
 NUMBERS = Cell(Cell.BLANK - 1)
 TIMES = Cell.DATE | Cell.TIME | Cell.ZONED_TIME
+ANY_TIME = TIMES | Cell.OTHER_DATE
 
 
 def _digits(thousands: str) -> str:
@@ -76,7 +83,9 @@ PATTERNS = {
     Cell.OTHER_DATE: r"(\d\d?[/.-]\d\d?[/.-]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[/.]\d\d?[/.]\d\d?"
     r"|\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4}"
     r"|[A-Za-z]{3,9} \d\d?, \d{4})([T ]\d\d?:\d\d.*)?",
-    Cell.UNIT: rf"{SIGN}\p{{Sc}} ?-?[\d.,{GAPS}]+|{SIGN}[\d.,{GAPS}]+(%|\p{{Sc}})|\([\d.,]+\)",
+    Cell.UNIT: rf"{SIGN}\p{{Sc}} ?-?[\d.,{GAPS}]+|{SIGN}[\d.,{GAPS}]+(%|\p{{Sc}})|\([\d.,]+\)"
+    rf"|\d[\d.,]*-|{SIGN}\d+[.,]\d+ °?\p{{L}}{{1,4}}",
+    Cell.TOTAL: "(?i)((grand )?totals?|sum|summe|gesamt(ergebnis)?):?",
 }
 
 
@@ -84,23 +93,25 @@ def kinds_of(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The `Cell` of each cleaned value, and its `Spelling`, which is 0 for one that is no number."""
     kinds = np.full(len(cells), Cell.TEXT.value)
     special = np.flatnonzero(_match(cells, "|".join(f"(?:{pattern})" for pattern in PATTERNS.values())))
-    kinds[special] = _first_matches(cells.take(special), PATTERNS, Cell.TEXT)
+    kinds[special] = first_matches(cells.take(special), PATTERNS, Cell.TEXT)
     codes = np.flatnonzero(kinds == Cell.CODE.value)
-    kinds[codes[_fits_a_long(cells.take(codes))]] = Cell.WHOLE.value
+    kinds[codes[fits_a_long(cells.take(codes))]] = Cell.WHOLE.value
 
     spellings = np.zeros(len(cells), np.int64)
     numbers = np.flatnonzero(kinds & NUMBERS.value)
-    spellings[numbers] = _first_matches(cells.take(numbers), SPELLINGS, Spelling.OTHER)
+    spellings[numbers] = first_matches(cells.take(numbers), SPELLINGS, Spelling.OTHER)
     return kinds, spellings
 
 
-def _fits_a_long(cells: pa.Array) -> np.ndarray:
-    """Of 19 digits."""
+def fits_a_long(cells: pa.Array) -> np.ndarray:
+    """Return whether each cell is a long as Java writes it."""
     in_range = pc.or_(pc.less_equal(pc.ascii_ltrim(cells, "-"), str(2**63 - 1)), pc.equal(cells, str(-(2**63))))
-    return _match(cells, r"-?[1-9]\d{18}") & in_range.to_numpy(zero_copy_only=False)
+    is_longest = _match(cells, r"-?[1-9]\d{18}") & in_range.to_numpy(zero_copy_only=False)
+    return is_longest | _match(cells, r"-?[1-9]\d{0,17}")
 
 
-def _first_matches(cells: pa.Array, patterns: Mapping[Cell, str] | Mapping[Spelling, str], other: int) -> np.ndarray:
+def first_matches(cells: pa.Array, patterns: Mapping[Flag, str], other: Flag) -> np.ndarray:
+    """Return, for each cell, the flag of the first pattern that matches all of it."""
     found = np.full(len(cells), int(other))
     places = np.arange(len(cells))
     for flag, pattern in patterns.items():

@@ -9,21 +9,24 @@ from collections.abc import Mapping, Sequence
 from pyspark.sql import DataFrame
 
 from .._base.errors import JobError
-from .._config.settings import Data
-from .cell_kinds import GAPS, NUMBERS, PATTERNS, TIMES, ZERO_FRACTION, Cell, Spelling
+from .cell_kinds import ANY_TIME, GAPS, NUMBERS, PATTERNS, TIMES, ZERO_FRACTION, Cell, Spelling
 from .dialect import SPACES
 from .staging import literal
-from .survey import Cells, missing_words
+from .survey import Cells
 from .table import Request
 
-MOSTLY = 0.9  # a column with this share of numbers is one of numbers with mistakes in it
+MOSTLY = 0.9  # a column with this share of numbers, or of times, is one of those with mistakes in it
 MARKS = {".": Cell.DOT, ",": Cell.COMMA}
+CORRECT_IT = (
+    "Correct it, pass --missing with it if it means missing, --drop the column, or make it a category in the config: "
+    '{ kind = "vocabulary" }'
+)
 
 
-def cleaned(column: str, options: Data) -> str:
-    """SQL."""
+def cleaned(column: str, missing: Sequence[str]) -> str:
+    """Return SQL for a cell without the spaces around it, which is null if it is a `missing` word in any case."""
     cell = f"btrim({column}, {literal(SPACES)})"
-    return f"IF(lower({cell}) IN ({', '.join(map(literal, missing_words(options)))}), NULL, {cell})"
+    return f"IF(lower({cell}) IN ({', '.join(map(literal, missing))}), NULL, {cell})"
 
 
 class Typer:
@@ -41,7 +44,7 @@ class Typer:
         self._names = names
         self._options = request.options
         self._habits = request.habits
-        self._is_training = request.others == "infer"
+        self._is_training = request.is_training
         self._delimiter = delimiter
         self._cells = cells
         numeric = [kinds for column in names if not (kinds := self._kinds(column)) & ~NUMBERS]
@@ -62,7 +65,7 @@ class Typer:
             return _or_null(column, "boolean") if kinds == Cell.BOOLEAN else self._number(column)
         if kinds == Cell.BOOLEAN:
             return f"CASE lower({column}) WHEN 'true' THEN true WHEN 'false' THEN false END"
-        if want == "time" or (kinds and not kinds & ~(TIMES | Cell.OTHER_DATE) and want is None):
+        if want == "time" or (kinds and not kinds & ~ANY_TIME and want is None):
             return self._time(column)
         if want is None:
             if kinds & Cell.CODE and kinds & (Cell.DOT | Cell.COMMA) and not kinds & ~NUMBERS:
@@ -70,6 +73,23 @@ class Typer:
             numbers = self._count(column, NUMBERS | Cell.UNIT)
             if kinds & ~NUMBERS and not kinds & Cell.CODE and numbers >= MOSTLY * self._count(column, ~Cell(0)):
                 return self._number(column)  # which says what is wrong
+            if self._count(column, ANY_TIME) >= MOSTLY * self._count(column, ~Cell(0)):
+                raise self._error(column, ~(ANY_TIME | Cell.BLANK), f"which is not a time. {CORRECT_IT}")
+        elif not self._is_training:
+            return self._among_new_categories(column)
+        return column
+
+    def _among_new_categories(self, column: str) -> str:
+        """Training had numbers or booleans here. One cell of other text mustn't change what the rest mean."""
+        kinds = self._kinds(column)
+        if kinds & NUMBERS & ~(Cell.WHOLE | Cell.CODE):
+            problem = (
+                "and in training its categories were plain numbers. Correct it, or pass --missing with it if it "
+                "means missing"
+            )
+            raise self._error(column, kinds & ~NUMBERS or Cell.CODE, problem)
+        if kinds & Cell.BOOLEAN:
+            return f"IF(lower({column}) IN ('true', 'false'), lower({column}), {column})"
         return column
 
     def _kinds(self, column: str) -> Cell:
@@ -85,7 +105,8 @@ class Typer:
         """Categories are read as numbers, as a Parquet file would have them, unless two texts could become one."""
         name = self._names[column]
         spellings = self._spellings(column)
-        could_merge = spellings & Spelling.OTHER or Spelling.LONG_WHOLE | Spelling.SHORTEST in spellings
+        is_rounded = Spelling.LONG_WHOLE | Spelling.SHORTEST in spellings
+        could_merge = spellings & (Spelling.OTHER | Spelling.PHONE) or is_rounded
         if self._is_training and not could_merge:
             self.numbered_categories.append(name)
         elif spellings & Spelling.OTHER and name in self._habits.numbered_categories:
@@ -99,17 +120,13 @@ class Typer:
     def _number(self, column: str) -> str:
         kinds = self._kinds(column)
         if kinds & ~NUMBERS:
-            raise self._error(
-                column,
-                ~(NUMBERS | Cell.BLANK),
-                "which is not a plain number. Correct it, pass --missing with it if it means missing, --drop the "
-                'column, or make it a category in the config: { kind = "vocabulary" }',
-            )
+            raise self._error(column, ~(NUMBERS | Cell.BLANK), f"which is not a plain number. {CORRECT_IT}")
         if kinds == Cell.WHOLE:
             self._decimal_mark(column)
             return _or_null(column, "long")
         spellings = self._spellings(column)
-        if spellings | Spelling.WHOLE == Spelling.WHOLE | Spelling.LONG_WHOLE and not kinds & Cell.CODE:
+        is_whole = spellings in Spelling.WHOLE | Spelling.LONG_WHOLE | Spelling.PHONE
+        if is_whole and spellings & ~Spelling.WHOLE and not kinds & Cell.CODE:
             return _or_null(f"regexp_replace({column}, '{ZERO_FRACTION}$', '')", "long")
         if self._decimal_mark(column) == Cell.COMMA:
             return _or_null(_translated(column, "\u2212,." + GAPS, "-."), "double")

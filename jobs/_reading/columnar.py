@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +14,6 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from .._base.console import Console
 from .._base.errors import JobError
 from .columnar_faults import check_footers, check_schema
 from .columns import check_same_columns
@@ -70,16 +69,19 @@ def _load(staged: Staged, format: str, paths: list[str]) -> DataFrame:
 
 
 def _copy_in_microseconds(file: File, request: Request, target: Path) -> None:
-    finer = set()
+    """No feature reads less than a microsecond, but a column that is written back must keep all of its time."""
     with (
         pq.ParquetFile(file) as source,
         pq.ParquetWriter(target, source.schema_arrow, coerce_timestamps="us", allow_truncated_timestamps=True) as copy,
     ):
         for batch in source.iter_batches():
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                if request.carried and request.carried.includes(name) and _is_finer_than_microseconds(column):
+                    raise JobError(
+                        f"column {name!r} of {file} has nanoseconds, which would be cut off, as Spark's times end at "
+                        "microseconds. Store it as whole numbers or as text, or --keep only other columns."
+                    )
             copy.write_batch(batch)
-            columns = zip(batch.schema.names, batch.columns, strict=True)
-            finer |= {name for name, column in columns if _is_finer_than_microseconds(column)}
-    _warn_of_cuts(file, sorted(finer - set(request.options.drop)), request.console)
 
 
 def _is_finer_than_microseconds(array: pa.Array) -> bool:
@@ -90,14 +92,6 @@ def _is_finer_than_microseconds(array: pa.Array) -> bool:
     if not pa.types.is_timestamp(array.type) or array.type.unit != "ns":
         return False
     return bool((array.drop_null().view(pa.int64()).to_numpy() % 1000).any())
-
-
-def _warn_of_cuts(file: File, columns: Sequence[str], console: Console) -> None:
-    if columns:
-        console.warn(
-            f"Spark's times end at microseconds, so the nanoseconds of {', '.join(map(repr, columns))} in {file} are "
-            "cut off. To keep them, store the column as whole numbers."
-        )
 
 
 def _united(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from .._base.errors import JobError
 from .._config.settings import Data
+from .formulas import without_guard
 
 DELIMITERS = ",;\t|"
 SPACES = " \t\u00a0"
@@ -35,6 +36,7 @@ class Dialect:
     names: tuple[str, ...]
     skip: int = field(compare=False)  # lines above the header, or above the data
     title: str = field(compare=False, default="")
+    is_padded: bool = field(compare=False, default=False)  # spaces beside the delimiters are layout, as in "a, b"
 
 
 def records(lines: Iterable[str], delimiter: str, escape: str, first_line: int = 1) -> Iterator[Record]:
@@ -100,7 +102,8 @@ def _with_header(
     file: str, rows: list[Record], delimiter: str, escape: str, skip: int, options: Data, expected: Collection[str]
 ) -> Dialect:
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    first = next((row for row in rows[:30] if len(row.cells) > 1 and not set(expected).isdisjoint(row.cells)), None)
+    wide_enough = (row for row in rows[:30] if len(row.cells) > 1 or width == 1)
+    first = next((row for row in wide_enough if not set(expected).isdisjoint(row.cells)), None)
     header = options.header
     if header is None and expected and all(re.fullmatch(r"_c\d+", name) for name in expected):
         header = first is not None
@@ -120,9 +123,11 @@ def _with_header(
         )
     if len(first.cells) > MOST_COLUMNS:
         raise JobError(f"{file} has {len(first.cells):,} columns, and the limit is {MOST_COLUMNS:,}.")
-    names = tuple((header and cell) or f"_c{index}" for index, cell in enumerate(first.cells))
+    cells = (cell if cell in expected else without_guard(cell) for cell in first.cells)
+    names = tuple((header and cell) or f"_c{index}" for index, cell in enumerate(cells))
     title = above[0].text.strip()[:60] if above else ""
-    return Dialect(delimiter, escape, header, names, first.line - 1, title)
+    is_padded = f"{delimiter} " in first.text or f" {delimiter}" in first.text
+    return Dialect(delimiter, escape, header, names, first.line - 1, title, is_padded)
 
 
 def check_records(file: str, lines: Iterable[str], dialect: Dialect) -> None:

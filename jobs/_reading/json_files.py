@@ -7,6 +7,7 @@ also checked to be one value each.
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from pyspark.sql import DataFrame, DataFrameReader
@@ -26,8 +27,8 @@ IS_BLANK = rf"{PLAIN_TEXT} RLIKE '^\\s*$'"
 IS_ONE_VALUE = f"json_array_length(concat('[', {PLAIN_TEXT}, ']')) <=> 1"
 
 
-def load_json(staged: Staged, starts_with_array: bool, request: Request) -> tuple[DataFrame, list[str]]:
-    """As `read_text` gives, with the column `CORRUPT` too."""
+def load_json(staged: Staged, starts_with_array: bool, request: Request) -> tuple[DataFrame, list[str], list[str]]:
+    """Return a frame as `read_text` does, with `CORRUPT` too, its keys, and the keys whose numbers it has as text."""
     one_array_a_file = starts_with_array and _faulty(staged, whole_files=True).isEmpty()
     for text, path in () if one_array_a_file else _faulty(staged, whole_files=False).take(1):
         raise FaultyJson(f"{path} has a line that is not one JSON record: {text[:200]!r}. Correct it.")
@@ -51,7 +52,7 @@ def load_json(staged: Staged, starts_with_array: bool, request: Request) -> tupl
         frame = read(staged.reader().schema(T.StructType(retyped)))
     corrupt = F.col(CORRUPT) if CORRUPT in frame.columns else F.lit(None).cast("string")
     cells = (frame[quoted(name)].alias(f"r{index}") for index, name in enumerate(names))
-    return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(PLACE)), names
+    return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(PLACE)), names, [field.name for field in as_text]
 
 
 def _doubtful(frame: DataFrame, fields: Sequence[T.StructField], request: Request) -> list[T.StructField]:
@@ -59,13 +60,14 @@ def _doubtful(frame: DataFrame, fields: Sequence[T.StructField], request: Reques
 
     This finds the keys to which that may have happened. The same pass compares the files' keys.
     """
+    largest = sys.float_info.max if request.carried else 2.0**63  # a model reads larger ones as doubles anyway
     signs = []
     for field in fields:
         column = frame[quoted(field.name)]
         if field.dataType == T.StringType():
             signs.append(column.rlike(r"^[\[{]"))
         elif field.dataType == T.DoubleType():
-            signs.append(F.abs(column).between(2.0**53, 2.0**63))
+            signs.append(F.abs(column).between(2.0**53, largest))
         else:
             signs.append(F.lit(False))
     filled = F.array(*(F.count(frame[quoted(field.name)]) for field in fields))

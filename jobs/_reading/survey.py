@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -17,13 +16,16 @@ from pyspark.sql import DataFrame
 from tensorspan.bridge.internal import Task, bytes_of, coded, in_chunks
 
 from .._config.settings import Data
+from .carried import forms_of
 from .cell_kinds import Cell, Spelling, kinds_of
 from .dialect import SPACES
-from .lookalikes import SIGNS
+from .formulas import GUARDED
 from .staging import CORRUPT
-from .table import Request, reports_on
+from .table import Carried, Request, reports_on
 
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")  # among numbers, times and booleans
+CONTROL = r"[\x00-\x08\x0a-\x1f]"
+ODD_EDGES = rf'^[ \t]+"|^[ \t]*{CONTROL}|{CONTROL}[ \t]*$'
 SHOWN_CHARACTERS = 200
 
 
@@ -41,13 +43,19 @@ class Cells:
 class Survey:
     """Columns go by their positions. `unclean` ones have spaces around a cell, or a word for a missing one.
 
-    `signs` names what any cell holds: "quotes", "breaks", "undecoded" bytes, or characters of "lookalikes".
+    `signs` names what any cell holds: "quotes", "breaks", "undecoded" bytes, the "guards" of formulas, or "odd edges",
+    which are control characters or a quote after spaces. `forms` has the union of the `Form`s of each column's cells,
+    if a command writes those with types.
     """
 
     corrupt: int = 0
     signs: set[str] = field(default_factory=set)
     unclean: set[int] = field(default_factory=set)
     cells: dict[int, list[Cells]] = field(default_factory=dict)  # in the order of their first rows
+    forms: dict[int, int] = field(default_factory=dict)
+
+    def add_forms(self, column: int, forms: int) -> None:
+        self.forms[column] = self.forms.get(column, 0) | forms
 
     def add_cells(self, column: int, new: Cells) -> None:
         known = self.cells.setdefault(column, [])
@@ -59,7 +67,13 @@ class Survey:
 
     def to_json(self) -> dict[str, Any]:
         cells = [[column, *asdict(found).values()] for column, known in self.cells.items() for found in known]
-        return {"corrupt": self.corrupt, "signs": list(self.signs), "unclean": list(self.unclean), "cells": cells}
+        return {
+            "corrupt": self.corrupt,
+            "signs": list(self.signs),
+            "unclean": list(self.unclean),
+            "cells": cells,
+            "forms": list(self.forms.items()),
+        }
 
     def add_json(self, other: dict[str, Any]) -> None:
         self.corrupt += other["corrupt"]
@@ -67,10 +81,14 @@ class Survey:
         self.unclean.update(other["unclean"])
         for column, kind, spelling, count, example in other["cells"]:
             self.add_cells(column, Cells(Cell(kind), Spelling(spelling), count, example))
+        for column, forms in other["forms"]:
+            self.add_forms(column, forms)
 
 
-def missing_words(options: Data) -> list[str]:
-    return [*MISSING, *(word.lower() for word in options.missing)]
+def missing_words(options: Data, as_text: bool = False) -> list[str]:
+    """Return the cells that are missing, in lower case. In a column of text, "NA" may well be Namibia."""
+    usual = ("",) if as_text else MISSING
+    return [*usual, *(word.lower() for word in options.missing)]
 
 
 def take_survey(frame: DataFrame, names: Sequence[str], request: Request, is_small: bool) -> Survey:
@@ -84,7 +102,7 @@ def take_survey(frame: DataFrame, names: Sequence[str], request: Request, is_sma
 def survey_task(texts: Sequence[int], names: Sequence[str], request: Request) -> Task:
     """For batches of the corrupt records, and of the columns at the positions `texts`."""
     typed = {position for position in texts if request.types_column(names[position])}
-    return functools.partial(_survey_partition, texts, typed, missing_words(request.options))
+    return functools.partial(_survey_partition, texts, typed, missing_words(request.options), request.carried)
 
 
 def merged_survey(reports: Iterable[dict[str, Any]]) -> Survey:
@@ -95,7 +113,12 @@ def merged_survey(reports: Iterable[dict[str, Any]]) -> Survey:
 
 
 def _survey_partition(
-    texts: Sequence[int], typed: set[int], missing: Sequence[str], batches: Iterable[pa.RecordBatch], _: int | None
+    texts: Sequence[int],
+    typed: set[int],
+    missing: Sequence[str],
+    carried: Carried | None,
+    batches: Iterable[pa.RecordBatch],
+    _: int | None,
 ) -> str:
     survey = Survey()
     for corrupt, *arrays in in_chunks(batches):
@@ -108,6 +131,8 @@ def _survey_partition(
         counts = np.concatenate([column.counts() for column in columns])
         positions = np.repeat(texts, [len(column.values) for column in columns])
         survey.signs |= _signs(cells)
+        if carried and pc.any(pc.match_substring_regex(cells, ODD_EDGES)).as_py():
+            survey.signs.add("odd edges")
 
         cleaned = pc.utf8_trim(cells, SPACES)
         is_missing = _to_numpy(pc.is_in(pc.utf8_lower(cleaned), pa.array(missing, pa.large_string())))
@@ -115,6 +140,10 @@ def _survey_partition(
         survey.unclean.update(np.unique(positions[is_missing | is_padded]).tolist())
         used = ~is_missing & np.isin(positions, list(typed))
         _count_cells(survey, cleaned.filter(used), counts[used], positions[used])
+        if carried and carried.format != "csv":
+            filled = ~_to_numpy(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING, pa.large_string())))
+            for pair in np.unique(positions[filled] << 32 | forms_of(cells.filter(filled))).tolist():
+                survey.add_forms(*divmod(pair, 1 << 32))
     return json.dumps(survey.to_json())
 
 
@@ -131,7 +160,7 @@ def _signs(cells: pa.Array) -> set[str]:
         "quotes": '"' in text,
         "breaks": "\n" in text,
         "undecoded": "\ufffd" in text,
-        "lookalikes": not text.isascii() and re.search(SIGNS, text),
+        "guards": "'" in text and pc.any(pc.match_substring_regex(cells, GUARDED)).as_py(),
     }
     return {sign for sign, is_there in found.items() if is_there}
 

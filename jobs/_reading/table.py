@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -27,11 +27,26 @@ DataSource: TypeAlias = "DataFrame | str | os.PathLike[str]"  # a path, a glob, 
 
 
 @dataclass(frozen=True)
+class Carried:
+    """The columns that a command copies to its output: those in `names`, or all. A folder or table has no `format`."""
+
+    format: str | None
+    names: Sequence[str] | None = None
+
+    @property
+    def has_times(self) -> bool:
+        return self.format not in ("csv", "json")
+
+    def includes(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
+
+@dataclass(frozen=True)
 class Request:
     """What a job wants of its data.
 
     `wants` says what named columns are for: "number", "time", "category", "text" or "any". Other columns are typed
-    by their look if `others` is "infer", also but without complaint if it is "try", and not at all if "text".
+    by their look if `others` is "infer", and not at all if it is "text".
     """
 
     options: Data
@@ -42,20 +57,38 @@ class Request:
     others: Literal["infer", "try", "text"] = "infer"
     habits: Habits = field(default_factory=Habits)  # of the training data, for later files
     needs_order: bool = True  # without it, files may get no `place`, which costs time and bars the route `scan`
+    carried: Carried | None = None
+    decides_types: bool = False  # of the wanted columns, as `others="infer"` does for all
+
+    @property
+    def is_training(self) -> bool:
+        """Whether these are a new run's rows, and not later ones that must agree with a run's."""
+        return self.decides_types or self.others == "infer"
 
     def cleans_column(self, name: str) -> bool:
         """Whether a text column loses the spaces around its cells, and its words for a missing value."""
-        return name in self.wants or (self.others != "text" and name not in self.options.drop)
+        return name in self.wants or (self.others == "infer" and name not in self.options.drop)
 
     def types_column(self, name: str) -> bool:
         return self.cleans_column(name) and self.wants.get(name) != "text"
+
+    def keeps_missing_words(self, name: str) -> bool:
+        """Whether "NA", "null" and the like are values in a column that has stayed text."""
+        if self.habits.missing_words_in_text:
+            return False
+        if self.wants.get(name) == "category" and not self.is_training:  # training had no text here
+            return False
+        label = self.options.every_label.get(name)
+        is_yes_or_no = label is not None and label.task == "binary" and not isinstance(label.positive, str)
+        return not is_yes_or_no
 
 
 @dataclass(frozen=True)
 class Table:
     """Column `names[i]` is `c<i>` in `frame`, so that no user's text needs quoting.
 
-    From delimited text, `r<i>` has the cell as it was written. From files, `place` sorts rows as they lay there.
+    From text files, `r<i>` has the cell as it was written, in a type that keeps it if the column is carried.
+    From files, `place` sorts rows as they lay there.
     """
 
     frame: DataFrame
@@ -74,7 +107,10 @@ class Table:
             if all(other == f"_c{index}" for index, other in enumerate(self.names)):
                 hint = f"It seems to have no header, so its columns are _c0 to {self.names[-1]}. Or pass --header."
             elif len(self.names) == 1:
-                hint = f"Its only column is {self.names[0][:80]!r}. If it has more, name the --delimiter."
+                hint = (
+                    f"Its only column is {self.names[0][:80]!r}. If that is a title, pass --skip-rows with the number "
+                    "of lines above the header. If it is several columns, name the --delimiter."
+                )
             raise JobError(f"{self.source} has no column {name!r} {role}. {hint}")
         if self.names.count(name) > 1:
             raise JobError(f"{self.source} has {self.names.count(name)} columns called {name!r}. Rename all but one.")

@@ -55,13 +55,14 @@ class TextFile:
 
 
 class TextTable(NamedTuple):
-    """`frame` has `r0`, `r1`, ... and `place`. The encoding is that of any file that isn't UTF-8."""
+    """`frame` has `r0`, `r1`, ... and `place`. The encoding is one that the user named, unless it is Unicode's."""
 
     frame: DataFrame
     names: list[str]
     encoding: str | None
     delimiter: str | None
     survey: Survey
+    numbers_as_text: list[str]  # the keys of JSON numbers that a double would have rounded
 
 
 def read_text(spark: SparkSession, located: Located, format: str, request: Request) -> TextTable:
@@ -85,6 +86,7 @@ def _read_text(spark: SparkSession, located: Located, format: str, request: Requ
     is_large = not located.local or any(os.path.getsize(file.path) > SPLIT_FROM_BYTES for file in files)
     has_quotes = any('"' in file.head for file in files)
     may_be_plain = is_large
+    trims = request.carried is None or any(file.dialect is None or file.dialect.is_padded for file in files)
     while True:
         found = _quick_survey(spark, located, files, request) if may_be_plain else None
         may_be_plain = found is not None
@@ -92,8 +94,11 @@ def _read_text(spark: SparkSession, located: Located, format: str, request: Requ
             parsing = Parsing.LINES
         else:
             parsing = Parsing.UNQUOTED_LINES if is_large and not has_quotes else Parsing.WHOLE_FILES
-        frame, names = _load(spark, located, files, parsing, request)
+        frame, names, numbers_as_text = _load(spark, located, files, parsing, trims, request)
         found = found or take_survey(frame, names, request, located.is_small)
+        if not trims and (found.corrupt or "odd edges" in found.signs):  # Spark sees no quote after a space
+            trims = True
+            continue
         if format == "csv" and parsing is Parsing.UNQUOTED_LINES and "quotes" in found.signs:
             has_quotes = True
             continue
@@ -112,9 +117,9 @@ def _read_text(spark: SparkSession, located: Located, format: str, request: Requ
                 files = [replace(file, mixed_line_ends=True) for file in files]
                 continue
         break
-    _warn_of_encodings(files, request)
+    _note_encodings(files, request)
     if found.corrupt:
-        frame, _ = _load(spark, located, files, parsing, replace(request, needs_order=True))
+        frame, *_ = _load(spark, located, files, parsing, trims, replace(request, needs_order=True))
         text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").take(1)[0]
         raise JobError(
             f"{place[0]} has {found.corrupt:,} record(s) that don't fit its columns, "
@@ -124,9 +129,11 @@ def _read_text(spark: SparkSession, located: Located, format: str, request: Requ
         raise JobError(
             f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks."
         )
-    encoding = next((file.encoding for file in files if not file.encoding.startswith("utf")), None)
+    # What these files happen to be readable as says nothing of later ones.
+    named = files if request.options.encoding else [file for file in files if file.encoding == request.habits.encoding]
+    encoding = next((file.encoding for file in named if not file.encoding.startswith("utf")), None)
     delimiter = files[0].dialect.delimiter if files[0].dialect else None
-    return TextTable(frame.drop(CORRUPT), names, encoding, delimiter, found)
+    return TextTable(frame.drop(CORRUPT), names, encoding, delimiter, found, numbers_as_text)
 
 
 def _quick_survey(spark: SparkSession, located: Located, files: Sequence[TextFile], request: Request) -> Survey | None:
@@ -145,12 +152,12 @@ def _with_whole_encoding(file: TextFile, request: Request) -> TextFile:
     return replace(file, encoding=local_files.whole_encoding(Path(file.path), request.habits.encoding))
 
 
-def _warn_of_encodings(files: Sequence[TextFile], request: Request) -> None:
-    guessed = [] if request.options.encoding else [file for file in files if file.encoding != UTF_8]
-    if guessed:
-        others = f", like {len(guessed) - 1:,} more file(s)," if len(guessed) > 1 else ""
-        request.console.warn(
-            f"{guessed[0].path}{others} is not UTF-8, and is read as {guessed[0].encoding}. --encoding names another."
+def _note_encodings(files: Sequence[TextFile], request: Request) -> None:
+    unnamed = [] if request.options.encoding else [file for file in files if not file.encoding.startswith("utf")]
+    if unnamed:
+        others = f", like {len(unnamed) - 1:,} more file(s)," if len(unnamed) > 1 else ""
+        request.console.note(
+            f"{unnamed[0].path}{others} is not UTF-8, and is read as {unnamed[0].encoding}. --encoding names another."
         )
 
 
@@ -175,8 +182,9 @@ def _examined(spark: SparkSession, path: Path | str, format: str, request: Reque
 
 
 def _load(
-    spark: SparkSession, located: Located, files: Sequence[TextFile], parsing: Parsing, request: Request
-) -> tuple[DataFrame, list[str]]:
+    spark: SparkSession, located: Located, files: Sequence[TextFile], parsing: Parsing, trims: bool, request: Request
+) -> tuple[DataFrame, list[str], list[str]]:
+    """Return what `load_json` does. If it `trims`, cells without quotes lose the spaces around them."""
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
     staged = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
@@ -208,8 +216,8 @@ def _load(
             escape=dialect.escape,
             header=dialect.header,
             multiLine=parsing is Parsing.WHOLE_FILES,
-            ignoreLeadingWhiteSpace=True,
-            ignoreTrailingWhiteSpace=True,
+            ignoreLeadingWhiteSpace=trims,
+            ignoreTrailingWhiteSpace=trims,
             maxColumns=2 * MOST_COLUMNS,
             mode="PERMISSIVE",
             columnNameOfCorruptRecord=CORRUPT,
@@ -221,7 +229,7 @@ def _load(
     whole_row = f"concat_ws('', {', '.join(f'r{index}' for index in range(len(names)))})"
     starts_plainly = "ascii(r0) BETWEEN 33 AND 126"  # which spares most rows the longer test
     filled = f"{starts_plainly} OR btrim({whole_row}, {literal(SPACES + END_OF_FILE)}) != ''"
-    return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions
+    return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions, []
 
 
 def _locate_fault(file: TextFile) -> None:

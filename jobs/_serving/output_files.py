@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from tensorspan.bridge._base.spark import numbered
 from .._base.errors import JobError
 from .._config.config import read_config
 from .._reading.files import check_exists, format_by_name, is_remote, local_path
+from .._reading.formulas import NEEDS_GUARD, with_guard
 from .._reading.scratch import scratch_in
 from .._reading.session import spark_for
 from .._reading.staging import literal_path
@@ -24,7 +24,12 @@ from .._reading.table import Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-FORMULA = r"^(?=[=+@\t\r-])(?![+-]?[\d.,]*([eE][+-]?\d+)?$)"  # a signed number is none
+# Spark's own formats end at milliseconds, and its JSON leaves out the keys of nulls.
+TIME_FORMATS = {
+    "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXXXX",
+    "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
+}
+JSON_OPTIONS = TIME_FORMATS | {"ignoreNullFields": "false"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,14 +74,10 @@ def output_to(
         yield Output(spark, scratch, out, format, local_target)
 
 
-def as_written(table: Table, kept: Sequence[int], as_text: bool) -> list[str]:
-    """The frame's columns for those positions. Text is written back as it stood: "NA" and "1,50" are not rewritten."""
-    types = dict(table.frame.dtypes)
-    columns = []
-    for position in kept:
-        as_it_stood = f"r{position}" in types and (as_text or types[f"c{position}"] == "string")
-        columns.append(f"r{position}" if as_it_stood else f"c{position}")
-    return columns
+def as_written(table: Table, kept: Sequence[int], as_text: bool = False) -> list[str]:
+    """Return the frame's columns that have the cells at those positions as the input had them."""
+    columns = set(table.frame.columns)
+    return [f"r{position}" if f"r{position}" in columns else f"c{position}" for position in kept]
 
 
 def _local_target(out: str, format: str | None) -> Path | None:
@@ -129,35 +130,40 @@ def _write(frame: DataFrame, path: str, format: str, name: str) -> None:
     if format == "csv":
         frame = _as_inert_text(frame)
         options = {
+            **TIME_FORMATS,
             "header": True,
             "sep": _delimiter(name),
             "escape": '"',
             "ignoreLeadingWhiteSpace": False,
             "ignoreTrailingWhiteSpace": False,
         }
+    elif format == "json":
+        options = {**JSON_OPTIONS}
     if format in ("csv", "json") and name.endswith((".gz", ".bz2")):
         options["compression"] = "gzip" if name.endswith(".gz") else "bzip2"
     frame.write.options(**options).format(format).save(path)
 
 
 def _delimiter(name: str) -> str:
-    if ".tsv" in name:
+    if ".tsv" in name or "tab" in name.split(".")[1:]:
         return "\t"
     return "|" if ".psv" in name else ","
 
 
 def _as_inert_text(frame: DataFrame) -> DataFrame:
-    """Nested columns as JSON, and an apostrophe before any text that a spreadsheet would run as a formula."""
+    """Give nested columns as JSON, bytes in Base64, and an apostrophe to text that a spreadsheet could run."""
     from pyspark.sql import functions as F
 
-    names = [re.sub(FORMULA, "'", name) for name in frame.columns]
+    names = [with_guard(name) for name in frame.columns]
     frame = numbered(frame)
     cells = []
     for column, type in frame.dtypes:
         if type.startswith(("array", "map", "struct")):
-            cells.append(F.to_json(column))
-        elif type == "string":
-            cells.append(F.regexp_replace(column, FORMULA, "'"))
+            cells.append(F.to_json(column, JSON_OPTIONS))
+        elif type == "binary":
+            cells.append(F.translate(F.base64(column), "\r\n", ""))
+        elif type.startswith(("string", "char", "varchar")):
+            cells.append(F.regexp_replace(column, NEEDS_GUARD, "'$1"))
         else:
             cells.append(F.col(column))
     return frame.select(*cells).toDF(*names)

@@ -10,7 +10,7 @@ from .._assembly.drift import warn_of_counted_drift
 from .._assembly.targets.target import PREDICTION
 from .._base.console import Console
 from .._config.settings import DeviceKind
-from .._reading.table import Table
+from .._reading.table import Carried, Table
 from .._store.run import StoredRun
 from .executors import GAPS, summed_gaps
 from .later_rows import request_for
@@ -39,12 +39,11 @@ def predict_files(
 
         from .._reading.read import read_table
 
-        as_text = output.format == "csv"
-        request = request_for(run, options, {}, "text" if as_text else "try", output.scratch, console)
+        request = request_for(run, options, {}, "text", output.scratch, console, Carried(output.format, keep))
         table = read_table(output.spark, source, request)
         kept = kept_positions(table, keep, results, OTHER_COLUMN)
         observation = Observation()
-        frame = _in_order(run, table, kept, device, as_text=as_text, one_file=bool(output.format))
+        frame = _in_order(run, table, kept, device, one_file=bool(output.format))
         gaps = F.concat_ws(" ", F.collect_list(F.hex(GAPS)))  # as text, since Spark 3.5 hands Python no observed list
         frame = frame.observe(observation, gaps.alias(GAPS)).drop(GAPS)
         rows = output.write(frame.toDF(*(table.names[position] for position in kept), *results))
@@ -52,11 +51,9 @@ def predict_files(
     console.say(f"wrote {out}  ({rows:,} rows)")
 
 
-def _in_order(
-    run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, as_text: bool, one_file: bool
-) -> DataFrame:
+def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, one_file: bool) -> DataFrame:
     frame = table.frame
-    columns = as_written(table, kept, as_text)
+    columns = as_written(table, kept)
     if "place" not in frame.columns:
         frame = frame.selectExpr("*", "monotonically_increasing_id() AS place")
     elif not one_file:

@@ -19,7 +19,9 @@ def text_of(path, content):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("rows", ["Zürich,5 €,yes\n", "„groß“,1,no\r", PLAIN + "São João,£5,yes\n" + PLAIN], ids=len)
+@pytest.mark.parametrize(
+    "rows", ["Zürich,5 €,yes\n", "„groß“,1,no\r", PLAIN + "Malmö café,20 °C,yes\n" + PLAIN], ids=len
+)
 def test_each_documented_encoding_gives_the_text(tmp_path, encoding, rows):
     assert text_of(tmp_path / "f", (HEADER + rows).encode(encoding)) == HEADER + rows.replace("\r", "\n")
 
@@ -27,6 +29,17 @@ def test_each_documented_encoding_gives_the_text(tmp_path, encoding, rows):
 @pytest.mark.parametrize("rows", ["\x1b[0m\x01,1,no\n", "ZÃ¼rich,1,no\n", "東京,😀,!@#$%^&*\n", "ü" * 600_000], ids=len)
 def test_utf_8_is_read_as_it_is_however_odd_it_looks(tmp_path, rows):
     assert text_of(tmp_path / "f", (HEADER + rows).encode()) == HEADER + rows
+
+
+@pytest.mark.parametrize(
+    ("city", "encoding"),
+    [("Łódź", "cp1250"), ("Plzeň", "cp1250"), ("Iğdır", "cp1254"), ("Rīga", "cp1257"), ("São João", "cp1252")],  # noqa: RUF001
+)
+def test_text_that_related_code_pages_read_differently_needs_its_encoding(tmp_path, city, encoding):
+    text = HEADER + "Kraków,1,no\n" * 2000 + f"{city},1,yes\n"
+    with pytest.raises(JobError, match=r"is not UTF-8.*--encoding"):
+        text_of(tmp_path / "f", text.encode(encoding))
+    assert files.whole_encoding(tmp_path / "f", usual=encoding) == encoding
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

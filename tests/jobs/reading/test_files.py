@@ -60,8 +60,8 @@ VARIANTS = {
     "excel hint.csv": "sep=;\n" + SEMICOLONS,
     "blank rows.csv": CLEAN.replace("yes\n", "yes\n\n,,,\n  \n") + "\n,,,\n",
     "spaces.csv": SEMICOLONS.replace(";", " ; "),
-    "missing.csv": CLEAN.replace(",,", ",NA,").replace("\n,", "\n?,"),
-    "more missing.csv": CLEAN.replace(",,", ",-,").replace("\n,", "\nNULL,"),
+    "missing.csv": CLEAN.replace(",,", ",NA,"),
+    "more missing.csv": CLEAN.replace(",,", ",-,"),
     "backslashes.csv": CLEAN.replace('""b""', '\\"b\\"'),
     "data.csv.bz2": bz2.compress(CLEAN.encode()),
     "data.csv.xz": lzma.compress(CLEAN.encode()),
@@ -74,7 +74,7 @@ VARIANTS = {
     "an array on one line.json": json.dumps(RECORDS) + "\n\n",
     "array.json": "\ufeff" + json.dumps(RECORDS, indent=2),
 }
-NOT_UTF_8 = {"utf-16.csv": ["utf-16"], "windows.csv": ["cp1252"], "lines.json": ["utf-16"]}
+NOT_UTF_8 = {"windows.csv": ["cp1252"]}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -90,6 +90,25 @@ def test_a_stray_byte_stops_the_job_and_a_named_encoding_is_read(read, tmp_path)
         read(save(tmp_path, far_down))
     russian = save(tmp_path, "city,y\nМосква,1\n".encode("cp1251"))  # noqa: RUF001
     assert rows_of(read(russian, encoding="cp1251"), ["city"]) == [("Москва",)]
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as cp1252")
+def test_only_a_named_encoding_holds_for_later_files(read, tmp_path):
+    file = save(tmp_path, "city,y\nKraków,1\n".encode("cp1250"))
+    assert read(file).habits.encoding is None
+    assert read(file, encoding="cp1250").habits.encoding == "cp1250"
+
+
+@pytest.mark.parametrize("title", ["Users to score\n", "Users, by signup\n\n"])
+def test_a_title_above_one_column(read, tmp_path, title):
+    file = save(tmp_path, title + "user\nann\nbob\n")
+    with pytest.warns(match="above the header"):
+        assert rows_of(read(file, "user"), ["user"]) == [("ann",), ("bob",)]
+
+
+def test_one_column_of_another_name_may_be_a_title(read, tmp_path):
+    with pytest.raises(JobError, match=r"only column is 'Users to score'.*--skip-rows"):
+        read(save(tmp_path, "Users to score\nid\nann\n")).column("user", "for the user")
 
 
 @pytest.mark.parametrize("write", [pyarrow.parquet.write_table, pyarrow.orc.write_table])
@@ -186,10 +205,13 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(read, tmp_path, text, 
         (" \n\n", "is empty"),
         ("x,y\n$5,1\n", r"'\$5'.*not a plain number"),
         ("x,y\n2023-02-30,1\n", "no valid time"),
+        ("x,y\n" + "2023-02-03,1\n" * 10 + "soon,1\n", "'soon'.*not a time"),
+        ("x,y\n1.5,1\n2.5-,1\n", "'2.5-'.*not a plain number"),
+        ("x,y\n1.5 kg,1\n", "'1.5 kg'.*not a plain number"),
         ("a,b;c\n1,2;3\n", "--delimiter"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_broken_file_is_reported_with_where(read, tmp_path, content, message):
     with pytest.raises(JobError, match=message):

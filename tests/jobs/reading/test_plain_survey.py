@@ -33,7 +33,6 @@ def by_spark(monkeypatch):
     return calls
 
 
-@pytest.mark.filterwarnings("ignore:.*look")
 @pytest.mark.parametrize(("delimiter", "start", "end"), [(",", "", "\n"), ("\t", "\ufeff", "\r\n"), ("|", "", "\n\n")])
 def test_both_parsers_give_the_same_types_and_rows(spark, by_spark, tmp_path, monkeypatch, delimiter, start, end):
     rng = random.Random(0)

@@ -16,7 +16,9 @@ from tensorspan import bridge, jobs
 from tensorspan.bridge._base.storage import folder_at
 from tensorspan.jobs import JobError
 from tensorspan.jobs._base.console import Console
+from tensorspan.jobs._reading.table import Carried
 from tensorspan.jobs._serving.predict_files import predict_files
+from tensorspan.jobs._store.records import Habits
 from tensorspan.jobs._store.run import open_run
 
 QUICK = {"model": {"name": "lr"}, "train": {"epochs": 1}}
@@ -43,11 +45,51 @@ def lines(*records):
         (["9007199254740993", "7.0"], [9007199254740993, 7]),
         (["9007199254740993", "7.5"], ["9007199254740993", "7.5"]),
         (["1.5", "7.0"], [1.5, 7.0]),
+        (["+4930123", "4930123"], ["+4930123", "4930123"]),
     ],
 )
 def test_categories_stay_apart(read, tmp_path, cells, expected):
     file = save(tmp_path, "x,y\n" + "".join(f"{cell},1\n" for cell in cells))
     assert column(read(file, wants={"x": "category"})) == expected
+
+
+WORDS = "country,count,day,y\nNA,NA,NA,NA\n null ,2,2024-01-31,1\n,?,,0\nUnknown,unknown,unknown,0\n"
+
+
+def test_in_text_only_an_empty_cell_and_the_users_words_are_missing(read, tmp_path):
+    table = read(save(tmp_path, WORDS), missing=["unknown"], labels={"y": {}, "count": {"task": "regression"}})
+    assert rows_of(table, ["country", "count", "day", "y"]) == [
+        ("NA", None, None, None),
+        ("null", 2, datetime.date(2024, 1, 31), "1"),
+        (None, None, None, "0"),
+        (None, None, None, "0"),
+    ]
+
+
+def test_a_run_that_learned_na_as_missing_text_keeps_that_rule_and_passes_it_on(read, spark, tmp_path):
+    older = {"habits": Habits(missing_words_in_text=True), "others": "text"}
+    table = read(save(tmp_path, WORDS), wants={"country": "text"}, request=older)
+    assert column(table, "country") == [None, None, None, "Unknown"]
+    assert table.habits.missing_words_in_text
+    assert read(spark.range(1), request=older).habits.missing_words_in_text
+
+
+def test_a_later_cell_means_the_same_whatever_stands_in_other_rows(read, tmp_path):
+    def later(*cells):
+        file = save(tmp_path, "x,y\n" + "".join(f"{cell},1\n" for cell in cells))
+        return column(read(file, wants={"x": "category"}, request={"others": "text"}))
+
+    assert later("7", "NA", "U100") == ["7", None, "U100"]
+    assert later("TRUE", "maybe") == ["true", "maybe"]
+    with pytest.raises(JobError, match=r"'U100'.*in training its categories were plain numbers"):
+        later("7.0", "U100")
+
+
+@pytest.mark.parametrize(("cell", "value"), [("7", 7), ("2024-01-31", datetime.date(2024, 1, 31))])
+def test_a_row_of_totals_does_not_turn_its_column_into_text(read, tmp_path, cell, value):
+    file = save(tmp_path, "x,y\n" + f"{cell},1\n" * 12 + "Total,12\n")
+    with pytest.warns(match="left out the row of totals, which has 'Total' in column 'x'"):
+        assert column(read(file)) == [value] * 12
 
 
 @pytest.mark.parametrize("text", ["x,y\n9007199254740993,1\n7.0,0\n", lines({"x": 9007199254740993}, {"x": 7.0})])
@@ -125,9 +167,9 @@ def test_times_in_nanoseconds(read, tmp_path):
     write(1000)
     assert column(read(tmp_path)) == [datetime.datetime(1970, 1, 1, microsecond=1)]
     write(1001)
-    assert column(read(tmp_path, drop=["x"]), "y") == [1]
-    with pytest.warns(match="nanoseconds of 'x'"):
-        read(tmp_path)
+    assert column(read(tmp_path, request={"carried": Carried("csv", ["y"])}), "y") == [1]
+    with pytest.raises(JobError, match=r"'x' of .* has nanoseconds.*--keep"):
+        read(tmp_path, request={"carried": Carried("csv")})
 
 
 def test_a_gzip_file_that_is_cut_far_down_is_named(read, tmp_path):
