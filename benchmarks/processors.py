@@ -102,13 +102,13 @@ def milliseconds(portable: bool) -> float:
 def cost() -> None:
     """Two processes take turns. The first turn compiles."""
     process = functools.partial(concurrent.futures.ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
-    with process() as default, process() as portable:
+    with process() as without, process() as portable:
         turns = [
-            (default.submit(milliseconds, False).result(), portable.submit(milliseconds, True).result())
+            (without.submit(milliseconds, False).result(), portable.submit(milliseconds, True).result())
             for _ in range(1 + ROUNDS)
         ][1:]
     ratio = statistics.median(held / free for free, held in turns)
-    table(["ms a step", "default", "portable", "ratio"], [["DeepFM", *np.median(turns, axis=0), ratio]])
+    table(["ms a step", "without", "portable", "ratio"], [["DeepFM", *np.median(turns, axis=0), ratio]])
 
 
 if __name__ == "__main__":
@@ -116,7 +116,7 @@ if __name__ == "__main__":
         case ["cost"]:
             cost()
         case ["operations"]:
-            compare(["default", "portable"], [])
+            compare(["without", "portable"], [])
         case ["models", *names] if names:
             compare(["portable"], names)
         case ["hashes", *arguments]:

@@ -77,7 +77,7 @@ def test_workers_set_themselves_up_and_get_the_same_hash(prepared, alone, tmp_pa
 
 def test_a_job_after_recommend_is_portable_and_has_the_bits_of_this_process(tmp_path):
     data = TESTS / "fixtures" / "run-1" / "data"
-    config = {"model": {"name": "fm"}, "train": {"epochs": 1}}
+    config = {"train": {"epochs": 1}}
     code = f"""
         import warnings
         from tensorspan import jobs
@@ -85,7 +85,7 @@ def test_a_job_after_recommend_is_portable_and_has_the_bits_of_this_process(tmp_
         warnings.filterwarnings("error", ".*last bits")
         print(jobs.train({str(data)!r}, {str(tmp_path / "later")!r}, {config}).metrics["weights_sha256"])
     """
-    here = jobs.train(data, tmp_path / "here", config | {"train": {"epochs": 1, "portable": True}})
+    here = jobs.train(data, tmp_path / "here", {"train": {"epochs": 1, "portable": True}})
     assert run_python(code, PJRT_NPROC="2").stdout.split() == [here.metrics["weights_sha256"]]
     assert PORTABLE in (tmp_path / "later" / "started.json").read_text()
 
