@@ -17,6 +17,7 @@ public class MiniCluster {
             settings.set(server + ".hostname", "127.0.0.1");
             settings.set(server + ".bind-host", "127.0.0.1");
         }
+        settings.set("dfs.namenode.delegation.token.always-use", "true"); // tokens, though there is no Kerberos
         settings.set("hadoop.tmp.dir", new File("tmp").getAbsolutePath());
         settings.set("yarn.nodemanager.disk-health-checker.enable", "false");
         settings.set("yarn.nodemanager.pmem-check-enabled", "false");

@@ -22,6 +22,7 @@ import pytest
 from support import QUICK_START, TESTS, TOOLS, child_environment, free_port, listening, wait_for
 
 HADOOPS_KEYS = "hadoops-key", "a-secret-for-no-log"  # the S3 server takes these, besides the environment's
+LIMITED_KEYS = "limited-key", "limited-secret"  # these reach only what is below bucket/limited/run/
 
 
 @contextlib.contextmanager
@@ -146,11 +147,16 @@ def seaweedfs(folder):
     }
     keys = [{"accessKey": key, "secretKey": secret} for key, secret in (("test", "test"), HADOOPS_KEYS)]
     identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "List", "Tagging", "Write"]}
-    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+    limited = {
+        "name": "limited",
+        "credentials": [{"accessKey": LIMITED_KEYS[0], "secretKey": LIMITED_KEYS[1]}],
+        "actions": [f"{action}:bucket/limited/run/*" for action in ("Read", "List", "Write")],
+    }
+    (folder / "keys.json").write_text(json.dumps({"identities": [identity, limited]}))
     command = [
         *(weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"),
-        *("-volume.minFreeSpace=100MiB", f"-s3.config={folder / 'keys.json'}"),
+        *("-volume.minFreeSpace=100MiB", "-s3.domainName=localhost", f"-s3.config={folder / 'keys.json'}"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     with running(command, folder, ports.values()):
@@ -167,8 +173,14 @@ def seaweedfs(folder):
         yield server
 
 
+BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
+
 class Relay(socketserver.ThreadingTCPServer):
-    """Passes bytes on to a port. It counts those that come back, notes HTTP requests, and can cut connections."""
+    """Passes bytes on to a port. It counts those that come back, notes HTTP requests, and can cut connections.
+
+    It answers 503 itself to each PUT of a path that has `busy_for` in it.
+    """
 
     daemon_threads = True
 
@@ -179,6 +191,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.downloaded = 0
         self.cuts = 0
         self.requests = []
+        self.busy_for = None
 
     def finish_request(self, client, address):
         with socket.create_connection(("127.0.0.1", self.target)) as server, contextlib.suppress(OSError):
@@ -188,6 +201,9 @@ class Relay(socketserver.ThreadingTCPServer):
                     while data := client.recv(1 << 16):
                         if request := re.match(rb"([A-Z]+) (/\S*) HTTP/1", data):
                             self.requests.append((request[1].decode(), request[2].decode()))
+                            if self.busy_for and request[1] == b"PUT" and self.busy_for in request[2].decode():
+                                client.sendall(BUSY)
+                                break
                         server.sendall(data)
                     server.shutdown(socket.SHUT_RDWR)
 

@@ -13,6 +13,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -29,15 +30,20 @@ T = TypeVar("T")
 FileSystem: TypeAlias = "pafs.FileSystem | fsspec.AbstractFileSystem"
 
 RETRY_PAUSES = (0.2, 0.6, 2.0, 5.0)
+COPY_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Folder:
-    """`shown` is the path for messages, without a URI's credentials and options."""
+    """`shown` is the path for messages, without a URI's credentials and options.
+
+    `unwritable` says why nothing may be written here, if Hadoop's settings ask for a kind of write that we can't make.
+    """
 
     fs: pafs.FileSystem
     root: str
     shown: str
+    unwritable: str = ""
 
     @property
     def local(self) -> bool:
@@ -45,7 +51,7 @@ class Folder:
 
     @property
     def is_object_store(self) -> bool:
-        """There a file appears whole, and a folder is only the start of files' names."""
+        """There a folder is only the start of files' names."""
         return self.fs.type_name in ("s3", "gcs", "abfs")
 
     def path(self, name: str) -> str:
@@ -55,10 +61,10 @@ class Folder:
         return f"{self.shown}/{name}" if name else self.shown
 
     def child(self, name: str) -> Folder:
-        return Folder(self.fs, self.path(name), self.show(name))
+        return Folder(self.fs, self.path(name), self.show(name), self.unwritable)
 
     def info(self, name: str = "") -> pafs.FileInfo:
-        return self.attempt("look at", name, lambda: self.fs.get_file_info(self.path(name)))
+        return self.attempt("look at", name, lambda: _file_info(self.fs, self.path(name)))
 
     def exists(self, name: str = "") -> bool:
         return bool(self.info(name).type != pafs.FileType.NotFound)
@@ -76,8 +82,45 @@ class Folder:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:
+        self.check_writable()
         with self._named("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
             yield file
+
+    def check_writable(self) -> None:
+        if self.unwritable:
+            raise DatasetError(f"can't write to {self.shown}: {self.unwritable}")
+
+    def files(self) -> Iterator[str]:
+        """The names of all files in this folder and below it."""
+        for entry in self.list():
+            if entry.is_file:
+                yield entry.base_name
+            else:
+                yield from (f"{entry.base_name}/{name}" for name in self.child(entry.base_name).files())
+
+    def copy_from(self, source: Folder, name: str) -> None:
+        """Copy one file. pyarrow's `copy_files` won't do, because it drops an upload's error."""
+
+        def copy() -> None:
+            with (
+                source.fs.open_input_stream(source.path(name), compression=None) as original,
+                self.fs.open_output_stream(self.path(name), compression=None) as file,
+            ):
+                while piece := original.read(COPY_BYTES):
+                    file.write(piece)
+
+        self.make(posixpath.dirname(name))
+        self.attempt(f"copy {source.show(name)} to", name, copy)
+
+    def move(self, name: str, new_name: str) -> None:
+        """Rename a file, and replace any that has the new name."""
+        self.check_writable()
+        with self._named("write", new_name):
+            try:
+                self.fs.move(self.path(name), self.path(new_name))
+            except NotImplementedError:  # Azure can rename only in an account with a hierarchical namespace
+                self.fs.copy_file(self.path(name), self.path(new_name))
+                self.discard(name)
 
     def read_checked(self, name: str, sha256: str) -> bytes:
         data = self.read(name)
@@ -112,13 +155,23 @@ class Folder:
 
     def publish(self, name: str, data: bytes, scratch: str = "") -> None:
         """Make `name` appear whole or not at all, by way of the folder `scratch`."""
-        temporary = name if self.is_object_store else posixpath.join(scratch, f"{uuid.uuid4().hex}.tmp")
-        with self.create(temporary) as file:
-            file.write(data)
-        if not self.is_object_store:
+        if self.fs.type_name in ("s3", "gcs"):  # Azure is not among them: it empties a file as soon as that is opened
+            # pyarrow completes an upload that is abandoned, so Ctrl-C must not reach the thread that writes.
+            with ThreadPoolExecutor(1, "tensorspan-publish") as thread:
+                thread.submit(self._write, name, data).result()
+            return
+        temporary = posixpath.join(scratch, f"{uuid.uuid4().hex}.tmp")
+        try:
+            self._write(temporary, data)
             self.sync(temporary)
-            with self._named("write", name):
-                self.fs.move(self.path(temporary), self.path(name))
+            self.move(temporary, name)
+        except BaseException:
+            self.discard(temporary)
+            raise
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self.create(name) as file:
+            file.write(data)
 
     def sync(self, name: str) -> None:
         if self.local:
@@ -126,6 +179,7 @@ class Folder:
                 os.fsync(file.fileno())
 
     def make(self, name: str) -> None:
+        self.check_writable()
         if self.is_object_store:  # pyarrow would ask for the bucket and write each parent, which a role may forbid
             return
         with self._named("create", name):
@@ -133,12 +187,15 @@ class Folder:
 
     def discard(self, name: str, *, folder: bool = False) -> None:
         """Delete what nothing refers to any more. A failure leaves only litter, which the next write clears."""
+        if self.unwritable:
+            return
         with contextlib.suppress(OSError):
-            (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
-
-    def empty(self) -> None:
-        for entry in self.list():
-            self.discard(entry.base_name, folder=not entry.is_file)
+            try:
+                (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
+            except OSError as error:
+                if folder and _is_denied_by_s3(error):  # a role for `run/*` may delete what is in `run`, but not `run`
+                    for entry in self.list(name):
+                        self.child(name).discard(entry.base_name, folder=not entry.is_file)
 
     @contextlib.contextmanager
     def locked(self, busy: Exception) -> Iterator[bool]:
@@ -165,7 +222,7 @@ class Folder:
             os.close(descriptor)
 
     def attempt(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        """Run a read, and on a remote store repeat it after a failure that may pass.
+        """Run a read or a copy, and on a remote store repeat it after a failure that may pass.
 
         This runs on executors too, which have no library for retries. pyarrow's own end once a body has begun.
         """
@@ -195,6 +252,28 @@ class Folder:
             raise DatasetError(f"can't {verb} {self.show(name)}: {error}.{full}") from error
 
 
+def _file_info(fs: pafs.FileSystem, path: str) -> pafs.FileInfo:
+    """S3 doesn't tell a role that is limited to `run/*` whether `run` exists, so then listings have to."""
+    try:
+        return fs.get_file_info(path)
+    except OSError as error:
+        if not _is_denied_by_s3(error):
+            raise
+    if fs.get_file_info(pafs.FileSelector(path, allow_not_found=True)):
+        return pafs.FileInfo(path, pafs.FileType.Directory)
+    try:
+        siblings = fs.get_file_info(pafs.FileSelector(posixpath.dirname(path), allow_not_found=True))
+    except OSError as error:
+        if not _is_denied_by_s3(error):
+            raise
+        siblings = []
+    return next((entry for entry in siblings if entry.path == path), pafs.FileInfo(path, pafs.FileType.NotFound))
+
+
+def _is_denied_by_s3(error: OSError) -> bool:
+    return "ACCESS_DENIED" in str(error)
+
+
 def json_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -210,6 +289,7 @@ def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None
     shown = without_secrets(text) if uri else text.rstrip("/")
     if not text:
         raise DatasetError("the path is empty. Name a folder.")
+    unwritable = ""
     if filesystem is not None:
         root = path_of(text) if uri else shown
     elif not uri:
@@ -217,7 +297,7 @@ def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None
         root = os.path.expanduser(text)
     else:
         try:
-            filesystem, root = filesystem_of(text)
+            filesystem, root, unwritable = filesystem_of(text)
         except DatasetError as error:
             raise DatasetError(f"can't use {shown}: {error}") from None
         except (pa.ArrowException, OSError) as error:
@@ -227,4 +307,4 @@ def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None
         filesystem = pafs.LocalFileSystem() if local else pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
     if isinstance(filesystem, pafs.LocalFileSystem):
         root = os.path.abspath(root)  # executors have another working directory
-    return Folder(filesystem, root.rstrip("/"), shown)
+    return Folder(filesystem, root.rstrip("/"), shown, unwritable)

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import stat
 import tempfile
 import time
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class Cache:
 
     def check(self) -> None:
         """Raise `OSError` unless files can be written there."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder()
         tempfile.TemporaryFile(dir=self.folder).close()
 
     def use(self, remote: Folder, entry: DataFile, open_copy: Callable[[str], T], fresh: bool = False) -> T:
@@ -50,7 +51,7 @@ class Cache:
             )
         copy = self.folder / f"{hashlib.sha256(repr(tuple(entry)).encode()).hexdigest()[:32]}.arrow"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self._make_folder()
             with self._lock(copy.name[:2]):
                 if copy.exists() and not fresh:
                     with contextlib.suppress(DatasetError):
@@ -112,8 +113,17 @@ class Cache:
                 file.truncate(size)
             return True
 
+    def _make_folder(self) -> None:
+        """A folder that the user didn't name is private, since the store may be closed to other users."""
+        is_named = self.given or os.environ.get("TENSORSPAN_CACHE")
+        self.folder.mkdir(mode=0o777 if is_named else 0o700, parents=True, exist_ok=True)
+
     def _lock(self, name: str, timeout: float = -1) -> BaseFileLock:
-        return FileLock(self.folder / f"{name}.lock", timeout=timeout)
+        """Older versions of filelock set the file's mode whatever the umask, so they are told the one that it gave."""
+        path = self.folder / f"{name}.lock"
+        with path.open("ab") as file:
+            mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+        return FileLock(path, timeout=timeout, mode=mode)
 
 
 def cache_at(folder: str | os.PathLike[str] | None, size: int | None) -> Cache:

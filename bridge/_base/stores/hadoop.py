@@ -8,16 +8,18 @@ import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from xml.etree import ElementTree
+from xml.etree import ElementInclude, ElementTree
 
 from ..errors import DatasetError
 from ..spark import is_connect
+from .tokens import delegation_token
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 SPARK_PREFIX = "spark.hadoop."
 SITE_FILES = ("core-site.xml", "hdfs-site.xml")
+IGNORED = "tensorspan.ignored.settings"  # the names, with commas between, of those that the user lets us pass over
 
 
 class Settings:
@@ -35,6 +37,27 @@ class Settings:
 
     def secret(self, name: str) -> str | None:
         return self.get(name)
+
+    def names(self, prefix: str) -> set[str]:
+        """The names that start with `prefix`, without it. A setting that is empty counts too."""
+        names = list(self._values)
+        if self._session:
+            names += [row[0].removeprefix(SPARK_PREFIX) for row in self._session.sql("SET").collect()]
+        return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+
+    def is_ignored(self, name: str) -> bool:
+        return name in re.split(r"\s*,\s*", self.get(IGNORED) or "")
+
+    def unless_ignored(self, name: str) -> str | None:
+        return None if self.is_ignored(name) else self.get(name)
+
+    def check_key_stores(self) -> None:
+        """Call this when no key was found. It may be in a key store, which only Hadoop can open."""
+        name = "hadoop.security.credential.provider.path"
+        if self.unless_ignored(name):
+            raise DatasetError(
+                refusal(name, "Only a JVM can open a key store, so start a classic Spark session first.")
+            )
 
     def delegation_token(self, uri: str) -> str | None:
         """What stands for this user's Kerberos login at the HDFS of `uri`. Only Hadoop can ask for one."""
@@ -62,14 +85,23 @@ class JvmSettings(Settings):
     def secret(self, name: str) -> str | None:
         return "".join(self._configuration.getPassword(name) or ()) or None
 
+    def names(self, prefix: str) -> set[str]:
+        names = self._configuration.getPropsWithPrefix(prefix).keySet()
+        return set(self._jvm.java.lang.String.join("\n", names).splitlines())  # one call, and not one for each name
+
+    def check_key_stores(self) -> None:
+        """`secret` has looked there."""
+
     def delegation_token(self, uri: str) -> str | None:
-        hadoop = self._jvm.org.apache.hadoop
-        user = hadoop.security.UserGroupInformation.getCurrentUser()
-        filesystem = hadoop.fs.Path(uri).getFileSystem(self._configuration)
-        credentials = user.getCredentials()  # a container of YARN has the token already
-        filesystem.addDelegationTokens(user.getShortUserName(), credentials)
-        token = credentials.getToken(hadoop.io.Text(filesystem.getCanonicalServiceName()))
-        return token and token.encodeToUrlString()
+        return delegation_token(self._jvm, self._configuration, uri)
+
+
+def refusal(name: str, advice: str) -> str:
+    """The message for a setting that we can't follow. It leaves out the value, which may be a secret."""
+    return (
+        f"Hadoop's settings have {name}, which tensorspan can't follow. {advice} "
+        f"If that setting doesn't matter here, name it in {SPARK_PREFIX}{IGNORED}."
+    )
 
 
 def hadoop_settings() -> Settings:
@@ -98,11 +130,18 @@ def _of_hadoops_files() -> dict[str, str]:
     values: dict[str, str] = {}
     for file in filter(Path.is_file, files):
         try:
-            properties = ElementTree.parse(file).iter("property")
-        except ElementTree.ParseError as error:
+            root = ElementTree.parse(file).getroot()
+            ElementInclude.include(root, _included, base_url=str(file))
+        except SyntaxError as error:
             raise DatasetError(f"can't read Hadoop's settings in {file}: {error}. Correct that file.") from None
-        values |= {entry.findtext("name", "").strip(): entry.findtext("value", "") for entry in properties}
+        values |= {entry.findtext("name", "").strip(): entry.findtext("value", "") for entry in root.iter("property")}
     return values
+
+
+def _included(href: str, parse: str, encoding: str | None = None) -> Any:
+    """Hadoop lets a file include one that may be missing."""
+    path = Path(href.removeprefix("file:"))
+    return ElementTree.parse(path).getroot() if path.is_file() else ElementTree.Element("configuration")
 
 
 def _of_sparks_file() -> dict[str, str]:

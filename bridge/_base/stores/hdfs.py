@@ -9,28 +9,38 @@ from urllib.parse import SplitResult, urlsplit
 import pyarrow.fs as pafs
 
 from ..errors import DatasetError
-from .hadoop import Settings
+from .hadoop import Settings, refusal
+from .permissions import hadoop_umask
 from .webhdfs import WebHdfs
 
 DEFAULT_PORTS = {"http": 9870, "https": 9871}
+ENCRYPTED_TRAFFIC = {
+    "dfs.encrypt.data.transfer": "true",
+    "dfs.data.transfer.protection": "privacy",
+    "hadoop.rpc.protection": "privacy",
+}
 
 
 def hdfs_filesystem(uri: SplitResult, settings: Settings) -> pafs.FileSystem:
     if not uri.netloc:
         uri = _default_filesystem(settings)
+    client = settings.unless_ignored(f"fs.{uri.scheme}.impl")
+    if client and not client.startswith("org.apache.hadoop.hdfs."):
+        advice = "That class may map the path to another place, so name that place."
+        raise DatasetError(refusal(f"fs.{uri.scheme}.impl", advice))
     login = {"user.name": uri.username or os.environ.get("HADOOP_USER_NAME") or getpass.getuser()}
     if settings.get("hadoop.security.authentication") == "kerberos":
         token = settings.delegation_token(f"{uri.scheme}://{uri.netloc}/")
         if token is None:  # without a JVM, only libhdfs knows a Kerberos login
             return pafs.HadoopFileSystem.from_uri(f"hdfs://{uri.netloc}/")
         login = {"delegation": token}
-    return pafs.PyFileSystem(WebHdfs(name_nodes(uri, settings), login))
+    handler = WebHdfs(name_nodes(uri, settings), login, hadoop_umask(settings), settings.get("dfs.replication"))
+    return pafs.PyFileSystem(handler)
 
 
 def name_nodes(uri: SplitResult, settings: Settings) -> list[str]:
     """Their web addresses. A name service has several, of which one is active."""
-    is_secure = uri.scheme == "swebhdfs" or settings.get("dfs.http.policy") == "HTTPS_ONLY"
-    protocol = "https" if is_secure else "http"
+    protocol = _protocol(uri, settings)
     authority = uri.netloc.rpartition("@")[2]
     key = f"dfs.namenode.{protocol}-address"
     if members := settings.get(f"dfs.ha.namenodes.{authority}"):
@@ -47,6 +57,20 @@ def name_nodes(uri: SplitResult, settings: Settings) -> list[str]:
     host = authority.removesuffix(f":{uri.port}")
     port = urlsplit(f"//{settings.get(key) or ''}").port or DEFAULT_PORTS[protocol]
     return [f"{protocol}://{host}:{port}"]
+
+
+def _protocol(uri: SplitResult, settings: Settings) -> str:
+    """Where Hadoop's own client would encrypt the traffic, ours doesn't go in the clear."""
+    policy = (settings.get("dfs.http.policy") or "").upper()
+    if uri.scheme == "swebhdfs" or policy == "HTTPS_ONLY":
+        return "https"
+    for name, value in ENCRYPTED_TRAFFIC.items():
+        if uri.scheme == "hdfs" and (settings.unless_ignored(name) or "").lower() == value:
+            if policy == "HTTP_AND_HTTPS":
+                return "https"
+            advice = "WebHDFS would send rows in the clear. Turn on HTTPS with dfs.http.policy, or give a swebhdfs URI."
+            raise DatasetError(refusal(name, advice))
+    return "http"
 
 
 def _default_filesystem(settings: Settings) -> SplitResult:

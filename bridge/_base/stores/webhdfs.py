@@ -31,11 +31,18 @@ class Standby(OSError):
 
 
 class WebHdfs(pafs.FileSystemHandler):
-    """Only HDFS's own word that a path is missing counts as that. Any other failure is an `OSError`."""
+    """Only HDFS's own word that a path is missing counts as that. Any other failure is an `OSError`.
 
-    def __init__(self, name_nodes: Sequence[str], login: Mapping[str, str]) -> None:
+    HDFS leaves the umask and the number of replicas to its client, so each request that creates something has them.
+    """
+
+    def __init__(
+        self, name_nodes: Sequence[str], login: Mapping[str, str], umask: int, replication: str | None = None
+    ) -> None:
         self._name_nodes = list(name_nodes)
         self._login = dict(login)
+        self._umask = umask
+        self._replication = {"replication": replication} if replication else {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, WebHdfs) and sorted(self._name_nodes) == sorted(other._name_nodes)
@@ -62,7 +69,7 @@ class WebHdfs(pafs.FileSystemHandler):
         return [_file_info(posixpath.join(folder, status["pathSuffix"]), status) for status in statuses]
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        self._ask("PUT", path, "MKDIRS")
+        self._ask("PUT", path, "MKDIRS", **self._permissions(0o777))
 
     def delete_dir(self, path: str) -> None:
         self._ask("DELETE", path, "DELETE", recursive="true")
@@ -92,7 +99,8 @@ class WebHdfs(pafs.FileSystemHandler):
         return pa.PythonFile(Download(self, path, size), "r")
 
     def open_output_stream(self, path: str, metadata: object) -> pa.NativeFile:
-        data_node = self._ask("PUT", path, "CREATE", overwrite="true", noredirect="true")["Location"]
+        options = self._permissions(0o666) | self._replication
+        data_node = self._ask("PUT", path, "CREATE", overwrite="true", noredirect="true", **options)["Location"]
         return pa.PythonFile(Upload(data_node), "w")
 
     def open_append_stream(self, path: str, metadata: object) -> pa.NativeFile:
@@ -105,6 +113,10 @@ class WebHdfs(pafs.FileSystemHandler):
         if len(data) != length:
             raise OSError(f"HDFS gave {len(data):,} of {length:,} bytes")
         return data
+
+    def _permissions(self, mode: int) -> dict[str, str]:
+        """The unmasked mode counts in a folder that has a default ACL, as it does for Hadoop's own client."""
+        return {"permission": f"{mode & ~self._umask:o}", "unmaskedpermission": f"{mode:o}"}
 
     def _info(self, path: str) -> pafs.FileInfo:
         try:

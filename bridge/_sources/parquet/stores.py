@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from ..._base.errors import Declined
+from ..._base.errors import DatasetError, Declined
 from ..._base.stores import s3
 from ..._base.stores.hadoop import Settings
 
@@ -50,11 +50,13 @@ def _home(uri: str) -> tuple[str, str]:
 def _s3(bucket: str, values: Mapping[str, str]) -> pafs.FileSystem:
     """With Hadoop's endpoint, so that a bucket of the same name elsewhere is never read, and with its keys."""
     settings = s3.BucketSettings(Settings({s3.PREFIX + name: value for name, value in values.items()}), bucket)
-    options = settings.options()
+    try:
+        settings.check()
+        options = settings.options()
+    except DatasetError as error:
+        raise Declined(str(error).partition(". ")[0]) from None
     if "access_key" not in options:
         raise Declined("Hadoop gets its credentials for S3 from elsewhere than fs.s3a.access.key and secret.key")
-    if settings.get("accesspoint.arn"):
-        raise Declined(f"the bucket {bucket} stands for an access point")
     return pafs.S3FileSystem(
         **{"region": "us-east-1"} | options,
         connect_timeout=CONNECT_SECONDS,
