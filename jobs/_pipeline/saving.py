@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import tempfile
+from pathlib import Path
 from typing import Any
 
-import pyarrow.fs as pafs
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter
 from pyspark.sql import SparkSession
 
 from tensorspan.bridge._base.spark import is_connect, is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
+from tensorspan.bridge._base.stores.permissions import apply_umask
 
 from .._base.errors import JobError
 from .._run import Run
+from .._store.records import RunRecord
 from .._store.run import is_finished
 from .work import work_folder
 
 RUN = "run"
 VERSION_KEY = "tensorspanFormatVersion"
-VERSION = 1
+VERSION = 2  # Version 1 has no count of classes.
 
 
 class ModelWriter(DefaultParamsWriter):
     instance: Any
 
+    def save(self, path: str) -> None:
+        _as_spark_sees_it(self.sparkSession, path).check_writable()  # before an overwrite deletes the old model
+        super().save(path)
+
     def saveImpl(self, path: str) -> None:
         stage = _as_spark_sees_it(self.sparkSession, path)
-        DefaultParamsWriter.saveMetadata(self.instance, path, _context(self), {VERSION_KEY: VERSION})
+        extra = {VERSION_KEY: VERSION, "numClasses": self.instance._declared_classes}
+        DefaultParamsWriter.saveMetadata(self.instance, path, _context(self), extra)
         if not stage.exists("metadata"):
             raise JobError(f"Spark wrote {path} where this process doesn't see it. Save to a path that both share.")
+        if stage.local:
+            apply_umask(Path(stage.root))
         _copy(self.instance._files, stage.child(RUN))
 
 
@@ -48,6 +57,7 @@ class ModelReader(DefaultParamsReader[Any]):
         copy = folder_at(work_folder(tempfile.gettempdir()))
         _copy(saved, copy)
         model: Any = self.cls()
+        model._declared_classes = metadata.get("numClasses")
         model._resetUid(metadata["uid"])._attach(Run(copy if is_this_machine(self.sparkSession) else saved), copy)
         DefaultParamsReader.getAndSetParams(model, metadata)
         return model
@@ -64,13 +74,14 @@ def _as_spark_sees_it(spark: SparkSession, path: str) -> Folder:
         return folder_at(path)
     context: Any = spark.sparkContext
     given = context._jvm.org.apache.hadoop.fs.Path(path)
-    qualified = given.getFileSystem(context._jsc.hadoopConfiguration()).makeQualified(given).toUri()
-    return folder_at(qualified.getPath() if qualified.getScheme() == "file" else qualified.toString())
+    qualified = given.getFileSystem(context._jsc.hadoopConfiguration()).makeQualified(given)
+    uri = qualified.toUri()
+    return folder_at(uri.getPath() if uri.getScheme() == "file" else qualified.toString())
 
 
 def _copy(source: Folder, copy: Folder) -> None:
-    def copy_all() -> None:
-        pafs.copy_files(source.root, copy.root, source_filesystem=source.fs, destination_filesystem=copy.fs)
-
-    copy.make("")
-    copy.attempt("write", "", copy_all)
+    """The run's record goes last, so that a copy that fails is never taken for a finished run."""
+    for name in source.files():
+        if name != RunRecord.FILE:
+            copy.copy_from(source, name)
+    copy.publish(RunRecord.FILE, source.read(RunRecord.FILE))

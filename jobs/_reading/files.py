@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import contextlib
+import functools
 import glob
 import gzip
 import io
@@ -14,9 +15,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
-from urllib.parse import unquote, urlparse
 
 import filetype
 import pyarrow as pa
@@ -28,8 +29,10 @@ from tensorspan.bridge._base.storage import json_sha256
 
 from .._base.errors import JobError
 from .._config.config import Config
+from .._store.own_files import is_jobs_folder, is_scratch
 
 HEAD_BYTES = 1 << 20
+HIDDEN_STARTS = (".", "_", "~$")
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     "gz": gzip.open,
     "bz2": bz2.open,
@@ -81,30 +84,51 @@ def _local_pattern(source: object) -> str | None:
 
 
 def local_path(path: str) -> Path:
-    return Path(unquote(urlparse(path).path) if path.startswith("file:") else os.path.expanduser(path))
+    """As in Spark, every character after `file:` is itself, also %, ? and #."""
+    if path.startswith("file:"):
+        return Path(re.sub(r"^file:(//[^/]*)?", "", path))
+    return Path(os.path.expanduser(path))
 
 
 def list_files(path: str) -> tuple[Path, list[Path]]:
     """The folder that the files' `key=value` folders start from, and the files that aren't empty, by name."""
     given = local_path(path)
-    matches = [given] if given.exists() else [Path(match) for match in glob.glob(str(given), recursive=True)]
+    matches = [given] if given.exists() else _matches(given)
     if not matches:
         near = suggestion(given.name, os.listdir(given.parent)) if given.parent.is_dir() else ""
         raise JobError(f"there is no file at {path}. {near if near.startswith('Did') else 'Check the path.'}")
     files = set()
     for match in matches:
         if not match.is_dir():
-            files |= {match} if match == given or not _hidden(match.name) else set()
+            files |= {match}
         for folder, folders, names in os.walk(match, followlinks=True):
             if "_delta_log" in folders:
                 raise JobError(f"{folder} is a Delta table, whose files include deleted rows. Give it as table:NAME.")
-            folders[:] = [name for name in folders if not _hidden(name)]
+            folders[:] = [name for name in folders if not _hidden(name) and not is_jobs_folder(Path(folder, name))]
             files |= {Path(folder, name) for name in names if not _hidden(name)}
     filled = sorted(Path(os.path.abspath(file)) for file in files if file.stat().st_size)
     if not filled:
         raise JobError(f"{path} is empty. Give data with a row for each example.")
     base = os.path.abspath(given) if given.is_dir() else os.path.commonpath([file.parent for file in filled])
     return Path(base), filled
+
+
+def _matches(pattern: Path) -> list[Path]:
+    """A wildcard passes over what the walk of a folder does: hidden names, and the folders of our own jobs."""
+    fixed = next((index for index, part in enumerate(pattern.parts) if glob.has_magic(part)), len(pattern.parts))
+    start = Path(*pattern.parts[:fixed])
+    asked_for = [part for part in pattern.parts[fixed:] if part.startswith(HIDDEN_STARTS)]
+
+    @functools.cache
+    def is_passed_over(path: Path) -> bool:
+        if path in (start, path.parent):
+            return False
+        if _hidden(path.name) and not any(fnmatchcase(path.name, part) for part in asked_for):
+            return True
+        return is_scratch(path.name) or is_passed_over(path.parent) or (path.is_dir() and is_jobs_folder(path))
+
+    matches = map(Path, glob.glob(str(pattern), recursive=True))
+    return [match for match in matches if not is_passed_over(match)]
 
 
 def format_by_name(name: str) -> str | None:
@@ -196,13 +220,14 @@ def whole_encoding(file: Path, usual: str | None = None) -> str:
     with open_text(file, "latin-1") as lines:
         number = next(n for n, line in enumerate(lines, 1) if not is_utf8(line.encode("latin-1") + b"\n"))
     raise JobError(
-        f"line {number} of {file} is not UTF-8, and the file doesn't look like Windows-1252 either. "
-        "If the rest is UTF-8, correct that line. Otherwise name its --encoding, such as cp1251."
+        f"line {number} of {file} is not UTF-8, and the file's bytes don't show which encoding it has. "
+        "If the rest is UTF-8, correct that line. Otherwise name its --encoding: cp1252 for Western European text, "
+        "cp1250 for Central European, cp1251 for Cyrillic, and so on."
     )
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith((".", "_", "~$")) and "=" not in name
+    return name.startswith(HIDDEN_STARTS) and "=" not in name
 
 
 @contextlib.contextmanager

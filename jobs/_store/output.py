@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 
 import pyarrow.fs as pafs
@@ -11,11 +10,10 @@ import pyarrow.fs as pafs
 from tensorspan.bridge._base.storage import Folder
 
 from .._base.errors import JobError
+from .own_files import PREPARING, TEMPORARY, discard_output, discard_prepared, is_link
 from .records import PreparedRecord, RunRecord, StartedRecord
 
 MAILBOXES = "workers"  # a folder, while there are any
-PREPARING = "preparing"  # an empty file, from the start of the ETL to its end
-TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
 
 
 def check_unused(folder: Folder) -> None:
@@ -52,10 +50,32 @@ def claimed(folder: Folder, unless: Callable[[], bool] = lambda: False) -> Itera
         except BaseException:
             if unless():
                 raise
-            folder.empty()
-            if not existed and not folder.is_object_store:  # where that would write to the parent
-                folder.discard("", folder=True)
+            with contextlib.suppress(OSError):  # the first error is the one to show
+                discard_output(folder)
+                # On an object store, deleting a folder would write to its parent.
+                if not existed and not folder.is_object_store and not folder.list():
+                    folder.discard("", folder=True)
             raise
+
+
+@contextlib.contextmanager
+def preparing_in(folder: Folder) -> Iterator[None]:
+    """Make a folder inside a run ready for the ETL. What a killed or failed ETL wrote goes, and users' files stay."""
+    check_no_link(folder)
+    discard_prepared(folder)
+    folder.make("")
+    with exclusive(folder):
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):  # the first error is the one to show
+                discard_prepared(folder)
+            raise
+
+
+def check_no_link(folder: Folder) -> None:
+    if is_link(folder):
+        raise JobError(f"{folder.shown} is a link, and nothing is overwritten. Remove it, or choose another --out.")
 
 
 def exclusive(folder: Folder) -> contextlib.AbstractContextManager[bool]:

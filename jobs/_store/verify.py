@@ -6,6 +6,7 @@ from tensorspan import bridge
 
 from .checkpoint_files import files_of, read_description, saved_steps
 from .large_files import check_file
+from .own_files import prepared_files
 from .prepared import open_prepared
 from .records import StartedRecord, read_record
 from .run import CHECKPOINTS, DATA, FEATURES, HISTORIES, METRICS, REPORT, USERS, WEIGHTS, StoredRun
@@ -28,7 +29,7 @@ def verify_run(run: StoredRun) -> list[str]:
                 check_file(checkpoints, name, checksum)
     for name in (USERS, HISTORIES) if run.config.data.events else ():
         run.dataset(name).verify()
-    if folder.exists(DATA):
+    if any(prepared_files(folder.child(DATA))):
         for dataset in open_prepared(folder.child(DATA)).sets.values():
             dataset.verify()
     checksums = run.record.files_sha256 or {}

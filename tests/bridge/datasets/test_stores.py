@@ -10,6 +10,7 @@ from tensorspan.bridge._base.storage import folder_at
 from tensorspan.bridge._base.stores.hadoop import Settings
 from tensorspan.bridge._base.stores.s3 import BucketSettings
 from tensorspan.bridge._datasets.cache import cache_at
+from tensorspan.jobs._reading.files import local_path
 
 slow = pytest.mark.slow
 
@@ -28,6 +29,7 @@ def test_a_buckets_own_settings_go_before_the_common_ones():
     values = {
         "fs.s3a.endpoint": "https://common.example",
         "fs.s3a.bucket.logs.endpoint": "minio.example:9000",
+        "fs.s3a.path.style.access": "true",
         "fs.s3a.connection.ssl.enabled": "false",
         "fs.s3a.access.key": "${the.key}",
         "fs.s3a.secret.key": "secret",
@@ -47,12 +49,19 @@ def test_an_azure_uri_keeps_its_container():
     assert folder_at(uri).root == "lake/runs/first"
 
 
-@pytest.mark.parametrize("name", ["day=[12]", "day=?", "day=0?/rows", "my run", "run#1", "Zürich"])
+@pytest.mark.parametrize("name", ["day=[12]", "day=?", "day=0?/rows", "my run", "run#1", "Zürich", "at=09%3A00"])
 def test_a_path_in_a_uri_may_hold_any_character(name):
     folder = folder_at(f"s3://key:secret@bucket/{name}?endpoint_override=127.0.0.1:{free_port()}&region=us-east-1")
     assert (folder.root, folder.shown) == (f"bucket/{name}", f"s3://bucket/{name}")
     assert folder_at(f"file:///data/{name}").root == f"/data/{name}"
+    assert str(local_path(f"file:/data/{name}")) == f"/data/{name}"
     assert folder_at(f"hdfs://node/data/{name}", pyarrow.fs.LocalFileSystem()).root == f"/data/{name}"
+
+
+def test_a_percent_sign_in_a_uri_names_the_folder_that_spark_writes(spark, tmp_path):
+    uri = f"file://{tmp_path}/at=09%3A00"
+    spark.range(1).write.json(uri)
+    assert folder_at(uri).exists("_SUCCESS")
 
 
 def test_in_a_container_the_cache_lies_in_a_local_folder_of_the_cluster(monkeypatch):
@@ -69,7 +78,8 @@ def test_hdfs_without_a_host_or_settings_says_what_to_set():
         bridge.open("hdfs:///data/x")
 
 
-def test_an_outage_of_hdfs_is_not_a_missing_file():
+def test_an_outage_of_hdfs_is_not_a_missing_file(monkeypatch):
+    monkeypatch.setattr("tensorspan.bridge._base.storage.RETRY_PAUSES", (0,))
     folder = folder_at(f"webhdfs://127.0.0.1:{free_port()}/run/checkpoints")
     for question in (folder.list, folder.exists):
         with pytest.raises(bridge.DatasetError, match="no answer from WebHDFS"):
@@ -84,7 +94,7 @@ def test_executors_write_and_overwrite_on_hdfs(spark, hadoop, tmp_path):
     new = bridge.materialize(spark.range(7), uri, overwrite=True)
     assert bridge.open(uri, cache=tmp_path)[:]["id"].tolist() == list(range(7))
     as_hadoop_sees_it = spark.read.option("recursiveFileLookup", True).format("binaryFile")
-    assert as_hadoop_sees_it.load(f"{hadoop.settings['fs.defaultFS']}/data/a b+").count() == len(new.files) + 1
+    assert as_hadoop_sees_it.load(f"{hadoop.settings['fs.defaultFS']}/data/a b%2B").count() == len(new.files) + 1
     with pytest.raises(bridge.DatasetError, match="no dataset"):
         bridge.open(f"{uri}-missing")
 

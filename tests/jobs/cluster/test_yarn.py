@@ -115,7 +115,7 @@ def test_input_that_needs_repair_reaches_executors_through_a_remote_out(hadoop, 
         prepared = folder_at(on_hdfs(hadoop, "/prepared"))
 
         def has_scratch():
-            return any(entry.base_name.startswith("scratch-") for entry in prepared.list())
+            return any(entry.base_name.startswith(".tensorspan-scratch-") for entry in prepared.list())
 
         wait_for(lambda: process.poll() is not None or has_scratch(), "the repaired copy", 400)
         assert has_scratch()

@@ -83,12 +83,48 @@ def test_a_finished_etl_survives_a_later_failure_and_serves_the_corrected_job(tr
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
-def test_a_job_with_other_features_prepares_anew_in_a_failed_jobs_folder(trained, tmp_path):
-    with pytest.raises(jobs.JobError, match="the loss turned NaN"):
-        jobs.train(trained / "clicks.csv", tmp_path / "run", CONFIG | {"optimizer": {"learning_rate": 1e30}})
+@pytest.fixture
+def failed(trained, tmp_path):
+    """The folder that a job leaves if it fails after its ETL. The user has put a file of their own among the data."""
+    folder = tmp_path / "run"
+    shutil.copytree(trained / "run" / "data", folder / "data")
+    shutil.copy(trained / "run" / "started.json", folder)
+    (folder / "failed").touch()
+    shutil.copy(trained / "clicks.csv", folder / "data" / "mine.csv")
+    return folder
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_a_refused_job_changes_nothing_in_a_failed_jobs_folder(trained, failed):
+    before = contents(failed)
+    with pytest.raises(jobs.JobError, match="clickd"):
+        jobs.train(trained / "clicks.csv", failed, CONFIG | {"data": {"label": "clickd"}})
+    assert contents(failed) == before
+
+
+def test_a_failed_jobs_data_stays_when_it_is_the_input_by_another_path(failed, tmp_path):
+    before = contents(failed / "data")
+    (tmp_path / "link").symlink_to(failed / "data")
+    jobs.train(tmp_path / "link", failed, {"train": {"epochs": 1}})
+    assert contents(failed / "data") == before
+
+
+def test_a_failed_jobs_data_does_not_pass_for_that_of_a_run_on_other_data(failed):
+    jobs.train(TESTS / "fixtures" / "labels-1" / "data", failed, {"train": {"epochs": 1}})
+    assert [path.name for path in (failed / "data").iterdir()] == ["mine.csv"]
+    inspect(str(failed), True, Console(False))
+
+
+def test_a_job_with_other_features_prepares_anew_in_a_failed_jobs_folder(failed):
     fewer = CONFIG | {"data": {"label": "clicked", "drop": ["row", "price"]}, "train": {"epochs": 1}}
-    jobs.train(trained / "clicks.csv", tmp_path / "run", fewer)
-    assert "price" not in bridge.features.load(tmp_path / "run" / "features").columns
+    jobs.train(failed / "data" / "mine.csv", failed, fewer)
+    for features in (failed / "features", failed / "data" / "features"):
+        assert "price" not in bridge.features.load(features).columns
+    assert (failed / "data" / "mine.csv").exists() and not (failed / "data-again").exists()
+    inspect(str(failed), True, Console(False))
 
 
 @pytest.mark.slow

@@ -1,0 +1,122 @@
+"""Tell the files that our jobs write from users' files. Only ours are ever deleted, and only theirs are input."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from tensorspan.bridge._base.errors import DamagedError
+from tensorspan.bridge._base.storage import Folder
+
+from .records import PreparedRecord, StartedRecord, read_record
+
+# Patterns for the names in a folder. Each gives the layout of the subfolder of that name, or None for a file.
+Layout: TypeAlias = Mapping[str, "Layout | None"]
+
+PREPARING = "preparing"  # an empty file, from the start of the ETL to its end
+TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
+SCRATCH_PREFIX = ".tensorspan-scratch-"  # hidden from Spark, pyarrow and a shell's wildcards
+
+WHOLE: Layout = {}  # a folder with a random name of ours, which goes with all that is in it
+DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": WHOLE}
+TRANSFORM: Layout = {r"features\.json|vocabulary-\d+\.arrow": None, TEMPORARY.pattern: None}
+PREPARED: Layout = {
+    rf"prepared\.json|{PREPARING}|{TEMPORARY.pattern}": None,
+    "train|valid|test|refit|users|histories|times": DATASET,
+    "features": TRANSFORM,
+    rf"{re.escape(SCRATCH_PREFIX)}.*|scratch-[0-9a-f]{{32}}": WHOLE,
+}
+OUTPUT: Layout = {
+    **PREPARED,
+    r"started\.json|failed|fitted\.json|weights\.safetensors": None,
+    r"model\.jax|load\.py|weights\.npz|schema\.json": None,
+    "data": PREPARED,
+    "workers": {"[0-9a-f]{32}": WHOLE},
+}
+
+
+def is_scratch(path: str) -> bool:
+    """Whether the path is a scratch folder of ours, or lies in one."""
+    return f"/{SCRATCH_PREFIX}" in f"/{path}"
+
+
+def is_jobs_folder(path: Path) -> bool:
+    """Whether a local folder is a run, finished or not, or prepared data."""
+    for kind in (StartedRecord, PreparedRecord):
+        if os.path.isfile(path / kind.FILE):
+            with open(path / kind.FILE, "rb") as file:
+                if f'"{kind.FORMAT}"'.encode() in file.read(100):
+                    return True
+    return os.path.isfile(path / PREPARING) and not os.path.getsize(path / PREPARING)
+
+
+def is_link(folder: Folder) -> bool:
+    return folder.local and os.path.islink(folder.root)
+
+
+def prepared_files(folder: Folder) -> Iterator[str]:
+    """The names of the prepared data's files."""
+    return _files(folder, _prepared_layout(folder))
+
+
+def discard_output(folder: Folder) -> None:
+    """Delete what a job, an export or a saved model had written when it failed. The folder itself stays."""
+    _discard(folder, OUTPUT)
+
+
+def discard_prepared(folder: Folder) -> None:
+    """Delete prepared data, whole or not, and its folder if nothing else is in it."""
+    if not is_link(folder):
+        layout = _prepared_layout(folder)
+        folder.discard(PreparedRecord.FILE)  # first, so that what a kill leaves isn't taken for whole
+        _discard_with_folder(folder, layout)
+
+
+def discard_transform(folder: Folder) -> None:
+    _discard_with_folder(folder, TRANSFORM)
+
+
+def _prepared_layout(folder: Folder) -> Layout:
+    """With any further sets that the folder's record names."""
+    try:
+        sets = read_record(folder, PreparedRecord).sets if folder.exists(PreparedRecord.FILE) else {}
+    except DamagedError:
+        return PREPARED
+    return {**PREPARED, **{re.escape(name): DATASET for name in sets}}
+
+
+def _discard_with_folder(folder: Folder, layout: Layout) -> None:
+    if is_link(folder) or not folder.exists():
+        return
+    if layout is not WHOLE:
+        _discard(folder, layout)
+    if layout is WHOLE or not folder.list():
+        folder.discard("", folder=True)
+
+
+def _discard(folder: Folder, layout: Layout) -> None:
+    for name, inner in _entries(folder, layout):
+        if inner is None:
+            folder.discard(name)
+        else:
+            _discard_with_folder(folder.child(name), inner)
+
+
+def _files(folder: Folder, layout: Layout) -> Iterator[str]:
+    for name, inner in _entries(folder, layout):
+        if inner is None:
+            yield name
+        else:
+            below = folder.child(name).files() if inner is WHOLE else _files(folder.child(name), inner)
+            yield from (f"{name}/{file}" for file in below)
+
+
+def _entries(folder: Folder, layout: Layout) -> Iterator[tuple[str, Layout | None]]:
+    for entry in folder.list():
+        for pattern, inner in layout.items():
+            if re.fullmatch(pattern, entry.base_name) and entry.is_file == (inner is None):
+                yield entry.base_name, inner
+                break
