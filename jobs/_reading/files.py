@@ -203,7 +203,10 @@ def encoding_of(file: Path | str, head: bytes, given: str | None, usual: str | N
     if b"\0" in head:
         if encoding := wide_encoding(head):
             return encoding
-        raise JobError(f"{file} is not text, nor Parquet or ORC. If it is text, name its --encoding.")
+        raise JobError(
+            f"{file} has NUL bytes, so it is not text in UTF-8, nor is it Parquet or ORC. "
+            "If it is text, remove them, or name its --encoding."
+        )
     if is_utf8(head):
         return UTF_8
     if isinstance(file, Path):

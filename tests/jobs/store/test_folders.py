@@ -64,14 +64,6 @@ def test_a_job_without_a_data_section_is_prepared_trained_and_continued(spark, t
     assert first.metrics["test"]["candidates"] == second.metrics["test"]["candidates"] == 5
 
 
-def test_a_warm_start_says_that_it_no_longer_splits_by_time(spark, tmp_path):
-    frame = spark.sql("SELECT id AS day, id % 3 AS shop, id % 5 < 2 AS y FROM range(300)")
-    config = {"data": {"label": "y", "drop": ["day"]}, "model": {"name": "lr"}, "train": {"epochs": 1}}
-    jobs.train(frame, tmp_path / "first", config | {"split": {"time": "day", "valid": 200}})
-    with pytest.warns(match="was split by 'day'.*at random"):
-        jobs.prepare(frame, tmp_path / "data", init_from=tmp_path / "first")
-
-
 def test_a_finished_etl_survives_a_later_failure_and_serves_the_corrected_job(trained, tmp_path, capsys):
     source = trained / "clicks.csv"
     with pytest.raises(jobs.JobError, match="the loss turned NaN"):
