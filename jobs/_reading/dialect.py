@@ -67,7 +67,7 @@ def parse(lines: Iterable[str], delimiter: str, escape: str, strict: bool = Fals
 def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection[str], usual: str | None) -> Dialect:
     """`expected` has names that the header should hold, such as the label's. The `usual` delimiter wins a tie."""
     if "\0" in head:
-        raise JobError(f"{file} is not text, nor Parquet or ORC. If it is text, name its --encoding.")
+        raise JobError(f"{file} has NUL characters, so it is not text. Remove them, or name its --encoding.")
     lines = io.StringIO(head, None).readlines()
     if not whole and len(lines) < 3:
         raise JobError(f"{file} has fewer than two lines in its first MiB. Check that it is a table.")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from .._base.errors import JobError
+from .._store.own_files import is_scratch
 from . import files as _files
 from .scratch import shared_folder
 
@@ -82,7 +83,8 @@ class Staged:
 def locate(spark: SparkSession, path: str) -> Located:
     if not _files.is_remote(path):
         return Located(path, *_files.list_files(path))
-    files = sorted(spark.read.format("binaryFile").load(path).inputFiles())
+    listed = spark.read.format("binaryFile").load(path).inputFiles()
+    files = sorted(file for file in listed if not is_scratch(file))
     if not files:
         raise JobError(f"{path} is empty. Give data with a row for each example.")
     folder = all(file.startswith(path.rstrip("/") + "/") for file in files)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorspan.bridge._base.spark import numbered
+from tensorspan.bridge._base.stores.permissions import apply_umask
 
 from .._base.errors import JobError
 from .._config.config import read_config
@@ -53,6 +54,7 @@ class Output:
         rows = _write_counted(frame, self.out if written is None else f"file:{written}", self.out, self.format)
         _check_all_found(int(observation.get["rows"]), rows, self.out)
         if written is not None and self.local_target is not None:
+            apply_umask(written)
             shutil.move(next(written.glob("part-*")) if self.format else written, self.local_target)
         return rows
 
