@@ -19,8 +19,7 @@ FIRST_PLAIN_DAY = -141_426  # 1582-10-16
 FIRST_PLAIN_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
 # Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
 INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
-# Older versions of Arrow wrote times before 1970 with a negative time of day, which pyarrow reads as 584 years later.
-INT96_WRITERS = ("parquet-mr", "impala")
+SPARK_VERSION = b"org.apache.spark.version"
 
 ELEMENT_NAMES = ("element", "item")  # under other names, a list may follow one of Parquet's older, ambiguous layouts
 
@@ -58,6 +57,7 @@ class _Matcher:
         self._fields = self._by_name(file.schema_arrow)
         self._writer = file.metadata.created_by or ""
         keys = file.metadata.metadata or {}
+        self._has_plain_int96 = _has_plain_int96(self._writer, keys)
         self._rebases_dates = _may_rebase(keys, scan.reading.datetime_rebase, b"3.0.0", b"legacyDateTime")
         self._rebases_int96 = _may_rebase(keys, scan.reading.int96_rebase, b"3.1.0", b"legacyINT96")
 
@@ -124,8 +124,8 @@ class _Matcher:
             raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
         if physical == "INT96" and self._scan.reading.converts_int96:
             raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
-        if physical == "INT96" and not self._writer.startswith(INT96_WRITERS):
-            raise Declined(f"has INT96 timestamps from {self._writer!r}")
+        if physical == "INT96" and not self._has_plain_int96:
+            raise Declined(f"has INT96 timestamps from {self._writer!r}, which neither Spark nor Impala wrote")
         in_milliseconds = logical.get("timeUnit") == "milliseconds"
         return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
 
@@ -170,9 +170,17 @@ def _holds(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool
     return annotation == "None" and plain.get(physical) == type
 
 
+def _has_plain_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
+    """Whether the writer is known never to store a negative time of day, as Flink and older Arrow do before 1970.
+
+    pyarrow reads such a time as one 584 years later, which no check of the value can tell from a real one.
+    """
+    return writer.startswith("impala") or (writer.startswith("parquet-mr") and SPARK_VERSION in keys)
+
+
 def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_plain_version: bytes, legacy_key: bytes) -> bool:
     """Spark's own files say which calendar they use. For all others the session's mode decides."""
-    version = keys.get(b"org.apache.spark.version")
+    version = keys.get(SPARK_VERSION)
     if version is None:
         return mode != "CORRECTED"
     return version < first_plain_version or b"org.apache.spark." + legacy_key in keys

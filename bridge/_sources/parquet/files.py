@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from ..._arrow.lists import child, is_bytes, unnested
 from ..._base.errors import Declined
+from .checksums import ByteRange, verify_checksums
 from .columns import Leaf, Match, match_columns
 from .plan import Scan, Split
 from .statistics import may_hold
@@ -29,6 +30,7 @@ READ_BYTES = 64 << 10
 KEPT_FOOTERS = 16
 
 TRAILER_BYTES = 8  # the footer's size, and a mark
+MARK = b"PAR1"
 ARROW_SCHEMA = b"ARROW:schema"
 
 
@@ -78,7 +80,9 @@ class Reader:
         footer = self._footer(split)
         indices = sorted(leaf.number for match in footer.matches if match for leaf in match.leaves)
         with self._stores.open(split.uri) as source:
-            file = _parquet_file(source, footer.metadata, remote=not is_local(split.uri))
+            ranges = (_byte_range(footer.metadata.row_group(n).column(index)) for n in groups for index in indices)
+            is_verified = verify_checksums(self._stores, split.uri, source, ranges)
+            file = _parquet_file(source, footer.metadata, remote=not is_local(split.uri), is_verified=is_verified)
             for group in groups:
                 for batch in _read_group(file, group, indices):
                     pairs = zip(self._scan.stored, footer.matches, strict=True)
@@ -90,7 +94,10 @@ class Reader:
         with self._stores.open(split.uri) as source:
             if source.size() != split.file_size:
                 raise Declined("has changed since Spark listed it")
-            metadata = _read_metadata(source)
+            footer_bytes = _footer_bytes(source)
+            footer_range = split.file_size - TRAILER_BYTES - footer_bytes, split.file_size
+            verify_checksums(self._stores, split.uri, source, [footer_range])
+            metadata = _read_metadata(source, footer_bytes)
             matches = match_columns(self._scan, _parquet_file(source, metadata, remote=False))
         whole = split.length == split.file_size
         midpoints = [0 if whole else _midpoint(metadata.row_group(n)) for n in range(metadata.num_row_groups)]
@@ -124,16 +131,19 @@ def _declining(split: Split) -> Iterator[None]:
         raise Declined(f"pyarrow can't read {shown} ({str(error).strip().rstrip('.')})") from error
 
 
-def _read_metadata(source: pa.NativeFile) -> pq.FileMetaData:
-    """The footer, with Arrow's own schema hidden. Spark ignores that, and pyarrow would change types to follow it."""
+def _footer_bytes(source: pa.NativeFile) -> int:
     end = source.size() - TRAILER_BYTES
-    trailer = source.read_at(TRAILER_BYTES, end)
-    size, mark = struct.unpack("<I4s", trailer)
-    if mark != b"PAR1" or size > end:
+    size, mark = struct.unpack("<I4s", source.read_at(TRAILER_BYTES, end))
+    if mark != MARK or size > end:
         raise Declined("is encrypted" if mark == b"PARE" else "doesn't end as Parquet does")
-    footer = source.read_at(size, end - size)
+    return int(size)
+
+
+def _read_metadata(source: pa.NativeFile, size: int) -> pq.FileMetaData:
+    """The footer, with Arrow's own schema hidden. Spark ignores that, and pyarrow would change types to follow it."""
+    footer = source.read_at(size + TRAILER_BYTES, source.size() - TRAILER_BYTES - size)
     hidden = ARROW_SCHEMA.lower()
-    metadata = pq.read_metadata(pa.BufferReader(mark + footer.replace(ARROW_SCHEMA, hidden) + trailer))
+    metadata = pq.read_metadata(pa.BufferReader(MARK + footer.replace(ARROW_SCHEMA, hidden)))
     if footer.count(ARROW_SCHEMA) != int(hidden in (metadata.metadata or {})):
         raise Declined(f"has {ARROW_SCHEMA.decode()!r} among its names or values")
     if metadata.serialized_size != size:  # a signature follows, and pyarrow would abort at a column's metadata
@@ -141,15 +151,24 @@ def _read_metadata(source: pa.NativeFile) -> pq.FileMetaData:
     return metadata
 
 
-def _parquet_file(source: pa.NativeFile, metadata: pq.FileMetaData, *, remote: bool) -> pq.ParquetFile:
+def _parquet_file(
+    source: pa.NativeFile, metadata: pq.FileMetaData, *, remote: bool, is_verified: bool = False
+) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
         metadata=metadata,
         buffer_size=READ_BYTES,
         pre_buffer=remote,
         coerce_int96_timestamp_unit="us",  # nanoseconds overflow after 2262
-        page_checksum_verification=True,  # in place of the .crc files that Hadoop checks
+        page_checksum_verification=not is_verified,
     )
+
+
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> ByteRange:
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, start + chunk.total_compressed_size
 
 
 def _midpoint(group: pq.RowGroupMetaData) -> int:
