@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from ._arrow.values import counts_months
-from ._base.errors import ConversionError
+from ._base.errors import ConversionError, suggestion
 from ._base.spark import frame_of, numbered
 from ._convert.back import as_array, column_of
+from ._convert.keys import ColumnKey, CompanionKey
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from pyspark.sql import DataFrame, SparkSession
 
 
-def to_spark(spark: SparkSession, arrays: Mapping[str, ArrayLike]) -> DataFrame:
+def to_spark(
+    spark: SparkSession, arrays: Mapping[str, ArrayLike], *, columns: Sequence[str] | None = None
+) -> DataFrame:
     """A DataFrame with a column for each NumPy, JAX or CPU PyTorch array `(n, ...)`, in order.
 
     Further axes become nested arrays, and uint8 rows become binary. The keys that `to_numpy` adds
     (`_lengths`, `_offsets`, `_mask`, `_indices`, `_size`) are folded back into their column, as lists,
-    nulls and vectors. NaT is null. Raises `ConversionError`.
+    nulls and vectors. A column that only has such a name stays one, if its key came from the bridge or is
+    among `columns`, the list of all keys that are columns. NaT is null. Raises `ConversionError`.
 
     Examples:
         >>> bridge.to_spark(spark, {"x": np.eye(2, dtype="float32")}).collect()
@@ -32,14 +37,10 @@ def to_spark(spark: SparkSession, arrays: Mapping[str, ArrayLike]) -> DataFrame:
     from pyspark.sql import types as T
     from pyspark.sql.pandas.types import from_arrow_type
 
-    left = {name: as_array(name, value) for name, value in arrays.items()}
-    in_months = {name for name, array in left.items() if counts_months(array.dtype)}
-    built = {}
-    for name in sorted(left, key=len):  # a column comes before the keys that belong to it
-        if name in left:
-            built[name] = column_of(name, left)
-    columns = {name: built[name] for name in arrays if name in built}
-    rows = {name: len(column) for name, (column, _) in columns.items()}
+    given = {name: as_array(name, value) for name, value in arrays.items()}
+    in_months = {name for name, array in given.items() if counts_months(array.dtype)}
+    built = _arrow_columns(given, [columns] if isinstance(columns, str) else columns)
+    rows = {name: len(column) for name, (column, _) in built.items()}
     if len(set(rows.values())) != 1:
         raise ConversionError(f"to_spark needs at least one array, and one number of rows in all; got {rows}.")
 
@@ -49,15 +50,52 @@ def to_spark(spark: SparkSession, arrays: Mapping[str, ArrayLike]) -> DataFrame:
         return vector if pa.types.is_struct(type) else from_arrow_type(type)
 
     plain, schema = (
-        T.StructType(
-            [T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in columns.items()]
-        )
+        T.StructType([T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in built.items()])
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
-    frame = frame_of(spark, pa.table({name: column for name, (column, _) in columns.items()}), plain)
+    frame = frame_of(spark, pa.table({name: column for name, (column, _) in built.items()}), plain)
     if plain != schema:  # createDataFrame takes no vectors from Arrow, and mapInArrow does
         frame = frame.mapInArrow(lambda batches: batches, schema)
     return _with_intervals(frame, in_months)
+
+
+def _arrow_columns(
+    arrays: dict[str, np.ndarray], columns: Sequence[str] | None
+) -> dict[str, tuple[pa.Array, dict[str, Any]]]:
+    """Each column with its metadata, in the order of `arrays`. Companions are folded into their columns."""
+    for name in columns or ():
+        if name not in arrays:
+            raise ConversionError(f"columns has {name!r}, which is no key of the arrays. {suggestion(name, arrays)}")
+    known_columns = {key for key in arrays if isinstance(key, ColumnKey)} if columns is None else set(columns)
+    left = {name: array for name, array in arrays.items() if name not in known_columns}
+    of_unknown_origin = {key for key in left if not isinstance(key, CompanionKey)} if columns is None else set()
+    built = {}
+    for name in sorted(arrays, key=len):  # a column comes before the keys that belong to it
+        if name not in left and name not in known_columns:
+            continue
+        if columns is not None and name not in known_columns:
+            raise ConversionError(f"{name!r} is not among columns, and goes with none of them. Add it, or drop it.")
+        left[name] = arrays[name]
+        mask = f"{name}_mask"
+        is_doubtful = mask in of_unknown_origin and f"{name}_offsets" not in left  # flat values aren't by row
+        built[name] = column_of(name, left)
+        if is_doubtful and mask not in left:
+            _check_hides_nothing(name, arrays[name], arrays[mask])
+    return {str(name): built[name] for name in arrays if name in built}
+
+
+def _check_hides_nothing(name: str, values: np.ndarray, mask: np.ndarray) -> None:
+    """Nulls lie over one filler. A mask over several different values may be a column of its own."""
+    if mask.all():
+        return
+    hidden = values[~mask]
+    is_filler = (hidden == hidden[0]) | ((hidden != hidden) & (hidden[0] != hidden[0]))  # NaN and NaT equal nothing
+    if not is_filler.all():
+        raise ConversionError(
+            f"'{name}_mask' may mark the nulls of {name!r}, or be a column of its own, since {name!r} has different "
+            f"values where it is false.\nList the keys that are columns, as in columns=[{name!r}, '{name}_mask']. "
+            "To make those values null, leave the mask out of that list."
+        )
 
 
 def _with_intervals(frame: DataFrame, in_months: set[str]) -> DataFrame:

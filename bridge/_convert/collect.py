@@ -58,7 +58,7 @@ def collect(batches: Generator[pa.RecordBatch, None, None], plan: Plan, progress
     layout = plan.layout.settled(extents)
     data = [column.finish() for column in columns]
     layout.check_size(data)
-    return {output.name: aligned(_build(layout, output, data, columns)) for output in layout.outputs}
+    return {key: aligned(_build(layout, output, data, columns)) for key, output in layout.keyed_outputs().items()}
 
 
 def _build(layout: Layout, output: Output, data: Sequence[Ragged], columns: Sequence[_GrowingColumn]) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._arrow import lists as _lists
 from .._arrow import vectors as _vectors
@@ -16,6 +17,17 @@ from .leaf import Leaf, Level
 from .plan import open_levels
 
 PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
+
+# The bytes that an image file begins with, as patterns.
+IMAGE_SIGNATURES = {
+    "PNG": r"^\x89PNG\r\n\x1a\n",
+    "JPEG": r"^\xff\xd8\xff[\xc0-\xfe]",
+    "GIF": "^GIF8[79]a",
+    "WebP": "(?s)^RIFF....WEBP",
+    "TIFF": r"^(II\*\x00|MM\x00\*)",
+    "BMP": r"(?s)^BM....\x00{4}..\x00\x00[\x0c\x28\x6c\x7c]\x00{3}",
+}
+DECODE_FIRST = "Decode the images first, as with Pillow in map_batches, or leave shape out to get the files' bytes."
 
 Even = dict[int, tuple[int, Place]]  # by level: the length that all its lists must have, and where it was set
 
@@ -76,6 +88,8 @@ class Walk:
                 array = array.cast(pa.large_binary()).fill_null(leaf.fill)
             if leaf.kind == "text":
                 _lists.check_text(array)
+            elif leaf.levels[-1].size is not None and (leaf.tail or leaf.levels[-1].holes):
+                _refuse_image_files(array, leaf.levels[-1].size * leaf.stored.itemsize)
             return self._enter(_lists.bytes_as_lists(array, leaf.stored))
         if leaf.levels[-1].holes:
             self._check_nulls(array, "0")
@@ -111,8 +125,10 @@ class Walk:
     def _check_size(self, level: Level, lengths: np.ndarray, valid: np.ndarray | None) -> None:
         wrong = lengths != level.size if level.mode == "even" else lengths > level.size
         if (index := _first(wrong, valid)) is not None:
-            fix = "truncate='start' or 'end' to cut it" if lengths[index] > level.size else "pad=0 to fill it up"
             problem = f"has {lengths[index]:,} values where its shape has room for {level.size:,},"
+            if self._leaf.kind == "bytes" and level.holes and (self._leaf.tail or self._offsets):
+                raise Fault(index, problem, "Correct the shape or, if the bytes are compressed, decode them first.")
+            fix = "truncate='start' or 'end' to cut it" if lengths[index] > level.size else "pad=0 to fill it up"
             raise Fault(index, problem, f"Correct the shape, or add {fix}.")
 
     def _check_even(self, lengths: np.ndarray, valid: np.ndarray | None) -> None:
@@ -133,6 +149,16 @@ class Walk:
         else:
             values = read_values(array, valid, leaf.dtype, leaf.rounds, leaf.cast_fix)
         return values if valid is None or leaf.fill is None else filled(values, valid, leaf.fill)
+
+
+def _refuse_image_files(values: pa.Array, size: int) -> None:
+    """Among bytes that should be `size` raw ones, an encoded image would pass for pixels once it is padded or cut."""
+    values = values.cast(pa.large_binary())
+    has_other_size = pc.not_equal(pc.binary_length(values), size)
+    for format, signature in IMAGE_SIGNATURES.items() if has_other_size.true_count else ():
+        is_image = pc.and_(has_other_size, pc.match_substring_regex(values, signature))
+        if is_image.true_count:
+            raise Fault(is_image.index(True).as_py(), f"holds a {format} file, and not its pixels,", DECODE_FIRST)
 
 
 def uneven(name: str, one: tuple[int, Place], other: tuple[int, Place]) -> ConversionError:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from .._arrow.ragged import Part, Ragged, row_of
 from .._base.errors import ConversionError
 from .._base.memory import GIB, WASTE_BYTES, WASTE_FACTOR, fits
+from .keys import CompanionKey, column_key
 
 Arrays = dict[str, np.ndarray]
 
@@ -119,7 +120,19 @@ class Layout:
 
     def assemble(self, data: Sequence[Ragged]) -> Arrays:
         self.check_size(data)
-        return {output.name: self.build(output, data) for output in self.outputs}
+        return {key: self.build(output, data) for key, output in self.keyed_outputs().items()}
+
+    def keyed_outputs(self) -> dict[str, Output]:
+        """The outputs by their keys in a result, which tell columns from their companions."""
+        keyed = {}
+        for output in self.outputs:
+            if output.kind in ("lengths", "offsets"):
+                keyed[output.name] = output
+            elif self.columns[output.columns[0]].follows is not None:
+                keyed[CompanionKey(output.name)] = output
+            else:
+                keyed[column_key(output.name)] = output
+        return keyed
 
     def build(self, output: Output, data: Sequence[Ragged] | Mapping[int, Ragged]) -> np.ndarray:
         column = self.columns[output.columns[0]]

@@ -12,6 +12,7 @@ from .._arrow.lists import is_bytes, is_string
 from .._arrow.values import cast, natural_dtype
 from .._base.errors import ConversionError, Fault, Place, suggestion
 from .back import as_array, column_of
+from .keys import ColumnKey
 from .plan import key_of
 
 OTHER_TYPE = "Declare a type that holds it, or change the value in the function."
@@ -32,6 +33,7 @@ def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start:
                 f"{declared.names}."
             )
         results = {declared[0].name: results}
+    own_columns = {*declared.names, *(key for key in results if isinstance(key, ColumnKey))}
     columns = []
     for field in declared:
         if field.name not in results:
@@ -40,7 +42,7 @@ def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start:
             )
         depth, _ = _nesting(field.type)
         companions = [key_of(field.name, suffix, level) for suffix in ("lengths", "mask") for level in range(depth + 1)]
-        keys = [field.name, *(key for key in companions if key in results and key not in declared.names)]
+        keys = [field.name, *(key for key in companions if key in results and key not in own_columns)]
         columns.append(_column(field, {key: _real_rows(key, results[key], size, rows) for key in keys}, start))
     return pa.record_batch(columns, names=declared.names)
 
