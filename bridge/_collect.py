@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -60,6 +61,9 @@ def to_jax(
         import jax
     except ImportError:
         raise ImportError("to_jax needs JAX. Run: pip install 'tensorspan[train]'") from None
+    # This import sets XLA up before JAX starts, so that a later job gets its usual bits.
+    with contextlib.suppress(ImportError):
+        import tensorspan.models  # noqa: F401
 
     narrow = jax.dtypes.canonicalize_dtype(np.int64) != np.int64
     arrays = _collect(source, spec, Defaults(fill, pad, numbers_only=True, narrow=narrow), progress)

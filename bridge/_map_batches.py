@@ -72,7 +72,7 @@ def map_batches(
     added = _parsed(df, returns)
     declared = arrow_schema(added, tensor_forms=False)
     _check_results(df.columns, added, declared)
-    task = _Task(parcel_of((function, setup)), plan, declared, int(batch_size))
+    task = _Task(parcel_of((function, setup), df.sparkSession), plan, declared, int(batch_size))
     return beside(source, range(len(df.columns)), plan.paths, task, added).toDF(*df.columns, *added.names)
 
 
