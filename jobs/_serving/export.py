@@ -19,6 +19,7 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.models.internal import Body
 
 from .._assembly.targets.registry import stored_target
+from .._assembly.targets.regression import Regression
 from .._assembly.targets.target import Target
 from .._store.output import claimed
 from .._store.records import Classes
@@ -27,7 +28,7 @@ from . import load
 from .scorer import forward
 
 FORMAT = "tensorspan.export"
-VERSION = 1
+VERSION = 2
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
@@ -43,7 +44,7 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         # JAX can't trace a scan over a width that may be 0, and one more place of padding changes no result.
         features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
-        return target.values(forward(models.with_parameters(model, weights), batch), jnp)
+        return _values(target, forward(models.with_parameters(model, weights), batch))
 
     scope = jax.export.SymbolicScope()
     shapes = {
@@ -71,6 +72,22 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         folder.write_json("schema.json", about)
 
 
+def _values(target: Target, outputs: jax.Array) -> Any:
+    """The predictions that the model's outputs stand for. The caller of an export needs no x64 for a float64 result."""
+    with jax.enable_x64(True):
+        precise = target.values(outputs.astype(jnp.float64), jnp)
+    plain = target.values(outputs, jnp)
+    if not isinstance(plain, dict):
+        return precise if _is_precise(target) else plain
+    parts = zip(plain, target.parts, strict=True)
+    return {label: precise[label] if _is_precise(part) else plain[label] for label, part in parts}
+
+
+def _is_precise(target: Target) -> bool:
+    """A regression's label may lie far from 0, like a time near 1.7e9, where float32 has steps of 128."""
+    return isinstance(target, Regression)
+
+
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
     """StableHLO would name this machine's files, as each operation's origin."""
@@ -89,7 +106,8 @@ def _output_schema(target: Target) -> dict[str, Any]:
         return {key: {label: own[label][key] for label in labels} for key in ("output", "classes")}
     shape = ["batch"] if target.outputs is None else ["batch", target.outputs]
     classes = dataclasses.asdict(target.classes) if isinstance(target.classes, Classes) else target.classes
-    return {"output": {"dtype": "float32", "shape": shape, "meaning": target.meaning}, "classes": classes}
+    dtype = "float64" if _is_precise(target) else "float32"
+    return {"output": {"dtype": dtype, "shape": shape, "meaning": target.meaning}, "classes": classes}
 
 
 def _input_schema(run: StoredRun) -> dict[str, Any]:

@@ -5,7 +5,6 @@ predict = runpy.run_path("served/load.py")["load"]()
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 
 
 def load(folder: Path = Path(__file__).parent) -> Callable[[Mapping[str, np.ndarray]], Any]:
-    """A function from the inputs that schema.json lists to its output: float32 predictions, or a dict of them."""
+    """A function from the inputs that schema.json lists to its output: predictions in NumPy, or a dict of them."""
     writer = json.loads((folder / "schema.json").read_text())["jax"]
     program = bytearray((folder / "model.jax").read_bytes())
     try:
@@ -28,4 +27,10 @@ def load(folder: Path = Path(__file__).parent) -> Callable[[Mapping[str, np.ndar
             "six months of later versions, and three weeks of earlier ones. `tensorspan export` on the run renews it."
         ) from error
     with np.load(folder / "weights.npz") as weights:
-        return functools.partial(model.call, jax.device_put(dict(weights)))
+        on_device = jax.device_put(dict(weights))
+
+    def predict(inputs: Mapping[str, np.ndarray]) -> Any:
+        # Without x64, any arithmetic on a JAX array would round a regression's float64 to float32.
+        return jax.device_get(model.call(on_device, inputs))
+
+    return predict
