@@ -28,6 +28,7 @@ def encoded_batches(
     gaps: tuple[GapCounter, np.ndarray] | None = None,
 ) -> Iterator[tuple[slice, list[Ragged]]]:
     """Some of the rows at a time, and each output for them. `gaps` has a counter, and a mask of the rows for it."""
+    columns = encoder.conformed(columns)
     inputs = {input: read_input(input, columns[input.column]) for input in encoder.inputs()}
     count = len(next(iter(inputs.values())))
     step = max(1, BATCH_BYTES // sum(4 * math.prod(output.inner) for output in outputs))

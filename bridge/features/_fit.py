@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from .._arrow.schema import is_list
 from .._base.errors import FeatureError
 from .._base.progress import spark_progress
 from .._base.spark import is_dataframe
+from ._column_types import ColumnType, column_rules, column_types, float_types, nearest_float32
 from ._in_spark import FrameChunks
 from ._inputs import check_fields
-from ._kinds.base import Encoder, Feature, columns_of
+from ._kinds.base import Encoder, Feature, Fitted, columns_of
+from ._kinds.bucketized import Bucketized
 from ._kinds.vocabulary import Vocabulary
 from ._registry import from_definition
 from ._statistics import Chunks, statistics_of
+from ._text_rule import TextRule
 from ._transform import Transform
 from ._vocabulary import given_vocabulary
-from ._zones import zones_of
+from ._weight_ranges import weights_by_feature
+from ._zones import clocks_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -61,17 +67,42 @@ def unfitted(features: Mapping[str, Feature], fields: Mapping[str, pa.Field]) ->
     return encoder
 
 
-def fit_chunks(session: SparkSession, chunks: Chunks, features: Mapping[str, Feature]) -> Transform:
+def fit_chunks(
+    session: SparkSession, chunks: Chunks, features: Mapping[str, Feature], missing: Sequence[str] | None = None
+) -> Transform:
+    """With `missing`, even if it is empty, values are cleaned as a file's cells are, and those words mean null."""
     fields = chunks.fields(columns_of(features))
+    text_rule = None if missing is None else TextRule(tuple(missing))
+    types = column_types(fields)
     encoder = unfitted(features, fields)
+    encoder = dataclasses.replace(encoder, rules=column_rules(encoder, {}, types, text_rule))
     owners = {name: feature for name, feature in features.items() if encoder.owner(name) == name}
     vocabularies = {name: feature for name, feature in owners.items() if isinstance(feature, Vocabulary)}
-    given = {name: given_vocabulary(name, feature) for name, feature in vocabularies.items() if not feature.counted}
+    given = {
+        name: given_vocabulary(name, feature, types.get(feature.column or name) == "float32", text_rule)
+        for name, feature in vocabularies.items()
+        if not feature.counted
+    }
     counted = {name: feature for name, feature in vocabularies.items() if feature.counted}
     sampled = [name for name, feature in owners.items() if feature._needs_sample()]
 
-    found, samples = statistics_of(chunks, encoder, counted, sampled)
+    found, samples, weight_ranges = statistics_of(chunks, encoder, counted, sampled, weights_by_feature(encoder))
     statistics = given | found | samples
     states = {name: feature._fit(statistics.get(name)) for name, feature in owners.items()}
     fitted = {name: state for name, state in states.items() if state is not None}
-    return Transform(features, encoder.multi, fitted, zones_of(session, fields, encoder.inputs()))
+    doubles = {name: feature for name, feature in features.items() if types.get(feature.column or name) == "float64"}
+    types |= float_types(doubles, {name: state for name, state in fitted.items() if name in doubles})
+    fitted |= _boundaries_in_float32(owners, fitted, types)
+    clocks = clocks_of(session, fields, encoder.inputs())
+    return Transform(features, encoder.multi, fitted, clocks, types, text_rule, weight_ranges)
+
+
+def _boundaries_in_float32(
+    owners: Mapping[str, Feature], fitted: Mapping[str, Fitted], types: Mapping[str, ColumnType]
+) -> dict[str, np.ndarray]:
+    """A float32 0.7 is a little less than the boundary 0.7, and must still open its bucket."""
+    return {
+        name: nearest_float32(fitted[name])
+        for name, feature in owners.items()
+        if isinstance(feature, Bucketized) and types.get(feature.column or name) == "float32"
+    }

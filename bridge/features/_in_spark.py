@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from .._arrow.coded import Coded, in_chunks
 from .._base.errors import FeatureError, Place
+from .._base.spark import numbered
 from .._convert.layout import Column
 from .._exchange.flow import Flow
 from .._exchange.packed import Packed
@@ -21,10 +22,10 @@ from ._inputs import check_fields
 from ._kinds.base import Encoder, columns_of
 from ._records import position_of
 from ._statistics import ChunkStep
-from ._zones import check_zoned_type
+from ._zones import Clock, check_time_type, wall_clock_type
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
 
 
 class FrameChunks:
@@ -52,35 +53,56 @@ def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.Recor
 
 
 def apply_in_spark(
-    frame: DataFrame, keep: Sequence[str], encoder: Encoder, outputs: Sequence[Column], zones: Mapping[str, str]
+    frame: DataFrame, keep: Sequence[str], encoder: Encoder, outputs: Sequence[Column], zones: Mapping[str, Clock]
 ) -> DataFrame:
     """The columns `keep`, and then the encoded `outputs`."""
     from pyspark.sql import types as T
 
     for name in {output.name for output in outputs}.intersection(keep):
         raise FeatureError(f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}.")
+    kept = [position_of(frame.columns, name) for name in keep]
+    frame, read = _with_fitted_times(frame, columns_of(encoder.features), zones)
     chunks = FrameChunks(frame)
-    names = list(dict.fromkeys([*columns_of(encoder.features), *keep]))
-    check_columns(chunks.fields(names), encoder, zones)
+    fields = {name: chunks.source.schema[position] for name, position in read.items()}
+    check_columns(fields, encoder, zones, frame.sparkSession)
 
-    types = [frame.schema[position].dataType for (position,) in chunks.paths(keep)]
+    types = [frame.schema[position].dataType for position in kept]
     for output in outputs:
         type = T.IntegerType() if output.dtype == "int32" else T.FloatType()
         types.append(T.ArrayType(type) if output.widths or output.inner else type)
     schema = T.StructType([T.StructField(f"o{index}", type) for index, type in enumerate(types)])
-    mapper = functools.partial(_encode_partition, names, keep, encoder, outputs)
-    return chunks.source.mapped(chunks.paths(names), mapper, schema).toDF(*keep, *(output.name for output in outputs))
+    places = {position: place for place, position in enumerate(dict.fromkeys([*read.values(), *kept]))}
+    read_at = {name: places[position] for name, position in read.items()}
+    mapper = functools.partial(_encode_partition, read_at, [places[position] for position in kept], encoder, outputs)
+    encoded = chunks.source.mapped([(position,) for position in places], mapper, schema)
+    return encoded.toDF(*keep, *(output.name for output in outputs))
 
 
-def check_columns(fields: Mapping[str, pa.Field], encoder: Encoder, zones: Mapping[str, str]) -> None:
+def _with_fitted_times(
+    frame: DataFrame, columns: Sequence[str], zones: Mapping[str, Clock]
+) -> tuple[DataFrame, dict[str, int]]:
+    """The frame, and the position of each of `columns`. One that has gained a zone is added again, without it."""
+    positions = {name: position_of(frame.columns, name) for name in columns}
+    casts: list[str] = []
+    for name, clock in zones.items():
+        if type := wall_clock_type(clock, frame.schema[positions[name]].dataType):
+            casts.append(f"CAST(c{positions[name]} AS {type}) AS wall{len(casts)}")
+            positions[name] = len(frame.columns) + len(casts) - 1
+    return (numbered(frame).selectExpr("*", *casts) if casts else frame), positions
+
+
+def check_columns(
+    fields: Mapping[str, pa.Field], encoder: Encoder, zones: Mapping[str, Clock], session: SparkSession | None = None
+) -> None:
+    """Refuse a DataFrame's columns before a job runs. `session` is its own, by default the active one."""
     check_fields(encoder.inputs(), fields)
-    for name, zone in zones.items():
-        check_zoned_type(name, zone, fields[name].type)
+    for name, clock in zones.items():
+        check_time_type(name, clock, fields[name].type, session)
 
 
 def _encode_partition(
-    names: Sequence[str],
-    keep: Sequence[str],
+    read: Mapping[str, int],
+    kept: Sequence[int],
     encoder: Encoder,
     outputs: Sequence[Column],
     batches: Iterable[pa.RecordBatch],
@@ -90,8 +112,8 @@ def _encode_partition(
     context = TaskContext.get()
     place = Place(0, context.partitionId() if context else None)
     for arrays in in_chunks(batches):
-        columns = dict(zip(names, map(Coded, arrays), strict=True))
+        columns = {name: Coded(arrays[index]) for name, index in read.items()}
         for rows, encoded in encoded_batches(encoder, outputs, columns, place):
-            results = [*(columns[name].values[rows] for name in keep), *map(to_arrow, encoded)]
+            results = [*(arrays[index][rows] for index in kept), *map(to_arrow, encoded)]
             yield pa.record_batch(results, names=[f"o{index}" for index in range(len(results))])
         place = place._replace(row=place.row + len(arrays[0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,14 @@ def _is_sequence(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
 
 
+def _check_times_alike(name: str, values: Any) -> None:
+    """Arrow would give all of them the type of the first, and so drop a time of day or guess a zone."""
+    times = [value for value in values if isinstance(value, datetime.date) and value == value]  # without NaT
+    kinds = {(isinstance(time, datetime.datetime), getattr(time, "tzinfo", None) is None) for time in times}
+    if len(kinds) > 1:
+        raise FeatureError(f"column {name!r} mixes dates, times with a zone and times without one. Give one kind.")
+
+
 def _array(name: str, values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "fiu" and values.shape[1]:
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
@@ -83,4 +92,6 @@ def _array(name: str, values: Any) -> pa.Array:
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise FeatureError(f"column {name!r} is not a list of values of one type: {error}.") from None
+    if array is not values and pa.types.is_temporal(array.type) and str(getattr(values, "dtype", "object")) == "object":
+        _check_times_alike(name, values)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

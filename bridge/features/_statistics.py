@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,13 @@ import pyarrow as pa
 from .._arrow.coded import Coded
 from .._exchange.flow import Flow
 from .._exchange.packed import Packed, joined
-from . import _sample
+from . import _sample, _weight_ranges
 from ._kinds.base import Encoder, Input, Sample, VectorSample
 from ._kinds.vocabulary import Vocabulary
 from ._tally import ENTRY, Keep, entries, tallied
 from ._vector_sample import KEEPS, vector_entries, vector_sample
 from ._vocabulary import counted_vocabulary, value_counts
+from ._weight_ranges import Weights, weight_entries, weight_range
 
 ChunkStep = Callable[[Mapping[str, Coded]], Iterator[Packed]]
 
@@ -35,12 +36,23 @@ class Chunks(Protocol):
         """It starts with `step` on each chunk."""
 
 
+class Statistics(NamedTuple):
+    """By feature. A vocabulary or a sample is over the values of all features that share its owner."""
+
+    vocabularies: dict[str, pa.Table]
+    samples: dict[str, Sample | VectorSample]
+    weight_ranges: dict[str, tuple[float, float]]
+
+
 def statistics_of(
-    chunks: Chunks, encoder: Encoder, counted: Mapping[str, Vocabulary], sampled: Sequence[str]
-) -> tuple[dict[str, pa.Table], dict[str, Sample | VectorSample]]:
-    """Each is over the values of all features that share its owner."""
-    if not counted and not sampled:
-        return {}, {}
+    chunks: Chunks,
+    encoder: Encoder,
+    counted: Mapping[str, Vocabulary],
+    sampled: Sequence[str],
+    weighted: Mapping[str, Weights],
+) -> Statistics:
+    if not counted and not sampled and not weighted:
+        return Statistics({}, {}, {})
     inputs_by_owner: dict[str, list[Input]] = {}
     for name in encoder.features:
         inputs_by_owner.setdefault(encoder.owner(name), []).append(encoder.inputs_of(name)[0])
@@ -51,11 +63,14 @@ def statistics_of(
     keeps = [Keep(feature.min_count, feature.max_size) for feature in counted.values()]
     vectors = [(len(keeps) + len(KEEPS) * index, input) for index, input in enumerate(of_vectors.values())]
     keeps += KEEPS * len(vectors)
+    weights = [(len(keeps) + len(_weight_ranges.KEEPS) * index, own) for index, own in enumerate(weighted.values())]
+    keeps += _weight_ranges.KEEPS * len(weights)
     if numbers:
         keeps.append(Keep(most=_sample.SAMPLE_ROWS + 1, merit="priority"))
 
-    inputs = [*(input for _, input in (*values, *vectors)), *numbers]
-    step = functools.partial(_entries, values, vectors, numbers, len(keeps) - 1, chunks.buckets)
+    inputs = [*(input for _, input in (*values, *vectors)), *(own.input for own in weighted.values()), *numbers]
+    conforming = Encoder({}, frozenset(), {}, encoder.rules)  # without the vocabularies, which a task doesn't need
+    step = functools.partial(_entries, conforming, values, vectors, weights, numbers, len(keeps) - 1, chunks.buckets)
     kept = tallied(chunks.flow(list(dict.fromkeys(input.column for input in inputs)), step, ENTRY), keeps)
     vocabularies = {owner: counted_vocabulary(kept[slot]) for slot, owner in enumerate(counted)}
     samples: dict[str, Sample | VectorSample] = {}
@@ -63,20 +78,27 @@ def statistics_of(
         samples[owner] = vector_sample(input, kept[slot], kept[slot + 1])
     if numbers:
         samples.update(zip(groups, _sample.samples_of(kept[-1], numbers, list(groups.values())), strict=True))
-    return vocabularies, samples
+    ranges = {name: weight_range(*kept[slot : slot + 2]) for name, (slot, _) in zip(weighted, weights, strict=True)}
+    return Statistics(vocabularies, samples, ranges)
 
 
 def _entries(
+    encoder: Encoder,
     values: Sequence[tuple[int, Input]],
     vectors: Sequence[tuple[int, Input]],
+    weights: Sequence[tuple[int, Weights]],
     numbers: Sequence[Input],
     sample_slot: int,
     buckets: int,
     columns: Mapping[str, Coded],
 ) -> Iterator[Packed]:
+    columns = encoder.conformed(columns)
     parts = [entries(slot, *value_counts(input, columns[input.column]), buckets) for slot, input in values]
     for slot, input in vectors:
         parts += vector_entries(slot, input, columns[input.column], buckets)
+    for slot, own in weights:
+        parts += weight_entries(slot, own, columns[own.input.column], buckets)
     if numbers:
         parts.append(entries(sample_slot, *_sample.row_counts(numbers, columns), buckets))
-    yield joined(parts)
+    if parts:
+        yield joined(parts)

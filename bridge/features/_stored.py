@@ -12,12 +12,16 @@ import pyarrow as pa
 
 from .._base.errors import DatasetError
 from .._base.storage import Folder, json_sha256
+from ._column_types import ColumnType, float_types
 from ._kinds.base import Feature, Fitted
 from ._registry import from_definition, to_definition
+from ._text_rule import TextRule
+from ._zones import Clock
 
 NAME = "features.json"
 FORMAT = "tensorspan.features"
-VERSION = 1
+VERSION = 2
+DIGEST_VERSION = 1  # a digest covers what that version had, so that stored digests stay valid
 
 
 class State(NamedTuple):
@@ -26,12 +30,15 @@ class State(NamedTuple):
     features: Mapping[str, Feature]
     multi: frozenset[str]
     fitted: Mapping[str, Fitted]
-    zones: Mapping[str, str]
+    zones: Mapping[str, Clock]
+    types: Mapping[str, ColumnType]
+    text_rule: TextRule | None
+    weight_ranges: Mapping[str, tuple[float, float]]
 
 
 def digest_of(state: State) -> str:
     body, _ = _serialized(state)
-    return json_sha256(body)
+    return json_sha256(body | {"version": DIGEST_VERSION})
 
 
 def write(folder: Folder, state: State) -> None:
@@ -42,8 +49,10 @@ def write(folder: Folder, state: State) -> None:
     for name, data in files.items():
         with folder.create(name) as file:
             file.write(data)
-    if state.zones:  # they change no result, and so aren't part of the digest
-        body["zones"] = state.zones
+    body["clocks"] = {column: clock._asdict() for column, clock in state.zones.items()}
+    body["types"] = dict(state.types)
+    body["missing"] = None if state.text_rule is None else list(state.text_rule.missing)
+    body["weight_ranges"] = {name: list(ends) for name, ends in state.weight_ranges.items()}
     folder.write_json(NAME, body)
 
 
@@ -60,7 +69,24 @@ def read(folder: Folder) -> State:
         elif features[name]._owner(name) == name and (values := features[name]._from_json(entry)) is not None:
             fitted[name] = values
     multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
-    return State(features, multi, fitted, body.get("zones", {}))
+    if body["version"] == 1:
+        body |= _added_in_version_2(body, features, fitted)
+    clocks = {column: Clock(**clock) for column, clock in body["clocks"].items()}
+    text_rule = None if body["missing"] is None else TextRule(tuple(body["missing"]))
+    weight_ranges = {name: (low, high) for name, (low, high) in body["weight_ranges"].items()}
+    return State(features, multi, fitted, clocks, body["types"], text_rule, weight_ranges)
+
+
+def _added_in_version_2(
+    body: Mapping[str, Any], features: Mapping[str, Feature], fitted: Mapping[str, Fitted]
+) -> dict[str, Any]:
+    """As far as it can be told. Version 1 has a session's zone only for times with a zone, and only outside UTC."""
+    return {
+        "clocks": {column: Clock(True, zone)._asdict() for column, zone in body.get("zones", {}).items()},
+        "types": float_types(features, fitted),
+        "missing": None,
+        "weight_ranges": {},
+    }
 
 
 def without_values(feature: Feature) -> Feature:

@@ -20,26 +20,33 @@ from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, folder_at
 from .._convert.layout import Arrays, Column, Layout, Output
 from .._convert.spec import Tensor
+from ._column_types import ColumnType, column_rules
 from ._gaps import GapCounter
 from ._in_spark import FrameChunks, apply_in_spark
 from ._inputs import check_fields, read_input
-from ._kinds.base import Encoder, Feature, Fitted, columns_of
+from ._kinds.base import LARGEST, Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
+from ._kinds.numeric import signed_log
 from ._kinds.vocabulary import KeyIndex, Vocabulary
 from ._records import LocalRows, column_batches
 from ._statistics import Chunks, statistics_of
 from ._stored import State, digest_of, read, without_values, write
-from ._zones import check_zoned_values
+from ._text_rule import TextRule
+from ._zones import Clock, check_time_type, check_times, wall_clock_type
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import DataType
+
+WEIGHT_REACH = 3.0  # a model takes weights up to this many times the largest of training, about as far as 10 deviations
 
 
 class Transform:
     """Fitted features. Get one from `fit` or `load`.
 
     `features` maps names to definitions, `columns` lists the columns that they read, `multi` has the names of
-    the multi-valued ones, and `sizes` has each categorical feature's number of ids.
+    the multi-valued ones, and `sizes` has each categorical feature's number of ids. `text_columns` lists the columns
+    that were fitted as text, and so must be read as text.
     """
 
     def __init__(
@@ -47,16 +54,26 @@ class Transform:
         features: Mapping[str, Feature],
         multi: frozenset[str],
         fitted: Mapping[str, Fitted],
-        zones: Mapping[str, str] | None = None,
+        zones: Mapping[str, Clock] | None = None,
+        types: Mapping[str, ColumnType] | None = None,
+        text_rule: TextRule | None = None,
+        weight_ranges: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
         self._zones = dict(zones or {})
+        self._types = dict(types or {})
+        self._text_rule = text_rule
+        self._weight_ranges = dict(weight_ranges or {})
         self.features = dict(features)
         self.multi = multi
         self.columns = columns_of(features)
         self._fitted = dict(fitted)
         # Executors need a vocabulary's keys alone, so its values stay behind.
         definitions = {name: without_values(feature) for name, feature in features.items()}
-        self._encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
+        encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
+        rules = column_rules(encoder, fitted, self._types, text_rule)
+        self._encoder = dataclasses.replace(encoder, rules=rules)
+        texts = [name for name, rule in rules.items() if rule.needs_text]
+        self.text_columns = [name for name in texts if name not in self._multi_columns]
         self._embedded = {name: feature._as_embedded(name, self._encoder) for name, feature in definitions.items()}
         as_embedded = dataclasses.replace(self._encoder, features=self._embedded)
         categorical = [name for name, feature in self._embedded.items() if isinstance(feature, Categorical)]
@@ -90,7 +107,9 @@ class Transform:
 
     @property
     def _state(self) -> State:
-        return State(self.features, self.multi, self._fitted, self._zones)
+        return State(
+            self.features, self.multi, self._fitted, self._zones, self._types, self._text_rule, self._weight_ranges
+        )
 
     def extend(self, frame: DataFrame) -> Transform:
         """A transform whose counted vocabularies also have the DataFrame's new values, after the known ones.
@@ -110,10 +129,10 @@ class Transform:
         fitted = dict(self._fitted)
         counted = [self._encoder.inputs_of(name)[0] for name in self.features if self._encoder.owner(name) in growing]
         check_fields(counted, chunks.fields([input.column for input in counted]))
-        for name, table in statistics_of(chunks, self._encoder, growing, [])[0].items():
+        for name, table in statistics_of(chunks, self._encoder, growing, [], {}).vocabularies.items():
             new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
             fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
-        return Transform(self.features, self.multi, fitted, self._zones)
+        return Transform(*self._state._replace(fitted=fitted))
 
     def _departure_from(self, earlier: Transform) -> str | None:
         """The name of a feature that is neither as in `earlier` nor an extension of it, if there is one."""
@@ -156,7 +175,24 @@ class Transform:
         plain.update(sequence=False, indicator=False)
         alone = dataclasses.replace(self.features[owner], **plain)
         fitted = {owner: self._fitted[owner]} if owner in self._fitted else {}
-        return np.asarray(Transform({owner: alone}, frozenset(), fitted).apply({owner: values})[owner])
+        column = self.features[name].column or name
+        types = {owner: self._types[column]} if column in self._types else {}
+        transform = Transform({owner: alone}, frozenset(), fitted, types=types, text_rule=self._text_rule)
+        return np.asarray(transform.apply({owner: values})[owner])
+
+    def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By key, the lowest and highest float32 that a model should get, where `apply` gives any number as it is."""
+        ranges = {name: feature._usual_range(name, self._encoder) for name, feature in self.features.items()}
+        for name, ends in self._weight_ranges.items():
+            feature = self._embedded[name]
+            if not isinstance(feature, Categorical):  # a dense vector
+                continue
+            widened = WEIGHT_REACH * np.array(ends).clip(-LARGEST, LARGEST)
+            if getattr(self.features[name], "scale", "raw") != "raw":
+                widened = signed_log(widened)
+            ranges[name if feature.indicator else f"{name}_weights"] = widened[0], widened[1]
+        in_float32 = {key: np.clip(ends, -LARGEST, LARGEST).astype(np.float32) for key, ends in ranges.items() if ends}
+        return {key: (low, high) for key, (low, high) in in_float32.items()}
 
     @overload
     def apply(self, source: DataFrame, *, keep: Sequence[str] = ()) -> DataFrame: ...  # type: ignore[overload-overlap]
@@ -182,10 +218,10 @@ class Transform:
         inputs = self._encoder.inputs()
         pieces = []
         for arrays in column_batches(source, self.columns, self._multi_columns):
-            by_name = dict(zip(self.columns, arrays, strict=True))
-            for column, zone in self._zones.items():
-                check_zoned_values(column, zone, by_name[column])
-            given = {input: read_input(input, Coded(by_name[input.column])) for input in inputs}
+            by_name = self._encoder.conformed(dict(zip(self.columns, map(Coded, arrays), strict=True)))
+            for column, clock in self._zones.items():
+                check_times(column, clock, by_name[column].values)
+            given = {input: read_input(input, by_name[input.column]) for input in inputs}
             encoded = self._encoder.encode(given, start)
             if gaps is not None:
                 gaps.add(given, encoded)
@@ -193,6 +229,14 @@ class Transform:
             start = start._replace(row=start.row + len(arrays[0]))
         data = pieces[0] if len(pieces) == 1 else [concatenate(column) for column in zip(*pieces, strict=True)]
         return self._layout.settled(self._layout.measure(data)).assemble(data)
+
+    def _time_as_fitted(self, column: str, sql: str, type: DataType, session: SparkSession) -> str:
+        """SQL for a DataFrame's column of times, which `_applied` can then take without knowing the session."""
+        clock = self._zones[column]
+        if "timestamp_ntz" in type.simpleString():
+            check_time_type(column, clock, pa.timestamp("us"), session)
+        wall_clock = wall_clock_type(clock, type)
+        return sql if wall_clock is None else f"CAST({sql} AS {wall_clock})"
 
     @functools.cached_property
     def _multi_columns(self) -> set[str]:

@@ -16,15 +16,22 @@ from ._categories import categories_of, categories_of_objects
 from ._inputs import items_of
 from ._kinds.base import Input
 from ._kinds.vocabulary import Vocabulary
+from ._text_rule import TextRule
 
 SCHEMA = pa.schema({"value": pa.large_binary(), "key": pa.int64()})
 
 
-def given_vocabulary(name: str, feature: Vocabulary) -> pa.Table:
+def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule: TextRule | None) -> pa.Table:
+    """Its values get the precision of its column, and are cleaned as the column's are."""
     values = _lines(name, Path(feature.file)) if feature.file is not None else feature.values or ()
     if not values:
         raise FeatureError(f"feature {name!r}: its vocabulary is empty. Give at least one value.")
-    categories = categories_of_objects(values[: feature.max_size])
+    kept = list(values[: feature.max_size])
+    if is_float32:
+        kept = [float(np.float32(value)) if isinstance(value, float) else value for value in kept]
+    if text_rule is not None and all(isinstance(value, str) for value in kept):
+        kept = text_rule.apply(pa.array(kept, pa.large_string())).to_pylist()
+    categories = categories_of_objects(kept)
     keys = categories.keys()
     seen = set()
     for index, key in enumerate(keys.to_pylist()):

@@ -1,15 +1,18 @@
-"""Parts of a time are taken in UTC. `toPandas` and `collect` drop the zone, and give the time of another one.
+"""Times with a zone are taken apart in UTC, and times without one by their wall clock.
 
-So a transform that was fitted outside UTC on a column with a zone refuses that column's times without one.
+Spark turns one kind into the other by the session's zone, unasked: `toPandas` drops the zone, and reading a CSV adds
+it. So one kind can stand in for the other only where the sessions are in UTC.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .._arrow.lists import decoded, is_string, unnested
 from .._arrow.schema import is_list, plain
@@ -18,40 +21,93 @@ from ._kinds.base import Input
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+    from pyspark.sql.types import DataType
 
 UTC_NAMES = {"UTC", "UCT", "GMT", "Z", "Zulu", "Universal", "+00:00", "UTC+0", "GMT+0", "GMT0"}
+OFFSET = r"[T ].*[+-]\d\d(:?\d\d)?$"
+ZERO_OFFSET = r"[+-]00(:?00)?$"
 
 
-def zones_of(session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]) -> dict[str, str]:
-    """The session's zone, for each column that needs its own to be kept."""
-    zone = str(session.conf.get("spark.sql.session.timeZone"))
-    if zone.removeprefix("Etc/") in UTC_NAMES:
-        return {}
-    types = {input.column: _item_type(fields[input.column].type) for input in inputs if input.part}
-    return {column: zone for column, type in types.items() if pa.types.is_timestamp(type) and type.tz}
+class Clock(NamedTuple):
+    """Whether a column's times had a zone when its features were fitted, and the zone of that session."""
+
+    has_zone: bool
+    session_zone: str
 
 
-def check_zoned_type(column: str, zone: str, type: pa.DataType) -> None:
-    type = _item_type(type)
-    if pa.types.is_timestamp(type) and type.tz is None:
+def clocks_of(session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]) -> dict[str, Clock]:
+    """For each column of dates or times that a feature takes apart."""
+    zone = zone_of(session)
+    types = {input.column: item_type(fields[input.column].type) for input in inputs if input.part}
+    return {column: Clock(_has_zone(type), zone) for column, type in types.items() if pa.types.is_temporal(type)}
+
+
+def zone_of(session: SparkSession | None) -> str:
+    """Without a session, that of this process's active one, or UTC if there is none."""
+    if session is None and "pyspark.sql" in sys.modules:
+        session = sys.modules["pyspark.sql"].SparkSession.getActiveSession()
+    return "UTC" if session is None else str(session.conf.get("spark.sql.session.timeZone"))
+
+
+def wall_clock_type(clock: Clock | None, type: DataType) -> str | None:
+    """The SQL type to cast a DataFrame's column to, if it has gained a zone since fitting. The cast takes it off."""
+    casts = {"timestamp": "TIMESTAMP_NTZ", "array<timestamp>": "ARRAY<TIMESTAMP_NTZ>"}
+    return None if clock is None or clock.has_zone else casts.get(type.simpleString())
+
+
+def check_time_type(column: str, clock: Clock, type: pa.DataType, session: SparkSession | None = None) -> None:
+    """Refuse times that have gained or lost a zone, unless every zone that they may be in is UTC."""
+    type = item_type(type)
+    if not pa.types.is_timestamp(type) or _has_zone(type) == clock.has_zone:
+        return
+    zones = [zone_of(session), clock.session_zone, type.tz or "UTC"]
+    zone = next((zone for zone in zones if zone.removeprefix("Etc/") not in UTC_NAMES), None)
+    if zone is not None and clock.has_zone:
         raise FeatureError(
-            f"column {column!r} has times without a zone, and its feature was fitted on times with one, in a session "
-            f"in {zone}. Give them their zone. After toPandas, that is frame[{column!r}].dt.tz_localize({zone!r})."
+            f"column {column!r} has times without a zone, and its feature was fitted on times with one. They may be "
+            f"in {zone}, or in UTC. Give them their zone: in pandas with frame[{column!r}].dt.tz_localize({zone!r}), "
+            "in Spark with a cast to TIMESTAMP, and in text with an offset."
         )
+    if zone is not None:
+        raise _gained_a_zone(column, zone)
 
 
-def check_zoned_values(column: str, zone: str, array: pa.Array) -> None:
+def check_times(column: str, clock: Clock, array: pa.Array) -> None:
+    """As `check_time_type`, for ISO text too."""
     array = decoded(array)
     if is_list(array.type):
         array = decoded(unnested(array)[1])
     if array.null_count == len(array):
         return
     if is_string(array.type):
-        with contextlib.suppress(pa.ArrowInvalid):  # as text with a zone does
-            array = array.cast(pa.large_string()).cast(pa.timestamp("us"))
-    check_zoned_type(column, zone, array.type)
+        array = _parsed(column, clock, array.cast(pa.large_string()))
+    check_time_type(column, clock, array.type)
 
 
-def _item_type(type: pa.DataType) -> pa.DataType:
+def item_type(type: pa.DataType) -> pa.DataType:
     type = plain(type)
     return plain(type.value_type) if is_list(type) else type
+
+
+def _parsed(column: str, clock: Clock, text: pa.Array) -> pa.Array:
+    """Text that is no time stays as it is, and is refused when it is read."""
+    if not clock.has_zone:  # parsing would forget the offsets
+        is_shifted = pc.and_not(pc.match_substring_regex(text, OFFSET), pc.match_substring_regex(text, ZERO_OFFSET))
+        if is_shifted.true_count:
+            raise _gained_a_zone(column, f"the zone of {text.filter(is_shifted)[0].as_py()!r}")
+    for type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return text.cast(type)
+    return text
+
+
+def _gained_a_zone(column: str, zone: str) -> FeatureError:
+    return FeatureError(
+        f"column {column!r} has times with a zone, and its feature was fitted on times without one. Their wall clock "
+        f"may be that of {zone}, or of UTC. Take the zone off: in pandas with "
+        f"frame[{column!r}].dt.tz_convert(zone).dt.tz_localize(None), and in Spark with a cast to TIMESTAMP_NTZ."
+    )
+
+
+def _has_zone(type: pa.DataType) -> bool:
+    return pa.types.is_timestamp(type) and type.tz is not None

@@ -85,7 +85,20 @@ class Inputs:
         self.rows = max(rows, 1)
         if self.rows >= 2**31:
             raise JobError(f"the features have {self.rows:,} ids, and the limit is 2,147,483,647. Use fewer buckets.")
+        self._ranges = self._usual_ranges()
         self._field_starts = np.array([self.starts[self.owners[name]] for name in self.fields], np.int32)
+
+    def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """By a batch's key, the range that its raw numbers or weights are held in, so that no input is far out."""
+        by_output = self.transform._usual_ranges()
+        ranges = {key: by_output[name] for key, name in self._bag_keys().items() if name in by_output}
+        if not by_output.keys().isdisjoint(self.numbers):
+            low = np.full(self.width, -np.inf, np.float32)
+            high = np.full(self.width, np.inf, np.float32)
+            for name in by_output.keys() & self.spans.keys():
+                low[self.spans[name]], high[self.spans[name]] = by_output[name]
+            ranges["numbers"] = low, high
+        return ranges
 
     def table_of(self, bag: str) -> tuple[str, int, int] | None:
         dim = self._dims[bag]
@@ -134,7 +147,7 @@ class Inputs:
             values = stored[key] if stored[key].ndim == 2 else stored[key][:, None]
             start = self.starts.get(self.owners.get(name, ""), 0) if key.startswith("bag") else 0
             batch[key] = xp.where(values > 0, values + np.int32(start), values) if start else values
-        return batch
+        return batch | {key: xp.clip(batch[key], low, high) for key, (low, high) in self._ranges.items()}
 
     def mixed(self, stored: Arrays, other: Arrays, features: Sequence[str]) -> Arrays:
         """Rows of a dataset, with those features from as many `other` rows."""

@@ -60,6 +60,7 @@ def on_executors(
     from pyspark.sql import types as T
     from pyspark.sql.pandas.types import from_arrow_type
 
+    read = _with_fitted_times(run, frame, read)
     expressions = list(dict.fromkeys([*kept, *read.values()]))
     places = {sql: index for index, sql in enumerate(expressions)}
     frame = frame.selectExpr(*(f"{sql} AS k{index}" for sql, index in places.items()))
@@ -71,6 +72,18 @@ def on_executors(
     passengers = [places[sql] for sql in kept]
     scores = columns_added(frame, passengers, [places[sql] for sql in read.values()], task, T.StructType(fields))
     return scores.toDF(*scores.columns[: len(kept)], *added.names)
+
+
+def _with_fitted_times(run: StoredRun, frame: DataFrame, read: dict[str, str]) -> dict[str, str]:
+    """Times that have gained a zone since training lose it again, here, where the session's zone is known."""
+    times = [name for name in run.transform._zones if name in read]
+    if not times:
+        return read
+    fields = frame.selectExpr(*(read[name] for name in times)).schema
+    return read | {
+        name: run.transform._time_as_fitted(name, read[name], field.dataType, frame.sparkSession)
+        for name, field in zip(times, fields, strict=True)
+    }
 
 
 def summed_gaps(cells: Iterable[bytes | bytearray]) -> np.ndarray:

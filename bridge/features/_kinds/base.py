@@ -7,7 +7,7 @@ class is shipped to executors, so it may use only NumPy, pyarrow and the standar
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -104,6 +104,10 @@ class Feature:
         """The feature whose outputs are like its own, which a model can take it for."""
         return self
 
+    def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
+        """For floats that `_encode` doesn't bound, the lowest and the highest that a model should get."""
+        return None
+
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         raise NotImplementedError
 
@@ -122,6 +126,11 @@ class Encoder:
     features: Mapping[str, Feature]
     multi: frozenset[str]
     fitted: Mapping[str, Fitted]
+    rules: Mapping[str, Callable[[Coded], Coded]] = field(default_factory=dict)
+
+    def conformed(self, columns: Mapping[str, Coded]) -> dict[str, Coded]:
+        """The source's columns, each brought by its rule to the type that it was fitted on. Raises `FeatureError`."""
+        return {name: self.rules[name](column) if name in self.rules else column for name, column in columns.items()}
 
     def owner(self, name: str) -> str:
         return self.features[name]._owner(name)

@@ -23,7 +23,13 @@ SCALES = ("standardized", "raw", "log")
 LEAST_MARKER = 1e9 - 1
 MARKER_DISTANCE = 1e4  # times the range of the ordinary values
 MOST_MARKERS = 4
-MARKER_DEVIATIONS = 10.0  # what it is scaled to
+
+# A marker is scaled to this, and no other number to more, unless training saw one as far out.
+MOST_DEVIATIONS = 10.0
+
+# Values that differ by no more than this share of their size, as 0.3 and 0.1 + 0.2 do, differ only by rounding.
+ROUNDING = 64 * float(np.finfo(np.float64).eps)
+FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 class Moments(NamedTuple):
@@ -41,6 +47,7 @@ class Numeric(Feature):
 
     `scale` is `"standardized"`, `"raw"`, or `"log"`: sign(x) log(1 + |x|), standardized. Null and NaN
     become `default`, in the column's units, or without one give 0. An infinity becomes the fitted extreme.
+    A standardized number is held within 10 deviations, or within the fitted extremes where those lie further out.
     """
 
     scale: str = "standardized"
@@ -64,6 +71,8 @@ class Numeric(Feature):
         total = _exact_sum(weights)
         mean = _exact_sum(scaled * weights) / total if logged[0] < logged[-1] else scaled[0]
         deviation = math.sqrt(_exact_sum(np.square(scaled - mean) * weights) / total)
+        if _is_constant(values[0], values[-1]):
+            deviation = 0.0
         return Moments(float(mean * unit), deviation * unit or 1.0, float(values[0]), float(values[-1]))
 
     def _to_json(self, fitted: Moments) -> dict[str, object]:
@@ -80,16 +89,45 @@ class Numeric(Feature):
 
     def _scaled(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
         """float32. The moments may be arrays, for the last axis."""
+        is_default: np.ndarray | bool = False
         if not np.isfinite(numbers).all():
             numbers = np.where(np.isinf(numbers), np.where(numbers > 0, moments.high, moments.low), numbers)
-            numbers = np.where(np.isnan(numbers), np.nan if self.default is None else self.default, numbers)
+            if self.default is not None:
+                is_default = np.isnan(numbers)
+                numbers = np.where(is_default, self.default, numbers)
         if self.scale != "raw":
-            with np.errstate(over="ignore"):
-                scaled = (self._logged(numbers) - moments.mean) / moments.deviation
-            markers = _are_markers(numbers, moments.low, moments.high)
-            numbers = np.where(markers, np.copysign(MARKER_DEVIATIONS, scaled), scaled)
+            scaled = self._standardized(numbers, moments)
+            if ((numbers < moments.low) | (numbers > moments.high)).any():
+                held = np.where(is_default, scaled, scaled.clip(*self._limits(moments)))  # training saw the default
+                markers = _are_markers(numbers, moments.low, moments.high)
+                scaled = np.where(markers, np.copysign(MOST_DEVIATIONS, scaled), held)
+            numbers = scaled
         # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
         return np.where(np.isnan(numbers), 0, numbers.clip(-LARGEST, LARGEST) + 0.0).astype(np.float32)
+
+    def _standardized(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return (self._logged(numbers) - moments.mean) / moments.deviation
+
+    def _limits(self, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest standardized number."""
+        lowest, highest = self._standardized(np.array([moments.low, moments.high]), moments)
+        reach = _reach(moments)
+        return np.minimum(lowest, -reach).clip(-LARGEST), np.maximum(highest, reach).clip(max=LARGEST)
+
+    def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
+        return self._raw_range(encoder.fitted[name])
+
+    def _raw_range(self, moments: Moments) -> tuple[Any, Any] | None:
+        """What `_limits` is to the other scales, in the column's units. It includes what a missing value gives."""
+        if self.scale != "raw":
+            return None
+        missing = self.default or 0.0
+        with np.errstate(over="ignore"):
+            reach = _reach(moments) * moments.deviation
+            lowest = np.minimum(moments.low, moments.mean - reach)
+            highest = np.maximum(moments.high, moments.mean + reach)
+        return np.minimum(lowest, missing), np.maximum(highest, missing)
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         return f"numeric ({self.scale})"
@@ -106,6 +144,22 @@ def signed_log(numbers: np.ndarray) -> np.ndarray:
 
 def _exact_sum(values: np.ndarray) -> float:
     return math.fsum(values.data)  # a memory view gives Python's floats, three times as fast as the array gives its own
+
+
+def _reach(moments: Moments) -> np.ndarray:
+    """How many deviations a number may lie from the mean. A constant column stays so: a model knows no other value."""
+    return np.where(_is_constant(moments.low, moments.high), 0, MOST_DEVIATIONS)
+
+
+def _is_constant(low: float, high: float) -> np.ndarray:
+    """Whether values from `low` to `high` differ by rounding at most. Two whole numbers never do."""
+    extremes = np.array([low, high])
+    with np.errstate(over="ignore"):
+        are_float32 = (extremes.astype(np.float32) == extremes).all(axis=0)
+        rounding = np.where(are_float32, FLOAT32_ROUNDING, ROUNDING) * np.abs(extremes).max(axis=0)
+        are_close = extremes[1] - extremes[0] <= rounding
+    are_whole = (extremes == np.rint(extremes)).all(axis=0)
+    return (extremes[0] == extremes[1]) | (are_close & ~are_whole)
 
 
 def _are_markers(numbers: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -87,6 +87,10 @@ class Vector(Feature):
         column = self.column or name
         return self if moments is not None else Identity(column, buckets=size, weights=column, combiner="sum")
 
+    def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
+        moments = encoder.fitted[name].moments
+        return None if moments is None else Numeric(scale=self.scale)._raw_range(Moments(*moments))
+
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         size, moments = encoder.fitted[name]
         if moments is not None:
@@ -112,6 +116,7 @@ class Vector(Feature):
     def _scaled(self, rows: np.ndarray, moments: np.ndarray) -> np.ndarray:
         mean, deviation, _, _ = moments
         numeric = Numeric(scale=self.scale)
+        limits = numeric._limits(Moments(*moments))
         scaled = np.empty(rows.shape, np.float32)
         for block in blocks_of(*rows.shape):
             values = rows[block].astype(np.float64)
@@ -123,7 +128,7 @@ class Vector(Feature):
                 values -= mean
                 with np.errstate(over="ignore"):
                     values /= deviation
-                values.clip(-LARGEST, LARGEST, out=values)
+                values.clip(*limits, out=values)
             np.add(values, 0.0, out=scaled[block], casting="same_kind")
         return scaled
 

@@ -1,6 +1,5 @@
 """The config's [optimizer] reaches the step."""
 
-
 import jax
 import numpy as np
 import optax

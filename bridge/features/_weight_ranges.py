@@ -1,0 +1,81 @@
+"""The range of each feature's weights in the training rows. A model gets no weight that lies far outside it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .._arrow.coded import Coded
+from .._arrow.lists import unnested
+from .._arrow.ragged import offsets_of
+from .._arrow.schema import ml_kind
+from .._base.errors import Fault
+from .._exchange.packed import Packed
+from ._inputs import read_input
+from ._kinds.base import Encoder, Input, numbers_of
+from ._kinds.vector import LEAST_SPARSE
+from ._kinds.vector_rows import cells_of, dense_values, vector_sizes
+from ._tally import Keep, entries
+
+SIGNS = (-1, 1)
+KEEPS = (Keep(most=1, merit="key"),) * len(SIGNS)  # a size's key is its negated bits, so the largest has the lowest
+
+
+class Weights(NamedTuple):
+    """A column of weights, or of vectors, whose values are weights if they stay sparse."""
+
+    input: Input
+    are_summed: bool  # as in an indicator, which adds up a row's weights
+
+
+def weights_by_feature(encoder: Encoder) -> dict[str, Weights]:
+    inputs = {name: encoder.inputs_of(name)[-1] for name in encoder.features}
+    return {
+        name: Weights(input, getattr(encoder.features[name], "indicator", False))
+        for name, input in inputs.items()
+        if input.want in ("weight", "vector")
+    }
+
+
+def weight_entries(slot: int, weights: Weights, column: Coded, buckets: int) -> list[Packed]:
+    """The largest size of a negative weight for that slot, and of a positive one for the next."""
+    try:
+        lengths, values = _values(weights.input, read_input(weights.input, column).values)
+    except (pa.ArrowInvalid, Fault):  # applying the feature names the row
+        return []
+    is_used = column.counts() > 0
+    if not is_used.all():
+        values = values[np.repeat(is_used, lengths)]
+        lengths = lengths[is_used]
+    parts = []
+    for index, sign in enumerate(SIGNS):
+        sizes = np.where(np.isfinite(values), sign * values, 0).clip(0)
+        if weights.are_summed and len(sizes):
+            sizes = np.add.reduceat(sizes, offsets_of(lengths[lengths > 0])[:-1])
+        key = -np.array([sizes.max(initial=0) + 0.0], np.float64).view(np.int64)
+        parts.append(
+            entries(slot + index, key.view(np.uint64), np.ones(1), pa.array([b""], pa.large_binary()), buckets)
+        )
+    return parts
+
+
+def weight_range(negative: Packed, positive: Packed) -> tuple[float, float]:
+    """The lowest and the highest weight, or 0 for either, from the kept entries of the two slots."""
+    low, high = ((-kept.rows["key"].astype(np.int64)).view(np.float64).sum() for kept in (negative, positive))
+    return 0.0 - float(low), float(high)
+
+
+def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """How many weights each row has, and all of them."""
+    if input.want == "vector":
+        sizes = vector_sizes(array)
+        if sizes.max(initial=0) < LEAST_SPARSE:
+            return np.zeros_like(sizes), np.zeros(0)
+        if not ml_kind(array.type):
+            return sizes, dense_values(array)
+        counts, _, values = cells_of(array)
+        return counts, values
+    lengths, items = unnested(array) if input.multi else (np.ones(len(array), np.int64), array)
+    return lengths, np.nan_to_num(numbers_of(items.cast(pa.float64())), nan=1.0)  # a missing weight is 1
