@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -59,10 +58,13 @@ def open(
 def _check_each_once(folders: Sequence[Folder]) -> None:
     if not folders:
         raise DatasetError("the list of paths is empty. Name a dataset's folder.")
-    counts = Counter((folder.fs.type_name, folder.root) for folder in folders)
+    seen: dict[tuple[str, str], Folder] = {}
     for folder in folders:
-        if counts[folder.fs.type_name, folder.root] > 1:
-            raise DatasetError(f"{folder.shown} is named twice, which would double its rows. Name it once.")
+        place = (folder.fs.type_name, os.path.realpath(folder.root) if folder.local else folder.root)
+        if first := seen.get(place):
+            other_name = "" if first.shown == folder.shown else f", also as {first.shown}"
+            raise DatasetError(f"{folder.shown} is named twice{other_name}, which would double its rows. Name it once.")
+        seen[place] = folder
 
 
 def _matches(pattern: Folder) -> list[Folder]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -78,6 +79,13 @@ class AccountSettings:
             return {}
         if kind == "OAuth" and provider == "ClientCredsTokenProvider":
             endpoint = urlsplit(self.get("account.oauth2.client.endpoint") or "")
+            authority = urlsplit(os.environ.get("AZURE_AUTHORITY_HOST", "https://login.microsoftonline.com"))
+            if endpoint.hostname not in (authority.hostname, "login.windows.net"):
+                raise DatasetError(
+                    f"pyarrow would send the client secret to {authority.hostname}, and not to the host of "
+                    f"{PREFIX}account.oauth2.client.endpoint. Put that host's URL in AZURE_AUTHORITY_HOST, for the "
+                    "driver and the executors."
+                )
             return {
                 "tenant_id": endpoint.path.strip("/").partition("/")[0],
                 "client_id": self.get("account.oauth2.client.id"),

@@ -154,6 +154,24 @@ def test_an_azure_uri_names_its_cloud(site):
     assert options["dfs_storage_authority"] == ".dfs.core.chinacloudapi.cn"
 
 
+def test_an_azure_client_secret_goes_only_to_the_login_host_that_hadoop_names(monkeypatch):
+    values = {
+        "fs.azure.account.auth.type": "OAuth",
+        "fs.azure.account.oauth.provider.type": "org.apache.hadoop.fs.azurebfs.oauth2.ClientCredsTokenProvider",
+        "fs.azure.account.oauth2.client.endpoint": "https://login.chinacloudapi.cn/tenant/oauth2/token",
+        f"fs.azure.account.oauth2.client.id.{ACCOUNT}": "client",
+        f"fs.azure.account.oauth2.client.secret.{ACCOUNT}": "secret",
+    }
+    account = AccountSettings(Settings(values), ACCOUNT)
+    monkeypatch.delenv("AZURE_AUTHORITY_HOST", raising=False)
+    with pytest.raises(bridge.DatasetError, match="AZURE_AUTHORITY_HOST"):
+        account.options()
+    monkeypatch.setenv("AZURE_AUTHORITY_HOST", "https://login.chinacloudapi.cn/")
+    assert (
+        account.options().items() >= {"tenant_id": "tenant", "client_id": "client", "client_secret": "secret"}.items()
+    )
+
+
 def test_a_umask_means_what_it_does_to_hadoop(spark):
     for text in ("022", "077", "0027", "u=rwx,g=rx,o=", "a=rx,u+w", "u=rwx,g=rwx,o=rx,g-w"):
         configuration = spark._jvm.org.apache.hadoop.conf.Configuration(False)

@@ -102,3 +102,10 @@ def test_damage_is_reported_with_its_own_folder(tmp_path):
         file.write(b"wrong")
     with pytest.raises(DatasetError, match=f"{path} is damaged"):
         joined[150:160]
+
+
+def test_a_link_to_a_day_does_not_double_its_rows(tmp_path):
+    bridge.materialize(pa.table({"x": [1]}), tmp_path / "01")
+    (tmp_path / "latest").symlink_to("01")
+    with pytest.raises(bridge.DatasetError, match=r"latest is named twice, also as .*01"):
+        bridge.open(tmp_path / "*")
