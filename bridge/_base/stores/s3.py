@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow.fs as pafs
@@ -53,19 +51,16 @@ ALLOW_LIST = AllowList(
 )
 
 
-@dataclass(frozen=True)
 class BucketSettings:
     """A bucket's own setting goes before the common one, even if it is empty."""
 
-    settings: Settings
-    bucket: str
-
-    @functools.cached_property
-    def _full_names(self) -> dict[str, str]:
-        names = self.settings.names(PREFIX)
-        own = f"bucket.{self.bucket}."
-        common = {name: PREFIX + name for name in names if not name.startswith("bucket.")}
-        return common | {name.removeprefix(own): PREFIX + name for name in names if name.startswith(own)}
+    def __init__(self, settings: Settings, bucket: str) -> None:
+        self.settings = settings
+        self.bucket = bucket
+        names = settings.names(PREFIX)
+        own = f"bucket.{bucket}."
+        self._full_names = {name: PREFIX + name for name in names if not name.startswith("bucket.")}
+        self._full_names |= {name.removeprefix(own): PREFIX + name for name in names if name.startswith(own)}
 
     def get(self, name: str) -> str | None:
         return self.settings.get(self._full_name(name))
