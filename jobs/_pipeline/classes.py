@@ -26,11 +26,11 @@ def declared_classes(label: StructField) -> int | None:
     return attribute.get("num_vals")
 
 
-def prediction_metadata(name: str, classes: int | None) -> dict[str, Any]:
+def prediction_metadata(classes: int | None) -> dict[str, Any]:
     """Describe a column of predicted classes or, without `classes`, of predicted numbers."""
     if classes is None:
         return {ML_ATTR: {}}
-    return {ML_ATTR: {"type": "nominal", "name": name, "num_vals": classes}}
+    return {ML_ATTR: {"type": "nominal", "num_vals": classes}}
 
 
 def vector_metadata(size: int | None) -> dict[str, Any]:

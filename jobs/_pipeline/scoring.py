@@ -54,10 +54,10 @@ def transformed(run: StoredRun, frame: DataFrame, outputs: Mapping[str, str], cl
     kept = zip(scores.columns, frame.schema, strict=False)
     columns = [scores[name].alias(name, metadata=field.metadata) for name, field in kept]
     size = classes.size if classes else None
-    for index, (param, name) in enumerate(outputs.items()):
+    for index, param in enumerate(outputs):
         result = scores[f"r{index}"]
         if param == NUMBER:
-            columns.append(result.alias(f"r{index}", metadata=prediction_metadata(name, size)))
+            columns.append(result.alias(f"r{index}", metadata=prediction_metadata(size)))
         else:
             columns.append(array_to_vector(result).alias(f"r{index}", metadata=vector_metadata(size)))
     return scores.select(*columns).toDF(*frame.columns, *outputs.values())

@@ -209,3 +209,13 @@ def test_a_stored_model_still_scores_and_a_newer_one_is_refused(spark, tmp_path)
     metadata.write_text(metadata.read_text().replace('FormatVersion":1', 'FormatVersion":99'))
     with pytest.raises(JobError, match="Upgrade tensorspan"):
         TensorspanClassifierModel.load(str(path))
+
+
+def test_a_stored_model_of_version_2_keeps_its_thresholds(spark, tmp_path):
+    """It was saved from the model above, so the two share a run."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    path = shutil.copytree(fixtures / "stage-2", tmp_path / "stage")
+    shutil.copytree(fixtures / "stage-1" / "run", path / "run")
+    model = TensorspanClassifierModel.load(str(path))
+    row = model.transform(spark.sql("SELECT 'a' AS shop")).first()
+    assert model.getThresholds() == [0.4, 0.6] and row.p == 0 and row.probability[1] > 0.5

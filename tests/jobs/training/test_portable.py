@@ -35,7 +35,7 @@ CONFIG = {
     "data": {"label": "clicked"},
     "features": {"spent": {"kind": "numeric", "scale": "log"}},
     "model": {"hidden": [96, 32], "dropout": 0.1, "batch_norm": True},
-    "optimizer": {"clip_norm": 0.1},
+    "optimizer": {"clip_norm": 0.1, "anneal": False},
     "train": {"epochs": 2, "batch_size": 512, "lanes": 2},
 }
 
