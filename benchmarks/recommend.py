@@ -43,7 +43,7 @@ def ours(log: Any, folder: str, last: float, models: list[tuple[str, int]]) -> l
     lines = []
     for name, seed in models:
         start = time.perf_counter()
-        config = {"model": {"name": name}, "train": {"seed": seed}}
+        config = {"model": {"name": name}, "train": {"seed": seed, "refit": False}}  # The metrics come before it.
         metrics = jobs.train(f"{folder}/data", f"{folder}/{name}-{seed}", config).metrics
         took = f"epoch {metrics['best_epoch']}, {time.perf_counter() - start:.0f} s"
         lines.append(line(f"`{name}`, seed {seed} ({took})", metrics["test"]))
@@ -111,7 +111,10 @@ def beauty(spark: Any, folder: str, path: Path) -> None:
 
 
 def speed(spark: Any, folder: str, _: None) -> None:
-    """Every user and item occurs, in a synthetic log. Both sides write all lists to the `noop` sink."""
+    """Every user and item occurs, in a synthetic log. Both sides write all lists to the `noop` sink.
+
+    `recommend` leaves each user's earlier items out, which ALS doesn't.
+    """
     item = f"(id % {SIDE} + pmod(xxhash64(id DIV {SIDE}), {SIDE})) % {SIDE}"
     log = spark.range(0, 5 * SIDE, 1, 2).selectExpr(f"int(id % {SIDE}) AS user", f"int({item}) AS item", "id AS at")
     run = jobs.train(log, f"{folder}/run", {"data": {"events": EVENTS}, "train": {"epochs": 1}})
@@ -120,7 +123,7 @@ def speed(spark: Any, folder: str, _: None) -> None:
     frames = {
         "`recommendForAllUsers`": lambda: als.recommendForAllUsers(K),
         "`recommend`": lambda: run.recommend(users, k=K),
-        "`recommend`, without the log's items": lambda: run.recommend(users, k=K, exclude=log),
+        "`recommend`, with the log as `exclude`": lambda: run.recommend(users, k=K, exclude=log),
     }
     routes = {
         name: lambda make=make: make().write.format("noop").mode("append").save() for name, make in frames.items()
@@ -130,6 +133,8 @@ def speed(spark: Any, folder: str, _: None) -> None:
 
     sample = log.where("user % 500 = 0").toPandas().sort_values("at").groupby("user")["item"].agg(list)
     scores = run.vectors({"history": sample.tolist()}, "user") @ run.vectors({"item": np.arange(SIDE)}, "item").T
+    for own, items in zip(scores, sample, strict=True):
+        own[items] = -np.inf
     found = run.recommend(users.where("user % 500 = 0"), k=K).orderBy("user", "rank").toPandas()["item"]
     agree = (found.to_numpy().reshape(-1, K) == np.argsort(-scores, axis=1, kind="stable")[:, :K]).all(axis=1)
     print(f"\n{agree.sum()} of {len(agree)} users' lists equal those of a brute-force sort.")

@@ -24,12 +24,16 @@ def journeys(users=400, seed=0):
     return found | {"u0": [1, 2, 3, 4, 5, 6, 999]}
 
 
-def log_of(by_user):
-    rows = [{"user": user, "item": item, "at": at} for user, items in by_user.items() for at, item in enumerate(items)]
+def log_of(by_user, start=0):
+    rows = [
+        {"user": user, "item": item, "at": at}
+        for user, items in by_user.items()
+        for at, item in enumerate(items, start)
+    ]
     return pa.Table.from_pylist(rows).take(np.random.default_rng(0).permutation(len(rows)))
 
 
-def metrics_of(lists, wanted, k):
+def metrics_of(lists, wanted, k, candidates=ITEMS):
     """Both are by user."""
     found = []
     for user, items in wanted.items():
@@ -38,7 +42,7 @@ def metrics_of(lists, wanted, k):
         gain = sum(1 / math.log2(rank + 1) for rank in ranks)
         found.append([len(ranks) / len(items), gain / ideal, 1 / ranks[0] if ranks else 0])
     shown = {item for user in wanted for item in lists[user][:k]}
-    values = [*np.mean(found, axis=0), len(shown) / ITEMS]
+    values = [*np.mean(found, axis=0), len(shown) / candidates]
     return {f"{name}@{k}": value for name, value in zip(("recall", "ndcg", "mrr", "coverage"), values, strict=True)}
 
 

@@ -14,6 +14,9 @@ from .targets.target import Scores, share
 
 BY_USER = ("recall", "ndcg", "mrr")
 
+Pairs = tuple[np.ndarray, np.ndarray]  # rows of users, and places in the catalogue
+NO_PAIRS: Pairs = (np.zeros(0, np.int64), np.zeros(0, np.int64))
+
 
 class Lists(NamedTuple):
     """User `i` has `ids[offsets[i] : offsets[i + 1]]`."""
@@ -32,7 +35,7 @@ class Lists(NamedTuple):
         return np.diff(self.offsets)
 
     @property
-    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+    def pairs(self) -> Pairs:
         """Each entry's user, and its place in the catalogue."""
         return np.repeat(np.arange(len(self.offsets) - 1), self.lengths), self.ids.astype(np.int64) - FIRST
 
@@ -47,7 +50,14 @@ class Lists(NamedTuple):
         return padded
 
 
-def are_among(pairs: tuple[np.ndarray, np.ndarray], lists: Lists) -> np.ndarray:
+def joined_pairs(first: Pairs, second: Pairs) -> Pairs:
+    """Return the pairs of both, by rising user."""
+    users, places = (np.concatenate(parts) for parts in zip(first, second, strict=True))
+    order = np.argsort(users, kind="stable")
+    return users[order], places[order]
+
+
+def are_among(pairs: Pairs, lists: Lists) -> np.ndarray:
     """Whether each user, in `pairs`, has that place of the catalogue in their list."""
     cells, known = ((users << 32) + places for users, places in (pairs, lists.pairs))
     return np.isin(cells, known)

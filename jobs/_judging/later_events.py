@@ -19,6 +19,7 @@ from .._base.errors import JobError
 from .._config.settings import DeviceKind, Events
 from .._reading.table import Table, collected
 from .._recommending.catalogue import Catalogue, catalogue_by_id, keys_of
+from .._recommending.known_ids import check_known_users, values_of
 from .._recommending.local_rows import picked
 from .._recommending.recommender import recommender_for
 from .._serving.executors import on_executors
@@ -38,6 +39,7 @@ def evaluate_events_here(
     log = picked(source, list(dict.fromkeys([events.user, events.item, by or events.user])), "the data")
     if not len(log):
         raise JobError(NO_ROWS)
+    check_known_users(run, log[events.user].chunks)
     catalogue = catalogue_by_id(run)
     if by is None:
         return _scores_here(run, scorer, catalogue, log)
@@ -67,6 +69,7 @@ def evaluate_events_in_spark(
     names = [f"{name}@{k}" for k in ks for name in BY_USER]
     catalogue = catalogue_by_id(run)
     user, item = (table.column(name, "for the events") for name in (events.user, events.item))
+    check_known_users(run, values_of(table.frame.select(user)))
     group = "0" if by is None else table.column(by, "to group by")
     spark = table.frame.sparkSession
     by_user = "SELECT slice, user, collect_list(item) AS items FROM {log} GROUP BY slice, user"
@@ -115,15 +118,19 @@ def _observed(
 def _by_user(
     catalogue: Catalogue, digest: str, scorer: Scorer, users: pa.Array, items: pa.Array
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """Each user's metrics and best places, and whether any of their `items` is new to them."""
+    """Return each user's metrics and best places, and whether they have any of `items` to find."""
+    events = scorer.run.config.data.events
+    assert events is not None
     recommender = recommender_for(scorer, catalogue, digest)
     histories = recommender.histories(users)
     lengths, flat = unnested(decoded(items))
     later = Lists(recommender.places(flat) + FIRST, offsets_of(lengths))
-    is_new = np.zeros(len(flat), bool)
-    is_new[np.unique(np.column_stack([later.pairs[0], keys_of(flat)]), axis=0, return_index=True)[1]] = True
-    is_new &= flat.is_valid().to_numpy(zero_copy_only=False) & ~are_among(later.pairs, histories)
-    wanted = later.kept(is_new)
+    is_wanted = np.zeros(len(flat), bool)
+    is_wanted[np.unique(np.column_stack([later.pairs[0], keys_of(flat)]), axis=0, return_index=True)[1]] = True
+    is_wanted &= flat.is_valid().to_numpy(zero_copy_only=False)
+    if not events.repeats:
+        is_wanted &= ~are_among(later.pairs, histories)
+    wanted = later.kept(is_wanted)
     ks = scorer.run.config.model.recall_at
-    places = recommender.best(recommender.vectors_after(histories), max(ks), histories.pairs).places
+    places = recommender.best_after(histories, max(ks)).places
     return user_metrics(places, wanted, ks), places, wanted.lengths > 0

@@ -20,8 +20,10 @@ from .._base.console import Console
 from .._base.errors import JobError
 from .._serving.embeddings import known_values
 from .._serving.towers import columns_read, stored_for_tower
+from .._store.histories import learned_ids
 from .._store.prepared import is_prepared, open_prepared
 from .._store.run import DATA, StoredRun
+from .arguments import check_single_ids
 
 MOST_ITEMS = 50_000_000
 
@@ -44,6 +46,12 @@ class Catalogue:
 def keys_of(values: pa.Array) -> np.ndarray:
     """int64, equal for values that are one category, and 0 for a missing one."""
     return value_keys(decoded(values)).fill_null(0).to_numpy()
+
+
+def places_of(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    """Return each key's place among the `rising` ones, or -1."""
+    places = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
+    return np.where(rising[places] == keys, places, -1)
 
 
 def item_column(run: StoredRun) -> str:
@@ -75,13 +83,15 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     name = item_column(run)
     columns = columns_read(run, "item")
     if items is None and columns == [name]:
-        items = pa.table({name: known_values(run, _id_feature(run))[0]})
+        items = pa.table({name: learned_items(run)[0]})
     if items is None:
         values, stored = _of_training(run, inputs)
     elif len(items) > MOST_ITEMS:
         raise JobError(f"items has over {MOST_ITEMS:,} rows, which is the limit. Pass each item once, or fewer.")
     else:
         values = decoded(items[name].combine_chunks())
+        if name not in inputs.transform._multi_columns:
+            check_single_ids("items", name, values.type)
         arrays = {column: items[column].combine_chunks() for column in columns}
         (stored,) = stored_for_tower(inputs, arrays, columns, Place(0))
     if pa.types.is_nested(values.type):
@@ -103,9 +113,16 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
 
 def catalogue_by_id(run: StoredRun) -> Catalogue:
     """A run on events ranks its items in the order of their ids, for its metrics."""
-    values, ids = known_values(run, _id_feature(run))
+    values, ids = learned_items(run)
     histories = np.zeros((len(ids), 1), np.int32)
     return Catalogue(values.combine_chunks(), {"ids": ids[:, None], "bag0": histories})
+
+
+def learned_items(run: StoredRun) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """Return the values and the ids of the items that the model was trained on."""
+    values, ids = known_values(run, _id_feature(run))
+    count = learned_ids(run) - FIRST if run.config.data.events else len(ids)
+    return values[:count], ids[:count]
 
 
 def _id_feature(run: StoredRun) -> str:
@@ -156,5 +173,7 @@ def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
         is_field = name in inputs.fields
         ids = stored["ids"][:, inputs.fields.index(name)] if is_field else stored[f"bag{list(inputs.bags).index(name)}"]
         is_own = ids >= FIRST + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
+        if run.config.data.events:
+            is_own &= ids < learned_ids(run)
         is_known |= is_own if is_own.ndim == 1 else is_own.any(axis=1)
     return is_known

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge._base.errors import suggestion
+from tensorspan.bridge._base.errors import ConversionError, FeatureError, suggestion
 from tensorspan.bridge.internal import column_batches
 
 from .._base.errors import JobError
+from .arguments import check_rows
 
 
 def names_of(source: Any) -> list[str]:
@@ -19,17 +20,18 @@ def names_of(source: Any) -> list[str]:
         return list(source[0]) if source else []
     if isinstance(source, Mapping):
         return list(source)
-    return (
-        list(source.schema.names) if isinstance(source, pa.Table | pa.RecordBatch) else list(map(str, source.columns))
-    )
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return list(source.schema.names)
+    return list(map(str, source.columns))
 
 
-def as_table(source: Any) -> pa.Table:
+def as_table(source: Any, role: str) -> pa.Table:
     is_stream = not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc")
-    return pa.table(source) if is_stream else picked(source, names_of(source), "the data")
+    return pa.table(source) if is_stream else picked(source, names_of(source), role)
 
 
 def picked(source: Any, names: Sequence[str], role: str) -> pa.Table:
+    check_rows(role, source)
     if not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc"):
         source = pa.table(source)
     if not names:
@@ -37,8 +39,13 @@ def picked(source: Any, names: Sequence[str], role: str) -> pa.Table:
     for name in names:
         if name not in names_of(source):
             raise JobError(f"{role} has no column {name!r}. {suggestion(name, names_of(source))}")
+        if names_of(source).count(name) > 1:
+            raise JobError(f"{role} has several columns called {name!r}. Rename all but one.")
     if isinstance(source, pa.Table):
         return source.select(names)
     is_list = {name for name in names if isinstance(source, Mapping) and not np.isscalar(source[name])}
-    batches = list(column_batches(source, names, is_list if len(is_list) < len(names) else set()))
+    try:
+        batches = list(column_batches(source, names, is_list if len(is_list) < len(names) else set()))
+    except (ConversionError, FeatureError) as error:
+        raise JobError(f"{role} can't be read: {error}") from None
     return pa.concat_tables(pa.table(arrays, names=names) for arrays in batches[len(batches) > 1 :])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.spark import frame_of, is_dataframe, numbered
 from tensorspan.bridge.internal import GapCounter, LocalRows, offsets_of, ranges
 
+from .._assembly.rankings import NO_PAIRS
 from .._assembly.targets.next_items import MOST_K
 from .._assembly.targets.registry import target_of
 from .._base.console import Console
@@ -23,7 +24,9 @@ from .._serving.executors import on_executors
 from .._serving.predict import kept_positions
 from .._serving.towers import columns_read
 from .._store.run import StoredRun
+from .arguments import check_history, check_rows, check_single_ids
 from .catalogue import MOST_ITEMS, Catalogue, catalogue_of, item_column, keys_of, user_column
+from .known_ids import check_known_histories, check_known_users, values_of
 from .local_rows import as_table, names_of, picked
 from .recommender import recommender_for
 
@@ -49,10 +52,14 @@ def recommend(
     device: DeviceKind | None,
 ) -> DataFrame | pa.Table:
     check_request(run, k)
+    check_rows("users", users)
+    for role, rows in {"items": items, "exclude": exclude}.items():
+        if rows is not None:
+            check_rows(role, rows)
     given = None if items is None else _item_rows(run, items)
     catalogue = catalogue_of(run, given, Console(False))
     if not is_dataframe(users):
-        return _here(run, scorer(), as_table(users), catalogue, k, exclude)
+        return _here(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
     table = _table_of(users, "users")
     if exclude is not None and not is_dataframe(exclude):
         exclude = frame_of(users.sparkSession, _exclusions(run, exclude, table.names))
@@ -69,7 +76,15 @@ def check_request(run: StoredRun, k: int) -> None:
 
 
 def result_names(run: StoredRun) -> list[str]:
-    return [item_column(run), "score", "rank"]
+    """Name the item's id, the score and the rank. The last two get an underscore if the run reads such a column."""
+    item = item_column(run)
+    taken = {name.lower() for name in (item, *columns_read(run, "user"), *_user_columns(run, []))}
+    names = [item]
+    for name in ("score", "rank"):
+        while name in taken:
+            name += "_"
+        names.append(name)
+    return names
 
 
 def item_table(run: StoredRun, items: Table) -> pa.Table:
@@ -92,10 +107,15 @@ def ranked(
     """The `kept` columns of `users` as `k<i>`, and then `item`, `score` and `rank`."""
     frame = users.frame
     read = {name: users.column(name, "for the user") for name in _user_columns(run, users.names)}
+    for name, column in read.items():
+        values = () if frame.isStreaming else values_of(frame.select(column))
+        _check_users(run, name, users.arrow_types[name], values)
     if exclude is not None:
         user = user_column(run, [name for name in users.names if name in exclude.names])
         own, other = _comparable(users, exclude, user)
         item = exclude.column(item_column(run), "for the item")
+        for name in (user, item_column(run)):
+            check_single_ids("exclude", name, exclude.arrow_types[name])
         pairs = exclude.frame.selectExpr(f"{other} AS of_user", item)
         lists = pairs.groupBy("of_user").agg({item: "collect_set"}).toDF("of_user", "excluded")
         frame = frame.selectExpr("*", f"{own} AS of_user").join(lists, "of_user", "left")
@@ -106,6 +126,19 @@ def ranked(
     passengers = lists.columns[: len(kept)]
     rows = lists.selectExpr(*passengers, "posexplode(arrays_zip(r0, r1)) AS (place, best)")
     return rows.selectExpr(*passengers, "best.r0 AS item", "best.r1 AS score", "place + 1 AS rank")
+
+
+def _check_users(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
+    """Check the column by which a run on events finds its users. The features check those of other runs."""
+    events = run.config.data.events
+    if events is None:
+        return
+    if name == events.history:
+        check_history(name, type)
+        check_known_histories(run, values)
+    else:
+        check_single_ids("users", name, type)
+        check_known_users(run, values)
 
 
 def _comparable(users: Table, exclude: Table, name: str) -> list[str]:
@@ -132,9 +165,9 @@ def _lists(
 ) -> Iterator[pa.Array]:
     """A list of items and one of scores for each user."""
     recommender = recommender_for(scorer, catalogue, digest)
-    vectors = recommender.vectors({name: array for name, array in columns.items() if name != EXCLUDED}, start)
-    excluded = recommender.pairs(columns[EXCLUDED]) if EXCLUDED in columns else (np.zeros(0, int), np.zeros(0, int))
-    places, scores = recommender.best(vectors, k, excluded)
+    of_users = {name: array for name, array in columns.items() if name != EXCLUDED}
+    excluded = recommender.pairs(columns[EXCLUDED]) if EXCLUDED in columns else NO_PAIRS
+    places, scores = recommender.best(of_users, k, excluded, start)
     is_item = places >= 0
     offsets = pa.array(offsets_of(is_item.sum(axis=1)), pa.int32())
     yield pa.ListArray.from_arrays(offsets, catalogue.values.take(places[is_item]))
@@ -148,6 +181,8 @@ def _here(
     for name in {name.lower() for name in result_names(run)} & {name.lower() for name in names}:
         raise JobError(f"users has a column {name!r} already. Rename it, or leave it out.")
     read = picked(users, _user_columns(run, names), "users")
+    for field in read.schema:
+        _check_users(run, field.name, field.type, read[field.name].chunks)
     lists_for = None if exclude is None else _lists_by_user(_exclusions(run, exclude, names))
     digest = catalogue.digest
     parts = []
@@ -197,15 +232,19 @@ def _item_rows(run: StoredRun, items: AnyRows) -> pa.Table:
 
 def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> pa.Table:
     """The user's id and the item's."""
-    if not is_dataframe(exclude) and not hasattr(exclude, "columns"):
-        exclude = as_table(exclude)
+    if not is_dataframe(exclude) and not hasattr(exclude, "iloc"):
+        exclude = as_table(exclude, "exclude")
     names = [user_column(run, [name for name in names_of(exclude) if name in user_names]), item_column(run)]
     if names[0] not in user_names:
         raise JobError(f"users has no column {names[0]!r}, which exclude goes by. Add it.")
-    if not is_dataframe(exclude):
-        return picked(exclude, names, "exclude")
-    table = _table_of(exclude, "exclude")
-    return collected(table.frame.select(*(table.column(name, "to go by") for name in names))).rename_columns(names)
+    if is_dataframe(exclude):
+        table = _table_of(exclude, "exclude")
+        pairs = collected(table.frame.select(*(table.column(name, "to go by") for name in names))).rename_columns(names)
+    else:
+        pairs = picked(exclude, names, "exclude")
+    for field in pairs.schema:
+        check_single_ids("exclude", field.name, field.type)
+    return pairs
 
 
 def _table_of(frame: DataFrame, role: str) -> Table:

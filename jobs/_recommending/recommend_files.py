@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .._base.console import Console
 from .._config.settings import DeviceKind
-from .._reading.table import Table
+from .._reading.table import Carried, Table
 from .._serving.later_rows import request_for
 from .._serving.output_files import as_written, output_to
 from .._serving.predict import kept_positions
@@ -37,13 +37,11 @@ def recommend_files(
     with output_to(out, sources, options, master) as output:
         from .._reading.read import read_table
 
-        as_text = output.format == "csv"
+        def read(source: str, carried: Carried | None = None) -> Table:
+            request = request_for(run, options, {}, "text", output.scratch, console, carried)
+            return read_table(output.spark, source, request)
 
-        def read(source: str, is_written: bool = False) -> Table:
-            others: Literal["try", "text"] = "try" if is_written and not as_text else "text"
-            return read_table(output.spark, source, request_for(run, options, {}, others, output.scratch, console))
-
-        users = read(sources.users, is_written=True)
+        users = read(sources.users, Carried(output.format))
         kept = kept_positions(users, None, result_names(run))
         if "place" not in users.frame.columns:
             users = dataclasses.replace(
@@ -51,7 +49,7 @@ def recommend_files(
             )
         catalogue = catalogue_of(run, item_table(run, read(sources.items)) if sources.items else None, console)
         exclude = read(sources.exclude) if sources.exclude else None
-        frame = ranked(run, users, [*as_written(users, kept, as_text), "place"], catalogue, k, exclude, device)
+        frame = ranked(run, users, [*as_written(users, kept), "place"], catalogue, k, exclude, device)
         place = f"k{len(kept)}"
         if output.format:  # ranked in parallel, and then written by one task
             frame = frame.repartition(1).sortWithinPartitions(place, "rank")

@@ -14,18 +14,18 @@ from tensorspan import bridge
 from tensorspan.bridge._base.errors import Place
 from tensorspan.bridge.internal import FIRST, decoded, offsets_of, unnested
 
-from .._assembly.rankings import Lists
+from .._assembly.rankings import NO_PAIRS, Lists, Pairs, joined_pairs
 from .._assembly.targets.next_items import batch_of
+from .._serving.embeddings import known_values
 from .._serving.towers import stored_for_tower
-from .._store.run import HISTORIES, USERS
-from .catalogue import Catalogue, keys_of
+from .._store.histories import learned_ids, user_keys
+from .._store.run import HISTORIES
+from .catalogue import Catalogue, keys_of, places_of
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Best
 
     from .._serving.scorer import Scorer
-
-Pairs = tuple[np.ndarray, np.ndarray]  # rows of users, and places in the catalogue
 
 # A scorer keeps the catalogue that it last ranked.
 _kept: weakref.WeakKeyDictionary[Scorer, tuple[str, Recommender]] = weakref.WeakKeyDictionary()
@@ -49,32 +49,47 @@ class Recommender:
         self._by_key = np.argsort(keys)
         self._keys = keys[self._by_key]
 
-    def best(self, vectors: np.ndarray, k: int, excluded: Pairs) -> Best:
-        return self._search.best(vectors, k, excluded)
+    def best(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: Place) -> Best:
+        """Rank for the columns of the user's tower or, for a run on events, for the user's id or their history."""
+        events = self._events
+        if events is None:
+            (stored,) = stored_for_tower(self._inputs, dict(columns), list(columns), start)
+            return self._search.best(self._scorer.tower(self._inputs.batch(stored), "user"), k, excluded)
+        if events.history in columns:
+            return self.best_after(self._given_histories(columns[events.history]), k, excluded)
+        return self.best_after(self.histories(columns[events.user]), k, excluded)
 
-    def vectors(self, columns: Mapping[str, pa.Array], start: Place) -> np.ndarray:
-        """From the columns of the user's tower or, for a run on events, from the user's id alone."""
-        if self._events and self._events.user in columns:
-            return self.vectors_after(self.histories(columns[self._events.user]))
-        (stored,) = stored_for_tower(self._inputs, dict(columns), list(columns), start)
-        return self._scorer.tower(self._inputs.batch(stored), "user")
-
-    def vectors_after(self, histories: Lists) -> np.ndarray:
+    def best_after(self, histories: Lists, k: int, excluded: Pairs = NO_PAIRS) -> Best:
+        """Rank for users with those histories, whose items are left out unless the run's events may repeat."""
         assert self._events is not None
+        if not self._events.repeats:
+            had = Lists(self._places_by_id[histories.ids - FIRST] + FIRST, histories.offsets)
+            excluded = joined_pairs(excluded, had.pairs)
         last = histories.last(self._events.length)
-        return self._scorer.tower(batch_of(np.zeros(len(last)), last), "user")
+        return self._search.best(self._scorer.tower(batch_of(np.zeros(len(last)), last), "user"), k, excluded)
 
     def histories(self, users: pa.Array) -> Lists:
-        """As the run stored them. An unknown user's is empty."""
-        rows = _places_of(keys_of(users), self._user_keys)
+        """Return the users' stored histories. An unknown user's is empty."""
+        rows = places_of(keys_of(users), user_keys(self._scorer.run))
         found = Lists.of(self._stored_histories[rows[rows >= 0]], "items")
         lengths = np.zeros(len(rows), np.int64)
         lengths[rows >= 0] = found.lengths
-        return Lists(found.ids, offsets_of(lengths))
+        return self._learned(Lists(found.ids, offsets_of(lengths)))
+
+    def _given_histories(self, lists: pa.Array) -> Lists:
+        assert self._events is not None
+        if pa.types.is_null(lists.type):
+            lists = lists.cast(pa.list_(pa.null()))
+        lengths, items = unnested(decoded(lists))
+        return self._learned(Lists(self._inputs.transform._ids_of(self._events.item, items), offsets_of(lengths)))
+
+    def _learned(self, histories: Lists) -> Lists:
+        """Leave out the items that the model knows nothing of."""
+        return histories.kept((histories.ids >= FIRST) & (histories.ids < learned_ids(self._scorer.run)))
 
     def places(self, items: pa.Array) -> np.ndarray:
         """In the catalogue, or -1."""
-        found = _places_of(keys_of(items), self._keys)
+        found = places_of(keys_of(items), self._keys)
         return np.where(found < 0, -1, self._by_key[found])
 
     def pairs(self, lists: pa.Array) -> Pairs:
@@ -83,14 +98,11 @@ class Recommender:
         return Lists(self.places(items) + FIRST, offsets_of(lengths)).pairs
 
     @functools.cached_property
-    def _user_keys(self) -> np.ndarray:
-        return self._scorer.run.dataset(USERS)[:]["key"]
+    def _places_by_id(self) -> np.ndarray:
+        """The place in the catalogue, or -1, of each item from the id `FIRST` on."""
+        assert self._events is not None
+        return self.places(known_values(self._scorer.run, self._events.item)[0].combine_chunks())
 
     @functools.cached_property
     def _stored_histories(self) -> bridge.Dataset:
         return self._scorer.run.dataset(HISTORIES)
-
-
-def _places_of(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    places = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
-    return np.where(rising[places] == keys, places, -1)

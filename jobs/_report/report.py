@@ -68,10 +68,15 @@ def report(name: str, config: Config, target: Target, record: RunRecord, metrics
     data = record.data
     history = metrics["history"]
     task = f"predicts {', '.join(map(repr, config.data.every_label))}" if target.needs_label else "retrieves items"
+    weights = f"These are the weights of epoch {metrics['best_epoch']} of {len(history)}."
+    if metrics.get("refit"):
+        weights = (
+            f"The metrics are of epoch {metrics['best_epoch']} of {len(history)}. The weights then learned the "
+            f"held-out rows too, in a refit of {metrics['refit']['steps']:,} steps."
+        )
     summary = (
-        f"{config.model.name} {task}, from {data.sets['train'].rows:,} training rows. These are the weights "
-        f"of epoch {metrics['best_epoch']} of {len(history)}. Training took {metrics['steps']:,} steps, at "
-        f"{metrics['examples_per_second']:,.0f} examples a second."
+        f"{config.model.name} {task}, from {data.sets['train'].rows:,} training rows. {weights} "
+        f"Training took {metrics['steps']:,} steps, at {metrics['examples_per_second']:,.0f} examples a second."
     )
     left_out = [["", column, f"left out: {why}"] for column, why in data.left_out.items()]
     features = target.inputs.transform._summary() + left_out

@@ -12,7 +12,7 @@ import numpy as np
 from tensorspan.bridge.internal import FIRST
 from tensorspan.models.internal import ItemSearch, PyTree
 
-from .._assembly.rankings import Lists, Totals, user_metrics
+from .._assembly.rankings import NO_PAIRS, Lists, Totals, user_metrics
 from .._assembly.targets.next_items import NextItems, batch_of
 from .._assembly.targets.retrieval import MOST_QUERIES, item_tower, user_tower
 from .._assembly.targets.target import Scores, Target
@@ -29,26 +29,28 @@ class EventJudge(Judge):
     target: NextItems
 
     def validate(self, params: PyTree) -> Scores:
-        return self._of_model(params, "valid", MOST_QUERIES)
+        return self._of_model(params, self.target.items, "valid", MOST_QUERIES)
 
     def verdict(self, params: PyTree, valid: Scores) -> Metrics:
         by_rank = -np.argsort(np.argsort(-self.target.counts, kind="stable"))[:, None]
         popular = self._ranked(by_rank, lambda earlier: np.ones((len(earlier.lengths), 1)), "test")
-        test = self._of_model(params, "test")
+        test = self._of_model(params, self.target.items, "test")
         return {"valid": valid, "test": test, "popular": popular, "curves": {}, "importance": None}
 
     def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
-        scores = self._of_model(params, "test")
+        """The parent ranks only the items that it has learned, as its `recommend` would."""
+        assert isinstance(parent, NextItems)
+        scores = self._of_model(params, parent.items, "test")
         cost = self.target.monitor.cost
         return {"parent": scores, "better_than_parent": cost(verdict["test"]) < cost(scores)}
 
-    def _of_model(self, params: PyTree, name: str, most_users: int | None = None) -> Scores:
+    def _of_model(self, params: PyTree, item_count: int, name: str, most_users: int | None = None) -> Scores:
         events = self.target.config.data.events
         assert events is not None
         predict = functools.partial(self.trainer.predict, params)
         items = []
-        for start in range(0, self.target.items, EVALUATION_ROWS):
-            ids = FIRST + np.arange(start, min(start + EVALUATION_ROWS, self.target.items))
+        for start in range(0, item_count, EVALUATION_ROWS):
+            ids = FIRST + np.arange(start, min(start + EVALUATION_ROWS, item_count))
             rows = batch_of(ids, np.zeros((len(ids), events.length), np.int32))
             items.append(for_one_batch(lambda batch: {"": predict(batch, item_tower)}, rows, self.team)[""])
 
@@ -61,6 +63,7 @@ class EventJudge(Judge):
     def _ranked(self, items: np.ndarray, vectors: Vectors, name: str, most_users: int | None = None) -> Scores:
         """A set is in the order of its users' hashes, so the first are a fair sample."""
         config = self.target.config
+        assert config.data.events is not None
         ks = config.model.recall_at
         local = next(
             device for device in devices_of(config.train.device) if device.process_index == jax.process_index()
@@ -74,9 +77,11 @@ class EventJudge(Judge):
             first = start + self.team.rank * own
             stored = dataset[first : min(first + own, count)]
             earlier = Lists.of(stored, "earlier", own)
+            earlier = earlier.kept(earlier.ids < FIRST + len(items))
             real = len(stored["earlier_offsets"]) - 1
             places = np.full((own, max(ks)), -1, np.int32)
-            places[:real] = search.best(vectors(earlier)[:real], max(ks), earlier.pairs).places
+            excluded = NO_PAIRS if config.data.events.repeats else earlier.pairs
+            places[:real] = search.best(vectors(earlier)[:real], max(ks), excluded).places
             found = user_metrics(places, Lists.of(stored, "wanted", own), ks) | {"places": places}
             joined = {key: np.concatenate(self.team.join(array))[: count - start] for key, array in found.items()}
             totals.add(joined, joined["places"])

@@ -66,6 +66,7 @@ class Loop:
     team: Team
     console: Console
     stops: StopRule | None = None  # only the first worker's is asked
+    epoch_name: str = "epoch"  # in what is printed
     _compiled: bool = field(default=False, init=False)
 
     @property
@@ -206,7 +207,7 @@ class Loop:
         return self.trainer.place(state._replace(optimizer=slower))
 
     def _title(self, epoch: int) -> str:
-        return f"epoch {epoch}/{self.settings.epochs}"
+        return f"{self.epoch_name} {epoch}/{self.settings.epochs}"
 
 
 def _has_rate(state: models.TrainState) -> bool:

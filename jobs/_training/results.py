@@ -6,7 +6,8 @@ import dataclasses
 import hashlib
 import json
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tensorspan import models
 from tensorspan.bridge._base.storage import Folder
@@ -16,41 +17,62 @@ from tensorspan.models.internal import PyTree
 from .._assembly.targets.target import Monitor, Target
 from .._base.console import Console, formatted
 from .._report.report import report
+from .._store.histories import history_sets
+from .._store.own_files import discard_transform
 from .._store.prepared import Prepared
 from .._store.records import RunRecord, write_record
-from .._store.run import FEATURES, HISTORIES, METRICS, REPORT, USERS, WEIGHTS, Metrics, StoredRun, scores_by_label
+from .._store.refit import REFITTED_ROWS
+from .._store.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics, StoredRun, scores_by_label
 from .array_files import write_arrays
 from .checkpoints import Progress
 from .hardware import environment
+from .refitted_rows import RefittedRows, refitted_rows_file
 
 UNPRINTED = ("pr_auc", "predicted_over_observed")
 
 
-def write_weights(folder: Folder, params: PyTree, rank: int) -> str:
-    """Returns the file's SHA-256 on the first worker. The others take part by handing it their rows."""
+class WeightsFile(NamedTuple):
+    """The SHA-256 of the weights themselves and, on the first worker, that of their file."""
+
+    weights_sha256: str
+    file_sha256: str
+
+
+def write_weights(folder: Folder, params: PyTree, rank: int) -> WeightsFile:
+    """The first worker writes the file. The others take part by handing it their rows."""
+    weights_sha256 = models.weights_sha256(params)
     if rank == 0:
-        return write_arrays(folder, WEIGHTS, params)
+        return WeightsFile(weights_sha256, write_arrays(folder, WEIGHTS, params))
     for _ in models.to_chunks(params):
         pass
-    return ""
+    return WeightsFile(weights_sha256, "")
 
 
-def metrics_of(progress: Progress, rows: int, verdict: Metrics, weights_sha256: str) -> Metrics:
+def metrics_of(
+    progress: Progress, rows: int, verdict: Metrics, weights: WeightsFile, refit: Progress | None
+) -> Metrics:
     timed_rows = progress.epochs * rows * (1 - progress.untimed / progress.steps)
     return verdict | {
         "steps": progress.steps,
         "best_epoch": progress.best_epoch,
         "examples_per_second": timed_rows / progress.seconds,
         "input_wait_share": progress.starved / progress.seconds,
-        "weights_sha256": weights_sha256,
+        "weights_sha256": weights.weights_sha256,
+        "refit": {"epochs": refit.epochs, "steps": refit.steps} if refit else None,
         "history": progress.history,
     }
 
 
 def write_run(
-    folder: Folder, prepared: Prepared, target: Target, best_steps: int, weights_file: str, metrics: Metrics
+    folder: Folder,
+    prepared: Prepared,
+    target: Target,
+    best_steps: int,
+    weights: WeightsFile,
+    metrics: Metrics,
+    refitted: Sequence[RefittedRows],
 ) -> None:
-    """`weights_file` is the result of `write_weights`."""
+    """Write all of a run but its weights. `refitted` has the held-out rows of a table that those have learned."""
     config = target.config
     record = RunRecord(
         config=config.tables,
@@ -59,15 +81,18 @@ def write_run(
         link=target.links,
         identity=prepared.identity,
         best_steps=best_steps,
-        weights_file_sha256=weights_file,
+        refit_steps=metrics["refit"]["steps"] if metrics["refit"] else None,
+        weights_file_sha256=weights.file_sha256,
         environment=environment(config.train.device),
     )
-    folder.discard(FEATURES, folder=True)  # from an attempt that was killed just here
+    discard_transform(folder.child(FEATURES))  # from an attempt that was killed just here
     prepared.transform.save(folder.path(FEATURES), filesystem=folder.fs)
-    for name in (USERS, HISTORIES) if config.data.events else ():
+    for name in history_sets(prepared.record):
         _copy_dataset(prepared.folder.child(name), prepared.sets[name].files, folder.child(name))
     page = report(folder.root.rpartition("/")[2], config, target, record, metrics)
     files = {METRICS: json.dumps(metrics, indent=1).encode(), REPORT: page.encode(errors="backslashreplace")}
+    if refitted:
+        files[REFITTED_ROWS] = refitted_rows_file(refitted)
     for name, content in files.items():
         folder.publish(name, content)
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -85,6 +110,8 @@ def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
         for label, scores in scores_by_label(metrics.get(name) or {}).items():
             shown = [f"{key} {formatted(value)}" for key, value in scores.items() if key not in UNPRINTED]
             console.say(f"{name}{label and f' {label!r}'}: {'  '.join(shown)}")
+    if metrics["refit"]:
+        console.say("those are from before the refit, in which the weights learned the held-out rows too")
     console.say(f"wrote {folder.shown}  ({metrics['examples_per_second']:,.0f} examples a second)")
 
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
+import numpy as np
 import optax
 
-from tensorspan import models
+from tensorspan import bridge, models
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Loss, Model, deferred_tables, on_host
+from tensorspan.models.internal import Loss, Model, Rate, change_rates, deferred_tables, on_host
 
-from .._assembly.inputs import Inputs
+from .._assembly.inputs import Arrays, Inputs
 from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
 from .._assembly.targets.next_items import NextItems
-from .._assembly.targets.registry import stored_target, target_of
+from .._assembly.targets.registry import target_of
 from .._assembly.targets.target import Target, Turn, sampled
 from .._base.console import Console
 from .._base.epochs import StopRule
@@ -26,13 +28,17 @@ from .._base.errors import JobError
 from .._config.config import Config
 from .._config.settings import Train
 from .._store.prepared import Prepared
+from .._store.refit import refit_checkpoints
 from .._store.run import CHECKPOINTS, StoredRun
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Progress
 from .event_judge import EventJudge
 from .hardware import devices_of, environment
 from .judge import Judge
 from .loop import Loop
-from .results import metrics_of, print_comparison, print_results, write_run, write_weights
+from .parent_state import ParentState, parent_state
+from .refit import check_refit, refit_config, refit_rows
+from .refitted_rows import RefittedRows
+from .results import WeightsFile, metrics_of, print_comparison, print_results, write_run, write_weights
 from .team import Team
 from .unknowns import Unknowns
 from .warm_start import carried_over
@@ -73,54 +79,99 @@ def train_run(
 ) -> None:
     """Train a run into `folder`. The config has every default filled in."""
     check_long_rows(prepared, console)
+    check_refit(prepared, config)
     team = Team()
     training_rows = prepared.sets["train"]
     target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
-    parent = stored_target(earlier) if earlier else None
+    origin = parent_state(earlier, prepared, console) if earlier else None
+    parent = origin.target if origin else None
     target.start(training_rows, lambda: sampled(training_rows, lambda stored: stored["label"]), parent)
-    batch_size = config.train.batch_size
-    assert batch_size is not None
-    steps_per_epoch = math.ceil(len(training_rows) / batch_size)
-    optimizer = build_optimizer(config.optimizer, config.train.epochs, steps_per_epoch)
-    trainer = _trainer(config, target, optimizer)
+    checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
+    loop = _loop(prepared, training_rows, target, config, checkpoints, console)
+    trainer = loop.trainer
     _announce(trainer, config, team, console)
 
     judge = _judge(trainer, target, prepared, team, console)
-    own_lanes = config.train.lanes // team.size
-    lanes = range(team.rank * own_lanes, (team.rank + 1) * own_lanes)
-    unknowns = Unknowns(target.inputs, prepared.record.gaps, config.train.unknown_share, config.train.seed, team.rank)
-    checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
-    loop = Loop(
-        trainer=trainer,
-        dataset=training_rows,
-        batch_size=batch_size,
-        stripes=config.train.lanes,
-        to_batch=lambda stored, step: unknowns.hidden(target.training_batch(stored, Turn(step, lanes)), step),
-        validate=judge.validate,
-        monitor=target.monitor,
-        settings=config.train,
-        checkpoints=checkpoints,
-        team=team,
-        console=console,
-        stops=stops,
-    )
-    best, progress = loop.run(lambda: _first_state(trainer, target, earlier, console))
-
+    loop = dataclasses.replace(loop, validate=judge.validate, stops=stops)
+    best, progress = loop.run(lambda: _first_state(trainer, target, origin, console))
     verdict = judge.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
-    params = trainer._deferred(best.params)
-    weights_sha256 = models.weights_sha256(params)
-    weights_file = write_weights(folder, params, team.rank)
-    del best, params  # so that memory never holds the parent's state too
+    weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params), team.rank)
+    del best  # so that memory never holds the parent's state too
     if parent is not None:
-        verdict |= judge.against(parent, _first_state(trainer, target, earlier, console).params, verdict)
+        verdict |= judge.against(parent, _first_state(trainer, target, origin, console).params, verdict)
+
+    refit = None
+    if weights is None:
+        weights, refit = _refit(prepared, folder, target, checkpoints, progress, console)
     if team.rank != 0:
         return
-    metrics = metrics_of(progress, len(training_rows), verdict, weights_sha256)
-    write_run(folder, prepared, target, progress.best_steps, weights_file, metrics)
-    checkpoints.keep_only({progress.best_steps})  # --init-from starts from that one
+    refitted = origin.refitted if origin else []
+    if refit and not config.data.events:
+        refitted = [*refitted, RefittedRows.of(prepared)]
+    metrics = metrics_of(progress, len(training_rows), verdict, weights, refit)
+    write_run(folder, prepared, target, progress.best_steps, weights, metrics, refitted)
+    checkpoints.keep_only({progress.best_steps})  # --init-from starts from that one, or from the refit's
     print_results(folder, metrics, console)
     if earlier is not None:
         print_comparison(earlier, target.monitor, metrics, console)
+
+
+def _loop(
+    prepared: Prepared,
+    rows: bridge.Dataset,
+    target: Target,
+    config: Config,
+    checkpoints: Checkpoints,
+    console: Console,
+    earlier_steps: int = 0,
+) -> Loop:
+    """Set up a loop over `rows`, without validation. Its random draws go on after `earlier_steps`."""
+    settings = config.train
+    assert settings.batch_size is not None
+    team = Team()
+    own_lanes = settings.lanes // team.size
+    lanes = range(team.rank * own_lanes, (team.rank + 1) * own_lanes)
+    unknowns = Unknowns(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, team.rank)
+
+    def to_batch(stored: Arrays, step: int) -> Arrays:
+        turn = Turn(earlier_steps + step, lanes)
+        return unknowns.hidden(target.training_batch(stored, turn), turn.step)
+
+    optimizer = build_optimizer(config.optimizer, settings.epochs, math.ceil(len(rows) / settings.batch_size))
+    return Loop(
+        trainer=_trainer(config, target, optimizer),
+        dataset=rows,
+        batch_size=settings.batch_size,
+        stripes=settings.lanes,
+        to_batch=to_batch,
+        validate=None,
+        monitor=target.monitor,
+        settings=settings,
+        checkpoints=checkpoints,
+        team=team,
+        console=console,
+    )
+
+
+def _refit(
+    prepared: Prepared, folder: Folder, target: Target, judged: Checkpoints, progress: Progress, console: Console
+) -> tuple[WeightsFile, Progress]:
+    """Train on all rows from the best of the `judged` checkpoints, and write the weights."""
+    rows, target = refit_rows(prepared, target)
+    config = refit_config(target.config, progress.best_epoch, len(rows))
+    checkpoints = Checkpoints(refit_checkpoints(folder, progress.best_steps), prepared.identity, config.train, console)
+    loop = _loop(prepared, rows, target, config, checkpoints, console, progress.best_steps)
+    trainer = loop.trainer
+
+    def start() -> models.TrainState:
+        state = judged.load(trainer, progress.best_steps)
+        restarted = change_rates(state.optimizer, lambda rate: Rate(np.int32(0), rate.scale))
+        return trainer.place(state._replace(optimizer=restarted))
+
+    state, refit = dataclasses.replace(loop, epoch_name="refit epoch").run(start)
+    if loop.team.rank == 0:
+        checkpoints.keep_only({refit.steps})
+    return write_weights(folder, trainer._deferred(state.params), loop.team.rank), refit
 
 
 def _judge(trainer: models.Trainer, target: Target, prepared: Prepared, team: Team, console: Console) -> Judge:
@@ -147,11 +198,11 @@ def _announce(trainer: models.Trainer, config: Config, team: Team, console: Cons
 
 
 def _first_state(
-    trainer: models.Trainer, target: Target, earlier: StoredRun | None, console: Console
+    trainer: models.Trainer, target: Target, origin: ParentState | None, console: Console
 ) -> models.TrainState:
     with on_host(), deferred_tables():
         model = build_model(target)
-    if earlier is None:
+    if origin is None:
         return trainer.init(model)
-    checkpoints = Checkpoints(earlier.folder.child(CHECKPOINTS), {}, target.config.train, console)
-    return carried_over(earlier, checkpoints, earlier.record.best_steps, trainer, model, target.inputs)
+    checkpoints = Checkpoints(origin.checkpoints, {}, target.config.train, console)
+    return carried_over(origin.run, checkpoints, origin.steps, trainer, model, target.inputs)

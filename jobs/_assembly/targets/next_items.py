@@ -1,7 +1,8 @@
-"""Each event's item, from its user's earlier ones. A training row holds runs of events, as `_etl/events.py` says."""
+"""Each event's item, from its user's earlier ones. `_etl/event_sets.py` describes the training rows."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -13,8 +14,9 @@ from tensorspan.bridge.internal import FIRST
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Split
+from ..._store.records import Recipe
 from ..architectures import architecture_of
-from ..inputs import Arrays
+from ..inputs import Arrays, Inputs
 from .negatives import Draw, Negatives, with_negative_rows
 from .retrieval import Retrieval
 from .target import ROWS_AT_ONCE, SAMPLE_ROWS, Monitor, Target, Turn
@@ -58,6 +60,10 @@ class NextItems(Retrieval):
         items = transform.sizes[config.data.events.item] - FIRST
         return MOST_WHOLE if items <= MOST_WHOLE else DRAWN
 
+    def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
+        super().__init__(config, inputs, recipe)
+        self._end_of_ids = recipe.trained_ids or inputs.rows
+
     @property
     def main_metric(self) -> Monitor:
         return Monitor(f"ndcg@{self.config.model.recall_at[0]}", "highest")
@@ -69,10 +75,16 @@ class NextItems(Retrieval):
     @property
     def items(self) -> int:
         """The catalogue has the ids from `FIRST` on."""
-        return self.inputs.rows - FIRST
+        return self._end_of_ids - FIRST
+
+    def with_all_items(self) -> NextItems:
+        """Return the target of a refit, whose catalogue also has the items of held-out events. It is not started."""
+        target = copy.copy(self)
+        target._end_of_ids = self.inputs.rows
+        return target
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
-        counts = np.zeros(self.inputs.rows, np.int64)
+        counts = np.zeros(self._end_of_ids, np.int64)
         for start in range(0, min(len(train), SAMPLE_ROWS), ROWS_AT_ONCE):
             counts += np.bincount(train[start : start + ROWS_AT_ONCE]["items"].ravel(), minlength=len(counts))
         self.counts = counts[FIRST:]
@@ -88,7 +100,8 @@ class NextItems(Retrieval):
     def training_batch(self, stored: Arrays, turn: Turn) -> Arrays:
         assert self._negatives is not None
         build = _by_row if self.config.model.name == "sasrec" else _by_event
-        return build(stored["items"], np.maximum(stored["run"], 1)[:, None], self._negatives.draw(turn))
+        runs = np.maximum(stored["run"], 1)[:, None]
+        return build(stored["items"], runs, self._negatives.draw(turn), stored.get("tied"))
 
 
 def batch_of(items: np.ndarray, histories: np.ndarray) -> Arrays:
@@ -96,22 +109,32 @@ def batch_of(items: np.ndarray, histories: np.ndarray) -> Arrays:
     return {"ids": items.astype(np.int32)[:, None], "numbers": np.zeros((len(items), 0), np.float32), "bag0": histories}
 
 
-def _by_row(items: np.ndarray, runs: np.ndarray, draw: Draw) -> Arrays:
+def _basket_starts(tied: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Return for each place of `(n, length)` the first one of its run that has the same time."""
+    places = np.arange(tied.shape[1], dtype=np.int32)
+    continues = (tied != 0) & (places % runs != 0)
+    return np.maximum.accumulate(np.where(continues, 0, places), axis=1)
+
+
+def _by_row(items: np.ndarray, runs: np.ndarray, draw: Draw, tied: np.ndarray | None = None) -> Arrays:
     """For `all_places_loss`. Rows that only fill the batch have no items, and still carry negatives."""
     rows, length = items.shape
     lanes, count = draw.places.shape
     room = [(0, 0), (0, -count % (rows // lanes))]
     negatives = np.pad(draw.places + FIRST, room).astype(np.int32).reshape(rows, -1)
     batch = batch_of(np.zeros(rows), np.concatenate([items, negatives], axis=1))
+    if tied is not None:
+        batch["_basket_starts"] = _basket_starts(tied, runs)
     sequences = np.arange(length, dtype=np.int32) // runs
     return batch | {"_sequences": sequences, "_expected": np.pad(draw.expected, room).reshape(rows, -1)}
 
 
-def _by_event(items: np.ndarray, runs: np.ndarray, draw: Draw) -> Arrays:
+def _by_event(items: np.ndarray, runs: np.ndarray, draw: Draw, tied: np.ndarray | None = None) -> Arrays:
     """A row for each event, with the earlier items of its run."""
     places = np.arange(items.shape[1])
     earlier = (places - places % runs)[..., None] + places[:-1]
-    is_earlier = earlier < places[:, None]
+    ends = places if tied is None else _basket_starts(tied, runs)
+    is_earlier = earlier < ends[..., None]
     histories = items[np.arange(len(items))[:, None, None], earlier * is_earlier] * is_earlier
     own = items.ravel()
     batch = batch_of(own, histories.reshape(len(own), -1))

@@ -19,6 +19,12 @@ JOURNEYS = journeys()
 TRAINING = {user: items[:-4] if len(items) > 4 else items for user, items in JOURNEYS.items()}
 
 
+@pytest.fixture(scope="module")
+def judged(on_events, tmp_path_factory):
+    """The same job without a refit, so that its weights are those that the metrics are of."""
+    return jobs.train(on_events / "run" / "data", tmp_path_factory.mktemp("judged"), {"train": {"refit": False}})
+
+
 def held_out(sets_from_end):
     """By user, the earlier items, and the held-out ones that are new."""
     long = {user: items for user, items in JOURNEYS.items() if len(items) > 4}
@@ -32,13 +38,14 @@ def values_by_id(folder):
     return dict(zip(vocabulary["id"].to_pylist(), map(int, vocabulary["value"].to_pylist()), strict=True))
 
 
-def test_the_training_rows_hold_every_earlier_event_once_and_in_order(on_events):
+@pytest.mark.parametrize(("name", "events"), [("train", TRAINING), ("refit", JOURNEYS)])
+def test_the_training_rows_hold_every_event_once_and_in_order(on_events, name, events):
     value_of = values_by_id(on_events / "run")
-    rows = bridge.open(on_events / "run" / "data" / "train")[:]
+    rows = bridge.open(on_events / "run" / "data" / name)[:]
     found = []
     for items, run in zip(rows["items"], rows["run"], strict=True):
         found += [tuple(map(value_of.get, own)) for own in items[items != 0].reshape(-1, run)]
-    expected = [tuple(own[max(stop - 7, 0) : stop]) for own in TRAINING.values() for stop in range(len(own), 0, -7)]
+    expected = [tuple(own[max(stop - 7, 0) : stop]) for own in events.values() for stop in range(len(own), 0, -7)]
     assert sorted(found) == sorted(expected) and (rows["items"] != 0).mean() > 0.8
 
 
@@ -49,8 +56,8 @@ def test_a_two_towers_row_has_only_the_earlier_items_of_its_own_run():
 
 
 @pytest.mark.parametrize(("name", "sets_from_end"), [("valid", 2), ("test", 1)])
-def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(on_events, name, sets_from_end):
-    run = jobs.load(on_events / "run")
+def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(judged, name, sets_from_end):
+    run = judged
     earlier, wanted = held_out(sets_from_end)
     scores = run.vectors({"history": list(earlier.values())}, "user") @ run.vectors({"item": range(ITEMS)}, "item").T
     ranked = zip(earlier.items(), np.argsort(-scores).tolist(), strict=True)
@@ -58,6 +65,23 @@ def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(
     expected = metrics_of(lists, wanted, 3) | metrics_of(lists, wanted, 10)
     assert run.metrics[name] == pytest.approx(expected | {"candidates": ITEMS, "users": len(wanted)})
     assert expected["recall@3"] > 0.6
+
+
+def test_a_refit_changes_the_weights_and_the_catalogue_but_no_metric(on_events, judged):
+    refitted = jobs.load(on_events / "run")
+    assert all(refitted.metrics[key] == judged.metrics[key] for key in ("valid", "test", "popular", "history"))
+    assert refitted.metrics["weights_sha256"] != judged.metrics["weights_sha256"]
+    lists = [run.recommend({"user": "u1"}, k=99)["item"].to_pylist() for run in (refitted, judged)]
+    assert set(lists[0]) - set(lists[1]) == {999}
+
+
+def test_an_unknown_item_in_a_history_counts_for_nothing(judged):
+    assert JOURNEYS["u0"] == [1, 2, 3, 4, 5, 6, 999]
+    stored = judged.recommend({"user": ["u0"]}).select(["item", "score"])
+    for history in (JOURNEYS["u0"], [1, 2, 777, 3, None, 4, 5, 6]):
+        assert judged.recommend({"history": [history]}).select(["item", "score"]) == stored
+    plain, with_unknown = judged.vectors({"history": [[1, 2, 3, 4, 5, 6], [1, 2, 3, 777, 4, 5, 6]]}, "user")
+    np.testing.assert_allclose(with_unknown, plain, rtol=1e-5)
 
 
 def test_the_baseline_ranks_by_the_counts_in_training_and_the_best_epoch_goes_by_ndcg(on_events):
@@ -74,7 +98,7 @@ def test_the_baseline_ranks_by_the_counts_in_training_and_the_best_epoch_goes_by
 
 @pytest.mark.parametrize("model", ["two_tower", "sasrec"])
 def test_both_models_learn_from_sampled_negatives(on_events, tmp_path, model):
-    config = {"model": {"name": model}, "train": {"sampled_negatives": 12}}
+    config = {"model": {"name": model}, "train": {"sampled_negatives": 12, "refit": False}}
     metrics = jobs.train(on_events / "run" / "data", tmp_path, config).metrics
     assert metrics["test"]["ndcg@10"] > 2 * metrics["popular"]["ndcg@10"]
 
@@ -103,27 +127,31 @@ def test_a_share_holds_out_that_part_of_each_users_events_and_other_columns_are_
     frame = spark.sql("SELECT IF(id < 14, 1, 2) AS user, id AS item, id AS at, 5 AS stars FROM range(18)")
     with pytest.warns(match="leave out 'stars'"):
         jobs.prepare(frame, tmp_path, {"data": {"events": EVENTS}, "split": {"last": 0.2}})
-    assert sorted(values_by_id(tmp_path).values()) == [*range(10), *range(14, 18)]
+    assert sorted(list(values_by_id(tmp_path).values())[:14]) == [*range(10), *range(14, 18)]
     assert [len(bridge.open(tmp_path / name)[:]["wanted"]) for name in ("valid", "test")] == [2, 2]
 
 
 def test_a_run_resumes_to_the_same_bits_and_needs_no_prepared_data_afterwards(on_events, tmp_path, monkeypatch):
+    from tensorspan.jobs._training.checkpoints import Checkpoints
     from tensorspan.jobs._training.event_judge import EventJudge
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(EventJudge, "validate", lambda *_: 1 / 0)
         jobs.train(on_events / "run" / "data", tmp_path, {"train": {"checkpoint_steps": 3}})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        save = Checkpoints.save
+
+        def save_and_crash_in_the_refit(self, trainer, state, progress):
+            save(self, trainer, state, progress)
+            if self.folder.root.rpartition("/")[2].startswith("refit") and progress.epochs and progress.batch:
+                raise ZeroDivisionError
+
+        patch.setattr(Checkpoints, "save", save_and_crash_in_the_refit)
+        jobs.train(on_events / "run" / "data", tmp_path, {"train": {"checkpoint_steps": 3}}, resume=True)
     resumed = jobs.train(on_events / "run" / "data", tmp_path, resume=True)
     unbroken = jobs.load(on_events / "run")
     assert all(resumed.metrics[key] == unbroken.metrics[key] for key in ("weights_sha256", "test"))
     assert resumed.recommend({"user": "u5"}) == unbroken.recommend({"user": "u5"})
-
-
-def test_a_warm_start_learns_new_items(on_events, spark, tmp_path):
-    later = {user: [item % 10 + 35 for item in items] for user, items in journeys(seed=1).items()}
-    run = jobs.train(frame_of(spark, log_of(later)), tmp_path, init_from=on_events / "run")
-    assert run.metrics["test"]["candidates"] == ITEMS + 5 and run.metrics["better_than_parent"]
-    assert run.recommend({"history": [[40, 41]]}, k=1)["item"].to_pylist() == [42]
 
 
 def test_evaluate_ranks_a_later_log_after_the_stored_histories(on_events, equipped):
@@ -132,10 +160,9 @@ def test_evaluate_ranks_a_later_log_after_the_stored_histories(on_events, equipp
     later = {user: [(JOURNEYS.get(user, [0])[-1] + step) % ITEMS for step in (1, 2, 2)] for user in users}
     later["u1"] += [777]
     wanted = {user: new for user, items in later.items() if (new := set(items) - set(JOURNEYS.get(user, [])))}
-    lists = lists_of(run.recommend({"user": users}, exclude=log_of(JOURNEYS)))
-    expected = (
-        metrics_of(lists, wanted, 3) | metrics_of(lists, wanted, 10) | {"candidates": ITEMS, "users": len(wanted)}
-    )
+    lists = lists_of(run.recommend({"user": users}))
+    expected = metrics_of(lists, wanted, 3, ITEMS + 1) | metrics_of(lists, wanted, 10, ITEMS + 1)
+    expected |= {"candidates": ITEMS + 1, "users": len(wanted)}
     sources = log_of(later), frame_of(equipped, log_of(later)).repartition(2)
     for source in sources:
         assert run.evaluate(source) == pytest.approx(expected)
@@ -174,8 +201,10 @@ def test_damaged_histories_are_found(on_events, tmp_path):
         ("1, array(id), id", {}, "item 'item' .* a whole number or text, and is array"),
         ("1, id, string(id)", {}, "time 'at' .* a number, a date or a timestamp"),
         ("id, id, id", {}, "0 users have a new item"),
+        ("1, id, 5", {}, r'equal times have no order.* time = \["day", "position"\]'),
+        ("1, 5, id", {"data": {"events": EVENTS | {"repeats": False}}}, "Set repeats = true"),
         ("1, id, id", {"split": {"last": 0.5}}, "a share below 0.5"),
-        ("1, id, id", {"split": {"test": 0.1}}, r"\[split\] test can't apply to events"),
+        ("1, id, id", {"split": {"test": 0.2}}, r"\[split\] test can't apply to events"),
         ("1, id, id", {"model": {"name": "deepfm"}}, "sasrec or two_tower"),
         ("1, id, id", {"model": {"heads": 5}}, "must divide embedding_dim"),
         ("1, id, id", {"data": {"events": {"user": "user"}}}, "needs three columns"),

@@ -1,0 +1,101 @@
+"""Check a log's columns, and bring its users and times into one form for all types."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from tensorspan.bridge.internal import is_string
+
+from .._base.errors import JobError
+from .._config.settings import Events
+from .._reading.finite import is_number
+from .._reading.table import Table
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+MOST_EVENTS = 1_000_000  # of one user
+DOUBLES_A_TIME = 2
+
+
+def checked_log(table: Table, events: Events) -> DataFrame:
+    """Return the columns `user`, `item` and `time`, computed once.
+
+    `user` is the key that `value_keys` gives the id. `time` is an array of doubles that sorts as the time columns do.
+    """
+    names = {"user": events.user, "item": events.item}
+    ids = {role: _checked_column(table, role, name) for role, name in names.items()}
+    fractions = {role: column for role, column in ids.items() if is_fractional(table.arrow_types[names[role]])}
+    ids |= {role: f"try_cast({column} AS BIGINT)" for role, column in fractions.items()}
+    key = f"IF({ids['user']} IS NULL, NULL, xxhash64(CAST({ids['user']} AS STRING)))"
+    times = [part for name in events.times for part in _as_doubles(table, name)]
+    odd = [
+        f"IF({column} = {ids[role]} AND abs({column}) < {2**53}, NULL, {column}) AS odd_{role}"
+        for role, column in fractions.items()
+    ]
+    log = table.frame.selectExpr(f"{key} AS user", f"{ids['item']} AS item", f"array({', '.join(times)}) AS time", *odd)
+    log = log.localCheckpoint()
+    for role in fractions:
+        for (value,) in log.select(f"odd_{role}").dropna().take(1):
+            raise JobError(
+                f"the events' {role} {names[role]!r} of {table.source} holds {value}, which is no exact whole number. "
+                "Correct such rows, or cast the column to text."
+            )
+    _check_counts(log, table, events)
+    return log.select("user", "item", "time")
+
+
+def is_fractional(type: pa.DataType) -> bool:
+    """Tell whether a type is a float or a decimal, in which pandas and spreadsheets often hold whole numbers."""
+    return is_number(type) and not pa.types.is_integer(type)
+
+
+def _checked_column(table: Table, role: str, name: str) -> str:
+    """Return the column's SQL, with null for NaN."""
+    column = table.column(name, f"for the events' {role}")
+    type = table.arrow_types[name]
+    is_time = pa.types.is_date(type) or pa.types.is_timestamp(type)
+    if not (is_number(type) or (is_time if role == "time" else is_string(type))) and not table.frame.isEmpty():
+        expected = "a number, a date or a timestamp" if role == "time" else "a whole number or text"
+        found = table.type_of(name).simpleString()
+        raise JobError(f"the events' {role} {name!r} of {table.source} must be {expected}, and is {found}. Cast it.")
+    return f"IF(isnan({column}), NULL, {column})" if pa.types.is_floating(type) else column
+
+
+def _as_doubles(table: Table, name: str) -> tuple[str, str]:
+    """Return SQL for a time's nearest double and for what that leaves over, so that nanoseconds keep their order.
+
+    Dates and timestamps count seconds since 1970. A later log may then have its times in another type.
+    """
+    column = _checked_column(table, "time", name)
+    type = table.type_of(name).simpleString()
+    midnight = f"unix_date(CAST({column} AS DATE)) * 86400L"
+    if type == "date":
+        return f"double({midnight})", "0D"
+    if type == "timestamp":
+        return f"unix_micros({column}) / 1000000D", "0D"
+    if type == "timestamp_ntz":  # A cast to TIMESTAMP would depend on the session's zone.
+        minute = f"{midnight} + hour({column}) * 3600 + minute({column}) * 60"
+        return f"(({minute}) * 1000000 + bigint(extract(SECOND FROM {column}) * 1000000)) / 1000000D", "0D"
+    if type == "bigint" or type.startswith("decimal"):
+        return f"double({column})", f"coalesce(double({column} - try_cast(double({column}) AS {type})), 0D)"
+    return f"double({column}) + 0D", "0D"  # The sum turns -0.0 into 0.0.
+
+
+def _check_counts(log: DataFrame, table: Table, events: Events) -> None:
+    required = {"user": f"user {events.user!r}", "item": f"item {events.item!r}"}
+    for index, name in enumerate(events.times):
+        required[f"time[{index * DOUBLES_A_TIME}]"] = f"time {name!r}"
+    by_user = ", ".join(f"count_if({sql} IS NULL) AS missing{index}" for index, sql in enumerate(required))
+    totals = ", ".join(f"sum(missing{index})" for index in range(len(required)))
+    query = f"SELECT max(events), {totals} FROM (SELECT count(*) AS events, {by_user} FROM {{log}} GROUP BY user)"
+    most, *missing = log.sparkSession.sql(query, log=log).collect()[0]
+    if most is None:
+        raise JobError(f"{table.source} is empty: it has columns, and no rows.")
+    for column, rows in zip(required.values(), missing, strict=True):
+        if rows:
+            raise JobError(f"the events' {column} is missing in {rows:,} row(s). Fill it in, or remove those rows.")
+    if most > MOST_EVENTS:
+        raise JobError(f"one user has {most:,} events, and the limit is {MOST_EVENTS:,}. Filter such users out.")

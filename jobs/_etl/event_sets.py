@@ -1,0 +1,112 @@
+"""Store users' histories as datasets.
+
+| set | a row is | keys |
+|---|---|---|
+| train | runs of one length, each of one user's consecutive events | `items`, padded; `run`, that length |
+| refit | the same, with the held-out events too | the same |
+| valid, test | a user with held-out items to find | `earlier` and `wanted`, both ragged |
+| users | a user, by rising key | `key` |
+| histories | the same user | `items`, ragged, of all their events |
+| times | the same user | `times`, ragged, of those events; `trained`, how many are not held out |
+
+If a user has simultaneous events, train and refit also have `tied`: 1 for an event at the time of the one before it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tensorspan import bridge
+from tensorspan.bridge import Tensor, features
+from tensorspan.bridge._base.storage import Folder
+
+from .._config.settings import Events
+from .._store.histories import TIMES
+from .._store.records import SetRecord
+from .._store.refit import REFIT
+from .._store.run import HISTORIES, USERS
+from .event_split import SplitHistories
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+USERS_A_BUCKET = 100_000  # one task packs their runs of one length
+RAGGED = Tensor(ragged=True)
+
+
+def store_event_sets(
+    histories: SplitHistories, transform: features.Transform, trained_ids: int, events: Events, folder: Folder
+) -> dict[str, SetRecord]:
+    """Store all sets. Items with an id of `trained_ids` or more occur only in held-out events."""
+    by_user = _with_ids(histories.by_user, transform, events)
+    by_key = by_user.orderBy("user")
+    width = events.length + 1
+    buckets = 1 + by_user.count() // USERS_A_BUCKET
+    of_runs = {"items": Tensor(shape=(width,), pad=0), "run": Tensor()}
+    if histories.has_baskets:
+        of_runs["tied"] = Tensor(shape=(width,), pad=0)
+    of_users = {"earlier": RAGGED, "wanted": RAGGED}
+    contents = {
+        "train": (_packed(by_user, "valid_start", width, buckets), of_runs),
+        "valid": (_held_out(by_key, "valid_start", "test_start", trained_ids, histories.repeats), of_users),
+        "test": (_held_out(by_key, "test_start", "size(items)", trained_ids, histories.repeats), of_users),
+        REFIT: (_packed(by_user, "size(items)", width, buckets), of_runs),
+        USERS: (by_key, {"key": Tensor("user")}),
+        HISTORIES: (by_key, {"items": RAGGED}),
+        TIMES: (histories.by_user.orderBy("user"), {"times": RAGGED, "trained": Tensor("valid_start")}),
+    }
+    sets = {}
+    for name, (frame, spec) in contents.items():
+        dataset = bridge.materialize(frame, folder.path(name), spec, filesystem=folder.fs)
+        sets[name] = SetRecord(len(dataset), None, dataset.digest)
+    return sets
+
+
+def _with_ids(by_user: DataFrame, transform: features.Transform, events: Events) -> DataFrame:
+    """Replace `items` by their ids."""
+    of_any_length = features.Vocabulary("raw", sequence=True)
+    fitted = {"items": transform._fitted[events.item]}
+    whole = features.Transform({"items": of_any_length}, frozenset(["items"]), fitted)
+    kept = ["user", "starts", "valid_start", "test_start"]
+    return whole.apply(by_user.withColumnRenamed("items", "raw"), keep=kept).localCheckpoint()
+
+
+def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repeats: bool) -> DataFrame:
+    """Return the users' items before the place `start`, and those to find between it and `stop`."""
+    parts = by_user.selectExpr(
+        f"slice(items, 1, {start}) AS earlier", f"slice(items, {start} + 1, {stop} - {start}) AS later"
+    )
+    wanted = "array_distinct(later)" if repeats else "array_except(later, earlier)"
+    lists = parts.selectExpr(f"filter(earlier, id -> id < {trained_ids}) AS earlier", f"{wanted} AS wanted")
+    return lists.where("size(wanted) > 0")
+
+
+def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFrame:
+    """Cut each user's first `count` events into runs, from the end. Most are short, so runs of a length share rows."""
+    query = f"""
+        WITH stops AS (
+            SELECT user, posexplode(transform(
+                sequence({count}, 1, -{width}),
+                stop -> transform(
+                    sequence(greatest(stop - {width}, 0), stop - 1),
+                    place -> struct(items[place] AS item, tinyint(starts[place] < place) AS tied)
+                )
+            )) AS (number, events)
+            FROM {{users}}
+        ),
+        lots AS (
+            SELECT events, size(events) AS run, xxhash64(user, number) AS lot, pmod(user, {buckets}) AS bucket
+            FROM stops
+        ),
+        places AS (
+            SELECT *, (row_number() OVER (PARTITION BY run, bucket ORDER BY lot) - 1) DIV ({width} DIV run) AS place
+            FROM lots
+        ),
+        packed AS (
+            SELECT flatten(sort_array(collect_list(struct(lot, events))).events) AS events, run, bucket, place
+            FROM places GROUP BY run, bucket, place
+        )
+        SELECT events.item AS items, events.tied AS tied, run
+        FROM packed ORDER BY xxhash64(run, bucket, place), run, bucket, place
+    """
+    return by_user.sparkSession.sql(query, users=by_user)

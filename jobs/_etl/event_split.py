@@ -1,0 +1,131 @@
+"""Order each user's events, and hold out the last ones.
+
+A basket is the events of one user at one time. They have no order, so a split never cuts through one.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._base.errors import JobError
+from .._config.settings import Events
+from .._store.run import StoredRun
+from .parent_events import HELD_OUT, NEW, TRAINED, with_parents_events
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+LEAST_REPEATS = 0.2  # the share of events from which `repeats` is true by default
+
+
+class SplitHistories(NamedTuple):
+    """`by_user` has a row for each `user`.
+
+    The arrays `items` and `times` are in the order of time, and `starts` has the place at which each event's basket
+    begins. The validation events begin at the place `valid_start`, and the test events at `test_start`.
+    """
+
+    by_user: DataFrame
+    has_baskets: bool
+    repeats: bool
+    retests_parent: bool
+
+
+def split_histories(log: DataFrame, events: Events, last: float, parent: StoredRun | None) -> SplitHistories:
+    """Hold out only events that the parent has not learned. Raises `JobError` if a set stays empty."""
+    if parent is None:
+        distinct = log.repartition("user").distinct().selectExpr("*", f"{NEW} AS status")
+    else:
+        distinct = with_parents_events(log, parent, events)
+    ordered = _ordered(distinct).localCheckpoint()
+
+    # With too few new events, the parent's held-out ones serve again. Training then starts from before its refit.
+    is_parent_refitted = parent is not None and parent.record.refit_steps is not None
+    for learned in ("known", "trained") if is_parent_refitted else ("trained",):
+        by_user = _with_cuts(ordered, last, learned)
+        totals = by_user.selectExpr(
+            "count_if(valid_start < test_start) AS valid",
+            "count_if(test_start < size(items)) AS test",
+            "sum(size(items)) AS events",
+            "sum(size(array_distinct(items))) AS pairs",
+            "sum(size(array_distinct(starts))) AS baskets",
+        ).collect()[0]
+        if totals.valid and totals.test:
+            repeats = events.repeats
+            if repeats is None:
+                repeats = (totals.events - totals.pairs) / totals.events >= LEAST_REPEATS
+            return SplitHistories(
+                by_user,
+                has_baskets=totals.baskets < totals.events,
+                repeats=repeats,
+                retests_parent=parent is not None and learned == "trained",
+            )
+
+    advice = "Give a log with more events for each user, or change last."
+    if parent is not None:
+        advice = f"Only events that {parent.folder.shown} has not learned can be held out. Give more of those."
+    elif totals.baskets < totals.events:
+        advice = (
+            "A user's events with equal times have no order, and stay in one set. If another column orders them, name "
+            'both in [data] events, as in time = ["day", "position"].'
+        )
+    raise too_few_users(last, totals.valid, totals.test, advice)
+
+
+def too_few_users(last: float, valid: int, test: int, advice: str) -> JobError:
+    return JobError(
+        f"with [split] last = {last}, {valid:,} users have a new item to validate on, and {test:,} to test on. {advice}"
+    )
+
+
+def _ordered(events: DataFrame) -> DataFrame:
+    """Collect each user's events.
+
+    `first_end`, `trained` and `known` are the places after the first basket, after the last one that the parent
+    trained on, and after the last one that it had at all. A hash of the user and the item lays a basket out, which
+    gives the model no pattern to learn.
+    """
+    query = f"""
+        WITH placed AS (
+            SELECT *, rank() OVER by_time - 1 AS start, int(count(*) OVER by_time) AS stop
+            FROM {{events}} WINDOW by_time AS (PARTITION BY user ORDER BY time)
+        ),
+        collected AS (
+            SELECT user,
+                sort_array(collect_list(struct(start, xxhash64(user, CAST(item AS STRING)), item, time))) AS events,
+                min(stop) AS first_end,
+                max(IF(status = {TRAINED}, stop, 0)) AS trained,
+                max(IF(status >= {HELD_OUT}, stop, 0)) AS known
+            FROM placed GROUP BY user
+        )
+        SELECT user, events.item AS items, events.start AS starts, flatten(events.time) AS times,
+            first_end, trained, known
+        FROM collected
+    """
+    return events.sparkSession.sql(query, events=events)
+
+
+def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
+    """Add `valid_start` and `test_start`. No event before the place in the column `learned` is held out.
+
+    If that leaves a user events for only one set, as one more day often does, a hash picks which of the three.
+    """
+    share = f"greatest(int(floor((size(items) - {learned}) * {last!r}D + 1e-9)), least({learned}, 1))"
+    query = f"""
+        WITH counted AS (
+            SELECT *, size(items) AS n, {last if last >= 1 else share} AS held,
+                greatest(first_end, {learned}) AS earliest
+            FROM {{ordered}}
+        ),
+        tested AS (SELECT *, IF(held > 0 AND n > 2 * held, get(starts, n - held), NULL) AS test FROM counted),
+        validated AS (
+            SELECT *, get(starts, test - held) AS valid, pmod(xxhash64(user, n), 3) AS lot FROM tested
+        )
+        SELECT user, items, starts, times,
+            CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN valid
+                WHEN lot > 0 THEN greatest(test, earliest) ELSE n END AS valid_start,
+            CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN test
+                WHEN lot = 2 THEN greatest(test, earliest) ELSE n END AS test_start
+        FROM validated
+    """
+    return ordered.sparkSession.sql(query, ordered=ordered)

@@ -1,0 +1,106 @@
+"""Join a log with the events that the parent of a warm start has stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from tensorspan import bridge
+from tensorspan.bridge._base.ship import shipped_task
+from tensorspan.bridge.internal import FIRST, ranges
+
+from .._config.settings import Events
+from .._store.histories import TIMES
+from .._store.run import HISTORIES, USERS, StoredRun
+from .event_log import DOUBLES_A_TIME
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+# An event's status: the parent has not had it, has held it out, or has trained on it.
+NEW = 0
+HELD_OUT = 1
+TRAINED = 2
+
+USERS_AT_ONCE = 1 << 13
+
+
+def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> DataFrame:
+    """Return each distinct `user`, `item` and `time` of both, with its `status`. Items become text.
+
+    A stored event without a time is the same as the log's first one of that user and item, if the log has one.
+    """
+    query = f"""
+        WITH distinct_events AS (
+            SELECT user, item, time, max(status) AS status, time[0] = double('-inf') AS is_untimed
+            FROM (
+                SELECT /*+ REPARTITION(user) */ * FROM (
+                    SELECT user, CAST(item AS STRING) AS item, time, {NEW} AS status FROM {{log}}
+                    UNION ALL SELECT * FROM {{stored}}
+                )
+            )
+            GROUP BY user, item, time
+        ),
+        counted AS (
+            SELECT *,
+                count_if(is_untimed) OVER (PARTITION BY user, item) AS untimed,
+                count_if(status = {NEW}) OVER (PARTITION BY user, item) AS fresh,
+                row_number() OVER (PARTITION BY user, item, status = {NEW}, is_untimed ORDER BY time) AS occurrence
+            FROM distinct_events
+        )
+        SELECT user, item, time, IF(status = {NEW} AND occurrence <= untimed, {TRAINED}, status) AS status
+        FROM counted WHERE NOT is_untimed OR occurrence <= untimed - fresh
+    """
+    reader = _EventReader(
+        users=parent.dataset(USERS),
+        histories=parent.dataset(HISTORIES),
+        times=parent.dataset(TIMES) if TIMES in parent.record.data.sets else None,
+        items=parent.transform.vocabulary(events.item)["value"].combine_chunks(),
+        time_width=DOUBLES_A_TIME * len(events.times),
+    )
+    starts = log.sparkSession.range(0, len(reader.users), USERS_AT_ONCE)
+    stored = starts.mapInArrow(shipped_task(reader), "user bigint, item string, time array<double>, status int")
+    return log.sparkSession.sql(query, log=log, stored=stored)
+
+
+@dataclass(frozen=True)
+class _EventReader:
+    """Reads a run's histories on executors, as a row for each event. `items` has the items' texts, by id."""
+
+    users: bridge.Dataset
+    histories: bridge.Dataset
+    times: bridge.Dataset | None
+    items: pa.Array
+    time_width: int
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            for start in batch.column(0).to_pylist():
+                yield self._events_of(slice(start, start + USERS_AT_ONCE))
+
+    def _events_of(self, rows: slice) -> pa.RecordBatch:
+        histories = self.histories[rows]
+        lengths = np.diff(histories["items_offsets"])
+        places = ranges(0, lengths)
+        if self.times is None:  # Such events keep their order, before all that have a time.
+            times = np.full((len(places), self.time_width), -np.inf)
+            times[:, 1] = places
+            trained = lengths
+        else:
+            stored = self.times[rows]
+            times = stored["times"]
+            trained = stored["trained"]
+        ids = histories["items"]
+        is_item = ids >= FIRST
+        time_offsets = np.arange(len(places) + 1, dtype=np.int32) * self.time_width
+        columns = {
+            "user": np.repeat(self.users[rows]["key"], lengths),
+            "item": self.items.take(pa.array(ids - FIRST, mask=~is_item)).cast(pa.string()),
+            "time": pa.ListArray.from_arrays(time_offsets, times.ravel()),
+            "status": np.where(places < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
+        }
+        return pa.record_batch(columns).filter(is_item)

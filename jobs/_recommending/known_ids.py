@@ -1,0 +1,78 @@
+"""Notice a request in which a run on events knows no id at all. Every user would get the same list."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorspan.bridge.internal import FIRST, decoded, feature_source, unnested
+
+from .._base.console import Console
+from .._base.errors import JobError
+from .._reading.table import collected
+from .._store.histories import learned_ids, user_keys
+from .._store.run import StoredRun
+from .catalogue import keys_of, places_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+FIRST_ROWS = 1000
+MANY_IDS = 10  # Fewer may well all be new.
+
+
+def values_of(frame: DataFrame) -> Iterator[pa.Array]:
+    """Yield the values of a DataFrame's only column. The first rows mostly settle a check, so they come alone first."""
+    first = collected(frame.limit(FIRST_ROWS))
+    yield from first.column(0).chunks
+    if len(first) == FIRST_ROWS:
+        yield from (batch.column(0) for batch in feature_source(frame).read([(0,)]))
+
+
+def check_known_users(run: StoredRun, batches: Iterable[pa.Array]) -> None:
+    events = run.config.data.events
+    assert events is not None
+    advice = f"For users who are all new, pass a column {events.history!r} of empty lists."
+    _check_known(run, events.user, batches, lambda users: places_of(keys_of(users), user_keys(run)) >= 0, advice)
+
+
+def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:
+    events = run.config.data.events
+    assert events is not None
+
+    def is_known(items: pa.Array) -> np.ndarray:
+        ids = run.transform._ids_of(events.item, items)
+        return (ids >= FIRST) & (ids < learned_ids(run))
+
+    items = (unnested(decoded(lists))[1] for lists in batches if not pa.types.is_null(lists.type))
+    _check_known(run, events.item, items, is_known, f"For items that are all new, leave {events.history!r} empty.")
+
+
+def _check_known(
+    run: StoredRun, column: str, batches: Iterable[pa.Array], is_known: Callable[[pa.Array], np.ndarray], advice: str
+) -> None:
+    """Refuse ids that are all unknown if they are many, or of another kind than the run's. Warn of a few others."""
+    unknown: dict[Any, None] = {}
+    for batch in batches:
+        values = decoded(batch).drop_null()
+        if not len(values):
+            continue
+        if is_known(values).any():
+            return
+        if len(unknown) < MANY_IDS:
+            unknown |= dict.fromkeys(pc.unique(values)[:MANY_IDS].to_pylist())
+    if not unknown:
+        return
+    examples = ", ".join(f"{value!r:.40}" for value in list(unknown)[:3])
+    problem = f"the run knows no {column!r} of these rows, such as {examples}"
+    are_numbers = run.record.data.types[column] is not None
+    if are_numbers and any(isinstance(value, str) and not re.fullmatch(r"-?\d+", value) for value in unknown):
+        raise JobError(f"{problem}. Its own are whole numbers, so write them that way.")
+    if len(unknown) >= MANY_IDS:
+        raise JobError(f"{problem}. Check how they are spelled. {advice}")
+    Console(False).warn(f"{problem}, so the lists are those for an empty history.")

@@ -1,0 +1,44 @@
+"""The datasets in which prepared events, and a run on them, keep every user's history."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+
+from tensorspan.bridge._base.storage import json_sha256
+
+from .records import DataRecord
+from .run import HISTORIES, USERS, StoredRun
+
+TIMES = "times"
+
+_user_keys: dict[int, np.ndarray] = {}  # by the `id` of each run that is open
+
+
+def history_sets(record: DataRecord) -> list[str]:
+    """Name the datasets that a run copies from its prepared data. A run on a table has none."""
+    return [name for name in (USERS, HISTORIES, TIMES) if name in record.sets]
+
+
+def digest_of_sets(record: DataRecord) -> str:
+    """Return a digest that is equal for the same events with the same split."""
+    return json_sha256({name: record.sets[name].digest for name in sorted(record.sets)})
+
+
+def learned_ids(run: StoredRun) -> int:
+    """Return the first item id that a run on events has not learned. Later ones were only in held-out events."""
+    events = run.config.data.events
+    assert events is not None
+    trained_ids = run.record.data.trained_ids
+    if run.record.refit_steps is None and trained_ids is not None:
+        return trained_ids
+    return run.transform.sizes[events.item]
+
+
+def user_keys(run: StoredRun) -> np.ndarray:
+    """Return the rising keys of the users whose histories a run has. They are read once for each open run."""
+    if id(run) not in _user_keys:
+        _user_keys[id(run)] = run.dataset(USERS)[:]["key"]
+        weakref.finalize(run, _user_keys.pop, id(run), None)
+    return _user_keys[id(run)]

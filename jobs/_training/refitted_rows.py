@@ -1,0 +1,83 @@
+"""Hashes of the held-out rows of a table that a refit has learned, so that no later run is judged on those."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorspan.bridge.internal import FIRST, mix
+
+from .._assembly.inputs import Arrays, Inputs
+from .._assembly.targets.target import ROWS_AT_ONCE
+from .._store.prepared import Prepared
+from .._store.refit import REFITTED_ROWS
+from .._store.run import StoredRun
+
+HELD_OUT = ("valid", "test")
+
+
+class RefittedRows(NamedTuple):
+    """`keys` has the rows' hashes, in rising order. `sizes` has the number of ids that each embedded feature had."""
+
+    keys: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, prepared: Prepared) -> RefittedRows:
+        sizes = np.array([prepared.transform.sizes[name] for name in Inputs(prepared.transform).owners], np.int64)
+        return cls(np.unique(np.concatenate(list(_held_out_keys(prepared, sizes)))), sizes)
+
+    def share_of_held_out(self, prepared: Prepared, most_rows: int | None = None) -> float:
+        """Return the share of a later job's held-out rows, or of each set's first `most_rows`, that are among these."""
+        found = 0
+        total = 0
+        for keys in _held_out_keys(prepared, self.sizes, most_rows):
+            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            found += int((self.keys[places] == keys).sum())
+            total += len(keys)
+        return found / total
+
+
+def read_refitted_rows(run: StoredRun) -> list[RefittedRows]:
+    """Return those of the run's ancestors, oldest first, and then its own."""
+    checksum = (run.record.files_sha256 or {}).get(REFITTED_ROWS)
+    if checksum is None:
+        return []
+    with np.load(io.BytesIO(run.folder.read_checked(REFITTED_ROWS, checksum))) as file:
+        arrays = [file[f"arr_{index}"] for index in range(len(file.files))]
+    return [RefittedRows(keys, sizes) for keys, sizes in zip(arrays[::2], arrays[1::2], strict=True)]
+
+
+def refitted_rows_file(refits: Sequence[RefittedRows]) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, *(array for rows in refits for array in rows))
+    return file.getvalue()
+
+
+def _held_out_keys(prepared: Prepared, sizes: np.ndarray, most_rows: int | None = None) -> Iterator[np.ndarray]:
+    inputs = Inputs(prepared.transform)
+    for dataset in (prepared.sets[name] for name in HELD_OUT if name in prepared.sets):
+        count = min(len(dataset), most_rows or len(dataset))
+        for start in range(0, count, ROWS_AT_ONCE):
+            yield _row_keys(dataset[start : min(start + ROWS_AT_ONCE, count)], inputs, sizes)
+
+
+def _row_keys(stored: Arrays, inputs: Inputs, sizes: np.ndarray) -> np.ndarray:
+    """Hash each row's features. Ids beyond `sizes` count as unseen, so a row's key stays when vocabularies grow."""
+    parts = [stored["numbers"].view(np.uint32)] if inputs.numbers else []
+    for (name, owner), size in zip(inputs.owners.items(), sizes, strict=True):
+        if name in inputs.bags:
+            ids = stored[f"bag{list(inputs.bags).index(name)}"]
+        else:
+            ids = stored["ids"][:, inputs.fields.index(name)]
+        first_own = FIRST + getattr(inputs.features[owner], "oov_buckets", 0)
+        parts.append(np.where((first_own <= ids) & (ids < size), ids, 0).reshape(len(ids), -1))
+    keys = np.zeros(len(parts[0]), np.uint64)
+    for part in parts:
+        salts = np.arange(part.shape[1], dtype=np.uint64) << np.uint64(32)
+        cells = mix(part.astype(np.uint64) + salts) * (part != 0)  # The width of the padding doesn't count.
+        keys = mix(keys + cells.sum(axis=1, dtype=np.uint64))
+    return keys
