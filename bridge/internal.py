@@ -12,7 +12,7 @@ from ._datasets.manifest import DataFile
 from ._datasets.order import Order, Picked
 from ._datasets.ranked import RANKED, RankedWriter
 from ._datasets.write import check_shared
-from ._exchange.flow import Flow
+from ._exchange.flow import Flow, reports_of
 from ._exchange.packed import (
     REPORT,
     Packed,
@@ -21,6 +21,7 @@ from ._exchange.packed import (
     joined,
     pair_keys,
     records,
+    report,
     spread,
 )
 from ._exchange.start import flow_over
@@ -98,6 +99,8 @@ __all__ = [
     "pair_keys",
     "ranges",
     "records",
+    "report",
+    "reports_of",
     "spread",
     "to_arrow",
     "to_definition",

@@ -42,7 +42,7 @@ EXAMPLES = """examples:
   tensorspan predict runs/first today.csv --out scores.csv --keep request_id
   tensorspan evaluate runs/first yesterday.csv --by country
   tensorspan train log.csv --events user_id item_id at --out runs/next
-  tensorspan recommend runs/next users.csv --exclude log.csv --out best.csv
+  tensorspan recommend runs/next users.csv --out best.csv
   tensorspan export runs/first --out served
   tensorspan inspect runs/first
   spark-submit $(which tensorspan-submit.py) train table:clicks --label clicked --out s3://bucket/run --workers 8
@@ -101,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         job.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
         job.add_argument("--label", metavar="COLUMN", help="the column to predict")
         job.add_argument("--events", nargs=3, metavar=EVENT_KEYS, help="a log's columns, to learn what comes next")
+        job.add_argument("--then-by", action="append", metavar="COLUMN", help="orders events of one time; repeatable")
         job.add_argument("--task", choices=list(TASKS), help="default: binary, a label with two values")
         job.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
         job.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
@@ -176,7 +177,12 @@ def _config(arguments: argparse.Namespace) -> Given:
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
     flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}
     if arguments.events:
-        flags["data"]["events"] = dict(zip(map(str.lower, EVENT_KEYS), arguments.events, strict=True))
+        events = dict(zip(map(str.lower, EVENT_KEYS), arguments.events, strict=True))
+        flags["data"]["events"] = events
+    if arguments.then_by:
+        if not arguments.events:
+            raise JobError("--then-by goes with --events. In a config, give a list of columns as the events' time.")
+        flags["data"]["events"] = events | {"time": [events["time"], *arguments.then_by]}
     if arguments.drop:
         dropped = read_config({"data": {"drop": written.get("data", {}).get("drop", [])}}).data.drop
         flags["data"]["drop"] = list(dict.fromkeys([*dropped, *arguments.drop]))

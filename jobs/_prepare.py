@@ -20,7 +20,8 @@ from ._reading.scratch import scratch_in
 from ._reading.session import spark_for
 from ._reading.table import DataSource
 from ._run import Run, stored_run
-from ._store.output import PREPARING, check_unused, claimed
+from ._store.output import check_unused, claimed
+from ._store.own_files import PREPARING
 from ._store.prepared import open_prepared
 from ._store.run import StoredRun
 

@@ -24,13 +24,21 @@ from ._reading.session import end_jvm, spark_for
 from ._reading.table import DataSource
 from ._reading.yarn import report_to_yarn
 from ._run import Run, stored_run
-from ._store.failed import has_failed_early, has_work, keeping_data, take_over
-from ._store.output import check_not_half_prepared, check_unused, claimed, exclusive
+from ._store.failed import (
+    DATA_AGAIN,
+    adopt,
+    discard_other_data,
+    has_failed_early,
+    has_work,
+    holds_other_data,
+    keeping_data,
+    replace_data,
+)
+from ._store.output import check_not_half_prepared, check_unused, claimed, exclusive, preparing_in
+from ._store.own_files import discard_prepared
 from ._store.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
 from ._store.records import ETL_METHOD, Environment, StartedRecord, read_record, write_record
 from ._store.run import DATA, StoredRun, is_finished, open_run
-
-DATA_AGAIN = "data-again"
 
 TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console, StopRule | None], None]
 
@@ -56,7 +64,7 @@ def train(
     true result stops the run. Raises `JobError`, or the bridge's errors.
 
     Examples:
-        >>> frame = spark.sql("SELECT string(id % 4) AS shop, id % 4 * 10 AS sales FROM range(400)")
+        >>> frame = spark.sql("SELECT string(id % 4) AS shop, id % 4 * 10 + id % 3 AS sales FROM range(400)")
         >>> config = {"data": {"label": "sales", "task": "regression"}, "train": {"epochs": 3}}
         >>> run = jobs.train(frame, "run", config)
         >>> low, high = run.predict({"shop": ["0", "3"]})
@@ -101,21 +109,22 @@ class Job:
             stack.enter_context(claimed(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
             stack.enter_context(keeping_data(folder, self.console))
             stack.callback(self.console.clear)
-            if retried:
-                take_over(folder, now, config, keep_data=_is_own_data(data, folder))
-            elif not before:
+            replaces = retried and not isinstance(data, Prepared) and holds_other_data(folder, now)
+            if retried and not replaces:
+                adopt(folder, now, config)
+            elif is_new:
                 write_record(folder, now)
             reads_remotely = not (data.folder if isinstance(data, Prepared) else folder).local
             if self.workers == 1:
                 environment, train_run = self._here(config, reads_remotely)
             else:
                 environment, train_run = self._on_workers(data, config, reads_remotely, stack)
-            started = self._with_environment(before or now, environment)
             if not isinstance(data, Prepared):
                 unchanged = retried or (before is not None and now.files is not None and before.files == now.files)
-                data = self._prepare(data, config, earlier, unchanged)
+                data = self._prepare(data, config, earlier, unchanged, successor=now if replaces else None)
             elif self.workers == 1:
                 report_to_yarn()
+            started = self._with_environment(before or now, environment)  # only now is a failed job's folder this job's
             if is_finished(folder):
                 check_same(open_run(folder).record.identity, data.identity, folder.shown)
                 self.console.say(f"{folder.shown} is finished already")
@@ -124,6 +133,8 @@ class Job:
                     warn_of_new_rows(earlier, data, self.console)
                 config = self._fill_in(config, data, started)
                 train_run(open_prepared(data.folder, config.train), folder, config, earlier, self.console, self.stops)
+            if data.folder.root != folder.path(DATA):
+                discard_other_data(folder, data)
         return Run(folder)
 
     def _check(self, config: Config) -> None:
@@ -177,22 +188,33 @@ class Job:
             write_record(self.folder, dataclasses.replace(started, config=tables))
         return config
 
-    def _prepare(self, source: DataSource, config: Config, earlier: StoredRun | None, unchanged: bool) -> Prepared:
-        """Unless the source is known to be `unchanged`, a resumed job prepares it again, to compare."""
+    def _prepare(
+        self,
+        source: DataSource,
+        config: Config,
+        earlier: StoredRun | None,
+        unchanged: bool,
+        successor: StartedRecord | None,
+    ) -> Prepared:
+        """Unless the source is known to be `unchanged`, a resumed job prepares it again, to compare.
+
+        `successor` is this job's record, if its data is to replace that of a failed job.
+        """
         kept = self.folder.child(DATA)
         again = is_prepared(kept)
-        if again and (unchanged or not _is_comparable(open_prepared(kept))):
+        if again and not successor and (unchanged or not _is_comparable(open_prepared(kept))):
             if self.workers == 1:
                 report_to_yarn()
             return open_prepared(kept)
         fresh = self.folder.child(DATA_AGAIN) if again else kept
-        fresh.discard("", folder=True)  # what a killed attempt left
-        with claimed(fresh):
+        with preparing_in(fresh):
             master = self.master if self.workers == 1 else None  # the workers' session is running
             prepare_into(source, fresh, config, earlier, master, self.console)
-            if again:
+            if again and not successor:
                 _check_same_rows(open_prepared(kept), open_prepared(fresh), self.folder.shown)
-        self.folder.discard(DATA_AGAIN, folder=True)
+        if successor:
+            replace_data(self.folder, successor)
+        discard_prepared(self.folder.child(DATA_AGAIN))
         if self.own_process and self.workers == 1:
             end_jvm()
         return open_prepared(kept)
@@ -211,10 +233,6 @@ def _settled(
     else:
         config = read_config(written, defaults=prepared.record.config if prepared else None)
     return prepared or checked_source(source, config), config
-
-
-def _is_own_data(data: DataSource | Prepared, folder: Folder) -> bool:
-    return isinstance(data, Prepared) and data.folder.root == folder.path(DATA)
 
 
 def _prepared_at(source: DataSource | None) -> Prepared | None:

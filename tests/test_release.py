@@ -119,7 +119,7 @@ def test_a_stored_mmoe_with_vectors_pieces_and_three_labels_predicts_and_resumes
     assert resumed.metrics["weights_sha256"] == run.metrics["weights_sha256"]
 
 
-def test_a_stored_run_on_events_recommends_what_it_did():
+def test_a_stored_run_on_events_recommends_what_it_did_but_for_the_items_that_a_user_has_had():
     found = jobs.load(FIXTURES / "events-1").recommend({"user": [3, 99]}, k=2)
-    assert found["item"].to_pylist() == [5, 0, 5, 6]
-    assert found["score"].to_pylist() == pytest.approx([0.034693, 0.012291, 0.028623, 0.010309], rel=1e-4)
+    assert found["item"].to_pylist() == [0, 2, 5, 6]
+    assert found["score"].to_pylist() == pytest.approx([0.012291, -0.020248, 0.028623, 0.010309], rel=1e-4)

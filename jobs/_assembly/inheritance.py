@@ -7,6 +7,7 @@ from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, Given, merged_layers, read_config
 from .._config.identity import section_identity
 from .._store.prepared import Prepared, same_feature
+from .._store.records import AnyClasses
 from .._store.run import StoredRun
 from .architectures import SHAPELESS, architecture_of
 from .drift import warn_of_drift
@@ -87,14 +88,19 @@ def _check_same_features(earlier: StoredRun, new: Config, prepared: Prepared | N
                 f"feature {name!r} is {definition}, and in {where} {stored or 'absent'}. "
                 "A run from it keeps its features."
             )
-    labels = earlier.config.data.every_label
-    for name in [
-        name for name in labels if prepared and prepared.record.classes_of(name) != earlier.record.data.classes_of(name)
-    ]:
-        raise JobError(
-            f"the prepared label {name!r} has other classes than {where}'s. Prepare it with --init-from too."
-        )
+    for name in earlier.config.data.every_label:
+        if prepared and not _continues(prepared.record.classes_of(name), earlier.record.data.classes_of(name)):
+            raise JobError(
+                f"the prepared label {name!r} has other classes than {where}'s. Prepare it with --init-from too."
+            )
     if prepared and (changed := prepared.transform._departure_from(earlier.transform)):
         raise JobError(
             f"the prepared feature {changed!r} doesn't continue {where}'s. Prepare the data with --init-from too."
         )
+
+
+def _continues(classes: AnyClasses, earlier: AnyClasses) -> bool:
+    """New classes of a multiclass label come after the earlier ones."""
+    if isinstance(classes, list) and isinstance(earlier, list):
+        return classes[: len(earlier)] == earlier
+    return classes == earlier

@@ -10,6 +10,7 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import check_columns, columns_of, fit_chunks
 
 from .._assembly.inputs import check_suited
+from .._assembly.targets.registry import target_of
 from .._base.console import Console
 from .._config.config import Config
 from .._reading.read import read_table
@@ -17,15 +18,15 @@ from .._reading.table import DataSource, Request, Table
 from .._store.prepared import data_tables
 from .._store.records import PreparedRecord, Recipe, Want, write_record
 from .._store.run import FEATURES, StoredRun
-from .choose import candidates_of
+from .choose import candidates_of, choose_features, expected_columns, useless_columns, warn_of_columns
 from .intake import take_in
 from .labels import target_wants
 from .pieces import engine_for, folder_for_pieces
 from .profile import profile
-from .ranks import Content, rank_rows
-from .recipe import Features, check_names, choose_recipe, feature_wants, inherit_recipe, inherited_features
-from .sets import Sets, SplitTable, TrainingChunks, settled
+from .recipe import Features, check_names, feature_wants, inherit_recipe, inherited_features, new_recipe
+from .sets import Sets, TrainingChunks, counts_of, sizes_of
 from .split import TEST, VALID, Splitter, splitter_for
+from .splitting import SplitRows, rank, split_rows, tell_of_split
 from .store import store_sets
 from .summary import print_summary
 
@@ -43,25 +44,31 @@ def run_etl(
     table = read_table(spark, source, request)
     with folder_for_pieces(spark, folder, scratch) as for_pieces:
         if earlier is None:
-            main, recipe, features = _with_new_recipe(table, config, for_pieces, console)
+            split, recipe, features = _with_new_recipe(table, config, for_pieces, console)
         else:
-            main, recipe, features = _with_inherited_recipe(table, earlier.record.data, config, for_pieces, console)
+            split, recipe, features = _with_inherited_recipe(table, earlier, config, for_pieces, console)
+        sets, counts, config = split
         check_suited(config.model, features)
         given = _given_tables(spark, request, recipe, config)
-        tables = [main]
+        tables = list(sets.tables)
         for whole_set, other in given.items():
-            tables.append(take_in(other, features, Splitter(whole_set), config, for_pieces, console, recipe)[0])
+            taken, _ = take_in(other, features, Splitter(whole_set), config, for_pieces, console, recipe)
+            rank(taken, columns_of(features), spark, recipe.splits_by_weight)
+            tables.append(taken)
+        if given:
+            sets = Sets(engine_for(spark, [own.table for own in tables]), tables)
+            counts = counts_of(sets)
+        sizes = sizes_of(sets, counts, config)
 
-        engine = engine_for(spark, [own.table for own in tables])
-        rank_rows(engine, [_content(own, features) for own in tables])
-        sets, sizes = settled(Sets(engine, tables), config)
         training_rows = TrainingChunks(sets, table.fields)
         if earlier is None:
-            transform = fit_chunks(spark, training_rows, features)
+            # The vocabularies of a model that retrieves are the ids that `recommend` hands back, which must not change.
+            missing = None if target_of(config).retrieves else config.data.missing
+            transform = fit_chunks(spark, training_rows, features, missing)
         else:
             transform = earlier.transform._extended(training_rows)
         for checked in (table, *given.values()):
-            check_columns(checked.fields, transform._encoder, transform._zones)
+            check_columns(checked.fields, transform._encoder, transform._zones, spark)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
         stored, gaps = store_sets(sets, sizes, transform, earlier.transform if earlier else None, config, folder)
 
@@ -76,29 +83,41 @@ def run_etl(
 
 def _with_new_recipe(
     table: Table, config: Config, folder: Folder, console: Console
-) -> tuple[SplitTable, Recipe, Features]:
+) -> tuple[SplitRows, Recipe, Features]:
+    """Choose the features on the training rows alone.
+
+    A row's set follows from the columns that features read. So if a column is left out, the rows are split again.
+    """
     check_names(table, config, config.features)
-    candidates, _ = candidates_of(table, config)
+    candidates, left_out = candidates_of(table, config)
     splitter = splitter_for(table, config)
     taken, classes = take_in(table, config.features, splitter, config, folder, console, candidates=candidates)
-    engine = engine_for(table.frame.sparkSession, [taken.table])
-    profiles = dict(zip(candidates, profile(engine, taken.table, candidates, taken.targets), strict=True))
-    return taken, *choose_recipe(table, profiles, classes, config, console)
+    columns = expected_columns(candidates, config)
+    while True:
+        split = split_rows(table, taken, columns, config)
+        profiles = dict(zip(candidates, profile(split.sets, candidates, split.training_rows), strict=True))
+        useless = useless_columns(table, profiles, config)
+        left_out |= useless
+        candidates = [name for name in candidates if name not in useless]
+        features = choose_features(table, {name: profiles[name] for name in candidates}, left_out, config)
+        if list(columns_of(features)) == columns:
+            break
+        columns = list(columns_of(features))
+    warn_of_columns({name: profiles[name] for name in candidates}, config, console)
+    tell_of_split(split, config, console)
+    return split, new_recipe(table, features, left_out, classes, config), features
 
 
 def _with_inherited_recipe(
-    table: Table, earlier: Recipe, config: Config, folder: Folder, console: Console
-) -> tuple[SplitTable, Recipe, Features]:
-    features = inherited_features(earlier)
+    table: Table, earlier: StoredRun, config: Config, folder: Folder, console: Console
+) -> tuple[SplitRows, Recipe, Features]:
+    recipe = earlier.record.data
+    features = inherited_features(recipe)
     check_names(table, config, features)
-    splitter = splitter_for(table, config)
-    taken, _ = take_in(table, features, splitter, config, folder, console, earlier)
-    return taken, inherit_recipe(table, earlier, config), features
-
-
-def _content(table: SplitTable, features: Features) -> Content:
-    split_by = [] if table.splitter.column is None else [table.splitter.column]
-    return Content(table.table, [*columns_of(features), *split_by], table.targets)
+    taken, classes = take_in(table, features, splitter_for(table, config), config, folder, console, recipe)
+    split = split_rows(table, taken, list(columns_of(features)), config, earlier)
+    tell_of_split(split, config, console)
+    return split, inherit_recipe(table, recipe, classes, config), features
 
 
 def _request(config: Config, earlier: StoredRun | None, scratch: str, console: Console) -> Request:

@@ -82,7 +82,7 @@ def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:
     if profile.distinct == 1 and profile.filled == profile.rows:
         return "it is constant"
     if profile.distinct == profile.rows >= 20:
-        counts_up = profile.whole and _span(profile) < 1.2 * profile.rows
+        counts_up = profile.whole and _span(profile) < 1.2 * profile.table_rows
         if is_string(type) or (is_number(type) and profile.whole and (counts_up or _looks_like_id(name, profile))):
             return "it is unique in every row, like a row id"
     return None

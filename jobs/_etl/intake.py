@@ -31,10 +31,20 @@ from .._reading.class_texts import class_type
 from .._reading.finite import is_number
 from .._reading.table import Table, reports_on
 from .._store.records import AnyClasses, Recipe
-from .labels import Summary, TargetColumns, check_target, merged_summary, target_columns, with_classes
-from .pieces import PROBE, Piece, Pieces, size_of
+from .labels import (
+    Summary,
+    TargetColumns,
+    check_target,
+    known_classes,
+    merged_summary,
+    target_columns,
+    with_classes,
+    with_findings,
+)
+from .pieces import PROBE, Piece, Pieces, engine_for, size_of
 from .sets import SplitTable
-from .split import Splitter
+from .split import TEST, VALID, Splitter, parsed_time_column
+from .totals import find_totals
 
 
 def take_in(
@@ -47,7 +57,10 @@ def take_in(
     known: Recipe | None = None,
     candidates: Sequence[str] = (),
 ) -> tuple[SplitTable, dict[str, AnyClasses]]:
-    """Store the columns that the job reads, and `candidates` for features. `known` has the training data's classes."""
+    """Store the columns that the job reads, and `candidates` for features. Also return each label's classes.
+
+    `known` has the classes that training has met. Training rows add theirs, and other rows keep to those.
+    """
     targets = target_columns(table, config)
     for name in columns_of(features):
         table.column(name, "for a feature")
@@ -61,18 +74,47 @@ def take_in(
     split_by = [] if splitter.column is None else [splitter.column]
     names = tuple(dict.fromkeys([*columns_of(features), *candidates, *split_by, *targets.names]))
 
-    pieces, summary = _store_rows(table, Pieces(folder, names, frozenset(vectors)), targets, several)
+    expressions = [_expression(table, name, vectors, targets, config) for name in names]
+    pieces = Pieces(folder, names, frozenset(vectors))
+    pieces, summary = _store_rows(table, expressions, pieces, targets, several)
+
     classes = check_target(summary, table, config, console, known)
-    return SplitTable(pieces, with_classes(targets, classes), splitter), classes
+    if known is not None and splitter.whole_set in (VALID, TEST):
+        classes |= {name: own for name, own in known_classes(known, config).items() if isinstance(own, list)}
+    engine = engine_for(table.frame.sparkSession, [pieces])
+    totals = {} if config.data.keep_totals else find_totals(engine, pieces, targets, summary.numbers)
+    rows = sum(piece.rows for piece in pieces.pieces)
+    weighty_rows = summary.weights.nonzero if targets.weight else rows
+    _tell_of_rows_left_out(table, rows - weighty_rows, totals, console)
+    targets = with_findings(with_classes(targets, classes), summary, totals)
+    return SplitTable(pieces, targets, splitter, weighty_rows), classes
 
 
-def _store_rows(table: Table, pieces: Pieces, targets: TargetColumns, several: set[str]) -> tuple[Pieces, Summary]:
-    selected = [
-        table.column(name, "to read") if name in pieces.vectors else as_stored(table, name, targets)
-        for name in pieces.names
-    ]
+def _tell_of_rows_left_out(table: Table, weightless: int, totals: Mapping[str, float], console: Console) -> None:
+    if weightless:
+        console.say(f"{weightless:,} row(s) of {table.source} have the weight 0, and are left out")
+    for name, total in totals.items():
+        console.note(
+            f"a row of totals is left out of {table.source}: its {name!r} is {total:.15g}, the sum of all other rows. "
+            "If it is a real row, set keep_totals = true under [data]."
+        )
+
+
+def _expression(table: Table, name: str, vectors: set[str], targets: TargetColumns, config: Config) -> str:
+    """Return the SQL for one of the pieces' columns."""
+    if name == parsed_time_column(table, config):
+        assert config.split.time is not None and config.data.date_format is not None
+        text = table.column(config.split.time, "to split by")
+        pattern = f"CAST(X'{config.data.date_format.encode().hex()}' AS STRING)"  # The user's text stays text.
+        return f"coalesce(CAST(try_to_timestamp({text}, {pattern}) AS STRING), {text})"
+    return table.column(name, "to read") if name in vectors else as_stored(table, name, targets)
+
+
+def _store_rows(
+    table: Table, expressions: list[str], pieces: Pieces, targets: TargetColumns, several: set[str]
+) -> tuple[Pieces, Summary]:
     task = functools.partial(_store_partition, pieces, targets, several)
-    reports = reports_on(table.frame.selectExpr(*selected), task, table.is_small)
+    reports = reports_on(table.frame.selectExpr(*expressions), task, table.is_small)
 
     found = [Piece._make([*sizes, Place(*start)]) for report in reports for *sizes, start in report["pieces"]]
     if not found:
@@ -121,6 +163,6 @@ def _store_partition(
         named = dict(zip(pieces.names, arrays, strict=True))
         list_bytes = sum(named[name].nbytes for name in several)
         stored.append(Piece(file, len(arrays[0]), size_of(named), list_bytes, Place(rows, partition)))
-        summaries.append(targets.summary(columns))
+        summaries.append(targets.summary(columns, len(arrays[0])))
         rows += len(arrays[0])
     return json.dumps({"pieces": stored, "summary": merged_summary(summaries) if stored else None})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import Coded, as_doubles
+from tensorspan.bridge.internal import Coded, as_doubles, coded
 
 from .._assembly.targets.registry import target_of
 from .._assembly.targets.target import Labels, LabelWant
@@ -17,7 +17,7 @@ from .._assembly.targets.tasks import task_named
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
-from .._reading.class_texts import class_texts, class_type
+from .._reading.class_texts import class_texts, class_type, class_values
 from .._reading.finite import LARGEST, Numbers, check_numbers, is_number, merged, summarize
 from .._reading.label_texts import MISSING, LabelCounts, added, count_labels, label_texts
 from .._reading.table import Table
@@ -42,11 +42,17 @@ def merged_summary(parts: Iterable[Sequence[Any]]) -> Summary:
 
 
 class LabelColumn(NamedTuple):
-    """`classes` has their texts, once they are known. A binary label's positive one is the second."""
+    """A label, and what is known of it once its table is read.
+
+    `classes` has their texts, and a binary label's positive one is the second. `counts` has the rows of each class or,
+    for a number with few values, of each value. `total` is the number that marks a row of totals.
+    """
 
     name: str
     want: LabelWant
     classes: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+    total: float | None = None
 
     def texts(self, values: pa.Array) -> list[str]:
         return label_texts(values) if self.want == "text" else class_texts(values)
@@ -76,12 +82,31 @@ class TargetColumns:
     def is_binary(self) -> bool:
         return not self.several and any(label.want == "text" for label in self.labels)
 
-    def summary(self, columns: Mapping[str, Coded]) -> Summary:
-        summary = Summary([], [], Numbers() if self.weight is None else summarize(columns[self.weight], 0))
+    @property
+    def has_few_values(self) -> bool:
+        return all(label.counts for label in self.labels)
+
+    def weights(self, columns: Mapping[str, Coded], rows: int) -> np.ndarray:
+        """Return each row's weight as a double. It is 0 for a row that counts for nothing, such as one of totals."""
+        weights = np.ones(rows)
+        if self.weight is not None:
+            weights *= columns[self.weight].by_row(as_doubles(columns[self.weight].values))
         for label in self.labels:
+            if label.total is not None:
+                weights[label.codes(columns[label.name]) == label.total] = 0
+        return weights
+
+    def summary(self, columns: Mapping[str, Coded], rows: int) -> Summary:
+        """Describe the weights, and the labels of the rows that have weight."""
+        summary = Summary([], [], Numbers() if self.weight is None else summarize(columns[self.weight], 0))
+        counted = np.flatnonzero(self.weights(columns, rows))
+        for label in self.labels:
+            column = columns[label.name]
+            if len(counted) < rows:
+                column = coded(column.take(counted).rows())
+            summary.counts.append(count_labels(column, label.texts))
             is_numeric = label.want == "number"
-            summary.counts.append({} if is_numeric else count_labels(columns[label.name], label.texts))
-            summary.numbers.append(summarize(columns[label.name], -LARGEST, self.several) if is_numeric else Numbers())
+            summary.numbers.append(summarize(column, -LARGEST, self.several) if is_numeric else Numbers())
         return summary
 
     def label_values(self, columns: Mapping[str, Coded], rows: int) -> np.ndarray:
@@ -107,6 +132,16 @@ def with_classes(targets: TargetColumns, classes: Mapping[str, AnyClasses]) -> T
     """No method, since those go to executors by value, and a record's class can't once msgspec has read one."""
     labels = tuple(label._replace(classes=texts_of(classes[label.name])) for label in targets.labels)
     return replace(targets, labels=labels)
+
+
+def with_findings(targets: TargetColumns, summary: Summary, totals: Mapping[str, float]) -> TargetColumns:
+    """Give labels that have their classes their `counts` and their `total`."""
+    labels = []
+    for label, found in zip(targets.labels, summary.counts, strict=True):
+        found = found or {}
+        counts = [found.get(text, 0) for text in label.classes] if label.classes else found.values()
+        labels.append(label._replace(counts=tuple(counts), total=totals.get(label.name)))
+    return replace(targets, labels=tuple(labels))
 
 
 def texts_of(classes: AnyClasses) -> tuple[str, ...]:
@@ -162,6 +197,8 @@ def check_target(
     """Check every label and weight, and return each label's classes. `known` has those of the training data."""
     data = config.data
     check_numbers(summary.weights, f"the weight {data.weight!r} of {table.source}", ", at least 0")
+    if data.weight and not summary.weights.nonzero:
+        raise JobError(f"the weight {data.weight!r} of {table.source} is 0 in all rows. Correct it, or leave it out.")
     types = class_types(table, config)
     classes = {}
     for (name, label), counts, numbers in zip(data.every_label.items(), summary.counts, summary.numbers, strict=True):
@@ -175,14 +212,23 @@ def check_target(
         labels = Labels(where, numbers, counts, types.get(name))
         of_training = known.classes_of(name) if known else None
         classes[name] = task_named(label.task).check_labels(labels, label, console, of_training)
+        if known and isinstance(of_training, list):
+            _check_type_of_classes(texts_of(classes[name]), known.types[name], where)
     return classes
+
+
+def _check_type_of_classes(texts: Sequence[str], type: str | None, where: str) -> None:
+    try:
+        class_values(texts, type)
+    except pa.ArrowInvalid as error:
+        raise JobError(f"{where} has a class that is no {type}, as those of training are: {error}. Cast it.") from None
 
 
 def target_dtypes(config: Config) -> dict[str, str]:
     """Those columns' dtypes in prepared data."""
     dtypes = {"label": target_of(config).label_dtype}
     if config.data.weight:
-        dtypes["weight"] = "float32"
+        dtypes["weight"] = "float64"
     if config.data.group:
         dtypes["group"] = "int64"
     return dtypes

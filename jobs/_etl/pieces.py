@@ -19,6 +19,8 @@ from tensorspan.bridge._base.spark import is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge.internal import Coded, Flow, Packed, coded, flow_over, value_keys, vector_keys
 
+from .._reading.scratch import scratch_name
+
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
@@ -110,7 +112,7 @@ def engine_for(session: SparkSession, tables: Iterable[Pieces]) -> Engine:
 @contextlib.contextmanager
 def folder_for_pieces(session: SparkSession, out: Folder, scratch: str) -> Iterator[Folder]:
     """Below the job's output, which all executors see, unless they are this machine."""
-    folder = (folder_at(scratch) if is_this_machine(session) else out).child(f"scratch-{uuid.uuid4().hex}")
+    folder = (folder_at(scratch) if is_this_machine(session) else out).child(scratch_name())
     folder.make("")
     try:
         folder.publish(PROBE, b"")

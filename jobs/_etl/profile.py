@@ -1,4 +1,4 @@
-"""Exact counts that describe each column."""
+"""Exact counts that describe each column in the training rows. Copies of a row count once."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from tensorspan.bridge.internal import (
 )
 
 from .._reading.finite import is_number
-from .labels import TargetColumns
-from .pieces import Engine, Piece, Pieces
+from .leaks import copied_labels
+from .sets import Rows, Sets
+from .split import TRAIN
 from .uneven import uneven_sizes
 
 # A value in a piece. Its slot is twice its column, plus 1 if it is missing. `number` is NaN unless it is finite.
@@ -35,7 +36,7 @@ TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *LEAST, *GREATEST)] + [("col
 class Profile(NamedTuple):
     """`low`, `high`, `whole` and `bits` (the mean binary exponent) are of the finite numbers, if there are any.
 
-    `uneven` says where vectors differ in size, if they do.
+    `uneven` says where vectors differ in size, if they do, and `copied_label` names the label that the column repeats.
     """
 
     rows: int
@@ -46,37 +47,48 @@ class Profile(NamedTuple):
     whole: bool
     bits: float
     decides_label: bool
+    table_rows: int = 0  # of all sets
     uneven: str | None = None
+    copied_label: str | None = None
 
 
-def profile(engine: Engine, table: Pieces, names: Sequence[str], targets: TargetColumns) -> list[Profile]:
+def profile(sets: Sets, names: Sequence[str], training_rows: int) -> list[Profile]:
     if not names:
         return []
-    values = engine.flow(table.pieces, functools.partial(_values, table, names, targets, engine.buckets), VALUE)
+    table, targets, splitter, table_rows = sets.tables[0]
+    step = functools.partial(_values, names, targets.is_binary, splitter.copies > 1, sets.engine.buckets)
+    values = sets.first.flow(step, VALUE)
     totals = _no_totals(len(names))
     for part in values.shuffled(functools.partial(_totals, len(names)), TOTALS).collect():
         columns = part.rows["column"]
         for fields, operation in ((SUMS, np.add), (LEAST, np.minimum), (GREATEST, np.maximum)):
             for field in fields:
                 operation.at(totals[field], columns, part.rows[field])
-    uneven = uneven_sizes(engine, table, [name for name in names if name in table.vectors])
+    uneven = uneven_sizes(sets.engine, table, [name for name in names if name in table.vectors])
+    copied = copied_labels(sets, names, training_rows)
     by_name = zip(names, totals.view(np.recarray), strict=True)
-    return [_profile(column)._replace(uneven=uneven.get(name)) for name, column in by_name]
+    return [
+        _profile(column)._replace(table_rows=table_rows, uneven=uneven.get(name), copied_label=copied.get(name))
+        for name, column in by_name
+    ]
 
 
-def _values(table: Pieces, names: Sequence[str], targets: TargetColumns, buckets: int, piece: Piece) -> list[Packed]:
-    columns = table.read(piece)
-    positive_rows = np.flatnonzero(targets.label_values(columns, piece.rows) if targets.is_binary else [])
+def _values(names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: int, piece: Rows) -> list[Packed]:
+    is_training = piece.sets == TRAIN
+    if skips_copies:
+        is_training &= piece.hashes.copies == 1
+    training_rows = np.flatnonzero(is_training)
+    positive_rows = np.flatnonzero(piece.targets["label"] & is_training if is_binary else [])
     parts = []
     for index, name in enumerate(names):
-        column = columns[name]
+        column = piece.columns[name]
         assert column.keys is not None
         keys = column.keys.fill_null(0).to_numpy().view(np.uint64)
         slots = 2 * index + column.keys.is_null().to_numpy(zero_copy_only=False)
         numbers = as_doubles(column.values) if is_number(column.values.type) else np.nan
-        counts = {"rows": column.counts(), "positives": column.take(positive_rows).counts()}
+        counts = {"rows": column.take(training_rows).counts(), "positives": column.take(positive_rows).counts()}
         rows = records(VALUE, len(keys), key=keys, number=numbers, slot=slots, **counts)
-        parts.append(Packed(rows, spread(pair_keys(keys, slots), buckets)))
+        parts.append(Packed(rows, spread(pair_keys(keys, slots), buckets)).take(np.flatnonzero(counts["rows"])))
     return [joined(parts)]
 
 

@@ -1,10 +1,8 @@
 """Give each row a rank, which is evenly spread, from its content alone.
 
-Equal rows are numbered, and so ranked apart. By their hash alone, all rows with some features and one label would land
-in one set and those with the other label in another, which wrecks a log with few distinct rows.
-
-A row's set follows from its rank, and a warm start must find every row where its parent had it. So this never changes:
-content = xxhash64(label, each column's key), and rank = xxhash64(content, copy), with copies counted from 1.
+Equal rows are numbered from 1: content = xxhash64(labels, each column's key), and rank = xxhash64(content, number).
+A row's set follows from its rank. A warm start must find every row where its parent had it, so a change to this rule
+needs a field in the recipe, as `splits_by_weight` is.
 """
 
 from __future__ import annotations
@@ -19,11 +17,13 @@ import pyarrow as pa
 from tensorspan.bridge._base.hashing import hash_ints, hash_longs, seeds
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import (
-    REPORT,
+    Coded,
     Packed,
     coded,
     each_bucket,
     equal_pairs,
+    mix,
+    pair_keys,
     records,
     spread,
     value_keys,
@@ -32,30 +32,58 @@ from tensorspan.bridge.internal import (
 from .labels import TargetColumns
 from .pieces import Engine, Piece, Pieces
 
-# A second hash, `check`, keeps unlike rows apart if their first ones are equal. `first` is the first row like this one.
-ROW = np.dtype([("content", "u8"), ("check", "u8"), ("first", "i4"), ("copy", "i4")])
-KIND = np.dtype([("content", "u8"), ("check", "u8"), ("first", "i4"), ("copies", "i4"), ("piece", "i4")])
-EARLIER = np.dtype([("first", "i8"), ("copies", "i8")])  # in earlier pieces
+# A second hash, `inputs`, leaves the labels out if they have few values. It also keeps unlike rows apart whose first
+# hashes are equal. `first` is the first row of the piece with the same content and weight.
+ROW = np.dtype([("content", "u8"), ("inputs", "u8"), ("first", "i4"), ("copy", "i4")])
+DISTINCT = np.dtype(
+    [("content", "u8"), ("inputs", "u8"), ("weight", "f8"), ("first", "i4"), ("copies", "i4"), ("piece", "i4")]
+)
+EARLIER = np.dtype([("first", "i8"), ("copies", "i8")])  # how many copies are numbered before those of a piece
 
 
 class Content(NamedTuple):
-    """What a table's rows are told apart by."""
+    """What the rows of a table are told apart by."""
 
     table: Pieces
     columns: Sequence[str]
     targets: TargetColumns
+    hashes_weight: bool = False
 
 
-def rank_rows(engine: Engine, contents: Sequence[Content]) -> None:
-    """Store beside each piece what `ranks_of` needs. Copies are counted within each table."""
-    pieces = [(number, piece) for number, content in enumerate(contents) for piece in content.table.pieces]
-    kinds = engine.flow(list(enumerate(pieces)), functools.partial(_kinds, contents, engine.buckets), KIND)
-    store = functools.partial(_store_earlier, contents[0].table.folder, [piece.file for _, piece in pieces])
-    list(kinds.shuffled(_earlier_copies, EARLIER).shuffled(store, REPORT).collect())
+class Repeats(NamedTuple):
+    """How often a table's rows are equal. `distinct_inputs` and `repeated_inputs` disregard labels of few values."""
+
+    rows: int
+    distinct: int
+    distinct_inputs: int
+    repeated_inputs: int
 
 
-def ranks_of(folder: Folder, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
-    """int64 ranks, and uint64 hashes that differ for unlike rows of one rank."""
+class Ranks(NamedTuple):
+    """The hashes of a piece's rows. `copies` numbers equal rows, and `ties` differs for unlike rows of one rank."""
+
+    content: np.ndarray
+    copies: np.ndarray
+    ties: np.ndarray
+
+    def shared_by(self, copies: int) -> np.ndarray:
+        """Return int64 ranks, of which so many equal rows get the same one."""
+        numbers = (self.copies - 1) // copies + 1
+        return hash_ints(numbers, hash_longs(self.content, seeds(len(numbers)))).view(np.int64)
+
+
+def rank_rows(engine: Engine, content: Content) -> Repeats:
+    """Store beside each piece what `ranks_of` needs, and count the table's repeats."""
+    pieces = content.table.pieces
+    distinct = engine.flow(list(enumerate(pieces)), functools.partial(_distinct, content, engine.buckets), DISTINCT)
+    earlier = distinct.shuffled(functools.partial(_earlier_copies, len(pieces)), EARLIER)
+    totals = np.zeros(len(Repeats._fields), np.int64)
+    for part in earlier.shuffled(functools.partial(_store_earlier, content.table), EARLIER).collect():
+        np.add.at(totals, part.rows["first"], part.rows["copies"])
+    return Repeats(*totals.tolist())
+
+
+def ranks_of(folder: Folder, piece: Piece) -> Ranks:
     rows = np.frombuffer(folder.read(f"{piece.file}.rows"), ROW)
     copies = rows["copy"].astype(np.int64)
     if folder.exists(f"{piece.file}.earlier"):
@@ -63,38 +91,50 @@ def ranks_of(folder: Folder, piece: Piece) -> tuple[np.ndarray, np.ndarray]:
         by_first = np.zeros(len(rows), np.int64)
         by_first[earlier["first"]] = earlier["copies"]
         copies += by_first[rows["first"]]
-    return hash_ints(copies, hash_longs(rows["content"], seeds(len(rows)))).view(np.int64), rows["check"]
+    return Ranks(rows["content"], copies, rows["inputs"])
 
 
-def _kinds(contents: Sequence[Content], buckets: int, item: tuple[int, tuple[int, Piece]]) -> Iterator[Packed]:
-    """The distinct rows of a piece."""
-    index, (table_number, piece) = item
-    content = seeds(piece.rows)
-    check = np.full(piece.rows, table_number, np.uint64)
-    for keys in _keys(contents[table_number], piece):
-        content = hash_longs(keys, content)
-        check += content
+def _distinct(content: Content, buckets: int, item: tuple[int, Piece]) -> Iterator[Packed]:
+    """Number the copies within a piece, and send its distinct rows to the shuffle."""
+    index, piece = item
+    columns = content.table.read(piece)
+    hashes, inputs = _hashes(content, columns, piece.rows)
+    weights = content.targets.weights(columns, piece.rows)
 
-    order, starts = equal_pairs(content, check)
+    order, starts = equal_pairs(hashes, pair_keys(inputs, weights.view(np.uint64)))
     copies = np.diff(starts, append=piece.rows)
     firsts = np.minimum.reduceat(order, starts)
-    rows = records(ROW, piece.rows, content=content, check=check)
+    rows = records(ROW, piece.rows, content=hashes, inputs=inputs)
     rows["first"][order] = np.repeat(firsts, copies)
     rows["copy"][order] = np.arange(1, piece.rows + 1) - np.repeat(starts, copies)
-    contents[table_number].table.folder.publish(f"{piece.file}.rows", rows.tobytes())
+    content.table.folder.publish(f"{piece.file}.rows", rows.tobytes())
+    content.table.folder.discard(f"{piece.file}.earlier")  # The table may have been ranked by other columns before.
 
-    hashes = {"content": content[firsts], "check": check[firsts]}
-    kinds = records(KIND, len(firsts), **hashes, first=firsts, copies=copies, piece=index)
-    yield Packed(kinds, spread(hashes["content"], buckets))
+    counted = weights[firsts] > 0
+    firsts = firsts[counted]
+    fields = {"content": hashes[firsts], "inputs": inputs[firsts], "weight": weights[firsts]}
+    distinct = records(DISTINCT, len(firsts), **fields, first=firsts, copies=copies[counted], piece=index)
+    yield Packed(distinct, spread(distinct["inputs"], buckets))
 
 
-def _keys(content: Content, piece: Piece) -> Iterator[np.ndarray]:
-    columns = content.table.read(piece)
-    labels, *others = content.targets.values(columns, piece.rows).values()
-    for label in labels.reshape(piece.rows, -1).T:
-        yield label.astype(np.int64) if label.dtype == bool else _keys_of_numbers(label)
-    yield from (columns[name].row_keys() for name in content.columns)
-    yield from map(_keys_of_numbers, others)
+def _hashes(content: Content, columns: dict[str, Coded], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's `content` and `inputs`, as uint64."""
+    targets = content.targets.values(columns, rows)
+    hashes = seeds(rows)
+    for label in targets.pop("label").reshape(rows, -1).T:
+        hashes = hash_longs(label.astype(np.int64) if label.dtype == bool else _keys_of_numbers(label), hashes)
+    inputs = np.zeros(rows, np.uint64) if content.targets.has_few_values else hashes
+    if not content.hashes_weight:
+        targets.pop("weight", None)
+
+    def each_column() -> Iterator[np.ndarray]:
+        yield from (columns[name].row_keys() for name in content.columns)
+        yield from map(_keys_of_numbers, targets.values())
+
+    for keys in each_column():
+        hashes = hash_longs(keys, hashes)
+        inputs = pair_keys(keys.view(np.uint64), inputs)
+    return hashes, mix(inputs)
 
 
 def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
@@ -102,21 +142,40 @@ def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
     return distinct.by_row(value_keys(distinct.values).fill_null(0).to_numpy())
 
 
-def _earlier_copies(parts: Iterable[Packed]) -> Iterator[Packed]:
-    """Tells each piece how many rows like each of its own the pieces before it have, if any."""
+def _earlier_copies(pieces: int, parts: Iterable[Packed]) -> Iterator[Packed]:
+    """Tell each piece how many copies of each of its rows are numbered before its own: lighter ones, and earlier ones.
+
+    The counts of `Repeats` go to the bucket after those of the pieces, with their field's position as `first`.
+    """
     for run in parts:
-        order, starts = equal_pairs(run.rows["content"], run.rows["check"])
+        order, starts = equal_pairs(run.rows["content"], run.rows["inputs"])
+        repeats = _repeats(run.rows, order, starts)
+        counts = records(EARLIER, len(repeats), first=np.arange(len(repeats)), copies=repeats)
+        yield Packed(counts, np.full(len(repeats), pieces, np.int32))
+
         sizes = np.diff(starts, append=len(order))
         shared = run.rows.take(order[np.repeat(sizes > 1, sizes)])
         sizes = sizes[sizes > 1]
-        shared = shared.take(np.lexsort((shared["piece"], np.repeat(np.arange(len(sizes)), sizes))))
+        shared = shared.take(np.lexsort((shared["piece"], shared["weight"], np.repeat(np.arange(len(sizes)), sizes))))
         before = np.cumsum(shared["copies"], dtype=np.int64) - shared["copies"]
         before -= np.repeat(before[np.cumsum(sizes) - sizes], sizes)
         earlier = Packed(records(EARLIER, len(shared), first=shared["first"], copies=before), shared["piece"].copy())
         yield earlier.take(np.flatnonzero(before))
 
 
-def _store_earlier(folder: Folder, files: Sequence[str], parts: Iterable[Packed]) -> list[Packed]:
+def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> Repeats:
+    """Count the repeats among `rows`. In that `order`, each distinct content begins at one of `starts`."""
+    copies = np.add.reduceat(rows["copies"].take(order), starts, dtype=np.int64)
+    inputs = rows["inputs"].take(order[starts])
+    by_value = np.sort(inputs)
+    is_second = by_value[1:] == by_value[:-1]
+    repeated = np.union1d(by_value[1:][is_second], inputs[copies > 1])
+    return Repeats(int(copies.sum()), len(starts), len(starts) - int(is_second.sum()), len(repeated))
+
+
+def _store_earlier(table: Pieces, parts: Iterable[Packed]) -> Iterator[Packed]:
     for index, part in each_bucket(parts):
-        folder.publish(f"{files[index]}.earlier", part.rows.tobytes())
-    return []
+        if index == len(table.pieces):
+            yield part
+        else:
+            table.folder.publish(f"{table.pieces[index].file}.earlier", part.rows.tobytes())

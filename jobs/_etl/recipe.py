@@ -10,26 +10,22 @@ import pyarrow as pa
 from tensorspan.bridge.features import Crossed, Vector
 from tensorspan.bridge.internal import Feature, columns_of, from_definition, is_list, is_string
 
-from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, definitions_of
 from .._reading.finite import is_number
 from .._reading.table import Table
 from .._store.records import AnyClasses, Recipe, Want
-from .choose import choose_features
 from .labels import class_types, target_wants
-from .profile import Profile
 
 Features = dict[str, Feature]
 
 
-def choose_recipe(
-    table: Table, profiles: Mapping[str, Profile], classes: dict[str, AnyClasses], config: Config, console: Console
-) -> tuple[Recipe, Features]:
-    features, left_out = choose_features(table, profiles, config, console)
+def new_recipe(
+    table: Table, features: Features, left_out: dict[str, str], classes: dict[str, AnyClasses], config: Config
+) -> Recipe:
     column_types = {name: table.arrow_types[name] for name in columns_of(features)}
     configured = feature_wants(config.features)
-    recipe = Recipe(
+    return Recipe(
         classes=classes.get(config.data.label or ""),
         labels=classes if config.data.labels else None,
         columns={name: _want(type, configured.get(name)) for name, type in column_types.items()},
@@ -38,17 +34,17 @@ def choose_recipe(
         left_out=left_out,
         habits=table.habits,
     )
-    return recipe, features
 
 
 def inherited_features(earlier: Recipe) -> Features:
     return {name: from_definition(name, definition) for name, definition in earlier.features.items()}
 
 
-def inherit_recipe(table: Table, earlier: Recipe, config: Config) -> Recipe:
+def inherit_recipe(table: Table, earlier: Recipe, classes: dict[str, AnyClasses], config: Config) -> Recipe:
     accounted_for = {*earlier.columns, *target_wants(config), *config.data.drop}
     left_out = {name: "the earlier run didn't use it" for name in table.names if name not in accounted_for}
-    return dataclasses.replace(earlier, left_out=left_out)
+    labels = classes if config.data.labels else None
+    return dataclasses.replace(earlier, left_out=left_out, classes=classes.get(config.data.label or ""), labels=labels)
 
 
 def feature_wants(features: Mapping[str, Feature]) -> dict[str, Want]:

@@ -10,19 +10,22 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import ChunkStep, Coded, Flow, Packed, records
+from tensorspan.bridge.internal import REPORT, ChunkStep, Coded, Flow, Packed, is_string, records, report, reports_of
 
 from .._base.errors import JobError
 from .._config.config import Config
 from .labels import TargetColumns
 from .pieces import Engine, Piece, Pieces
-from .ranks import ranks_of
-from .split import LEFT_OUT, NAMES, NO_TIME, TEST, TRAIN, Splitter
+from .ranks import Ranks, ranks_of
+from .split import LEFT_OUT, NAMES, NO_TIME, TEST, TRAIN, VALID, Splitter, Stratum
 
 # By set. `rows` has those with that label, and label -1 stands for all rows.
 COUNTS = np.dtype([("label", "i8"), ("rows", "i8", LEFT_OUT + 1), ("positives", "i8", LEFT_OUT + 1)])
 ALL_ROWS = -1
 RANK = np.dtype([("rank", "i8")])
+
+# The rows and the positives of each set: of all rows and then, if there are several labels, of the rows with each.
+Counts = list[dict[str, np.ndarray]]
 
 
 class Size(NamedTuple):
@@ -36,21 +39,27 @@ class Rows(NamedTuple):
     columns: dict[str, Coded]
     targets: dict[str, np.ndarray]
     sets: np.ndarray
-    ranks: np.ndarray
-    ties: np.ndarray
+    hashes: Ranks
     piece: Piece
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return self.hashes.shared_by(1)
 
 
 class SplitTable(NamedTuple):
     table: Pieces
     targets: TargetColumns
     splitter: Splitter
+    counted_rows: int  # those with a weight above 0
 
     def rows_of(self, piece: Piece) -> Rows:
         columns = self.table.read(piece)
         targets = self.targets.values(columns, piece.rows)
-        ranks, ties = ranks_of(self.table.folder, piece)
-        return Rows(columns, targets, self.splitter.sets(columns, ranks, targets["label"]), ranks, ties, piece)
+        ranks = ranks_of(self.table.folder, piece)
+        sets = self.splitter.sets(columns, ranks, targets["label"])
+        sets[self.targets.weights(columns, piece.rows) == 0] = LEFT_OUT
+        return Rows(columns, targets, sets, ranks, piece)
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,11 @@ class Sets:
     @property
     def first(self) -> Sets:
         return replace(self, tables=self.tables[:1])
+
+    def with_splitter(self, splitter: Splitter) -> Sets:
+        """Return the sets in which the first table is split by another rule."""
+        first, *others = self.tables
+        return replace(self, tables=[first._replace(splitter=splitter), *others])
 
 
 def _on_rows(step: Callable[[Rows], Iterable[Packed]], item: tuple[SplitTable, Piece]) -> Iterable[Packed]:
@@ -97,22 +111,30 @@ def _on_training_rows(step: ChunkStep, names: Sequence[str], rows: Rows) -> Iter
         yield from step({name: rows.columns[name].take(training) for name in names})
 
 
-def settled(sets: Sets, config: Config) -> tuple[Sets, dict[str, Size]]:
-    """The sets as they are to be stored, and the sizes of those that the config asks for."""
+def settled(sets: Sets, config: Config) -> tuple[Sets, Counts]:
+    """Return the sets in which each part of the split has every class, if that can be, and their counts."""
     targets = sets.tables[0].targets
-    has_classes = targets.is_binary
-    counts, *by_label = _counts(sets)
-    if without_time := counts["rows"][NO_TIME]:
-        raise JobError(f"the split's column {config.split.time!r} is missing in {without_time:,} row(s). Fill it in.")
-    names = NAMES if _has_test_set(config) else NAMES[:TEST]
-    first, *others = sets.tables
-    is_by_rank = first.splitter.whole_set is None and first.splitter.column is None
-    split_off = len(names) if first.splitter.has_own_test else TEST
-    if has_classes and is_by_rank and not counts["positives"][:split_off].all():
-        splitter = replace(first.splitter, positive_starts=_positive_starts(sets, split_off))
-        sets = replace(sets, tables=[first._replace(splitter=splitter), *others])
-        (counts,) = _counts(sets)
+    counts = counts_of(sets)
+    if without_time := counts[0]["rows"][NO_TIME]:
+        raise _no_time(sets, config, without_time)
+    splitter = sets.tables[0].splitter
+    split_off = len(NAMES) if _has_test_set(config) and splitter.has_own_test else TEST
+    if splitter.is_by_rank and (lacking := _lacking_strata(targets, counts[1:] or counts, split_off)):
+        strata = [stratum._replace(starts=_starts_of(stratum, sets, split_off)) for stratum in lacking]
+        sets = sets.with_splitter(replace(splitter, strata=tuple(own for own in strata if own.starts)))
+        counts = counts_of(sets)
+    _checked_sizes(targets, counts, NAMES[:VALID])
+    return sets, counts
 
+
+def sizes_of(sets: Sets, counts: Counts, config: Config) -> dict[str, Size]:
+    """Return the sizes of the sets that the config asks for, and refuse a set that can't serve."""
+    return _checked_sizes(sets.tables[0].targets, counts, NAMES if _has_test_set(config) else NAMES[:TEST])
+
+
+def _checked_sizes(targets: TargetColumns, all_counts: Counts, names: Sequence[str]) -> dict[str, Size]:
+    counts, *by_label = all_counts
+    has_classes = targets.is_binary
     sizes = {}
     for index, name in enumerate(names):
         sizes[name] = Size(int(counts["rows"][index]), int(counts["positives"][index]) if has_classes else None)
@@ -120,11 +142,10 @@ def settled(sets: Sets, config: Config) -> tuple[Sets, dict[str, Size]]:
         for label, own in zip(targets.labels, by_label, strict=False):
             positives = int(own["positives"][index]) if label.want == "text" else None
             _check_size(f"for the label {label.name!r}, the {name} set", Size(int(own["rows"][index]), positives))
-    return sets, sizes
+    return sizes
 
 
-def _counts(sets: Sets) -> list[dict[str, np.ndarray]]:
-    """Of all rows and then, if there are several labels, of the rows with each."""
+def counts_of(sets: Sets) -> Counts:
     found = np.concatenate([part.rows for part in sets.flow(_count_rows, COUNTS).collect()])
     by_label = [found[found["label"] == label] for label in np.unique(found["label"])]
     return [{field: own[field].sum(axis=0) for field in ("rows", "positives")} for own in by_label]
@@ -141,17 +162,51 @@ def _count_rows(rows: Rows) -> Iterator[Packed]:
         yield counted(index, ~np.isnan(column), column == 1)
 
 
-def _positive_starts(sets: Sets, split_off: int) -> tuple[int, ...]:
-    """Chance has left a set without a positive row, so they are few. If there are enough, each set gets its share."""
-    ranks = np.sort(np.concatenate([part.rows["rank"] for part in sets.first.flow(_positive_ranks, RANK).collect()]))
-    held_out = [max(1, round(share * len(ranks))) for share in sets.tables[0].splitter.shares[: split_off - 1]]
+def _lacking_strata(targets: TargetColumns, by_label: Counts, sets: int) -> list[Stratum]:
+    """Return the binary classes, and the other labels, of which chance has left one of the first `sets` no row."""
+    lacking = []
+    for index, counts in enumerate(by_label):
+        rows = counts["rows"][:sets]
+        positives = counts["positives"][:sets]
+        if targets.labels and targets.labels[index].want == "text":
+            lacking += [Stratum(index, code) for code, own in enumerate((rows - positives, positives)) if not own.all()]
+        elif not rows.all():
+            lacking.append(Stratum(index, None))
+    return lacking
+
+
+def _starts_of(stratum: Stratum, sets: Sets, split_off: int) -> tuple[int, ...]:
+    """Return the ranks that give each set its share of a stratum's few rows, or none if there are too few."""
+    splitter = sets.tables[0].splitter
+    parts = sets.first.flow(functools.partial(_ranks_in, stratum, splitter.copies), RANK).collect()
+    ranks = np.unique(np.concatenate([records(RANK, 0), *(part.rows for part in parts)])["rank"])
+    held_out = [max(1, round(share * len(ranks))) for share in splitter.shares[: split_off - 1]]
     training = len(ranks) - sum(held_out)
     return tuple(ranks[np.cumsum([training, *held_out[:-1]])].tolist()) if training >= 1 else ()
 
 
-def _positive_ranks(rows: Rows) -> Iterator[Packed]:
-    ranks = rows.ranks[rows.targets["label"]]
+def _ranks_in(stratum: Stratum, copies: int, rows: Rows) -> Iterator[Packed]:
+    ranks = rows.hashes.shared_by(copies)[stratum.rows(rows.targets["label"]) & (rows.sets != LEFT_OUT)]
     yield Packed(records(RANK, len(ranks), rank=ranks), np.zeros(len(ranks), np.int32))
+
+
+def _no_time(sets: Sets, config: Config, rows: int) -> JobError:
+    splitter = sets.tables[0].splitter
+    where = f"the split's column {config.split.time!r}"
+    examples = reports_of(sets.first.flow(functools.partial(_unreadable_time, splitter.column or ""), REPORT))
+    if not examples:
+        return JobError(f"{where} is missing in {rows:,} row(s). Fill it in.")
+    expected = "a time such as 2024-01-31" if splitter.starts[0].is_time else "a number"
+    return JobError(
+        f"{where} must hold {expected}, like its cut-off, and doesn't in {rows:,} row(s), such as "
+        f'{min(examples).decode()}. Name its pattern with date_format under [data], such as "d/M/yyyy", or cast it.'
+    )
+
+
+def _unreadable_time(column: str, rows: Rows) -> Iterator[Packed]:
+    values = rows.columns[column].take(np.flatnonzero(rows.sets == NO_TIME)).rows()
+    if is_string(values.type) and len(texts := values.drop_null()):
+        yield report(f"{texts.sort()[0].as_py()!r:.100}")
 
 
 def _has_test_set(config: Config) -> bool:

@@ -2,39 +2,47 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tensorspan.bridge._base.hashing import hash_longs, hash_word, seeds
-from tensorspan.bridge.internal import Coded, as_doubles, is_string
+from tensorspan.bridge.internal import Coded, is_string
 
-from .._base.errors import JobError
 from .._config.config import Config
-from .._reading.finite import is_number
 from .._reading.table import Table
+from .ranks import Ranks
+from .times import CutOff, cut_off, has_reached, positions
 
 NAMES = ("train", "valid", "test")
 TRAIN = 0
 VALID = 1
 TEST = 2
-NO_TIME = 3  # of a row that lacks the time to split by
-LEFT_OUT = 4  # of a negative one, by downsampling
-EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+NO_TIME = 3  # The row lacks a time to split by.
+LEFT_OUT = 4  # The row has no weight, or is a negative one that downsampling drops.
 
-CutOff = int | float | str  # a time is its days or microseconds
+
+class Stratum(NamedTuple):
+    """The rows in which a label has a certain value, or any value, and the ranks at which their later sets begin."""
+
+    label: int
+    value: int | None
+    starts: tuple[int, ...] = ()
+
+    def rows(self, labels: np.ndarray) -> np.ndarray:
+        column = labels.reshape(len(labels), -1)[:, self.label]
+        return ~np.isnan(column) if self.value is None else column == self.value
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """All rows go to `whole_set` if it is given. Otherwise `starts` are those of valid and test in `column`, if
-    there are any, or else `shares` are dealt out, by `column` or by rank. `positive_starts` are ranks, and overrule
-    that for positive rows.
+    """The rule that gives each row its set.
+
+    All rows go to `whole_set` if that is given. Otherwise `starts` are the cut-offs in `column` if there are any, or
+    else `shares` are dealt out, by `column` or by rank. `copies` equal rows share a rank, and `strata` overrule it.
     """
 
     whole_set: int | None = None
@@ -43,73 +51,74 @@ class Splitter:
     shares: tuple[float, float] = (0, 0)
     has_own_test: bool = True
     negatives: float = 1.0
-    positive_starts: tuple[int, ...] = ()
+    copies: int = 1
+    strata: tuple[Stratum, ...] = ()
 
-    def sets(self, columns: Mapping[str, Coded], ranks: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    @property
+    def is_by_rank(self) -> bool:
+        return self.whole_set is None and self.column is None
+
+    def sets(self, columns: Mapping[str, Coded], ranks: Ranks, labels: np.ndarray) -> np.ndarray:
         if self.whole_set is not None:
-            sets = np.full(len(ranks), self.whole_set)
-        elif self.column is not None and self.starts:
+            sets = np.full(len(labels), self.whole_set)
+        elif self.column is None:
+            sets = self._sets_by_rank(ranks.shared_by(self.copies), labels)
+        elif self.starts:
             sets = columns[self.column].by_row(_sets_by_time(columns[self.column].values, self.starts))
         else:
-            valid, test = self.shares
-            share = _share(ranks if self.column is None else columns[self.column].row_keys(), b"split")
-            sets = np.where(share < test, TEST, np.where(share < test + valid, VALID, TRAIN))
+            sets = self._dealt_out(columns[self.column].row_keys())
         if not self.has_own_test:
             sets[sets == TEST] = TRAIN
-        if self.positive_starts:
-            sets[labels] = np.searchsorted(self.positive_starts, ranks[labels], "right")
         if self.negatives < 1:
-            sets[~labels & (sets == TRAIN) & (_share(ranks, b"negatives") >= self.negatives)] = LEFT_OUT
+            is_dropped = uniform_draws(ranks.shared_by(1), b"negatives") >= self.negatives
+            sets[~labels & (sets == TRAIN) & is_dropped] = LEFT_OUT
         return sets
+
+    def _sets_by_rank(self, ranks: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        sets = self._dealt_out(ranks)
+        for stratum in self.strata:
+            rows = stratum.rows(labels)
+            sets[rows] = np.searchsorted(stratum.starts, ranks[rows], "right")
+        return sets
+
+    def _dealt_out(self, keys: np.ndarray) -> np.ndarray:
+        valid, test = self.shares
+        draws = uniform_draws(keys, b"split")
+        return np.where(draws < test, TEST, np.where(draws < test + valid, VALID, TRAIN))
 
 
 def splitter_for(table: Table, config: Config) -> Splitter:
-    """Of the table that has the training rows."""
+    """Return the splitter of the table with the training rows. Until a split by time has cut-offs, all rows train."""
     split = config.split
-    if config.data.valid:  # no rows are split off
+    if config.data.valid:  # No rows are split off.
         return Splitter(TRAIN, negatives=split.negatives)
     has_own_test = not config.data.test
     if split.time is None:
         return Splitter(None, split.by, (), split.shares, has_own_test, split.negatives)
+    column = parsed_time_column(table, config) or split.time
+    if split.valid is None:
+        return Splitter(TRAIN, column)
     given = [value for value in (split.valid, split.test) if value is not None]
-    starts = tuple(_cut_off(value, table.arrow_types[split.time], split.time) for value in given)
-    return Splitter(None, split.time, starts, has_own_test=has_own_test, negatives=split.negatives)
+    starts = tuple(cut_off(value, table.arrow_types[split.time], split.time) for value in given)
+    return Splitter(None, column, starts, has_own_test=has_own_test, negatives=split.negatives)
 
 
-def _share(keys: np.ndarray, purpose: bytes) -> np.ndarray:
-    """From 0 to 1."""
+def parsed_time_column(table: Table, config: Config) -> str | None:
+    """Return a free name for the split's times as `date_format` reads them, if they are text and it is given."""
+    name = config.split.time
+    if name is None or config.data.date_format is None or not is_string(table.arrow_types[name]):
+        return None
+    return f"{max(table.names, key=len)} as time"
+
+
+def uniform_draws(keys: np.ndarray, purpose: bytes) -> np.ndarray:
+    """Return a number from 0 to 1 for each key."""
     return (hash_word(purpose, hash_longs(keys, seeds(len(keys)))) >> np.uint64(11)) / 2.0**53
 
 
 def _sets_by_time(times: pa.Array, starts: tuple[CutOff, ...]) -> np.ndarray:
     sets = np.full(len(times), TRAIN)
     for later_set, start in enumerate(starts, VALID):
-        sets[_has_reached(times, start)] = later_set
-    sets[times.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = NO_TIME
+        sets[has_reached(times, start)] = later_set
+    sets[np.isnan(positions(times, starts[0].is_time))] = NO_TIME
     return sets
-
-
-def _has_reached(times: pa.Array, start: Any) -> np.ndarray:
-    if is_string(times.type):
-        return pc.greater_equal(times, start).fill_null(False).to_numpy(zero_copy_only=False)
-    if isinstance(start, float) or pa.types.is_floating(times.type):
-        return as_doubles(times) >= start
-    if pa.types.is_decimal(times.type):
-        return np.array([time is not None and time >= start for time in times.to_pylist()])
-    return times.view(pa.from_numpy_dtype(f"i{times.type.byte_width}")).fill_null(0).to_numpy() >= start
-
-
-def _cut_off(value: Any, type: pa.DataType, name: str) -> CutOff:
-    try:
-        if pa.types.is_date(type):
-            return (datetime.date.fromisoformat(value) - EPOCH.date()).days
-        if pa.types.is_timestamp(type):
-            time = datetime.datetime.fromisoformat(value)
-            if type.tz or not time.tzinfo:
-                time = time if time.tzinfo else time.replace(tzinfo=datetime.UTC)
-                return (time - EPOCH) // datetime.timedelta(microseconds=1)
-        elif is_string(type) if isinstance(value, str) else is_number(type):
-            return value
-    except (TypeError, ValueError):
-        pass
-    raise JobError(f"[split] has the cut-off {value!r}, and the column {name!r} is {type}. Give a value of that type.")

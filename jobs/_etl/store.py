@@ -95,6 +95,7 @@ class _Encoding:
         return [to_arrow(rows, output.name in self.vectors) for output, rows in zip(self.outputs, encoded, strict=True)]
 
     def packed(self, writer: RankedWriter, rows: Rows) -> Iterator[Packed]:
+        ranks = rows.ranks
         counter = GapCounter(self.encoder, self.earlier_sizes)
         gaps = counter, rows.sets == TRAIN
         for part, encoded in encoded_batches(self.encoder, self.outputs, rows.columns, rows.piece.start, gaps):
@@ -103,5 +104,5 @@ class _Encoding:
             kept = rows.sets[part] <= TEST
             if not kept.all():
                 arrays = [array.filter(kept) for array in arrays]
-            yield from writer.packed(arrays, rows.sets[part][kept], rows.ranks[part][kept], rows.ties[part][kept])
+            yield from writer.packed(arrays, rows.sets[part][kept], ranks[part][kept], rows.hashes.ties[part][kept])
         self.scratch.publish(f"{rows.piece.file}.gaps", counter.counts.tobytes())

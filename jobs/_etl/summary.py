@@ -28,7 +28,10 @@ def print_summary(
     console.table(used + left_out)
     if recipe.left_out and not console.shows:
         reasons = "; ".join(f"{column!r}: {reason}" for column, reason in recipe.left_out.items())
-        console.warn(f"columns are left out. {reasons}. To silence this, name them in drop under [data].")
+        console.warn(
+            f"columns are left out. {reasons}. To use one, name it under [features]. To silence this, name them in "
+            "drop under [data]."
+        )
     console.say("rows: " + ", ".join(f"{name} {_size(rows)}" for name, rows in sets.items()))
 
 

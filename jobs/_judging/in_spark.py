@@ -158,8 +158,8 @@ def _whole_set(part: Target, rows: DataFrame, found: pa.Table) -> Scores:
     (scores,) = found.drop_columns("slice").to_pylist()
     if isinstance(part, Multiclass):
         cells = collected(rows.sparkSession.sql(queries.CONFUSION, rows=rows))
-        labels, predicted, weights = (column.to_numpy() for column in cells.columns)
-        scores["confusion"] = part.confusion(labels, predicted.astype(np.intp), weights)
+        labels, predicted, weights, counts = (column.to_numpy() for column in cells.columns)
+        scores |= part.confusion(labels, predicted.astype(np.intp), weights, counts)
     return dict(scores)
 
 

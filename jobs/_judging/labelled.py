@@ -34,32 +34,40 @@ def labelled_rows(
     """Raises `ConversionError`, with the row, for a wrong label or weight."""
     stored = scorer.stored(columns, start, gaps)
     own = {name: coded(decoded(columns[name])) for name in targets.names}
-    for label in targets.labels:
-        _check_label(label, own[label.name], targets.several, start)
+    counts: np.ndarray | bool = True
     if targets.weight is not None:
         weights = _numbers("weight", targets.weight, own[targets.weight])
+        counts = weights > 0
         is_wrong = ~((weights >= 0) & (weights <= LARGEST))
         _refuse(is_wrong, "weight", targets.weight, own[targets.weight], start, "a finite number, at least 0")
+    for label in targets.labels:
+        _check_label(label, own[label.name], targets.several, counts, start)
     if targets.group is not None:
         group = own[targets.group]
         own[targets.group] = Coded(group.values, group.codes, value_keys(group.values))
     values = targets.values(own, len(next(iter(stored.values()))))
-    if "weight" in values:
-        values["weight"] = values["weight"].astype(np.float32)
-    return stored | values | {"label": values["label"].astype(np.float64)}
+    labels = values["label"].astype(np.float64)
+    # A row without weight may have any label, or none.
+    weightless = np.flatnonzero(~np.broadcast_to(counts, len(labels)))
+    labels[weightless] = np.where(np.isnan(labels[weightless]) & targets.several, np.nan, 0)
+    return stored | values | {"label": labels}
 
 
-def _check_label(label: LabelColumn, column: Coded, may_be_missing: bool, start: Place) -> None:
+def _check_label(
+    label: LabelColumn, column: Coded, may_be_missing: bool, counts: np.ndarray | bool, start: Place
+) -> None:
     if label.want == "number":
         codes = _numbers("label", label.name, column)
         is_wrong = np.abs(codes) > LARGEST
         expected = "a finite number"
     else:
         codes = label.codes(column)
-        is_wrong = codes == UNKNOWN
+        is_wrong = (codes == UNKNOWN) & (label.want == "text")  # Among many classes, a new one is a miss.
         more = ", ..." if len(label.classes) > SHOWN_CLASSES else ""
         expected = f"one of training's classes, {', '.join(map(repr, label.classes[:SHOWN_CLASSES]))}{more}"
-    _refuse(is_wrong if may_be_missing else is_wrong | np.isnan(codes), "label", label.name, column, start, expected)
+    if not may_be_missing:
+        is_wrong |= np.isnan(codes)
+    _refuse(is_wrong & counts, "label", label.name, column, start, expected)
 
 
 def _numbers(role: str, name: str, column: Coded) -> np.ndarray:

@@ -85,7 +85,7 @@ def multiclass() -> list[str]:
     ]
 
 
-CONFUSION = "SELECT label, output, sum(weight) AS weight FROM {rows} GROUP BY label, output"
+CONFUSION = "SELECT label, output, sum(weight) AS weight, count(*) AS rows FROM {rows} GROUP BY label, output"
 
 
 def retrieval(ks: Sequence[int], candidates: int) -> list[str]:

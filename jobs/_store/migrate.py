@@ -139,8 +139,9 @@ def _data(data: Json, config: Json) -> Json:
     """Complete the record of what the ETL decided."""
     settings = config["data"]
     kept_every_row = config["split"]["negatives"] == 1 and not settings["events"]
+    old_rules = {"missing_words_in_text": True, "date_format_in_utc": settings["date_format"] is not None}
     return data | {
-        "habits": (data.get("habits") or _habits(data, settings)) | {"missing_words_in_text": True},
+        "habits": (data.get("habits") or _habits(data, settings)) | old_rules,
         "gaps": data.get("gaps", {}),
         "splits_by_weight": True,
         "repeats": False if settings["events"] else None,

@@ -43,6 +43,7 @@ class Habits:
     encoding: str | None = None  # unless it was one of Unicode's
     delimiter: str | None = None
     missing_words_in_text: bool = False  # whether words such as "NA" are missing values in a column of text too
+    date_format_in_utc: bool = False  # whether times that `date_format` reads are in UTC, and not without a zone
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Judge:
     def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
         """More entries. `params` are the parent's weights, in this run's shapes."""
         as_parent = copy.deepcopy(self.target, {id(self.target.inputs): self.target.inputs})
-        as_parent.restore(parent.links)
+        as_parent.predict_as(parent)
         scores = as_parent.details(self._observed(as_parent, params, self._last_set))
         cost = self.target.monitor.cost
         return {"parent": scores, "better_than_parent": cost(verdict[self._last_set]) < cost(scores)}

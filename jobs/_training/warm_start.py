@@ -1,4 +1,4 @@
-"""Carry an earlier run's state over to a model whose vocabularies have grown."""
+"""Carry an earlier run's state over to a model whose vocabularies and classes have grown."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from tensorspan import models
 from tensorspan.models.internal import Array, Deferred, Model, Rate, change_rates, map_named
 
 from .._assembly.inputs import Inputs
+from .._assembly.targets.registry import stored_target
+from .._assembly.targets.target import Target
 from .._base.errors import JobError
 from .._store.run import StoredRun
 from .checkpoints import Checkpoints
@@ -28,13 +30,14 @@ class Move(NamedTuple):
 
 
 def carried_over(
-    earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, inputs: Inputs
+    earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, target: Target
 ) -> models.TrainState:
     """Known ids keep their rows and optimizer state, and new ones start from those that they had as unseen ones.
 
     So the model begins by predicting what the earlier one did. The schedule starts again.
     `checkpoints` are that run's, and `steps` names the one to start from.
     """
+    inputs = target.inputs
     saved = checkpoints.open(steps)
     parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
 
@@ -48,6 +51,8 @@ def carried_over(
     for owner in set(inputs.owners.values()) - inputs.starts.keys():
         moves |= {f"fields.tables.{owner}.{table}.weight": [move(owner, 0, 0)] for table in TABLES}
 
+    outputs = _output_places(stored_target(earlier), target)
+
     def carry(name: str, new: Array | Deferred) -> Array | Deferred:
         if name not in saved.arrays:
             raise JobError(
@@ -55,7 +60,11 @@ def carried_over(
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
         known = saved.arrays[name]
-        return known if known.shape == new.shape else _grown(known, new.shape, moves[parameter_of[name] or ""])
+        if parameter_of[name] in moves and len(known) != len(new):
+            known = _grown(known, (len(new), *known.shape[1:]), moves[parameter_of[name] or ""])
+        if known.shape != new.shape:
+            known = _with_new_classes(known, new, outputs, is_weight=name.startswith("params."))
+        return known
 
     state = map_named(carry, trainer._unplaced(model))
     restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1)))
@@ -77,3 +86,32 @@ def _grown(known: Array | Deferred, shape: tuple[int, ...], moves: Sequence[Move
         return rows
 
     return Deferred(shape, np.dtype(known.dtype), read)
+
+
+def _output_places(parent: Target, target: Target) -> np.ndarray:
+    """Return the place of each of the parent's outputs among the target's. A label's new classes follow its others."""
+    starts = np.cumsum([0, *(part.outputs or 1 for part in target.parts)])
+    return np.concatenate(
+        [start + np.arange(part.outputs or 1) for start, part in zip(starts, parent.parts, strict=False)]
+    )
+
+
+def _with_new_classes(
+    known: Array | Deferred, new: Array | Deferred, outputs: np.ndarray, is_weight: bool
+) -> Array | Deferred:
+    """Widen an array along the model's outputs.
+
+    A new class starts with weights of 0, and with a new optimizer's state. The array may also be for one label alone,
+    as in a tower of `mmoe`.
+    """
+    (axis,) = (axis for axis, size in enumerate(known.shape) if size != new.shape[axis])
+    places = outputs if known.shape[axis] == len(outputs) else np.arange(known.shape[axis])
+
+    def widened(rows: slice) -> np.ndarray:
+        result = np.array(new[rows]) * (not is_weight)
+        result[(slice(None),) * axis + (places,)] = known[rows]
+        return result
+
+    if axis == 0:
+        return widened(slice(None))
+    return Deferred(new.shape, np.dtype(new.dtype), lambda start, stop: widened(slice(start, stop)))

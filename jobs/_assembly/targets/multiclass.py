@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
 
 PROBABILITY = "probability"
+UNKNOWN_PROBABILITY = 1e-15  # The log loss of a class that the model can't predict is clipped as Spark's is.
 RARE = 0.1  # of another spelling's rows
 
 
@@ -40,18 +41,16 @@ class Multiclass(Target):
     @classmethod
     def check_labels(cls, labels: Labels, settings: Label, console: Console, known: AnyClasses) -> list[str]:
         counts = labels.counts
-        if counts is None:
+        if counts is None or len({*counts, *(known if isinstance(known, list) else ())}) > MOST_LABELS:
             raise JobError(
                 f"{labels.where} has over {MOST_LABELS:,} classes, which is the limit. Merge the rare ones, or pass "
                 "--task regression for a number, or retrieve them with the model two_tower."
             )
         if isinstance(known, list):
-            if new := {text: count for text, count in counts.items() if text not in known}:
-                raise JobError(
-                    f"{labels.where} has classes that the training data lacks: {listed_counts(new)}. "
-                    "Correct or remove those rows, or train a new run on all classes."
-                )
-            return known
+            new = {text: count for text, count in counts.items() if text not in known}
+            if new:
+                console.note(f"{labels.where} has classes that training has not met: {listed_counts(new)}.")
+            return [*known, *in_rising_order(new, labels.type)]
         if len(counts) < 2:
             raise JobError(f"{labels.where} has only one class: {listed_counts(counts)}. Training needs two or more.")
         _warn_of_misspellings(labels.where, counts, console)
@@ -61,6 +60,11 @@ class Multiclass(Target):
         super().__init__(config, inputs, recipe)
         assert isinstance(self.classes, list) and config.data.label is not None
         self.class_values = class_values(self.classes, recipe.types[config.data.label])
+        self._known = len(self.classes)  # the classes that the weights have learned, which come first
+
+    def predict_as(self, parent: Target) -> None:
+        assert parent.outputs is not None
+        self._known = parent.outputs
 
     @property
     def outputs(self) -> int:
@@ -82,18 +86,23 @@ class Multiclass(Target):
         return models.multiclass_loss
 
     def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
-        """A few numbers a row, however many classes there are."""
+        """A few numbers a row, however many classes there are. A class that the model doesn't know is a miss."""
+        outputs = outputs[:, : self._known]
+        labels = stored["label"].astype(np.intp)
+        is_known = (labels >= 0) & (labels < self._known)
         logs = _log_softmax(outputs.astype(np.float64), np)
-        of_label = np.take_along_axis(logs, stored["label"].astype(np.intp)[:, None], axis=1)[:, 0]
+        of_label = np.take_along_axis(logs, (labels * is_known)[:, None], axis=1)[:, 0]
+        of_label[~is_known] = np.log(UNKNOWN_PROBABILITY)
         picked = outputs.argmax(axis=1).astype(np.int32)
         return truths(stored) | {"output": picked, "loss": -of_label, "confidence": np.exp(logs.max(axis=1))}
 
     def score(self, observed: Arrays) -> Scores:
-        """Macro F1 is over the classes that occur, as a label or as a prediction."""
+        """Macro F1 is over the classes that occur, as a label or as a prediction. Unknown ones count as one."""
         weights = weights_of(observed)
-        labels = observed["label"].astype(np.intp)
-        hits = np.bincount(labels, weights * (labels == observed["output"]), self.outputs)
-        both = np.bincount(labels, weights, self.outputs) + np.bincount(observed["output"], weights, self.outputs)
+        classes = self.outputs + 1
+        labels = np.where(observed["label"] < 0, self.outputs, observed["label"]).astype(np.intp)
+        hits = np.bincount(labels, weights * (labels == observed["output"]), classes)
+        both = np.bincount(labels, weights, classes) + np.bincount(observed["output"], weights, classes)
         return {
             "logloss": share((observed["loss"] * weights).sum(), weights.sum()),
             "accuracy": share(hits.sum(), weights.sum()),
@@ -102,13 +111,20 @@ class Multiclass(Target):
         }
 
     def details(self, observed: Arrays) -> Scores:
-        confusion = self.confusion(observed["label"], observed["output"], weights_of(observed))
-        return self.score(observed) | {"confusion": confusion}
+        rows = np.ones(len(observed["label"]), np.int64)
+        return self.score(observed) | self.confusion(observed["label"], observed["output"], weights_of(observed), rows)
 
-    def confusion(self, labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> list[list[Any]]:
-        """A row for each true class, and a column for each predicted one."""
-        cells = np.bincount(labels.astype(np.intp) * self.outputs + predicted, weights, self.outputs**2)
-        return (cells if self.config.data.weight else cells.astype(np.int64)).reshape(self.outputs, -1).tolist()
+    def confusion(self, labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Scores:
+        """Return `confusion`, with a row for each true class and a column for each predicted one.
+
+        Each entry of the arguments stands for that many `rows`. If some have an unknown class, their number is given.
+        """
+        known = labels >= 0
+        places = labels[known].astype(np.intp) * self.outputs + predicted[known]
+        cells = np.bincount(places, weights[known], self.outputs**2)
+        matrix = (cells if self.config.data.weight else cells.astype(np.int64)).reshape(self.outputs, -1)
+        unknown = {} if known.all() else {"rows_of_unknown_classes": int(rows[~known].sum())}
+        return {"confusion": matrix.tolist()} | unknown
 
     def curves(self, observed: Arrays) -> Curves:
         """How often the likeliest class is right, by its probability."""

@@ -12,15 +12,12 @@ from tensorspan import bridge
 
 from ..._base.console import Console
 from ..._config.settings import Label
-from ..._reading.finite import Numbers
 from ..._store.records import AnyClasses, Link
 from ..inputs import Arrays
 from .target import Labels, Scores, Target, share, weights_of
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
-
-BY_CHANCE = 10  # among so few numbers, one may well be the sum of the others
 
 
 class Regression(Target):
@@ -30,17 +27,20 @@ class Regression(Target):
 
     @classmethod
     def check_labels(cls, labels: Labels, settings: Label, console: Console, known: AnyClasses) -> None:
-        for value in _totals(labels.numbers):
-            console.warn(
-                f"{labels.where} is {value} in one row, the sum of all other rows. "
-                "If that is a row of totals, remove it."
-            )
+        return None
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
         if earlier is not None:
             self.link = earlier.link
-        elif len(sample := labels()):
-            self.link = Link(scale=float(sample.std()) or 1.0, shift=float(sample.mean()))
+            return
+        sample = labels()
+        weights = self.sampled_weights(train)
+        counts = ~np.isnan(sample) if weights is None else ~np.isnan(sample) & (weights > 0)
+        if counts.any():
+            own_weights = None if weights is None else weights[counts] / weights.max()
+            mean = float(np.average(sample[counts], weights=own_weights))
+            variance = float(np.average((sample[counts] - mean) ** 2, weights=own_weights))
+            self.link = Link(scale=math.sqrt(variance) or 1.0, shift=mean)
 
     def loss(self) -> Loss:
         from tensorspan import models
@@ -69,11 +69,3 @@ class Regression(Target):
             "r2": 0.0 if is_constant else 1 - share(mean(errors**2), mean((labels - mean(labels)) ** 2)),
             "rows": len(labels),
         }
-
-
-def _totals(numbers: Numbers) -> list[float]:
-    """Those that are the sum of all others. A spreadsheet's row of totals is valid, and would outweigh the rest."""
-    if numbers.nonzero <= BY_CHANCE:
-        return []
-    extremes = (numbers.lowest, numbers.highest)
-    return [value for value in extremes if math.isclose(2 * value, numbers.total, rel_tol=1e-6)]

@@ -105,12 +105,15 @@ class Several(Target):
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
         sample = functools.cache(labels)
 
-        def present(index: int) -> np.ndarray:
-            column = sample()[:, index]
-            return column[~np.isnan(column)]
+        def column(index: int) -> np.ndarray:
+            return sample()[:, index]
 
         for index, part in enumerate(self.parts):
-            part.start(train, functools.partial(present, index), earlier.parts[index] if earlier else None)
+            part.start(train, functools.partial(column, index), earlier.parts[index] if earlier else None)
+
+    def predict_as(self, parent: Target) -> None:
+        for part, parents in zip(self.parts, parent.parts, strict=True):
+            part.predict_as(parents)
 
     def loss(self) -> Loss:
         def loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:

@@ -126,6 +126,7 @@ class Target:
         self.inputs = inputs
         self.classes = recipe.classes_of(config.data.label)
         self.link = Link()
+        self._mean_weight = 1.0
 
     @property
     def outputs(self) -> int | None:
@@ -145,6 +146,10 @@ class Target:
     def restore(self, links: Link | list[Link]) -> None:
         for part, link in zip(self.parts, links if isinstance(links, list) else [links], strict=True):
             part.link = link
+
+    def predict_as(self, parent: Target) -> None:
+        """Read the model's outputs as the target of a warm start's parent did."""
+        self.link = parent.link
 
     @property
     def monitor(self) -> Monitor:
@@ -178,6 +183,18 @@ class Target:
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
         """Settle the link. `labels` gives a sample of those in `train`, and `earlier` is the target of a warm start."""
 
+    def scale_weights(self, train: bridge.Dataset) -> None:
+        """Make the rows' weights 1 on average, so that only their ratios matter to the loss."""
+        weights = self.sampled_weights(train)
+        if weights is not None and weights.any():
+            self._mean_weight = float(weights.mean())
+
+    def sampled_weights(self, train: bridge.Dataset) -> np.ndarray | None:
+        """Return the weights of the rows that `sampled` takes, if the job has any and takes them as relative."""
+        if not (self.config.data.weight and self.config.train.relative_weights):
+            return None
+        return sampled(train, lambda stored: stored["weight"].astype(np.float64))
+
     def loss(self) -> Loss:
         raise NotImplementedError
 
@@ -190,7 +207,7 @@ class Target:
         batch = self.inputs.batch(stored)
         batch["label"] = self.taught(stored["label"])
         if "weight" in stored:
-            batch["_weight"] = stored["weight"]
+            batch["_weight"] = (stored["weight"] / self._mean_weight).astype(np.float32)
         return batch
 
     def training_batch(self, stored: Arrays, turn: Turn) -> Arrays:

@@ -167,13 +167,6 @@ def test_a_wrong_target_is_named(spark, tmp_path, cells, config, message):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("last", "warned"), [("Total,2475.0", True), ("c,2474.0", False)])
-def test_a_row_of_totals_is_pointed_out(spark, tmp_path, capsys, last, warned):
-    (tmp_path / "in.csv").write_text("x,y\n" + "".join(f"{'ab'[i % 2]},{i / 2}\n" for i in range(100)) + last)
-    jobs.prepare(tmp_path / "in.csv", tmp_path / "out", {"data": {"label": "y", "task": "regression"}}, progress=True)
-    assert ("is 2475.0 in one row, the sum of all other rows" in capsys.readouterr().err) == warned
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [

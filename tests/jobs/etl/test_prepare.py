@@ -32,7 +32,7 @@ def test_the_same_rows_shuffled_split_and_retyped_give_the_same_data(trained, tm
 
 
 def test_inference(spark, tmp_path, capsys):
-    frame = spark.range(2000).selectExpr(
+    frame = spark.range(3000).selectExpr(
         "id AS row", "uuid() AS request", "7 AS same", "id % 50 AS shopId", "int(id % 40) AS age",
         "exp(id % 97 / 6) AS income", "date_add(DATE'2024-01-01', int(id % 90)) AS day", "array(id % 3) AS seen",
         "map(1, 2) AS extra", "xxhash64(id) % 3 = 0 AS y", "IF(xxhash64(id) % 3 = 0, 'paid', 'none') AS refund",
@@ -51,7 +51,6 @@ def test_inference(spark, tmp_path, capsys):
         "day.weekday": "identity",
         "day.month": "identity",
         "seen": "vocabulary",
-        "refund": "vocabulary",
     }
     out, err = capsys.readouterr()
     for name, reason in {
@@ -59,9 +58,10 @@ def test_inference(spark, tmp_path, capsys):
         "request": "it is unique",
         "same": "it is constant",
         "extra": "no feature",
+        "refund": "it is a copy of the label",
     }.items():
         assert any(line.split()[0] == name and f"left out: {reason}" in line for line in out.splitlines())
-    assert err.count("gives the label away") == 1 and "'refund'" in err
+    assert "gives the label away" not in err
 
 
 def test_equal_rows_are_spread_over_the_sets(spark, tmp_path):

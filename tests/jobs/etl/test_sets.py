@@ -63,8 +63,18 @@ def hash_of_rows(folder, about):
     return digest.hexdigest()[:16]
 
 
+@pytest.fixture
+def first_rules(monkeypatch):
+    """Weights are hashed, as in a warm start from a run of that release, and equal rows are taken for chance."""
+    from tensorspan.jobs._etl import splitting
+
+    rank = splitting.rank
+    monkeypatch.setattr(splitting, "rank", lambda taken, columns, spark, _: rank(taken, columns, spark, True))
+    monkeypatch.setattr(splitting, "copies_a_block", lambda *_: 1)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_rows_lie_where_the_first_release_put_them(spark, tmp_path, case):
+def test_rows_lie_where_the_first_release_put_them(spark, tmp_path, case, first_rules):
     assert hash_of_rows(tmp_path, prepared(spark, tmp_path, case, partitions=3)) == CASES[case][2]
 
 
@@ -91,7 +101,7 @@ def test_tasks_store_the_bytes_that_the_driver_does(spark, tmp_path, request, mo
 
 
 @pytest.mark.slow
-def test_so_do_executors_without_tensorspan_through_connect(connect, tmp_path, in_tasks):
+def test_so_do_executors_without_tensorspan_through_connect(connect, tmp_path, in_tasks, first_rules):
     assert hash_of_rows(tmp_path, prepared(connect, tmp_path, "by rank", partitions=4)) == CASES["by rank"][2]
 
 

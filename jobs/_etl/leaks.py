@@ -1,0 +1,81 @@
+"""Find the columns that are a copy of a label, with its values renamed or scaled, in a sample of the training rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .labels import LabelColumn
+from .sample import SAMPLE_ROWS, sample_of
+from .sets import Rows, Sets
+from .split import TRAIN
+
+LEAST_ROWS = 20
+LEAST_MINORITY = 5  # With fewer rows outside the commonest class, a column could match by chance.
+ROWS_A_VALUE = 3  # With fewer, any column of distinct values would match any label of distinct values.
+UNEXPLAINED = 1e-6  # This share of the variance allows for rounding, and not for noise.
+
+
+def copied_labels(sets: Sets, names: Sequence[str], training_rows: int) -> dict[str, str]:
+    """Return the label that it copies for each such column among `names`."""
+    labels = sets.tables[0].targets.labels
+    if not labels or not names:
+        return {}
+    sample = sample_of(sets, names, functools.partial(_chances, labels, training_rows))
+    copied: dict[str, str] = {}
+    for label, values in zip(labels, sample["labels"].T, strict=True):
+        rows = sample[~np.isnan(values)]
+        values = values[~np.isnan(values)]
+        for name, keys, numbers in zip(names, rows["keys"].T, rows["numbers"].T, strict=True):
+            if _is_renamed(keys, values) or (label.want == "number" and _is_scaled(numbers, values)):
+                copied.setdefault(name, label.name)
+    return copied
+
+
+def _chances(labels: Sequence[LabelColumn], training_rows: int, rows: Rows) -> np.ndarray:
+    """Draw from each class alike, so that a rare one is in the sample too."""
+    chances = np.full(rows.piece.rows, SAMPLE_ROWS / training_rows)
+    for label, codes in zip(labels, rows.targets["label"].reshape(rows.piece.rows, -1).T, strict=True):
+        if label.classes:
+            of_class = SAMPLE_ROWS / len(labels) / len(label.counts) / np.maximum(label.counts, 1)
+            chances = np.maximum(chances, of_class.take(np.nan_to_num(codes).astype(np.intp), mode="clip"))
+    return chances * (rows.sets == TRAIN)
+
+
+def _is_renamed(keys: np.ndarray, labels: np.ndarray) -> bool:
+    """A missing value may stand for one of the label's values, or be a gap in the copy."""
+    is_present = keys != 0
+    has_gaps = len(keys) < 2 * is_present.sum() < 2 * len(keys)
+    return _is_one_to_one(keys, labels) or (has_gaps and _is_one_to_one(keys[is_present], labels[is_present]))
+
+
+def _is_one_to_one(keys: np.ndarray, labels: np.ndarray) -> bool:
+    _, firsts, classes, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    if len(labels) < max(LEAST_ROWS, ROWS_A_VALUE * len(counts)) or len(labels) - counts.max() < LEAST_MINORITY:
+        return False
+    return bool((keys[firsts][classes] == keys).all() and len(np.unique(keys[firsts])) == len(firsts))
+
+
+def _is_scaled(numbers: np.ndarray, labels: np.ndarray) -> bool:
+    """Check whether one is a linear function of the other, or of its logarithm."""
+    is_present = np.isfinite(numbers)
+    if is_present.sum() < max(LEAST_ROWS, len(labels) / 2):
+        return False
+    x = numbers[is_present]
+    y = labels[is_present]
+    if _is_linear(x, y):
+        return True
+    with np.errstate(all="ignore"):
+        return any(_is_linear(x, log(y)) or _is_linear(log(x), y) for log in (np.log, np.log1p))
+
+
+def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
+    """It must hold without the outermost tenth too, since one huge row would put any two columns on a line."""
+    with np.errstate(all="ignore"):
+        middle = np.abs(y - np.median(y)) <= np.quantile(np.abs(y - np.median(y)), 0.9)
+        if middle.sum() < 2 or len(np.unique(y[middle])) < 3:
+            return False
+        unexplained = [1 - np.corrcoef(x[rows], y[rows])[0, 1] ** 2 for rows in (slice(None), middle)]
+    return bool(unexplained[0] <= UNEXPLAINED and unexplained[1] <= 100 * UNEXPLAINED)

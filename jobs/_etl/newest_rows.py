@@ -1,0 +1,69 @@
+"""Choose the cut-offs of a split by time that names none, so that the newest rows are held out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tensorspan.bridge.internal import Packed, records
+
+from .._base.errors import JobError
+from .._config.settings import DEFAULT_SHARE, Split
+from .sample import drawn
+from .sets import Rows, Sets
+from .split import TEST
+from .times import CutOff, Written, as_written, cut_off, positions
+
+SAMPLE_ROWS = 1 << 16
+POSITION = np.dtype([("time", "f8"), ("number", "f8")])
+
+
+def newest_cut_offs(sets: Sets, type: pa.DataType, split: Split, parent: Split | None, has_test: bool) -> list[Written]:
+    """Return the values at which the validation set and, if there are enough times, the test set begin.
+
+    Each gets about a tenth of the rows, and equal times stay together. In a warm start, no row is held out that is
+    older than the `parent`'s validation set, since the parent may have trained on it.
+    """
+    assert split.time is not None
+    times, is_time = _sampled_times(sets)
+    if not len(times):
+        raise JobError(
+            f"the split's column {split.time!r} holds neither numbers nor times such as 2024-01-31. "
+            'Name its pattern with date_format under [data], such as "d/M/yyyy", or cast it.'
+        )
+    starts = np.unique(times)[1:]
+    if parent is not None and parent.time == split.time and parent.valid is not None:
+        starts = starts[starts >= cut_off(parent.valid, type, split.time).value]
+    if not len(starts):
+        raise JobError(
+            f"the split's column {split.time!r} has no newer value than that of the rows to train on, so no rows "
+            'can be held out by time. Give later rows with --valid, or split at random with time = "" under [split].'
+        )
+
+    shares = 1 - np.searchsorted(times, starts) / len(times)  # of the rows from each start on
+    if not has_test or len(starts) == 1:
+        chosen = [np.abs(shares - DEFAULT_SHARE).argmin()]
+    else:
+        valid = np.abs(shares[:-1] - 2 * DEFAULT_SHARE).argmin()
+        chosen = [valid, valid + 1 + np.abs(shares[valid + 1 :] - shares[valid] / 2).argmin()]
+    return [as_written(CutOff(float(starts[index]), is_time), type) for index in chosen]
+
+
+def _sampled_times(sets: Sets) -> tuple[np.ndarray, bool]:
+    """Return the sorted positions of a sample of the rows, and whether they are times and not plain numbers."""
+    table = sets.tables[0]
+    assert table.splitter.column is not None
+    step = functools.partial(_positions, table.splitter.column, SAMPLE_ROWS / table.counted_rows)
+    sample = np.concatenate([records(POSITION, 0), *(part.rows for part in sets.first.flow(step, POSITION).collect())])
+    is_time = bool(np.isfinite(sample["time"]).any())
+    times = sample["time" if is_time else "number"]
+    return np.sort(times[np.isfinite(times)]), is_time
+
+
+def _positions(column: str, chance: float, rows: Rows) -> Iterator[Packed]:
+    values = rows.columns[column].take(drawn(rows, chance * (rows.sets <= TEST))).rows()
+    sample = records(POSITION, len(values), time=positions(values, True), number=positions(values, False))
+    yield Packed(sample, np.zeros(len(sample), np.int32))

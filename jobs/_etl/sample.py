@@ -1,0 +1,48 @@
+"""Bring a sample of a table's rows to the driver. It is drawn by the rows' ranks, so partitions don't change it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tensorspan.bridge.internal import Packed, as_doubles, records
+
+from .._reading.finite import is_number
+from .sets import Rows, Sets
+from .split import uniform_draws
+
+SAMPLE_ROWS = 1024
+
+Chances = Callable[[Rows], np.ndarray]  # Each row's probability of being drawn.
+
+
+def sample_of(sets: Sets, names: Sequence[str], chances: Chances) -> np.ndarray:
+    """Return a structured array in the order of ranks, whose fields have an entry for each label or column.
+
+    `keys` is 0 for a missing value. `numbers` is NaN for a missing value, and for one that is no number.
+    """
+    labels = max(len(sets.tables[0].targets.labels), 1)
+    shape = (len(names),)
+    dtype = np.dtype([("rank", "i8"), ("labels", "f8", (labels,)), ("keys", "i8", shape), ("numbers", "f8", shape)])
+    parts = sets.first.flow(functools.partial(_drawn_rows, names, chances, dtype), dtype).collect()
+    sample = np.concatenate([records(dtype, 0), *(part.rows for part in parts)])
+    return sample[np.argsort(sample["rank"])]
+
+
+def drawn(rows: Rows, chances: np.ndarray) -> np.ndarray:
+    """Return the positions of the rows that a sample with these chances has."""
+    return np.flatnonzero(uniform_draws(rows.ranks, b"sample") < chances)
+
+
+def _drawn_rows(names: Sequence[str], chances: Chances, dtype: np.dtype, rows: Rows) -> Iterator[Packed]:
+    places = drawn(rows, chances(rows))
+    labels = rows.targets["label"].reshape(rows.piece.rows, -1)[places]
+    sample = records(dtype, len(places), rank=rows.ranks[places], labels=labels, numbers=np.nan)
+    for index, name in enumerate(names):
+        column = rows.columns[name].take(places)
+        sample["keys"][:, index] = column.row_keys()
+        if is_number(column.values.type):
+            sample["numbers"][:, index] = as_doubles(column.rows())
+    yield Packed(sample, np.zeros(len(places), np.int32))

@@ -1,0 +1,69 @@
+"""Split a table's rows: rank them, and then settle what the config leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._base.console import Console
+from .._config.config import Config
+from .._reading.table import Table
+from .._store.run import StoredRun
+from .copies import copies_a_block
+from .newest_rows import newest_cut_offs
+from .pieces import engine_for
+from .ranks import Content, Repeats, rank_rows
+from .sets import Counts, Sets, SplitTable, settled
+from .split import TRAIN, splitter_for
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+class SplitRows(NamedTuple):
+    """A table's sets. `config` has the cut-offs, if they were chosen here."""
+
+    sets: Sets
+    counts: Counts
+    config: Config
+
+    @property
+    def training_rows(self) -> int:
+        return int(self.counts[0]["rows"][TRAIN])
+
+
+def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> Repeats:
+    """Rank a table's rows by their labels, those `columns` and the split's."""
+    split_by = [] if taken.splitter.column is None else [taken.splitter.column]
+    content = Content(taken.table, [*columns, *split_by], taken.targets, hashes_weight)
+    return rank_rows(engine_for(spark, [taken.table]), content)
+
+
+def split_rows(
+    table: Table, taken: SplitTable, columns: Sequence[str], config: Config, earlier: StoredRun | None = None
+) -> SplitRows:
+    """Split the rows of `table`, which are `taken` in, and of which features read those `columns`."""
+    spark = table.frame.sparkSession
+    repeats = rank(taken, columns, spark, earlier is not None and earlier.record.data.splits_by_weight)
+    sets = Sets(engine_for(spark, [taken.table]), [taken])
+    if config.split.time and config.split.valid is None:
+        type = table.arrow_types[config.split.time]
+        parent = earlier.config.split if earlier else None
+        cut_offs = newest_cut_offs(sets, type, config.split, parent, has_test=not config.data.test)
+        tables = config.tables
+        tables["split"] |= zip(("valid", "test"), cut_offs, strict=False)
+        config = config.with_defaults(tables)
+        sets = sets.with_splitter(splitter_for(table, config))
+    elif taken.splitter.is_by_rank and repeats.distinct < repeats.rows:
+        sets = sets.with_splitter(replace(taken.splitter, copies=copies_a_block(sets, columns, repeats)))
+    return SplitRows(*settled(sets, config), config)
+
+
+def tell_of_split(split: SplitRows, asked: Config, console: Console) -> None:
+    chosen = split.config.split
+    if chosen != asked.split:
+        test = "" if chosen.test is None else f", and the test set at {chosen.test}"
+        console.say(f"split by {chosen.time!r}: the validation set begins at {chosen.valid}{test}")
+    if split.sets.tables[0].splitter.copies > 1:
+        console.say("split: some rows are copies of others, and each stays in one set with its original")

@@ -1,0 +1,39 @@
+"""Find a spreadsheet's row of totals: the one row whose numeric label is the sum of all others."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorspan.bridge.internal import Packed, records
+
+from .._reading.finite import Numbers
+from .labels import TargetColumns
+from .pieces import Engine, Piece, Pieces
+
+BY_CHANCE = 10  # Among so few numbers, one may well be the sum of the others.
+ROUNDING = 1e-4  # A total may be that of the numbers before they were rounded.
+COUNT = np.dtype([("rows", "i8")])
+
+
+def find_totals(engine: Engine, table: Pieces, targets: TargetColumns, summaries: list[Numbers]) -> dict[str, float]:
+    """Return the value of each label that marks a row of totals. `summaries` has an entry for each label."""
+    totals = {}
+    for label, numbers in zip(targets.labels, summaries, strict=True):
+        largest = max(numbers.lowest, numbers.highest, key=abs)
+        if numbers.nonzero > BY_CHANCE and math.isclose(2 * largest, numbers.total, rel_tol=ROUNDING):
+            # Numbers of both signs may add up to one of them by chance, but then others are about as large.
+            count = functools.partial(_count_large, table, targets, label.name, abs(largest) / 2)
+            if sum(part.rows["rows"].sum() for part in engine.flow(table.pieces, count, COUNT).collect()) == 1:
+                totals[label.name] = largest
+    return totals
+
+
+def _count_large(table: Pieces, targets: TargetColumns, name: str, bound: float, piece: Piece) -> Iterator[Packed]:
+    columns = table.read(piece)
+    (label,) = (label for label in targets.labels if label.name == name)
+    is_large = (np.abs(label.codes(columns[name])) > bound) & (targets.weights(columns, piece.rows) > 0)
+    yield Packed(records(COUNT, 1, rows=is_large.sum()), np.zeros(1, np.int32))
