@@ -11,11 +11,12 @@ from support import TESTS
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.bridge._base.stores.permissions import apply_umask
+from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._reading.files import list_files
 from tensorspan.jobs._reading.scratch import scratch_in, shared_folder
+from tensorspan.jobs._serving.predict_files import predict_files
 from tensorspan.jobs._store.output import claimed
-from tensorspan.jobs._store.run import is_finished
+from tensorspan.jobs._store.run import is_finished, open_run
 
 FIXTURES = TESTS / "fixtures"
 
@@ -80,14 +81,20 @@ def test_a_refused_job_removes_its_own_files_and_none_that_appeared_beside_them(
     assert left == {"job.log", "data", "data/train", "data/train/notes.txt"}
 
 
-def test_what_spark_wrote_is_closed_as_far_as_the_umask_asks(spark, tmp_path):
-    spark.range(1).write.json(str(tmp_path / "out"))
+def test_predict_after_a_kill_scores_each_row_once_into_a_file_that_follows_the_umask(trained, tmp_path):
+    lines = (trained / "clicks.csv").read_text().splitlines(keepends=True)[:11]
+    (tmp_path / "today.csv").write_text("".join(lines), encoding="utf-16")
+    subprocess.run([sys.executable, "-c", KILLED_WHILE_REPAIRING, tmp_path])
+    next(tmp_path.rglob("*.data")).write_text("".join(lines))
+    out = tmp_path / "scores.csv"
     before = os.umask(0o027)
     try:
-        apply_umask(tmp_path / "out")
+        predict_files(open_run(folder_at(trained / "run")), str(tmp_path), str(out), ["row"], {}, None, Console(False))
     finally:
         os.umask(before)
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {0o750, 0o640}
+    assert len(out.read_text().splitlines()) == len(lines)
+    assert out.stat().st_mode & 0o777 == 0o640
+    assert sorted(os.listdir(tmp_path)) == ["scores.csv", "today.csv"]
 
 
 @pytest.mark.slow
