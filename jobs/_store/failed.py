@@ -98,18 +98,5 @@ def _prepares_the_same(before: StartedRecord, now: StartedRecord) -> bool:
     return same_files and _of_the_etl(before.identity) == _of_the_etl(now.identity)
 
 
-def take_over(folder: Folder, now: StartedRecord, config: Config, keep_data: bool) -> None:
-    """Make the folder the new job's. The data stays if that job is sure to prepare the same, or with `keep_data`."""
-    before = read_record(folder, StartedRecord)
-    data = folder.child(DATA)
-    same_files = now.files is not None and now.files == before.files
-    if same_files and _of_the_etl(before.identity) == _of_the_etl(now.identity) and is_prepared(data):
-        write_record(data, dataclasses.replace(read_record(data, PreparedRecord), given=config.given))
-    elif not keep_data:
-        data.discard("", folder=True)
-    write_record(folder, now)
-    folder.discard(FAILED)
-
-
 def _of_the_etl(identity: Identity) -> Identity:
     return {key: value for key, value in identity.items() if not key.startswith(AFTER_THE_ETL)}

@@ -27,7 +27,7 @@ PREPARED: Layout = {
     rf"prepared\.json|{PREPARING}|{TEMPORARY.pattern}": None,
     "train|valid|test|refit|users|histories|times": DATASET,
     "features": TRANSFORM,
-    rf"{re.escape(SCRATCH_PREFIX)}.*|scratch-[0-9a-f]{{32}}": WHOLE,
+    rf"{re.escape(SCRATCH_PREFIX)}.*": WHOLE,
 }
 OUTPUT: Layout = {
     **PREPARED,

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from tensorspan import bridge
+from tensorspan.bridge._base.storage import Folder
 
 from .checkpoint_files import files_of, read_description, saved_steps
+from .histories import history_sets
 from .large_files import check_file
 from .own_files import prepared_files
 from .prepared import open_prepared
 from .records import StartedRecord, read_record
-from .run import CHECKPOINTS, DATA, FEATURES, HISTORIES, METRICS, REPORT, USERS, WEIGHTS, StoredRun
+from .refit import REFITTED_ROWS, refit_checkpoints
+from .run import CHECKPOINTS, DATA, FEATURES, METRICS, REPORT, WEIGHTS, StoredRun
 
 
 def verify_run(run: StoredRun) -> list[str]:
@@ -23,17 +26,22 @@ def verify_run(run: StoredRun) -> list[str]:
     if folder.exists(StartedRecord.FILE):
         read_record(folder, StartedRecord)
     if folder.exists(CHECKPOINTS):
-        checkpoints = folder.child(CHECKPOINTS)
-        for steps in {run.record.best_steps, *saved_steps(checkpoints)}:
-            for name, checksum in files_of(steps, read_description(checkpoints, steps)).items():
-                check_file(checkpoints, name, checksum)
-    for name in (USERS, HISTORIES) if run.config.data.events else ():
+        _check_checkpoints(folder.child(CHECKPOINTS), run.record.best_steps)
+        if run.record.refit_steps is not None:
+            _check_checkpoints(refit_checkpoints(folder, run.record.best_steps), run.record.refit_steps)
+    for name in history_sets(run.record.data):
         run.dataset(name).verify()
     if any(prepared_files(folder.child(DATA))):
         for dataset in open_prepared(folder.child(DATA)).sets.values():
             dataset.verify()
     checksums = run.record.files_sha256 or {}
-    present = [name for name in (METRICS, REPORT) if folder.exists(name)]
+    present = [name for name in (METRICS, REPORT, REFITTED_ROWS) if folder.exists(name)]
     for name in checksums.keys() & present:
         folder.read_checked(name, checksums[name])
     return [name for name in present if name not in checksums]
+
+
+def _check_checkpoints(checkpoints: Folder, needed: int) -> None:
+    for steps in {needed, *saved_steps(checkpoints)}:
+        for name, checksum in files_of(steps, read_description(checkpoints, steps)).items():
+            check_file(checkpoints, name, checksum)

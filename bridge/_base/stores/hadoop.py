@@ -138,7 +138,7 @@ def _of_hadoops_files() -> dict[str, str]:
     return values
 
 
-def _included(href: str, parse: str, encoding: str | None = None) -> Any:
+def _included(href: Any, parse: str, encoding: str | None = None) -> Any:
     """Hadoop lets a file include one that may be missing."""
     path = Path(href.removeprefix("file:"))
     return ElementTree.parse(path).getroot() if path.is_file() else ElementTree.Element("configuration")
