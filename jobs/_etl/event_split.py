@@ -29,6 +29,7 @@ class SplitHistories(NamedTuple):
     has_baskets: bool
     repeats: bool
     retests_parent: bool
+    checkpoint: DataFrame  # `by_user` reads this, and Spark Connect drops it when no object refers to it.
 
 
 def split_histories(log: DataFrame, events: Events, last: float, parent: StoredRun | None) -> SplitHistories:
@@ -59,6 +60,7 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
                 has_baskets=totals.baskets < totals.events,
                 repeats=repeats,
                 retests_parent=parent is not None and learned == "trained",
+                checkpoint=ordered,
             )
 
     advice = "Give a log with more events for each user, or change last."

@@ -85,6 +85,7 @@ def train_run(
     target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
     origin = parent_state(earlier, prepared, console) if earlier else None
     parent = origin.target if origin else None
+    target.scale_weights(training_rows)
     target.start(training_rows, lambda: sampled(training_rows, lambda stored: stored["label"]), parent)
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
     loop = _loop(prepared, training_rows, target, config, checkpoints, console)
@@ -205,4 +206,4 @@ def _first_state(
     if origin is None:
         return trainer.init(model)
     checkpoints = Checkpoints(origin.checkpoints, {}, target.config.train, console)
-    return carried_over(origin.run, checkpoints, origin.steps, trainer, model, target.inputs)
+    return carried_over(origin.run, checkpoints, origin.steps, trainer, model, target)
