@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Mapping, Sequence
 
 from pyspark.sql import DataFrame
@@ -172,9 +173,7 @@ class Typer:
         kinds = self._kinds(column)
         pattern = self._options.date_format
         if kinds & ~TIMES and pattern:
-            timed = any(letter in pattern for letter in "Hh")
-            value = f"try_to_timestamp(concat({column}, 'Z'), {literal(pattern + 'X')})"
-            value = value if timed else f"date_from_unix_date(CAST(unix_seconds({value}) / 86400 AS INT))"
+            value = _by_pattern(column, pattern, self._habits.date_format_in_utc)
         else:
             value = _or_null(
                 column, "timestamp" if kinds & Cell.ZONED_TIME else "timestamp_ntz" if kinds & Cell.TIME else "date"
@@ -194,6 +193,19 @@ class Typer:
         text = next(cells.example for cells in self._cells[column] if cells.kind & kinds)
         count = self._count(column, kinds)
         return JobError(f"column {self._names[column]!r} holds {text!r} (rows like it: {count:,}), {problem}.")
+
+
+def _by_pattern(cell: str, pattern: str, in_utc: bool) -> str:
+    """Return SQL for a date or a time, which has a zone only if the pattern does. The session's zone plays no part."""
+    letters = set(re.sub("'[^']*'", "", pattern))
+    if not letters.isdisjoint("VzOXxZ"):
+        return f"try_to_timestamp({cell}, {literal(pattern)})"
+    instant = f"try_to_timestamp(concat({cell}, 'Z'), {literal(pattern + 'X')})"
+    if letters.isdisjoint("HhKk"):
+        return f"date_from_unix_date(CAST(unix_seconds({instant}) / 86400 AS INT))"
+    if in_utc:
+        return instant
+    return f"(TIMESTAMP_NTZ '1970-01-01 00:00:00' + unix_micros({instant}) * INTERVAL '0.000001' SECOND)"
 
 
 def _or_null(cell: str, type: str) -> str:

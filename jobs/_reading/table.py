@@ -54,7 +54,7 @@ class Request:
     console: Console
     expected: tuple[str, ...] = ()
     wants: Mapping[str, Want] = field(default_factory=dict)
-    others: Literal["infer", "try", "text"] = "infer"
+    others: Literal["infer", "text"] = "infer"
     habits: Habits = field(default_factory=Habits)  # of the training data, for later files
     needs_order: bool = True  # without it, files may get no `place`, which costs time and bars the route `scan`
     carried: Carried | None = None

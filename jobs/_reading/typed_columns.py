@@ -21,7 +21,7 @@ ROWS_ABOVE_A_TOTAL = 10
 
 def typed_columns(text: TextTable, request: Request) -> tuple[DataFrame, Habits]:
     """Add `c<i>` for each `r<i>`, as `Table` describes them."""
-    if request.carried is None:
+    if request.carried is None and not request.options.keep_totals:
         text = _without_totals(text, request)
     raw = text.frame.columns
     texts = [index for index, (_, type) in enumerate(text.frame.dtypes[: len(text.names)]) if type == "string"]

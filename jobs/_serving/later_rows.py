@@ -12,15 +12,15 @@ from .._reading.table import Carried, Request
 from .._store.records import Want
 from .._store.run import StoredRun
 
-# How missing values and dates are written carries over from training. The run's habits settle the rest.
-CARRIED_OVER = ("missing", "date_format")
+# How missing values, dates and totals are read carries over from training. The run's habits settle the rest.
+CARRIED_OVER = ("missing", "date_format", "keep_totals")
 
 
 def request_for(
     run: StoredRun,
     options: Mapping[str, object],
     wants: Mapping[str, Want],
-    others: Literal["try", "text"],
+    others: Literal["text"],
     scratch: str,
     console: Console,
     carried: Carried | None = None,

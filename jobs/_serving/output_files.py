@@ -76,7 +76,7 @@ def output_to(
         yield Output(spark, scratch, out, format, local_target)
 
 
-def as_written(table: Table, kept: Sequence[int], as_text: bool = False) -> list[str]:
+def as_written(table: Table, kept: Sequence[int]) -> list[str]:
     """Return the frame's columns that have the cells at those positions as the input had them."""
     columns = set(table.frame.columns)
     return [f"r{position}" if f"r{position}" in columns else f"c{position}" for position in kept]

@@ -11,6 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from reading import read_file, rows_of, save
+from support import settings
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.storage import folder_at
@@ -90,6 +91,8 @@ def test_a_row_of_totals_does_not_turn_its_column_into_text(read, tmp_path, cell
     file = save(tmp_path, "x,y\n" + f"{cell},1\n" * 12 + "Total,12\n")
     with pytest.warns(match="left out the row of totals, which has 'Total' in column 'x'"):
         assert column(read(file)) == [value] * 12
+    with pytest.raises(JobError, match="'x' holds 'Total'"):
+        read(file, keep_totals=True)
 
 
 @pytest.mark.parametrize("text", ["x,y\n9007199254740993,1\n7.0,0\n", lines({"x": 9007199254740993}, {"x": 7.0})])
@@ -170,6 +173,19 @@ def test_times_in_nanoseconds(read, tmp_path):
     assert column(read(tmp_path, request={"carried": Carried("csv", ["y"])}), "y") == [1]
     with pytest.raises(JobError, match=r"'x' of .* has nanoseconds.*--keep"):
         read(tmp_path, request={"carried": Carried("csv")})
+
+
+def test_a_date_format_gives_a_zone_only_if_it_names_one(read, spark, tmp_path):
+    def parsed(text, pattern, **options):
+        table = read(save(tmp_path, f"x,y\n{text},1\n"), date_format=pattern, **options)
+        return table.frame.selectExpr("typeof(c0)", "CAST(c0 AS STRING)").first()[:]
+
+    pattern = "dd/MM/yyyy HH:mm"
+    older = {"habits": Habits(date_format_in_utc=True)}
+    with settings(spark, spark_sql_session_timeZone="Asia/Tokyo"):
+        assert parsed("31/01/2024 10:00", pattern) == ("timestamp_ntz", "2024-01-31 10:00:00")
+        assert parsed("31/01/2024 10:00+01:00", pattern + "XXX") == ("timestamp", "2024-01-31 18:00:00")
+        assert parsed("31/01/2024 10:00", pattern, request=older) == ("timestamp", "2024-01-31 19:00:00")
 
 
 def test_a_gzip_file_that_is_cut_far_down_is_named(read, tmp_path):
