@@ -20,6 +20,7 @@ from tensorspan.models.internal import Body
 
 from .._assembly.targets.registry import stored_target
 from .._assembly.targets.regression import Regression
+from .._assembly.targets.several import Several
 from .._assembly.targets.target import Target
 from .._store.output import claimed
 from .._store.records import Classes
@@ -74,13 +75,12 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
 
 def _values(target: Target, outputs: jax.Array) -> Any:
     """The predictions that the model's outputs stand for. The caller of an export needs no x64 for a float64 result."""
+    if isinstance(target, Several):
+        return {label: _values(part, own) for label, part, own in target._each(outputs)}
+    if not _is_precise(target):
+        return target.values(outputs, jnp)
     with jax.enable_x64(True):
-        precise = target.values(outputs.astype(jnp.float64), jnp)
-    plain = target.values(outputs, jnp)
-    if not isinstance(plain, dict):
-        return precise if _is_precise(target) else plain
-    parts = zip(plain, target.parts, strict=True)
-    return {label: precise[label] if _is_precise(part) else plain[label] for label, part in parts}
+        return target.values(outputs.astype(jnp.float64), jnp)
 
 
 def _is_precise(target: Target) -> bool:
