@@ -17,11 +17,11 @@ from .._arrow.lists import decoded, is_bytes, nested, unnested
 from .._arrow.schema import is_list
 from .._arrow.values import validity
 from .._base.errors import FeatureError
+from ._floats import as_printed, known_fractions, nearest_float32, snapped
 from ._inputs import as_doubles
-from ._kinds.base import Encoder, Feature, Fitted, columns_of
-from ._kinds.bucketized import Bucketized
+from ._kinds.base import Encoder, Fitted, columns_of
 from ._kinds.vocabulary import Vocabulary
-from ._number_texts import NumberTexts, first_number_text, fractions_in, number_texts
+from ._number_texts import NumberTexts, first_number_text, number_texts
 from ._text_rule import TextRule
 from ._zones import item_type
 
@@ -53,7 +53,8 @@ class ColumnRule:
     """What is done to one column before any feature reads it.
 
     `is_category` says whether a feature takes its values as categories. `known_texts` are the texts that look like
-    numbers in each of its vocabularies, of which it may have none.
+    numbers in each of its vocabularies, of which it may have none. `known_fractions` are those of its vocabularies and
+    boundaries, in rising order.
     """
 
     column: str
@@ -61,6 +62,7 @@ class ColumnRule:
     text_rule: TextRule | None
     is_category: bool
     known_texts: tuple[NumberTexts, ...]
+    known_fractions: np.ndarray
 
     @property
     def needs_text(self) -> bool:
@@ -75,8 +77,18 @@ class ColumnRule:
             conformed = self._conformed(items)
             values = array if conformed is items else nested(conformed, lengths, validity(array))
         else:
-            values = self._conformed(self.text_rule.apply(array) if self.text_rule else array)
+            values = self._conformed(self._cleaned(array))
         return column if values is array else Coded(values, column.codes)
+
+    def _cleaned(self, values: pa.Array) -> pa.Array:
+        if self.text_rule is None:
+            return values
+        # A server scores one record at a time, and Arrow's calls would take a third of that time.
+        if len(values) == 1 and not self.text_rule.missing and values.type == pa.string() and not values.null_count:
+            text = values[0].as_buffer().to_pybytes()
+            if text.isascii() and text and text == text.strip():
+                return values
+        return self.text_rule.apply(values)
 
     def _conformed(self, values: pa.Array) -> pa.Array:
         given = _column_type(values.type)
@@ -87,9 +99,13 @@ class ColumnRule:
         elif self.is_category:
             self._check_numbers(values, given)
         if self.type == "float32" and given in ("float64", "integer"):
-            return pa.array(nearest_float32(as_doubles(values)), mask=values.is_null().to_numpy(zero_copy_only=False))
+            return pa.array(nearest_float32(as_doubles(values)), from_pandas=True)
         if self.type == "float64" and given == "float32":
-            return as_printed(values)
+            values = as_printed(values)
+        if self.type == "float64" and pa.types.is_float64(values.type) and len(self.known_fractions):
+            numbers = as_doubles(values)
+            if (restored := snapped(numbers, self.known_fractions)) is not numbers:
+                return pa.array(restored, from_pandas=True)
         return values
 
     def _check_text(self, texts: pa.Array) -> None:
@@ -132,60 +148,23 @@ def column_rules(
     encoder: Encoder, fitted: Mapping[str, Fitted], types: Mapping[str, ColumnType], text_rule: TextRule | None
 ) -> dict[str, ColumnRule]:
     """A rule for each column that the features read. `fitted` has the vocabularies' tables."""
-    known_texts: dict[str, list[NumberTexts]] = {}
+    columns = columns_of(encoder.features)
+    known_texts: dict[str, tuple[NumberTexts, ...]] = dict.fromkeys(columns, ())
+    fractions = dict.fromkeys(columns, np.zeros(0))
     by_owner: dict[str, NumberTexts] = {}
     for name, feature in encoder.features.items():
         owner = encoder.owner(name)
-        if not isinstance(feature, Vocabulary) or feature.part or owner not in fitted:
-            continue
         column = feature.column or name
-        if owner not in by_owner:
-            by_owner[owner] = number_texts(fitted[owner])
-        known_texts.setdefault(column, []).append(by_owner[owner])
+        if feature.part or owner not in fitted:
+            continue
+        if types.get(column) == "float64":
+            fractions[column] = np.union1d(fractions[column], known_fractions(feature, fitted[owner]))
+        if isinstance(feature, Vocabulary):
+            if owner not in by_owner:
+                by_owner[owner] = number_texts(fitted[owner])
+            known_texts[column] += (by_owner[owner],)
     categories = {input.column for input in encoder.inputs() if input.want == "key" and not input.part}
     return {
-        name: ColumnRule(name, types.get(name), text_rule, name in categories, tuple(known_texts.get(name, ())))
-        for name in columns_of(encoder.features)
+        name: ColumnRule(name, types.get(name), text_rule, name in categories, known_texts[name], fractions[name])
+        for name in columns
     }
-
-
-def nearest_float32(numbers: np.ndarray) -> np.ndarray:
-    """float64 again. A number beyond float32's range stays as it is."""
-    with np.errstate(over="ignore"):
-        rounded = numbers.astype(np.float32)
-    return np.where(np.isinf(rounded), numbers, rounded)
-
-
-def as_printed(floats: pa.Array) -> pa.Array:
-    """float32 as the doubles that they print as: 0.1, and not 0.10000000149."""
-    return floats.cast(pa.large_string()).cast(pa.float64())
-
-
-def float_types(features: Mapping[str, Feature], fitted: Mapping[str, Fitted]) -> dict[str, ColumnType]:
-    """The columns whose fitted values show that they came from floats, and in which precision.
-
-    That also finds doubles that were widened from float32, and serves transforms that stored no types.
-    """
-    values: dict[str, list[np.ndarray]] = {}
-    for name, feature in features.items():
-        owner = feature._owner(name)
-        if owner in fitted and not feature.part:
-            values.setdefault(feature.column or name, []).append(_values_seen(features[owner], fitted[owner]))
-    types: dict[str, ColumnType] = {}
-    for column, parts in values.items():
-        numbers = np.concatenate(parts)
-        fractions = numbers[numbers != np.rint(numbers)]
-        if len(fractions) and (nearest_float32(numbers) != numbers).any():
-            types[column] = "float64"
-        elif (as_printed(pa.array(fractions.astype(np.float32))).to_numpy() != fractions).any():
-            types[column] = "float32"
-    return types
-
-
-def _values_seen(feature: Feature, fitted: Fitted) -> np.ndarray:
-    """The numbers from the training rows at which a feature's result jumps. Of a vocabulary, only its fractions."""
-    if isinstance(feature, Vocabulary) and feature.counted:
-        return fractions_in(fitted)
-    if isinstance(feature, Bucketized) and feature.quantiles:
-        return np.asarray(fitted)
-    return np.zeros(0)

@@ -13,7 +13,8 @@ from .._arrow.schema import is_list
 from .._base.errors import FeatureError
 from .._base.progress import spark_progress
 from .._base.spark import is_dataframe
-from ._column_types import ColumnType, column_rules, column_types, float_types, nearest_float32
+from ._column_types import ColumnType, column_rules, column_types
+from ._floats import float_types, nearest_float32
 from ._in_spark import FrameChunks
 from ._inputs import check_fields
 from ._kinds.base import Encoder, Feature, Fitted, columns_of

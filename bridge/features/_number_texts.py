@@ -46,7 +46,7 @@ def number_texts(vocabulary: pa.Table) -> NumberTexts:
 
 
 def fractions_in(vocabulary: pa.Table) -> np.ndarray:
-    """The values that were floats with a fraction. A vocabulary shows them as text too."""
+    """The values that are keyed as floats: those with a fraction, and huge ones. A vocabulary shows them as text."""
     _, numbers, is_fraction = _parsed(vocabulary)
     return numbers[is_fraction]
 

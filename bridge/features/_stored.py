@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from .._base.errors import DatasetError
 from .._base.storage import Folder, json_sha256
-from ._column_types import ColumnType, float_types
+from ._column_types import ColumnType
+from ._floats import float_types
 from ._kinds.base import Feature, Fitted
 from ._registry import from_definition, to_definition
 from ._text_rule import TextRule

@@ -65,6 +65,12 @@ def test_floats_and_doubles_give_the_same_ids_whichever_was_fitted(folder):
     assert found["listed"] == [4, 4, 2, 3]
 
 
+def test_a_double_that_float32_or_a_parser_has_rounded_is_the_known_one(folder):
+    doubles = [float(np.float32(0.7)), np.nextafter(0.7, 0), 0.699999, None]
+    found = features.load(folder).apply(TRAINING.to_pydict() | {"double": doubles})
+    assert found["double"].tolist() == [5, 5, 2, 1] and found["double cut"].tolist() == [4, 4, 3, 1]
+
+
 def test_a_transform_of_format_1_shows_its_precision_and_its_codes_by_its_values(folder, tmp_path):
     features.load(folder).save(tmp_path)
     body = json.loads((tmp_path / "features.json").read_text())
