@@ -90,7 +90,8 @@ def _request(config: Config, events: Events, earlier: StoredRun | None, scratch:
     if earlier is not None:
         ids |= earlier.record.data.columns
         habits = earlier.record.data.habits
-    wants = ids | dict.fromkeys(events.times, "any")
+    times: dict[str, Want] = dict.fromkeys(events.times, "any")
+    wants = ids | times
     return Request(
         config.data,
         scratch,
