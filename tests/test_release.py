@@ -13,6 +13,7 @@ from tensorspan.jobs._assembly.targets.retrieval import Retrieval
 from tensorspan.jobs._assembly.targets.tasks import TASKS
 from tensorspan.jobs._cli import _parser
 from tensorspan.jobs._config.config import read_config
+from tensorspan.jobs._store.verify import verify_run
 from tensorspan.models.internal import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -123,3 +124,31 @@ def test_a_stored_run_on_events_recommends_what_it_did_but_for_the_items_that_a_
     found = jobs.load(FIXTURES / "events-1").recommend({"user": [3, 99]}, k=2)
     assert found["item"].to_pylist() == [0, 2, 5, 6]
     assert found["score"].to_pylist() == pytest.approx([0.012291, -0.020248, 0.028623, 0.010309], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:the run began with")
+def test_a_stored_run_of_version_2_predicts_and_resumes(tmp_path):
+    stored = FIXTURES / "run-2"
+    run = jobs.load(stored)
+    found = run.predict({"country": ["NA"], "dose": [0.3]})
+    assert found["probability"][0] == pytest.approx([0.36945059, 0.26787363, 0.36267578], rel=1e-5)
+    assert run.config["split"] == {"time": "day", "valid": "2024-01-09", "test": "2024-01-10", "negatives": 1}
+    shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
+    resumed = jobs.train(stored / "data", tmp_path / "run", resume=True)
+    assert resumed.metrics["weights_sha256"] == run.metrics["weights_sha256"]
+
+
+def test_a_stored_run_on_events_of_version_2_recommends_what_it_did():
+    found = jobs.load(FIXTURES / "events-2").recommend({"user": [3, 99]}, k=2)
+    assert found["item"].to_pylist() == [2, 8, 5, 8]
+    assert found["score"].to_pylist() == pytest.approx([0.0168835, 0.0122353, 0.0106435, -0.0060721], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:the run began with")
+@pytest.mark.parametrize("name", ["events-1", "events-2"])
+def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
+    stored = FIXTURES / name
+    shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
+    resumed = jobs.train(stored / "data", tmp_path / "run", resume=True)
+    assert resumed.recommend({"user": [99]}, k=2)["item"] == jobs.load(stored).recommend({"user": [99]}, k=2)["item"]
+    verify_run(resumed._stored)

@@ -28,6 +28,7 @@ from .._config.config import Config
 from .._config.settings import Train
 from .._reading.session import SHIP_ADVICE, first_line
 from .._store.output import MAILBOXES
+from .._store.own_files import discard_mailboxes
 from .._store.prepared import Prepared
 from .._store.records import Environment
 from .._store.run import StoredRun, is_finished
@@ -214,7 +215,7 @@ def _mailbox(folder: Folder) -> Iterator[Folder]:
     try:
         yield mailbox
     finally:
-        folder.discard(MAILBOXES, folder=True)
+        discard_mailboxes(folder.child(MAILBOXES))
 
 
 @contextlib.contextmanager

@@ -29,12 +29,13 @@ PREPARED: Layout = {
     "features": TRANSFORM,
     rf"{re.escape(SCRATCH_PREFIX)}.*": WHOLE,
 }
+MAILBOX_FOLDER: Layout = {"[0-9a-f]{32}": WHOLE}
 OUTPUT: Layout = {
     **PREPARED,
     r"started\.json|failed|fitted\.json|weights\.safetensors": None,
     r"model\.jax|load\.py|weights\.npz|schema\.json": None,
     "data": PREPARED,
-    "workers": {"[0-9a-f]{32}": WHOLE},
+    "workers": MAILBOX_FOLDER,
 }
 
 
@@ -77,6 +78,10 @@ def discard_prepared(folder: Folder) -> None:
 
 def discard_transform(folder: Folder) -> None:
     _discard_with_folder(folder, TRANSFORM)
+
+
+def discard_mailboxes(folder: Folder) -> None:
+    _discard_with_folder(folder, MAILBOX_FOLDER)
 
 
 def _prepared_layout(folder: Folder) -> Layout:

@@ -59,7 +59,7 @@ def carried_over(
                 f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
-        known = saved.arrays[name]
+        known: Array | Deferred = saved.arrays[name]
         if parameter_of[name] in moves and len(known) != len(new):
             known = _grown(known, (len(new), *known.shape[1:]), moves[parameter_of[name] or ""])
         if known.shape != new.shape:
