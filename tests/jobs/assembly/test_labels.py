@@ -113,6 +113,7 @@ CLASSES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:column .* all but gives")
 def test_a_class_comes_back_in_its_own_type(spark, tmp_path):
     x = np.arange(900) % 3
     columns = {name: pa.array(values).take(x % len(values)) for name, values in CLASSES.items()}

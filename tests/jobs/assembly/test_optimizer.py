@@ -33,6 +33,7 @@ def test_each_step_is_as_long_as_the_clipping_the_warm_up_and_the_schedule_say(t
     step = models.Trainer.step
     monkeypatch.setattr(models.Trainer, "step", measuring)
     optimizer = {"name": "sgd", "learning_rate": 20, "clip_norm": 1e-3, "warmup_steps": 3, "schedule": schedule}
+    optimizer["anneal"] = False
     train = {"epochs": 2, "batch_size": 16, "patience": 0}  # 81 rows, so 12 steps
     jobs.train(TESTS / "fixtures" / "run-1" / "data", tmp_path, {"optimizer": optimizer, "train": train})
     rising = [1 / 4, 2 / 4, 3 / 4]
@@ -41,7 +42,7 @@ def test_each_step_is_as_long_as_the_clipping_the_warm_up_and_the_schedule_say(t
 
 
 def test_a_rules_options_its_default_rate_and_the_decay_give_optaxs_updates():
-    settings = read_config({"optimizer": {"name": "nadam", "b1": 0.5, "weight_decay": 0.3}}).optimizer
+    settings = read_config({"optimizer": {"name": "nadam", "b1": 0.5, "weight_decay": 0.3, "anneal": False}}).optimizer
     weights = np.float32([1, -2])
 
     def second_update(optimizer):
