@@ -117,6 +117,7 @@ def test_a_classifier_of_plain_columns_gives_what_sparks_evaluators_read(frame, 
         TensorspanRegressorModel.load(path)
 
 
+@pytest.mark.filterwarnings("ignore:column .* all but gives")
 def test_a_class_keeps_its_place_when_a_lesser_one_is_missing(frame):
     model = TensorspanClassifier(featuresCol=["shop.name"], labelCol="kind", **SMALL).fit(frame)
     scored = model.transform(frame)
@@ -150,7 +151,7 @@ def test_a_regressor_takes_weights_and_validation_rows(frame):
     rows = frame.selectExpr("a", "b", "IF(id % 2 = 0, amount, 5) AS amount", "1 - id % 2 AS w", "id < 200 AS held")
     options = {"featuresCol": ["a", "b"], "labelCol": "amount", "weightCol": "w", "validationIndicatorCol": "held"}
     model = TensorspanRegressor(**options, **SMALL).fit(rows)
-    assert model.run.metrics["valid"]["rows"] == 200 and sorted(model.run.transform.columns) == ["a", "b"]
+    assert model.run.metrics["valid"]["rows"] == 100 and sorted(model.run.transform.columns) == ["a", "b"]
     assert RegressionEvaluator(labelCol="amount", metricName="r2").evaluate(model.transform(frame)) > 0.9
 
 

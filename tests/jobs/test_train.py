@@ -164,7 +164,7 @@ def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
-@pytest.mark.filterwarnings("ignore:the run began with")
+@pytest.mark.filterwarnings("ignore:the run began with", "ignore:portable = false comes too late")
 def test_a_run_a_checkpoint_and_prepared_data_of_format_1_open(tmp_path):
     stored = TESTS / "fixtures" / "run-1"
     assert jobs.load(stored).predict({"city": "oslo", "price": 0.1, "tags": "a|b"}) == pytest.approx(
