@@ -17,7 +17,7 @@ test-slow: $(VENV)/.peers $(VENV)/spark.jsa s3 hadoop
 
 # The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
 test-oldest: .venv-oldest/.ready jars s3
-	.venv-oldest/bin/pytest $(PYTEST) -m "not slow" tests/bridge tests/jobs/test_train.py tests/jobs/reading/test_values.py
+	.venv-oldest/bin/pytest $(PYTEST) -m "not slow" tests/bridge tests/jobs/test_train.py tests/jobs/io/test_values.py
 
 matrix: .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/pytest $(PYTEST) -m "not slow"

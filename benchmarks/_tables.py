@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorspan.bridge import Tensor
-from tensorspan.jobs._reading.session import spark_for
+from tensorspan.jobs._io.session import spark_for
 
 PARTITIONS = 8
 FLOATS, INTS = [f"f{i}" for i in range(13)], [f"c{i}" for i in range(26)]

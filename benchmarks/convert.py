@@ -22,7 +22,7 @@ from _report import fresh, table
 from _tables import CASES, Case, race, session, write_parquet
 
 from tensorspan import bridge
-from tensorspan.jobs._reading.session import JVM_OPTIONS
+from tensorspan.jobs._io.session import JVM_OPTIONS
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # which has the servers
 

@@ -84,7 +84,7 @@ def watched(command: list[str], folder: Path, should_stop: Callable[[], bool]) -
         while job.poll() is None:
             for child in psutil.Process(job.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, OSError, TypeError):
-                    if "tensorspan.jobs._cluster.worker" in child.cmdline():
+                    if "tensorspan.jobs._distributed.worker" in child.cmdline():
                         status = Path(f"/proc/{child.pid}/status").read_text()
                         peaks[child.pid] = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
                         if peaks[child.pid] > CAP_BYTES:

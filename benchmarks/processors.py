@@ -28,7 +28,7 @@ from _deepfm import STEPS, draw, stepper
 from _report import table
 
 from tensorspan import models
-from tensorspan.models._step.products import with_fixed_products
+from tensorspan.models._step.fixed_matmul import with_fixed_matmuls
 from tensorspan.models._step.runtime import compiler_options
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # which has the zoo
@@ -59,7 +59,7 @@ def of_operations(portable: bool) -> dict[str, str]:
     }
     found = {}
     for name, (function, *arguments) in operations.items():
-        in_step = functools.partial(with_fixed_products, function) if portable else function
+        in_step = functools.partial(with_fixed_matmuls, function) if portable else function
         program = jax.jit(in_step, compiler_options=compiler_options(jax.devices()[0]))
         data = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(program(*arguments)))
         found[name] = hashlib.sha256(data).hexdigest()[:4]

@@ -35,7 +35,7 @@ def work(rank: int, size: int, coordinator: str, pipe: Connection) -> None:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
     from tensorspan import models
-    from tensorspan.jobs._cluster.distributed import connected
+    from tensorspan.jobs._distributed.distributed import connected
 
     models.configure()
     with connected(rank, size, "127.0.0.1", coordinator, 600) if size > 1 else contextlib.nullcontext():

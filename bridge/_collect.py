@@ -11,7 +11,7 @@ from ._base.errors import ConversionError
 from ._base.memory import aligned
 from ._convert.collect import collect
 from ._convert.layout import Arrays
-from ._convert.leaf import NARROW, Defaults
+from ._convert.leaf import NO_X64_FIX, Defaults
 from ._convert.plan import make_plan
 from ._convert.spec import Spec
 from ._sources.opening import open_source
@@ -70,7 +70,7 @@ def to_jax(
     for name, array in arrays.items():
         if narrow and array.dtype == np.int64:  # only lengths and offsets are left this wide
             if array.max(initial=0) >= 2**31:
-                raise ConversionError(f"{name!r} reaches {array.max():,}.\n{NARROW}")
+                raise ConversionError(f"{name!r} reaches {array.max():,}.\n{NO_X64_FIX}")
             arrays[name] = aligned(array.astype(np.int32))
     return {name: jax.device_put(array, device, may_alias=True) for name, array in arrays.items()}
 

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from ._base.errors import ConversionError, Place
-from ._base.parcel import Parcel, once_per_process, parcel_of
+from ._base.errors import ConversionError, RowLocation
 from ._base.spark import is_dataframe
+from ._base.user_code import Pickled, once_per_process, pickle_for_tasks
 from ._convert.layout import check_batching
 from ._convert.leaf import Defaults
 from ._convert.plan import Plan, make_plan
-from ._convert.rebatch import Cut, cuts
+from ._convert.rebatch import UnpaddedBatch, unpadded_batches
 from ._convert.results import can_return, result_batch
 from ._convert.spec import Spec
 
@@ -60,7 +60,7 @@ def map_batches(
         raise TypeError(f"map_batches needs a Spark DataFrame, not a {type(df).__name__}. For others, use stream.")
     if not callable(function) or not (setup is None or callable(setup)):
         raise TypeError("function and setup must be callable. Pass them without calling them.")
-    from ._sources.beside import beside
+    from ._sources.append_columns import append_columns
     from ._sources.spark import SparkSource
     from ._sources.spark_types import arrow_schema
 
@@ -72,8 +72,8 @@ def map_batches(
     added = _parsed(df, returns)
     declared = arrow_schema(added, tensor_forms=False)
     _check_results(df.columns, added, declared)
-    task = _Task(parcel_of((function, setup), df.sparkSession), plan, declared, int(batch_size))
-    return beside(source, range(len(df.columns)), plan.paths, task, added).toDF(*df.columns, *added.names)
+    task = _Task(pickle_for_tasks((function, setup), df.sparkSession), plan, declared, int(batch_size))
+    return append_columns(source, range(len(df.columns)), plan.paths, task, added).toDF(*df.columns, *added.names)
 
 
 def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
@@ -104,7 +104,7 @@ def _check_results(columns: Sequence[str], added: StructType, declared: pa.Schem
 
 @dataclass(frozen=True)
 class _Task:
-    code: Parcel
+    code: Pickled
     plan: Plan
     declared: pa.Schema
     size: int
@@ -116,7 +116,7 @@ class _Task:
         assert context is not None
         partition = context.partitionId()
         gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
-        remaining = cuts(batches, self.plan, self.size, partition)
+        remaining = unpadded_batches(batches, self.plan, self.size, partition)
         first = next(remaining, None)
         if first is None:  # an empty partition needs no model
             return
@@ -125,11 +125,11 @@ class _Task:
             if setup is not None:
                 function = functools.partial(function, once_per_process((self.code.key, *gpus), setup))
             for cut in itertools.chain([first], remaining):
-                results = function(_in_few_widths(cut).arrays(self.plan.layout, self.size))
-                yield result_batch(results, self.declared, self.size, cut.rows, Place(cut.first_row, partition))
+                results = function(_round_up_widths(cut).arrays(self.plan.layout, self.size))
+                yield result_batch(results, self.declared, self.size, cut.rows, RowLocation(cut.first_row, partition))
 
 
-def _in_few_widths(cut: Cut) -> Cut:
+def _round_up_widths(cut: UnpaddedBatch) -> UnpaddedBatch:
     """Lists of several lengths are padded to a power of two, since each shape is a program to compile."""
     extents = dict(cut.extents)
     for (column, level), extent in cut.extents.items():

@@ -11,7 +11,7 @@ from ._base.progress import row_counter
 from ._convert.layout import Arrays, check_batching
 from ._convert.leaf import Defaults
 from ._convert.plan import Plan, make_plan
-from ._convert.rebatch import cuts
+from ._convert.rebatch import unpadded_batches
 from ._convert.spec import Spec
 from ._sources.opening import open_source
 from ._sources.source import Batches, Rows
@@ -47,7 +47,7 @@ def stream(
 def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool | None) -> Iterator[Arrays]:
     source = iter(batches)
     with contextlib.closing(source), row_counter(progress) as count:
-        for cut in cuts(source, plan, size):
+        for cut in unpadded_batches(source, plan, size):
             count(cut.rows)
             if cut.rows == size or last != "drop":
                 yield cut.arrays(plan.layout, size if last == "pad" else None)

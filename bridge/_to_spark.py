@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from ._arrow.values import counts_months
 from ._base.errors import ConversionError, suggestion
-from ._base.spark import frame_of, numbered
-from ._convert.back import as_array, column_of
+from ._base.spark import dataframe_from_arrow, with_numbered_columns
 from ._convert.keys import ColumnKey, CompanionKey
+from ._convert.to_arrow import as_array, pop_arrow_column
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -53,7 +53,7 @@ def to_spark(
         T.StructType([T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in built.items()])
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
-    frame = frame_of(spark, pa.table({name: column for name, (column, _) in built.items()}), plain)
+    frame = dataframe_from_arrow(spark, pa.table({name: column for name, (column, _) in built.items()}), plain)
     if plain != schema:  # createDataFrame takes no vectors from Arrow, and mapInArrow does
         frame = frame.mapInArrow(lambda batches: batches, schema)
     return _with_intervals(frame, in_months)
@@ -78,13 +78,13 @@ def _arrow_columns(
         left[name] = arrays[name]
         mask = f"{name}_mask"
         is_doubtful = mask in of_unknown_origin and f"{name}_offsets" not in left  # flat values aren't by row
-        built[name] = column_of(name, left)
+        built[name] = pop_arrow_column(name, left)
         if is_doubtful and mask not in left:
-            _check_hides_nothing(name, arrays[name], arrays[mask])
+            _check_mask_marks_nulls(name, arrays[name], arrays[mask])
     return {str(name): built[name] for name in arrays if name in built}
 
 
-def _check_hides_nothing(name: str, values: np.ndarray, mask: np.ndarray) -> None:
+def _check_mask_marks_nulls(name: str, values: np.ndarray, mask: np.ndarray) -> None:
     """Nulls lie over one filler. A mask over several different values may be a column of its own."""
     if mask.all():
         return
@@ -109,7 +109,7 @@ def _with_intervals(frame: DataFrame, in_months: set[str]) -> DataFrame:
 
     if not in_months.intersection(frame.columns):
         return frame
-    renamed = numbered(frame)
+    renamed = with_numbered_columns(frame)
     casts = {
         f"c{index}": renamed[f"c{index}"].cast(interval_type(field.dataType))
         for index, field in enumerate(frame.schema)

@@ -1,40 +1,40 @@
 """What `tensorspan.jobs` needs of the bridge, besides the public names and `_base`. Users get no promise on these."""
 
-from ._arrow.coded import Coded, coded, in_chunks
+from ._arrow.dictionary import DictionaryColumn, dictionary_encoded, in_chunks
 from ._arrow.lists import bytes_of, decoded, is_string, unnested
-from ._arrow.ragged import Ragged, offsets_of, ranges
+from ._arrow.ragged import Ragged, concatenated_ranges, offsets_of
 from ._arrow.schema import REFUSED, is_list, ml_kind
 from ._convert.layout import Column as OutputColumn
 from ._convert.spec import Spec
 from ._datasets.cache import Cache, cache_at
 from ._datasets.manifest import NAME as MANIFEST
 from ._datasets.manifest import DataFile
-from ._datasets.order import Order, Picked
+from ._datasets.order import BatchRows, EpochOrder
 from ._datasets.ranked import RANKED, RankedWriter
 from ._datasets.write import check_shared
-from ._exchange.flow import Flow, reports_of
 from ._exchange.packed import (
     REPORT,
-    Packed,
+    PackedRows,
+    concat_packed,
     each_bucket,
-    equal_pairs,
-    joined,
+    group_pairs,
     pair_keys,
+    range_partition,
     records,
     report,
-    spread,
 )
-from ._exchange.start import flow_over
-from ._sources.opening import columns_added, feature_source
+from ._exchange.pipeline import ShufflePipeline, collect_reports
+from ._exchange.start import pipeline_from_items
+from ._sources.opening import append_feature_columns, feature_source
 from ._sources.route import Task
 from .features._batches import encoded_batches, to_arrow
 from .features._categories import categories_of, value_keys
-from .features._fit import check_references, fit_chunks, unfitted
-from .features._gaps import GAP_COUNTS, GapCounter
+from .features._coverage import COVERAGE_COUNTS, CoverageCounter
+from .features._fit import check_references, fit_chunks, unfitted_encoder
 from .features._in_spark import check_columns
 from .features._inputs import as_doubles
 from .features._kinds.base import Encoder, Feature, columns_of
-from .features._kinds.categorical import FIRST, MISSING, UNSEEN, Categorical
+from .features._kinds.categorical import FIRST_ID, MISSING, UNSEEN, Categorical
 from .features._kinds.keys import mix
 from .features._kinds.vector_rows import holds_vectors, vector_keys, vector_sizes
 from .features._records import LocalRows, column_batches
@@ -42,33 +42,34 @@ from .features._registry import Definition, from_definition, to_definition
 from .features._statistics import ChunkStep
 
 __all__ = [
-    "FIRST",
-    "GAP_COUNTS",
+    "COVERAGE_COUNTS",
+    "FIRST_ID",
     "MANIFEST",
     "MISSING",
     "RANKED",
     "REFUSED",
     "REPORT",
     "UNSEEN",
+    "BatchRows",
     "Cache",
     "Categorical",
     "ChunkStep",
-    "Coded",
+    "CoverageCounter",
     "DataFile",
     "Definition",
+    "DictionaryColumn",
     "Encoder",
+    "EpochOrder",
     "Feature",
-    "Flow",
-    "GapCounter",
     "LocalRows",
-    "Order",
     "OutputColumn",
-    "Packed",
-    "Picked",
+    "PackedRows",
     "Ragged",
     "RankedWriter",
+    "ShufflePipeline",
     "Spec",
     "Task",
+    "append_feature_columns",
     "as_doubles",
     "bytes_of",
     "cache_at",
@@ -76,35 +77,34 @@ __all__ = [
     "check_columns",
     "check_references",
     "check_shared",
-    "coded",
+    "collect_reports",
     "column_batches",
-    "columns_added",
     "columns_of",
+    "concat_packed",
+    "concatenated_ranges",
     "decoded",
+    "dictionary_encoded",
     "each_bucket",
     "encoded_batches",
-    "equal_pairs",
     "feature_source",
     "fit_chunks",
-    "flow_over",
     "from_definition",
+    "group_pairs",
     "holds_vectors",
     "in_chunks",
     "is_list",
     "is_string",
-    "joined",
     "mix",
     "ml_kind",
     "offsets_of",
     "pair_keys",
-    "ranges",
+    "pipeline_from_items",
+    "range_partition",
     "records",
     "report",
-    "reports_of",
-    "spread",
     "to_arrow",
     "to_definition",
-    "unfitted",
+    "unfitted_encoder",
     "unnested",
     "value_keys",
     "vector_keys",

@@ -16,23 +16,23 @@ from typing import Any, get_args
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import folder_at
 
+from ._artifacts.run import open_run
 from ._assembly.architectures import ARCHITECTURES
 from ._assembly.targets.target import PREDICTION
 from ._assembly.targets.tasks import TASKS
 from ._base.console import Console, formatted
 from ._base.errors import JobError
-from ._config.config import Given, merged_layers, read_config
+from ._config.config import ConfigTables, merged_layers, read_config
 from ._config.settings import DeviceKind
+from ._evaluation.evaluate import evaluate
+from ._inference.executors import scorer_of
+from ._inference.predict_files import predict_files
 from ._inspect import inspect
-from ._judging.judging import evaluate
+from ._io.session import start_quickly_for
 from ._prepare import prepare
-from ._reading.session import start_quickly_for
 from ._recommending.recommend_files import Sources, recommend_files
 from ._report.report import score_rows
 from ._run import load
-from ._serving.executors import scorer_of
-from ._serving.predict_files import predict_files
-from ._store.run import open_run
 from ._train import Job
 
 EXAMPLES = """examples:
@@ -172,7 +172,7 @@ def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, obje
     return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
 
 
-def _config(arguments: argparse.Namespace) -> Given:
+def _config(arguments: argparse.Namespace) -> ConfigTables:
     written = merged_layers(arguments.config)
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
     flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorspan import bridge
 from tensorspan.bridge._base.errors import suggestion
-from tensorspan.bridge._base.parcel import parcel_of
 from tensorspan.bridge._base.spark import is_local_master
 from tensorspan.bridge._base.storage import Folder, folder_at
+from tensorspan.bridge._base.user_code import pickle_for_tasks
 
+from ._artifacts.output import MAILBOXES, check_unused
 from ._assembly.targets.target import Monitor
 from ._base.console import Console
 from ._base.epochs import Callback, StopRule, stop_rule
@@ -23,8 +24,7 @@ from ._config.config import as_json
 from ._config.sections import read_section
 from ._config.settings import Train
 from ._fitted import Fitted
-from ._reading.session import spark_for
-from ._store.output import MAILBOXES, check_unused
+from ._io.session import spark_for
 
 if TYPE_CHECKING:
     import optax
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tensorspan import models
     from tensorspan.models.internal import Batch, Loss, Model
 
-    from ._training.own_model import OwnModel
+    from ._training.fit_job import FitJob
 
 LOSS = "loss"
 
@@ -81,9 +81,9 @@ def fit(
     """
     require("train")
     from ._training.fit_identity import with_identity
+    from ._training.fit_job import FitJob, Validation
     from ._training.hardware import check_portable, check_workers, environment, set_up
-    from ._training.own_model import OwnModel, Validation
-    from ._training.team import Team
+    from ._training.process_group import ProcessGroup
 
     train = _settings(settings)
     stops = stop_rule(callbacks)
@@ -96,11 +96,11 @@ def fit(
     metrics = _checked_metrics(metrics, valid, label)
     monitor = _monitor(train.monitor or LOSS, mode, metrics)
     set_up(train, allocator=False)
-    if Team().size > 1 and (out is None or workers > 1):
+    if ProcessGroup().size > 1 and (out is None or workers > 1):
         raise JobError("under jax.distributed, fit needs an `out` that all processes share, and starts no workers.")
 
     validation = Validation(valid, metrics, label, forward) if valid else None
-    job = OwnModel(model, loss, dataset, optimizer, validation, monitor, frozen, shared, state, train)
+    job = FitJob(model, loss, dataset, optimizer, validation, monitor, frozen, shared, state, train)
     console = Console(progress)
     with _checkpoint_folder(out, resume) as folder, contextlib.ExitStack() as stack:
         stack.callback(console.clear)
@@ -150,17 +150,19 @@ def _monitor(name: str, mode: str | None, metrics: Mapping[str, object]) -> Moni
 
 @contextlib.contextmanager
 def _checkpoint_folder(out: str | os.PathLike[str] | None, resume: bool) -> Iterator[Folder]:
-    from ._training.checkpoints import OURS
+    from ._training.checkpoints import CHECKPOINT_FILE_PATTERN
 
     with contextlib.nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as path:
         folder = folder_at(path)
-        if not resume or not all(OURS.fullmatch(e.base_name) or e.base_name == MAILBOXES for e in folder.list()):
+        if not resume or not all(
+            CHECKPOINT_FILE_PATTERN.fullmatch(e.base_name) or e.base_name == MAILBOXES for e in folder.list()
+        ):
             check_unused(folder)
         yield folder
 
 
 def _on_workers(
-    job: OwnModel,
+    job: FitJob,
     folder: Folder,
     is_temporary: bool,
     workers: int,
@@ -170,10 +172,10 @@ def _on_workers(
 ) -> None:
     job.trainer(dataclasses.replace(job.settings, device="cpu"))  # it refuses what is wrong before Spark starts
     with spark_for([], master, workers) as spark:
-        from ._cluster.cluster import Cluster
+        from ._distributed.cluster import Cluster
 
         if is_temporary and not is_local_master(spark):
             raise JobError("workers on a cluster write their checkpoints to `out`. Name a folder that all share.")
         cluster = Cluster(spark, workers, job.settings)
         cluster.survey(folder, reads_remotely=False, console=console)  # each dataset has a cache of its own
-        cluster.fit(parcel_of(job), folder, console, stops)
+        cluster.fit(pickle_for_tasks(job), folder, console, stops)

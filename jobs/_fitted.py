@@ -11,11 +11,11 @@ from tensorspan import bridge
 from tensorspan.bridge._base.storage import folder_at
 from tensorspan.bridge.internal import Spec, cache_at
 
+from ._artifacts.large_files import checked_bytes
+from ._artifacts.output import claim_folder
+from ._artifacts.records import FittedRecord, read_record, write_record
+from ._artifacts.run import WEIGHTS
 from ._base.errors import JobError, require
-from ._store.large_files import checked_bytes
-from ._store.output import claimed
-from ._store.records import FittedRecord, read_record, write_record
-from ._store.run import WEIGHTS
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -45,7 +45,7 @@ class Fitted(NamedTuple):
         `spec` names the columns that the model reads. It gives an array `(n, ...)`, or a dict of them for several
         columns of `returns`. As in training, an id outside its table is an error.
         """
-        from ._serving.own_model import jitted, score
+        from ._inference.custom_model import jitted, score
 
         if forward is None and not callable(self.model):
             raise JobError("the model can't be called. Pass forward=, a function of the model and a batch.")
@@ -57,7 +57,7 @@ class Fitted(NamedTuple):
         from ._training.array_files import write_arrays
 
         folder = folder_at(path)
-        with claimed(folder):
+        with claim_folder(folder):
             write_record(folder, FittedRecord(write_arrays(folder, WEIGHTS, self.model), self.history))
 
     @staticmethod

@@ -5,12 +5,12 @@ from __future__ import annotations
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import folder_at
 
+from ._artifacts.output import check_not_half_prepared
+from ._artifacts.prepared import is_prepared, open_prepared
+from ._artifacts.run import StoredRun, is_finished, open_run
+from ._artifacts.verify import verify_run
 from ._base.console import Console
 from ._report.report import metrics_rows
-from ._store.output import check_not_half_prepared
-from ._store.prepared import is_prepared, open_prepared
-from ._store.run import StoredRun, is_finished, open_run
-from ._store.verify import verify_run
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:

@@ -8,6 +8,10 @@ from tensorspan.bridge._base.progress import spark_progress
 from tensorspan.bridge._base.spark import is_dataframe
 from tensorspan.bridge._base.storage import Folder, folder_at
 
+from ._artifacts.output import check_unused, claim_folder
+from ._artifacts.own_files import PREPARING
+from ._artifacts.prepared import open_prepared
+from ._artifacts.run import StoredRun
 from ._assembly.checks import check_config
 from ._assembly.inheritance import inherited_config, warn_of_new_rows
 from ._assembly.long_rows import check_long_rows
@@ -15,15 +19,11 @@ from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
 from ._config.settings import Split
-from ._reading.files import check_exists
-from ._reading.scratch import scratch_in
-from ._reading.session import spark_for
-from ._reading.table import DataSource
+from ._io.files import check_exists
+from ._io.scratch import scratch_in
+from ._io.session import spark_for
+from ._io.table import DataSource
 from ._run import Run, stored_run
-from ._store.output import check_unused, claimed
-from ._store.own_files import PREPARING
-from ._store.prepared import open_prepared
-from ._store.run import StoredRun
 
 
 def prepare(
@@ -57,7 +57,7 @@ def prepare(
     check_unused(folder)
     source = checked_source(source, settings)
     console = Console(progress)
-    with claimed(folder):
+    with claim_folder(folder):
         prepare_into(source, folder, settings, earlier, master, console)
         prepared = open_prepared(folder)
         check_long_rows(prepared, console)

@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
-from tensorspan.bridge._base.spark import frame_of, is_dataframe
+from tensorspan.bridge._base.spark import dataframe_from_arrow, is_dataframe
 from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge.internal import LocalRows
 
+from ._artifacts.run import StoredRun, open_run
 from ._assembly.architectures import architecture_of
 from ._assembly.targets.multiclass import Multiclass
 from ._assembly.targets.registry import stored_target
@@ -25,21 +26,20 @@ from ._base.errors import JobError, require
 from ._config.config import without_nones
 from ._config.settings import DeviceKind
 from ._etl.labels import texts_of
-from ._judging.judging import AnyRows, evaluate, importance
+from ._evaluation.evaluate import AnyRows, evaluate, importance
+from ._inference.embeddings import Values, embedding_table
+from ._inference.executors import scorer_of
+from ._inference.predict import predict_frame, result_column_name
+from ._inference.towers import TOWERS, Tower
 from ._recommending.recommend import recommend
 from ._report.report import metrics_table
-from ._serving.embeddings import Values, embedding_table
-from ._serving.executors import scorer_of
-from ._serving.predict import predict_frame, renamed
-from ._serving.towers import TOWERS, Tower
-from ._store.run import StoredRun, open_run
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
     from tensorspan.models.internal import Body
 
-    from ._serving.scorer import Scorer
+    from ._inference.scorer import Scorer
 
 
 class Run:
@@ -67,10 +67,10 @@ class Run:
     def config(self) -> dict[str, dict[str, Any]]:
         """The settings that it was trained with, defaults included, by section. `train` takes this as a config."""
         require("train")
-        from ._training.defaults import completed
+        from ._training.defaults import with_static_defaults
 
         features = copy.deepcopy(self._stored.record.given.get("features", {}))
-        return without_nones(completed(self._stored.config).tables) | {"features": features}
+        return without_nones(with_static_defaults(self._stored.config).tables) | {"features": features}
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -186,12 +186,12 @@ class Run:
         knows no values, so it needs the list of `values` to look up.
         """
         table = embedding_table(self._stored, self.model, feature, values)
-        return table if spark is None else frame_of(spark, table)
+        return table if spark is None else dataframe_from_arrow(spark, table)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write the model as StableHLO for CPU, CUDA and TPU, with weights, schema and features, to a new folder."""
         require("train")
-        from ._serving.export import export
+        from ._inference.export import export
 
         export(self._stored, self.model, folder_at(out))
 
@@ -203,7 +203,8 @@ class Run:
         if keep is not None:
             raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
         results = {
-            renamed(name, column): _as_numpy(array) for name, array in self._scorer.results(source, tower).items()
+            result_column_name(name, column): _as_numpy(array)
+            for name, array in self._scorer.results(source, tower).items()
         }
         return results if len(results) > 1 or self._stored.config.data.labels else results.popitem()[1]
 

@@ -10,21 +10,7 @@ from dataclasses import dataclass
 
 from tensorspan.bridge._base.storage import Folder, folder_at
 
-from ._assembly.architectures import ignored_keys
-from ._assembly.checks import check_config
-from ._assembly.inheritance import inherited_config, warn_of_new_rows
-from ._base.console import Console
-from ._base.epochs import Callback, StopRule, stop_rule
-from ._base.errors import require
-from ._config.config import Config, ConfigLike, merged_layers, read_config
-from ._config.identity import check_same, resumed_tables
-from ._prepare import checked_source, prepare_into
-from ._reading.files import fingerprint, is_sql
-from ._reading.session import end_jvm, spark_for
-from ._reading.table import DataSource
-from ._reading.yarn import report_to_yarn
-from ._run import Run, stored_run
-from ._store.failed import (
+from ._artifacts.failed import (
     DATA_AGAIN,
     adopt,
     discard_other_data,
@@ -34,11 +20,25 @@ from ._store.failed import (
     keeping_data,
     replace_data,
 )
-from ._store.output import check_not_half_prepared, check_unused, claimed, exclusive, preparing_in
-from ._store.own_files import discard_prepared
-from ._store.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
-from ._store.records import ETL_METHOD, Environment, StartedRecord, read_record, write_record
-from ._store.run import DATA, StoredRun, is_finished, open_run
+from ._artifacts.output import check_not_half_prepared, check_unused, claim_folder, exclusive, preparing_in
+from ._artifacts.own_files import discard_prepared
+from ._artifacts.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
+from ._artifacts.records import ETL_METHOD, Environment, StartedRecord, read_record, write_record
+from ._artifacts.run import DATA, StoredRun, is_finished, open_run
+from ._assembly.architectures import ignored_keys
+from ._assembly.checks import check_config
+from ._assembly.inheritance import inherited_config, warn_of_new_rows
+from ._base.console import Console
+from ._base.epochs import Callback, StopRule, stop_rule
+from ._base.errors import require
+from ._config.config import Config, ConfigLike, merged_layers, read_config
+from ._config.identity import check_same, resumed_tables
+from ._io.files import fingerprint, is_sql
+from ._io.session import end_jvm, spark_for
+from ._io.table import DataSource
+from ._io.yarn import report_to_yarn
+from ._prepare import checked_source, prepare_into
+from ._run import Run, stored_run
 
 TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console, StopRule | None], None]
 
@@ -96,7 +96,7 @@ class Job:
         if not resumed and not retried:
             check_unused(folder)
         earlier = None if init_from is None else stored_run(init_from)
-        data, config = _settled(source, given, earlier)
+        data, config = _resolve_data_and_config(source, given, earlier)
         self._check(config)
         before = _began_with(folder, data) if resumed else None
         config = _completed(config, before)
@@ -106,7 +106,7 @@ class Job:
 
         with contextlib.ExitStack() as stack:
             is_new = not resumed and not retried
-            stack.enter_context(claimed(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
+            stack.enter_context(claim_folder(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
             stack.enter_context(keeping_data(folder, self.console))
             stack.callback(self.console.clear)
             replaces = retried and not isinstance(data, Prepared) and holds_other_data(folder, now)
@@ -163,7 +163,7 @@ class Job:
         self, data: DataSource | Prepared, config: Config, reads_remotely: bool, stack: contextlib.ExitStack
     ) -> tuple[Environment, TrainRun]:
         spark = stack.enter_context(spark_for([data, config.data.valid, config.data.test], self.master, self.workers))
-        from ._cluster.cluster import Cluster
+        from ._distributed.cluster import Cluster
 
         cluster = Cluster(spark, self.workers, config.train)
         return cluster.survey(self.folder, reads_remotely, self.console), cluster.train_run
@@ -180,9 +180,9 @@ class Job:
 
     def _fill_in(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
         """Fill in the defaults that follow from the data, and store them for a job that resumes this one."""
-        from ._training.defaults import completed_for
+        from ._training.defaults import with_data_defaults
 
-        config = completed_for(config, data)
+        config = with_data_defaults(config, data)
         tables = started.config | {"train": config.tables["train"]}
         if tables != started.config:
             write_record(self.folder, dataclasses.replace(started, config=tables))
@@ -220,7 +220,7 @@ class Job:
         return open_prepared(kept)
 
 
-def _settled(
+def _resolve_data_and_config(
     source: DataSource | None, given: ConfigLike, earlier: StoredRun | None
 ) -> tuple[DataSource | Prepared, Config]:
     """The job's data, and its config with what that data and the earlier run add to it."""
@@ -248,19 +248,21 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
 
 
 def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
-    from ._training.defaults import completed
+    from ._training.defaults import with_static_defaults
 
     started = read_record(folder, StartedRecord, data.folder if isinstance(data, Prepared) else folder.child(DATA))
-    return dataclasses.replace(started, config=completed(read_config(started.given, defaults=started.config)).tables)
+    return dataclasses.replace(
+        started, config=with_static_defaults(read_config(started.given, defaults=started.config)).tables
+    )
 
 
 def _completed(config: Config, before: StartedRecord | None) -> Config:
     """Fill in the config's defaults. A resumed job keeps those that it began with."""
-    from ._training.defaults import completed
+    from ._training.defaults import with_static_defaults
 
     if before:
         config = config.with_defaults(resumed_tables(config, before.config, before.given))
-    return completed(config)
+    return with_static_defaults(config)
 
 
 def _started_record(data: DataSource | Prepared, config: Config, earlier: StoredRun | None) -> StartedRecord:

@@ -6,9 +6,9 @@ import os
 import re
 import weakref
 
+from ._artifacts.run import flat_scores
 from ._base.epochs import Epoch
 from ._base.errors import require
-from ._store.run import flat_scores
 
 __all__ = ["MLflow", "TensorBoard"]
 

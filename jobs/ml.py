@@ -7,9 +7,9 @@ from ._base.errors import require
 require("spark")
 
 from ._assembly.targets.registry import stored_target
-from ._pipeline.params import ClassifierParams
-from ._pipeline.scoring import Classes, class_count
-from ._pipeline.stages import StageEstimator, StageModel
+from ._spark_ml.params import ClassifierParams
+from ._spark_ml.scoring import Classes, class_count
+from ._spark_ml.stages import StageEstimator, StageModel
 
 __all__ = ["TensorspanClassifier", "TensorspanClassifierModel", "TensorspanRegressor", "TensorspanRegressorModel"]
 

@@ -1,14 +1,14 @@
 """What `tensorspan.jobs` needs of the models, besides the public names. Users get no promise on these."""
 
 from ._architectures.body import Body, body_class
-from ._architectures.sasrec import all_places_loss
+from ._architectures.sasrec import all_positions_loss
 from ._nn.batch_norm import has_batch_norm
-from ._nn.deferred import Deferred, block_rows, is_one_block
-from ._nn.drawn import deferred_tables
-from ._nn.embedding import declared_tables, looked_up, with_vectors, without_tables
+from ._nn.embedding import declared_tables, gather_on_host, with_vectors, without_tables
+from ._nn.lazy_array import LazyArray, block_rows, is_one_block
 from ._nn.metrics import ranks_among
 from ._nn.names import map_named, named_arrays
 from ._nn.sampled import sampled_rows_loss
+from ._nn.table_init import lazy_tables
 from ._nn.types import Array, Batch, Loss, Model, PyTree
 from ._optim.optimizers import Rate, change_rates
 from ._optim.rules import RULES
@@ -16,7 +16,7 @@ from ._state.weights import check_alike, views_of
 from ._step.lookups import check_batch_ids, checked_batch
 from ._step.portable import described_processor, is_portable, is_portable_by_default
 from ._step.runtime import compiler_options, on_host
-from ._step.search import Best, ItemSearch
+from ._step.search import ItemSearch, TopItems
 from ._step.step import PRECISIONS
 from ._step.traces import Traces
 from ._step.trainer import StepInputs, check_lanes
@@ -26,17 +26,17 @@ __all__ = [
     "RULES",
     "Array",
     "Batch",
-    "Best",
     "Body",
-    "Deferred",
     "ItemSearch",
+    "LazyArray",
     "Loss",
     "Model",
     "PyTree",
     "Rate",
     "StepInputs",
+    "TopItems",
     "Traces",
-    "all_places_loss",
+    "all_positions_loss",
     "block_rows",
     "body_class",
     "change_rates",
@@ -46,13 +46,13 @@ __all__ = [
     "checked_batch",
     "compiler_options",
     "declared_tables",
-    "deferred_tables",
     "described_processor",
+    "gather_on_host",
     "has_batch_norm",
     "is_one_block",
     "is_portable",
     "is_portable_by_default",
-    "looked_up",
+    "lazy_tables",
     "map_named",
     "named_arrays",
     "on_host",

@@ -10,7 +10,7 @@ import tempfile
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from tensorspan.jobs._reading.java import java_home
+from tensorspan.jobs._io.java import java_home
 
 os.environ.update(
     JAVA_HOME=str(java_home()),

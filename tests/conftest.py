@@ -44,7 +44,7 @@ with contextlib.suppress(ImportError):  # a GPU host needs only pytest
 
 # In seconds since 1970. Slow tests that haven't begun by then are skipped, so those that guard the most come first.
 DEADLINE = float(os.environ.get("TENSORSPAN_TEST_DEADLINE", "inf"))
-FIRST = ("tests/models/", "tests/jobs/training/", "tests/jobs/cluster/", "tests/jobs/", "tests/test_", "")
+FIRST = ("tests/models/", "tests/jobs/training/", "tests/jobs/distributed/", "tests/jobs/", "tests/test_", "")
 
 
 def pytest_collection_modifyitems(items):
@@ -63,7 +63,7 @@ def spark(tmp_path_factory):
     """One session for the whole suite. A task gets three attempts, as on a cluster."""
     from support import start_spark
 
-    from tensorspan.jobs._reading.java import ADVICE, java_home
+    from tensorspan.jobs._io.java import ADVICE, java_home
 
     os.environ["JAVA_HOME"] = str(java_home() or pytest.fail(ADVICE))
     changes = {

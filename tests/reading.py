@@ -2,8 +2,8 @@
 
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._reading.read import read_table
-from tensorspan.jobs._reading.table import Request
+from tensorspan.jobs._io.read import read_table
+from tensorspan.jobs._io.table import ReadRequest
 
 
 def save(folder, content, name="data.csv"):
@@ -13,10 +13,12 @@ def save(folder, content, name="data.csv"):
 
 
 def read_file(spark, scratch, source, label="y", wants=None, request=None, **options):
-    """`request` has other fields of the `Request`."""
+    """`request` has other fields of the `ReadRequest`."""
     data = read_config({"data": options}).data
     wants = {label: "text"} | (wants or {})
-    return read_table(spark, source, Request(data, str(scratch), Console(False), (label,), wants, **(request or {})))
+    return read_table(
+        spark, source, ReadRequest(data, str(scratch), Console(False), (label,), wants, **(request or {}))
+    )
 
 
 def rows_of(table, names):

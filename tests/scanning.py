@@ -7,7 +7,7 @@ from reference import assert_same, expected_arrays
 from support import routes
 
 from tensorspan import bridge
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 
 every_writer = pytest.mark.parametrize("writer", ["spark", "pyarrow", "duckdb"])
 
@@ -17,7 +17,7 @@ def write(spark, writer, table, path, group_rows=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     if writer == "spark":
         small = {"parquet.block.size": 1, "parquet.page.size.row.check.min": group_rows} if group_rows else {}
-        frame_of(spark, table).coalesce(1).write.options(**small).parquet(str(path))
+        dataframe_from_arrow(spark, table).coalesce(1).write.options(**small).parquet(str(path))
     elif writer == "pyarrow":
         pq.write_table(table, path, row_group_size=group_rows)
     else:

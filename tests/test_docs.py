@@ -22,7 +22,7 @@ from support import child_environment
 from tensorspan import bridge, jobs, models
 from tensorspan.jobs import callbacks, ml
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._training.defaults import completed
+from tensorspan.jobs._training.defaults import with_static_defaults
 
 ROOT = Path(__file__).parents[1]
 
@@ -109,7 +109,7 @@ def test_the_config_shows_the_real_defaults():
         default.model,
         default.train,
         default.split.shares,
-        completed(default).optimizer.learning_rate,
+        with_static_defaults(default).optimizer.learning_rate,
     )
 
 

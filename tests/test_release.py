@@ -8,12 +8,12 @@ import pytest
 import surface
 
 from tensorspan import jobs
+from tensorspan.jobs._artifacts.verify import verify_run
 from tensorspan.jobs._assembly.architectures import ARCHITECTURES
 from tensorspan.jobs._assembly.targets.retrieval import Retrieval
 from tensorspan.jobs._assembly.targets.tasks import TASKS
 from tensorspan.jobs._cli import _parser
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._store.verify import verify_run
 from tensorspan.models.internal import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._base.errors import Fault
+from .._base.errors import ElementError
 from .ragged import offsets_of
 from .values import first_failure, validity
 
@@ -118,7 +118,7 @@ def check_text(array: pa.Array) -> None:
         validate(array)
     except pa.ArrowInvalid:
         fix = "Leave dtype='str' out to get the bytes, or decode them from their own encoding first."
-        raise Fault(first_failure(array, validate), "is not UTF-8", fix) from None
+        raise ElementError(first_failure(array, validate), "is not UTF-8", fix) from None
 
 
 def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
@@ -134,6 +134,6 @@ def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
     if (rest := lengths % dtype.itemsize).any():
         index = int((rest > 0).argmax())
         problem = f"has {lengths[index]} bytes, which is no whole number of {dtype} values,"
-        raise Fault(index, problem, "Correct the dtype, or filter such rows out.")
+        raise ElementError(index, problem, "Correct the dtype, or filter such rows out.")
     values = np.require(data.to_numpy().view(dtype.newbyteorder("<")), dtype, "A")
     return nested(pa.array(values), lengths // dtype.itemsize, valid)

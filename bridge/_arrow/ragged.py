@@ -55,7 +55,7 @@ class Ragged(NamedTuple):
         for level in self.offsets:
             lengths = level[rows + 1] - level[rows]
             offsets.append(offsets_of(lengths))
-            rows = ranges(level[rows], lengths)
+            rows = concatenated_ranges(level[rows], lengths)
         return Ragged(self.values.take(rows, axis=0), tuple(offsets))
 
     def lengths(self, level: int) -> Ragged:
@@ -137,7 +137,7 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def ranges(starts: np.ndarray | int, lengths: np.ndarray, step: int = 1) -> np.ndarray:
+def concatenated_ranges(starts: np.ndarray | int, lengths: np.ndarray, step: int = 1) -> np.ndarray:
     """`lengths[i]` numbers from `starts[i]` on, for each `i`, joined."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1] * step, lengths) + np.arange(0, offsets[-1] * step, step)

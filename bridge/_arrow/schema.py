@@ -22,7 +22,7 @@ MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTr
 
 
 @dataclass(frozen=True)
-class Found:
+class SchemaLeaf:
     """A leaf. `path` picks the column and struct fields to read; `route` goes on from there.
 
     A step of the route is a field's index, or None for a list's items. `sizes` has each list's size
@@ -78,13 +78,13 @@ def ml_kind(type: pa.DataType) -> str | None:
     return "vector" if names == VECTOR else "matrix" if names == MATRIX else None
 
 
-def find(schema: pa.Schema, name: str) -> list[Found]:
+def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
     """The leaves under the column, or else under the dotted field, called `name`."""
     exact = schema.get_all_field_indices(name)
     parents = [] if exact else [i for i, top in enumerate(schema.names) if name.startswith(top + ".")]
-    matches: dict[tuple[int, ...], list[Found]] = {}
+    matches: dict[tuple[int, ...], list[SchemaLeaf]] = {}
     for index in exact or parents:
-        for leaf in _leaves(Found((schema[index].name,), (index,), (), (), schema[index])):
+        for leaf in _leaves(SchemaLeaf((schema[index].name,), (index,), (), (), schema[index])):
             steps = (index, *(step for step in leaf.route if step is not None))
             for count in range(1, len(leaf.names) + 1):
                 if ".".join(leaf.names[:count]) == name:
@@ -95,13 +95,13 @@ def find(schema: pa.Schema, name: str) -> list[Found]:
             "Rename or drop all but one, for example with df.toDF(...), or leave it out of the spec."
         )
     if not matches:
-        nested = [leaf.name for i in parents for leaf in _leaves(Found((schema[i].name,), (), (), (), schema[i]))]
+        nested = [leaf.name for i in parents for leaf in _leaves(SchemaLeaf((schema[i].name,), (), (), (), schema[i]))]
         raise ConversionError(f"there is no column {name!r}. {suggestion(name, [*schema.names, *nested])}")
     (leaves,) = matches.values()
     for path in {leaf.path for leaf in leaves}:
-        for leaf in _leaves(Found((name,), (), (), (), field_at(schema, path))):
+        for leaf in _leaves(SchemaLeaf((name,), (), (), (), field_at(schema, path))):
             if REFUSED in (metadata := leaf.field.metadata or {}):
-                raise refusal(leaf.name, metadata[REFUSED].decode(), metadata[REFUSED_FIX].decode())
+                raise unsupported_type_error(leaf.name, metadata[REFUSED].decode(), metadata[REFUSED_FIX].decode())
     return leaves
 
 
@@ -112,13 +112,13 @@ def field_at(schema: pa.Schema, path: tuple[int, ...]) -> pa.Field:
     return field
 
 
-def refusal(name: str, type: object, fix: str) -> ConversionError:
+def unsupported_type_error(name: str, type: object, fix: str) -> ConversionError:
     return ConversionError(
         f"column {name!r} has the type {type}, which has no tensor form.\n{fix}, or leave it out of the spec."
     )
 
 
-def _leaves(node: Found) -> Iterator[Found]:
+def _leaves(node: SchemaLeaf) -> Iterator[SchemaLeaf]:
     if len(node.route) > MAX_DEPTH:
         raise ConversionError(f"column {node.names[0]!r} is nested more than {MAX_DEPTH} deep. Flatten it first.")
     type = node.type
@@ -126,20 +126,22 @@ def _leaves(node: Found) -> Iterator[Found]:
         for index, (name, field) in enumerate([("keys", type.key_field), ("values", type.item_field)]):
             names = (*node.names, name)
             route = (*node.route, None, index)
-            yield from _leaves(Found(names, node.path, route, (*node.sizes, None), field))
+            yield from _leaves(SchemaLeaf(names, node.path, route, (*node.sizes, None), field))
     elif is_list(type):
         sizes = (*node.sizes, getattr(type, "list_size", None))
         tensor = isinstance(node.field.type, pa.FixedShapeTensorType)
         shape = (*node.sizes, *node.field.type.shape) if tensor else None
-        yield from _leaves(Found(node.names, node.path, (*node.route, None), sizes, type.value_field, shape))
+        yield from _leaves(SchemaLeaf(node.names, node.path, (*node.route, None), sizes, type.value_field, shape))
     elif pa.types.is_struct(type) and type.num_fields and not ml_kind(type):
         for index, field in enumerate(type):
-            yield from _leaves(Found((*node.names, field.name), node.path, (*node.route, index), node.sizes, field))
+            yield from _leaves(
+                SchemaLeaf((*node.names, field.name), node.path, (*node.route, index), node.sizes, field)
+            )
     else:
         yield node
 
 
-def _pruned(leaf: Found, type: pa.DataType, most: int) -> Found:
+def _pruned(leaf: SchemaLeaf, type: pa.DataType, most: int) -> SchemaLeaf:
     """Move up to `most` leading fields from the route to the path, so that their siblings aren't read."""
     while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._base.errors import Fault
+from .._base.errors import ElementError
 
-WIDER = "Choose a dtype that holds it, or change the value first."
+WIDER_DTYPE_FIX = "Choose a dtype that holds it, or change the value first."
 NAT = np.iinfo(np.int64).min
 IN_MONTHS = np.dtype("timedelta64[M]")
 
@@ -63,7 +63,7 @@ def scalar_as(value: Any, dtype: np.dtype) -> Any:
         return None
     try:
         return cast(source, dtype, rounds=True)[0]
-    except Fault:
+    except ElementError:
         return None
 
 
@@ -96,7 +96,7 @@ def filled(values: np.ndarray, valid: np.ndarray, fill: Any) -> np.ndarray:
 
 
 def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, rounds: bool, fix: str) -> np.ndarray:
-    """The array as `dtype`, with zeros for nulls. Raises `Fault`, with `fix`, where a value would change."""
+    """The array as `dtype`, with zeros for nulls. Raises `ElementError`, with `fix`, where a value would change."""
     type = array.type
     if pa.types.is_null(type) or not len(array):
         return np.zeros(len(array), dtype)
@@ -110,7 +110,7 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
     values = np.frombuffer(array.buffers()[1], f"i{type.byte_width}" if timed else natural, array.offset + len(array))
     values = values[array.offset :] if valid is None else zeroed(values[array.offset :], valid)
     if timed and dtype.kind in "mM" and values.min() == NAT:
-        raise Fault(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
+        raise ElementError(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
     if pa.types.is_date64(type):
         values = cast(values.view("datetime64[ms]"), natural, False).view(np.int64)
     if timed and dtype.kind in "mM":
@@ -118,15 +118,17 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
     return cast(values, dtype, rounds, fix)
 
 
-def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER) -> np.ndarray:
-    """`values.astype(dtype)`, or `Fault` at the first that would change. With `rounds`, floats may round."""
+def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER_DTYPE_FIX) -> np.ndarray:
+    """`values.astype(dtype)`, or `ElementError` at the first that would change. With `rounds`, floats may round."""
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         try:
             out = values.astype(dtype)
         except OverflowError:  # only between units of time
-            raise Fault(np.abs(values.view(np.int64)).argmax(), f"holds a time past {dtype}'s range", fix) from None
+            raise ElementError(
+                np.abs(values.view(np.int64)).argmax(), f"holds a time past {dtype}'s range", fix
+            ) from None
         if dtype.kind in "mM":
             changed = (out.astype(values.dtype) != values) & ~np.isnat(values)
         elif dtype.kind != "f":
@@ -137,7 +139,7 @@ def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER) ->
             changed = ~_fits_integer(out, values.dtype) | (out.astype(values.dtype) != values)
     if changed.any():
         index = int(changed.argmax())
-        raise Fault(index, f"holds {values[index]}, which {dtype} can't hold,", fix)
+        raise ElementError(index, f"holds {values[index]}, which {dtype} can't hold,", fix)
     return out
 
 
@@ -170,7 +172,7 @@ def _decimals(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype) -> np.
             return array.cast(whole).fill_null(0).to_numpy()
         except pa.ArrowInvalid:
             index = first_failure(array, lambda part: part.cast(whole))
-            raise Fault(index, f"holds {array[index]}, which {dtype} can't hold,", WIDER) from None
+            raise ElementError(index, f"holds {array[index]}, which {dtype} can't hold,", WIDER_DTYPE_FIX) from None
     if dtype != np.float32 and pa.types.is_decimal128(array.type) and 0 <= array.type.scale <= 22:
         words = np.frombuffer(array.buffers()[1], np.int64, 2 * len(array), 16 * array.offset).reshape(-1, 2)
         low, high = (words if valid is None else np.where(valid[:, None], words, 0)).T

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._base.errors import Fault
+from .._base.errors import ElementError
 from .lists import child, nested, unnested
-from .ragged import offsets_of, ranges, row_of
+from .ragged import concatenated_ranges, offsets_of, row_of
 from .schema import VECTOR
 from .values import validity
 
@@ -34,7 +34,7 @@ def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     sparse = _is_sparse(array)
     sizes = dense_sizes(array)
     counts = unnested(stored)[0]
-    indices = ranges(0, counts)
+    indices = concatenated_ranges(0, counts)
     indices[np.repeat(sparse, counts)] = _indices(child(array, 2), sparse, counts, sizes)
     return stored, indices.astype(np.int32), sizes
 
@@ -55,11 +55,11 @@ def dense_matrices(array: pa.Array) -> pa.Array:
     sparse = _is_sparse(array)
     counts = unnested(stored)[0]
     line = np.where(by_row, columns, rows)  # the length of a stored column, or row
-    major, minor = np.divmod(ranges(0, counts), np.repeat(np.maximum(line, 1), counts))
+    major, minor = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line, 1), counts))
 
     in_sparse = np.repeat(sparse, counts)
     pointer_counts, pointers = unnested(child(array, 3).filter(sparse))
-    lines = ranges(0, pointer_counts)
+    lines = concatenated_ranges(0, pointer_counts)
     entries = np.where(lines > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
     major[in_sparse] = np.repeat(lines - 1, entries)
     minor[in_sparse] = _indices(child(array, 4), sparse, counts, line)
@@ -85,11 +85,11 @@ def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np
     rows = np.flatnonzero(sparse)
     fix = "Rebuild or filter that value."
     if (unequal := lengths != counts[rows]).any():
-        raise Fault(rows[unequal.argmax()], "has unequal numbers of sparse indices and values", fix)
+        raise ElementError(rows[unequal.argmax()], "has unequal numbers of sparse indices and values", fix)
     if (outside := (indices < 0) | (indices >= np.repeat(limits[rows], lengths))).any():
         item = int(outside.argmax())
         row = rows[row_of(item, [offsets_of(lengths)])]
-        raise Fault(row, f"has the sparse index {indices[item]} for a size of {limits[row]}", fix)
+        raise ElementError(row, f"has the sparse index {indices[item]} for a size of {limits[row]}", fix)
     return indices
 
 

@@ -11,9 +11,9 @@ UTF_8 = "utf-8"
 WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # lines of text in these always hold NUL bytes
 NARROW = ["cp1252"]
 # Windows' code pages for Western, Central European, Turkish and Baltic text. No file says which of them it is in.
-RELATIVES = ["cp1252", "cp1250", "cp1254", "cp1257"]
+SIMILAR_CODE_PAGES = ["cp1252", "cp1250", "cp1254", "cp1257"]
 SHARED_BYTES = bytes(
-    byte for byte in range(256) if len({bytes([byte]).decode(name, "replace") for name in RELATIVES}) == 1
+    byte for byte in range(256) if len({bytes([byte]).decode(name, "replace") for name in SIMILAR_CODE_PAGES}) == 1
 )
 SAMPLE_LINES = 1000
 

@@ -39,7 +39,7 @@ class Declined(Exception):
     """A route out of Spark can't be sure of giving Spark's rows, and yields to the next. The message says why."""
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     """A row of the whole source or, on an executor, of one partition."""
 
     row: int
@@ -49,7 +49,7 @@ class Place(NamedTuple):
         return f"row {self.row}" + ("" if self.partition is None else f" of partition {self.partition}")
 
 
-class Fault(Exception):
+class ElementError(Exception):
     """A bad item in a flat array, raised by code that knows neither the column nor the row."""
 
     def __init__(self, index: SupportsInt, problem: str, fix: str) -> None:
@@ -58,7 +58,7 @@ class Fault(Exception):
         self.problem = problem
         self.fix = fix
 
-    def at(self, column: str, place: Place) -> ConversionError:
+    def at(self, column: str, place: RowLocation) -> ConversionError:
         return ConversionError(f"column {column!r} {self.problem} at {place}.\n{self.fix}")
 
 

@@ -23,11 +23,11 @@ def seeds(count: int) -> np.ndarray:
 
 def hash_longs(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """uint64 hashes of 8-byte values. Spark hashes several values by seeding each with the hash before."""
-    return _finished(_with_long(seeds + (PRIME_5 + np.uint64(8)), values.view(np.uint64)))
+    return _avalanche(_with_long(seeds + (PRIME_5 + np.uint64(8)), values.view(np.uint64)))
 
 
 def hash_ints(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    return _finished(_with_int(seeds + (PRIME_5 + np.uint64(4)), values.astype(np.uint32)))
+    return _avalanche(_with_int(seeds + (PRIME_5 + np.uint64(4)), values.astype(np.uint32)))
 
 
 def hash_lists(offsets: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def hash_word(word: bytes, seeds: np.ndarray) -> np.ndarray:
         while len(word) >= size:
             hashes = absorb(hashes, np.frombuffer(word, f"<u{size}", 1))
             word = word[size:]
-    return _finished(hashes)
+    return _avalanche(hashes)
 
 
 def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
@@ -73,7 +73,7 @@ def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
             rows = slice(None) if enough.all() else np.flatnonzero(enough)
             hashes[rows] = absorb(hashes[rows], words[offsets[1:][rows] - left[rows]])
             left[rows] -= size
-    return _finished(hashes)
+    return _avalanche(hashes)
 
 
 def _at_every_byte(data: np.ndarray, size: int) -> np.ndarray:
@@ -125,7 +125,7 @@ def _with_byte(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def _finished(hashes: np.ndarray) -> np.ndarray:
+def _avalanche(hashes: np.ndarray) -> np.ndarray:
     hashes ^= hashes >> np.uint64(33)
     hashes *= PRIME_2
     hashes ^= hashes >> np.uint64(29)

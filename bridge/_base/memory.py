@@ -43,7 +43,7 @@ def is_wasteful(size: int, data: int) -> bool:
     return size > WASTE_BYTES and size > WASTE_FACTOR * data
 
 
-def fits(size: int) -> bool:
+def fits_in_memory(size: int) -> bool:
     """Whether `size` more bytes are to be had, in this machine and this container."""
     return size < GIB // 4 or size < available()
 
@@ -105,7 +105,7 @@ class GrowingArray:
             self._map = larger
 
 
-def transient(size: int) -> memoryview:
+def transient_buffer(size: int) -> memoryview:
     """Bytes that go back to the system as soon as they are dropped. An allocator would keep them for a while."""
     if size < HUGE_PAGE // 2:
         return empty((size,), np.uint8).data

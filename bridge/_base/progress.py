@@ -31,7 +31,7 @@ def in_notebook() -> bool:
     return hasattr(shell, "kernel")
 
 
-def shown(progress: bool | None) -> bool:
+def should_show_progress(progress: bool | None) -> bool:
     """A call that wasn't told shows its progress in a notebook, and nowhere else."""
     return in_notebook() if progress is None else progress
 
@@ -82,7 +82,7 @@ class Bar:
 @contextlib.contextmanager
 def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
     """Yields a function that adds rows. The total is unknown, since counting would run the query twice."""
-    if not shown(progress):
+    if not should_show_progress(progress):
         yield lambda rows: None
         return
     bar = Bar("converted", "rows")

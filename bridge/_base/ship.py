@@ -49,7 +49,7 @@ def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> b
     return file.getvalue()
 
 
-def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+def ship_by_value(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     """A function for `mapInArrow` or `mapPartitions` that carries all that it uses of tensorspan.
 
     Cloudpickle would send only the names of installed functions. So that it can follow them, code that runs
@@ -62,7 +62,7 @@ def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
             if name.startswith(PACKAGE + ".") and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        payload = pickled(reporting(function))
+        payload = pickled(with_encoded_errors(function))
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         yield from pickle.loads(payload)(batches)
@@ -70,12 +70,12 @@ def shipped(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterato
     return run
 
 
-def shipped_task(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+def ship_task(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     """As `shipped`, for a function that works with NumPy and pyarrow in one of Spark's own Python workers."""
-    return shipped(functools.partial(_sparing_the_collector, function))
+    return ship_by_value(functools.partial(_with_frozen_gc, function))
 
 
-def _sparing_the_collector(function: Callable[[Any], Iterator[Any]], elements: Any) -> Iterator[Any]:
+def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> Iterator[Any]:
     """Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than a
     small partition does. So exempt those that are alive, which in a worker's life happens once or twice.
     """
@@ -85,7 +85,7 @@ def _sparing_the_collector(function: Callable[[Any], Iterator[Any]], elements: A
     return function(elements)
 
 
-def reporting(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     """A function for `mapInArrow` whose errors `executor_errors` can raise again on the driver."""
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations

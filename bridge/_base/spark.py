@@ -47,14 +47,14 @@ def task_slots(session: SparkSession) -> int | None:
     return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
-def numbered(frame: DataFrame) -> DataFrame:
+def with_numbered_columns(frame: DataFrame) -> DataFrame:
     """The columns as `c0`, `c1` and so on, so that no user's text needs quoting."""
     return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
 
-def by_position(frame: DataFrame) -> DataFrame:
+def numbered_without_collation(frame: DataFrame) -> DataFrame:
     """As `numbered`, and text without a collation, which would make unlike strings equal."""
-    renamed = numbered(frame)
+    renamed = with_numbered_columns(frame)
     plain = {}
     for name, type in renamed.dtypes:
         if type.startswith(("string collate", "array<string collate")):
@@ -63,7 +63,7 @@ def by_position(frame: DataFrame) -> DataFrame:
     return renamed.withColumns(plain) if plain else renamed
 
 
-def frame_of(session: SparkSession, table: pa.Table, schema: StructType | None = None) -> DataFrame:
+def dataframe_from_arrow(session: SparkSession, table: pa.Table, schema: StructType | None = None) -> DataFrame:
     """The table's values, exactly."""
     import pyspark
     from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema

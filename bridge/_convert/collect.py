@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged
 from .._base.errors import ConversionError
-from .._base.memory import GIB, GrowingArray, aligned, empty, fits
+from .._base.memory import GIB, GrowingArray, aligned, empty, fits_in_memory
 from .._base.progress import row_counter
 from .convert import Converter
-from .layout import Arrays, Column, Extents, Layout, Output, widen
+from .layout import Arrays, Column, Extents, Layout, Output, merge_extents
 from .plan import Plan
 
 PAD_STEP_BYTES = 4 << 20
@@ -46,12 +46,12 @@ def collect(batches: Generator[pa.RecordBatch, None, None], plan: Plan, progress
     with contextlib.closing(batches), row_counter(progress) as count:
         for piece in converter.convert(batches):
             size += sum(part.nbytes for part in piece)
-            if size > GIB and not fits(GIB // 2):
+            if size > GIB and not fits_in_memory(GIB // 2):
                 raise ConversionError(
                     f"memory is running out at row {converter.rows}, with {size / GIB:,.1f} GiB of arrays.\n"
                     "Use bridge.stream or bridge.materialize, or a narrower dtype."
                 )
-            widen(extents, plan.layout.measure(piece, converter.rows - piece[0].rows))
+            merge_extents(extents, plan.layout.measure(piece, converter.rows - piece[0].rows))
             for column, part in zip(columns, piece, strict=True):
                 column.append(part)
             count(piece[0].rows)

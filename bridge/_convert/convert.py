@@ -10,9 +10,9 @@ import pyarrow as pa
 from .._arrow import lists as _lists
 from .._arrow.ragged import Part, Ragged, Stacked, offsets_of, row_of
 from .._arrow.vectors import dense_sizes
-from .._base.errors import ConversionError, Place
-from .._base.memory import GIB, fits, is_wasteful
-from .extract import Even, Walk
+from .._base.errors import ConversionError, RowLocation
+from .._base.memory import GIB, fits_in_memory, is_wasteful
+from .extract import EvenLengths, LeafReader
 from .leaf import Leaf
 from .plan import Plan
 
@@ -32,7 +32,7 @@ class Converter:
         self._dense = [leaf for group in plan.groups for leaf in group.leaves if leaf.kind in ("vector", "matrix")]
         self._dense_bytes: Counter[str] = Counter()
         self._stored_bytes: Counter[str] = Counter()
-        self.even: dict[int, Even] = defaultdict(dict)  # by column
+        self.even: dict[int, EvenLengths] = defaultdict(dict)  # by column
         self.rows = 0
 
     def convert(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Part]]:
@@ -47,11 +47,11 @@ class Converter:
                 yield self._piece(batch.slice(start, step))
 
     def _piece(self, batch: pa.RecordBatch) -> list[Part]:
-        start = Place(self.rows, self._partition)
+        start = RowLocation(self.rows, self._partition)
         arrays = batch.columns
         piece: list[Part] = []
         for group in self._plan.groups:
-            walked = [Walk(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves]
+            walked = [LeafReader(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves]
             piece += [_stacked(parts) for parts in zip(*walked, strict=True)] if group.stacked else walked[0]
         self.rows += batch.num_rows
         return piece
@@ -73,8 +73,8 @@ class Converter:
         total = self._dense_bytes[leaf.name]
         by_data = leaf.levels[-1].size is None
         wasteful = self._keeps_all and by_data and is_wasteful(total, self._stored_bytes[leaf.name])
-        if size and (wasteful or not fits(8 * int(sizes.max()))):
-            place = Place(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
+        if size and (wasteful or not fits_in_memory(8 * int(sizes.max()))):
+            place = RowLocation(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
             raise ConversionError(
                 f"column {leaf.name!r} has a sparse {leaf.kind} of {sizes.max():,} values at {place}. Made dense, the "
                 f"first {self.rows + batch.num_rows:,} rows alone would take {total / GIB:,.1f} GiB.\n"

@@ -12,9 +12,9 @@ from .._arrow import lists as _lists
 from .._arrow import vectors as _vectors
 from .._arrow.ragged import Ragged, offsets_of, row_of
 from .._arrow.values import IN_MONTHS, filled, read_values, validity
-from .._base.errors import ConversionError, Fault, Place
+from .._base.errors import ConversionError, ElementError, RowLocation
 from .leaf import Leaf, Level
-from .plan import open_levels
+from .plan import count_offset_levels
 
 PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
 
@@ -29,13 +29,15 @@ IMAGE_SIGNATURES = {
 }
 DECODE_FIRST = "Decode the images first, as with Pillow in map_batches, or leave shape out to get the files' bytes."
 
-Even = dict[int, tuple[int, Place]]  # by level: the length that all its lists must have, and where it was set
+EvenLengths = dict[
+    int, tuple[int, RowLocation]
+]  # by level: the length that all its lists must have, and where it was set
 
 
-class Walk:
+class LeafReader:
     """The state of one walk: the offsets and masks of the levels passed so far."""
 
-    def __init__(self, leaf: Leaf, start: Place, even: Even) -> None:
+    def __init__(self, leaf: Leaf, start: RowLocation, even: EvenLengths) -> None:
         self._leaf = leaf
         self._start = start
         self._even = even
@@ -55,14 +57,14 @@ class Walk:
             array = _lists.decoded(array)
             self._mask(array)
             values = self._values(array if self._leaf.kind == "value" else self._open(array))
-        except Fault as fault:
+        except ElementError as fault:
             raise fault.at(self._leaf.name, self._place(fault.index)) from None
         levels = self._leaf.levels
-        main = _folded(Ragged(values, tuple(self._offsets)), levels, self._leaf.hole)
-        return [main, *(_folded(extra, levels[: len(extra.offsets)], False) for extra in self._extras)]
+        main = _fold_fixed_levels(Ragged(values, tuple(self._offsets)), levels, self._leaf.hole)
+        return [main, *(_fold_fixed_levels(extra, levels[: len(extra.offsets)], False) for extra in self._extras)]
 
-    def _place(self, index: int) -> Place:
-        return Place(self._start.row + row_of(index, self._offsets), self._start.partition)
+    def _place(self, index: int) -> RowLocation:
+        return RowLocation(self._start.row + row_of(index, self._offsets), self._start.partition)
 
     def _mask(self, array: pa.Array) -> None:
         if len(self._offsets) < self._leaf.masks:
@@ -72,7 +74,7 @@ class Walk:
     def _check_nulls(self, array: pa.Array, example: str) -> None:
         if array.null_count and self._leaf.fill is None and len(self._offsets) >= self._leaf.masks:
             inside = bool(self._offsets)
-            raise Fault(
+            raise ElementError(
                 array.is_null().index(True).as_py(),
                 "has a null inside a list" if inside else "is null",
                 f"Replace nulls with Tensor(fill={example}), "
@@ -109,7 +111,7 @@ class Walk:
         level = self._leaf.levels[len(self._offsets)]
         valid = validity(lists)
         if valid is not None and level.mode == "even" and not null_allowed:
-            raise Fault(valid.argmin(), "has a null list", f"Make null lists empty {PAD_OR_RAGGED}")
+            raise ElementError(valid.argmin(), "has a null list", f"Make null lists empty {PAD_OR_RAGGED}")
         starts, lengths = _lists.spans(lists, valid)
         if level.size is not None:
             if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.holes):
@@ -127,9 +129,11 @@ class Walk:
         if (index := _first(wrong, valid)) is not None:
             problem = f"has {lengths[index]:,} values where its shape has room for {level.size:,},"
             if self._leaf.kind == "bytes" and level.holes and (self._leaf.tail or self._offsets):
-                raise Fault(index, problem, "Correct the shape or, if the bytes are compressed, decode them first.")
+                raise ElementError(
+                    index, problem, "Correct the shape or, if the bytes are compressed, decode them first."
+                )
             fix = "truncate='start' or 'end' to cut it" if lengths[index] > level.size else "pad=0 to fill it up"
-            raise Fault(index, problem, f"Correct the shape, or add {fix}.")
+            raise ElementError(index, problem, f"Correct the shape, or add {fix}.")
 
     def _check_even(self, lengths: np.ndarray, valid: np.ndarray | None) -> None:
         depth = len(self._offsets)
@@ -138,7 +142,7 @@ class Walk:
                 return
             self._even[depth] = int(lengths[first]), self._place(first)
         if (index := _first(lengths != self._even[depth][0], valid)) is not None:
-            raise uneven(self._leaf.name, self._even[depth], (int(lengths[index]), self._place(index)))
+            raise uneven_lengths_error(self._leaf.name, self._even[depth], (int(lengths[index]), self._place(index)))
 
     def _values(self, array: pa.Array) -> np.ndarray:
         leaf = self._leaf
@@ -158,10 +162,12 @@ def _refuse_image_files(values: pa.Array, size: int) -> None:
     for format, signature in IMAGE_SIGNATURES.items() if has_other_size.true_count else ():
         is_image = pc.and_(has_other_size, pc.match_substring_regex(values, signature))
         if is_image.true_count:
-            raise Fault(is_image.index(True).as_py(), f"holds a {format} file, and not its pixels,", DECODE_FIRST)
+            raise ElementError(
+                is_image.index(True).as_py(), f"holds a {format} file, and not its pixels,", DECODE_FIRST
+            )
 
 
-def uneven(name: str, one: tuple[int, Place], other: tuple[int, Place]) -> ConversionError:
+def uneven_lengths_error(name: str, one: tuple[int, RowLocation], other: tuple[int, RowLocation]) -> ConversionError:
     """The error for two (length, place) pairs."""
     return ConversionError(
         f"column {name!r} has lists of different lengths: {one[0]} at {one[1]}, {other[0]} at {other[1]}.\n"
@@ -174,8 +180,8 @@ def _first(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
     return int(flags.argmax()) if flags.any() else None
 
 
-def _folded(ragged: Ragged, levels: Sequence[Level], pad: object) -> Ragged:
-    count = open_levels(levels)
+def _fold_fixed_levels(ragged: Ragged, levels: Sequence[Level], pad: object) -> Ragged:
+    count = count_offset_levels(levels)
     if count == len(levels):
         return ragged
     inner = Ragged(ragged.values, ragged.offsets[count:])

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged, row_of
 from .._base.errors import ConversionError
-from .._base.memory import GIB, WASTE_BYTES, WASTE_FACTOR, fits
+from .._base.memory import GIB, WASTE_BYTES, WASTE_FACTOR, fits_in_memory
 from .keys import CompanionKey, column_key
 
 Arrays = dict[str, np.ndarray]
@@ -177,7 +177,7 @@ class Layout:
                 shape = (ragged.rows, *column.axes, *column.inner)
                 size = math.prod(shape) * (8 if column.text else ragged.values.itemsize)
                 total += max(size - ragged.nbytes, 0)
-                if not fits(total):
+                if not fits_in_memory(total):
                     raise _too_large(column, shape, size, ragged.nbytes)
                 if any(row is not None for row in column.widest[: len(column.axes)]):
                     chosen_by_data.append((size, ragged.nbytes, column, shape))
@@ -218,7 +218,7 @@ class Layout:
         return padded | {"_valid": np.arange(size) < rows}
 
 
-def widen(extents: Extents, later: Extents) -> None:
+def merge_extents(extents: Extents, later: Extents) -> None:
     """Take the extents of later rows into `extents`."""
     for key, extent in later.items():
         if key not in extents or extent.length > extents[key].length:

@@ -11,12 +11,12 @@ from typing import Any, Literal
 import numpy as np
 
 from .._arrow.lists import is_bytes, is_string
-from .._arrow.schema import SHAPE, Found, ml_kind, refusal
-from .._arrow.values import IN_MONTHS, WIDER, can_cast, is_number, natural_dtype, scalar_as
+from .._arrow.schema import SHAPE, SchemaLeaf, ml_kind, unsupported_type_error
+from .._arrow.values import IN_MONTHS, WIDER_DTYPE_FIX, can_cast, is_number, natural_dtype, scalar_as
 from .._base.errors import ConversionError
 from .spec import Tensor
 
-NARROW = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map the values to smaller ones first."
+NO_X64_FIX = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map the values to smaller ones first."
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Leaf:
     masks: int  # how many depths have a mask, from the row inwards
 
 
-def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
+def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
     """With `strict`, the tensor is for this leaf alone, so a `fill` or `pad` that doesn't fit is an error."""
     tensor = _with_stored_shape(found, tensor)
     kind, stored = _kind(found, tensor)
@@ -94,14 +94,14 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
         fill = absent if fill is None else fill
         # No number means anything among booleans or times, so there any number asks for their blank.
         neutral = {"b": blank, "m": absent, "M": absent}.get(dtype.kind)
-        pad = option("pad", lambda value: _first(scalar_as(value, dtype), neutral if is_number(value) else None))
+        pad = option("pad", lambda value: _value_or(scalar_as(value, dtype), neutral if is_number(value) else None))
         pads = pad is not None
 
     mode: Any = "ragged" if tensor.ragged else "padded" if pads else "even"
     levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in found.sizes]
     levels += _own_levels(found, kind, tensor, pads)
     levels, tail = _shaped(found.name, levels, tensor.shape, kind)
-    hole = option("fill", lambda value: _first(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
+    hole = option("fill", lambda value: _value_or(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
     return Leaf(
         name=found.name,
         input=input,
@@ -110,18 +110,18 @@ def plan_leaf(found: Found, input: int, tensor: Tensor, defaults: Defaults, *, s
         stored=stored,
         dtype=dtype,
         rounds=tensor.dtype is not None or dtype != wanted,
-        cast_fix=WIDER if dtype == wanted else NARROW,
+        cast_fix=WIDER_DTYPE_FIX if dtype == wanted else NO_X64_FIX,
         levels=tuple(levels),
         tail=tail,
         truncate=tensor.truncate,
         fill=fill,
-        pad=_first(pad, blank),
-        hole=_first(hole, blank),
+        pad=_value_or(pad, blank),
+        hole=_value_or(hole, blank),
         masks=len(found.sizes) + 1 if tensor.mask == "all" else int(tensor.mask),
     )
 
 
-def _kind(found: Found, tensor: Tensor) -> tuple[str, np.dtype]:
+def _kind(found: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
     type = found.type
     text = isinstance(tensor.dtype, str)
     if is_bytes(type):
@@ -134,14 +134,14 @@ def _kind(found: Found, tensor: Tensor) -> tuple[str, np.dtype]:
     if found.in_months:
         natural = IN_MONTHS
     if natural is None:
-        raise refusal(found.name, type, "Cast it to a number or a string")
+        raise unsupported_type_error(found.name, type, "Cast it to a number or a string")
     if tensor.dtype is not None and (text or not can_cast(natural, tensor.dtype)):
         shown = ml or found.shown_type
         raise ConversionError(f"column {found.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first.")
     return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
 
 
-def _own_levels(found: Found, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
+def _own_levels(found: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
     """The levels inside a string, a vector or a matrix. The call's `pad` reaches them only inside a list."""
     if kind == "value":
         return []
@@ -179,7 +179,7 @@ def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list
     return [replace(level, size=size) for level, size in zip(levels, sizes, strict=True)], tail
 
 
-def _with_stored_shape(found: Found, tensor: Tensor) -> Tensor:
+def _with_stored_shape(found: SchemaLeaf, tensor: Tensor) -> Tensor:
     """Use the shape that `to_spark` or Arrow's tensor type left in the schema, unless the user chose a form."""
     if tensor.shape is not None or tensor.ragged or tensor.pad is not None:
         return tensor
@@ -197,5 +197,5 @@ def _encoded(value: object) -> bytes | None:
     return value.encode() if isinstance(value, str) else bytes(value) if isinstance(value, bytes | bytearray) else None
 
 
-def _first(value: Any, otherwise: Any) -> Any:
+def _value_or(value: Any, otherwise: Any) -> Any:
     return otherwise if value is None else value

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.schema import Found, find
+from .._arrow.schema import SchemaLeaf, find_leaves
 from .._arrow.values import IN_MONTHS, natural_dtype
 from .._base.errors import ConversionError
 from .layout import Column, Layout, Output
@@ -59,7 +59,7 @@ def _check_keys_differ(outputs: Sequence[Output], columns: Sequence[Column]) -> 
         source_of[output.name] = source
 
 
-def open_levels(levels: Sequence[Level]) -> int:
+def count_offset_levels(levels: Sequence[Level]) -> int:
     """How many levels need offsets. The innermost ones of a known, even size are plain axes."""
     count = len(levels)
     while count and levels[count - 1].mode == "even" and levels[count - 1].size is not None:
@@ -79,7 +79,7 @@ class _Planner:
     def add(self, name: str, tensor: Tensor) -> None:
         columns = name if tensor.columns is None else tensor.columns
         sources = [columns] if isinstance(columns, str) else list(columns)
-        found = [leaf for source in sources for leaf in find(self.schema, source)]
+        found = [leaf for source in sources for leaf in find_leaves(self.schema, source)]
         all_scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in found)
         asks_for_an_axis = not isinstance(columns, str) or tensor.shape
         if len(sources) > 1 or (all_scalars and asks_for_an_axis):
@@ -89,7 +89,7 @@ class _Planner:
             path_in_struct = leaf.name[len(sources[0]) :]
             self._add_single(name + path_in_struct, self._leaf(leaf, tensor, self.defaults, strict=len(found) == 1))
 
-    def _leaf(self, found: Found, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
+    def _leaf(self, found: SchemaLeaf, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
         input = self.paths.setdefault(found.path, len(self.paths))
         return plan_leaf(found, input, tensor, defaults, strict=strict)
 
@@ -102,11 +102,11 @@ class _Planner:
         self.outputs.append(Output(name, "flat" if is_ragged else "padded", (values,), shape=leaf.tail))
         for depth, level in enumerate(list_levels):
             if level.mode == "padded":
-                self.outputs.append(Output(key_of(name, "lengths", depth), "lengths", (values,), depth))
+                self.outputs.append(Output(companion_key(name, "lengths", depth), "lengths", (values,), depth))
             elif level.mode == "ragged":
-                self.outputs.append(Output(key_of(name, "offsets", depth), "offsets", (values,), depth))
+                self.outputs.append(Output(companion_key(name, "offsets", depth), "offsets", (values,), depth))
 
-        companions = [(key_of(name, "mask", depth), "bool", depth) for depth in range(leaf.masks)]
+        companions = [(companion_key(name, "mask", depth), "bool", depth) for depth in range(leaf.masks)]
         if leaf.kind == "sparse":
             companions.append((f"{name}_indices", "int32", len(leaf.levels)))
             companions.append((f"{name}_size", "int32", len(leaf.levels) - 1))
@@ -114,7 +114,7 @@ class _Planner:
             column = replace(_column(leaf.name, dtype, leaf.levels[:depth]), follows=values)
             self.outputs.append(Output(key, "flat" if is_ragged and depth else "padded", (self._add_column(column),)))
 
-    def _joined_leaves(self, name: str, found: list[Found], tensor: Tensor) -> list[Leaf]:
+    def _joined_leaves(self, name: str, found: list[SchemaLeaf], tensor: Tensor) -> list[Leaf]:
         """The leaves, planned to the dtype that they have in common."""
         if tensor.ragged or tensor.truncate or tensor.pad is not None or None in (tensor.shape or ()):
             raise ConversionError(
@@ -181,7 +181,7 @@ def _runs_of_scalars(leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, ...]]:
 
 
 def _column(name: str, dtype: str, levels: Sequence[Level]) -> Column:
-    count = open_levels(levels)
+    count = count_offset_levels(levels)
     return Column(
         name=name,
         dtype=dtype,
@@ -204,5 +204,5 @@ def _value_column(leaf: Leaf) -> Column:
     return replace(column, pad=np.asarray(pad, leaf.dtype).tobytes())
 
 
-def key_of(name: str, suffix: str, depth: int) -> str:
+def companion_key(name: str, suffix: str, depth: int) -> str:
     return f"{name}_{suffix}" + (f"_{depth + 1}" if depth else "")

@@ -15,7 +15,7 @@ from .layout import Arrays, Extent, Extents, Layout
 from .plan import Plan
 
 
-class Cut(NamedTuple):
+class UnpaddedBatch(NamedTuple):
     """One batch's rows, unpadded, and the widths that they need. Those of `even` lists hold for all batches."""
 
     first_row: int
@@ -34,7 +34,9 @@ class Cut(NamedTuple):
         return {name: aligned(array) for name, array in arrays.items()}
 
 
-def cuts(batches: Iterable[pa.RecordBatch], plan: Plan, size: int, partition: int | None = None) -> Iterator[Cut]:
+def unpadded_batches(
+    batches: Iterable[pa.RecordBatch], plan: Plan, size: int, partition: int | None = None
+) -> Iterator[UnpaddedBatch]:
     """All but the last have `size` rows."""
     converter = Converter(plan, keeps_all=False, partition=partition)
     vectors = [
@@ -46,7 +48,7 @@ def cuts(batches: Iterable[pa.RecordBatch], plan: Plan, size: int, partition: in
     waiting: deque[list[Ragged]] = deque()
     sent = used = 0  # rows yielded, and rows of the first waiting piece among them
 
-    def take(rows: int) -> Cut:
+    def take(rows: int) -> UnpaddedBatch:
         nonlocal sent, used
         parts = []
         missing = rows
@@ -60,7 +62,7 @@ def cuts(batches: Iterable[pa.RecordBatch], plan: Plan, size: int, partition: in
                 used = 0
         data = [concatenate(column) for column in zip(*parts, strict=True)]
         even = {(c, i): Extent(n, at.row) for c, levels in converter.even.items() for i, (n, at) in levels.items()}
-        cut = Cut(sent, data, plan.layout.measure(data, sent), even)
+        cut = UnpaddedBatch(sent, data, plan.layout.measure(data, sent), even)
         sent += rows
         return cut
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from .._arrow.lists import is_bytes, is_string
 from .._arrow.values import cast, natural_dtype
-from .._base.errors import ConversionError, Fault, Place, suggestion
-from .back import as_array, column_of
+from .._base.errors import ConversionError, ElementError, RowLocation, suggestion
 from .keys import ColumnKey
-from .plan import key_of
+from .plan import companion_key
+from .to_arrow import as_array, pop_arrow_column
 
 OTHER_TYPE = "Declare a type that holds it, or change the value in the function."
 
@@ -24,7 +24,7 @@ def can_return(type: pa.DataType) -> bool:
     return is_bytes(item) or (natural_dtype(item) is not None and not is_exotic)
 
 
-def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start: Place) -> pa.RecordBatch:
+def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start: RowLocation) -> pa.RecordBatch:
     """Of results for `size` rows, the first `rows` are real."""
     if not isinstance(results, Mapping):
         if len(declared) > 1 or not hasattr(results, "shape"):
@@ -41,7 +41,9 @@ def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start:
                 f"the function returned no {field.name!r}. {suggestion(field.name, map(str, results))}"
             )
         depth, _ = _nesting(field.type)
-        companions = [key_of(field.name, suffix, level) for suffix in ("lengths", "mask") for level in range(depth + 1)]
+        companions = [
+            companion_key(field.name, suffix, level) for suffix in ("lengths", "mask") for level in range(depth + 1)
+        ]
         keys = [field.name, *(key for key in companions if key in results and key not in own_columns)]
         columns.append(_column(field, {key: _real_rows(key, results[key], size, rows) for key in keys}, start))
     return pa.record_batch(columns, names=declared.names)
@@ -56,21 +58,25 @@ def _real_rows(name: str, value: Any, size: int, rows: int) -> np.ndarray:
     return as_array(name, value)[:rows]
 
 
-def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: Place) -> pa.Array:
+def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: RowLocation) -> pa.Array:
     name = field.name
     values = _shaped(field, arrays[name])
     dtype = natural_dtype(_nesting(field.type)[1])
     if dtype is not None:
-        if (present := arrays.get(key_of(name, "mask", 0))) is not None and present.dtype == bool and present.ndim == 1:
+        if (
+            (present := arrays.get(companion_key(name, "mask", 0))) is not None
+            and present.dtype == bool
+            and present.ndim == 1
+        ):
             values = values.copy()
             values[~present] = 0  # a null may stand over any value
         try:
             values = cast(values.reshape(-1), dtype, True, OTHER_TYPE).reshape(values.shape)
-        except Fault as fault:
+        except ElementError as fault:
             row = start.row + fault.index // values[0].size
             raise fault.at(name, start._replace(row=row)) from None
     left = arrays | {name: values}
-    column, _ = column_of(name, left, start)
+    column, _ = pop_arrow_column(name, left, start)
     for key, array in left.items():
         raise ConversionError(
             f"the function returned {key!r} as {array.dtype} {array.shape[1:]} a row, which doesn't go with {name!r}. "

@@ -23,7 +23,7 @@ from .manifest import DataFile
 T = TypeVar("T")
 
 DEFAULT_SIZE = 16 << 30
-OURS = re.compile(r"[0-9a-f]{32}\.(arrow|part)")
+CACHE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(arrow|part)")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Cache:
             files = []
             for path in self.folder.iterdir():
                 with contextlib.suppress(FileNotFoundError):
-                    if OURS.fullmatch(path.name):
+                    if CACHE_FILE_NAME.fullmatch(path.name):
                         files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
             total = sum(used for _, used, _ in files)
             for _, used, path in sorted(files):

@@ -11,7 +11,7 @@ from .._arrow.ragged import Ragged
 
 POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power in the highest bit
 
-Sums = list[tuple[int, int]]  # (CRC-32, bytes) of each stream
+Checksums = list[tuple[int, int]]  # (CRC-32, bytes) of each stream
 
 
 def crc32_function() -> Callable[..., int]:
@@ -23,7 +23,7 @@ def crc32_function() -> Callable[..., int]:
     return crc32
 
 
-def stream_sums(data: Sequence[Ragged]) -> Sums:
+def stream_checksums(data: Sequence[Ragged]) -> Checksums:
     """The streams are each column's lengths, level by level, and its values."""
     streams = [x for column in data for x in (*map(np.diff, column.offsets), column.values)]
     crc32 = crc32_function()
@@ -34,7 +34,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def joined_sums(parts: Iterable[Sums], start: Sums) -> Sums:
+def combine_checksums(parts: Iterable[Checksums], start: Checksums) -> Checksums:
     """The sums that the parts' streams would have had end to end. A CRC allows that; SHA-256 doesn't."""
     shift = functools.cache(_shift)  # not as a decorator: a cached function can't be shipped to executors
     for part in parts:

@@ -20,7 +20,7 @@ def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]
     arrays = [_to_arrow(column, ragged) for column, ragged in zip(layout.columns, data, strict=True)]
     batch = pa.record_batch(arrays, names=[column.name for column in layout.columns])
     with folder.create(name) as file:
-        sink = _Summing(file)
+        sink = _ChecksumWriter(file)
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
     return DataFile(name, batch.num_rows, sink.size, sink.crc)
@@ -47,7 +47,7 @@ def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Rag
     raise DatasetError(f"{shown} is damaged: {problem}. Restore it, or materialize the dataset again.")
 
 
-class _Summing:
+class _ChecksumWriter:
     """A file that counts and sums what goes through it."""
 
     closed = False

@@ -14,9 +14,9 @@ from .._base.prefetch import prefetch as run_ahead
 from .._base.storage import Folder
 from .._convert.layout import Arrays, Outlier, check_batching
 from .cache import Cache, cache_at
-from .joining import Member, alone
+from .concatenation import Member, single_member
 from .manifest import Manifest
-from .order import Order, Picked
+from .order import BatchRows, EpochOrder
 from .reader import Reader
 
 
@@ -30,7 +30,7 @@ class Dataset:
         self, folder: Folder, manifest: Manifest, cache: Cache | None = None, members: Sequence[Member] = ()
     ) -> None:
         self._folder = folder
-        self._members = members or [alone(folder, manifest)]
+        self._members = members or [single_member(folder, manifest)]
         self._shown = folder.shown + (f" and {len(members) - 1} more" if len(members) > 1 else "")
         self._manifest = manifest
         self._cache = cache or cache_at(None, None)
@@ -142,14 +142,14 @@ class Dataset:
                 f"start={start} must be at least 0, and block_size={block_size} and blocks={blocks} at least 1."
             )
         seed = None if seed is None else operator.index(seed)
-        order = Order(len(self), batch_size, seed, operator.index(epoch), (rank, world), block_size, blocks)
+        order = EpochOrder(len(self), batch_size, seed, operator.index(epoch), (rank, world), block_size, blocks)
         stop = len(self) // batch_size if last == "drop" else -(-len(self) // batch_size)
         picks = order.batches(start, stop)
         if last == "pad" or (last == "keep" and world > 1):
             return run_ahead((self._padded(picked, order.local) for picked in picks), prefetch)
         return run_ahead((self._read(picked.rows) for picked in picks), prefetch)
 
-    def _padded(self, picked: Picked, size: int) -> Arrays:
+    def _padded(self, picked: BatchRows, size: int) -> Arrays:
         """Several threads may call it at once."""
         arrays = self._layout.pad_rows(self._read(picked.rows), len(picked.rows), size)
         if picked.is_filled is None:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .._arrow.ragged import Ragged, offsets_of, ranges
+from .._arrow.ragged import Ragged, concatenated_ranges, offsets_of
 from .._convert.layout import Column, Layout
 
 OFFSET_BYTES = 8
@@ -42,7 +42,7 @@ def _gather_column(column: Column, arrays: Iterator[np.ndarray], files: np.ndarr
     offsets = [offsets_of(lengths)]
     for _ in column.widths[1:]:
         files = np.repeat(files, lengths)
-        starts, lengths = _runs(next(arrays)[files], ranges(starts, lengths))
+        starts, lengths = _runs(next(arrays)[files], concatenated_ranges(starts, lengths))
         offsets.append(offsets_of(lengths))
     values = _read_runs(next(arrays)[files] + starts * item_bytes, lengths, item_bytes)
     return Ragged(values.view(dtype).reshape(offsets[-1][-1], *column.inner), tuple(offsets))
@@ -59,7 +59,7 @@ def _read_runs(addresses: np.ndarray, lengths: np.ndarray, item_bytes: int) -> n
     """`lengths[i]` items from `addresses[i]` on, joined. Runs of one length are read whole, which is quicker."""
     if len(lengths) and lengths.min() == lengths.max():
         return _read(addresses, item_bytes * int(lengths[0]))
-    return _read(ranges(addresses, lengths, step=item_bytes or 1), item_bytes)
+    return _read(concatenated_ranges(addresses, lengths, step=item_bytes or 1), item_bytes)
 
 
 def _read(addresses: np.ndarray, size: int) -> np.ndarray:

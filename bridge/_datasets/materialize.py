@@ -22,7 +22,7 @@ from .._sources.source import Rows, Source
 from . import manifest as _manifest
 from .dataset import Dataset
 from .manifest import WRITE_FOLDER, Manifest, is_manifest
-from .reports import keep_only, manifest_of
+from .reports import keep_only_manifest_files, manifest_of
 from .write import PROBE, write_rows
 
 
@@ -53,7 +53,7 @@ def materialize(
     _check_target(folder, overwrite)
     folder.make("")
     with (
-        folder.locked(_outrun(folder)) as is_locked,
+        folder.locked(_concurrent_write_error(folder)) as is_locked,
         spark_progress("writing", source.sparkSession if is_dataframe(source) else None),
     ):
         dataset = Dataset(folder, _write(opened, plan, folder, overwrite, is_locked))
@@ -88,14 +88,14 @@ def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locke
             _discard(folder, earlier)
         reports = source.run_in_tasks(plan.paths, functools.partial(write_rows, plan=plan, folder=folder, into=into))
         manifest = manifest_of(plan.layout, [json.loads(report) for report in reports])
-        keep_only(folder, into, manifest, sync=replacing)
+        keep_only_manifest_files(folder, into, manifest, sync=replacing)
         if not folder.exists(probe) or (not overwrite and folder.exists(_manifest.NAME)):
-            raise _outrun(folder)
+            raise _concurrent_write_error(folder)
     except BaseException as error:
         outrun = isinstance(error, DatasetError) and not is_locked and not folder.exists(probe)
         _discard(folder, [into])
         if outrun:
-            raise _outrun(folder) from error
+            raise _concurrent_write_error(folder) from error
         raise
     folder.write_json(_manifest.NAME, manifest.to_json(), into)
     if manifest.files:  # an object store has no empty folders
@@ -104,7 +104,7 @@ def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locke
     return manifest
 
 
-def _outrun(folder: Folder) -> DatasetError:
+def _concurrent_write_error(folder: Folder) -> DatasetError:
     return DatasetError(
         f"another writer is at work in {folder.shown}, or has made a dataset there meanwhile. "
         "Nothing of this call is stored. Try again later, or choose another path."

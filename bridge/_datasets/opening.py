@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from .._base.errors import DatasetError
 from .._base.storage import FileSystem, Folder, folder_at
 from .cache import cache_at
+from .concatenation import join, single_member
 from .dataset import Dataset
-from .joining import alone, join
 from .manifest import NAME, read_manifest
 
 WILDCARD = re.compile(r"[*?\[]")
@@ -51,7 +51,7 @@ def open(
     copies = cache_at(cache, cache_size)
     if len(folders) == 1:
         return Dataset(folders[0], manifests[0], copies)
-    manifest, members = join(list(map(alone, folders, manifests)))
+    manifest, members = join(list(map(single_member, folders, manifests)))
     return Dataset(folders[0], manifest, copies, members)
 
 

@@ -13,13 +13,13 @@ from .shuffle import rows_at
 ORDER_ROWS = 1 << 16  # positions are mapped to rows this many at a time
 
 
-class Picked(NamedTuple):
+class BatchRows(NamedTuple):
     rows: np.ndarray
     is_filled: np.ndarray | None = None  # for each place of the batch, if the rows don't simply come first
 
 
 @dataclass(frozen=True)
-class Order:
+class EpochOrder:
     """The fields are the arguments of `Dataset.batches`.
 
     With several `stripes`, the rows are cut into that many runs, and each batch into as many parts. A part takes its
@@ -40,20 +40,20 @@ class Order:
         """A rank's rows in a batch."""
         return self.batch_size // self.shard[1]
 
-    def batches(self, start: int, stop: int) -> Iterator[Picked]:
+    def batches(self, start: int, stop: int) -> Iterator[BatchRows]:
         together = max(1, ORDER_ROWS // self.local)
         pick = self._plain if self.stripes == 1 else self._striped
         for first in range(start, stop, together):
             yield from pick(np.arange(first, min(first + together, stop)))
 
-    def _plain(self, numbers: np.ndarray) -> Iterator[Picked]:
+    def _plain(self, numbers: np.ndarray) -> Iterator[BatchRows]:
         local = self.local
         firsts = numbers * self.batch_size + self.shard[0] * local
         positions = (firsts[:, None] + np.arange(min(local, self.size))).ravel()
         rows = self._shuffled(positions[positions < self.size], self.size, self.epoch)
-        return (Picked(rows[index * local : (index + 1) * local]) for index in range(len(numbers)))
+        return (BatchRows(rows[index * local : (index + 1) * local]) for index in range(len(numbers)))
 
-    def _striped(self, numbers: np.ndarray) -> Iterator[Picked]:
+    def _striped(self, numbers: np.ndarray) -> Iterator[BatchRows]:
         rank, world = self.shard
         own = self.stripes // world
         part = self.batch_size // self.stripes
@@ -66,7 +66,7 @@ class Order:
             of_stripe[: len(within)] = start + within
         for batch in rows.reshape(own, len(numbers), part).swapaxes(0, 1).reshape(len(numbers), -1):
             is_filled = batch >= 0
-            yield Picked(batch) if is_filled.all() else Picked(batch[is_filled], is_filled)
+            yield BatchRows(batch) if is_filled.all() else BatchRows(batch[is_filled], is_filled)
 
     def _shuffled(self, positions: np.ndarray, size: int, turn: int) -> np.ndarray:
         if self.seed is None or not len(positions):

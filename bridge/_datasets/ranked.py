@@ -16,11 +16,11 @@ from .._convert.convert import Converter
 from .._convert.leaf import Defaults
 from .._convert.plan import make_plan
 from .._convert.spec import Spec
-from .._exchange.flow import Flow, reports_of
-from .._exchange.packed import REPORT, Packed, each_bucket, records, report, spread
+from .._exchange.packed import REPORT, PackedRows, each_bucket, range_partition, records, report
+from .._exchange.pipeline import ShufflePipeline, collect_reports
 from .._exchange.rows import head_bytes, pack_rows, unpack_rows
 from . import manifest as _manifest
-from .reports import keep_only, manifest_of
+from .reports import keep_only_manifest_files, manifest_of
 from .write import FILE_BYTES, write_files
 
 RANKED = np.dtype([("rank", "i8"), ("tie", "u8")])
@@ -42,28 +42,30 @@ class RankedWriter:
 
     def packed(
         self, columns: Sequence[pa.Array], datasets: np.ndarray, ranks: np.ndarray, ties: np.ndarray
-    ) -> Iterator[Packed]:
+    ) -> Iterator[PackedRows]:
         """Rows of the schema, each for one of the folders. Of equal int64 `ranks`, the lower of `ties` comes first."""
-        buckets = spread(ranks.view(np.uint64) ^ SIGN, self._files.take(datasets)) + self._first_files.take(datasets)
-        order = Packed(records(RANKED, len(ranks), rank=ranks, tie=ties), buckets.astype(np.int32))
+        buckets = range_partition(ranks.view(np.uint64) ^ SIGN, self._files.take(datasets)) + self._first_files.take(
+            datasets
+        )
+        order = PackedRows(records(RANKED, len(ranks), rank=ranks, tie=ties), buckets.astype(np.int32))
         batch = pa.record_batch([columns[position] for (position,) in self._plan.paths], [""] * len(self._plan.paths))
         start = 0
         for parts in Converter(self._plan, keeps_all=True).convert([batch]):
             own = order.slice(start, start + parts[0].rows)
-            yield Packed(own.rows, own.buckets, pack_rows(parts))
+            yield PackedRows(own.rows, own.buckets, pack_rows(parts))
             start += len(own)
 
-    def write(self, flow: Flow) -> list[str]:
+    def write(self, flow: ShufflePipeline) -> list[str]:
         """From a flow of what `packed` gives. Returns the datasets' digests."""
         for folder in self._folders:
             folder.make(self._into)
-        reports = [json.loads(text) for text in reports_of(flow.shuffled(self._write_files, REPORT))]
+        reports = [json.loads(text) for text in collect_reports(flow.shuffled(self._write_files, REPORT))]
         reports.sort(key=lambda found: found["partition"])
         digests = []
         for dataset, folder in enumerate(self._folders):
             own = [found for found in reports if self._dataset_of(found["partition"]) == dataset]
             manifest = manifest_of(self._plan.layout, own)
-            keep_only(folder, self._into, manifest, sync=False)
+            keep_only_manifest_files(folder, self._into, manifest, sync=False)
             folder.write_json(_manifest.NAME, manifest.to_json(), self._into)
             digests.append(manifest.digest)
         return digests
@@ -71,7 +73,7 @@ class RankedWriter:
     def _dataset_of(self, bucket: int) -> int:
         return int(np.searchsorted(self._first_files, bucket, "right")) - 1
 
-    def _write_files(self, parts: Iterator[Packed]) -> Iterator[Packed]:
+    def _write_files(self, parts: Iterator[PackedRows]) -> Iterator[PackedRows]:
         layout = self._plan.layout
         for bucket, part in each_bucket(parts):
             ranks = part.rows["rank"]

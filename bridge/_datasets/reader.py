@@ -10,9 +10,9 @@ import numpy as np
 
 from .._arrow.ragged import Ragged, concatenate, offsets_of
 from .cache import Cache
+from .concatenation import Member
 from .datafile import map_file
 from .gather import addresses_of, gather
-from .joining import Member
 from .manifest import Manifest
 
 MOST_MAPPED = 16_384  # Linux allows a process some 65,000 mappings

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._base.errors import DatasetError, Place
+from .._base.errors import DatasetError, RowLocation
 from .._base.storage import Folder, json_sha256
-from .._convert.extract import uneven
-from .._convert.layout import Extent, Extents, Layout, widen
-from .checksum import joined_sums, stream_sums
+from .._convert.extract import uneven_lengths_error
+from .._convert.layout import Extent, Extents, Layout, merge_extents
+from .checksum import combine_checksums, stream_checksums
 from .manifest import DataFile, Manifest, layout_to_json
 from .write import PROBE
 
@@ -16,24 +16,24 @@ from .write import PROBE
 def manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
     files: list[DataFile] = []
     extents: Extents = {}
-    even: dict[tuple[int, int], tuple[int, Place]] = {}
+    even: dict[tuple[int, int], tuple[int, RowLocation]] = {}
     rows = 0
     for report in reports:
         for column, level, length, *place in report["even"]:
-            first = even.setdefault((column, level), (length, Place(*place)))
+            first = even.setdefault((column, level), (length, RowLocation(*place)))
             if first[0] != length:
-                raise uneven(layout.columns[column].name, first, (length, Place(*place)))
-        widen(extents, {(column, level): Extent(n, rows + row) for column, level, n, row in report["extents"]})
+                raise uneven_lengths_error(layout.columns[column].name, first, (length, RowLocation(*place)))
+        merge_extents(extents, {(column, level): Extent(n, rows + row) for column, level, n, row in report["extents"]})
         files += [DataFile(*file) for file in report["files"]]
         rows += sum(file[1] for file in report["files"])
     layout = layout.settled(extents)
     if rows:
         layout.check_shapes()
-    sums = joined_sums((report["sums"] for report in reports), stream_sums(layout.no_rows()))
+    sums = combine_checksums((report["sums"] for report in reports), stream_checksums(layout.no_rows()))
     return Manifest(layout, tuple(files), json_sha256([layout_to_json(layout), rows, sums]))
 
 
-def keep_only(folder: Folder, into: str, manifest: Manifest, sync: bool) -> None:
+def keep_only_manifest_files(folder: Folder, into: str, manifest: Manifest, sync: bool) -> None:
     """Check that the driver sees the winners' files, and delete those of failed and speculated attempts."""
     sizes = {f"{into}/{entry.base_name}": entry.size for entry in folder.list(into)}
     for file in manifest.files:

@@ -14,9 +14,9 @@ from .._arrow.ragged import Part, Ragged, as_ragged, concatenate
 from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.convert import Converter
-from .._convert.layout import Extents, Layout, widen
+from .._convert.layout import Extents, Layout, merge_extents
 from .._convert.plan import Plan
-from .checksum import joined_sums, stream_sums
+from .checksum import combine_checksums, stream_checksums
 from .datafile import write_file
 from .manifest import DataFile
 
@@ -41,11 +41,11 @@ def write_files(
     attempt = uuid.uuid4().hex
     files: list[DataFile] = []
     extents: Extents = {}
-    sums = stream_sums(layout.no_rows())
+    sums = stream_checksums(layout.no_rows())
     rows = 0
     for data in contents:
-        widen(extents, layout.measure(data, rows))
-        sums = joined_sums([stream_sums(data)], sums)
+        merge_extents(extents, layout.measure(data, rows))
+        sums = combine_checksums([stream_checksums(data)], sums)
         files.append(write_file(folder, f"{into}/{number:05}-{len(files):04}-{attempt}.arrow", layout, data))
         rows += data[0].rows
     listed = [[*key, *extent] for key, extent in extents.items()]

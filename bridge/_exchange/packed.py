@@ -14,7 +14,7 @@ REPORT = np.dtype([("unused", "u1")])
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedRows:
     """`rows` is a structured array `(n,)`, `buckets` says where each is to go, and `tails` is large binary."""
 
     rows: np.ndarray
@@ -28,18 +28,18 @@ class Packed:
     def nbytes(self) -> int:
         return self.rows.nbytes + (0 if self.tails is None else self.tails.nbytes)
 
-    def take(self, places: np.ndarray) -> Packed:
+    def take(self, places: np.ndarray) -> PackedRows:
         tails = None if self.tails is None else self.tails.take(places)
-        return Packed(self.rows.take(places), self.buckets.take(places), tails)
+        return PackedRows(self.rows.take(places), self.buckets.take(places), tails)
 
-    def slice(self, start: int, stop: int) -> Packed:
+    def slice(self, start: int, stop: int) -> PackedRows:
         tails = None if self.tails is None else self.tails[start:stop]
-        return Packed(self.rows[start:stop], self.buckets[start:stop], tails)
+        return PackedRows(self.rows[start:stop], self.buckets[start:stop], tails)
 
-    def sent_to(self, buckets: np.ndarray) -> Packed:
+    def sent_to(self, buckets: np.ndarray) -> PackedRows:
         return replace(self, buckets=buckets.astype(np.int32))
 
-    def by_bucket(self) -> Packed:
+    def by_bucket(self) -> PackedRows:
         if (self.buckets[1:] >= self.buckets[:-1]).all():
             return self
         narrow = self.buckets.astype(np.min_scalar_type(self.buckets.max()))  # NumPy sorts 16 bits by radix
@@ -53,21 +53,21 @@ def records(dtype: np.dtype, count: int, /, **fields: object) -> np.ndarray:
     return rows
 
 
-def report(text: str) -> Packed:
+def report(text: str) -> PackedRows:
     """A step's message to the driver. Its dtype is `REPORT`."""
-    return Packed(records(REPORT, 1), np.zeros(1, np.int32), pa.array([text], pa.large_binary()))
+    return PackedRows(records(REPORT, 1), np.zeros(1, np.int32), pa.array([text], pa.large_binary()))
 
 
-def joined(parts: Sequence[Packed]) -> Packed:
+def concat_packed(parts: Sequence[PackedRows]) -> PackedRows:
     if len(parts) == 1:
         return parts[0]
     dtype = parts[0].rows.dtype
     rows = np.concatenate([part.rows.view(np.uint8) for part in parts]).view(dtype)  # not field by field
     tails = None if parts[0].tails is None else pa.concat_arrays([part.tails for part in parts])
-    return Packed(rows, np.concatenate([part.buckets for part in parts]), tails)
+    return PackedRows(rows, np.concatenate([part.buckets for part in parts]), tails)
 
 
-def each_bucket(parts: Iterable[Packed]) -> Iterator[tuple[int, Packed]]:
+def each_bucket(parts: Iterable[PackedRows]) -> Iterator[tuple[int, PackedRows]]:
     """Of parts that hold whole buckets."""
     for part in parts:
         part = part.by_bucket()
@@ -75,12 +75,12 @@ def each_bucket(parts: Iterable[Packed]) -> Iterator[tuple[int, Packed]]:
             yield int(part.buckets[start]), part.slice(start, stop)
 
 
-def bucket_edges(part: Packed) -> list[int]:
+def bucket_edges(part: PackedRows) -> list[int]:
     changes = np.flatnonzero(part.buckets[1:] != part.buckets[:-1]) + 1
     return [0, *changes.tolist(), len(part)]
 
 
-def spread(keys: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
+def range_partition(keys: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
     """int32 buckets for uint64 keys that are evenly spread. A larger key never gets an earlier bucket."""
     return ((keys >> np.uint64(32)) * np.asarray(buckets, np.uint64) >> np.uint64(32)).astype(np.int32)
 
@@ -90,7 +90,7 @@ def pair_keys(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     return keys + others.astype(np.uint64) * ODD
 
 
-def equal_pairs(keys: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def group_pairs(keys: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """An order in which equal pairs are neighbours, and the place in it where each kind of pair starts."""
     mixed = pair_keys(keys, others)
     order = np.argsort(mixed)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow.lists import binary_of, bytes_of
-from .._arrow.ragged import Part, Ragged, offsets_of, ranges
+from .._arrow.ragged import Part, Ragged, concatenated_ranges, offsets_of
 
 WORD = np.dtype(np.uint32)
 
@@ -44,7 +44,9 @@ def unpack_rows(packed: pa.Array, like: Sequence[Ragged]) -> list[Ragged]:
     for name, column in zip(dtype.names or (), like, strict=True):
         if column.offsets:
             list_words = heads[name].astype(np.int64) * (column.dtype.itemsize // WORD.itemsize)
-            columns.append(Ragged(words[ranges(positions, list_words)].view(column.dtype), (offsets_of(heads[name]),)))
+            columns.append(
+                Ragged(words[concatenated_ranges(positions, list_words)].view(column.dtype), (offsets_of(heads[name]),))
+            )
             positions = positions + list_words
         else:
             columns.append(Ragged(np.ascontiguousarray(heads[name])))

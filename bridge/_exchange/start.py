@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from .._base.spark import is_this_machine, task_slots
 from .._sources.source import Paths
-from .flow import Flow, LocalFlow
-from .packed import Packed
-from .through_files import FileFlow, run_tasks, write_parts
-from .through_spark import SparkFlow, spark_flow
+from .packed import PackedRows
+from .pipeline import LocalShufflePipeline, ShufflePipeline
+from .through_files import FileShufflePipeline, run_tasks, write_parts
+from .through_spark import SparkShufflePipeline, spark_pipeline
 from .wire import DDL, to_batches
 
 if TYPE_CHECKING:
@@ -23,39 +23,41 @@ if TYPE_CHECKING:
     from .._sources.spark import SparkSource
 
 T = TypeVar("T")
-PartitionStep = Callable[[Iterable[pa.RecordBatch]], Iterable[Packed]]
+PartitionStep = Callable[[Iterable[pa.RecordBatch]], Iterable[PackedRows]]
 
 MOST_ITEMS_A_TASK = 8
 
 
-def flow_over(
-    session: SparkSession | None, items: Sequence[T], step: Callable[[T], Iterable[Packed]], dtype: np.dtype
-) -> Flow:
+def pipeline_from_items(
+    session: SparkSession | None, items: Sequence[T], step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype
+) -> ShufflePipeline:
     """A first step on each of the items, which are small. Without a session, all steps run in this process."""
     if session is None:
-        return LocalFlow(_on_each(step, items))
+        return LocalShufflePipeline(_on_each(step, items))
     tasks = min(max(2 * (task_slots(session) or len(items)), len(items) // MOST_ITEMS_A_TASK), len(items))
     if not is_this_machine(session):
-        return spark_flow(session, items, tasks, step, dtype)
+        return spark_pipeline(session, items, tasks, step, dtype)
     context = session.sparkContext
-    return FileFlow(
+    return FileShufflePipeline(
         context, functools.partial(run_tasks, context, items, tasks, functools.partial(_on_each, step)), dtype
     )
 
 
-def flow_from(session: SparkSession, source: SparkSource, paths: Paths, step: PartitionStep, dtype: np.dtype) -> Flow:
+def pipeline_from_source(
+    session: SparkSession, source: SparkSource, paths: Paths, step: PartitionStep, dtype: np.dtype
+) -> ShufflePipeline:
     """A first step on each partition of a DataFrame."""
     source.check_ends()
     if not is_this_machine(session):
-        return SparkFlow(source.mapped(paths, functools.partial(_as_records, step), DDL), dtype)
+        return SparkShufflePipeline(source.mapped(paths, functools.partial(_as_records, step), DDL), dtype)
 
     def job(folder: str) -> list[str]:
         return source.run_in_tasks(paths, functools.partial(_into_files, step, folder))
 
-    return FileFlow(session.sparkContext, job, dtype)
+    return FileShufflePipeline(session.sparkContext, job, dtype)
 
 
-def _on_each(step: Callable[[T], Iterable[Packed]], items: Iterable[T]) -> Iterator[Packed]:
+def _on_each(step: Callable[[T], Iterable[PackedRows]], items: Iterable[T]) -> Iterator[PackedRows]:
     for item in items:
         yield from step(item)
 

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .._base.ship import executor_errors, shipped_task
-from .flow import RUN_BYTES, Flow, Step
-from .packed import Packed, joined
+from .._base.ship import executor_errors, ship_task
+from .packed import PackedRows, concat_packed
+from .pipeline import RUN_BYTES, ShufflePipeline, Step
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -32,15 +32,15 @@ TASK_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class FileFlow:
+class FileShufflePipeline:
     context: SparkContext
     job: Job
     dtype: np.dtype
 
-    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> Flow:
-        return FileFlow(self.context, functools.partial(self._then, step, whole), dtype)
+    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> ShufflePipeline:
+        return FileShufflePipeline(self.context, functools.partial(self._then, step, whole), dtype)
 
-    def collect(self) -> Iterator[Packed]:
+    def collect(self) -> Iterator[PackedRows]:
         with _scratch() as folder:
             for file in self._files(folder):
                 yield _read(file, self.dtype)
@@ -59,17 +59,21 @@ class FileFlow:
 
 
 def run_tasks(
-    context: SparkContext, items: Sequence[T], tasks: int, step: Callable[[Iterator[T]], Iterable[Packed]], into: str
+    context: SparkContext,
+    items: Sequence[T],
+    tasks: int,
+    step: Callable[[Iterator[T]], Iterable[PackedRows]],
+    into: str,
 ) -> list[str]:
     """A `Job`, once it has all but its folder. `step` gets a task's share of the items."""
     if not items:
         return []
     numbers = context.parallelize(range(len(items)), min(tasks, len(items)))
     with executor_errors():
-        return numbers.mapPartitions(shipped_task(functools.partial(_task, step, items, into))).collect()
+        return numbers.mapPartitions(ship_task(functools.partial(_task, step, items, into))).collect()
 
 
-def write_parts(parts: Iterable[Packed], folder: str) -> str:
+def write_parts(parts: Iterable[PackedRows], folder: str) -> str:
     """A file for each part, under a name of this attempt's own. Returns their paths, as JSON."""
     files = []
     for part in filter(len, parts):
@@ -93,10 +97,10 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="tensorspan-", dir=SparkFiles.getRootDirectory())
 
 
-def _read(file: str, dtype: np.dtype) -> Packed:
+def _read(file: str, dtype: np.dtype) -> PackedRows:
     with pa.memory_map(file) as source:
         buckets, rows, *tails = pa.ipc.open_file(source).get_batch(0).columns
-    return Packed(np.frombuffer(rows.buffers()[1], dtype, len(rows)), buckets.to_numpy(), *tails)
+    return PackedRows(np.frombuffer(rows.buffers()[1], dtype, len(rows)), buckets.to_numpy(), *tails)
 
 
 def _runs(files: Sequence[str], dtype: np.dtype) -> tuple[list[tuple[int, int]], int]:
@@ -112,17 +116,19 @@ def _runs(files: Sequence[str], dtype: np.dtype) -> tuple[list[tuple[int, int]],
 
 def _on_runs(
     step: Step, files: Sequence[str], dtype: np.dtype, whole: bool, runs: Iterator[tuple[int, int]]
-) -> Iterable[Packed]:
+) -> Iterable[PackedRows]:
     parts = [_read(file, dtype) for file in files]
 
-    def shares(run: tuple[int, int]) -> list[Packed]:
+    def shares(run: tuple[int, int]) -> list[PackedRows]:
         slices = (part.slice(*np.searchsorted(part.buckets, np.array(run, np.int32)).tolist()) for part in parts)
         return list(filter(len, slices))
 
-    return step((joined(shares(run)) for run in runs) if whole else (part for run in runs for part in shares(run)))
+    return step(
+        (concat_packed(shares(run)) for run in runs) if whole else (part for run in runs for part in shares(run))
+    )
 
 
 def _task(
-    step: Callable[[Iterator[T]], Iterable[Packed]], items: Sequence[T], folder: str, numbers: Iterable[int]
+    step: Callable[[Iterator[T]], Iterable[PackedRows]], items: Sequence[T], folder: str, numbers: Iterable[int]
 ) -> Iterator[str]:
     yield write_parts(step(items[number] for number in numbers), folder)

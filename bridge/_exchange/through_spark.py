@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from .._base.ship import shipped_task
+from .._base.ship import ship_task
 from .._sources.opening import open_source
-from .flow import RUN_BYTES, Flow, Step
-from .packed import Packed, bucket_edges, joined
+from .packed import PackedRows, bucket_edges, concat_packed
+from .pipeline import RUN_BYTES, ShufflePipeline, Step
 from .wire import DDL, from_batches, to_batches
 
 if TYPE_CHECKING:
@@ -23,31 +23,31 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class SparkFlow:
+class SparkShufflePipeline:
     """Spark's settings and the rows' size decide how many buckets a task gets."""
 
     frame: DataFrame  # of `DDL`
     dtype: np.dtype
 
-    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> Flow:
+    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> ShufflePipeline:
         gathered = self.frame.repartition("bucket").sortWithinPartitions("bucket")
-        task = shipped_task(functools.partial(_on_records, step, self.dtype, whole))
-        return SparkFlow(gathered.mapInArrow(task, DDL), dtype)
+        task = ship_task(functools.partial(_on_records, step, self.dtype, whole))
+        return SparkShufflePipeline(gathered.mapInArrow(task, DDL), dtype)
 
-    def collect(self) -> Iterator[Packed]:
+    def collect(self) -> Iterator[PackedRows]:
         source = open_source(self.frame, None)
         return from_batches(source.read([(index,) for index in range(len(source.schema))], whole=True), self.dtype)
 
 
-def spark_flow(
-    session: SparkSession, items: Sequence[T], tasks: int, step: Callable[[T], Iterable[Packed]], dtype: np.dtype
-) -> SparkFlow:
+def spark_pipeline(
+    session: SparkSession, items: Sequence[T], tasks: int, step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype
+) -> SparkShufflePipeline:
     numbers = session.range(0, len(items), 1, tasks)
-    return SparkFlow(numbers.mapInArrow(shipped_task(functools.partial(_on_items, step, items)), DDL), dtype)
+    return SparkShufflePipeline(numbers.mapInArrow(ship_task(functools.partial(_on_items, step, items)), DDL), dtype)
 
 
 def _on_items(
-    step: Callable[[T], Iterable[Packed]], items: Sequence[T], batches: Iterable[pa.RecordBatch]
+    step: Callable[[T], Iterable[PackedRows]], items: Sequence[T], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for number in batch.column(0).to_pylist():
@@ -61,9 +61,9 @@ def _on_records(
     return to_batches(step(_whole_buckets(parts) if whole else parts))
 
 
-def _whole_buckets(parts: Iterable[Packed]) -> Iterator[Packed]:
+def _whole_buckets(parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     """From rows in the order of their buckets, runs that no bucket is divided between."""
-    waiting: list[Packed] = []
+    waiting: list[PackedRows] = []
     size = 0
     for part in parts:
         edges = bucket_edges(part)
@@ -73,11 +73,11 @@ def _whole_buckets(parts: Iterable[Packed]) -> Iterator[Packed]:
         start = 0
         for edge in edges[:-1]:
             if size + (edge - start) * row_bytes >= RUN_BYTES:
-                yield joined([*waiting, part.slice(start, edge)])
+                yield concat_packed([*waiting, part.slice(start, edge)])
                 waiting = []
                 size = 0
                 start = edge
         waiting.append(part.slice(start, len(part)))
         size += int((len(part) - start) * row_bytes)
     if waiting:
-        yield joined(waiting)
+        yield concat_packed(waiting)

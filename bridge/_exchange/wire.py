@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from .._arrow.lists import binary_of, bytes_of
 from .._arrow.ragged import offsets_of
-from .packed import Packed
+from .packed import PackedRows
 
 DDL = "bucket int, rows binary, sizes binary, tails binary"
 NAMES = ["bucket", "rows", "sizes", "tails"]
@@ -17,13 +17,13 @@ RECORD_BYTES = 4 << 10  # Spark hands Python 10,000 records at a time, whatever 
 BATCH_RECORDS = 512
 
 
-def to_batches(parts: Iterable[Packed]) -> Iterator[pa.RecordBatch]:
+def to_batches(parts: Iterable[PackedRows]) -> Iterator[pa.RecordBatch]:
     for part in parts:
         if len(part):
             yield from _batches(part.by_bucket())
 
 
-def from_batches(batches: Iterable[pa.RecordBatch], dtype: np.dtype) -> Iterator[Packed]:
+def from_batches(batches: Iterable[pa.RecordBatch], dtype: np.dtype) -> Iterator[PackedRows]:
     for batch in batches:
         if not batch.num_rows:
             continue
@@ -31,10 +31,10 @@ def from_batches(batches: Iterable[pa.RecordBatch], dtype: np.dtype) -> Iterator
         buckets = np.repeat(batch.column(0).to_numpy(), np.diff(edges) // dtype.itemsize)
         sizes = bytes_of(batch.column(2))[1].view(np.int32)
         tails = binary_of(offsets_of(sizes), bytes_of(batch.column(3))[1]) if len(sizes) else None
-        yield Packed(rows.view(dtype), buckets, tails)
+        yield PackedRows(rows.view(dtype), buckets, tails)
 
 
-def _batches(part: Packed) -> Iterator[pa.RecordBatch]:
+def _batches(part: PackedRows) -> Iterator[pa.RecordBatch]:
     if part.tails is None:
         tail_edges = None
         tails = sizes = np.zeros(0, np.uint8)
@@ -54,7 +54,7 @@ def _batches(part: Packed) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch(columns, names=NAMES)
 
 
-def _record_edges(part: Packed, tail_edges: np.ndarray | None) -> np.ndarray:
+def _record_edges(part: PackedRows, tail_edges: np.ndarray | None) -> np.ndarray:
     """The row at which each record starts, and then the number of rows."""
     starts = np.ones(len(part) + 1, bool)
     np.not_equal(part.buckets[1:], part.buckets[:-1], out=starts[1:-1])

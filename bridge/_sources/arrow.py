@@ -20,10 +20,10 @@ from py4j.java_gateway import JavaObject
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
-from .._base.ship import executor_errors, shipped_task
-from .._base.spark import is_connect, is_known_version, numbered
-from .ordered_jobs import explained_limits, messages_in_order
-from .packing import Packs, pack_sql, plan_packs, unpacked
+from .._base.ship import executor_errors, ship_task
+from .._base.spark import is_connect, is_known_version, with_numbered_columns
+from .ordered_jobs import explain_limit_errors, messages_in_order
+from .packing import ColumnGroups, pack_sql, plan_packs, unpacked
 from .query import Query, uses_large_types
 from .route import BatchStream, Mapper, Route, Task
 
@@ -42,7 +42,7 @@ class PublicRoute:
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._frame = numbered(query.frame)
+        self._frame = with_numbered_columns(query.frame)
 
     def check(self) -> None:
         """This route never declines."""
@@ -55,7 +55,7 @@ class PublicRoute:
                     writer.write_batch(batch)
                 yield pa.record_batch({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
 
-        with explained_limits():
+        with explain_limit_errors():
             for (data,) in self._frame.mapInArrow(encode, "batch binary").toLocalIterator():
                 yield from pa.ipc.open_stream(data)
 
@@ -66,11 +66,11 @@ class PublicRoute:
 
     def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         packs = plan_packs(self._query.schema.types)
-        function = shipped_task(functools.partial(_on_unpacked, mapper, packs))
+        function = ship_task(functools.partial(_on_unpacked, mapper, packs))
         return self._frame.selectExpr(*pack_sql(packs)).mapInArrow(function, schema)
 
 
-def _on_unpacked(mapper: Mapper, packs: Packs, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _on_unpacked(mapper: Mapper, packs: ColumnGroups, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     return mapper(unpacked(batches, packs))
 
 
@@ -86,7 +86,7 @@ class ClassicRoute(PublicRoute):
     """Finished partitions wait in the driver's JVM until they are read."""
 
     def batches(self) -> BatchStream:
-        with explained_limits(), self._query.job_threads() as threads:
+        with explain_limit_errors(), self._query.job_threads() as threads:
             rdd, partitions = threads.run(self._rdd)  # adaptive plans run their shuffles here
             job = functools.partial(self._job, rdd)
             for message in messages_in_order(self._query, threads, job, partitions):
@@ -138,7 +138,7 @@ class ConnectRoute(PublicRoute):
             session.addTag(tag)
         try:
             with (
-                explained_limits(),
+                explain_limit_errors(),
                 contextlib.closing(client.to_table_as_iterator(plan.to_proto(client), *observations)) as parts,
             ):
                 for part in parts:

@@ -17,11 +17,11 @@ from pyspark.sql.types import StructType
 from .._base.errors import Declined
 from .bulk_format import Decoder
 from .inbox import Inbox
-from .jvm import classes_of, declining
-from .ordered_jobs import explained_limits, messages_in_order
+from .jvm import classes_of, decline_on_error
+from .ordered_jobs import explain_limit_errors, messages_in_order
 from .query import Query
 from .rdd_tasks import run_on_rdd
-from .route import BatchStream, Mapper, Task, between
+from .route import BatchStream, Mapper, Task, slice_batches
 
 # A message holds rows of about this many bytes in Spark's format. Small ones stay in the processor's cache, but
 # each column of each message has a cost in Python.
@@ -43,7 +43,7 @@ class BulkRoute:
         self._classes = classes_of(query.context)
         self._decoder = Decoder(query.schema)
         message_bytes = min(max(BYTES_PER_NODE * self._decoder.nodes, LEAST_BYTES), MOST_BYTES)
-        with declining("the driver's JVM can't run its Java classes"):
+        with decline_on_error("the driver's JVM can't run its Java classes"):
             self._bulk = self._classes.new(
                 "Bulk", query.frame._jdf.queryExecution(), self._decoder.layout, message_bytes
             )
@@ -57,7 +57,7 @@ class BulkRoute:
     def batches(self) -> BatchStream:
         with (
             contextlib.closing(self._open_inbox()) as inbox,
-            explained_limits(),
+            explain_limit_errors(),
             self._query.job_threads() as threads,
         ):
             # Adaptive plans run their shuffles here.
@@ -68,7 +68,7 @@ class BulkRoute:
             messages = messages_in_order(
                 self._query, threads, job, partitions, cautious=limited, small=estimate < SMALL_BYTES
             )
-            yield from between(self._decoded(messages), offset, limit if limited else None)
+            yield from slice_batches(self._decoded(messages), offset, limit if limited else None)
 
     def run_in_tasks(self, task: Task) -> list[str]:
         with self._query.job_threads() as threads, self._declining_unloaded():
@@ -81,7 +81,7 @@ class BulkRoute:
         raise Declined("its rows can't go back into a DataFrame")
 
     def _open_inbox(self) -> Inbox:
-        with declining("the driver's JVM can't reach Python on loopback"), contextlib.ExitStack() as on_failure:
+        with decline_on_error("the driver's JVM can't reach Python on loopback"), contextlib.ExitStack() as on_failure:
             inbox = on_failure.enter_context(contextlib.closing(Inbox()))
             self._bulk.connect(inbox.port, inbox.greeting, inbox.answer)
             on_failure.pop_all()

@@ -23,7 +23,7 @@ from typing import IO
 import pyarrow as pa
 
 from .._base.errors import ConversionError
-from .._base.memory import transient
+from .._base.memory import transient_buffer
 
 MEMORY_BYTES = 256 << 20
 SECRET_BYTES = 32
@@ -39,7 +39,7 @@ class Inbox:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
-        self._delivered: dict[int, dict[int, _Parcel]] = {}  # by partition, then by attempt
+        self._delivered: dict[int, dict[int, _AttemptBuffer]] = {}  # by partition, then by attempt
         self._taken = -1  # the last partition that was read
         self._receivers: dict[socket.socket, threading.Thread] = {}
         self._budget = _Budget()
@@ -110,7 +110,7 @@ class Inbox:
 
     def _receive_parcel(self, connection: socket.socket) -> None:
         partition, attempt = SENDER.unpack(_receive(connection, SENDER.size))
-        parcel = _Parcel(self._budget)
+        parcel = _AttemptBuffer(self._budget)
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(parcel.discard)
             while size := SIZE.unpack(_receive(connection, SIZE.size))[0]:
@@ -123,7 +123,7 @@ class Inbox:
 
 
 def _receive(connection: socket.socket, size: int) -> pa.Buffer:
-    whole = missing = transient(size)
+    whole = missing = transient_buffer(size)
     while missing.nbytes:
         received = connection.recv_into(missing, 0, socket.MSG_WAITALL)
         if not received:
@@ -151,7 +151,7 @@ class _Budget:
             self._left += size
 
 
-class _Parcel:
+class _AttemptBuffer:
     """One attempt's messages."""
 
     def __init__(self, budget: _Budget) -> None:

@@ -63,7 +63,7 @@ def classes_of(context: SparkContext) -> Classes:
     with _lock:
         if context not in _compiled:
             try:
-                with declining("the driver's JVM can't compile its Java classes"):
+                with decline_on_error("the driver's JVM can't compile its Java classes"):
                     _compiled[context] = Classes(context)
             except Declined as reason:
                 _compiled[context] = str(reason)
@@ -74,7 +74,7 @@ def classes_of(context: SparkContext) -> Classes:
 
 
 @contextlib.contextmanager
-def declining(problem: str) -> Iterator[None]:
+def decline_on_error(problem: str) -> Iterator[None]:
     """For private calls, which a platform may forbid or lack in any way. A fault of the query itself comes up again."""
     try:
         yield

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, cast
 
 import pyarrow as pa
 
-from .._base.parcel import Parcel, parcel_of
-from .._base.ship import reporting
+from .._base.ship import with_encoded_errors
 from .._base.spark import is_dataframe
+from .._base.user_code import Pickled, pickle_for_tasks
 from .._convert.spec import Spec
 from .arrow_source import ArrowSource, from_pandas
 from .route import Mapper
@@ -49,19 +49,19 @@ def feature_source(frame: DataFrame) -> SparkSource:
     return SparkSource(frame, tensor_forms=False)
 
 
-def columns_added(
+def append_feature_columns(
     frame: DataFrame, kept: Sequence[int], read: Sequence[int], mapper: Mapper, added: StructType
 ) -> DataFrame:
     """As `beside`, for features' columns, by their positions.
 
     `mapper` comes from the executors' own tensorspan, so it can keep things in its modules.
     """
-    from .beside import beside
+    from .append_columns import append_columns
 
     paths = [(position,) for position in read]
-    function = functools.partial(_call, parcel_of(reporting(mapper)))
-    return beside(feature_source(frame), kept, paths, function, added)
+    function = functools.partial(_call, pickle_for_tasks(with_encoded_errors(mapper)))
+    return append_columns(feature_source(frame), kept, paths, function, added)
 
 
-def _call(parcel: Parcel, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _call(parcel: Pickled, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     return parcel.open()(batches)

@@ -80,7 +80,7 @@ def _first_jobs(tasks: int, cautious: bool, read_whole: bool, small: bool) -> tu
 
 
 @contextlib.contextmanager
-def explained_limits() -> Iterator[None]:
+def explain_limit_errors() -> Iterator[None]:
     """Raise executors' errors as themselves, and Spark's limits on the way to the driver with their fix."""
     try:
         with executor_errors():

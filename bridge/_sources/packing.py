@@ -12,10 +12,10 @@ import pyarrow as pa
 
 LEAST_COLUMNS = 4
 
-Packs = tuple[tuple[int, ...], ...]  # for each column that is sent, the positions of the columns in it
+ColumnGroups = tuple[tuple[int, ...], ...]  # for each column that is sent, the positions of the columns in it
 
 
-def plan_packs(types: Sequence[pa.DataType]) -> Packs:
+def plan_packs(types: Sequence[pa.DataType]) -> ColumnGroups:
     alike: dict[pa.DataType, list[int]] = {}
     for index, type in enumerate(types):
         if pa.types.is_integer(type) or pa.types.is_floating(type):
@@ -25,12 +25,12 @@ def plan_packs(types: Sequence[pa.DataType]) -> Packs:
     return (*packs, *((index,) for index in range(len(types)) if index not in packed))
 
 
-def pack_sql(packs: Packs) -> list[str]:
+def pack_sql(packs: ColumnGroups) -> list[str]:
     """For a frame whose columns are `c<position>`."""
     return [f"array({', '.join(f'c{i}' for i in pack)}) AS c{pack[0]}" if pack[1:] else f"c{pack[0]}" for pack in packs]
 
 
-def unpacked(batches: Iterable[pa.RecordBatch], packs: Packs) -> Iterator[pa.RecordBatch]:
+def unpacked(batches: Iterable[pa.RecordBatch], packs: ColumnGroups) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         columns: dict[int, pa.Array] = {}
         for pack, column in zip(packs, batch.columns, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark import RDD, TaskContext
 
-from .._base.ship import executor_errors, shipped_task
+from .._base.ship import executor_errors, ship_task
 from .query import JobThreads
 from .route import Task
 
@@ -17,7 +17,7 @@ Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # a partition's el
 
 
 def run_on_rdd(threads: JobThreads, rdd: RDD, reader: Reader, task: Task) -> list[str]:
-    reports = rdd.mapPartitions(shipped_task(functools.partial(_report, reader, task)))
+    reports = rdd.mapPartitions(ship_task(functools.partial(_report, reader, task)))
     with executor_errors():
         return list(threads.run(reports.collect))
 

@@ -37,7 +37,7 @@ class Route(Protocol):
         """What `mapper` gives, as a DataFrame that hasn't run. So no other route can take over later."""
 
 
-def between(batches: BatchStream, start: int, stop: int | None = None) -> BatchStream:
+def slice_batches(batches: BatchStream, start: int, stop: int | None = None) -> BatchStream:
     """Rows `start` to `stop` of the batches. Nothing is asked for after those."""
     position = 0
     with contextlib.closing(batches):

@@ -15,8 +15,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from .._base.errors import ConversionError, Declined
-from .._base.ship import shipped_task
-from .jvm import classes_of, declining
+from .._base.ship import ship_task
+from .jvm import classes_of, decline_on_error
 from .parquet.files import Reader, read_partition
 from .parquet.plan import Scan, Split, plan_scan
 from .parquet.stores import Stores
@@ -35,7 +35,7 @@ class ScanRoute:
         query.require_jvm()
         self._query = query
         classes = classes_of(query.context)
-        with declining("Spark's plan can't be read"):
+        with decline_on_error("Spark's plan can't be read"):
             plans = classes.new("Plans", query.frame._jdf.queryExecution())
             self._scan = plan_scan(_unpacked(plans.steps()))
             self._partitions = [[Split(*split) for split in splits] for splits in _unpacked(plans.partitions())]
@@ -52,7 +52,7 @@ class ScanRoute:
         pieces = list(self._pieces())  # every footer is checked before the first row
         if self._query.read_whole:
             last = min(math.ceil(len(pieces) / 4), 2 * self._threads)
-            pieces[-last:] = [functools.partial(_releasing, piece) for piece in pieces[-last:]]
+            pieces[-last:] = [functools.partial(_with_memory_release, piece) for piece in pieces[-last:]]
         for batch in read_ahead(pieces, self._threads, self._threads * AHEAD_BYTES_PER_THREAD):
             self._query.check_cancelled()
             yield batch
@@ -67,11 +67,11 @@ class ScanRoute:
             return run_on_rdd(threads, partitions, functools.partial(read_partition, self._scan, self._stores), task)
 
     def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
-        if any(map(_has_doubtful_values, self._scan.stored.types)):
+        if any(map(_needs_value_check, self._scan.stored.types)):
             raise Declined("only their values show whether pyarrow reads times and decimals as Spark does")
         self.check()
         partitions = [json.dumps(splits) for splits in self._partitions]  # so that a task parses only its own
-        function = shipped_task(functools.partial(_on_splits, mapper, self._scan, self._stores, partitions))
+        function = ship_task(functools.partial(_on_splits, mapper, self._scan, self._stores, partitions))
         return self._query.session.range(0, len(partitions), 1, max(len(partitions), 1)).mapInArrow(function, schema)
 
     def _row_groups(self) -> list[list[tuple[int, int]]]:
@@ -105,12 +105,12 @@ def _on_splits(
         raise ConversionError(f"{reason}. If Spark can read it, set spark.tensorspan.routes to arrow.") from None
 
 
-def _has_doubtful_values(type: pa.DataType) -> bool:
+def _needs_value_check(type: pa.DataType) -> bool:
     inner = (type.field(index).type for index in range(type.num_fields))
-    return pa.types.is_temporal(type) or pa.types.is_decimal(type) or any(map(_has_doubtful_values, inner))
+    return pa.types.is_temporal(type) or pa.types.is_decimal(type) or any(map(_needs_value_check, inner))
 
 
-def _releasing(piece: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+def _with_memory_release(piece: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
     """Arrow keeps freed memory for reuse, which is quicker. Near the end it would come on top of the whole result."""
     for batch in piece():
         pa.default_memory_pool().release_unused()

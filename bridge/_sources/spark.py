@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from .._arrow.schema import field_at
 from .._base.errors import ConversionError, Declined, suggestion
-from .._base.spark import numbered
+from .._base.spark import with_numbered_columns
 from .arrow import arrow_route
 from .bulk import BulkRoute
-from .passengers import carried
+from .passthrough import passthrough_type
 from .query import Query, uses_large_types
-from .route import Mapper, Route, Task, between
+from .route import Mapper, Route, Task, slice_batches
 from .scan import ScanRoute
 from .source import Batches, Explanation, Paths
 from .spark_types import arrow_schema, needs_stand_in, with_stand_ins
@@ -62,7 +62,7 @@ class SparkSource:
 
     def arrives_as_it_is(self, position: int) -> bool:
         type = self.frame.schema[position].dataType
-        return not needs_stand_in(type) and carried(type) == type
+        return not needs_stand_in(type) and passthrough_type(type) == type
 
     def explain(self, paths: Paths) -> Explanation:
         routes = self._routes(paths)
@@ -83,7 +83,7 @@ class SparkSource:
         as_they_are = not has_stand_ins and all(len(path) == 1 for path in paths)
         if as_they_are and [path[0] for path in paths] == list(range(len(fields))):
             return self.frame.alias("source")  # planned anew, so it sees today's tables, caches and settings
-        renamed = numbered(self.frame)
+        renamed = with_numbered_columns(self.frame)
         if as_they_are:
             return renamed.selectExpr(*(f"c{path[0]}" for path in paths))
         return renamed.select(*self.columns_at(renamed, paths))
@@ -158,7 +158,7 @@ class _RoutedBatches:
         # gives the same rows in the same order every time, so the next route goes on from there.
         given = 0
         for name, route in self._routes:
-            with self._routes.yielding(name), contextlib.closing(between(route.batches(), given)) as batches:
+            with self._routes.yielding(name), contextlib.closing(slice_batches(route.batches(), given)) as batches:
                 for batch in batches:
                     given += batch.num_rows
                     yield batch

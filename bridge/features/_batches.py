@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import nested
 from .._arrow.ragged import Ragged
-from .._base.errors import Place
+from .._base.errors import RowLocation
 from .._convert.layout import Column
-from ._gaps import GapCounter
+from ._coverage import CoverageCounter
 from ._inputs import read_input
 from ._kinds.base import Encoder
 
@@ -23,9 +23,9 @@ BATCH_BYTES = 32 << 20  # an indicator is far larger than the value that it is m
 def encoded_batches(
     encoder: Encoder,
     outputs: Sequence[Column],
-    columns: Mapping[str, Coded],
-    start: Place,
-    gaps: tuple[GapCounter, np.ndarray] | None = None,
+    columns: Mapping[str, DictionaryColumn],
+    start: RowLocation,
+    gaps: tuple[CoverageCounter, np.ndarray] | None = None,
 ) -> Iterator[tuple[slice, list[Ragged]]]:
     """Some of the rows at a time, and each output for them. `gaps` has a counter, and a mask of the rows for it."""
     columns = encoder.conformed(columns)

@@ -12,12 +12,12 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import decoded, is_bytes, nested, unnested
 from .._arrow.schema import is_list
 from .._arrow.values import validity
 from .._base.errors import FeatureError
-from ._floats import as_printed, known_fractions, nearest_float32, snapped
+from ._floats import as_printed, known_fractions, nearest_float32, snap_to_known
 from ._inputs import as_doubles
 from ._kinds.base import Encoder, Fitted, columns_of
 from ._kinds.vocabulary import Vocabulary
@@ -68,7 +68,7 @@ class ColumnRule:
     def needs_text(self) -> bool:
         return self.type == "text" or (self.type is None and any(len(known.numbers) for known in self.known_texts))
 
-    def __call__(self, column: Coded) -> Coded:
+    def __call__(self, column: DictionaryColumn) -> DictionaryColumn:
         """The column itself where nothing changes, so that it keeps its keys. Raises `FeatureError`."""
         array = decoded(column.values)
         if is_list(array.type):
@@ -78,7 +78,7 @@ class ColumnRule:
             values = array if conformed is items else nested(conformed, lengths, validity(array))
         else:
             values = self._conformed(self._cleaned(array))
-        return column if values is array else Coded(values, column.codes)
+        return column if values is array else DictionaryColumn(values, column.codes)
 
     def _cleaned(self, values: pa.Array) -> pa.Array:
         if self.text_rule is None:
@@ -104,7 +104,7 @@ class ColumnRule:
             values = as_printed(values)
         if self.type == "float64" and pa.types.is_float64(values.type) and len(self.known_fractions):
             numbers = as_doubles(values)
-            if (restored := snapped(numbers, self.known_fractions)) is not numbers:
+            if (restored := snap_to_known(numbers, self.known_fractions)) is not numbers:
                 return pa.array(restored, from_pandas=True)
         return values
 

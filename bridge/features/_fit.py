@@ -26,7 +26,7 @@ from ._text_rule import TextRule
 from ._transform import Transform
 from ._vocabulary import given_vocabulary
 from ._weight_ranges import weights_by_feature
-from ._zones import clocks_of
+from ._zones import time_zones_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -59,7 +59,7 @@ def check_references(features: Mapping[str, Feature]) -> None:
         feature._check_references(name, features)
 
 
-def unfitted(features: Mapping[str, Feature], fields: Mapping[str, pa.Field]) -> Encoder:
+def unfitted_encoder(features: Mapping[str, Feature], fields: Mapping[str, pa.Field]) -> Encoder:
     """It knows what each feature reads. A column of the wrong type is refused here, before a job runs."""
     lists = {name for name, field in fields.items() if is_list(field.type)}
     multi = frozenset(name for name, feature in features.items() if feature._is_multi(name, lists.__contains__))
@@ -75,7 +75,7 @@ def fit_chunks(
     fields = chunks.fields(columns_of(features))
     text_rule = None if missing is None else TextRule(tuple(missing))
     types = column_types(fields)
-    encoder = unfitted(features, fields)
+    encoder = unfitted_encoder(features, fields)
     encoder = dataclasses.replace(encoder, rules=column_rules(encoder, {}, types, text_rule))
     owners = {name: feature for name, feature in features.items() if encoder.owner(name) == name}
     vocabularies = {name: feature for name, feature in owners.items() if isinstance(feature, Vocabulary)}
@@ -94,7 +94,7 @@ def fit_chunks(
     doubles = {name: feature for name, feature in features.items() if types.get(feature.column or name) == "float64"}
     types |= float_types(doubles, {name: state for name, state in fitted.items() if name in doubles})
     fitted |= _boundaries_in_float32(owners, fitted, types)
-    clocks = clocks_of(session, fields, encoder.inputs())
+    clocks = time_zones_of(session, fields, encoder.inputs())
     return Transform(features, encoder.multi, fitted, clocks, types, text_rule, weight_ranges)
 
 

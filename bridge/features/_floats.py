@@ -31,7 +31,7 @@ def as_printed(floats: pa.Array) -> pa.Array:
     return floats.cast(pa.large_string()).cast(pa.float64())
 
 
-def snapped(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
+def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Replace each fraction that is a `known` one after float32's rounding or a parser's. `known` is in rising order.
 
     The result is `numbers` itself if none changes.

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded, in_chunks
-from .._base.errors import FeatureError, Place
-from .._base.spark import numbered
+from .._arrow.dictionary import DictionaryColumn, in_chunks
+from .._base.errors import FeatureError, RowLocation
+from .._base.spark import with_numbered_columns
 from .._convert.layout import Column
-from .._exchange.flow import Flow
-from .._exchange.packed import Packed
-from .._exchange.start import flow_from
+from .._exchange.packed import PackedRows
+from .._exchange.pipeline import ShufflePipeline
+from .._exchange.start import pipeline_from_source
 from .._sources.opening import feature_source
 from ._batches import encoded_batches, to_arrow
 from ._inputs import check_fields
 from ._kinds.base import Encoder, columns_of
 from ._records import position_of
 from ._statistics import ChunkStep
-from ._zones import Clock, check_time_type, wall_clock_type
+from ._zones import TimeZoneInfo, check_time_type, wall_clock_type
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -42,18 +42,22 @@ class FrameChunks:
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
         return {name: self.source.schema[position_of(self._names, name)] for name in columns}
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> Flow:
+    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
         on_partition = functools.partial(_on_chunks, step, columns)
-        return flow_from(self._session, self.source, self.paths(columns), on_partition, dtype)
+        return pipeline_from_source(self._session, self.source, self.paths(columns), on_partition, dtype)
 
 
-def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Packed]:
+def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[PackedRows]:
     for arrays in in_chunks(batches):
-        yield from step(dict(zip(names, map(Coded, arrays), strict=True)))
+        yield from step(dict(zip(names, map(DictionaryColumn, arrays), strict=True)))
 
 
 def apply_in_spark(
-    frame: DataFrame, keep: Sequence[str], encoder: Encoder, outputs: Sequence[Column], zones: Mapping[str, Clock]
+    frame: DataFrame,
+    keep: Sequence[str],
+    encoder: Encoder,
+    outputs: Sequence[Column],
+    zones: Mapping[str, TimeZoneInfo],
 ) -> DataFrame:
     """The columns `keep`, and then the encoded `outputs`."""
     from pyspark.sql import types as T
@@ -79,7 +83,7 @@ def apply_in_spark(
 
 
 def _with_fitted_times(
-    frame: DataFrame, columns: Sequence[str], zones: Mapping[str, Clock]
+    frame: DataFrame, columns: Sequence[str], zones: Mapping[str, TimeZoneInfo]
 ) -> tuple[DataFrame, dict[str, int]]:
     """The frame, and the position of each of `columns`. One that has gained a zone is added again, without it."""
     positions = {name: position_of(frame.columns, name) for name in columns}
@@ -88,11 +92,14 @@ def _with_fitted_times(
         if type := wall_clock_type(clock, frame.schema[positions[name]].dataType):
             casts.append(f"CAST(c{positions[name]} AS {type}) AS wall{len(casts)}")
             positions[name] = len(frame.columns) + len(casts) - 1
-    return (numbered(frame).selectExpr("*", *casts) if casts else frame), positions
+    return (with_numbered_columns(frame).selectExpr("*", *casts) if casts else frame), positions
 
 
 def check_columns(
-    fields: Mapping[str, pa.Field], encoder: Encoder, zones: Mapping[str, Clock], session: SparkSession | None = None
+    fields: Mapping[str, pa.Field],
+    encoder: Encoder,
+    zones: Mapping[str, TimeZoneInfo],
+    session: SparkSession | None = None,
 ) -> None:
     """Refuse a DataFrame's columns before a job runs. `session` is its own, by default the active one."""
     check_fields(encoder.inputs(), fields)
@@ -110,9 +117,9 @@ def _encode_partition(
     from pyspark import TaskContext
 
     context = TaskContext.get()
-    place = Place(0, context.partitionId() if context else None)
+    place = RowLocation(0, context.partitionId() if context else None)
     for arrays in in_chunks(batches):
-        columns = {name: Coded(arrays[index]) for name, index in read.items()}
+        columns = {name: DictionaryColumn(arrays[index]) for name, index in read.items()}
         for rows, encoded in encoded_batches(encoder, outputs, columns, place):
             results = [*(arrays[index][rows] for index in kept), *map(to_arrow, encoded)]
             yield pa.record_batch(results, names=[f"o{index}" for index in range(len(results))])

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow import lists as _lists
-from .._arrow.coded import Coded, coded
+from .._arrow.dictionary import DictionaryColumn, dictionary_encoded
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import REFUSED, is_list, ml_kind, plain
 from .._arrow.values import read_values, validity
@@ -58,26 +58,26 @@ def _check_type(input: Input, type: pa.DataType) -> None:
         raise FeatureError(f"column {input.column!r} is {given}, and its feature needs {wanted}.")
 
 
-def read_input(input: Input, column: Coded) -> Coded:
+def read_input(input: Input, column: DictionaryColumn) -> DictionaryColumn:
     """int64 keys or float64 numbers, or lists of them. Each distinct value is hashed once. Vectors stay as they are."""
     if input.want == "vector":
         vectors = _lists.decoded(column.values)
         _check_type(input, vectors.type)
-        return Coded(vectors, column.codes, column.keys)
+        return DictionaryColumn(vectors, column.codes, column.keys)
     if column.keys is not None and input == Input(input.column, "key"):
-        return Coded(column.keys, column.codes)
+        return DictionaryColumn(column.keys, column.codes)
     lengths, items = items_of(input, column.values)
     if input.want != "key":
         values = _numbers(items)
     elif lengths is None and column.codes is not None:
         values = categories_of(items).keys()
     else:
-        distinct = coded(items)
-        keys = Coded(categories_of(distinct.values).keys(), distinct.codes)
+        distinct = dictionary_encoded(items)
+        keys = DictionaryColumn(categories_of(distinct.values).keys(), distinct.codes)
         if lengths is None:
             return keys
         values = keys.rows()
-    return Coded(values if lengths is None else _lists.nested(values, lengths), column.codes)
+    return DictionaryColumn(values if lengths is None else _lists.nested(values, lengths), column.codes)
 
 
 def items_of(input: Input, array: pa.Array) -> tuple[np.ndarray | None, pa.Array]:
@@ -88,13 +88,13 @@ def items_of(input: Input, array: pa.Array) -> tuple[np.ndarray | None, pa.Array
     _check_type(input, array.type)
     lengths = None
     if input.multi:
-        lengths, array = _several(array, input.delimiter)
+        lengths, array = _split_values(array, input.delimiter)
     if input.part and not pa.types.is_null(array.type):
         array = _part(array, input.part)
     return lengths, array
 
 
-def _several(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, pa.Array]:
+def _split_values(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, pa.Array]:
     if pa.types.is_null(array.type):
         return np.zeros(len(array), np.int64), pa.nulls(0)
     if is_list(array.type):

@@ -11,31 +11,33 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import unnested
 from .._arrow.ragged import Ragged, offsets_of
 from .._base.hashing import hash_longs, hash_texts, seeds
-from .._exchange.packed import Packed, equal_pairs
+from .._exchange.packed import PackedRows, group_pairs
 from .._exchange.rows import pack_rows, unpack_rows
+from ._counting import priorities
 from ._inputs import read_input
 from ._kinds.base import Input, Sample, numbers_of
-from ._tally import priorities
 
 SAMPLE_ROWS = 100_000
 
 
-def row_counts(inputs: Sequence[Input], columns: Mapping[str, Coded]) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+def row_counts(
+    inputs: Sequence[Input], columns: Mapping[str, DictionaryColumn]
+) -> tuple[np.ndarray, np.ndarray, pa.Array]:
     """The keys, counts and bytes of the distinct ones among some rows of numbers."""
     numbers = [_finite(input, columns[input.column]) for input in inputs]
     keys = seeds(numbers[0].rows)
     for values, offsets in numbers:
         keys = hash_longs(hash_texts(8 * offsets[0], values.view(np.uint8)) if offsets else values, keys)
-    order, starts = equal_pairs(keys, np.zeros(len(keys), np.int8))
+    order, starts = group_pairs(keys, np.zeros(len(keys), np.int8))
     firsts = order.take(starts)
     return keys.take(firsts), np.diff(starts, append=len(keys)), pack_rows(numbers).take(firsts)
 
 
-def samples_of(kept: Packed, inputs: Sequence[Input], groups: Sequence[Sequence[Input]]) -> list[Sample]:
+def samples_of(kept: PackedRows, inputs: Sequence[Input], groups: Sequence[Sequence[Input]]) -> list[Sample]:
     """A sample for each group of inputs. If not all distinct rows fit in it, `kept` has one more than do."""
     weights = kept.rows["count"].astype(np.float64)
     if len(weights) > SAMPLE_ROWS:
@@ -53,7 +55,7 @@ def samples_of(kept: Packed, inputs: Sequence[Input], groups: Sequence[Sequence[
     return samples
 
 
-def _finite(input: Input, column: Coded) -> Ragged:
+def _finite(input: Input, column: DictionaryColumn) -> Ragged:
     """With NaN for all else, and 0.0 for -0.0."""
     numbers = read_input(input, column)
     array = numbers.values

@@ -9,18 +9,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
-from .._exchange.flow import Flow
-from .._exchange.packed import Packed, joined
+from .._arrow.dictionary import DictionaryColumn
+from .._exchange.packed import PackedRows, concat_packed
+from .._exchange.pipeline import ShufflePipeline
 from . import _sample, _weight_ranges
+from ._counting import ENTRY, KeepRule, count_and_select, entries
 from ._kinds.base import Encoder, Input, Sample, VectorSample
 from ._kinds.vocabulary import Vocabulary
-from ._tally import ENTRY, Keep, entries, tallied
 from ._vector_sample import KEEPS, vector_entries, vector_sample
 from ._vocabulary import counted_vocabulary, value_counts
 from ._weight_ranges import Weights, weight_entries, weight_range
 
-ChunkStep = Callable[[Mapping[str, Coded]], Iterator[Packed]]
+ChunkStep = Callable[[Mapping[str, DictionaryColumn]], Iterator[PackedRows]]
 
 
 class Chunks(Protocol):
@@ -32,7 +32,7 @@ class Chunks(Protocol):
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
         """Raises `FeatureError` for a name that isn't there once."""
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> Flow:
+    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
         """It starts with `step` on each chunk."""
 
 
@@ -60,18 +60,18 @@ def statistics_of(
     of_vectors = {owner: inputs_by_owner[owner][0] for owner in sampled if inputs_by_owner[owner][0].want == "vector"}
     groups = {owner: inputs_by_owner[owner] for owner in sampled if owner not in of_vectors}
     numbers = sorted({input for group in groups.values() for input in group}, key=repr)
-    keeps = [Keep(feature.min_count, feature.max_size) for feature in counted.values()]
+    keeps = [KeepRule(feature.min_count, feature.max_size) for feature in counted.values()]
     vectors = [(len(keeps) + len(KEEPS) * index, input) for index, input in enumerate(of_vectors.values())]
     keeps += KEEPS * len(vectors)
     weights = [(len(keeps) + len(_weight_ranges.KEEPS) * index, own) for index, own in enumerate(weighted.values())]
     keeps += _weight_ranges.KEEPS * len(weights)
     if numbers:
-        keeps.append(Keep(most=_sample.SAMPLE_ROWS + 1, merit="priority"))
+        keeps.append(KeepRule(most=_sample.SAMPLE_ROWS + 1, merit="priority"))
 
     inputs = [*(input for _, input in (*values, *vectors)), *(own.input for own in weighted.values()), *numbers]
     conforming = Encoder({}, frozenset(), {}, encoder.rules)  # without the vocabularies, which a task doesn't need
     step = functools.partial(_entries, conforming, values, vectors, weights, numbers, len(keeps) - 1, chunks.buckets)
-    kept = tallied(chunks.flow(list(dict.fromkeys(input.column for input in inputs)), step, ENTRY), keeps)
+    kept = count_and_select(chunks.flow(list(dict.fromkeys(input.column for input in inputs)), step, ENTRY), keeps)
     vocabularies = {owner: counted_vocabulary(kept[slot]) for slot, owner in enumerate(counted)}
     samples: dict[str, Sample | VectorSample] = {}
     for owner, (slot, input) in zip(of_vectors, vectors, strict=True):
@@ -90,8 +90,8 @@ def _entries(
     numbers: Sequence[Input],
     sample_slot: int,
     buckets: int,
-    columns: Mapping[str, Coded],
-) -> Iterator[Packed]:
+    columns: Mapping[str, DictionaryColumn],
+) -> Iterator[PackedRows]:
     columns = encoder.conformed(columns)
     parts = [entries(slot, *value_counts(input, columns[input.column]), buckets) for slot, input in values]
     for slot, input in vectors:
@@ -101,4 +101,4 @@ def _entries(
     if numbers:
         parts.append(entries(sample_slot, *_sample.row_counts(numbers, columns), buckets))
     if parts:
-        yield joined(parts)
+        yield concat_packed(parts)

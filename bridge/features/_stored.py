@@ -17,7 +17,7 @@ from ._floats import float_types
 from ._kinds.base import Feature, Fitted
 from ._registry import from_definition, to_definition
 from ._text_rule import TextRule
-from ._zones import Clock
+from ._zones import TimeZoneInfo
 
 NAME = "features.json"
 FORMAT = "tensorspan.features"
@@ -31,7 +31,7 @@ class State(NamedTuple):
     features: Mapping[str, Feature]
     multi: frozenset[str]
     fitted: Mapping[str, Fitted]
-    zones: Mapping[str, Clock]
+    zones: Mapping[str, TimeZoneInfo]
     types: Mapping[str, ColumnType]
     text_rule: TextRule | None
     weight_ranges: Mapping[str, tuple[float, float]]
@@ -72,7 +72,7 @@ def read(folder: Folder) -> State:
     multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
     if body["version"] == 1:
         body |= _added_in_version_2(body, features, fitted)
-    clocks = {column: Clock(**clock) for column, clock in body["clocks"].items()}
+    clocks = {column: TimeZoneInfo(**clock) for column, clock in body["clocks"].items()}
     text_rule = None if body["missing"] is None else TextRule(tuple(body["missing"]))
     weight_ranges = {name: (low, high) for name, (low, high) in body["weight_ranges"].items()}
     return State(features, multi, fitted, clocks, body["types"], text_rule, weight_ranges)
@@ -83,7 +83,7 @@ def _added_in_version_2(
 ) -> dict[str, Any]:
     """As far as it can be told. Version 1 has a session's zone only for times with a zone, and only outside UTC."""
     return {
-        "clocks": {column: Clock(True, zone)._asdict() for column, zone in body.get("zones", {}).items()},
+        "clocks": {column: TimeZoneInfo(True, zone)._asdict() for column, zone in body.get("zones", {}).items()},
         "types": float_types(features, fitted),
         "missing": None,
         "weight_ranges": {},

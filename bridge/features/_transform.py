@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.ragged import concatenate
 from .._base import html as _html
-from .._base.errors import FeatureError, Place
+from .._base.errors import FeatureError, RowLocation
 from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, folder_at
 from .._convert.layout import Arrays, Column, Layout, Output
 from .._convert.spec import Tensor
 from ._column_types import ColumnType, column_rules
-from ._gaps import GapCounter
+from ._coverage import CoverageCounter
 from ._in_spark import FrameChunks, apply_in_spark
 from ._inputs import check_fields, read_input
-from ._kinds.base import LARGEST, Encoder, Feature, Fitted, columns_of
+from ._kinds.base import FLOAT32_MAX, Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
 from ._kinds.numeric import signed_log
 from ._kinds.vocabulary import KeyIndex, Vocabulary
@@ -32,7 +32,7 @@ from ._records import LocalRows, column_batches
 from ._statistics import Chunks, statistics_of
 from ._stored import State, digest_of, read, without_values, write
 from ._text_rule import TextRule
-from ._zones import Clock, check_time_type, check_times, wall_clock_type
+from ._zones import TimeZoneInfo, check_time_type, check_times, wall_clock_type
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -54,7 +54,7 @@ class Transform:
         features: Mapping[str, Feature],
         multi: frozenset[str],
         fitted: Mapping[str, Fitted],
-        zones: Mapping[str, Clock] | None = None,
+        zones: Mapping[str, TimeZoneInfo] | None = None,
         types: Mapping[str, ColumnType] | None = None,
         text_rule: TextRule | None = None,
         weight_ranges: Mapping[str, tuple[float, float]] | None = None,
@@ -187,11 +187,13 @@ class Transform:
             feature = self._embedded[name]
             if not isinstance(feature, Categorical):  # a dense vector
                 continue
-            widened = WEIGHT_REACH * np.array(ends).clip(-LARGEST, LARGEST)
+            widened = WEIGHT_REACH * np.array(ends).clip(-FLOAT32_MAX, FLOAT32_MAX)
             if getattr(self.features[name], "scale", "raw") != "raw":
                 widened = signed_log(widened)
             ranges[name if feature.indicator else f"{name}_weights"] = widened[0], widened[1]
-        in_float32 = {key: np.clip(ends, -LARGEST, LARGEST).astype(np.float32) for key, ends in ranges.items() if ends}
+        in_float32 = {
+            key: np.clip(ends, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32) for key, ends in ranges.items() if ends
+        }
         return {key: (low, high) for key, (low, high) in in_float32.items()}
 
     @overload
@@ -211,14 +213,14 @@ class Transform:
             return apply_in_spark(source, kept, self._encoder, self._layout.columns, self._zones)
         if keep:
             raise FeatureError("keep is for Spark DataFrames. Take other columns from the source itself.")
-        return self._applied(source, Place(0))
+        return self._applied(source, RowLocation(0))
 
-    def _applied(self, source: LocalRows, start: Place, gaps: GapCounter | None = None) -> Arrays:
+    def _applied(self, source: LocalRows, start: RowLocation, gaps: CoverageCounter | None = None) -> Arrays:
         """`start` is the place of the first row, for errors."""
         inputs = self._encoder.inputs()
         pieces = []
         for arrays in column_batches(source, self.columns, self._multi_columns):
-            by_name = self._encoder.conformed(dict(zip(self.columns, map(Coded, arrays), strict=True)))
+            by_name = self._encoder.conformed(dict(zip(self.columns, map(DictionaryColumn, arrays), strict=True)))
             for column, clock in self._zones.items():
                 check_times(column, clock, by_name[column].values)
             given = {input: read_input(input, by_name[input.column]) for input in inputs}

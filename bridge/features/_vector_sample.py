@@ -9,38 +9,38 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import binary_of, bytes_of
 from .._arrow.ragged import offsets_of
-from .._base.errors import Fault, FeatureError
-from .._exchange.packed import Packed
+from .._base.errors import ElementError, FeatureError
+from .._exchange.packed import PackedRows
+from ._counting import KeepRule, entries
 from ._inputs import read_input
 from ._kinds.base import Input, VectorSample
-from ._kinds.vector import MOST_DENSE
+from ._kinds.vector import MAX_DENSE_SIZE
 from ._kinds.vector_rows import dense_values, vector_keys, vector_sizes
-from ._tally import Keep, entries
 
 VALUE_BYTES = 8
 SAMPLE_BYTES = VALUE_BYTES << 20
-KEEPS = (Keep(most=1), Keep(merit="key", most_bytes=SAMPLE_BYTES))  # of the sizes, and of the vectors
+KEEPS = (KeepRule(most=1), KeepRule(merit="key", most_bytes=SAMPLE_BYTES))  # of the sizes, and of the vectors
 
 
-def vector_entries(slot: int, input: Input, column: Coded, buckets: int) -> list[Packed]:
+def vector_entries(slot: int, input: Input, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
     """For that slot and the next."""
     try:
         return _entries(slot, read_input(input, column), buckets)
-    except Fault as fault:
+    except ElementError as fault:
         raise FeatureError(f"column {input.column!r} {fault.problem}. {fault.fix}") from None
 
 
-def _entries(slot: int, column: Coded, buckets: int) -> list[Packed]:
+def _entries(slot: int, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
     all_sizes = vector_sizes(column.values)
     rows = column.by_row(np.arange(len(all_sizes)))
     rows = rows[all_sizes[rows] > 0]
     sizes, counts = np.unique(all_sizes[rows], return_counts=True)
     of_sizes = entries(slot, sizes.astype(np.uint64), counts, pa.array([b""] * len(sizes), pa.large_binary()), buckets)
 
-    rows = rows[all_sizes[rows] <= MOST_DENSE]
+    rows = rows[all_sizes[rows] <= MAX_DENSE_SIZE]
     all_keys = vector_keys(column.values) if column.keys is None else column.keys
     keys, first, counts = np.unique(all_keys.fill_null(0).to_numpy()[rows], return_index=True, return_counts=True)
     offsets = offsets_of(all_sizes[rows[first]] * VALUE_BYTES)
@@ -50,7 +50,7 @@ def _entries(slot: int, column: Coded, buckets: int) -> list[Packed]:
     return [of_sizes, entries(slot + 1, keys[:fitting].view(np.uint64), counts[:fitting], tails, buckets)]
 
 
-def vector_sample(input: Input, sizes: Packed, vectors: Packed) -> VectorSample:
+def vector_sample(input: Input, sizes: PackedRows, vectors: PackedRows) -> VectorSample:
     size = int(sizes.rows["key"][0]) if len(sizes) else 0
     alike = vectors.take(np.flatnonzero(np.diff(bytes_of(vectors.tails)[0]) == size * VALUE_BYTES))
     rows = bytes_of(alike.tails)[1].view(np.float64).reshape(len(alike), size)

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded, coded
+from .._arrow.dictionary import DictionaryColumn, dictionary_encoded
 from .._arrow.values import validity
 from .._base.encoding import decoded
 from .._base.errors import FeatureError
-from .._exchange.packed import Packed
+from .._exchange.packed import PackedRows
 from ._categories import categories_of, categories_of_objects
 from ._inputs import items_of
 from ._kinds.base import Input
@@ -44,12 +44,12 @@ def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule
     return pa.table([categories.shown(), keys], SCHEMA)
 
 
-def value_counts(input: Input, column: Coded) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+def value_counts(input: Input, column: DictionaryColumn) -> tuple[np.ndarray, np.ndarray, pa.Array]:
     """The keys, counts and texts of the values in some rows."""
     if input.multi or input.part or column.codes is None:
         lengths, items = items_of(input, column.values)
         weights = None if column.codes is None else np.repeat(column.counts(), 1 if lengths is None else lengths)
-        column = coded(items)
+        column = dictionary_encoded(items)
         counts = column.counts(weights)
     else:
         counts = column.counts()
@@ -60,7 +60,7 @@ def value_counts(input: Input, column: Coded) -> tuple[np.ndarray, np.ndarray, p
     return keys.filter(used).to_numpy().view(np.uint64), counts[used], categories.shown().filter(used)
 
 
-def counted_vocabulary(kept: Packed) -> pa.Table:
+def counted_vocabulary(kept: PackedRows) -> pa.Table:
     return pa.table([kept.tails, np.ascontiguousarray(kept.rows["key"]).view(np.int64)], SCHEMA)
 
 

@@ -7,20 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.coded import Coded
+from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import unnested
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import ml_kind
-from .._base.errors import Fault
-from .._exchange.packed import Packed
+from .._base.errors import ElementError
+from .._exchange.packed import PackedRows
+from ._counting import KeepRule, entries
 from ._inputs import read_input
 from ._kinds.base import Encoder, Input, numbers_of
-from ._kinds.vector import LEAST_SPARSE
+from ._kinds.vector import MIN_SPARSE_SIZE
 from ._kinds.vector_rows import cells_of, dense_values, vector_sizes
-from ._tally import Keep, entries
 
 SIGNS = (-1, 1)
-KEEPS = (Keep(most=1, merit="key"),) * len(SIGNS)  # a size's key is its negated bits, so the largest has the lowest
+KEEPS = (KeepRule(most=1, merit="key"),) * len(SIGNS)  # a size's key is its negated bits, so the largest has the lowest
 
 
 class Weights(NamedTuple):
@@ -39,11 +39,11 @@ def weights_by_feature(encoder: Encoder) -> dict[str, Weights]:
     }
 
 
-def weight_entries(slot: int, weights: Weights, column: Coded, buckets: int) -> list[Packed]:
+def weight_entries(slot: int, weights: Weights, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
     """The largest size of a negative weight for that slot, and of a positive one for the next."""
     try:
         lengths, values = _values(weights.input, read_input(weights.input, column).values)
-    except (pa.ArrowInvalid, Fault):  # applying the feature names the row
+    except (pa.ArrowInvalid, ElementError):  # applying the feature names the row
         return []
     is_used = column.counts() > 0
     if not is_used.all():
@@ -61,7 +61,7 @@ def weight_entries(slot: int, weights: Weights, column: Coded, buckets: int) -> 
     return parts
 
 
-def weight_range(negative: Packed, positive: Packed) -> tuple[float, float]:
+def weight_range(negative: PackedRows, positive: PackedRows) -> tuple[float, float]:
     """The lowest and the highest weight, or 0 for either, from the kept entries of the two slots."""
     low, high = ((-kept.rows["key"].astype(np.int64)).view(np.float64).sum() for kept in (negative, positive))
     return 0.0 - float(low), float(high)
@@ -71,7 +71,7 @@ def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """How many weights each row has, and all of them."""
     if input.want == "vector":
         sizes = vector_sizes(array)
-        if sizes.max(initial=0) < LEAST_SPARSE:
+        if sizes.max(initial=0) < MIN_SPARSE_SIZE:
             return np.zeros_like(sizes), np.zeros(0)
         if not ml_kind(array.type):
             return sizes, dense_values(array)

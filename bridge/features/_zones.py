@@ -28,18 +28,20 @@ OFFSET = r"[T ].*[+-]\d\d(:?\d\d)?$"
 ZERO_OFFSET = r"[+-]00(:?00)?$"
 
 
-class Clock(NamedTuple):
+class TimeZoneInfo(NamedTuple):
     """Whether a column's times had a zone when its features were fitted, and the zone of that session."""
 
     has_zone: bool
     session_zone: str
 
 
-def clocks_of(session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]) -> dict[str, Clock]:
+def time_zones_of(
+    session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]
+) -> dict[str, TimeZoneInfo]:
     """For each column of dates or times that a feature takes apart."""
     zone = zone_of(session)
     types = {input.column: item_type(fields[input.column].type) for input in inputs if input.part}
-    return {column: Clock(_has_zone(type), zone) for column, type in types.items() if pa.types.is_temporal(type)}
+    return {column: TimeZoneInfo(_has_zone(type), zone) for column, type in types.items() if pa.types.is_temporal(type)}
 
 
 def zone_of(session: SparkSession | None) -> str:
@@ -49,13 +51,13 @@ def zone_of(session: SparkSession | None) -> str:
     return "UTC" if session is None else str(session.conf.get("spark.sql.session.timeZone"))
 
 
-def wall_clock_type(clock: Clock | None, type: DataType) -> str | None:
+def wall_clock_type(clock: TimeZoneInfo | None, type: DataType) -> str | None:
     """The SQL type to cast a DataFrame's column to, if it has gained a zone since fitting. The cast takes it off."""
     casts = {"timestamp": "TIMESTAMP_NTZ", "array<timestamp>": "ARRAY<TIMESTAMP_NTZ>"}
     return None if clock is None or clock.has_zone else casts.get(type.simpleString())
 
 
-def check_time_type(column: str, clock: Clock, type: pa.DataType, session: SparkSession | None = None) -> None:
+def check_time_type(column: str, clock: TimeZoneInfo, type: pa.DataType, session: SparkSession | None = None) -> None:
     """Refuse times that have gained or lost a zone, unless every zone that they may be in is UTC."""
     type = item_type(type)
     if not pa.types.is_timestamp(type) or _has_zone(type) == clock.has_zone:
@@ -72,7 +74,7 @@ def check_time_type(column: str, clock: Clock, type: pa.DataType, session: Spark
         raise _gained_a_zone(column, zone)
 
 
-def check_times(column: str, clock: Clock, array: pa.Array) -> None:
+def check_times(column: str, clock: TimeZoneInfo, array: pa.Array) -> None:
     """As `check_time_type`, for ISO text too."""
     array = decoded(array)
     if is_list(array.type):
@@ -89,7 +91,7 @@ def item_type(type: pa.DataType) -> pa.DataType:
     return plain(type.value_type) if is_list(type) else type
 
 
-def _parsed(column: str, clock: Clock, text: pa.Array) -> pa.Array:
+def _parsed(column: str, clock: TimeZoneInfo, text: pa.Array) -> pa.Array:
     """Text that is no time stays as it is, and is refused when it is read."""
     if not clock.has_zone:  # parsing would forget the offsets
         is_shifted = pc.and_not(pc.match_substring_regex(text, OFFSET), pc.match_substring_regex(text, ZERO_OFFSET))

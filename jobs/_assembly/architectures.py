@@ -13,7 +13,7 @@ from .._config.settings import Model
 EMBEDDED = ("embedding_dim", "embedding_scale", "max_norm")
 DEEP = (*EMBEDDED, "hidden", "dropout", "batch_norm")
 NOT_FOR_THE_CLASS = (*EMBEDDED, "recall_at")  # the first go into its `FieldSpec`, and the last is the target's
-SHAPELESS = ("dropout", "temperature", "recall_at")  # a warm start may change these
+SHAPE_NEUTRAL_KEYS = ("dropout", "temperature", "recall_at")  # a warm start may change these
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def architecture_of(model: Model) -> Architecture:
     return ARCHITECTURES[model.name]
 
 
-def reads(model: Model, key: str) -> bool:
+def uses_setting(model: Model, key: str) -> bool:
     return key in architecture_of(model).keys
 
 
 def ignored_keys(model: Model) -> list[str]:
     """Those that were set, and that this model has no use for."""
     defaults = dataclasses.asdict(Model(model.name))
-    return [key for key, default in defaults.items() if getattr(model, key) != default and not reads(model, key)]
+    return [key for key, default in defaults.items() if getattr(model, key) != default and not uses_setting(model, key)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._base.errors import JobError, is_installed
 from .._config.config import Config
-from .architectures import reads
+from .architectures import uses_setting
 from .targets.registry import target_of
 
 
@@ -12,9 +12,9 @@ def check_config(config: Config) -> None:
     data = config.data
     model = config.model
     last_widths = (*model.hidden[-1:], *model.second_hidden[-1:])
-    if reads(model, "second_hidden") and any(width % model.heads for width in last_widths):
+    if uses_setting(model, "second_hidden") and any(width % model.heads for width in last_widths):
         raise JobError(f"[model] heads = {model.heads} must divide the last widths of hidden and second_hidden.")
-    if reads(model, "blocks") and model.embedding_dim % model.heads:
+    if uses_setting(model, "blocks") and model.embedding_dim % model.heads:
         raise JobError(f"[model] heads = {model.heads} must divide embedding_dim = {model.embedding_dim}.")
     if not data.events and (config.split.last is not None or model.name == "sasrec"):
         raise JobError(

@@ -8,34 +8,34 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorspan.bridge.features import Crossed, Transform
-from tensorspan.bridge.internal import GAP_COUNTS
+from tensorspan.bridge.internal import COVERAGE_COUNTS
 
+from .._artifacts.records import FeatureCoverage
+from .._artifacts.run import StoredRun
 from .._base.console import Console
-from .._store.records import Gaps
-from .._store.run import StoredRun
 
-FAR = 0.1  # the least difference of two shares
+MIN_DRIFT = 0.1  # the least difference of two shares
 CHANCE = 2.0  # over the root of the rows, this is four standard errors of any share
 SHOWN = 10
 
 
-def gaps_of(transform: Transform, counts: np.ndarray) -> dict[str, Gaps]:
+def gaps_of(transform: Transform, counts: np.ndarray) -> dict[str, FeatureCoverage]:
     """From those of a `GapCounter`."""
     gaps = {}
-    for name, own in zip(transform.features, counts.reshape(-1, len(GAP_COUNTS)).tolist(), strict=True):
+    for name, own in zip(transform.features, counts.reshape(-1, len(COVERAGE_COUNTS)).tolist(), strict=True):
         rows, missing, values, unseen, added = own
-        gaps[name] = Gaps(missing / max(rows, 1), unseen / max(values, 1), added / max(values, 1))
+        gaps[name] = FeatureCoverage(missing / max(rows, 1), unseen / max(values, 1), added / max(values, 1))
     return gaps
 
 
 def warn_of_counted_drift(run: StoredRun, counts: np.ndarray, console: Console) -> None:
-    if rows := int(counts.flat[GAP_COUNTS.index("rows")]):
+    if rows := int(counts.flat[COVERAGE_COUNTS.index("rows")]):
         warn_of_drift(run, gaps_of(run.transform, counts), rows, console)
 
 
-def warn_of_drift(run: StoredRun, gaps: Mapping[str, Gaps], rows: int, console: Console) -> None:
+def warn_of_drift(run: StoredRun, gaps: Mapping[str, FeatureCoverage], rows: int, console: Console) -> None:
     """`gaps` are those of so many `rows`."""
-    far = FAR + CHANCE / math.sqrt(max(rows, 1))
+    far = MIN_DRIFT + CHANCE / math.sqrt(max(rows, 1))
     findings: dict[tuple[str, str], str] = {}
     for name, trained in run.record.data.gaps.items():
         feature = run.transform.features[name]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from .._artifacts.prepared import Prepared, same_feature
+from .._artifacts.records import AnyClasses
+from .._artifacts.run import StoredRun
 from .._base.console import Console
 from .._base.errors import JobError
-from .._config.config import Config, ConfigLike, Given, merged_layers, read_config
+from .._config.config import Config, ConfigLike, ConfigTables, merged_layers, read_config
 from .._config.identity import section_identity
-from .._store.prepared import Prepared, same_feature
-from .._store.records import AnyClasses
-from .._store.run import StoredRun
-from .architectures import SHAPELESS, architecture_of
+from .architectures import SHAPE_NEUTRAL_KEYS, architecture_of
 from .drift import warn_of_drift
 
 # The other keys of [data] say where the rows lay, and how their files were written.
@@ -43,7 +43,7 @@ def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared |
     return config
 
 
-def _inherited(tables: Given, earlier: Config, written: Given) -> Given:
+def _inherited(tables: ConfigTables, earlier: Config, written: ConfigTables) -> ConfigTables:
     """Return those of the earlier run's `tables` that suit new rows, and the keys that were `written` for them."""
     data = {key: value for key, value in tables.get("data", {}).items() if key in INHERITED_DATA_KEYS}
     names_column = not written.get("split", {}).keys().isdisjoint(("by", "time"))
@@ -66,7 +66,7 @@ def warn_of_new_rows(earlier: StoredRun, prepared: Prepared, console: Console) -
 def _check_same_shape(earlier: StoredRun, config: Config) -> None:
     old = section_identity("model", earlier.config.model) | section_identity("data", earlier.config.data)
     now = section_identity("model", config.model) | section_identity("data", config.data)
-    shaping = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPELESS]
+    shaping = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPE_NEUTRAL_KEYS]
     for settings, data in ((old, earlier.config.data), (now, config.data)):
         settings["[data] labels"] = {name: label.task for name, label in data.labels.items()}
         if data.events:

@@ -17,12 +17,12 @@ from tensorspan.bridge.internal import Categorical, Feature, columns_of
 
 from .._base.errors import JobError
 from .._config.settings import Model
-from .architectures import architecture_of, reads
+from .architectures import architecture_of, uses_setting
 
 Arrays = dict[str, np.ndarray]
 
 
-def named(features: Mapping[str, Feature], names: Sequence[str], key: str) -> list[str]:
+def resolve_features(features: Mapping[str, Feature], names: Sequence[str], key: str) -> list[str]:
     """The features that `names`, the model's `key`, stand for: each is a feature, or a column that features read."""
     columns = {name: getattr(f, "columns", [f.column or name]) for name, f in features.items()}
     known = [*features, *columns_of(features)]
@@ -35,8 +35,8 @@ def named(features: Mapping[str, Feature], names: Sequence[str], key: str) -> li
 def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
     """Refuse a model that needs other features. This works before they are fitted."""
     for key in ("user", "item"):
-        if reads(model, key):
-            named(features, getattr(model, key), key)
+        if uses_setting(model, key):
+            resolve_features(features, getattr(model, key), key)
     histories = [f for f in _embedded(features).values() if f.sequence or f.combiner == "attention"]
     if architecture_of(model).needs_history and not histories:
         raise JobError(

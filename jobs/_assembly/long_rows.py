@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from .._artifacts.prepared import Prepared
 from .._base.console import Console
 from .._base.errors import JobError
-from .._store.prepared import Prepared
 
 MOST_PADDED = 1 << 15  # past this length, a step takes several GB
 

@@ -8,7 +8,7 @@ from tensorspan import models
 from tensorspan.models.internal import Body, body_class
 
 from .architectures import NOT_FOR_THE_CLASS, architecture_of
-from .inputs import Inputs, check_suited, named
+from .inputs import Inputs, check_suited, resolve_features
 from .targets.target import Target
 
 
@@ -20,7 +20,7 @@ def build_model(target: Target) -> Body:
     check_suited(settings, inputs.features)
     options = {key: getattr(settings, key) for key in architecture.keys if key not in NOT_FOR_THE_CLASS}
     for key in options.keys() & {"user", "item"}:
-        options[key] = models.Side(*inputs.places(named(inputs.features, options[key], key)))
+        options[key] = models.Side(*inputs.places(resolve_features(inputs.features, options[key], key)))
     if architecture.takes_tasks:
         options["tasks"] = [part.outputs or 1 for part in target.parts]
     spec = models.FieldSpec(

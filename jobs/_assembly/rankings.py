@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import FIRST, offsets_of, ranges
+from tensorspan.bridge.internal import FIRST_ID, concatenated_ranges, offsets_of
 
 from .inputs import Arrays
-from .targets.target import Scores, share
+from .targets.target import Scores, ratio_or_nan
 
 BY_USER = ("recall", "ndcg", "mrr")
 
@@ -18,14 +18,14 @@ Pairs = tuple[np.ndarray, np.ndarray]  # rows of users, and places in the catalo
 NO_PAIRS: Pairs = (np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
-class Lists(NamedTuple):
+class ItemLists(NamedTuple):
     """User `i` has `ids[offsets[i] : offsets[i + 1]]`."""
 
     ids: np.ndarray
     offsets: np.ndarray
 
     @classmethod
-    def of(cls, stored: Arrays, key: str, rows: int | None = None) -> Lists:
+    def of(cls, stored: Arrays, key: str, rows: int | None = None) -> ItemLists:
         """From a dataset's ragged key, with empty lists up to so many `rows`."""
         offsets = stored[f"{key}_offsets"]
         return cls(stored[key], offsets if rows is None else np.pad(offsets, (0, rows + 1 - len(offsets)), "edge"))
@@ -37,16 +37,16 @@ class Lists(NamedTuple):
     @property
     def pairs(self) -> Pairs:
         """Each entry's user, and its place in the catalogue."""
-        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths), self.ids.astype(np.int64) - FIRST
+        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths), self.ids.astype(np.int64) - FIRST_ID
 
-    def kept(self, is_kept: np.ndarray) -> Lists:
-        return Lists(self.ids[is_kept], offsets_of(is_kept)[self.offsets])
+    def kept(self, is_kept: np.ndarray) -> ItemLists:
+        return ItemLists(self.ids[is_kept], offsets_of(is_kept)[self.offsets])
 
     def last(self, length: int) -> np.ndarray:
         """`(users, length)`, padded at the end."""
         counts = np.minimum(self.lengths, length)
         padded = np.zeros((len(counts), length), np.int32)
-        padded[np.arange(length) < counts[:, None]] = self.ids[ranges(self.offsets[1:] - counts, counts)]
+        padded[np.arange(length) < counts[:, None]] = self.ids[concatenated_ranges(self.offsets[1:] - counts, counts)]
         return padded
 
 
@@ -57,14 +57,14 @@ def joined_pairs(first: Pairs, second: Pairs) -> Pairs:
     return users[order], places[order]
 
 
-def are_among(pairs: Pairs, lists: Lists) -> np.ndarray:
+def are_among(pairs: Pairs, lists: ItemLists) -> np.ndarray:
     """Whether each user, in `pairs`, has that place of the catalogue in their list."""
     cells, known = ((users << 32) + places for users, places in (pairs, lists.pairs))
     return np.isin(cells, known)
 
 
-def user_metrics(places: np.ndarray, wanted: Lists, ks: Sequence[int]) -> Arrays:
-    """For the users' best `places`, `(n, max(ks))`. `wanted` has each item once, and an id below `FIRST` is a miss."""
+def user_metrics(places: np.ndarray, wanted: ItemLists, ks: Sequence[int]) -> Arrays:
+    """`places` has the users' best, `(n, max(ks))`. `wanted` has each item once. An id below `FIRST_ID` is a miss."""
     hits = are_among((np.arange(len(places))[:, None], places), wanted) & (places >= 0)
     counts = np.maximum(wanted.lengths, 1)
     ranks = np.arange(1, places.shape[1] + 1)
@@ -77,7 +77,7 @@ def user_metrics(places: np.ndarray, wanted: Lists, ks: Sequence[int]) -> Arrays
     return found
 
 
-class Totals:
+class RankingMetrics:
     """The metrics of all users that are added, for a catalogue of so many `items`."""
 
     def __init__(self, ks: Sequence[int], items: int) -> None:
@@ -96,6 +96,6 @@ class Totals:
     def scores(self) -> Scores:
         scores: Scores = {}
         for k, is_shown in self._is_shown.items():
-            scores |= {f"{name}@{k}": share(self._sums[f"{name}@{k}"], self._users) for name in BY_USER}
-            scores[f"coverage@{k}"] = share(is_shown[:-1].sum(), self._items)
+            scores |= {f"{name}@{k}": ratio_or_nan(self._sums[f"{name}@{k}"], self._users) for name in BY_USER}
+            scores[f"coverage@{k}"] = ratio_or_nan(is_shown[:-1].sum(), self._items)
         return scores | {"candidates": self._items, "users": self._users}

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tensorspan.bridge._base.progress import Bar, shown
+from tensorspan.bridge._base.progress import Bar, should_show_progress
 
 
 def formatted(metric: float) -> str:
@@ -15,7 +15,7 @@ def formatted(metric: float) -> str:
 
 class Console:
     def __init__(self, progress: bool | None) -> None:
-        self.shows = shown(progress)
+        self.shows = should_show_progress(progress)
         self._bar: Bar | None = None
 
     def say(self, text: str) -> None:

@@ -16,11 +16,11 @@ from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.internal import Definition, Feature, from_definition, to_definition
 
 from .._base.errors import JobError
-from .sections import home_of, keys_of, read_section
+from .sections import keys_of, read_section, section_hint
 from .settings import SECTIONS, Data, Events, Model, Optimizer, Section, Split, Train
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
-Given = dict[str, dict[str, Any]]  # JSON values, by section and key
+ConfigTables = dict[str, dict[str, Any]]  # JSON values, by section and key
 
 NAMED_TABLES = ("labels", "groups")  # Their keys are the user's own names.
 ADAM_ON_EVENTS = {"learning_rate": 0.002, "weight_decay": 0.3}
@@ -30,7 +30,7 @@ ADAM_ON_EVENTS = {"learning_rate": 0.002, "weight_decay": 0.3}
 class Config:
     """A job's settings. `given` has only what the user wrote, and the sections have the defaults too."""
 
-    given: Given
+    given: ConfigTables
     data: Data
     split: Split
     features: dict[str, Feature]
@@ -39,25 +39,25 @@ class Config:
     train: Train
 
     @property
-    def tables(self) -> Given:
+    def tables(self) -> ConfigTables:
         """The value of every key but the features, as a run stores it."""
         return {title: table_of(getattr(self, title)) for title in SECTIONS}
 
-    def with_defaults(self, tables: Given) -> Config:
+    def with_defaults(self, tables: ConfigTables) -> Config:
         """Return the config that takes from `tables` each value that the user didn't write."""
         return read_config(without_nones(self.given), defaults=tables)
 
 
-def read_config(*layers: ConfigLike, defaults: Given | None = None) -> Config:
+def read_config(*layers: ConfigLike, defaults: ConfigTables | None = None) -> Config:
     """Read the layers, of which later ones override earlier ones, key by key.
 
     `defaults` are the tables of a stored config, which take the place of today's defaults.
     """
     merged = merged_layers(*layers)
     features = {name: from_definition(name, entry) for name, entry in merged.pop("features", {}).items()}
-    given: Given = as_json(merged)
+    given: ConfigTables = as_json(merged)
     given["features"] = definitions_of(features)
-    tables = {title: _on_top((defaults or {}).get(title, {}), given.get(title, {})) for title in SECTIONS}
+    tables = {title: _merge_over_defaults((defaults or {}).get(title, {}), given.get(title, {})) for title in SECTIONS}
     data = read_section(Data, tables["data"], "data")
     if data.events:
         tables |= {title: table | tables[title] for title, table in _event_defaults(data.events, tables).items()}
@@ -72,7 +72,7 @@ def read_config(*layers: ConfigLike, defaults: Given | None = None) -> Config:
     )
 
 
-def _event_defaults(events: Events, tables: Given) -> Given:
+def _event_defaults(events: Events, tables: ConfigTables) -> ConfigTables:
     model = tables["model"].get("name", "sasrec")
     of_model = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
     is_adam = tables["optimizer"].get("name", "adam") == "adam"
@@ -84,7 +84,7 @@ def _event_defaults(events: Events, tables: Given) -> Given:
     }
 
 
-def _on_top(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Put a table on top of its defaults, key by key, and likewise the tables inside it."""
     if "learning_rate" in defaults and given.get("name") not in (None, defaults.get("name", Optimizer.name)):
         # The rate and the options belong to the optimizer that they were chosen for.
@@ -95,9 +95,9 @@ def _on_top(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
         if not isinstance(value, Mapping) or not isinstance(below, Mapping):
             table[key] = value
         elif key in NAMED_TABLES and all(isinstance(entry, Mapping) for entry in value.values()):
-            table[key] = {name: _on_top(below.get(name, {}), entry) for name, entry in value.items()}
+            table[key] = {name: _merge_over_defaults(below.get(name, {}), entry) for name, entry in value.items()}
         else:
-            table[key] = _on_top(below, value)
+            table[key] = _merge_over_defaults(below, value)
     return table
 
 
@@ -137,15 +137,17 @@ def as_json(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def merged_layers(*layers: ConfigLike) -> Given:
+def merged_layers(*layers: ConfigLike) -> ConfigTables:
     """Return the tables of the layers, of which later ones override earlier ones. Their values are not checked."""
     titles = [*SECTIONS, "features"]
-    merged: Given = {}
+    merged: ConfigTables = {}
     for layer in filter(None, layers):
         tables = layer if isinstance(layer, Mapping) else _read_toml(layer)
         for title, entries in tables.items():
             if title not in titles:
-                raise JobError(f"the config has no section [{title}]. {home_of(title) or suggestion(title, titles)}")
+                raise JobError(
+                    f"the config has no section [{title}]. {section_hint(title) or suggestion(title, titles)}"
+                )
             if not isinstance(entries, Mapping):
                 raise JobError(f"in the config, {title} must be a section, [{title}], not {entries!r}.")
             table = merged.setdefault(title, {})
@@ -156,7 +158,7 @@ def merged_layers(*layers: ConfigLike) -> Given:
     return merged
 
 
-def _read_toml(path: str | os.PathLike[str]) -> Given:
+def _read_toml(path: str | os.PathLike[str]) -> ConfigTables:
     try:
         return tomllib.loads(decoded(Path(path).read_bytes()))
     except OSError as error:

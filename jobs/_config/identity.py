@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._base.errors import JobError
-from .config import Config, Given, table_of
+from .config import Config, ConfigTables, table_of
 from .settings import SECTIONS, Section
 
 Identity = dict[str, Any]  # JSON values, under names that suit a message
@@ -14,7 +14,7 @@ Identity = dict[str, Any]  # JSON values, under names that suit a message
 SHOWN_CHANGES = 4
 
 # Where and how safely a job runs. These keys may change when it is resumed.
-INCIDENTAL = {
+RUNTIME_KEYS = {
     "data": ("path", "valid", "test"),
     "train": (
         "checkpoint_steps",
@@ -34,7 +34,7 @@ INCIDENTAL = {
 def section_identity(title: str, section: Section) -> Identity:
     identity = {}
     for key, value in table_of(section).items():
-        if key not in INCIDENTAL.get(title, ()):
+        if key not in RUNTIME_KEYS.get(title, ()):
             identity[f"[{title}] {key}"] = sorted(value) if key == "drop" else value
     return identity
 
@@ -50,14 +50,14 @@ def config_identity(config: Config) -> Identity:
     return identity
 
 
-def resumed_tables(config: Config, stored: Given, written: Given) -> Given:
+def resumed_tables(config: Config, stored: ConfigTables, written: ConfigTables) -> ConfigTables:
     """Return the defaults of a job that resumes one whose config was `stored`, and of which `written` was the user's.
 
     It keeps the defaults that the job began with, whatever they are today. A key that was written, and no longer is,
     takes today's default, and so shows as a change.
     """
     tables = _kept_defaults(config.tables, stored, written)
-    for title, keys in INCIDENTAL.items():
+    for title, keys in RUNTIME_KEYS.items():
         tables[title] |= {key: config.tables[title][key] for key in keys}
     return tables
 

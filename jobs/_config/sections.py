@@ -32,7 +32,7 @@ def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
     values: dict[str, Any] = {}
     for key, value in entries.items():
         if key not in keys:
-            if not issubclass(kind, Rule) or home_of(key):
+            if not issubclass(kind, Rule) or section_hint(key):
                 raise unknown_key(title, key, keys)
             values.setdefault("options", {})[key] = value  # the optimizer knows which it has
         elif key == "groups":
@@ -51,10 +51,10 @@ def keys_of(kind: type[Section]) -> list[str]:
 
 
 def unknown_key(title: str, key: str, known: list[str]) -> JobError:
-    return JobError(f"[{title}] has no key {key!r}. {home_of(key) or suggestion(key, known)}")
+    return JobError(f"[{title}] has no key {key!r}. {section_hint(key) or suggestion(key, known)}")
 
 
-def home_of(key: str) -> str | None:
+def section_hint(key: str) -> str | None:
     homes = [f"[{title}]" for title, kind in SECTIONS.items() if key in keys_of(kind)]
     return f"That key belongs under {' or '.join(homes)}." if homes else None
 

@@ -1,7 +1,7 @@
 """The sections of a config: their keys, defaults and limits.
 
 A default may change, since a run stores the value of every key. A new key needs the value that gives the earlier
-behaviour in `_store/migrate.py`.
+behaviour in `_artifacts/migrate.py`.
 The names of models, tasks, metrics and optimizers are checked in `_assembly`, which has the lists of those.
 """
 

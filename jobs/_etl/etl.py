@@ -9,24 +9,24 @@ from pyspark.sql import SparkSession
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import check_columns, columns_of, fit_chunks
 
+from .._artifacts.prepared import data_tables
+from .._artifacts.records import PreparedRecord, ReadType, Recipe, write_record
+from .._artifacts.run import FEATURES, StoredRun
 from .._assembly.inputs import check_suited
 from .._assembly.targets.registry import target_of
 from .._base.console import Console
 from .._config.config import Config
-from .._reading.read import read_table
-from .._reading.table import DataSource, Request, Table
-from .._store.prepared import data_tables
-from .._store.records import PreparedRecord, Recipe, Want, write_record
-from .._store.run import FEATURES, StoredRun
-from .choose import candidates_of, choose_features, expected_columns, useless_columns, warn_of_columns
-from .intake import take_in
-from .labels import target_wants
+from .._io.read import read_table
+from .._io.table import DataSource, ReadRequest, Table
+from .choose_features import candidates_of, choose_features, expected_columns, useless_columns, warn_of_columns
+from .ingest import ingest
+from .labels import target_column_types
 from .pieces import engine_for, folder_for_pieces
 from .profile import profile
-from .recipe import Features, check_names, feature_wants, inherit_recipe, inherited_features, new_recipe
-from .sets import Sets, TrainingChunks, counts_of, sizes_of
+from .recipe import Features, check_names, feature_column_types, inherit_recipe, inherited_features, new_recipe
+from .sets import DataSplits, TrainingChunks, counts_of, sizes_of
 from .split import TEST, VALID, Splitter, splitter_for
-from .splitting import SplitRows, rank, split_rows, tell_of_split
+from .splitting import SplitOutcome, print_split, rank, split_rows
 from .store import store_sets
 from .summary import print_summary
 
@@ -52,11 +52,11 @@ def run_etl(
         given = _given_tables(spark, request, recipe, config)
         tables = list(sets.tables)
         for whole_set, other in given.items():
-            taken, _ = take_in(other, features, Splitter(whole_set), config, for_pieces, console, recipe)
+            taken, _ = ingest(other, features, Splitter(whole_set), config, for_pieces, console, recipe)
             rank(taken, columns_of(features), spark, recipe.splits_by_weight)
             tables.append(taken)
         if given:
-            sets = Sets(engine_for(spark, [own.table for own in tables]), tables)
+            sets = DataSplits(engine_for(spark, [own.table for own in tables]), tables)
             counts = counts_of(sets)
         sizes = sizes_of(sets, counts, config)
 
@@ -83,7 +83,7 @@ def run_etl(
 
 def _with_new_recipe(
     table: Table, config: Config, folder: Folder, console: Console
-) -> tuple[SplitRows, Recipe, Features]:
+) -> tuple[SplitOutcome, Recipe, Features]:
     """Choose the features on the training rows alone.
 
     A row's set follows from the columns that features read. So if a column is left out, the rows are split again.
@@ -91,7 +91,7 @@ def _with_new_recipe(
     check_names(table, config, config.features)
     candidates, left_out = candidates_of(table, config)
     splitter = splitter_for(table, config)
-    taken, classes = take_in(table, config.features, splitter, config, folder, console, candidates=candidates)
+    taken, classes = ingest(table, config.features, splitter, config, folder, console, candidates=candidates)
     columns = expected_columns(candidates, config)
     while True:
         split = split_rows(table, taken, columns, config)
@@ -104,38 +104,40 @@ def _with_new_recipe(
             break
         columns = list(columns_of(features))
     warn_of_columns({name: profiles[name] for name in candidates}, config, console)
-    tell_of_split(split, config, console)
+    print_split(split, config, console)
     return split, new_recipe(table, features, left_out, classes, config), features
 
 
 def _with_inherited_recipe(
     table: Table, earlier: StoredRun, config: Config, folder: Folder, console: Console
-) -> tuple[SplitRows, Recipe, Features]:
+) -> tuple[SplitOutcome, Recipe, Features]:
     recipe = earlier.record.data
     features = inherited_features(recipe)
     check_names(table, config, features)
-    taken, classes = take_in(table, features, splitter_for(table, config), config, folder, console, recipe)
+    taken, classes = ingest(table, features, splitter_for(table, config), config, folder, console, recipe)
     split = split_rows(table, taken, list(columns_of(features)), config, earlier)
-    tell_of_split(split, config, console)
+    print_split(split, config, console)
     return split, inherit_recipe(table, recipe, classes, config), features
 
 
-def _request(config: Config, earlier: StoredRun | None, scratch: str, console: Console) -> Request:
-    of_features = feature_wants(config.features) if earlier is None else earlier.record.data.columns
-    of_target = target_wants(config, earlier.record.data if earlier else None)
+def _request(config: Config, earlier: StoredRun | None, scratch: str, console: Console) -> ReadRequest:
+    of_features = feature_column_types(config.features) if earlier is None else earlier.record.data.columns
+    of_target = target_column_types(config, earlier.record.data if earlier else None)
     # These are typed even if they are dropped.
-    of_keys: dict[str, Want] = {name: "any" for name in (config.split.by, config.split.time, config.data.group) if name}
+    of_keys: dict[str, ReadType] = {
+        name: "any" for name in (config.split.by, config.split.time, config.data.group) if name
+    }
     wants = of_keys | of_features | of_target
-    request = Request(config.data, scratch, console, tuple(of_target), wants, needs_order=False)
+    request = ReadRequest(config.data, scratch, console, tuple(of_target), wants, needs_order=False)
     if earlier is None:
         return request
     return dataclasses.replace(request, others="text", habits=earlier.record.data.habits)
 
 
-def _given_tables(spark: SparkSession, request: Request, recipe: Recipe, config: Config) -> dict[int, Table]:
+def _given_tables(spark: SparkSession, request: ReadRequest, recipe: Recipe, config: Config) -> dict[int, Table]:
     """The validation and test rows that come from data of their own, read as the training rows were."""
-    of_group: dict[str, Want] = {config.data.group: "any"} if config.data.group else {}
-    wants = of_group | recipe.columns | target_wants(config, recipe)
+    of_group: dict[str, ReadType] = {config.data.group: "any"} if config.data.group else {}
+    wants = of_group | recipe.columns | target_column_types(config, recipe)
     request = dataclasses.replace(request, wants=wants, others="text", habits=recipe.habits)
     sources = {VALID: config.data.valid, TEST: config.data.test}
     return {key: read_table(spark, source, request) for key, source in sources.items() if source is not None}

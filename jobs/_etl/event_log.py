@@ -10,8 +10,8 @@ from tensorspan.bridge.internal import is_string
 
 from .._base.errors import JobError
 from .._config.settings import Events
-from .._reading.finite import is_number
-from .._reading.table import Table
+from .._io.finite import is_number
+from .._io.table import Table
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

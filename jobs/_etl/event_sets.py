@@ -20,17 +20,17 @@ from tensorspan import bridge
 from tensorspan.bridge import Tensor, features
 from tensorspan.bridge._base.storage import Folder
 
+from .._artifacts.histories import TIMES
+from .._artifacts.records import SetRecord
+from .._artifacts.refit import REFIT
+from .._artifacts.run import HISTORIES, USERS
 from .._config.settings import Events
-from .._store.histories import TIMES
-from .._store.records import SetRecord
-from .._store.refit import REFIT
-from .._store.run import HISTORIES, USERS
 from .event_split import SplitHistories
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-USERS_A_BUCKET = 100_000  # one task packs their runs of one length
+USERS_PER_BUCKET = 100_000  # one task packs their runs of one length
 RAGGED = Tensor(ragged=True)
 
 
@@ -41,7 +41,7 @@ def store_event_sets(
     by_user = _with_ids(histories.by_user, transform, events)
     by_key = by_user.orderBy("user")
     width = events.length + 1
-    buckets = 1 + by_user.count() // USERS_A_BUCKET
+    buckets = 1 + by_user.count() // USERS_PER_BUCKET
     of_runs = {"items": Tensor(shape=(width,), pad=0), "run": Tensor()}
     if histories.has_baskets:
         of_runs["tied"] = Tensor(shape=(width,), pad=0)

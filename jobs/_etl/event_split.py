@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._artifacts.run import StoredRun
 from .._base.errors import JobError
 from .._config.settings import Events
-from .._store.run import StoredRun
 from .parent_events import HELD_OUT, NEW, TRAINED, with_parents_events
 
 if TYPE_CHECKING:

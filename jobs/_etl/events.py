@@ -9,17 +9,17 @@ import pyarrow as pa
 from tensorspan.bridge import features
 from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import FIRST, is_string
+from tensorspan.bridge.internal import FIRST_ID, is_string
 
+from .._artifacts.histories import digest_of_sets
+from .._artifacts.prepared import data_tables
+from .._artifacts.records import CsvOptions, PreparedRecord, ReadType, write_record
+from .._artifacts.run import FEATURES, USERS, StoredRun
 from .._base.console import Console
 from .._config.config import Config, definitions_of
 from .._config.settings import Events
-from .._reading.read import read_table
-from .._reading.table import DataSource, Request, Table
-from .._store.histories import digest_of_sets
-from .._store.prepared import data_tables
-from .._store.records import Habits, PreparedRecord, Want, write_record
-from .._store.run import FEATURES, USERS, StoredRun
+from .._io.read import read_table
+from .._io.table import DataSource, ReadRequest, Table
 from .event_log import checked_log, is_fractional
 from .event_sets import store_event_sets
 from .event_split import split_histories, too_few_users
@@ -60,7 +60,7 @@ def prepare_events(
             f"only the events' columns are read. To leave out {', '.join(map(repr, left_out))} quietly, drop them."
         )
     console.say(
-        f"events: {sets[USERS].rows:,} users and {transform.sizes[events.item] - FIRST:,} items; "
+        f"events: {sets[USERS].rows:,} users and {transform.sizes[events.item] - FIRST_ID:,} items; "
         f"{sets['valid'].rows:,} users to validate on, and {sets['test'].rows:,} to test on; "
         f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
     )
@@ -84,15 +84,15 @@ def prepare_events(
     write_record(folder, record)
 
 
-def _request(config: Config, events: Events, earlier: StoredRun | None, scratch: str, console: Console) -> Request:
-    ids: dict[str, Want] = {events.user: "category", events.item: "category"}
-    habits = Habits()
+def _request(config: Config, events: Events, earlier: StoredRun | None, scratch: str, console: Console) -> ReadRequest:
+    ids: dict[str, ReadType] = {events.user: "category", events.item: "category"}
+    habits = CsvOptions()
     if earlier is not None:
         ids |= earlier.record.data.columns
         habits = earlier.record.data.habits
-    times: dict[str, Want] = dict.fromkeys(events.times, "any")
+    times: dict[str, ReadType] = dict.fromkeys(events.times, "any")
     wants = ids | times
-    return Request(
+    return ReadRequest(
         config.data,
         scratch,
         console,

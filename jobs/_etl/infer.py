@@ -11,7 +11,7 @@ import pyarrow as pa
 from tensorspan.bridge.features import Bucketized, Identity, Numeric, Piecewise, Vector, Vocabulary
 from tensorspan.bridge.internal import Feature, holds_vectors, is_list, is_string, ml_kind
 
-from .._reading.finite import is_number
+from .._io.finite import is_number
 from .profile import Profile
 
 QUANTILES = 16
@@ -55,7 +55,7 @@ ID_NAMES = {
 PARTS = {"hour": 24, "weekday": 7, "month": 13}
 
 
-def unusable(type: pa.DataType) -> str | None:
+def unsupported_type_reason(type: pa.DataType) -> str | None:
     """Why no feature is inferred for this type, if none is."""
     item = type.value_type if is_list(type) else type
     if pa.types.is_integer(item) or is_string(item) or pa.types.is_boolean(item) or holds_vectors(type):
@@ -73,7 +73,7 @@ def is_pandas_index(name: str, names: Sequence[str]) -> bool:
     return bool(re.fullmatch(r"__index_level_\d+__|Unnamed: 0(\.\d+)?", name))
 
 
-def useless(name: str, type: pa.DataType, profile: Profile) -> str | None:
+def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str | None:
     """Why the column can teach nothing, if it can't."""
     if not profile.filled:
         return "it is empty"

@@ -9,36 +9,40 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import Coded, as_doubles, coded
+from tensorspan.bridge.internal import DictionaryColumn, as_doubles, dictionary_encoded
 
+from .._artifacts.records import AnyClasses, Classes, ReadType, Recipe
 from .._assembly.targets.registry import target_of
 from .._assembly.targets.target import Labels, LabelWant
 from .._assembly.targets.tasks import task_named
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
-from .._reading.class_texts import class_texts, class_type, class_values
-from .._reading.finite import LARGEST, Numbers, check_numbers, is_number, merged, summarize
-from .._reading.label_texts import MISSING, LabelCounts, added, count_labels, label_texts
-from .._reading.table import Table
-from .._store.records import AnyClasses, Classes, Recipe, Want
+from .._io.class_texts import class_texts, class_type, class_values
+from .._io.finite import LARGEST, NumberStats, check_numbers, is_number, merge_number_stats, summarize
+from .._io.label_texts import MISSING, LabelCounts, count_labels, label_texts, merge_label_counts
+from .._io.table import Table
 
 UNKNOWN = -1  # the code of a label that is none of the classes
 
 
-class Summary(NamedTuple):
+class TargetStats(NamedTuple):
     """With an entry for each label."""
 
     counts: list[LabelCounts]
-    numbers: list[Numbers]
-    weights: Numbers
+    numbers: list[NumberStats]
+    weights: NumberStats
 
 
-def merged_summary(parts: Iterable[Sequence[Any]]) -> Summary:
+def merged_summary(parts: Iterable[Sequence[Any]]) -> TargetStats:
     """Of one or more summaries, which may have come as JSON."""
     counts, numbers, weights = zip(*parts, strict=True)
     by_label = [list(zip(*entries, strict=True)) for entries in (counts, numbers)]
-    return Summary(list(map(added, by_label[0])), list(map(merged, by_label[1])), merged(weights))
+    return TargetStats(
+        list(map(merge_label_counts, by_label[0])),
+        list(map(merge_number_stats, by_label[1])),
+        merge_number_stats(weights),
+    )
 
 
 class LabelColumn(NamedTuple):
@@ -57,7 +61,7 @@ class LabelColumn(NamedTuple):
     def texts(self, values: pa.Array) -> list[str]:
         return label_texts(values) if self.want == "text" else class_texts(values)
 
-    def codes(self, column: Coded) -> np.ndarray:
+    def codes(self, column: DictionaryColumn) -> np.ndarray:
         """Doubles: a number, or its class's place. NaN for a missing label."""
         if self.want == "number":
             return column.by_row(as_doubles(column.values))
@@ -86,7 +90,7 @@ class TargetColumns:
     def has_few_values(self) -> bool:
         return all(label.counts for label in self.labels)
 
-    def weights(self, columns: Mapping[str, Coded], rows: int) -> np.ndarray:
+    def weights(self, columns: Mapping[str, DictionaryColumn], rows: int) -> np.ndarray:
         """Return each row's weight as a double. It is 0 for a row that counts for nothing, such as one of totals."""
         weights = np.ones(rows)
         if self.weight is not None:
@@ -96,20 +100,20 @@ class TargetColumns:
                 weights[label.codes(columns[label.name]) == label.total] = 0
         return weights
 
-    def summary(self, columns: Mapping[str, Coded], rows: int) -> Summary:
+    def summary(self, columns: Mapping[str, DictionaryColumn], rows: int) -> TargetStats:
         """Describe the weights, and the labels of the rows that have weight."""
-        summary = Summary([], [], Numbers() if self.weight is None else summarize(columns[self.weight], 0))
+        summary = TargetStats([], [], NumberStats() if self.weight is None else summarize(columns[self.weight], 0))
         counted = np.flatnonzero(self.weights(columns, rows))
         for label in self.labels:
             column = columns[label.name]
             if len(counted) < rows:
-                column = coded(column.take(counted).rows())
+                column = dictionary_encoded(column.take(counted).rows())
             summary.counts.append(count_labels(column, label.texts))
             is_numeric = label.want == "number"
-            summary.numbers.append(summarize(column, -LARGEST, self.several) if is_numeric else Numbers())
+            summary.numbers.append(summarize(column, -LARGEST, self.several) if is_numeric else NumberStats())
         return summary
 
-    def label_values(self, columns: Mapping[str, Coded], rows: int) -> np.ndarray:
+    def label_values(self, columns: Mapping[str, DictionaryColumn], rows: int) -> np.ndarray:
         """Doubles `(n,)`, or `(n, labels)` for several, or booleans for a binary one. Without any, all are true."""
         codes = [label.codes(columns[label.name]) for label in self.labels]
         if self.several:
@@ -118,7 +122,7 @@ class TargetColumns:
             return np.ones(rows, bool)
         return codes[0] == 1 if self.is_binary else codes[0]
 
-    def values(self, columns: Mapping[str, Coded], rows: int) -> dict[str, np.ndarray]:
+    def values(self, columns: Mapping[str, DictionaryColumn], rows: int) -> dict[str, np.ndarray]:
         """`label`; and if the config has them, `weight`, a double, and `group`, a 64-bit key."""
         values = {"label": self.label_values(columns, rows)}
         if self.weight is not None:
@@ -134,7 +138,7 @@ def with_classes(targets: TargetColumns, classes: Mapping[str, AnyClasses]) -> T
     return replace(targets, labels=labels)
 
 
-def with_findings(targets: TargetColumns, summary: Summary, totals: Mapping[str, float]) -> TargetColumns:
+def with_label_stats(targets: TargetColumns, summary: TargetStats, totals: Mapping[str, float]) -> TargetColumns:
     """Give labels that have their classes their `counts` and their `total`."""
     labels = []
     for label, found in zip(targets.labels, summary.counts, strict=True):
@@ -152,9 +156,9 @@ def known_classes(recipe: Recipe, config: Config) -> dict[str, AnyClasses]:
     return {name: recipe.classes_of(name) for name in config.data.every_label}
 
 
-def target_wants(config: Config, recipe: Recipe | None = None) -> dict[str, Want]:
+def target_column_types(config: Config, recipe: Recipe | None = None) -> dict[str, ReadType]:
     """How files must read these columns, after those of a `recipe`. The group's goes by its feature."""
-    wants: dict[str, Want] = {}
+    wants: dict[str, ReadType] = {}
     if config.data.weight:
         wants[config.data.weight] = "number"
     for name, label in config.data.every_label.items():
@@ -192,7 +196,7 @@ def class_types(table: Table, config: Config) -> dict[str, str | None]:
 
 
 def check_target(
-    summary: Summary, table: Table, config: Config, console: Console, known: Recipe | None
+    summary: TargetStats, table: Table, config: Config, console: Console, known: Recipe | None
 ) -> dict[str, AnyClasses]:
     """Check every label and weight, and return each label's classes. `known` has those of the training data."""
     data = config.data

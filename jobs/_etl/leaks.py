@@ -9,7 +9,7 @@ import numpy as np
 
 from .labels import LabelColumn
 from .sample import SAMPLE_ROWS, sample_of
-from .sets import Rows, Sets
+from .sets import DataSplits, PieceRows
 from .split import TRAIN
 
 LEAST_ROWS = 20
@@ -18,7 +18,7 @@ ROWS_A_VALUE = 3  # With fewer, any column of distinct values would match any la
 UNEXPLAINED = 1e-6  # This share of the variance allows for rounding, and not for noise.
 
 
-def copied_labels(sets: Sets, names: Sequence[str], training_rows: int) -> dict[str, str]:
+def copied_labels(sets: DataSplits, names: Sequence[str], training_rows: int) -> dict[str, str]:
     """Return the label that it copies for each such column among `names`."""
     labels = sets.tables[0].targets.labels
     if not labels or not names:
@@ -34,7 +34,7 @@ def copied_labels(sets: Sets, names: Sequence[str], training_rows: int) -> dict[
     return copied
 
 
-def _chances(labels: Sequence[LabelColumn], training_rows: int, rows: Rows) -> np.ndarray:
+def _chances(labels: Sequence[LabelColumn], training_rows: int, rows: PieceRows) -> np.ndarray:
     """Draw from each class alike, so that a rare one is in the sample too."""
     chances = np.full(rows.piece.rows, SAMPLE_ROWS / training_rows)
     for label, codes in zip(labels, rows.targets["label"].reshape(rows.piece.rows, -1).T, strict=True):

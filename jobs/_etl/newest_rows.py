@@ -8,20 +8,22 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import Packed, records
+from tensorspan.bridge.internal import PackedRows, records
 
 from .._base.errors import JobError
 from .._config.settings import DEFAULT_SHARE, Split
-from .sample import drawn
-from .sets import Rows, Sets
+from .sample import sampled_indices
+from .sets import DataSplits, PieceRows
 from .split import TEST
-from .times import CutOff, Written, as_written, cut_off, positions
+from .times import CutOff, CutOffLiteral, as_written, cut_off, positions
 
 SAMPLE_ROWS = 1 << 16
 POSITION = np.dtype([("time", "f8"), ("number", "f8")])
 
 
-def newest_cut_offs(sets: Sets, type: pa.DataType, split: Split, parent: Split | None, has_test: bool) -> list[Written]:
+def newest_cut_offs(
+    sets: DataSplits, type: pa.DataType, split: Split, parent: Split | None, has_test: bool
+) -> list[CutOffLiteral]:
     """Return the values at which the validation set and, if there are enough times, the test set begin.
 
     Each gets about a tenth of the rows, and equal times stay together. In a warm start, no row is held out that is
@@ -52,7 +54,7 @@ def newest_cut_offs(sets: Sets, type: pa.DataType, split: Split, parent: Split |
     return [as_written(CutOff(float(starts[index]), is_time), type) for index in chosen]
 
 
-def _sampled_times(sets: Sets) -> tuple[np.ndarray, bool]:
+def _sampled_times(sets: DataSplits) -> tuple[np.ndarray, bool]:
     """Return the sorted positions of a sample of the rows, and whether they are times and not plain numbers."""
     table = sets.tables[0]
     assert table.splitter.column is not None
@@ -63,7 +65,7 @@ def _sampled_times(sets: Sets) -> tuple[np.ndarray, bool]:
     return np.sort(times[np.isfinite(times)]), is_time
 
 
-def _positions(column: str, chance: float, rows: Rows) -> Iterator[Packed]:
-    values = rows.columns[column].take(drawn(rows, chance * (rows.sets <= TEST))).rows()
+def _positions(column: str, chance: float, rows: PieceRows) -> Iterator[PackedRows]:
+    values = rows.columns[column].take(sampled_indices(rows, chance * (rows.sets <= TEST))).rows()
     sample = records(POSITION, len(values), time=positions(values, True), number=positions(values, False))
-    yield Packed(sample, np.zeros(len(sample), np.int32))
+    yield PackedRows(sample, np.zeros(len(sample), np.int32))

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
-from tensorspan.bridge._base.ship import shipped_task
-from tensorspan.bridge.internal import FIRST, ranges
+from tensorspan.bridge._base.ship import ship_task
+from tensorspan.bridge.internal import FIRST_ID, concatenated_ranges
 
+from .._artifacts.histories import TIMES
+from .._artifacts.run import HISTORIES, USERS, StoredRun
 from .._config.settings import Events
-from .._store.histories import TIMES
-from .._store.run import HISTORIES, USERS, StoredRun
 from .event_log import DOUBLES_A_TIME
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
         time_width=DOUBLES_A_TIME * len(events.times),
     )
     starts = log.sparkSession.range(0, len(reader.users), USERS_AT_ONCE)
-    stored = starts.mapInArrow(shipped_task(reader), "user bigint, item string, time array<double>, status int")
+    stored = starts.mapInArrow(ship_task(reader), "user bigint, item string, time array<double>, status int")
     return log.sparkSession.sql(query, log=log, stored=stored)
 
 
@@ -85,7 +85,7 @@ class _EventReader:
     def _events_of(self, rows: slice) -> pa.RecordBatch:
         histories = self.histories[rows]
         lengths = np.diff(histories["items_offsets"])
-        places = ranges(0, lengths)
+        places = concatenated_ranges(0, lengths)
         if self.times is None:  # Such events keep their order, before all that have a time.
             times = np.full((len(places), self.time_width), -np.inf)
             times[:, 1] = places
@@ -95,11 +95,11 @@ class _EventReader:
             times = stored["times"]
             trained = stored["trained"]
         ids = histories["items"]
-        is_item = ids >= FIRST
+        is_item = ids >= FIRST_ID
         time_offsets = np.arange(len(places) + 1, dtype=np.int32) * self.time_width
         columns = {
             "user": np.repeat(self.users[rows]["key"], lengths),
-            "item": self.items.take(pa.array(ids - FIRST, mask=~is_item)).cast(pa.string()),
+            "item": self.items.take(pa.array(ids - FIRST_ID, mask=~is_item)).cast(pa.string()),
             "time": pa.ListArray.from_arrays(time_offsets, times.ravel()),
             "status": np.where(places < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
         }

@@ -14,12 +14,20 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge._base.errors import Place
+from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.spark import is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
-from tensorspan.bridge.internal import Coded, Flow, Packed, coded, flow_over, value_keys, vector_keys
+from tensorspan.bridge.internal import (
+    DictionaryColumn,
+    PackedRows,
+    ShufflePipeline,
+    dictionary_encoded,
+    pipeline_from_items,
+    value_keys,
+    vector_keys,
+)
 
-from .._reading.scratch import scratch_name
+from .._io.scratch import scratch_name
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -40,11 +48,11 @@ class Piece(NamedTuple):
     rows: int
     bytes: int
     list_bytes: int
-    start: Place
+    start: RowLocation
 
 
 @dataclass(frozen=True)
-class Pieces:
+class SpilledTable:
     """Of one table, whose columns `names` they hold. Those that are read as `vectors` have keys of their own kind."""
 
     folder: Folder
@@ -52,9 +60,9 @@ class Pieces:
     vectors: frozenset[str]
     pieces: tuple[Piece, ...] = ()
 
-    def write(self, arrays: Sequence[pa.Array]) -> tuple[str, dict[str, Coded]]:
+    def write(self, arrays: Sequence[pa.Array]) -> tuple[str, dict[str, DictionaryColumn]]:
         """A new piece's file, and its columns."""
-        columns = [coded(array) for array in arrays]
+        columns = [dictionary_encoded(array) for array in arrays]
         stored = {}
         for index, column in enumerate(columns):
             stored[f"values{index}"] = column.values
@@ -67,7 +75,7 @@ class Pieces:
             writer.write_batch(batch)
         return file, dict(zip(self.names, columns, strict=True))
 
-    def read(self, piece: Piece) -> dict[str, Coded]:
+    def read(self, piece: Piece) -> dict[str, DictionaryColumn]:
         if self.folder.local:
             source = self.folder.attempt("read", piece.file, lambda: pa.memory_map(self.folder.path(piece.file)))
         else:
@@ -78,7 +86,7 @@ class Pieces:
         columns = {}
         for index, name in enumerate(self.names):
             codes = stored[f"codes{index}"].to_numpy() if f"codes{index}" in stored else None
-            columns[name] = Coded(stored[f"values{index}"], codes, stored[f"keys{index}"])
+            columns[name] = DictionaryColumn(stored[f"values{index}"], codes, stored[f"keys{index}"])
         return columns
 
 
@@ -101,11 +109,11 @@ class Engine:
     def buckets(self) -> int:
         return max(LEAST_BUCKETS, self.bytes // BUCKET_BYTES)
 
-    def flow(self, items: Sequence[T], step: Callable[[T], Iterable[Packed]], dtype: np.dtype) -> Flow:
-        return flow_over(self.session if self.bytes > LOCAL_BYTES else None, items, step, dtype)
+    def flow(self, items: Sequence[T], step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype) -> ShufflePipeline:
+        return pipeline_from_items(self.session if self.bytes > LOCAL_BYTES else None, items, step, dtype)
 
 
-def engine_for(session: SparkSession, tables: Iterable[Pieces]) -> Engine:
+def engine_for(session: SparkSession, tables: Iterable[SpilledTable]) -> Engine:
     return Engine(session, sum(piece.bytes for table in tables for piece in table.pieces))
 
 

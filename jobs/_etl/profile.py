@@ -9,20 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorspan.bridge.internal import (
-    Packed,
+    PackedRows,
     as_doubles,
-    equal_pairs,
-    joined,
+    concat_packed,
+    group_pairs,
     pair_keys,
+    range_partition,
     records,
-    spread,
 )
 
-from .._reading.finite import is_number
+from .._io.finite import is_number
 from .leaks import copied_labels
-from .sets import Rows, Sets
+from .sets import DataSplits, PieceRows
 from .split import TRAIN
-from .uneven import uneven_sizes
+from .uneven_vectors import uneven_sizes
 
 # A value in a piece. Its slot is twice its column, plus 1 if it is missing. `number` is NaN unless it is finite.
 VALUE = np.dtype([("key", "u8"), ("number", "f8"), ("slot", "i4"), ("rows", "u4"), ("positives", "u4")])
@@ -52,7 +52,7 @@ class Profile(NamedTuple):
     copied_label: str | None = None
 
 
-def profile(sets: Sets, names: Sequence[str], training_rows: int) -> list[Profile]:
+def profile(sets: DataSplits, names: Sequence[str], training_rows: int) -> list[Profile]:
     if not names:
         return []
     table, targets, splitter, table_rows = sets.tables[0]
@@ -73,7 +73,9 @@ def profile(sets: Sets, names: Sequence[str], training_rows: int) -> list[Profil
     ]
 
 
-def _values(names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: int, piece: Rows) -> list[Packed]:
+def _values(
+    names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: int, piece: PieceRows
+) -> list[PackedRows]:
     is_training = piece.sets == TRAIN
     if skips_copies:
         is_training &= piece.hashes.copies == 1
@@ -88,8 +90,10 @@ def _values(names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: 
         numbers = as_doubles(column.values) if is_number(column.values.type) else np.nan
         counts = {"rows": column.take(training_rows).counts(), "positives": column.take(positive_rows).counts()}
         rows = records(VALUE, len(keys), key=keys, number=numbers, slot=slots, **counts)
-        parts.append(Packed(rows, spread(pair_keys(keys, slots), buckets)).take(np.flatnonzero(counts["rows"])))
-    return [joined(parts)]
+        parts.append(
+            PackedRows(rows, range_partition(pair_keys(keys, slots), buckets)).take(np.flatnonzero(counts["rows"]))
+        )
+    return [concat_packed(parts)]
 
 
 def _no_totals(columns: int) -> np.ndarray:
@@ -97,11 +101,11 @@ def _no_totals(columns: int) -> np.ndarray:
     return records(TOTALS, columns, column=np.arange(columns), **extremes)
 
 
-def _totals(columns: int, parts: Iterable[Packed]) -> Iterator[Packed]:
+def _totals(columns: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     totals = _no_totals(columns)
     for run in parts:
         _add_values(totals, run.rows)
-    yield Packed(totals, np.zeros(columns, np.int32))
+    yield PackedRows(totals, np.zeros(columns, np.int32))
 
 
 def _add_values(totals: np.ndarray, values: np.ndarray) -> None:
@@ -110,7 +114,7 @@ def _add_values(totals: np.ndarray, values: np.ndarray) -> None:
     def add(field: str, columns: np.ndarray, amounts: np.ndarray | None) -> None:
         totals[field] += np.bincount(columns, amounts, len(totals))
 
-    order, starts = equal_pairs(values["key"], values["slot"])
+    order, starts = group_pairs(values["key"], values["slot"])
     values = values.take(order)
     rows = np.add.reduceat(values["rows"], starts, dtype=np.int64)
     positives = np.add.reduceat(values["positives"], starts, dtype=np.int64)

@@ -17,20 +17,20 @@ import pyarrow as pa
 from tensorspan.bridge._base.hashing import hash_ints, hash_longs, seeds
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import (
-    Coded,
-    Packed,
-    coded,
+    DictionaryColumn,
+    PackedRows,
+    dictionary_encoded,
     each_bucket,
-    equal_pairs,
+    group_pairs,
     mix,
     pair_keys,
+    range_partition,
     records,
-    spread,
     value_keys,
 )
 
 from .labels import TargetColumns
-from .pieces import Engine, Piece, Pieces
+from .pieces import Engine, Piece, SpilledTable
 
 # A second hash, `inputs`, leaves the labels out if they have few values. It also keeps unlike rows apart whose first
 # hashes are equal. `first` is the first row of the piece with the same content and weight.
@@ -41,16 +41,16 @@ DISTINCT = np.dtype(
 EARLIER = np.dtype([("first", "i8"), ("copies", "i8")])  # how many copies are numbered before those of a piece
 
 
-class Content(NamedTuple):
+class RowHashSpec(NamedTuple):
     """What the rows of a table are told apart by."""
 
-    table: Pieces
+    table: SpilledTable
     columns: Sequence[str]
     targets: TargetColumns
     hashes_weight: bool = False
 
 
-class Repeats(NamedTuple):
+class DuplicateCounts(NamedTuple):
     """How often a table's rows are equal. `distinct_inputs` and `repeated_inputs` disregard labels of few values."""
 
     rows: int
@@ -59,7 +59,7 @@ class Repeats(NamedTuple):
     repeated_inputs: int
 
 
-class Ranks(NamedTuple):
+class RowHashes(NamedTuple):
     """The hashes of a piece's rows. `copies` numbers equal rows, and `ties` differs for unlike rows of one rank."""
 
     content: np.ndarray
@@ -72,18 +72,18 @@ class Ranks(NamedTuple):
         return hash_ints(numbers, hash_longs(self.content, seeds(len(numbers)))).view(np.int64)
 
 
-def rank_rows(engine: Engine, content: Content) -> Repeats:
+def rank_rows(engine: Engine, content: RowHashSpec) -> DuplicateCounts:
     """Store beside each piece what `ranks_of` needs, and count the table's repeats."""
     pieces = content.table.pieces
     distinct = engine.flow(list(enumerate(pieces)), functools.partial(_distinct, content, engine.buckets), DISTINCT)
     earlier = distinct.shuffled(functools.partial(_earlier_copies, len(pieces)), EARLIER)
-    totals = np.zeros(len(Repeats._fields), np.int64)
+    totals = np.zeros(len(DuplicateCounts._fields), np.int64)
     for part in earlier.shuffled(functools.partial(_store_earlier, content.table), EARLIER).collect():
         np.add.at(totals, part.rows["first"], part.rows["copies"])
-    return Repeats(*totals.tolist())
+    return DuplicateCounts(*totals.tolist())
 
 
-def ranks_of(folder: Folder, piece: Piece) -> Ranks:
+def ranks_of(folder: Folder, piece: Piece) -> RowHashes:
     rows = np.frombuffer(folder.read(f"{piece.file}.rows"), ROW)
     copies = rows["copy"].astype(np.int64)
     if folder.exists(f"{piece.file}.earlier"):
@@ -91,17 +91,17 @@ def ranks_of(folder: Folder, piece: Piece) -> Ranks:
         by_first = np.zeros(len(rows), np.int64)
         by_first[earlier["first"]] = earlier["copies"]
         copies += by_first[rows["first"]]
-    return Ranks(rows["content"], copies, rows["inputs"])
+    return RowHashes(rows["content"], copies, rows["inputs"])
 
 
-def _distinct(content: Content, buckets: int, item: tuple[int, Piece]) -> Iterator[Packed]:
+def _distinct(content: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> Iterator[PackedRows]:
     """Number the copies within a piece, and send its distinct rows to the shuffle."""
     index, piece = item
     columns = content.table.read(piece)
     hashes, inputs = _hashes(content, columns, piece.rows)
     weights = content.targets.weights(columns, piece.rows)
 
-    order, starts = equal_pairs(hashes, pair_keys(inputs, weights.view(np.uint64)))
+    order, starts = group_pairs(hashes, pair_keys(inputs, weights.view(np.uint64)))
     copies = np.diff(starts, append=piece.rows)
     firsts = np.minimum.reduceat(order, starts)
     rows = records(ROW, piece.rows, content=hashes, inputs=inputs)
@@ -114,10 +114,10 @@ def _distinct(content: Content, buckets: int, item: tuple[int, Piece]) -> Iterat
     firsts = firsts[counted]
     fields = {"content": hashes[firsts], "inputs": inputs[firsts], "weight": weights[firsts]}
     distinct = records(DISTINCT, len(firsts), **fields, first=firsts, copies=copies[counted], piece=index)
-    yield Packed(distinct, spread(distinct["inputs"], buckets))
+    yield PackedRows(distinct, range_partition(distinct["inputs"], buckets))
 
 
-def _hashes(content: Content, columns: dict[str, Coded], rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _hashes(content: RowHashSpec, columns: dict[str, DictionaryColumn], rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's `content` and `inputs`, as uint64."""
     targets = content.targets.values(columns, rows)
     hashes = seeds(rows)
@@ -138,20 +138,20 @@ def _hashes(content: Content, columns: dict[str, Coded], rows: int) -> tuple[np.
 
 
 def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
-    distinct = coded(pa.array(numbers))
+    distinct = dictionary_encoded(pa.array(numbers))
     return distinct.by_row(value_keys(distinct.values).fill_null(0).to_numpy())
 
 
-def _earlier_copies(pieces: int, parts: Iterable[Packed]) -> Iterator[Packed]:
+def _earlier_copies(pieces: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     """Tell each piece how many copies of each of its rows are numbered before its own: lighter ones, and earlier ones.
 
-    The counts of `Repeats` go to the bucket after those of the pieces, with their field's position as `first`.
+    The counts of `DuplicateCounts` go to the bucket after those of the pieces, with their field's position as `first`.
     """
     for run in parts:
-        order, starts = equal_pairs(run.rows["content"], run.rows["inputs"])
+        order, starts = group_pairs(run.rows["content"], run.rows["inputs"])
         repeats = _repeats(run.rows, order, starts)
         counts = records(EARLIER, len(repeats), first=np.arange(len(repeats)), copies=repeats)
-        yield Packed(counts, np.full(len(repeats), pieces, np.int32))
+        yield PackedRows(counts, np.full(len(repeats), pieces, np.int32))
 
         sizes = np.diff(starts, append=len(order))
         shared = run.rows.take(order[np.repeat(sizes > 1, sizes)])
@@ -159,21 +159,23 @@ def _earlier_copies(pieces: int, parts: Iterable[Packed]) -> Iterator[Packed]:
         shared = shared.take(np.lexsort((shared["piece"], shared["weight"], np.repeat(np.arange(len(sizes)), sizes))))
         before = np.cumsum(shared["copies"], dtype=np.int64) - shared["copies"]
         before -= np.repeat(before[np.cumsum(sizes) - sizes], sizes)
-        earlier = Packed(records(EARLIER, len(shared), first=shared["first"], copies=before), shared["piece"].copy())
+        earlier = PackedRows(
+            records(EARLIER, len(shared), first=shared["first"], copies=before), shared["piece"].copy()
+        )
         yield earlier.take(np.flatnonzero(before))
 
 
-def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> Repeats:
+def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> DuplicateCounts:
     """Count the repeats among `rows`. In that `order`, each distinct content begins at one of `starts`."""
     copies = np.add.reduceat(rows["copies"].take(order), starts, dtype=np.int64)
     inputs = rows["inputs"].take(order[starts])
     by_value = np.sort(inputs)
     is_second = by_value[1:] == by_value[:-1]
     repeated = np.union1d(by_value[1:][is_second], inputs[copies > 1])
-    return Repeats(int(copies.sum()), len(starts), len(starts) - int(is_second.sum()), len(repeated))
+    return DuplicateCounts(int(copies.sum()), len(starts), len(starts) - int(is_second.sum()), len(repeated))
 
 
-def _store_earlier(table: Pieces, parts: Iterable[Packed]) -> Iterator[Packed]:
+def _store_earlier(table: SpilledTable, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     for index, part in each_bucket(parts):
         if index == len(table.pieces):
             yield part

@@ -10,12 +10,12 @@ import pyarrow as pa
 from tensorspan.bridge.features import Crossed, Vector
 from tensorspan.bridge.internal import Feature, columns_of, from_definition, is_list, is_string
 
+from .._artifacts.records import AnyClasses, ReadType, Recipe
 from .._base.errors import JobError
 from .._config.config import Config, definitions_of
-from .._reading.finite import is_number
-from .._reading.table import Table
-from .._store.records import AnyClasses, Recipe, Want
-from .labels import class_types, target_wants
+from .._io.finite import is_number
+from .._io.table import Table
+from .labels import class_types, target_column_types
 
 Features = dict[str, Feature]
 
@@ -24,7 +24,7 @@ def new_recipe(
     table: Table, features: Features, left_out: dict[str, str], classes: dict[str, AnyClasses], config: Config
 ) -> Recipe:
     column_types = {name: table.arrow_types[name] for name in columns_of(features)}
-    configured = feature_wants(config.features)
+    configured = feature_column_types(config.features)
     return Recipe(
         classes=classes.get(config.data.label or ""),
         labels=classes if config.data.labels else None,
@@ -41,15 +41,15 @@ def inherited_features(earlier: Recipe) -> Features:
 
 
 def inherit_recipe(table: Table, earlier: Recipe, classes: dict[str, AnyClasses], config: Config) -> Recipe:
-    accounted_for = {*earlier.columns, *target_wants(config), *config.data.drop}
+    accounted_for = {*earlier.columns, *target_column_types(config), *config.data.drop}
     left_out = {name: "the earlier run didn't use it" for name in table.names if name not in accounted_for}
     labels = classes if config.data.labels else None
     return dataclasses.replace(earlier, left_out=left_out, classes=classes.get(config.data.label or ""), labels=labels)
 
 
-def feature_wants(features: Mapping[str, Feature]) -> dict[str, Want]:
+def feature_column_types(features: Mapping[str, Feature]) -> dict[str, ReadType]:
     """What the configured features need of their columns, so that text is typed to suit."""
-    wants: dict[str, Want] = {}
+    wants: dict[str, ReadType] = {}
     for name, feature in features.items():
         if isinstance(feature, Crossed):
             continue
@@ -70,7 +70,7 @@ def feature_wants(features: Mapping[str, Feature]) -> dict[str, Want]:
     return wants
 
 
-def _want(type: pa.DataType, configured: Want | None) -> Want:
+def _want(type: pa.DataType, configured: ReadType | None) -> ReadType:
     """How later files must read a column, to agree with this one."""
     if is_string(type):
         return "text"

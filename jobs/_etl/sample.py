@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tensorspan.bridge.internal import Packed, as_doubles, records
+from tensorspan.bridge.internal import PackedRows, as_doubles, records
 
-from .._reading.finite import is_number
-from .sets import Rows, Sets
+from .._io.finite import is_number
+from .sets import DataSplits, PieceRows
 from .split import uniform_draws
 
 SAMPLE_ROWS = 1024
 
-Chances = Callable[[Rows], np.ndarray]  # Each row's probability of being drawn.
+SamplingRates = Callable[[PieceRows], np.ndarray]  # Each row's probability of being drawn.
 
 
-def sample_of(sets: Sets, names: Sequence[str], chances: Chances) -> np.ndarray:
+def sample_of(sets: DataSplits, names: Sequence[str], chances: SamplingRates) -> np.ndarray:
     """Return a structured array in the order of ranks, whose fields have an entry for each label or column.
 
     `keys` is 0 for a missing value. `numbers` is NaN for a missing value, and for one that is no number.
@@ -31,13 +31,13 @@ def sample_of(sets: Sets, names: Sequence[str], chances: Chances) -> np.ndarray:
     return sample[np.argsort(sample["rank"])]
 
 
-def drawn(rows: Rows, chances: np.ndarray) -> np.ndarray:
+def sampled_indices(rows: PieceRows, chances: np.ndarray) -> np.ndarray:
     """Return the positions of the rows that a sample with these chances has."""
     return np.flatnonzero(uniform_draws(rows.ranks, b"sample") < chances)
 
 
-def _drawn_rows(names: Sequence[str], chances: Chances, dtype: np.dtype, rows: Rows) -> Iterator[Packed]:
-    places = drawn(rows, chances(rows))
+def _drawn_rows(names: Sequence[str], chances: SamplingRates, dtype: np.dtype, rows: PieceRows) -> Iterator[PackedRows]:
+    places = sampled_indices(rows, chances(rows))
     labels = rows.targets["label"].reshape(rows.piece.rows, -1)[places]
     sample = records(dtype, len(places), rank=rows.ranks[places], labels=labels, numbers=np.nan)
     for index, name in enumerate(names):
@@ -45,4 +45,4 @@ def _drawn_rows(names: Sequence[str], chances: Chances, dtype: np.dtype, rows: R
         sample["keys"][:, index] = column.row_keys()
         if is_number(column.values.type):
             sample["numbers"][:, index] = as_doubles(column.rows())
-    yield Packed(sample, np.zeros(len(places), np.int32))
+    yield PackedRows(sample, np.zeros(len(places), np.int32))

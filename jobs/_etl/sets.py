@@ -10,13 +10,23 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import REPORT, ChunkStep, Coded, Flow, Packed, is_string, records, report, reports_of
+from tensorspan.bridge.internal import (
+    REPORT,
+    ChunkStep,
+    DictionaryColumn,
+    PackedRows,
+    ShufflePipeline,
+    collect_reports,
+    is_string,
+    records,
+    report,
+)
 
 from .._base.errors import JobError
 from .._config.config import Config
 from .labels import TargetColumns
-from .pieces import Engine, Piece, Pieces
-from .ranks import Ranks, ranks_of
+from .pieces import Engine, Piece, SpilledTable
+from .ranks import RowHashes, ranks_of
 from .split import LEFT_OUT, NAMES, NO_TIME, TEST, TRAIN, VALID, Splitter, Stratum
 
 # By set. `rows` has those with that label, and label -1 stands for all rows.
@@ -28,18 +38,18 @@ RANK = np.dtype([("rank", "i8")])
 Counts = list[dict[str, np.ndarray]]
 
 
-class Size(NamedTuple):
+class SetSize(NamedTuple):
     rows: int
     positives: int | None
 
 
-class Rows(NamedTuple):
+class PieceRows(NamedTuple):
     """Of one piece."""
 
-    columns: dict[str, Coded]
+    columns: dict[str, DictionaryColumn]
     targets: dict[str, np.ndarray]
     sets: np.ndarray
-    hashes: Ranks
+    hashes: RowHashes
     piece: Piece
 
     @property
@@ -48,42 +58,42 @@ class Rows(NamedTuple):
 
 
 class SplitTable(NamedTuple):
-    table: Pieces
+    table: SpilledTable
     targets: TargetColumns
     splitter: Splitter
     counted_rows: int  # those with a weight above 0
 
-    def rows_of(self, piece: Piece) -> Rows:
+    def rows_of(self, piece: Piece) -> PieceRows:
         columns = self.table.read(piece)
         targets = self.targets.values(columns, piece.rows)
         ranks = ranks_of(self.table.folder, piece)
         sets = self.splitter.sets(columns, ranks, targets["label"])
         sets[self.targets.weights(columns, piece.rows) == 0] = LEFT_OUT
-        return Rows(columns, targets, sets, ranks, piece)
+        return PieceRows(columns, targets, sets, ranks, piece)
 
 
 @dataclass(frozen=True)
-class Sets:
+class DataSplits:
     """The first of the tables has the training rows."""
 
     engine: Engine
     tables: Sequence[SplitTable]
 
-    def flow(self, step: Callable[[Rows], Iterable[Packed]], dtype: np.dtype) -> Flow:
+    def flow(self, step: Callable[[PieceRows], Iterable[PackedRows]], dtype: np.dtype) -> ShufflePipeline:
         items = [(table, piece) for table in self.tables for piece in table.table.pieces]
         return self.engine.flow(items, functools.partial(_on_rows, step), dtype)
 
     @property
-    def first(self) -> Sets:
+    def first(self) -> DataSplits:
         return replace(self, tables=self.tables[:1])
 
-    def with_splitter(self, splitter: Splitter) -> Sets:
+    def with_splitter(self, splitter: Splitter) -> DataSplits:
         """Return the sets in which the first table is split by another rule."""
         first, *others = self.tables
         return replace(self, tables=[first._replace(splitter=splitter), *others])
 
 
-def _on_rows(step: Callable[[Rows], Iterable[Packed]], item: tuple[SplitTable, Piece]) -> Iterable[Packed]:
+def _on_rows(step: Callable[[PieceRows], Iterable[PackedRows]], item: tuple[SplitTable, Piece]) -> Iterable[PackedRows]:
     table, piece = item
     return step(table.rows_of(piece))
 
@@ -92,7 +102,7 @@ def _on_rows(step: Callable[[Rows], Iterable[Packed]], item: tuple[SplitTable, P
 class TrainingChunks:
     """The training rows, as features are fitted on them."""
 
-    sets: Sets
+    sets: DataSplits
     table_fields: Mapping[str, pa.Field]
 
     @property
@@ -102,16 +112,16 @@ class TrainingChunks:
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
         return {name: self.table_fields[name] for name in columns}
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> Flow:
+    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
         return self.sets.first.flow(functools.partial(_on_training_rows, step, columns), dtype)
 
 
-def _on_training_rows(step: ChunkStep, names: Sequence[str], rows: Rows) -> Iterator[Packed]:
+def _on_training_rows(step: ChunkStep, names: Sequence[str], rows: PieceRows) -> Iterator[PackedRows]:
     if len(training := np.flatnonzero(rows.sets == TRAIN)):
         yield from step({name: rows.columns[name].take(training) for name in names})
 
 
-def settled(sets: Sets, config: Config) -> tuple[Sets, Counts]:
+def stratify_and_count(sets: DataSplits, config: Config) -> tuple[DataSplits, Counts]:
     """Return the sets in which each part of the split has every class, if that can be, and their counts."""
     targets = sets.tables[0].targets
     counts = counts_of(sets)
@@ -127,34 +137,34 @@ def settled(sets: Sets, config: Config) -> tuple[Sets, Counts]:
     return sets, counts
 
 
-def sizes_of(sets: Sets, counts: Counts, config: Config) -> dict[str, Size]:
+def sizes_of(sets: DataSplits, counts: Counts, config: Config) -> dict[str, SetSize]:
     """Return the sizes of the sets that the config asks for, and refuse a set that can't serve."""
     return _checked_sizes(sets.tables[0].targets, counts, NAMES if _has_test_set(config) else NAMES[:TEST])
 
 
-def _checked_sizes(targets: TargetColumns, all_counts: Counts, names: Sequence[str]) -> dict[str, Size]:
+def _checked_sizes(targets: TargetColumns, all_counts: Counts, names: Sequence[str]) -> dict[str, SetSize]:
     counts, *by_label = all_counts
     has_classes = targets.is_binary
     sizes = {}
     for index, name in enumerate(names):
-        sizes[name] = Size(int(counts["rows"][index]), int(counts["positives"][index]) if has_classes else None)
+        sizes[name] = SetSize(int(counts["rows"][index]), int(counts["positives"][index]) if has_classes else None)
         _check_size(f"the {name} set", sizes[name])
         for label, own in zip(targets.labels, by_label, strict=False):
             positives = int(own["positives"][index]) if label.want == "text" else None
-            _check_size(f"for the label {label.name!r}, the {name} set", Size(int(own["rows"][index]), positives))
+            _check_size(f"for the label {label.name!r}, the {name} set", SetSize(int(own["rows"][index]), positives))
     return sizes
 
 
-def counts_of(sets: Sets) -> Counts:
+def counts_of(sets: DataSplits) -> Counts:
     found = np.concatenate([part.rows for part in sets.flow(_count_rows, COUNTS).collect()])
     by_label = [found[found["label"] == label] for label in np.unique(found["label"])]
     return [{field: own[field].sum(axis=0) for field in ("rows", "positives")} for own in by_label]
 
 
-def _count_rows(rows: Rows) -> Iterator[Packed]:
-    def counted(label: int, is_present: np.ndarray | slice, is_positive: np.ndarray | slice) -> Packed:
+def _count_rows(rows: PieceRows) -> Iterator[PackedRows]:
+    def counted(label: int, is_present: np.ndarray | slice, is_positive: np.ndarray | slice) -> PackedRows:
         present, positives = (np.bincount(rows.sets[own], minlength=LEFT_OUT + 1) for own in (is_present, is_positive))
-        return Packed(records(COUNTS, 1, label=label, rows=present, positives=positives), np.zeros(1, np.int32))
+        return PackedRows(records(COUNTS, 1, label=label, rows=present, positives=positives), np.zeros(1, np.int32))
 
     labels = rows.targets["label"]
     yield counted(ALL_ROWS, slice(None), labels == 1 if labels.ndim == 1 else slice(0))
@@ -175,7 +185,7 @@ def _lacking_strata(targets: TargetColumns, by_label: Counts, sets: int) -> list
     return lacking
 
 
-def _starts_of(stratum: Stratum, sets: Sets, split_off: int) -> tuple[int, ...]:
+def _starts_of(stratum: Stratum, sets: DataSplits, split_off: int) -> tuple[int, ...]:
     """Return the ranks that give each set its share of a stratum's few rows, or none if there are too few."""
     splitter = sets.tables[0].splitter
     parts = sets.first.flow(functools.partial(_ranks_in, stratum, splitter.copies), RANK).collect()
@@ -185,15 +195,15 @@ def _starts_of(stratum: Stratum, sets: Sets, split_off: int) -> tuple[int, ...]:
     return tuple(ranks[np.cumsum([training, *held_out[:-1]])].tolist()) if training >= 1 else ()
 
 
-def _ranks_in(stratum: Stratum, copies: int, rows: Rows) -> Iterator[Packed]:
+def _ranks_in(stratum: Stratum, copies: int, rows: PieceRows) -> Iterator[PackedRows]:
     ranks = rows.hashes.shared_by(copies)[stratum.rows(rows.targets["label"]) & (rows.sets != LEFT_OUT)]
-    yield Packed(records(RANK, len(ranks), rank=ranks), np.zeros(len(ranks), np.int32))
+    yield PackedRows(records(RANK, len(ranks), rank=ranks), np.zeros(len(ranks), np.int32))
 
 
-def _no_time(sets: Sets, config: Config, rows: int) -> JobError:
+def _no_time(sets: DataSplits, config: Config, rows: int) -> JobError:
     splitter = sets.tables[0].splitter
     where = f"the split's column {config.split.time!r}"
-    examples = reports_of(sets.first.flow(functools.partial(_unreadable_time, splitter.column or ""), REPORT))
+    examples = collect_reports(sets.first.flow(functools.partial(_unreadable_time, splitter.column or ""), REPORT))
     if not examples:
         return JobError(f"{where} is missing in {rows:,} row(s). Fill it in.")
     expected = "a time such as 2024-01-31" if splitter.starts[0].is_time else "a number"
@@ -203,7 +213,7 @@ def _no_time(sets: Sets, config: Config, rows: int) -> JobError:
     )
 
 
-def _unreadable_time(column: str, rows: Rows) -> Iterator[Packed]:
+def _unreadable_time(column: str, rows: PieceRows) -> Iterator[PackedRows]:
     values = rows.columns[column].take(np.flatnonzero(rows.sets == NO_TIME)).rows()
     if is_string(values.type) and len(texts := values.drop_null()):
         yield report(f"{texts.sort()[0].as_py()!r:.100}")
@@ -217,7 +227,7 @@ def _has_test_set(config: Config) -> bool:
     return config.split.shares[1] > 0
 
 
-def _check_size(where: str, size: Size) -> None:
+def _check_size(where: str, size: SetSize) -> None:
     if size.positives is not None and not 0 < size.positives < size.rows:
         problem = f"{size.rows:,} row(s), {size.positives:,} of them positive, and needs both classes"
     elif not size.rows:

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan.bridge._base.hashing import hash_longs, hash_word, seeds
-from tensorspan.bridge.internal import Coded, is_string
+from tensorspan.bridge.internal import DictionaryColumn, is_string
 
 from .._config.config import Config
-from .._reading.table import Table
-from .ranks import Ranks
+from .._io.table import Table
+from .ranks import RowHashes
 from .times import CutOff, cut_off, has_reached, positions
 
 NAMES = ("train", "valid", "test")
@@ -58,7 +58,7 @@ class Splitter:
     def is_by_rank(self) -> bool:
         return self.whole_set is None and self.column is None
 
-    def sets(self, columns: Mapping[str, Coded], ranks: Ranks, labels: np.ndarray) -> np.ndarray:
+    def sets(self, columns: Mapping[str, DictionaryColumn], ranks: RowHashes, labels: np.ndarray) -> np.ndarray:
         if self.whole_set is not None:
             sets = np.full(len(labels), self.whole_set)
         elif self.column is None:

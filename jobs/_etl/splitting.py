@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._artifacts.run import StoredRun
 from .._base.console import Console
 from .._config.config import Config
-from .._reading.table import Table
-from .._store.run import StoredRun
-from .copies import copies_a_block
+from .._io.table import Table
+from .duplicates import duplicate_block_size
 from .newest_rows import newest_cut_offs
 from .pieces import engine_for
-from .ranks import Content, Repeats, rank_rows
-from .sets import Counts, Sets, SplitTable, settled
+from .ranks import DuplicateCounts, RowHashSpec, rank_rows
+from .sets import Counts, DataSplits, SplitTable, stratify_and_count
 from .split import TRAIN, splitter_for
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 
-class SplitRows(NamedTuple):
+class SplitOutcome(NamedTuple):
     """A table's sets. `config` has the cut-offs, if they were chosen here."""
 
-    sets: Sets
+    sets: DataSplits
     counts: Counts
     config: Config
 
@@ -33,20 +33,20 @@ class SplitRows(NamedTuple):
         return int(self.counts[0]["rows"][TRAIN])
 
 
-def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> Repeats:
+def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> DuplicateCounts:
     """Rank a table's rows by their labels, those `columns` and the split's."""
     split_by = [] if taken.splitter.column is None else [taken.splitter.column]
-    content = Content(taken.table, [*columns, *split_by], taken.targets, hashes_weight)
+    content = RowHashSpec(taken.table, [*columns, *split_by], taken.targets, hashes_weight)
     return rank_rows(engine_for(spark, [taken.table]), content)
 
 
 def split_rows(
     table: Table, taken: SplitTable, columns: Sequence[str], config: Config, earlier: StoredRun | None = None
-) -> SplitRows:
+) -> SplitOutcome:
     """Split the rows of `table`, which are `taken` in, and of which features read those `columns`."""
     spark = table.frame.sparkSession
     repeats = rank(taken, columns, spark, earlier is not None and earlier.record.data.splits_by_weight)
-    sets = Sets(engine_for(spark, [taken.table]), [taken])
+    sets = DataSplits(engine_for(spark, [taken.table]), [taken])
     if config.split.time and config.split.valid is None:
         type = table.arrow_types[config.split.time]
         parent = earlier.config.split if earlier else None
@@ -56,11 +56,11 @@ def split_rows(
         config = config.with_defaults(tables)
         sets = sets.with_splitter(splitter_for(table, config))
     elif taken.splitter.is_by_rank and repeats.distinct < repeats.rows:
-        sets = sets.with_splitter(replace(taken.splitter, copies=copies_a_block(sets, columns, repeats)))
-    return SplitRows(*settled(sets, config), config)
+        sets = sets.with_splitter(replace(taken.splitter, copies=duplicate_block_size(sets, columns, repeats)))
+    return SplitOutcome(*stratify_and_count(sets, config), config)
 
 
-def tell_of_split(split: SplitRows, asked: Config, console: Console) -> None:
+def print_split(split: SplitOutcome, asked: Config, console: Console) -> None:
     chosen = split.config.split
     if chosen != asked.split:
         test = "" if chosen.test is None else f", and the test set at {chosen.test}"

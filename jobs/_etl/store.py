@@ -15,35 +15,35 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.features import Transform
 from tensorspan.bridge.internal import (
     RANKED,
+    CoverageCounter,
     Encoder,
-    GapCounter,
     OutputColumn,
-    Packed,
+    PackedRows,
     Ragged,
     RankedWriter,
     encoded_batches,
     to_arrow,
 )
 
+from .._artifacts.records import FeatureCoverage, SetRecord
 from .._assembly.drift import gaps_of
 from .._assembly.inputs import Inputs
 from .._config.config import Config
-from .._store.records import Gaps, SetRecord
 from .labels import TargetColumns, target_dtypes
-from .sets import Rows, Sets, Size
+from .sets import DataSplits, PieceRows, SetSize
 from .split import TEST, TRAIN
 
 READERS = 16
 
 
 def store_sets(
-    sets: Sets,
-    sizes: Mapping[str, Size],
+    sets: DataSplits,
+    sizes: Mapping[str, SetSize],
     transform: Transform,
     earlier: Transform | None,
     config: Config,
     folder: Folder,
-) -> tuple[dict[str, SetRecord], dict[str, Gaps]]:
+) -> tuple[dict[str, SetRecord], dict[str, FeatureCoverage]]:
     """Also gives the training rows' gaps. `earlier` is the transform that this one extends."""
     inputs = Inputs(transform)
     dtypes = target_dtypes(config)
@@ -94,9 +94,9 @@ class _Encoding:
     def arrays(self, encoded: Sequence[Ragged]) -> list[pa.Array]:
         return [to_arrow(rows, output.name in self.vectors) for output, rows in zip(self.outputs, encoded, strict=True)]
 
-    def packed(self, writer: RankedWriter, rows: Rows) -> Iterator[Packed]:
+    def packed(self, writer: RankedWriter, rows: PieceRows) -> Iterator[PackedRows]:
         ranks = rows.ranks
-        counter = GapCounter(self.encoder, self.earlier_sizes)
+        counter = CoverageCounter(self.encoder, self.earlier_sizes)
         gaps = counter, rows.sets == TRAIN
         for part, encoded in encoded_batches(self.encoder, self.outputs, rows.columns, rows.piece.start, gaps):
             arrays = self.arrays(encoded)

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 
 from tensorspan.bridge.features import Transform
 
+from .._artifacts.records import AnyClasses, Classes, Recipe
 from .._base.console import Console
-from .._store.records import AnyClasses, Classes, Recipe
-from .sets import Size
+from .sets import SetSize
 
 SHOWN_CLASSES = 8
 
 
 def print_summary(
-    recipe: Recipe, transform: Transform, sets: Mapping[str, Size], labels: Iterable[str], console: Console
+    recipe: Recipe, transform: Transform, sets: Mapping[str, SetSize], labels: Iterable[str], console: Console
 ) -> None:
     for label in labels:
         console.say(f"label: {label!r}, {_described(recipe.classes_of(label))}")
@@ -44,7 +44,7 @@ def _described(classes: AnyClasses) -> str:
     return f"with {len(classes):,} classes: {', '.join(map(repr, classes[:SHOWN_CLASSES]))}{more}"
 
 
-def _size(found: Size) -> str:
+def _size(found: SetSize) -> str:
     if found.positives is None:
         return f"{found.rows:,}"
     return f"{found.rows:,} ({found.positives / found.rows:.1%} positive)"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from tensorspan.bridge.internal import as_doubles, is_string
 
 from .._base.errors import JobError
-from .._reading.finite import is_number
+from .._io.finite import is_number
 
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 MICROSECOND = datetime.timedelta(microseconds=1)
@@ -26,7 +26,7 @@ YEAR_FIRST = (
     r" ?(?:Z|UTC|(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
 )
 
-Written = int | float | str  # This is a cut-off as a config has it.
+CutOffLiteral = int | float | str  # This is a cut-off as a config has it.
 
 
 class CutOff(NamedTuple):
@@ -36,7 +36,7 @@ class CutOff(NamedTuple):
     is_time: bool
 
 
-def cut_off(written: Written, type: pa.DataType, name: str) -> CutOff:
+def cut_off(written: CutOffLiteral, type: pa.DataType, name: str) -> CutOff:
     """Read a cut-off of the config, for the column `name` of that type."""
     text = str(written)
     try:
@@ -56,7 +56,7 @@ def cut_off(written: Written, type: pa.DataType, name: str) -> CutOff:
     raise JobError(f"[split] has the cut-off {written!r}, and the column {name!r} is {type}. Give {expected}.")
 
 
-def as_written(start: CutOff, type: pa.DataType) -> Written:
+def as_written(start: CutOff, type: pa.DataType) -> CutOffLiteral:
     """Return the config's form of a cut-off."""
     if not start.is_time:
         return int(start.value) if start.value % 1 == 0 else start.value

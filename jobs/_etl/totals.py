@@ -8,18 +8,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorspan.bridge.internal import Packed, records
+from tensorspan.bridge.internal import PackedRows, records
 
-from .._reading.finite import Numbers
+from .._io.finite import NumberStats
 from .labels import TargetColumns
-from .pieces import Engine, Piece, Pieces
+from .pieces import Engine, Piece, SpilledTable
 
 BY_CHANCE = 10  # Among so few numbers, one may well be the sum of the others.
 ROUNDING = 1e-4  # A total may be that of the numbers before they were rounded.
 COUNT = np.dtype([("rows", "i8")])
 
 
-def find_totals(engine: Engine, table: Pieces, targets: TargetColumns, summaries: list[Numbers]) -> dict[str, float]:
+def find_totals(
+    engine: Engine, table: SpilledTable, targets: TargetColumns, summaries: list[NumberStats]
+) -> dict[str, float]:
     """Return the value of each label that marks a row of totals. `summaries` has an entry for each label."""
     totals = {}
     for label, numbers in zip(targets.labels, summaries, strict=True):
@@ -32,8 +34,10 @@ def find_totals(engine: Engine, table: Pieces, targets: TargetColumns, summaries
     return totals
 
 
-def _count_large(table: Pieces, targets: TargetColumns, name: str, bound: float, piece: Piece) -> Iterator[Packed]:
+def _count_large(
+    table: SpilledTable, targets: TargetColumns, name: str, bound: float, piece: Piece
+) -> Iterator[PackedRows]:
     columns = table.read(piece)
     (label,) = (label for label in targets.labels if label.name == name)
     is_large = (np.abs(label.codes(columns[name])) > bound) & (targets.weights(columns, piece.rows) > 0)
-    yield Packed(records(COUNT, 1, rows=is_large.sum()), np.zeros(1, np.int32))
+    yield PackedRows(records(COUNT, 1, rows=is_large.sum()), np.zeros(1, np.int32))

@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorspan.bridge._base.errors import Place
+from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge.features import Crossed, Vocabulary
-from tensorspan.bridge.internal import FIRST, decoded, value_keys
+from tensorspan.bridge.internal import FIRST_ID, decoded, value_keys
 
-from .._assembly.inputs import Arrays, Inputs, named
+from .._artifacts.histories import learned_ids
+from .._artifacts.prepared import is_prepared, open_prepared
+from .._artifacts.run import DATA, StoredRun
+from .._assembly.inputs import Arrays, Inputs, resolve_features
 from .._assembly.targets.retrieval import item_names
 from .._assembly.targets.target import ROWS_AT_ONCE
 from .._base.console import Console
 from .._base.errors import JobError
-from .._serving.embeddings import known_values
-from .._serving.towers import columns_read, stored_for_tower
-from .._store.histories import learned_ids
-from .._store.prepared import is_prepared, open_prepared
-from .._store.run import DATA, StoredRun
+from .._inference.embeddings import known_values
+from .._inference.towers import columns_read, stored_for_tower
 from .arguments import check_single_ids
 
 MOST_ITEMS = 50_000_000
@@ -48,7 +48,7 @@ def keys_of(values: pa.Array) -> np.ndarray:
     return value_keys(decoded(values)).fill_null(0).to_numpy()
 
 
-def places_of(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
+def find_sorted(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
     """Return each key's place among the `rising` ones, or -1."""
     places = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
     return np.where(rising[places] == keys, places, -1)
@@ -85,7 +85,7 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     if items is None and columns == [name]:
         items = pa.table({name: learned_items(run)[0]})
     if items is None:
-        values, stored = _of_training(run, inputs)
+        values, stored = _training_items(run, inputs)
     elif len(items) > MOST_ITEMS:
         raise JobError(f"items has over {MOST_ITEMS:,} rows, which is the limit. Pass each item once, or fewer.")
     else:
@@ -93,7 +93,7 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
         if name not in inputs.transform._multi_columns:
             check_single_ids("items", name, values.type)
         arrays = {column: items[column].combine_chunks() for column in columns}
-        (stored,) = stored_for_tower(inputs, arrays, columns, Place(0))
+        (stored,) = stored_for_tower(inputs, arrays, columns, RowLocation(0))
     if pa.types.is_nested(values.type):
         raise JobError(f"the item's id is the first of [model] item, and {name!r} is {values.type}. Put the id first.")
 
@@ -121,7 +121,7 @@ def catalogue_by_id(run: StoredRun) -> Catalogue:
 def learned_items(run: StoredRun) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Return the values and the ids of the items that the model was trained on."""
     values, ids = known_values(run, _id_feature(run))
-    count = learned_ids(run) - FIRST if run.config.data.events else len(ids)
+    count = learned_ids(run) - FIRST_ID if run.config.data.events else len(ids)
     return values[:count], ids[:count]
 
 
@@ -133,7 +133,7 @@ def _id_feature(run: StoredRun) -> str:
     raise JobError(f"the run keeps no list of the values of {name!r}, which is no vocabulary. Pass items.")
 
 
-def _of_training(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:
+def _training_items(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:
     """Each item with an id of its own, as its first training row describes it."""
     feature = _id_feature(run)
     if not is_prepared(run.folder.child(DATA)) or feature not in inputs.fields:
@@ -162,8 +162,8 @@ def _distinct(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
 
 def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
     """Whether any of an item's features holds more than a missing or an unseen value."""
-    of_item = named(inputs.features, item_names(run.config), "item")
-    (nothing,) = stored_for_tower(inputs, {item_column(run): [None]}, [item_column(run)], Place(0))
+    of_item = resolve_features(inputs.features, item_names(run.config), "item")
+    (nothing,) = stored_for_tower(inputs, {item_column(run): [None]}, [item_column(run)], RowLocation(0))
     is_known = np.zeros(len(next(iter(stored.values()))), bool)
     for name in of_item:
         if name in inputs.spans:
@@ -172,7 +172,7 @@ def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
             continue
         is_field = name in inputs.fields
         ids = stored["ids"][:, inputs.fields.index(name)] if is_field else stored[f"bag{list(inputs.bags).index(name)}"]
-        is_own = ids >= FIRST + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
+        is_own = ids >= FIRST_ID + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
         if run.config.data.events:
             is_own &= ids < learned_ids(run)
         is_known |= is_own if is_own.ndim == 1 else is_own.any(axis=1)

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorspan.bridge.internal import FIRST, decoded, feature_source, unnested
+from tensorspan.bridge.internal import FIRST_ID, decoded, feature_source, unnested
 
+from .._artifacts.histories import learned_ids, user_keys
+from .._artifacts.run import StoredRun
 from .._base.console import Console
 from .._base.errors import JobError
-from .._reading.table import collected
-from .._store.histories import learned_ids, user_keys
-from .._store.run import StoredRun
-from .catalogue import keys_of, places_of
+from .._io.table import collect_arrow
+from .catalogue import find_sorted, keys_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -28,7 +28,7 @@ MANY_IDS = 10  # Fewer may well all be new.
 
 def values_of(frame: DataFrame) -> Iterator[pa.Array]:
     """Yield the values of a DataFrame's only column. The first rows mostly settle a check, so they come alone first."""
-    first = collected(frame.limit(FIRST_ROWS))
+    first = collect_arrow(frame.limit(FIRST_ROWS))
     yield from first.column(0).chunks
     if len(first) == FIRST_ROWS:
         yield from (batch.column(0) for batch in feature_source(frame).read([(0,)]))
@@ -38,7 +38,7 @@ def check_known_users(run: StoredRun, batches: Iterable[pa.Array]) -> None:
     events = run.config.data.events
     assert events is not None
     advice = f"For users who are all new, pass a column {events.history!r} of empty lists."
-    _check_known(run, events.user, batches, lambda users: places_of(keys_of(users), user_keys(run)) >= 0, advice)
+    _check_known(run, events.user, batches, lambda users: find_sorted(keys_of(users), user_keys(run)) >= 0, advice)
 
 
 def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:
@@ -47,7 +47,7 @@ def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:
 
     def is_known(items: pa.Array) -> np.ndarray:
         ids = run.transform._ids_of(events.item, items)
-        return (ids >= FIRST) & (ids < learned_ids(run))
+        return (ids >= FIRST_ID) & (ids < learned_ids(run))
 
     items = (unnested(decoded(lists))[1] for lists in batches if not pa.types.is_null(lists.type))
     _check_known(run, events.item, items, is_known, f"For items that are all new, leave {events.history!r} empty.")

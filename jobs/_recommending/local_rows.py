@@ -27,10 +27,10 @@ def names_of(source: Any) -> list[str]:
 
 def as_table(source: Any, role: str) -> pa.Table:
     is_stream = not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc")
-    return pa.table(source) if is_stream else picked(source, names_of(source), role)
+    return pa.table(source) if is_stream else select_columns(source, names_of(source), role)
 
 
-def picked(source: Any, names: Sequence[str], role: str) -> pa.Table:
+def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
     check_rows(role, source)
     if not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc"):
         source = pa.table(source)

@@ -9,32 +9,32 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge._base.errors import Place
+from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.ship import executor_errors
-from tensorspan.bridge._base.spark import frame_of, is_dataframe, numbered
-from tensorspan.bridge.internal import GapCounter, LocalRows, offsets_of, ranges
+from tensorspan.bridge._base.spark import dataframe_from_arrow, is_dataframe, with_numbered_columns
+from tensorspan.bridge.internal import CoverageCounter, LocalRows, concatenated_ranges, offsets_of
 
+from .._artifacts.run import StoredRun
 from .._assembly.rankings import NO_PAIRS
 from .._assembly.targets.next_items import MOST_K
 from .._assembly.targets.registry import target_of
 from .._base.console import Console
 from .._base.errors import JobError
-from .._reading.table import Table, collected
-from .._serving.executors import on_executors
-from .._serving.predict import kept_positions
-from .._serving.towers import columns_read
-from .._store.run import StoredRun
+from .._inference.executors import on_executors
+from .._inference.predict import kept_positions
+from .._inference.towers import columns_read
+from .._io.table import Table, collect_arrow
 from .arguments import check_history, check_rows, check_single_ids
 from .catalogue import MOST_ITEMS, Catalogue, catalogue_of, item_column, keys_of, user_column
 from .known_ids import check_known_histories, check_known_users, values_of
-from .local_rows import as_table, names_of, picked
+from .local_rows import as_table, names_of, select_columns
 from .recommender import recommender_for
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from .._config.settings import DeviceKind
-    from .._serving.scorer import Scorer
+    from .._inference.scorer import Scorer
 
 AnyRows: TypeAlias = "DataFrame | LocalRows"
 
@@ -59,13 +59,13 @@ def recommend(
     given = None if items is None else _item_rows(run, items)
     catalogue = catalogue_of(run, given, Console(False))
     if not is_dataframe(users):
-        return _here(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
+        return _recommend_locally(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
     table = _table_of(users, "users")
     if exclude is not None and not is_dataframe(exclude):
-        exclude = frame_of(users.sparkSession, _exclusions(run, exclude, table.names))
+        exclude = dataframe_from_arrow(users.sparkSession, _exclusions(run, exclude, table.names))
     kept = [f"c{position}" for position in kept_positions(table, None, result_names(run))]
     excluded = None if exclude is None else _table_of(exclude, "exclude")
-    return ranked(run, table, kept, catalogue, k, excluded, device).toDF(*table.names, *result_names(run))
+    return recommend_in_spark(run, table, kept, catalogue, k, excluded, device).toDF(*table.names, *result_names(run))
 
 
 def check_request(run: StoredRun, k: int) -> None:
@@ -92,10 +92,10 @@ def item_table(run: StoredRun, items: Table) -> pa.Table:
     names = _item_columns(run)
     frame = items.frame.select(*(items.column(name, "for the item") for name in names))
     with executor_errors():
-        return collected(frame.distinct().limit(MOST_ITEMS + 1)).rename_columns(names)
+        return collect_arrow(frame.distinct().limit(MOST_ITEMS + 1)).rename_columns(names)
 
 
-def ranked(
+def recommend_in_spark(
     run: StoredRun,
     users: Table,
     kept: Sequence[str],
@@ -120,7 +120,7 @@ def ranked(
         lists = pairs.groupBy("of_user").agg({item: "collect_set"}).toDF("of_user", "excluded")
         frame = frame.selectExpr("*", f"{own} AS of_user").join(lists, "of_user", "left")
         read[EXCLUDED] = "excluded"
-    work = functools.partial(_lists, catalogue, catalogue.digest, k)
+    work = functools.partial(_top_k_lists, catalogue, catalogue.digest, k)
     types = [pa.list_(catalogue.values.type), pa.list_(pa.float64())]
     lists = on_executors(run, frame, kept, read, work, types, device)
     passengers = lists.columns[: len(kept)]
@@ -154,14 +154,14 @@ def _comparable(users: Table, exclude: Table, name: str) -> list[str]:
     return expressions
 
 
-def _lists(
+def _top_k_lists(
     catalogue: Catalogue,
     digest: str,
     k: int,
     scorer: Scorer,
     columns: dict[str, pa.Array],
-    start: Place,
-    gaps: GapCounter | None = None,
+    start: RowLocation,
+    gaps: CoverageCounter | None = None,
 ) -> Iterator[pa.Array]:
     """A list of items and one of scores for each user."""
     recommender = recommender_for(scorer, catalogue, digest)
@@ -174,13 +174,13 @@ def _lists(
     yield pa.ListArray.from_arrays(offsets, scores[is_item].astype(np.float64))
 
 
-def _here(
+def _recommend_locally(
     run: StoredRun, scorer: Scorer, users: pa.Table, catalogue: Catalogue, k: int, exclude: AnyRows | None
 ) -> pa.Table:
     names = users.column_names
     for name in {name.lower() for name in result_names(run)} & {name.lower() for name in names}:
         raise JobError(f"users has a column {name!r} already. Rename it, or leave it out.")
-    read = picked(users, _user_columns(run, names), "users")
+    read = select_columns(users, _user_columns(run, names), "users")
     for field in read.schema:
         _check_users(run, field.name, field.type, read[field.name].chunks)
     lists_for = None if exclude is None else _lists_by_user(_exclusions(run, exclude, names))
@@ -191,10 +191,10 @@ def _here(
         columns = {name: read[name].slice(start, USERS_AT_ONCE).combine_chunks() for name in read.column_names}
         if lists_for is not None:
             columns[EXCLUDED] = lists_for(own)
-        items, scores = _lists(catalogue, digest, k, scorer, columns, Place(start))
+        items, scores = _top_k_lists(catalogue, digest, k, scorer, columns, RowLocation(start))
         counts = items.value_lengths().to_numpy()
         rows = own.take(np.repeat(np.arange(len(own)), counts))
-        results = items.flatten(), scores.flatten(), pa.array(ranges(1, counts), pa.int32())
+        results = items.flatten(), scores.flatten(), pa.array(concatenated_ranges(1, counts), pa.int32())
         parts.append(pa.table([*rows.columns, *results], names=[*names, *result_names(run)]))
     return pa.concat_tables(parts)
 
@@ -210,7 +210,7 @@ def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
         wanted = keys_of(own[exclusions.column_names[0]].combine_chunks())
         starts = np.searchsorted(keys, wanted)
         counts = np.searchsorted(keys, wanted, "right") - starts
-        return pa.LargeListArray.from_arrays(offsets_of(counts), items.take(order[ranges(starts, counts)]))
+        return pa.LargeListArray.from_arrays(offsets_of(counts), items.take(order[concatenated_ranges(starts, counts)]))
 
     return lists_for
 
@@ -227,7 +227,7 @@ def _item_columns(run: StoredRun) -> list[str]:
 def _item_rows(run: StoredRun, items: AnyRows) -> pa.Table:
     if is_dataframe(items):
         return item_table(run, _table_of(items, "items"))
-    return picked(items, _item_columns(run), "items")
+    return select_columns(items, _item_columns(run), "items")
 
 
 def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> pa.Table:
@@ -239,13 +239,15 @@ def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> 
         raise JobError(f"users has no column {names[0]!r}, which exclude goes by. Add it.")
     if is_dataframe(exclude):
         table = _table_of(exclude, "exclude")
-        pairs = collected(table.frame.select(*(table.column(name, "to go by") for name in names))).rename_columns(names)
+        pairs = collect_arrow(table.frame.select(*(table.column(name, "to go by") for name in names))).rename_columns(
+            names
+        )
     else:
-        pairs = picked(exclude, names, "exclude")
+        pairs = select_columns(exclude, names, "exclude")
     for field in pairs.schema:
         check_single_ids("exclude", field.name, field.type)
     return pairs
 
 
 def _table_of(frame: DataFrame, role: str) -> Table:
-    return Table(numbered(frame), tuple(frame.columns), role)
+    return Table(with_numbered_columns(frame), tuple(frame.columns), role)

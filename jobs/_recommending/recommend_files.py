@@ -6,15 +6,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from .._artifacts.run import StoredRun
 from .._base.console import Console
 from .._config.settings import DeviceKind
-from .._reading.table import Carried, Table
-from .._serving.later_rows import request_for
-from .._serving.output_files import as_written, output_to
-from .._serving.predict import kept_positions
-from .._store.run import StoredRun
+from .._inference.output_files import as_written, output_to
+from .._inference.predict import kept_positions
+from .._inference.read_request import request_for
+from .._io.table import PassthroughColumns, Table
 from .catalogue import catalogue_of
-from .recommend import check_request, item_table, ranked, result_names
+from .recommend import check_request, item_table, recommend_in_spark, result_names
 
 
 class Sources(NamedTuple):
@@ -35,13 +35,13 @@ def recommend_files(
 ) -> None:
     check_request(run, k)
     with output_to(out, sources, options, master) as output:
-        from .._reading.read import read_table
+        from .._io.read import read_table
 
-        def read(source: str, carried: Carried | None = None) -> Table:
+        def read(source: str, carried: PassthroughColumns | None = None) -> Table:
             request = request_for(run, options, {}, "text", output.scratch, console, carried)
             return read_table(output.spark, source, request)
 
-        users = read(sources.users, Carried(output.format))
+        users = read(sources.users, PassthroughColumns(output.format))
         kept = kept_positions(users, None, result_names(run))
         if "place" not in users.frame.columns:
             users = dataclasses.replace(
@@ -49,7 +49,7 @@ def recommend_files(
             )
         catalogue = catalogue_of(run, item_table(run, read(sources.items)) if sources.items else None, console)
         exclude = read(sources.exclude) if sources.exclude else None
-        frame = ranked(run, users, [*as_written(users, kept), "place"], catalogue, k, exclude, device)
+        frame = recommend_in_spark(run, users, [*as_written(users, kept), "place"], catalogue, k, exclude, device)
         place = f"k{len(kept)}"
         if output.format:  # ranked in parallel, and then written by one task
             frame = frame.repartition(1).sortWithinPartitions(place, "rank")

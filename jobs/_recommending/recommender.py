@@ -11,21 +11,21 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
-from tensorspan.bridge._base.errors import Place
-from tensorspan.bridge.internal import FIRST, decoded, offsets_of, unnested
+from tensorspan.bridge._base.errors import RowLocation
+from tensorspan.bridge.internal import FIRST_ID, decoded, offsets_of, unnested
 
-from .._assembly.rankings import NO_PAIRS, Lists, Pairs, joined_pairs
-from .._assembly.targets.next_items import batch_of
-from .._serving.embeddings import known_values
-from .._serving.towers import stored_for_tower
-from .._store.histories import learned_ids, user_keys
-from .._store.run import HISTORIES
-from .catalogue import Catalogue, keys_of, places_of
+from .._artifacts.histories import learned_ids, user_keys
+from .._artifacts.run import HISTORIES
+from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, joined_pairs
+from .._assembly.targets.next_items import event_batch
+from .._inference.embeddings import known_values
+from .._inference.towers import stored_for_tower
+from .catalogue import Catalogue, find_sorted, keys_of
 
 if TYPE_CHECKING:
-    from tensorspan.models.internal import Best
+    from tensorspan.models.internal import TopItems
 
-    from .._serving.scorer import Scorer
+    from .._inference.scorer import Scorer
 
 # A scorer keeps the catalogue that it last ranked.
 _kept: weakref.WeakKeyDictionary[Scorer, tuple[str, Recommender]] = weakref.WeakKeyDictionary()
@@ -49,7 +49,7 @@ class Recommender:
         self._by_key = np.argsort(keys)
         self._keys = keys[self._by_key]
 
-    def best(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: Place) -> Best:
+    def best(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
         """Rank for the columns of the user's tower or, for a run on events, for the user's id or their history."""
         events = self._events
         if events is None:
@@ -59,47 +59,47 @@ class Recommender:
             return self.best_after(self._given_histories(columns[events.history]), k, excluded)
         return self.best_after(self.histories(columns[events.user]), k, excluded)
 
-    def best_after(self, histories: Lists, k: int, excluded: Pairs = NO_PAIRS) -> Best:
+    def best_after(self, histories: ItemLists, k: int, excluded: Pairs = NO_PAIRS) -> TopItems:
         """Rank for users with those histories, whose items are left out unless the run's events may repeat."""
         assert self._events is not None
         if not self._events.repeats:
-            had = Lists(self._places_by_id[histories.ids - FIRST] + FIRST, histories.offsets)
+            had = ItemLists(self._places_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
             excluded = joined_pairs(excluded, had.pairs)
         last = histories.last(self._events.length)
-        return self._search.best(self._scorer.tower(batch_of(np.zeros(len(last)), last), "user"), k, excluded)
+        return self._search.best(self._scorer.tower(event_batch(np.zeros(len(last)), last), "user"), k, excluded)
 
-    def histories(self, users: pa.Array) -> Lists:
+    def histories(self, users: pa.Array) -> ItemLists:
         """Return the users' stored histories. An unknown user's is empty."""
-        rows = places_of(keys_of(users), user_keys(self._scorer.run))
-        found = Lists.of(self._stored_histories[rows[rows >= 0]], "items")
+        rows = find_sorted(keys_of(users), user_keys(self._scorer.run))
+        found = ItemLists.of(self._stored_histories[rows[rows >= 0]], "items")
         lengths = np.zeros(len(rows), np.int64)
         lengths[rows >= 0] = found.lengths
-        return self._learned(Lists(found.ids, offsets_of(lengths)))
+        return self._learned(ItemLists(found.ids, offsets_of(lengths)))
 
-    def _given_histories(self, lists: pa.Array) -> Lists:
+    def _given_histories(self, lists: pa.Array) -> ItemLists:
         assert self._events is not None
         if pa.types.is_null(lists.type):
             lists = lists.cast(pa.list_(pa.null()))
         lengths, items = unnested(decoded(lists))
-        return self._learned(Lists(self._inputs.transform._ids_of(self._events.item, items), offsets_of(lengths)))
+        return self._learned(ItemLists(self._inputs.transform._ids_of(self._events.item, items), offsets_of(lengths)))
 
-    def _learned(self, histories: Lists) -> Lists:
+    def _learned(self, histories: ItemLists) -> ItemLists:
         """Leave out the items that the model knows nothing of."""
-        return histories.kept((histories.ids >= FIRST) & (histories.ids < learned_ids(self._scorer.run)))
+        return histories.kept((histories.ids >= FIRST_ID) & (histories.ids < learned_ids(self._scorer.run)))
 
     def places(self, items: pa.Array) -> np.ndarray:
         """In the catalogue, or -1."""
-        found = places_of(keys_of(items), self._keys)
+        found = find_sorted(keys_of(items), self._keys)
         return np.where(found < 0, -1, self._by_key[found])
 
     def pairs(self, lists: pa.Array) -> Pairs:
         """From a list of items for each user."""
         lengths, items = unnested(decoded(lists))
-        return Lists(self.places(items) + FIRST, offsets_of(lengths)).pairs
+        return ItemLists(self.places(items) + FIRST_ID, offsets_of(lengths)).pairs
 
     @functools.cached_property
     def _places_by_id(self) -> np.ndarray:
-        """The place in the catalogue, or -1, of each item from the id `FIRST` on."""
+        """The place in the catalogue, or -1, of each item from the id `FIRST_ID` on."""
         assert self._events is not None
         return self.places(known_values(self._scorer.run, self._events.item)[0].combine_chunks())
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from tensorspan.bridge._base.html import escaped, table
 
-from .._assembly.architectures import reads
+from .._artifacts.records import RunRecord
+from .._artifacts.run import Metrics, scores_by_label
+from .._assembly.architectures import uses_setting
 from .._assembly.targets.target import Curves, Scores, Target
 from .._base.console import formatted
 from .._config.config import Config
 from .._config.identity import config_identity
-from .._store.records import RunRecord
-from .._store.run import Metrics, scores_by_label
 from .charts import bars, chart
 
 MOST_CLASSES = 20
@@ -162,7 +162,7 @@ def _config_rows(config: Config) -> list[list[str]]:
         del settings["[split] valid"], settings["[split] test"]
     for name, value in settings.items():
         section, _, key = name.partition(" ")
-        read = section != "[model]" or key == "name" or reads(config.model, key)
+        read = section != "[model]" or key == "name" or uses_setting(config.model, key)
         if section in sections and read and value not in (None, [], {}):
             sections[section].append(f"{key}\xa0=\xa0{json.dumps(value, ensure_ascii=False)}")
     return [[section, ", ".join(keys)] for section, keys in sections.items()]

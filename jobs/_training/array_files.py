@@ -12,10 +12,10 @@ from tensorspan import models
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import Cache
-from tensorspan.models.internal import Deferred, PyTree, is_one_block, views_of
+from tensorspan.models.internal import LazyArray, PyTree, is_one_block, views_of
 
-from .._store.checkpoint_files import Parts, files_of, part_name, read_description
-from .._store.large_files import checked_bytes
+from .._artifacts.checkpoint_files import Parts, files_of, part_name, read_description
+from .._artifacts.large_files import checked_bytes
 
 
 def write_arrays(folder: Folder, name: str, tree: PyTree) -> str:
@@ -31,7 +31,7 @@ def write_arrays(folder: Folder, name: str, tree: PyTree) -> str:
 
 
 class SavedArrays:
-    """A checkpoint's `arrays` by name. The large ones are `Deferred`.
+    """A checkpoint's `arrays` by name. The large ones are `LazyArray`.
 
     Workers that load together can't stop alone. So a damaged part reads as zeros, and is noted in `damage`.
     """
@@ -45,10 +45,10 @@ class SavedArrays:
         self._checksums = files_of(steps, about)
         main, checksum = next(iter(self._checksums.items()))
         views = views_of(checked_bytes(folder, main, checksum, cache))
-        self.arrays: dict[str, np.ndarray | Deferred] = {name: _detached(view) for name, view in views.items()}
+        self.arrays: dict[str, np.ndarray | LazyArray] = {name: _detached(view) for name, view in views.items()}
         for index, parts in enumerate(about["parts"]):
             read = functools.partial(self._rows, index, parts)
-            self.arrays[parts["array"]] = Deferred(tuple(parts["shape"]), jnp.dtype(parts["dtype"]), read)
+            self.arrays[parts["array"]] = LazyArray(tuple(parts["shape"]), jnp.dtype(parts["dtype"]), read)
 
     def _rows(self, index: int, parts: Parts, start: int, stop: int) -> np.ndarray:
         size = parts["rows"]
@@ -67,8 +67,8 @@ class SavedArrays:
         return rows
 
 
-def _detached(view: np.ndarray) -> np.ndarray | Deferred:
+def _detached(view: np.ndarray) -> np.ndarray | LazyArray:
     """JAX may keep NumPy's memory as its own, and this is a file's. Version 1 has large arrays here too."""
     if is_one_block(view):
         return view.copy()
-    return Deferred(view.shape, view.dtype, lambda start, stop: view[start:stop].copy())
+    return LazyArray(view.shape, view.dtype, lambda start, stop: view[start:stop].copy())

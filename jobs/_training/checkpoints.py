@@ -15,13 +15,9 @@ from tensorspan.bridge import DatasetError
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import cache_at
-from tensorspan.models.internal import Deferred, block_rows, check_alike, is_one_block, map_named, named_arrays
+from tensorspan.models.internal import LazyArray, block_rows, check_alike, is_one_block, map_named, named_arrays
 
-from .._base.console import Console
-from .._base.errors import JobError
-from .._config.identity import check_same
-from .._config.settings import Train
-from .._store.checkpoint_files import (
+from .._artifacts.checkpoint_files import (
     FORMAT,
     VERSION,
     Parts,
@@ -31,13 +27,17 @@ from .._store.checkpoint_files import (
     read_description,
     saved_steps,
 )
-from .._store.large_files import check_file
+from .._artifacts.large_files import check_file
+from .._base.console import Console
+from .._base.errors import JobError
+from .._config.identity import check_same
+from .._config.settings import Train
 from .array_files import SavedArrays, write_arrays
-from .team import Team
+from .process_group import ProcessGroup
 
 T = TypeVar("T")
 
-OURS = re.compile(r"(step-\d{12})\.(json|(part-\d+-\d+\.)?safetensors)|[0-9a-f]{32}\.tmp")
+CHECKPOINT_FILE_PATTERN = re.compile(r"(step-\d{12})\.(json|(part-\d+-\d+\.)?safetensors)|[0-9a-f]{32}\.tmp")
 RETRY_SECONDS = 0.5
 LONGEST_RETRY_SECONDS = 60
 
@@ -75,7 +75,7 @@ class Checkpoints:
         self._identity = dict(identity)
         self._settings = settings
         self._console = console
-        self._team = Team()
+        self._team = ProcessGroup()
         self._best_of: dict[int, int] = {}
 
     def save(self, trainer: models.Trainer, state: models.TrainState, progress: Progress) -> None:
@@ -87,7 +87,7 @@ class Checkpoints:
         self._team.wait()
         parts = self._write_parts(trainer, state, progress.steps)
         arrays = named_arrays(trainer._deferred(state))
-        small = {key: x[:] if isinstance(x, Deferred) else x for key, x in arrays.items() if is_one_block(x)}
+        small = {key: x[:] if isinstance(x, LazyArray) else x for key, x in arrays.items() if is_one_block(x)}
         if is_first:
             checksum = self._persistently(lambda: write_arrays(self.folder, f"{name}.safetensors", small))
             about = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
@@ -100,7 +100,7 @@ class Checkpoints:
     def keep_only(self, kept: set[int]) -> None:
         names = {name_of(steps) for steps in kept}
         for entry in sorted(entry.base_name for entry in self.folder.list()):  # each JSON goes before its arrays
-            if (match := OURS.fullmatch(entry)) and match[1] not in names:
+            if (match := CHECKPOINT_FILE_PATTERN.fullmatch(entry)) and match[1] not in names:
                 self.folder.discard(entry)
 
     def open(self, steps: int) -> SavedArrays:

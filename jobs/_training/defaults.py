@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from .._assembly.architectures import reads
+from .._artifacts.prepared import Prepared
+from .._assembly.architectures import uses_setting
 from .._assembly.optimizer import rule_defaults
 from .._assembly.targets.registry import target_of
 from .._base.errors import JobError
 from .._config.config import Config
-from .._store.prepared import Prepared
 from .loop import batch_size_for
 
 
-def completed(config: Config) -> Config:
+def with_static_defaults(config: Config) -> Config:
     """Return the config with the defaults that need no data: the optimizer's own, and the metric to monitor."""
     tables = config.tables
     optimizer = tables["optimizer"]
@@ -22,7 +22,7 @@ def completed(config: Config) -> Config:
     return config.with_defaults(tables)
 
 
-def completed_for(config: Config, prepared: Prepared) -> Config:
+def with_data_defaults(config: Config, prepared: Prepared) -> Config:
     """Return the config with what the ETL decided, and with the defaults that follow from the size of the data."""
     tables = config.tables
     tables["split"] = prepared.record.config["split"]
@@ -39,7 +39,7 @@ def completed_for(config: Config, prepared: Prepared) -> Config:
 def _batch_size(rows: int, config: Config) -> int:
     target = target_of(config)
     lanes = config.train.lanes
-    normalizes = config.model.batch_norm and reads(config.model, "batch_norm")
+    normalizes = config.model.batch_norm and uses_setting(config.model, "batch_norm")
     rows_interact = target.compares_rows or normalizes
     batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
     if rows_interact and batch_size < 2 * lanes:

@@ -13,11 +13,11 @@ from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.models.internal import Batch, Traces, checked_batch
 
+from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._base.console import Console
 from .._config.identity import Identity, check_same, section_identity
-from .._store.checkpoint_files import read_description, saved_steps
+from .fit_job import FitJob
 from .hardware import versions
-from .own_model import OwnModel
 
 HASH_DIGITS = 16
 JOB_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
@@ -25,7 +25,7 @@ PORTABLE = "[train] portable"
 VERSIONS = "the versions that traced the code"
 
 
-def with_identity(job: OwnModel, folder: Folder, names_portable: bool, console: Console) -> OwnModel:
+def with_identity(job: FitJob, folder: Folder, names_portable: bool, console: Console) -> FitJob:
     """Give the job the identity that its checkpoints store. Raises `JobError` if `folder` has another job's."""
     stored = _stored_identity(folder)
     if stored is not None and not names_portable:
@@ -60,7 +60,7 @@ def _stored_identity(folder: Folder) -> Identity | None:
     return None
 
 
-def _data_identity(job: OwnModel) -> Identity:
+def _data_identity(job: FitJob) -> Identity:
     start = job.model if job.first_state is None else job.first_state
     identity = section_identity("train", job.settings)
     for key in JOB_KEYS:
@@ -75,7 +75,7 @@ def _data_identity(job: OwnModel) -> Identity:
     return identity
 
 
-def _code_identity(job: OwnModel) -> Identity:
+def _code_identity(job: FitJob) -> Identity:
     traces = Traces(job.model, job.loss, job.optimizer, job.frozen, job.shared)
 
     def first_lane(dataset: bridge.Dataset) -> Batch:

@@ -11,10 +11,10 @@ import jax
 from tensorspan import models
 from tensorspan.models.internal import check_lanes, described_processor, is_portable, is_portable_by_default
 
+from .._artifacts.records import Environment
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.settings import DeviceKind, Train
-from .._store.records import Environment
 
 LIBRARIES = ("tensorspan", "jax", "jaxlib", "equinox", "optax", "numpy")
 PORTABLE = "CPU (any x86-64 with AVX2)"

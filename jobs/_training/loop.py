@@ -12,21 +12,21 @@ import jax
 import numpy as np
 
 from tensorspan import bridge, models
-from tensorspan.bridge.internal import Order
+from tensorspan.bridge.internal import EpochOrder
 from tensorspan.models.internal import PyTree, Rate, StepInputs, change_rates
 
+from .._artifacts.run import flat_scores
 from .._assembly.inputs import Arrays
 from .._assembly.targets.target import Monitor, Scores
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
 from .._config.settings import Train
-from .._store.run import flat_scores
 from .checkpoints import Checkpoints, Progress
-from .feeding import fed
+from .prefetch import prefetch_batches
+from .process_group import ProcessGroup
 from .signals import deferred_signals
-from .tally import Tally, diverged
-from .team import Team
+from .step_tracker import StepTracker, diverged
 
 # Past this many rows, an epoch holds only a few blocks at a time, so the data may be larger than the disk.
 BLOCKS_FROM_ROWS = 1 << 24
@@ -63,7 +63,7 @@ class Loop:
     monitor: Monitor
     settings: Train
     checkpoints: Checkpoints
-    team: Team
+    team: ProcessGroup
     console: Console
     stops: StopRule | None = None  # only the first worker's is asked
     epoch_name: str = "epoch"  # in what is printed
@@ -122,7 +122,7 @@ class Loop:
         def show(loss: float) -> None:
             self.console.progress(title, progress.batch, self.steps_per_epoch, f"loss {loss:.4f}")
 
-        tally = Tally(progress, show)
+        tally = StepTracker(progress, show)
         last_saved = time.perf_counter()
         with contextlib.closing(self._step_inputs(progress)) as ahead:
             for inputs in ahead:
@@ -144,7 +144,7 @@ class Loop:
     def _step_inputs(self, progress: Progress) -> Generator[StepInputs, None, None]:
         blocks = max(BLOCKS // progress.stripes, 2)  # in each stripe
         block_size = BLOCK_ROWS * BLOCKS // (blocks * progress.stripes)
-        order = Order(
+        order = EpochOrder(
             len(self.dataset),
             self.batch_size,
             seed=self.settings.seed,
@@ -159,7 +159,7 @@ class Loop:
         def inputs(stored: Arrays, number: int) -> StepInputs:
             return self.trainer.prepare(self.to_batch(stored, earlier_steps + number))
 
-        return fed(self.dataset, order, progress.batch, inputs)
+        return prefetch_batches(self.dataset, order, progress.batch, inputs)
 
     def _is_due(self, steps: int, last_saved: float) -> bool:
         """Whether a checkpoint is. All workers get the same answer."""

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from tensorspan.bridge._base.storage import Folder
 
+from .._artifacts.histories import digest_of_sets
+from .._artifacts.prepared import Prepared
+from .._artifacts.refit import refit_checkpoints
+from .._artifacts.run import CHECKPOINTS, StoredRun
 from .._assembly.targets.next_items import NextItems
 from .._assembly.targets.registry import stored_target
 from .._assembly.targets.target import Target
 from .._base.console import Console
 from .._base.errors import JobError
-from .._store.histories import digest_of_sets
-from .._store.prepared import Prepared
-from .._store.refit import refit_checkpoints
-from .._store.run import CHECKPOINTS, StoredRun
 from .refitted_rows import RefittedRows, read_refitted_rows
 
 SAMPLE_ROWS = 4096

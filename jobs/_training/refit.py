@@ -9,15 +9,15 @@ from typing import cast
 import numpy as np
 
 from tensorspan import bridge
-from tensorspan.bridge.internal import Picked, mix
+from tensorspan.bridge.internal import BatchRows, mix
 
+from .._artifacts.prepared import Prepared
+from .._artifacts.refit import REFIT
 from .._assembly.inputs import Arrays
 from .._assembly.targets.next_items import NextItems
 from .._assembly.targets.target import ROWS_AT_ONCE, Target
 from .._base.errors import JobError
 from .._config.config import Config
-from .._store.prepared import Prepared
-from .._store.refit import REFIT
 
 EPOCHS_SHARE = 0.25  # of those that the best weights took
 LEAST_EVENT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of a small log has only a few steps.
@@ -75,7 +75,7 @@ class _FewerNegatives:
     def __len__(self) -> int:
         return self._first_held_out + len(self._kept)
 
-    def _padded(self, picked: Picked, size: int) -> Arrays:
+    def _padded(self, picked: BatchRows, size: int) -> Arrays:
         numbers = picked.rows.copy()
         is_held_out = numbers >= self._first_held_out
         numbers[is_held_out] = self._kept[numbers[is_held_out] - self._first_held_out]

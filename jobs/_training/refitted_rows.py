@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import FIRST, mix
+from tensorspan.bridge.internal import FIRST_ID, mix
 
+from .._artifacts.prepared import Prepared
+from .._artifacts.refit import REFITTED_ROWS
+from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays, Inputs
 from .._assembly.targets.target import ROWS_AT_ONCE
-from .._store.prepared import Prepared
-from .._store.refit import REFITTED_ROWS
-from .._store.run import StoredRun
 
 HELD_OUT = ("valid", "test")
 
@@ -73,7 +73,7 @@ def _row_keys(stored: Arrays, inputs: Inputs, sizes: np.ndarray) -> np.ndarray:
             ids = stored[f"bag{list(inputs.bags).index(name)}"]
         else:
             ids = stored["ids"][:, inputs.fields.index(name)]
-        first_own = FIRST + getattr(inputs.features[owner], "oov_buckets", 0)
+        first_own = FIRST_ID + getattr(inputs.features[owner], "oov_buckets", 0)
         parts.append(np.where((first_own <= ids) & (ids < size), ids, 0).reshape(len(ids), -1))
     keys = np.zeros(len(parts[0]), np.uint64)
     for part in parts:

@@ -14,15 +14,15 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import MANIFEST
 from tensorspan.models.internal import PyTree
 
+from .._artifacts.histories import history_sets
+from .._artifacts.own_files import discard_transform
+from .._artifacts.prepared import Prepared
+from .._artifacts.records import RunRecord, write_record
+from .._artifacts.refit import REFITTED_ROWS
+from .._artifacts.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics, StoredRun, scores_by_label
 from .._assembly.targets.target import Monitor, Target
 from .._base.console import Console, formatted
 from .._report.report import report
-from .._store.histories import history_sets
-from .._store.own_files import discard_transform
-from .._store.prepared import Prepared
-from .._store.records import RunRecord, write_record
-from .._store.refit import REFITTED_ROWS
-from .._store.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics, StoredRun, scores_by_label
 from .array_files import write_arrays
 from .checkpoints import Progress
 from .hardware import environment

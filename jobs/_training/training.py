@@ -13,35 +13,35 @@ import optax
 
 from tensorspan import bridge, models
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Loss, Model, Rate, change_rates, deferred_tables, on_host
+from tensorspan.models.internal import Loss, Model, Rate, change_rates, lazy_tables, on_host
 
+from .._artifacts.prepared import Prepared
+from .._artifacts.refit import refit_checkpoints
+from .._artifacts.run import CHECKPOINTS, StoredRun
 from .._assembly.inputs import Arrays, Inputs
 from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
 from .._assembly.targets.next_items import NextItems
 from .._assembly.targets.registry import target_of
-from .._assembly.targets.target import Target, Turn, sampled
+from .._assembly.targets.target import StepContext, Target, map_training_sample
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
 from .._config.config import Config
 from .._config.settings import Train
-from .._store.prepared import Prepared
-from .._store.refit import refit_checkpoints
-from .._store.run import CHECKPOINTS, StoredRun
 from .checkpoints import Checkpoints, Progress
-from .event_judge import EventJudge
+from .evaluator import Evaluator
+from .event_evaluator import EventEvaluator
 from .hardware import devices_of, environment
-from .judge import Judge
+from .id_dropout import IdDropout
 from .loop import Loop
 from .parent_state import ParentState, parent_state
+from .process_group import ProcessGroup
 from .refit import check_refit, refit_config, refit_rows
 from .refitted_rows import RefittedRows
 from .results import WeightsFile, metrics_of, print_comparison, print_results, write_run, write_weights
-from .team import Team
-from .unknowns import Unknowns
-from .warm_start import carried_over
+from .warm_start import warm_start_state
 
 
 def trainer_for(
@@ -80,19 +80,19 @@ def train_run(
     """Train a run into `folder`. The config has every default filled in."""
     check_long_rows(prepared, console)
     check_refit(prepared, config)
-    team = Team()
+    team = ProcessGroup()
     training_rows = prepared.sets["train"]
     target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
     origin = parent_state(earlier, prepared, console) if earlier else None
     parent = origin.target if origin else None
     target.scale_weights(training_rows)
-    target.start(training_rows, lambda: sampled(training_rows, lambda stored: stored["label"]), parent)
+    target.start(training_rows, lambda: map_training_sample(training_rows, lambda stored: stored["label"]), parent)
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
     loop = _loop(prepared, training_rows, target, config, checkpoints, console)
     trainer = loop.trainer
     _announce(trainer, config, team, console)
 
-    judge = _judge(trainer, target, prepared, team, console)
+    judge = _evaluator_for(trainer, target, prepared, team, console)
     loop = dataclasses.replace(loop, validate=judge.validate, stops=stops)
     best, progress = loop.run(lambda: _first_state(trainer, target, origin, console))
     verdict = judge.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
@@ -129,13 +129,13 @@ def _loop(
     """Set up a loop over `rows`, without validation. Its random draws go on after `earlier_steps`."""
     settings = config.train
     assert settings.batch_size is not None
-    team = Team()
+    team = ProcessGroup()
     own_lanes = settings.lanes // team.size
     lanes = range(team.rank * own_lanes, (team.rank + 1) * own_lanes)
-    unknowns = Unknowns(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, team.rank)
+    unknowns = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, team.rank)
 
     def to_batch(stored: Arrays, step: int) -> Arrays:
-        turn = Turn(earlier_steps + step, lanes)
+        turn = StepContext(earlier_steps + step, lanes)
         return unknowns.hidden(target.training_batch(stored, turn), turn.step)
 
     optimizer = build_optimizer(config.optimizer, settings.epochs, math.ceil(len(rows) / settings.batch_size))
@@ -175,10 +175,12 @@ def _refit(
     return write_weights(folder, trainer._deferred(state.params), loop.team.rank), refit
 
 
-def _judge(trainer: models.Trainer, target: Target, prepared: Prepared, team: Team, console: Console) -> Judge:
+def _evaluator_for(
+    trainer: models.Trainer, target: Target, prepared: Prepared, team: ProcessGroup, console: Console
+) -> Evaluator:
     if isinstance(target, NextItems):
-        return EventJudge(trainer, target, prepared, team, console)
-    return Judge(trainer, target, prepared, team, console)
+        return EventEvaluator(trainer, target, prepared, team, console)
+    return Evaluator(trainer, target, prepared, team, console)
 
 
 def _trainer(config: Config, target: Target, optimizer: optax.GradientTransformation) -> models.Trainer:
@@ -189,7 +191,7 @@ def _trainer(config: Config, target: Target, optimizer: optax.GradientTransforma
         raise JobError(str(error)) from None
 
 
-def _announce(trainer: models.Trainer, config: Config, team: Team, console: Console) -> None:
+def _announce(trainer: models.Trainer, config: Config, team: ProcessGroup, console: Console) -> None:
     weights = sum(array.size for array in jax.tree.leaves(trainer.shapes.params))
     device = config.train.device
     hardware = f"{len(devices_of(device))} x {environment(device)['device']}"
@@ -201,9 +203,9 @@ def _announce(trainer: models.Trainer, config: Config, team: Team, console: Cons
 def _first_state(
     trainer: models.Trainer, target: Target, origin: ParentState | None, console: Console
 ) -> models.TrainState:
-    with on_host(), deferred_tables():
+    with on_host(), lazy_tables():
         model = build_model(target)
     if origin is None:
         return trainer.init(model)
     checkpoints = Checkpoints(origin.checkpoints, {}, target.config.train, console)
-    return carried_over(origin.run, checkpoints, origin.steps, trainer, model, target)
+    return warm_start_state(origin.run, checkpoints, origin.steps, trainer, model, target)

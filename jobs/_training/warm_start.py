@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorspan import models
-from tensorspan.models.internal import Array, Deferred, Model, Rate, change_rates, map_named
+from tensorspan.models.internal import Array, LazyArray, Model, Rate, change_rates, map_named
 
+from .._artifacts.run import StoredRun
 from .._assembly.inputs import Inputs
 from .._assembly.targets.registry import stored_target
 from .._assembly.targets.target import Target
 from .._base.errors import JobError
-from .._store.run import StoredRun
 from .checkpoints import Checkpoints
 
 TABLES = ("embedding", "linear")
 
 
-class Move(NamedTuple):
+class RowMapping(NamedTuple):
     """Of a feature's rows. `added` has, for each of its new ids, the id that its value had before."""
 
     old_start: int
@@ -29,7 +29,7 @@ class Move(NamedTuple):
     added: np.ndarray
 
 
-def carried_over(
+def warm_start_state(
     earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, target: Target
 ) -> models.TrainState:
     """Known ids keep their rows and optimizer state, and new ones start from those that they had as unseen ones.
@@ -41,9 +41,9 @@ def carried_over(
     saved = checkpoints.open(steps)
     parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
 
-    def move(owner: str, old_start: int, new_start: int) -> Move:
+    def move(owner: str, old_start: int, new_start: int) -> RowMapping:
         added = inputs.transform._earlier_ids(owner, earlier.transform)
-        return Move(old_start, new_start, earlier.transform.sizes[owner], added)
+        return RowMapping(old_start, new_start, earlier.transform.sizes[owner], added)
 
     # Each feature's range of the main tables has grown, and so has moved those after it.
     main = [move(owner, start, inputs.starts[owner]) for owner, start in Inputs(earlier.transform).starts.items()]
@@ -53,13 +53,13 @@ def carried_over(
 
     outputs = _output_places(stored_target(earlier), target)
 
-    def carry(name: str, new: Array | Deferred) -> Array | Deferred:
+    def carry(name: str, new: Array | LazyArray) -> Array | LazyArray:
         if name not in saved.arrays:
             raise JobError(
                 f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
-        known: Array | Deferred = saved.arrays[name]
+        known: Array | LazyArray = saved.arrays[name]
         if parameter_of[name] in moves and len(known) != len(new):
             known = _grown(known, (len(new), *known.shape[1:]), moves[parameter_of[name] or ""])
         if known.shape != new.shape:
@@ -71,7 +71,7 @@ def carried_over(
     return checkpoints.placed(trainer, state._replace(optimizer=restarted), saved)
 
 
-def _grown(known: Array | Deferred, shape: tuple[int, ...], moves: Sequence[Move]) -> Deferred:
+def _grown(known: Array | LazyArray, shape: tuple[int, ...], moves: Sequence[RowMapping]) -> LazyArray:
     def read(start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, *shape[1:]), known.dtype)
         for move in moves:
@@ -85,7 +85,7 @@ def _grown(known: Array | Deferred, shape: tuple[int, ...], moves: Sequence[Move
                     rows[move.new_start - start + new_ids] = source[old_ids - first]
         return rows
 
-    return Deferred(shape, np.dtype(known.dtype), read)
+    return LazyArray(shape, np.dtype(known.dtype), read)
 
 
 def _output_places(parent: Target, target: Target) -> np.ndarray:
@@ -97,8 +97,8 @@ def _output_places(parent: Target, target: Target) -> np.ndarray:
 
 
 def _with_new_classes(
-    known: Array | Deferred, new: Array | Deferred, outputs: np.ndarray, is_weight: bool
-) -> Array | Deferred:
+    known: Array | LazyArray, new: Array | LazyArray, outputs: np.ndarray, is_weight: bool
+) -> Array | LazyArray:
     """Widen an array along the model's outputs.
 
     A new class starts with weights of 0, and with a new optimizer's state. The array may also be for one label alone,
@@ -114,4 +114,4 @@ def _with_new_classes(
 
     if axis == 0:
         return widened(slice(None))
-    return Deferred(new.shape, np.dtype(new.dtype), lambda start, stop: widened(slice(start, stop)))
+    return LazyArray(new.shape, np.dtype(new.dtype), lambda start, stop: widened(slice(start, stop)))

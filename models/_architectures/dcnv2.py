@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._nn.layers import MLP, Dense
 from .._nn.types import Batch
 from .body import Body, DeepOptions
-from .fields import Fields, FieldSpec, side_by_side
+from .fields import Fields, FieldSpec, concat_features
 
 
 class DCNv2(Body):
@@ -40,7 +40,7 @@ class DCNv2(Body):
         self.head = Dense(spec.width + self.deep.outputs, self.fields.head.width, key=head_key)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        x = first = side_by_side(self.fields.vectors(batch), batch["numbers"])
+        x = first = concat_features(self.fields.vectors(batch), batch["numbers"])
         for layer in self.cross:
             x = first * layer(x) + x
         both = jnp.concatenate([x, self.deep(first, key=key)], axis=1)

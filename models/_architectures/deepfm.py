@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax
 
 from .._nn.types import Batch
-from .fields import side_by_side
+from .fields import concat_features
 from .wide_deep import WideDeep
 
 
@@ -18,5 +18,5 @@ class DeepFM(WideDeep):
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)
-        deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)
+        deep = self.deep(concat_features(vectors, batch["numbers"]), key=key)
         return self.fields.wide(batch) + self.fields.pairs(vectors) + self.fields.head.shaped(deep)

@@ -250,7 +250,7 @@ def _pooled(items: jax.Array, combiner: str, bag: Bag, batch: Batch) -> jax.Arra
     return pool(items, combiner, weights=weights, mask=batch[bag.name] != 0)
 
 
-def side_by_side(vectors: jax.Array, numbers: Array) -> jax.Array:
+def concat_features(vectors: jax.Array, numbers: Array) -> jax.Array:
     """`(n, fields * dim + numbers)`, from `(n, fields, dim)` and `(n, numbers)`."""
     return jnp.concatenate([jax.lax.collapse(vectors, 1), numbers], axis=1)
 

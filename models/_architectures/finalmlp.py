@@ -10,10 +10,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._nn.layers import MLP, Dense, fork
+from .._nn.layers import MLP, Dense, branch_key
 from .._nn.types import Array, Batch
 from .body import Body, DeepOptions
-from .fields import Fields, FieldSpec, Side, side_by_side
+from .fields import Fields, FieldSpec, Side, concat_features
 
 
 class Gate(eqx.Module):
@@ -76,8 +76,8 @@ class FinalMLP(Body):
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)
         numbers = batch["numbers"]
-        x = side_by_side(vectors, numbers)
-        one, other = (self.streams[i](x * self.gates[i](vectors, numbers), key=fork(key, i)) for i in range(2))
+        x = concat_features(vectors, numbers)
+        one, other = (self.streams[i](x * self.gates[i](vectors, numbers), key=branch_key(key, i)) for i in range(2))
 
         def fuse(forms: jax.Array) -> jax.Array:
             return ((one @ jax.scipy.linalg.block_diag(*forms)) * other).sum(axis=1)

@@ -8,10 +8,10 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from .._nn.layers import MLP, Dense, fork
+from .._nn.layers import MLP, Dense, branch_key
 from .._nn.types import Batch
 from .body import Body, DeepOptions
-from .fields import Fields, FieldSpec, side_by_side
+from .fields import Fields, FieldSpec, concat_features
 
 
 class MMoE(Body):
@@ -54,10 +54,10 @@ class MMoE(Body):
         self.towers = tuple(MLP(hidden[-1], tower_hidden, width, key=next(keys), **options) for width in tasks)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        x = side_by_side(self.fields.vectors(batch), batch["numbers"])
-        views = jnp.stack([expert(x, key=fork(key, index)) for index, expert in enumerate(self.experts)], axis=1)
+        x = concat_features(self.fields.vectors(batch), batch["numbers"])
+        views = jnp.stack([expert(x, key=branch_key(key, index)) for index, expert in enumerate(self.experts)], axis=1)
         outputs = []
         for index, (gate, tower) in enumerate(zip(self.gates, self.towers, strict=True), len(self.experts)):
             mixed = (jax.nn.softmax(gate(x))[..., None] * views).sum(axis=1)
-            outputs.append(tower(mixed, key=fork(key, index)))
+            outputs.append(tower(mixed, key=branch_key(key, index)))
         return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(outputs, axis=1))

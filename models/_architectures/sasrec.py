@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._nn.attention import CausalBlock, LayerNorm
-from .._nn.layers import dropped, fork, product
+from .._nn.layers import apply_dropout, branch_key, product
 from .._nn.sampled import sampled_softmax
 from .._nn.types import Batch
 from .body import Body
@@ -66,13 +66,13 @@ class SASRec(Body):
         """For each place of `(n, length, dim)`, from the earlier ones that have the same number in `sequences`."""
         opens = sequences != jnp.pad(sequences[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
         x = jnp.where(opens[..., None], self.opening, jnp.roll(vectors, 1, axis=1))
-        x = dropped(x * self.fields.spec.dim**0.5, self.dropout, fork(key, 0))
+        x = apply_dropout(x * self.fields.spec.dim**0.5, self.dropout, branch_key(key, 0))
         for index, block in enumerate(self.blocks, 1):
-            x = block(x, sequences, key=fork(key, index))
+            x = block(x, sequences, key=branch_key(key, index))
         return self.norm(x)
 
 
-def all_places_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
+def all_positions_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
     """The mean over each row's places of the loss of predicting the item there from the earlier ones.
 
     The bag has each row's items, whose histories `_sequences` numbers, and then its share of the lane's negatives, with

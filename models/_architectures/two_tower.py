@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._nn.layers import MLP, fork
+from .._nn.layers import MLP, branch_key
 from .._nn.types import Batch
 from .body import Body, DeepOptions
 from .fields import Fields, FieldSpec, Side
@@ -59,7 +59,7 @@ class TwoTower(Body):
         """The users' and the items' vectors, each `(n, dim)`, whose dot product is the score."""
         vectors = self.fields.vectors(batch)
         user, item = (
-            tower(self.sides[i]._pick(vectors, batch["numbers"]), key=fork(key, i))
+            tower(self.sides[i]._pick(vectors, batch["numbers"]), key=branch_key(key, i))
             for i, tower in enumerate((self.user, self.item))
         )
         return _unit(user) / self.temperature, _unit(item)

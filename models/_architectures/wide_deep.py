@@ -10,7 +10,7 @@ import jax
 from .._nn.layers import MLP
 from .._nn.types import Batch
 from .body import Body, DeepOptions
-from .fields import Fields, FieldSpec, side_by_side
+from .fields import Fields, FieldSpec, concat_features
 
 
 class WideDeep(Body):
@@ -31,5 +31,5 @@ class WideDeep(Body):
         self.deep = MLP(spec.width, hidden, self.fields.head.width, key=deep_key, **options)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        deep = self.deep(side_by_side(self.fields.vectors(batch), batch["numbers"]), key=key)
+        deep = self.deep(concat_features(self.fields.vectors(batch), batch["numbers"]), key=key)
         return self.fields.wide(batch) + self.fields.head.shaped(deep)

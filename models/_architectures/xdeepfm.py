@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from .._nn.layers import MLP, product
 from .._nn.types import Batch
 from .body import Body, DeepOptions
-from .fields import Fields, FieldSpec, side_by_side
+from .fields import Fields, FieldSpec, concat_features
 
 
 class XDeepFM(Body):
@@ -52,5 +52,5 @@ class XDeepFM(Body):
         for weight in self.cin:
             maps = product(jax.lax.collapse(maps[..., None] * first[:, :, None], 2), weight)
             pooled.append(maps.sum(axis=1))
-        deep = self.deep(side_by_side(vectors, batch["numbers"]), key=key)
+        deep = self.deep(concat_features(vectors, batch["numbers"]), key=key)
         return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(pooled, axis=1) @ self.cin_head + deep)

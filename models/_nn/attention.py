@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .layers import Dense, dropped, fork, product
+from .layers import Dense, apply_dropout, branch_key, product
 
 DISTANCES = 16  # each up to 3, and then two for each doubling
 WIDENING = 4  # of the feed-forward layer
@@ -53,10 +53,10 @@ class CausalBlock(eqx.Module):
     def __call__(self, x: jax.Array, sequences: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Places see each other if they have the same number in `sequences`, `(n, length)`."""
         flat = jax.lax.collapse(x, 0, 2)
-        attended = self._attended(self.into_heads(self.attention_norm(flat)), sequences, fork(key, 0))
-        flat += dropped(self.from_heads(attended), self.dropout, fork(key, 1))
-        wide = dropped(jax.nn.relu(self.widen(self.forward_norm(flat))), self.dropout, fork(key, 2))
-        return (flat + dropped(self.narrow(wide), self.dropout, fork(key, 3))).reshape(x.shape)
+        attended = self._attended(self.into_heads(self.attention_norm(flat)), sequences, branch_key(key, 0))
+        flat += apply_dropout(self.from_heads(attended), self.dropout, branch_key(key, 1))
+        wide = apply_dropout(jax.nn.relu(self.widen(self.forward_norm(flat))), self.dropout, branch_key(key, 2))
+        return (flat + apply_dropout(self.narrow(wide), self.dropout, branch_key(key, 3))).reshape(x.shape)
 
     def _attended(self, projected: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
         rows, length = sequences.shape
@@ -68,7 +68,7 @@ class CausalBlock(eqx.Module):
         bias = self.by_distance @ jax.nn.one_hot(_bands(back).ravel(), DISTANCES, dtype=jnp.float32, axis=0)
         logits = product(queries, keys.swapaxes(2, 3)) * width**-0.5 + bias.reshape(heads, length, length)
         sees = (sequences[:, :, None] == sequences[:, None]) & (back >= 0)
-        weights = dropped(jax.nn.softmax(jnp.where(sees[:, None], logits, -jnp.inf)), self.dropout, key)
+        weights = apply_dropout(jax.nn.softmax(jnp.where(sees[:, None], logits, -jnp.inf)), self.dropout, key)
         return product(weights, values).swapaxes(1, 2).reshape(rows * length, heads * width)
 
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .drawn import drawn_table
 from .names import nodes_of, replace_nodes
+from .table_init import init_table
 from .types import Model, PyTree
 
 
@@ -55,7 +55,7 @@ class Embedding(eqx.Module):
         elif key is None:
             raise ValueError("an Embedding needs a key to draw its vectors with, or the vectors.")
         else:
-            self.weight = drawn_table(key, rows, dim, scale, may_defer=bool(inputs))  # type: ignore[assignment]
+            self.weight = init_table(key, rows, dim, scale, may_defer=bool(inputs))  # type: ignore[assignment]
         self.inputs = (inputs,) if isinstance(inputs, str) else tuple(dict.fromkeys(inputs))
         self.padding_id = padding_id
         self.max_norm = max_norm
@@ -91,7 +91,7 @@ class Gathered(eqx.Module):
         )
 
 
-def looked_up(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The `vectors` of a `Gathered`, read on the host. So the table may be a mapped file."""
     vectors = {name: np.take(table.weight, batch[name], axis=0) for name in table.inputs}
     for name, rows in vectors.items():

@@ -84,11 +84,11 @@ class MLP(eqx.Module):
         for i, layer in enumerate(self.layers):
             x = layer(x)
             x = jax.nn.relu(self.norms[i](x, training=key is not None) if self.norms else x)
-            x = dropped(x, self.dropout, fork(key, i))
+            x = apply_dropout(x, self.dropout, branch_key(key, i))
         return x if self.head is None else self.head(x)
 
 
-def dropped(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
+def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     """The mask is a keyed hash of each place, which XLA fuses. Threefry's loop would take a fifth of a CPU's step."""
     if key is None or not rate:
         return x
@@ -99,7 +99,7 @@ def dropped(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
     return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 
 
-def fork(key: jax.Array | None, branch: int) -> jax.Array | None:
+def branch_key(key: jax.Array | None, branch: int) -> jax.Array | None:
     """A key for one of a model's branches, in training."""
     return None if key is None else jax.random.fold_in(key, branch)
 

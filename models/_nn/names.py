@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import equinox as eqx
 import jax
 
-from .deferred import Deferred
+from .lazy_array import LazyArray
 from .types import PyTree, Tree
 
 
@@ -56,7 +56,7 @@ def replace_nodes(tree: PyTree, wanted: Callable[[object], bool], replacements: 
 
 
 def _is_array(leaf: object) -> bool:
-    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct | Deferred)
+    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct | LazyArray)
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

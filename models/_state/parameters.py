@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._nn.batch_norm import is_averages
-from .._nn.deferred import Deferred
 from .._nn.embedding import declared_tables, without_tables
+from .._nn.lazy_array import LazyArray
 from .._nn.names import first_matches, map_named, named_arrays, nodes_of, only, replace_nodes
 from .._nn.types import Model, PyTree, Tree
 
@@ -50,7 +50,7 @@ class Tie:
     source: str
 
 
-class Roles:
+class ParameterPartition:
     """What is kept of a model in a `TrainState`, and which of that an optimizer changes."""
 
     def __init__(self, model: Model, frozen: Sequence[str], shared: Mapping[str, str]) -> None:
@@ -119,5 +119,5 @@ def _check_known(name: str, known: Mapping[str, jax.Array]) -> None:
 
 def _is_parameter(leaf: object) -> bool:
     return eqx.is_inexact_array(leaf) or (
-        isinstance(leaf, jax.ShapeDtypeStruct | Deferred) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+        isinstance(leaf, jax.ShapeDtypeStruct | LazyArray) and jnp.issubdtype(leaf.dtype, jnp.inexact)
     )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from .._nn.deferred import Deferred, blocks_of
+from .._nn.lazy_array import LazyArray, blocks_of
 from .._nn.names import map_named, named_arrays
 from .._nn.types import Array, PyTree, Tree
 
@@ -79,7 +79,7 @@ def _array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
     return name, np.frombuffer(tensor["data"], jnp.dtype(dtype)).reshape(tensor["shape"])
 
 
-def check_alike(one: Mapping[str, Array | Deferred], other: Mapping[str, Array], here: str, there: str) -> None:
+def check_alike(one: Mapping[str, Array | LazyArray], other: Mapping[str, Array], here: str, there: str) -> None:
     for name in sorted(one.keys() | other.keys()):
         a, b = (f"{d[name].dtype} {d[name].shape}" if name in d else "absent" for d in (one, other))
         if a != b:
@@ -101,7 +101,7 @@ def weights_sha256(tree: PyTree) -> str:
     return digest.hexdigest()
 
 
-def _memory_of(array: Array | Deferred) -> Iterator[memoryview]:
-    pieces = (array[block] for block in blocks_of(array)) if isinstance(array, Deferred) else [array]
+def _memory_of(array: Array | LazyArray) -> Iterator[memoryview]:
+    pieces = (array[block] for block in blocks_of(array)) if isinstance(array, LazyArray) else [array]
     for piece in pieces:
         yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data

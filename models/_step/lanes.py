@@ -32,14 +32,14 @@ def over_lanes(
     """
 
     def one(lane: tuple[PyTree, jax.Array]) -> PyTree:
-        return sealed(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
+        return call_isolated(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
 
     cut = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
     terms, rows = jax.lax.map(one, (cut, numbers))
     return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
 
-def sealed(function: Callable[..., PyTree], arguments: tuple[PyTree, ...], always: jax.Array) -> PyTree:
+def call_isolated(function: Callable[..., PyTree], arguments: tuple[PyTree, ...], always: jax.Array) -> PyTree:
     """`function(*arguments)`, compiled the same whatever surrounds it. `always` is true, unknown to the compiler.
 
     What XLA fuses decides which products are rounded before they are added, and its choice follows shapes that

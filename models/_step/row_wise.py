@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from .._nn.embedding import declared_tables, replace_tables
 from .._nn.types import PyTree
 
-TELLTALE_ROWS = 1_000_003  # a size that no other axis is likely to have
+SENTINEL_ROWS = 1_000_003  # a size that no other axis is likely to have
 ELEMENT_WISE = frozenset(
     {"abs", "add", "add_any", "clamp", "convert_element_type", "copy", "div", "exp", "integer_pow", "is_finite"}
     | {"log", "max", "min", "mul", "neg", "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "sub", "tanh"}
@@ -20,7 +20,7 @@ ELEMENT_WISE = frozenset(
 CALLS = frozenset({"jit", "pjit", "closed_call", "custom_jvp_call"})
 
 
-def row_owners(function: Callable[[PyTree], PyTree], params: PyTree) -> list[int | None]:
+def tables_of_leaves(function: Callable[[PyTree], PyTree], params: PyTree) -> list[int | None]:
     """For each leaf of `function(params)`, such as an optimizer's state, the table whose rows it follows.
 
     Those are the leaves that grow when the table does, which holds for any optimizer.
@@ -40,7 +40,7 @@ def row_owners(function: Callable[[PyTree], PyTree], params: PyTree) -> list[int
 
 def is_row_wise(optimizer: optax.GradientTransformation, params: PyTree, tables: Collection[int]) -> bool:
     """Whether it is certain that a row of those tables has no effect on another, nor on any other parameter."""
-    params = resized(params, dict.fromkeys(tables, TELLTALE_ROWS))
+    params = resized(params, dict.fromkeys(tables, SENTINEL_ROWS))
     traced = jax.make_jaxpr(lambda x, state: optimizer.update(x, state, x))
     return _keeps_rows_apart(traced(params, jax.eval_shape(optimizer.init, params)).jaxpr)
 
@@ -60,6 +60,6 @@ def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:
 def _is_harmless(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
-    if name in CALLS or not any(TELLTALE_ROWS in shape for shape in shapes):
+    if name in CALLS or not any(SENTINEL_ROWS in shape for shape in shapes):
         return all(map(_keeps_rows_apart, jaxprs_in_params(equation.params)))
     return name in ELEMENT_WISE or (name == "broadcast_in_dim" and not shapes[0])

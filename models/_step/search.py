@@ -17,7 +17,7 @@ GROUP = 32
 LEAST_PAIRS = 1 << 12
 
 
-class Best(NamedTuple):
+class TopItems(NamedTuple):
     """Each `(n, k)`, with the best first. Where too few items are left, the place is -1."""
 
     places: np.ndarray
@@ -36,11 +36,11 @@ class ItemSearch:
         self._size = GROUP * max(-(-len(items) // (blocks * GROUP)), 1)
         padded = np.pad(items.astype(np.float32, copy=False), [(0, blocks * self._size - len(items)), (0, 0)])
         self._blocks = [jax.device_put(np.ascontiguousarray(block.T), device) for block in np.split(padded, blocks)]
-        self._merged = jax.jit(_merged, compiler_options=compiler_options(device))
+        self._merged = jax.jit(_merge_top_k, compiler_options=compiler_options(device))
 
-    def best(self, users: np.ndarray, k: int, excluded: tuple[np.ndarray, np.ndarray]) -> Best:
+    def best(self, users: np.ndarray, k: int, excluded: tuple[np.ndarray, np.ndarray]) -> TopItems:
         """`excluded` has pairs: rows of `users`, in rising order, and places of items."""
-        best = Best(np.empty((len(users), k), np.int32), np.empty((len(users), k), np.float32))
+        best = TopItems(np.empty((len(users), k), np.int32), np.empty((len(users), k), np.float32))
         for start in range(0, len(users), USERS):
             own = slice(*np.searchsorted(excluded[0], [start, start + USERS]))
             found = self._of_block(users[start : start + USERS], k, excluded[0][own] - start, excluded[1][own])
@@ -68,7 +68,7 @@ def _padded(cells: np.ndarray, end: int) -> np.ndarray:
     return np.concatenate([cells, end + np.arange(size - len(cells))]).astype(np.int32)
 
 
-def _merged(
+def _merge_top_k(
     best: tuple[jax.Array, jax.Array], users: jax.Array, block: jax.Array, excluded: jax.Array, first: int, count: int
 ) -> tuple[jax.Array, jax.Array]:
     """Sorting would cost more than the product. But the best k items lie in the k groups with the best maxima."""

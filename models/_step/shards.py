@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._nn.deferred import Deferred, block_rows, blocks_of, is_one_block
+from .._nn.lazy_array import LazyArray, block_rows, blocks_of, is_one_block
 from .._nn.types import Array, PyTree
 from .devices import Devices
 from .lookups import Lookup
-from .owners import Deal
+from .row_sharding import RowSharding
 
 
 class Shards:
@@ -24,7 +24,7 @@ class Shards:
 
     def __init__(self, devices: Devices, sizes: Mapping[int, int]) -> None:
         self._devices = devices
-        self._deals = {leaf: Deal(rows, devices.count) for leaf, rows in sizes.items()}
+        self._deals = {leaf: RowSharding(rows, devices.count) for leaf, rows in sizes.items()}
         self._numbers = devices.put_rows(np.arange(devices.count, dtype=np.uint32))
 
     def sharding(self, leaf: int) -> jax.sharding.Sharding:
@@ -35,19 +35,19 @@ class Shards:
         for index, leaf in enumerate(leaves):
             if index in self._deals:
                 leaves[index] = leaf if self._is_dealt(leaf, self._deals[index]) else self._dealt(leaf)
-            elif isinstance(leaf, Deferred):
+            elif isinstance(leaf, LazyArray):
                 leaves[index] = self._filled(leaf)
             else:
                 leaves[index] = self._devices.put_whole(jnp.array(leaf) if copy else leaf)
         return jax.tree.unflatten(structure, leaves)
 
     def deferred(self, tree: PyTree) -> PyTree:
-        """The tree as one device would hold it, with `Deferred` tables, whose blocks all processes must read alike."""
+        """The tree as one device would hold it, with `LazyArray` tables, whose blocks all processes must read alike."""
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
             if deal := self._deals.get(index):
                 shape = deal.rows, *leaf.shape[1:]
-                leaves[index] = Deferred(shape, leaf.dtype, functools.partial(self._gathered, leaf, deal))
+                leaves[index] = LazyArray(shape, leaf.dtype, functools.partial(self._gathered, leaf, deal))
         return jax.tree.unflatten(structure, leaves)
 
     def own_blocks(self, index: int, leaf: jax.Array) -> Iterator[tuple[int, np.ndarray]]:
@@ -72,25 +72,25 @@ class Shards:
         """Those rows, on every device."""
         on = self._devices
         if not lookup.sharded:
-            return on.each(functools.partial(_read, deal=Deal(lookup.rows, 1)), on.whole, table, rows)
-        read = functools.partial(_read, deal=Deal(lookup.rows, on.count))
+            return on.each(functools.partial(_read, deal=RowSharding(lookup.rows, 1)), on.whole, table, rows)
+        read = functools.partial(_read, deal=RowSharding(lookup.rows, on.count))
         return on.one_of(on.each(read, on.split, table, rows, self._numbers))
 
     def give_back(self, table: jax.Array, lookup: Lookup, rows: Array, values: jax.Array) -> jax.Array:
         """The table, in its own buffer, with those rows replaced."""
         on = self._devices
         if not lookup.sharded:
-            return on.each(functools.partial(_write, deal=Deal(lookup.rows, 1)), on.whole, table, values, rows)
-        write = functools.partial(_write, deal=Deal(lookup.rows, on.count))
+            return on.each(functools.partial(_write, deal=RowSharding(lookup.rows, 1)), on.whole, table, values, rows)
+        write = functools.partial(_write, deal=RowSharding(lookup.rows, on.count))
         return on.each(write, on.split, table, values, rows, self._numbers)
 
-    def _is_dealt(self, table: Array | Deferred, deal: Deal) -> bool:
+    def _is_dealt(self, table: Array | LazyArray, deal: RowSharding) -> bool:
         on = self._devices
         return len(table) != deal.rows or (on.processes == 1 and getattr(table, "sharding", None) == on.split)
 
-    def _dealt(self, table: Array | Deferred) -> jax.Array:
+    def _dealt(self, table: Array | LazyArray) -> jax.Array:
         on = self._devices
-        deal = Deal(len(table), on.count)
+        deal = RowSharding(len(table), on.count)
         size = min(block_rows(table), deal.end)
         dtype = jax.dtypes.canonicalize_dtype(table.dtype)
         shards = on.zeros((deal.each, *table.shape[1:]), dtype, on.split)
@@ -105,7 +105,7 @@ class Shards:
             shards = on.each(write, on.split, shards, own).block_until_ready()
         return shards
 
-    def _filled(self, table: Deferred) -> jax.Array:
+    def _filled(self, table: LazyArray) -> jax.Array:
         on = self._devices
         if is_one_block(table):
             return on.put_whole(table[:].copy())
@@ -115,7 +115,7 @@ class Shards:
             filled = on.each(write, on.whole, filled, on.put_whole(table[block])).block_until_ready()
         return filled
 
-    def _gathered(self, shards: jax.Array, deal: Deal, start: int, stop: int) -> np.ndarray:
+    def _gathered(self, shards: jax.Array, deal: RowSharding, start: int, stop: int) -> np.ndarray:
         on = self._devices
         first = start // on.count
         rounds = -(-stop // on.count) - first
@@ -134,17 +134,19 @@ def _with_span(array: jax.Array, rows: jax.Array, start: int, size: int) -> jax.
     return jax.lax.dynamic_update_slice_in_dim(array, rows[:size], start, 0)
 
 
-def _places(rows: jax.Array, device: jax.Array | int, deal: Deal) -> jax.Array:
+def _places(rows: jax.Array, device: jax.Array | int, deal: RowSharding) -> jax.Array:
     """Where `rows` lie on that device. Those of others get distinct places past its end."""
     is_own = (rows < np.uint32(deal.rows)) & (deal.owner(rows) == device)
     return jnp.where(is_own, rows // deal.devices, np.uint32(deal.each) + jnp.arange(len(rows), dtype=np.uint32))
 
 
 @functools.partial(jax.jit, static_argnames="deal")
-def _read(shard: jax.Array, rows: jax.Array, device: jax.Array | int = 0, *, deal: Deal) -> jax.Array:
+def _read(shard: jax.Array, rows: jax.Array, device: jax.Array | int = 0, *, deal: RowSharding) -> jax.Array:
     return shard.at[_places(rows, device, deal)].get(mode="fill", fill_value=0)
 
 
 @functools.partial(jax.jit, static_argnames="deal", donate_argnums=0)
-def _write(shard: jax.Array, new: jax.Array, rows: jax.Array, device: jax.Array | int = 0, *, deal: Deal) -> jax.Array:
+def _write(
+    shard: jax.Array, new: jax.Array, rows: jax.Array, device: jax.Array | int = 0, *, deal: RowSharding
+) -> jax.Array:
     return shard.at[_places(rows, device, deal)].set(new, mode="drop", unique_indices=True)

@@ -16,13 +16,13 @@ from .._nn.batch_norm import Observer, is_averages
 from .._nn.embedding import declared_tables, with_vectors
 from .._nn.names import nodes_of, replace_nodes
 from .._nn.types import Array, Loss, Model, PyTree
-from .._state.parameters import Roles
+from .._state.parameters import ParameterPartition
 from .._state.state import TrainState
+from .fixed_matmul import with_fixed_matmuls
 from .lanes import over_lanes
+from .lookup_strategies import Tables, sum_pairs_by_row
 from .lookups import Lookup
-from .products import with_fixed_products
-from .routes import Tables, by_touched_row
-from .runs import Runs, sum_runs
+from .segments import Segments, sum_segments
 
 DeviceBatch = dict[str, jax.Array]
 
@@ -30,16 +30,16 @@ DeviceBatch = dict[str, jax.Array]
 PRECISIONS = {"float32": "highest", "bfloat16": "bfloat16"}
 
 
-class Reading(NamedTuple):
+class LookupInputs(NamedTuple):
     """The fields of `Found` and `Asked` that a program needs, for tables that share a lookup."""
 
     sources: Tables
     slots: Array
-    pairs: Runs | None = None
-    touched: Runs | None = None
+    pairs: Segments | None = None
+    touched: Segments | None = None
 
 
-class Terms(NamedTuple):
+class LaneSums(NamedTuple):
     """What all lanes add up."""
 
     rows: jax.Array
@@ -52,7 +52,7 @@ class Terms(NamedTuple):
 class Step:
     """The `params` of its programs have None for the declared tables, whose rows come from the `readings`."""
 
-    roles: Roles
+    roles: ParameterPartition
     loss: Loss
     optimizer: optax.GradientTransformation
     seed: int
@@ -68,15 +68,15 @@ class Step:
         params: PyTree,
         step: jax.Array,
         batch: DeviceBatch,
-        readings: Sequence[Reading],
+        readings: Sequence[LookupInputs],
         numbers: jax.Array,
-    ) -> tuple[Terms, list[Tables]]:
+    ) -> tuple[LaneSums, list[Tables]]:
         """A device's share: terms, and the gradients of its pairs or, if it knows them, of the touched rows."""
         key = jax.random.fold_in(jax.random.key(self.seed), step)
 
         def lane(
             shared: tuple[PyTree, PyTree, jax.Array], rows: tuple[DeviceBatch, Tables], number: jax.Array
-        ) -> tuple[Terms, Tables]:
+        ) -> tuple[LaneSums, Tables]:
             (dense, rest, key) = shared
             (batch, vectors) = rows
 
@@ -91,19 +91,19 @@ class Step:
 
             (loss, seen), (of_dense, of_vectors) = jax.value_and_grad(total, (0, 1), has_aux=True)(dense, vectors)
             kept = {table: of_vectors[table] for table in self.roles.trained_tables}
-            return Terms(batch["_valid"].sum(dtype=jnp.float32), loss, of_dense, seen), kept
+            return LaneSums(batch["_valid"].sum(dtype=jnp.float32), loss, of_dense, seen), kept
 
         with jax.default_matmul_precision(PRECISIONS[self.precision]):
             shared = self.roles.trained_without_tables(params), params, key
             slots = [reading.slots for reading in readings]
             read = _reader(readings)
-            terms, of_lookups = with_fixed_products(over_lanes, lane, shared, (batch, slots), numbers, read)
+            terms, of_lookups = with_fixed_matmuls(over_lanes, lane, shared, (batch, slots), numbers, read)
 
         merged = []
         for lookup, (sources, _, pairs, touched) in zip(lookups, readings, strict=True):
             assert pairs is not None
-            sums = {table: sum_runs(of_lookups[table], pairs) for table in sources if table in of_lookups}
-            merged.append(by_touched_row(sums, touched, None if lookup.sparse else lookup.rows) if touched else sums)
+            sums = {table: sum_segments(of_lookups[table], pairs) for table in sources if table in of_lookups}
+            merged.append(sum_pairs_by_row(sums, touched, None if lookup.sparse else lookup.rows) if touched else sums)
         return terms, merged
 
     def forward(
@@ -111,7 +111,7 @@ class Step:
         function: Callable[[PyTree, PyTree], PyTree],
         params: PyTree,
         batch: DeviceBatch,
-        readings: Sequence[Reading],
+        readings: Sequence[LookupInputs],
         numbers: jax.Array,
     ) -> PyTree:
         """`function(model, rows)` for each lane's rows, joined."""
@@ -121,7 +121,7 @@ class Step:
 
         with jax.default_matmul_precision(PRECISIONS["float32"]):
             slots = [reading.slots for reading in readings]
-            return with_fixed_products(over_lanes, lane, params, (batch, slots), numbers, _reader(readings))[1]
+            return with_fixed_matmuls(over_lanes, lane, params, (batch, slots), numbers, _reader(readings))[1]
 
     def losses(self, model: Model, batch: DeviceBatch, key: jax.Array | None = None) -> jax.Array:
         losses = self.loss(model, batch, key)
@@ -138,7 +138,9 @@ class Step:
         return with_vectors(self.roles.model(dense), batch, by_name)
 
 
-def _reader(readings: Sequence[Reading]) -> Callable[[tuple[DeviceBatch, list[Array]]], tuple[DeviceBatch, Tables]]:
+def _reader(
+    readings: Sequence[LookupInputs],
+) -> Callable[[tuple[DeviceBatch, list[Array]]], tuple[DeviceBatch, Tables]]:
     def read(rows: tuple[DeviceBatch, list[Array]]) -> tuple[DeviceBatch, Tables]:
         return rows[0], {
             table: source.at[slots].get(mode="fill", fill_value=0)

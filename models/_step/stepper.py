@@ -12,13 +12,13 @@ from .._nn.types import Batch, PyTree
 from .._optim.optimizers import Clipping
 from .._state.state import TrainState
 from .devices import Devices
+from .lookup_strategies import AllGatherStrategy, AllToAllStrategy, LookupRequest, LookupStrategy, Tables
 from .lookups import Lookup
-from .routes import Asked, Route, Tables, ToAll, ToOwners
-from .row_wise import is_row_wise, row_owners
+from .row_wise import is_row_wise, tables_of_leaves
 from .runtime import compiler_options
 from .shards import Shards
-from .step import Reading, Step
-from .update import Leaves, Totals, Touched, Update, clipping_scale, squares
+from .step import LookupInputs, Step
+from .update import BatchGradients, Leaves, SparseGradients, Update, clipping_scale, squares
 
 
 class Stepper:
@@ -31,7 +31,7 @@ class Stepper:
         self._lanes = lanes // devices.count
         self._numbers = devices.put_rows(np.arange(lanes, dtype=np.int32))
         sparse = [table for table, lookup in enumerate(lookups) if lookup.sparse]
-        owners = row_owners(step.start, shapes.params) if lookups else []
+        owners = tables_of_leaves(step.start, shapes.params) if lookups else []
         self._weights = [owners.index(table) for table in range(len(lookups))]  # the leaf of each table itself
         self._followers = {table: [leaf for leaf, owner in enumerate(owners) if owner == table] for table in sparse}
         sharded = [table for table in sparse if lookups[table].sharded]
@@ -57,11 +57,11 @@ class Stepper:
         self._squares = in_chunks(squares)
         self._clipping_scale = jit(clipping_scale, static_argnames="norm")
 
-    def step(self, state: TrainState, batch: Batch, asked: Sequence[Asked]) -> tuple[TrainState, jax.Array]:
+    def step(self, state: TrainState, batch: Batch, asked: Sequence[LookupRequest]) -> tuple[TrainState, jax.Array]:
         on = self._on
         flat, structure = jax.tree.flatten(state)
         found = [route.find(own, self._read_by(route, flat)) for route, own in zip(self.routes, asked, strict=True)]
-        readings = [Reading(f.sources, f.slots, a.pairs, a.touched) for f, a in zip(found, asked, strict=True)]
+        readings = [LookupInputs(f.sources, f.slots, a.pairs, a.touched) for f, a in zip(found, asked, strict=True)]
         params = self._without_tables(state.params)
         terms, sums = on.each(self._gradients, on.split, params, state.step, batch, readings, self._numbers)
 
@@ -73,7 +73,7 @@ class Stepper:
                 continue
             gradients, runs = own.settle(of_pairs)
             if route.lookup.sparse:
-                touched[route] = Touched(gradients, runs)
+                touched[route] = SparseGradients(gradients, runs)
                 chunks[route] = route.chunk(len(lookups.rows) // len(on.local))
             else:
                 dense |= gradients
@@ -82,7 +82,7 @@ class Stepper:
         if self._by_chunks:
             changed, loss = self._by_row(leaves, self._totals(terms, dense, touched, chunks), touched, chunks)
         else:
-            changed, loss = self._at_once(leaves, Totals(on.exchange(terms, ())[0], dense), touched)
+            changed, loss = self._at_once(leaves, BatchGradients(on.exchange(terms, ())[0], dense), touched)
         return jax.tree.unflatten(structure, (leaves | changed).values()), loss
 
     def forward(
@@ -91,21 +91,21 @@ class Stepper:
         """`rows` has each route's lookups."""
         leaves = jax.tree.leaves(params)
         readings = [
-            Reading(*route.read(own, self._read_by(route, leaves)))
+            LookupInputs(*route.read(own, self._read_by(route, leaves)))
             for route, own in zip(self.routes, rows, strict=True)
         ]
         program = functools.partial(self._forward, function)
         return self._on.each(program, self._on.split, self._without_tables(params), batch, readings, self._numbers)
 
-    def _route(self, lookup: Lookup) -> Route:
+    def _route(self, lookup: Lookup) -> LookupStrategy:
         common = lookup, self._on, self._lanes, self._by_chunks
         if self._on.count == 1:
-            return Route(*common)
+            return LookupStrategy(*common)
         if not lookup.sparse or (lookup.sharded and self._by_chunks):
-            return ToOwners(*common)
-        return ToAll(*common, self.shards)
+            return AllToAllStrategy(*common)
+        return AllGatherStrategy(*common, self.shards)
 
-    def _read_by(self, route: Route, leaves: Sequence[jax.Array]) -> Tables:
+    def _read_by(self, route: LookupStrategy, leaves: Sequence[jax.Array]) -> Tables:
         return {table: leaves[self._weights[table]] for table in self._tables[route.lookup]}
 
     def _without_tables(self, params: PyTree) -> PyTree:
@@ -114,23 +114,33 @@ class Stepper:
             leaves[index] = None
         return jax.tree.unflatten(structure, leaves)
 
-    def _totals(self, terms: PyTree, dense: Tables, touched: dict[Route, Touched], chunks: dict[Route, int]) -> Totals:
+    def _totals(
+        self,
+        terms: PyTree,
+        dense: Tables,
+        touched: dict[LookupStrategy, SparseGradients],
+        chunks: dict[LookupStrategy, int],
+    ) -> BatchGradients:
         on = self._on
         if self._clip_norm is None:
-            return Totals(on.exchange(terms, ())[0], dense)
+            return BatchGradients(on.exchange(terms, ())[0], dense)
         of_rows = [
             on.each(functools.partial(self._squares, chunk=chunks[route]), self._sharding(route), own)
             for route, own in touched.items()
         ]
         owned = {index: of_rows[index] for index, route in enumerate(touched) if route.is_owned}
         terms, added = on.exchange((terms, owned), ())[0]
-        totals = Totals(terms, dense)
+        totals = BatchGradients(terms, dense)
         of_rows = [added.get(index, sums) for index, sums in enumerate(of_rows)]
         program = functools.partial(self._clipping_scale, norm=self._clip_norm)
         return totals._replace(scale=on.each(program, on.whole, totals, of_rows))
 
     def _by_row(
-        self, leaves: Leaves, totals: Totals, touched: dict[Route, Touched], chunks: dict[Route, int]
+        self,
+        leaves: Leaves,
+        totals: BatchGradients,
+        touched: dict[LookupStrategy, SparseGradients],
+        chunks: dict[LookupStrategy, int],
     ) -> tuple[Leaves, jax.Array]:
         """Whoever holds a touched row updates it."""
         on = self._on
@@ -143,7 +153,9 @@ class Stepper:
         others, loss = on.each(self._update_whole, on.whole, others, totals)
         return changed | others, loss
 
-    def _at_once(self, leaves: Leaves, totals: Totals, touched: dict[Route, Touched]) -> tuple[Leaves, jax.Array]:
+    def _at_once(
+        self, leaves: Leaves, totals: BatchGradients, touched: dict[LookupStrategy, SparseGradients]
+    ) -> tuple[Leaves, jax.Array]:
         """Every device runs the optimizer on all touched rows, as if the tables had only those."""
         rows = {
             leaf: (route.lookup, own.runs.keys)
@@ -163,5 +175,5 @@ class Stepper:
         sparse = {leaf for followers in self._followers.values() for leaf in followers}
         return {index: leaf for index, leaf in leaves.items() if index not in sparse}
 
-    def _sharding(self, route: Route) -> jax.sharding.Sharding:
+    def _sharding(self, route: LookupStrategy) -> jax.sharding.Sharding:
         return self._on.split if route.is_owned else self._on.whole

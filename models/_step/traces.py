@@ -18,7 +18,7 @@ import optax
 from jax.extend import core
 
 from .._nn.types import Batch, Loss, Model, PyTree
-from .._state.parameters import Roles
+from .._state.parameters import ParameterPartition
 from .step import Step
 
 
@@ -33,7 +33,7 @@ class Traces:
         frozen: Sequence[str],
         shared: Mapping[str, str] | None,
     ) -> None:
-        self._roles = Roles(model, frozen, shared or {})
+        self._roles = ParameterPartition(model, frozen, shared or {})
         self._step = Step(self._roles, loss, optimizer, seed=0, precision="float32")
         self._shapes = jax.eval_shape(self._step.start, self._roles.params(model))
 

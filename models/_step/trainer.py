@@ -10,15 +10,15 @@ import numpy as np
 import optax
 
 from .._nn.batch_norm import has_batch_norm
-from .._nn.deferred import Deferred, is_one_block, repeated, whole
 from .._nn.embedding import declared_tables
+from .._nn.lazy_array import LazyArray, is_one_block, repeated, whole
 from .._nn.names import named_arrays
 from .._nn.types import Batch, Loss, Model, PyTree, Tree
-from .._state.parameters import Roles
+from .._state.parameters import ParameterPartition
 from .._state.state import TrainState
 from .devices import Devices
+from .lookup_strategies import LookupRequest
 from .lookups import Lookup, checked_batch, rows_read
-from .routes import Asked
 from .runtime import advise_huge_pages
 from .step import PRECISIONS, Step
 from .stepper import Stepper
@@ -29,7 +29,7 @@ SPARSE_FROM_ROWS = 50_000
 
 class StepInputs(NamedTuple):
     batch: Batch
-    asked: list[Asked]
+    asked: list[LookupRequest]
 
 
 class Trainer:
@@ -73,7 +73,7 @@ class Trainer:
         if precision not in PRECISIONS:
             raise ValueError(f"precision is 'float32' or 'bfloat16', not {precision!r}.")
         sparse_from = _sparse_from(embedding_updates, embedding_l2, shard_tables)
-        self._roles = Roles(model, frozen, shared or {})
+        self._roles = ParameterPartition(model, frozen, shared or {})
         self._lanes = lanes // on.processes
         self._step = Step(self._roles, loss, optimizer, seed, precision)
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._roles.params(model))
@@ -110,7 +110,7 @@ class Trainer:
 
         Sharded tables come to the host. All else is valid until that state takes a step.
         """
-        return jax.tree.map(lambda x: whole(x) if isinstance(x, Deferred) else x, self._deferred(state))
+        return jax.tree.map(lambda x: whole(x) if isinstance(x, LazyArray) else x, self._deferred(state))
 
     def model(self, state: TrainState) -> PyTree:
         """The model with the collected weights of `state`."""
@@ -152,9 +152,9 @@ class Trainer:
         return self._shards.deferred(state)
 
     def _unplaced(self, model: Model) -> TrainState:
-        """As `init`, but `Deferred` tables stay so. It is for optimizers whose state starts alike in all rows."""
+        """As `init`, but `LazyArray` tables stay so. It is for optimizers whose state starts alike in all rows."""
         params = self._roles.params(model)
-        first_rows = self._step.start(jax.tree.map(lambda x: x[:1] if isinstance(x, Deferred) else x, params))
+        first_rows = self._step.start(jax.tree.map(lambda x: x[:1] if isinstance(x, LazyArray) else x, params))
         optimizer = jax.tree.map(
             lambda first, full: first if first.shape == full.shape else repeated(np.asarray(first), len(full)),
             first_rows.optimizer,

@@ -18,40 +18,40 @@ from .._nn.batch_norm import is_averages
 from .._nn.embedding import Embedding, declared_tables, replace_tables, with_weight
 from .._nn.names import nodes_of, replace_nodes
 from .._nn.types import PyTree
-from .._state.parameters import Roles
+from .._state.parameters import ParameterPartition
 from .._state.state import TrainState
-from .lanes import sealed
-from .norm import MOST_TERMS, digit_sums, value_of
-from .routes import Tables
-from .runs import Runs
-from .step import Terms
+from .exact_sum import MOST_TERMS, digit_sums, value_of
+from .lanes import call_isolated
+from .lookup_strategies import Tables
+from .segments import Segments
+from .step import LaneSums
 
 Leaves = dict[int, jax.Array]
 
 
-class Totals(NamedTuple):
+class BatchGradients(NamedTuple):
     """What every device knows of a batch's gradient, as sums over its rows. The optimizer gets them times `scale`."""
 
-    terms: Terms
+    terms: LaneSums
     tables: Tables
     scale: jax.Array | None = None  # by default 1 / rows
 
 
-class Touched(NamedTuple):
+class SparseGradients(NamedTuple):
     """The gradients of some rows of the tables that share a lookup."""
 
     gradients: Tables
-    runs: Runs
+    runs: Segments
 
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    roles: Roles
+    roles: ParameterPartition
     optimizer: optax.GradientTransformation
     shapes: TrainState
     embedding_l2: float
 
-    def whole(self, leaves: Leaves, totals: Totals) -> tuple[Leaves, jax.Array]:
+    def whole(self, leaves: Leaves, totals: BatchGradients) -> tuple[Leaves, jax.Array]:
         """Those leaves after the step, and the mean loss."""
         shapes, structure = jax.tree.flatten(self.shapes)
         state = jax.tree.unflatten(
@@ -75,14 +75,16 @@ class Update:
         after = jax.tree.leaves(TrainState(replace_nodes(params, is_averages, moved), optimizer, state.step + 1))
         return {index: after[index] for index in leaves}, loss * share
 
-    def rows(self, tables: Leaves, touched: Touched, others: Leaves, totals: Totals, chunk: int) -> Leaves:
+    def rows(
+        self, tables: Leaves, touched: SparseGradients, others: Leaves, totals: BatchGradients, chunk: int
+    ) -> Leaves:
         """The `tables`, with the touched rows after the step.
 
         It goes `chunk` rows at a time. So the arithmetic is one program however many rows a device has, its time
         follows the rows that were really touched, and a CPU writes them back while they are still in its cache.
         """
 
-        def updated(rows: Leaves, gradients: Tables, others: Leaves, totals: Totals) -> Leaves:
+        def updated(rows: Leaves, gradients: Tables, others: Leaves, totals: BatchGradients) -> Leaves:
             after, _ = self.whole(others | rows, totals._replace(tables=totals.tables | gradients))
             return {index: after[index] for index in rows}
 
@@ -92,7 +94,7 @@ class Update:
             )
             # A key past the end reads the last row, and is never written back.
             rows = {index: x.at[keys].get(mode="clip") for index, x in tables.items()}
-            rows = sealed(updated, (rows, gradients, others, totals), number >= 0)
+            rows = call_isolated(updated, (rows, gradients, others, totals), number >= 0)
             return {index: x.at[keys].set(rows[index], mode="drop", unique_indices=True) for index, x in tables.items()}
 
         chunks = (touched.runs.found[0].astype(jnp.int32) + chunk - 1) // chunk
@@ -105,7 +107,7 @@ class Update:
         return with_weight(table, gradient.weight + jnp.where(real, self.embedding_l2 * table.weight, 0))
 
 
-def squares(touched: Touched, chunk: int) -> jax.Array:
+def squares(touched: SparseGradients, chunk: int) -> jax.Array:
     """`(1, places)`: the `digit_sums` of each touched row's squared gradient."""
     if len(touched.runs.keys) > MOST_TERMS:
         raise ValueError(f"clip_norm allows a batch to touch {MOST_TERMS:,} rows of a table. Use a smaller batch.")
@@ -115,13 +117,13 @@ def squares(touched: Touched, chunk: int) -> jax.Array:
 
     def one_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
         gradients = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk), touched.gradients)
-        return sums + sealed(of_rows, (gradients,), number >= 0)
+        return sums + call_isolated(of_rows, (gradients,), number >= 0)
 
     chunks = (touched.runs.found[0].astype(jnp.int32) + chunk - 1) // chunk
     return jax.lax.fori_loop(0, chunks, one_chunk, digit_sums(jnp.zeros(1, jnp.float32)))[None]
 
 
-def clipping_scale(totals: Totals, of_rows: Sequence[jax.Array], norm: float) -> jax.Array:
+def clipping_scale(totals: BatchGradients, of_rows: Sequence[jax.Array], norm: float) -> jax.Array:
     """The `scale` that leaves the mean gradient at most that long. `of_rows` are the sparse tables' `squares`."""
     dense = jax.tree.leaves((totals.terms.gradients, totals.tables))
     total = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense) + sum(value_of(x[0]) for x in of_rows)

@@ -11,7 +11,7 @@ from support import needs_spark_4, settings
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, Tensor
-from tensorspan.bridge._sources import beside
+from tensorspan.bridge._sources import append_columns
 
 NUMBERS = "SELECT id, array(float(id), 2 * float(id)) AS x, concat('row ', id) AS note FROM range(0, 1000, 1, 3)"
 
@@ -38,7 +38,7 @@ def way(request, monkeypatch, tmp_path):
     if request.param == "udf" and session.version < "4.1":
         pytest.skip("this Spark has no Arrow UDFs")
     if request.param == "arrow":
-        monkeypatch.setattr(beside, "FIRST_WITH_ARROW_UDFS", (99, 0))
+        monkeypatch.setattr(append_columns, "FIRST_WITH_ARROW_UDFS", (99, 0))
 
     def frame(query):
         if request.param != "scan":

@@ -11,7 +11,7 @@ from own_models import in_main, shop_table
 from sklearn.metrics import roc_auc_score
 
 from tensorspan import bridge, jobs, models
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs import Fitted, JobError
 
 Net, loss = in_main()
@@ -79,7 +79,7 @@ def test_a_wrong_call_names_its_fix(data, options, message):
 
 def test_it_scores_a_dataframe(spark, fitted):
     table = shop_table(300, 9)
-    frame = frame_of(spark, table).selectExpr("*", "date'2024-01-01' AS day")
+    frame = dataframe_from_arrow(spark, table).selectExpr("*", "date'2024-01-01' AS day")
     expected = np.asarray(fitted.model(bridge.to_numpy(table)))
     scored = fitted.predict(frame, ["shop", "x"])
     assert scored.columns == [*frame.columns, "prediction"]

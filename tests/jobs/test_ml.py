@@ -17,7 +17,7 @@ from support import run_python
 
 from tensorspan import jobs
 from tensorspan.jobs import JobError
-from tensorspan.jobs._pipeline import fits
+from tensorspan.jobs._spark_ml import fits
 from tensorspan.jobs.ml import (
     TensorspanClassifier,
     TensorspanClassifierModel,

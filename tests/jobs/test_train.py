@@ -12,12 +12,12 @@ from sklearn import metrics
 from support import TESTS, collected
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import folder_at
+from tensorspan.jobs._artifacts.run import open_run
 from tensorspan.jobs._base.console import Console
-from tensorspan.jobs._serving.executors import _scorer_at
-from tensorspan.jobs._serving.predict_files import predict_files
-from tensorspan.jobs._store.run import open_run
+from tensorspan.jobs._inference.executors import _scorer_at
+from tensorspan.jobs._inference.predict_files import predict_files
 from tensorspan.jobs._training import loop as _loop
 
 
@@ -63,8 +63,10 @@ def test_a_config_that_contradicts_prepared_data_is_refused(trained, tmp_path, c
 
 
 def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypatch):
-    asked, fed = [], _loop.fed
-    monkeypatch.setattr(_loop, "fed", lambda rows, order, *rest: asked.append(order) or fed(rows, order, *rest))
+    asked, fed = [], _loop.prefetch_batches
+    monkeypatch.setattr(
+        _loop, "prefetch_batches", lambda rows, order, *rest: asked.append(order) or fed(rows, order, *rest)
+    )
     jobs.train(trained / "run" / "data", tmp_path / "whole", {"train": {"epochs": 1}})
     assert [(order.block_size, order.stripes) for order in asked] == [(None, 8)]
     asked.clear()
@@ -79,7 +81,7 @@ def test_predictions_reproduce_the_test_metrics_after_downsampling(spark, tmp_pa
     test = table[6000:]
     pyarrow.csv.write_csv(test, tmp_path / "test.csv")
     config = CONFIG | {"data": CONFIG["data"] | {"test": tmp_path / "test.csv"}, "split": {"negatives": 0.3}}
-    run = jobs.train(frame_of(spark, table[:6000]), tmp_path / "run", config)
+    run = jobs.train(dataframe_from_arrow(spark, table[:6000]), tmp_path / "run", config)
     labels, predictions = np.array(test["clicked"]) == "yes", run.predict(test)
     assert run.metrics["test"] == pytest.approx(
         {
@@ -102,10 +104,10 @@ def test_every_source_gets_the_same_predictions(trained, spark):
         np.testing.assert_array_equal(run.predict(source), expected)
     assert run.predict(table.to_pylist()[7]) == pytest.approx(expected[7:8], rel=1e-5)
     assert run.predict(table[:0]).shape == (0,)
-    scored = run.predict(frame_of(spark, table).repartition(3), keep=["row"])
+    scored = run.predict(dataframe_from_arrow(spark, table).repartition(3), keep=["row"])
     assert scored.columns == ["row", "prediction"]
     assert [row.prediction for row in sorted(scored.collect())] == pytest.approx(expected, rel=1e-5)
-    for source in (table.drop_columns("price"), {"city": "oslo"}, frame_of(spark, table).drop("price")):
+    for source in (table.drop_columns("price"), {"city": "oslo"}, dataframe_from_arrow(spark, table).drop("price")):
         with pytest.raises(ValueError, match="no column '"):
             run.predict(source)
 
@@ -153,14 +155,14 @@ def test_prepared_data_and_runs_on_an_object_store(trained, s3_server, spark, tm
     jobs.train(s3_server.uri("prepared"), s3_server.uri("run"), CONFIG)
     run, local = jobs.load(s3_server.uri("run")), jobs.load(trained / "run")
     assert run.metrics["weights_sha256"] == local.metrics["weights_sha256"]
-    scored = run.predict(frame_of(spark, click_table()[:9]), keep=[])
+    scored = run.predict(dataframe_from_arrow(spark, click_table()[:9]), keep=[])
     assert [row.prediction for row in scored.collect()] == pytest.approx(local.predict(click_table()[:9]), rel=1e-5)
 
 
 @pytest.mark.slow
 def test_the_job_runs_over_spark_connect(trained, connect, tmp_path, monkeypatch):
     monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")  # as pyspark does in a process with only a Connect session
-    run = jobs.train(frame_of(connect, click_table()), tmp_path, CONFIG)
+    run = jobs.train(dataframe_from_arrow(connect, click_table()), tmp_path, CONFIG)
     assert run.metrics["weights_sha256"] == jobs.load(trained / "run").metrics["weights_sha256"]
 
 
@@ -198,7 +200,7 @@ def test_columns_that_the_model_does_not_read_come_through_untouched(trained, sp
     }
     if spark.version >= "4":
         others |= {"span": "make_interval(1, 2, 3, 4, 5, 6, 7.5)", "json": "parse_json('[1]')"}
-    frame = frame_of(spark, click_table()[:3]).withMetadata("row", {"comment": "the request"})
+    frame = dataframe_from_arrow(spark, click_table()[:3]).withMetadata("row", {"comment": "the request"})
     frame = frame.selectExpr("*", *(f"{sql} AS {name}" for name, sql in others.items()))
     scored = jobs.load(trained / "run").predict(frame).drop("prediction")
     assert scored.dtypes == frame.dtypes and scored.schema["row"].metadata == {"comment": "the request"}

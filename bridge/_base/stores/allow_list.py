@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from ..errors import DatasetError
-from .hadoop import Settings, refusal
+from .hadoop import Settings, unsupported_setting_message
 
 UNKNOWN = "Unset it, or give a URI with ?options, which takes nothing from Hadoop's settings."
 
@@ -39,9 +39,11 @@ class AllowList:
             if is_off or is_met(name):
                 continue
             if pattern := _matching(name, self.refused_for_writing):
-                unwritable = unwritable or refusal(full_name, self.refused_for_writing[pattern])
+                unwritable = unwritable or unsupported_setting_message(full_name, self.refused_for_writing[pattern])
             else:
-                raise DatasetError(refusal(full_name, self.refused.get(_matching(name, self.refused), UNKNOWN)))
+                raise DatasetError(
+                    unsupported_setting_message(full_name, self.refused.get(_matching(name, self.refused), UNKNOWN))
+                )
         return unwritable
 
 

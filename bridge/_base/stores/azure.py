@@ -12,7 +12,7 @@ import pyarrow.fs as pafs
 
 from ..errors import DatasetError
 from .allow_list import AllowList
-from .hadoop import Settings, refusal
+from .hadoop import Settings, unsupported_setting_message
 from .permissions import UMASK, hadoop_umask
 
 PREFIX = "fs.azure."
@@ -53,7 +53,9 @@ class AccountSettings:
         full_names |= {name.removesuffix(own): PREFIX + name for name in names if name.endswith(own)}
         ALLOW_LIST.check(self.settings, full_names, lambda name: (self.get(name) or "").endswith(".SimpleKeyProvider"))
         if hadoop_umask(self.settings) & ~SERVICE_UMASK and not self.settings.is_ignored(UMASK):
-            return refusal(UMASK, "Azure would apply its own umask of 027. Close the folder with a default ACL.")
+            return unsupported_setting_message(
+                UMASK, "Azure would apply its own umask of 027. Close the folder with a default ACL."
+            )
         return ""
 
     def options(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class AccountSettings:
             }
         if self.settings.is_ignored(f"{PREFIX}account.auth.type"):
             return {}
-        raise DatasetError(refusal(f"{PREFIX}account.auth.type", LOGIN_ADVICE))
+        raise DatasetError(unsupported_setting_message(f"{PREFIX}account.auth.type", LOGIN_ADVICE))
 
 
 def azure_filesystem(host: str, settings: Settings) -> tuple[pafs.FileSystem, str]:

@@ -56,7 +56,9 @@ class Settings:
         name = "hadoop.security.credential.provider.path"
         if self.unless_ignored(name):
             raise DatasetError(
-                refusal(name, "Only a JVM can open a key store, so start a classic Spark session first.")
+                unsupported_setting_message(
+                    name, "Only a JVM can open a key store, so start a classic Spark session first."
+                )
             )
 
     def delegation_token(self, uri: str) -> str | None:
@@ -96,7 +98,7 @@ class JvmSettings(Settings):
         return delegation_token(self._jvm, self._configuration, uri)
 
 
-def refusal(name: str, advice: str) -> str:
+def unsupported_setting_message(name: str, advice: str) -> str:
     """The message for a setting that we can't follow. It leaves out the value, which may be a secret."""
     return (
         f"Hadoop's settings have {name}, which tensorspan can't follow. {advice} "

@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 import pyarrow.fs as pafs
 
 from ..errors import DatasetError
-from .hadoop import Settings, refusal
+from .hadoop import Settings, unsupported_setting_message
 from .permissions import hadoop_umask
 from .webhdfs import WebHdfs
 
@@ -27,7 +27,7 @@ def hdfs_filesystem(uri: SplitResult, settings: Settings) -> pafs.FileSystem:
     client = settings.unless_ignored(f"fs.{uri.scheme}.impl")
     if client and not client.startswith("org.apache.hadoop.hdfs."):
         advice = "That class may map the path to another place, so name that place."
-        raise DatasetError(refusal(f"fs.{uri.scheme}.impl", advice))
+        raise DatasetError(unsupported_setting_message(f"fs.{uri.scheme}.impl", advice))
     login = {"user.name": uri.username or os.environ.get("HADOOP_USER_NAME") or getpass.getuser()}
     if settings.get("hadoop.security.authentication") == "kerberos":
         token = settings.delegation_token(f"{uri.scheme}://{uri.netloc}/")
@@ -69,7 +69,7 @@ def _protocol(uri: SplitResult, settings: Settings) -> str:
             if policy == "HTTP_AND_HTTPS":
                 return "https"
             advice = "WebHDFS would send rows in the clear. Turn on HTTPS with dfs.http.policy, or give a swebhdfs URI."
-            raise DatasetError(refusal(name, advice))
+            raise DatasetError(unsupported_setting_message(name, advice))
     return "http"
 
 

@@ -10,7 +10,7 @@ import pyarrow.fs as pafs
 
 from ..errors import DatasetError
 from .allow_list import AllowList
-from .hadoop import Settings, refusal
+from .hadoop import Settings, unsupported_setting_message
 
 PREFIX = "fs.s3a."
 GLOBAL_ENDPOINT = "s3.amazonaws.com"  # which Spark 3 sets by itself, and which pyarrow can't follow to a region
@@ -79,7 +79,7 @@ class BucketSettings:
                 continue
             if algorithm == "SSE-C" or algorithm.startswith("CSE"):  # a reader needs their key too
                 self._refuse(name, "pyarrow can't use a key of the client's. Use a bucket with default encryption.")
-            unwritable = refusal(self._full_name(name), ENCRYPTION_ADVICE)
+            unwritable = unsupported_setting_message(self._full_name(name), ENCRYPTION_ADVICE)
         return unwritable
 
     def options(self) -> dict[str, Any]:
@@ -182,7 +182,7 @@ class BucketSettings:
         return (self.get(name) or "").lower() == "true"
 
     def _refuse(self, name: str, advice: str) -> None:
-        raise DatasetError(refusal(self._full_name(name), advice))
+        raise DatasetError(unsupported_setting_message(self._full_name(name), advice))
 
 
 def s3_filesystem(bucket: str, settings: Settings) -> tuple[pafs.FileSystem, str]:
@@ -205,5 +205,5 @@ def check_emrfs(settings: Settings) -> str:
     """The reason why `s3://` may not be written, if Amazon EMR's own connector is set to encrypt with a key."""
     for name in ("fs.s3.cse.enabled", "fs.s3.serverSideEncryption.kms.keyId"):
         if (settings.unless_ignored(name) or "false").lower() != "false":
-            return refusal(name, ENCRYPTION_ADVICE)
+            return unsupported_setting_message(name, ENCRYPTION_ADVICE)
     return ""

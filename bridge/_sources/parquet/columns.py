@@ -120,7 +120,7 @@ class _Matcher:
         column = self._schema.column(self._indices[path])
         physical = column.physical_type
         logical = json.loads(column.logical_type.to_json())
-        if not _holds(physical, logical, type):
+        if not _stores_type(physical, logical, type):
             raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
         if physical == "INT96" and self._scan.reading.converts_int96:
             raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
@@ -146,7 +146,7 @@ def _check_supported(wanted: pa.Field) -> None:
         raise Declined(f"would be read as {refused.decode()}")
 
 
-def _holds(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool:
+def _stores_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool:
     """Whether a column of that physical and logical type holds values of `type`, as they are."""
     annotation = logical["Type"]
     if pa.types.is_integer(type) or pa.types.is_duration(type):

@@ -17,10 +17,10 @@ from ..._arrow.lists import child, is_bytes, unnested
 from ..._base.errors import Declined
 from .checksums import ByteRange, verify_checksums
 from .columns import Leaf, Match, match_columns
+from .expressions import evaluate, scalar_of
 from .plan import Scan, Split
-from .statistics import may_hold
+from .statistics import may_match
 from .stores import Stores, is_local
-from .terms import evaluate, scalar_of
 
 BATCH_BYTES = 4 << 20
 LEAST_WIDE_ROWS = 2048  # a very wide table gets larger batches, since each column of each batch has a cost in Python
@@ -55,7 +55,7 @@ class Reader:
             for number, midpoint in enumerate(footer.midpoints):
                 if split.start <= midpoint < split.start + split.length:
                     group = footer.metadata.row_group(number)
-                    if group.num_rows and all(may_hold(term, group, footer.matches) for term in self._scan.filters):
+                    if group.num_rows and all(may_match(term, group, footer.matches) for term in self._scan.filters):
                         groups.append((number, group.total_byte_size))
             return groups
 

@@ -12,7 +12,7 @@ from pyspark.sql.types import StructType
 
 from ..._base.errors import Declined
 from ..spark_types import arrow_schema
-from .terms import Term, compared_columns, parse
+from .expressions import Expression, compared_columns, parse
 
 Step = Mapping[str, Any]  # a node of the plan, as java/Plans.java describes it
 
@@ -34,7 +34,7 @@ class Split(NamedTuple):
     partition_values: Sequence[Any]
 
 
-class Reading(NamedTuple):
+class ParquetReadSettings(NamedTuple):
     """The settings that change what Spark reads from a file."""
 
     case_sensitive: bool
@@ -51,9 +51,9 @@ class Scan:
     partitioned: pa.Schema
     with_defaults: frozenset[str]  # stored columns that aren't null where a file lacks them
     compared: frozenset[str]  # stored columns whose values a filter looks at
-    reading: Reading
-    filters: tuple[Term, ...]
-    outputs: tuple[Term, ...]
+    reading: ParquetReadSettings
+    filters: tuple[Expression, ...]
+    outputs: tuple[Expression, ...]
 
 
 def plan_scan(steps: Sequence[Step]) -> Scan:
@@ -69,7 +69,7 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
     if len(types) != len(leaf["output"]) or ROW_INDEX in stored.names or not set(stored.names) <= set(leaf["columns"]):
         raise Declined("the plan reads _metadata")
 
-    outputs = [Term("column", type, (), index) for index, type in enumerate(types)]
+    outputs = [Expression("column", type, (), index) for index, type in enumerate(types)]
     known = _by_id(leaf, outputs)
     filters = []
     for step in reversed(upper):
@@ -85,7 +85,9 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
         partitioned=partitioned,
         with_defaults=frozenset(field["name"] for field in fields if "EXISTS_DEFAULT" in field["metadata"]),
         compared=frozenset(name for index, name in enumerate(stored.names) if index in compared),
-        reading=Reading(leaf["caseSensitive"], leaf["datetimeRebase"], leaf["int96Rebase"], leaf["int96Conversion"]),
+        reading=ParquetReadSettings(
+            leaf["caseSensitive"], leaf["datetimeRebase"], leaf["int96Rebase"], leaf["int96Conversion"]
+        ),
         filters=tuple(filters),
         outputs=tuple(outputs),
     )
@@ -110,7 +112,7 @@ def _schema(text: str) -> pa.Schema:
     return arrow_schema(StructType.fromJson(json.loads(text)), tensor_forms=False)
 
 
-def _by_id(step: Step, terms: Sequence[Term]) -> dict[int, Term]:
+def _by_id(step: Step, terms: Sequence[Expression]) -> dict[int, Expression]:
     return {attribute["id"]: term for attribute, term in zip(step["output"], terms, strict=True)}
 
 

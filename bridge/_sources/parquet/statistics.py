@@ -11,20 +11,20 @@ import pyarrow.parquet as pq
 
 from ..._arrow.lists import is_bytes
 from .columns import Match
-from .terms import Term
+from .expressions import Expression
 
 MIRRORED = {"equal": "equal", "less": "greater", "less_equal": "greater_equal"}
 MIRRORED |= {right: left for left, right in MIRRORED.items()}
 
 
-def may_hold(term: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
+def may_match(term: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
     """False only if the filter is sure to pass none of the group's rows."""
     if term.operation == "and_kleene":
-        return all(may_hold(operand, group, matches) for operand in term.operands)
+        return all(may_match(operand, group, matches) for operand in term.operands)
     if term.operation == "or_kleene":
-        return any(may_hold(operand, group, matches) for operand in term.operands)
+        return any(may_match(operand, group, matches) for operand in term.operands)
     if term.operation == "in":
-        extent = _extent(term.operands[0], group, matches)
+        extent = _min_max(term.operands[0], group, matches)
         return extent is None or any(extent[0] <= value <= extent[1] for value in _raw_values(term.argument))
     if term.operation not in MIRRORED:
         return True
@@ -33,7 +33,7 @@ def may_hold(term: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | N
     if column.operation == "constant":
         column, constant = constant, column
         operation = MIRRORED[operation]
-    extent = _extent(column, group, matches)
+    extent = _min_max(column, group, matches)
     if extent is None or constant.operation != "constant" or constant.argument is None:
         return True
     lowest, highest = extent
@@ -48,7 +48,7 @@ def may_hold(term: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | N
     return bool(possible[operation])
 
 
-def _extent(column: Term, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> tuple[Any, Any] | None:
+def _min_max(column: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> tuple[Any, Any] | None:
     """The lowest and the highest value of a stored, top-level column in the group, if they are known."""
     if column.operation != "column" or column.argument >= len(matches):
         return None

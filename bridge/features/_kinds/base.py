@@ -13,14 +13,14 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow.coded import Coded
+from ..._arrow.dictionary import DictionaryColumn
 from ..._arrow.ragged import Ragged
-from ..._base.errors import Place
+from ..._base.errors import RowLocation
 from ..._convert.layout import Column
 from .options import require
 
 PARTS = ("hour", "weekday", "day", "month", "year", "days")
-LARGEST = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Fitted = Any  # what a feature has learned. Each kind has a type of its own.
 
@@ -111,7 +111,7 @@ class Feature:
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         raise NotImplementedError
 
-    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         """From an array for each of `_inputs`, the rows of each of `_output_columns`."""
         raise NotImplementedError
 
@@ -126,9 +126,9 @@ class Encoder:
     features: Mapping[str, Feature]
     multi: frozenset[str]
     fitted: Mapping[str, Fitted]
-    rules: Mapping[str, Callable[[Coded], Coded]] = field(default_factory=dict)
+    rules: Mapping[str, Callable[[DictionaryColumn], DictionaryColumn]] = field(default_factory=dict)
 
-    def conformed(self, columns: Mapping[str, Coded]) -> dict[str, Coded]:
+    def conformed(self, columns: Mapping[str, DictionaryColumn]) -> dict[str, DictionaryColumn]:
         """The source's columns, each brought by its rule to the type that it was fitted on. Raises `FeatureError`."""
         return {name: self.rules[name](column) if name in self.rules else column for name, column in columns.items()}
 
@@ -141,7 +141,7 @@ class Encoder:
     def inputs(self) -> list[Input]:
         return list(dict.fromkeys(input for name in self.features for input in self.inputs_of(name)))
 
-    def encode(self, given: Mapping[Input, Coded], start: Place) -> dict[str, Ragged]:
+    def encode(self, given: Mapping[Input, DictionaryColumn], start: RowLocation) -> dict[str, Ragged]:
         """`given` has int64 keys or float64 numbers, or lists of them, for each of `inputs()`."""
         encoded: dict[str, Ragged] = {}
         for name, feature in self.features.items():

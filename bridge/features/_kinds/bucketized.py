@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ..._base.errors import FeatureError
 from .base import Sample, numbers_of
-from .categorical import FIRST, MISSING, Categorical
+from .categorical import FIRST_ID, MISSING, Categorical
 from .options import as_tuple, is_finite, require, require_count
 from .quantiles import quantile_cuts
 
@@ -58,5 +58,5 @@ class Bucketized(Categorical):
 
     def _ids(self, fitted: np.ndarray, array: pa.Array) -> np.ndarray:
         numbers = numbers_of(array)
-        ids = FIRST + np.searchsorted(fitted, numbers, "right")
+        ids = FIRST_ID + np.searchsorted(fitted, numbers, "right")
         return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)

@@ -11,20 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.lists import unnested
-from ..._arrow.ragged import Ragged, offsets_of, ranges, row_of
+from ..._arrow.ragged import Ragged, concatenated_ranges, offsets_of, row_of
 from ..._arrow.values import first_failure
-from ..._base.errors import FeatureError, Place, suggestion
+from ..._base.errors import FeatureError, RowLocation, suggestion
 from ..._convert.layout import Column
-from .base import LARGEST, Encoder, Feature, Fitted, Input, numbers_of
+from .base import FLOAT32_MAX, Encoder, Feature, Fitted, Input, numbers_of
 from .options import require, require_count
 
 # The ids that every categorical feature reserves, and its first own one.
 PADDING = 0
 MISSING = 1
 UNSEEN = 2
-FIRST = 3
+FIRST_ID = 3
 
-MOST_INDICATOR = 10_000
+MAX_INDICATOR_SIZE = 10_000
 COMBINERS = ("sum", "mean", "sqrtn", "rnn", "lstm", "gru", "birnn", "bilstm", "bigru", "attention")
 
 
@@ -120,9 +120,9 @@ class Categorical(Feature):
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         if self.indicator:
             size = size_of(name, encoder)
-            if size > MOST_INDICATOR:
+            if size > MAX_INDICATOR_SIZE:
                 raise FeatureError(
-                    f"feature {name!r} has {size:,} ids, and an indicator at most {MOST_INDICATOR:,}. "
+                    f"feature {name!r} has {size:,} ids, and an indicator at most {MAX_INDICATOR_SIZE:,}. "
                     "Leave indicator out to get ids, or keep fewer values."
                 )
             return [Column(name, "float32", (size,))]
@@ -133,7 +133,7 @@ class Categorical(Feature):
             columns.append(Column(f"{name}_weights", "float32", (), widths, widest))
         return columns
 
-    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         offsets: tuple[np.ndarray, ...] = ()
         if name in encoder.multi:
             lengths, arrays[0] = unnested(arrays[0])
@@ -142,7 +142,7 @@ class Categorical(Feature):
         if self.weights:
             encoded[f"{name}_weights"] = Ragged(_weights(self.weights, arrays[-1], offsets, start), offsets)
         if self.known_only and offsets:
-            is_known = encoded[name].values >= FIRST
+            is_known = encoded[name].values >= FIRST_ID
             kept_offsets = (offsets_of(is_known)[offsets[0]],)
             encoded = {key: Ragged(ragged.values[is_known], kept_offsets) for key, ragged in encoded.items()}
         encoded = {key: self._truncated(ragged) for key, ragged in encoded.items()}
@@ -159,16 +159,16 @@ class Categorical(Feature):
             return ragged
         kept = np.minimum(lengths, self.length)
         starts = offsets[1:] - kept if self.sequence else offsets[:-1]
-        return Ragged(ragged.values[ranges(starts, kept)], (offsets_of(kept),))
+        return Ragged(ragged.values[concatenated_ranges(starts, kept)], (offsets_of(kept),))
 
     def _describe(self, name: str, encoder: Encoder) -> str:
-        return f"{self.part or type(self).__name__.lower()} ({size_of(name, encoder) - FIRST:,} buckets)"
+        return f"{self.part or type(self).__name__.lower()} ({size_of(name, encoder) - FIRST_ID:,} buckets)"
 
 
 def size_of(name: str, encoder: Encoder) -> int:
     """A categorical feature's number of ids, the reserved ones included."""
     owner, fitted = _owner_and_state(name, encoder)
-    return FIRST + owner._own_ids(fitted)
+    return FIRST_ID + owner._own_ids(fitted)
 
 
 def ids_of(name: str, encoder: Encoder, array: pa.Array) -> np.ndarray:
@@ -192,9 +192,9 @@ def _counts(ids: Ragged, weights: Ragged | None, size: int) -> Ragged:
     return Ragged(counts)
 
 
-def _weights(column: str, array: pa.Array, offsets: tuple[np.ndarray, ...], start: Place) -> np.ndarray:
+def _weights(column: str, array: pa.Array, offsets: tuple[np.ndarray, ...], start: RowLocation) -> np.ndarray:
     def error(row: int, problem: str) -> FeatureError:
-        place = Place(start.row + row, start.partition)
+        place = RowLocation(start.row + row, start.partition)
         return FeatureError(f"column {column!r} {problem} at {place}. Give one finite weight for each value.")
 
     if offsets:
@@ -207,6 +207,6 @@ def _weights(column: str, array: pa.Array, offsets: tuple[np.ndarray, ...], star
     except pa.ArrowInvalid:
         index = first_failure(array, lambda part: part.cast(pa.float64()))
         raise error(row_of(index, offsets), f"holds {array[index].as_py()!r}") from None
-    if (huge := np.abs(numbers) > LARGEST).any():
+    if (huge := np.abs(numbers) > FLOAT32_MAX).any():
         raise error(row_of(int(huge.argmax()), offsets), f"holds {numbers[huge][0]}")
     return np.where(np.isnan(numbers), 1, numbers + 0.0).astype(np.float32)

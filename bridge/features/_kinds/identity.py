@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from .base import numbers_of
-from .categorical import FIRST, MISSING, UNSEEN, Categorical
+from .categorical import FIRST_ID, MISSING, UNSEEN, Categorical
 from .options import require, require_count
 
 
@@ -32,5 +32,5 @@ class Identity(Categorical):
     def _ids(self, fitted: None, array: pa.Array) -> np.ndarray:
         numbers = numbers_of(array)
         known = (numbers >= 0) & (numbers < self.buckets) & (numbers == np.trunc(numbers))
-        ids = np.where(known, numbers + FIRST, UNSEEN)
+        ids = np.where(known, numbers + FIRST_ID, UNSEEN)
         return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)

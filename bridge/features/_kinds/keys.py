@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.values import validity
-from .categorical import FIRST, MISSING
+from .categorical import FIRST_ID, MISSING
 
 MISSING_KEY = np.uint64(0x9E3779B97F4A7C15)
 
@@ -19,7 +19,7 @@ def keys_of(array: pa.Array) -> np.ndarray:
 
 
 def bucket_ids(keys: np.ndarray, buckets: int) -> np.ndarray:
-    return (keys % np.uint64(buckets)).astype(np.int32) + np.int32(FIRST)
+    return (keys % np.uint64(buckets)).astype(np.int32) + np.int32(FIRST_ID)
 
 
 def with_missing(ids: np.ndarray, array: pa.Array) -> np.ndarray:

@@ -12,20 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._arrow.ragged import Ragged
-from ..._base.errors import Place
+from ..._base.errors import RowLocation
 from ..._convert.layout import Column
-from .base import LARGEST, Encoder, Feature, Sample, numbers_of
+from .base import FLOAT32_MAX, Encoder, Feature, Sample, numbers_of
 from .options import is_finite, require
 
 SCALES = ("standardized", "raw", "log")
 
 # A marker, such as the largest double, stands for "unknown". It is huge, and far from all ordinary values.
-LEAST_MARKER = 1e9 - 1
-MARKER_DISTANCE = 1e4  # times the range of the ordinary values
-MOST_MARKERS = 4
+MIN_SENTINEL = 1e9 - 1
+SENTINEL_DISTANCE = 1e4  # times the range of the ordinary values
+MAX_SENTINELS = 4
 
 # A marker is scaled to this, and no other number to more, unless training saw one as far out.
-MOST_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0
 
 # Values that differ by no more than this share of their size, as 0.3 and 0.1 + 0.2 do, differ only by rounding.
 ROUNDING = 64 * float(np.finfo(np.float64).eps)
@@ -62,7 +62,7 @@ class Numeric(Feature):
         return True
 
     def _fit(self, statistic: Sample) -> Moments:
-        values, weights = statistic if self.scale == "raw" else without_markers(statistic)
+        values, weights = statistic if self.scale == "raw" else without_sentinels(statistic)
         if not len(values):
             return Moments(0.0, 1.0, 0.0, 0.0)
         logged = self._logged(values)
@@ -84,7 +84,7 @@ class Numeric(Feature):
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         return [Column(name, "float32")]
 
-    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         return {name: Ragged(self._scaled(numbers_of(arrays[0]), encoder.fitted[name]))}
 
     def _scaled(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
@@ -99,11 +99,11 @@ class Numeric(Feature):
             scaled = self._standardized(numbers, moments)
             if ((numbers < moments.low) | (numbers > moments.high)).any():
                 held = np.where(is_default, scaled, scaled.clip(*self._limits(moments)))  # training saw the default
-                markers = _are_markers(numbers, moments.low, moments.high)
-                scaled = np.where(markers, np.copysign(MOST_DEVIATIONS, scaled), held)
+                markers = _are_sentinels(numbers, moments.low, moments.high)
+                scaled = np.where(markers, np.copysign(MAX_DEVIATIONS, scaled), held)
             numbers = scaled
         # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
-        return np.where(np.isnan(numbers), 0, numbers.clip(-LARGEST, LARGEST) + 0.0).astype(np.float32)
+        return np.where(np.isnan(numbers), 0, numbers.clip(-FLOAT32_MAX, FLOAT32_MAX) + 0.0).astype(np.float32)
 
     def _standardized(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -113,7 +113,7 @@ class Numeric(Feature):
         """The lowest and highest standardized number."""
         lowest, highest = self._standardized(np.array([moments.low, moments.high]), moments)
         reach = _reach(moments)
-        return np.minimum(lowest, -reach).clip(-LARGEST), np.maximum(highest, reach).clip(max=LARGEST)
+        return np.minimum(lowest, -reach).clip(-FLOAT32_MAX), np.maximum(highest, reach).clip(max=FLOAT32_MAX)
 
     def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
         return self._raw_range(encoder.fitted[name])
@@ -148,7 +148,7 @@ def _exact_sum(values: np.ndarray) -> float:
 
 def _reach(moments: Moments) -> np.ndarray:
     """How many deviations a number may lie from the mean. A constant column stays so: a model knows no other value."""
-    return np.where(_is_constant(moments.low, moments.high), 0, MOST_DEVIATIONS)
+    return np.where(_is_constant(moments.low, moments.high), 0, MAX_DEVIATIONS)
 
 
 def _is_constant(low: float, high: float) -> np.ndarray:
@@ -162,23 +162,23 @@ def _is_constant(low: float, high: float) -> np.ndarray:
     return (extremes[0] == extremes[1]) | (are_close & ~are_whole)
 
 
-def _are_markers(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
+def _are_sentinels(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
     """Beside ordinary values from `low` to `high`."""
     with np.errstate(over="ignore"):
-        margin = np.where(high > low, MARKER_DISTANCE * (high - low), math.inf)
-        return (np.abs(numbers) >= LEAST_MARKER) & ((numbers < low - margin) | (numbers > high + margin))
+        margin = np.where(high > low, SENTINEL_DISTANCE * (high - low), math.inf)
+        return (np.abs(numbers) >= MIN_SENTINEL) & ((numbers < low - margin) | (numbers > high + margin))
 
 
-def without_markers(sample: Sample) -> Sample:
+def without_sentinels(sample: Sample) -> Sample:
     """It leaves out as many distinct values at the two ends as are all markers beside the rest."""
-    if np.abs(sample.values).max(initial=0) < LEAST_MARKER:
+    if np.abs(sample.values).max(initial=0) < MIN_SENTINEL:
         return sample
     distinct = np.unique(sample.values)
-    for count in range(min(MOST_MARKERS, len(distinct) - 2), 0, -1):
+    for count in range(min(MAX_SENTINELS, len(distinct) - 2), 0, -1):
         for below in range(count + 1):
             low = float(distinct[below])
             high = float(distinct[len(distinct) - 1 - (count - below)])
-            if _are_markers(distinct[(distinct < low) | (distinct > high)], low, high).all():
+            if _are_sentinels(distinct[(distinct < low) | (distinct > high)], low, high).all():
                 ordinary = (sample.values >= low) & (sample.values <= high)
                 return Sample(sample.values[ordinary], sample.weights[ordinary])
     return sample

@@ -8,7 +8,7 @@ from typing import Any
 from ..._arrow.values import is_number
 from ..._base.errors import FeatureError
 
-MOST_IDS = 2**31 - 4  # what int32 holds, besides the reserved ids
+MAX_IDS = 2**31 - 4  # what int32 holds, besides the reserved ids
 
 
 def require(holds: bool, option: str, value: object, expected: str) -> None:
@@ -16,7 +16,7 @@ def require(holds: bool, option: str, value: object, expected: str) -> None:
         raise FeatureError(f"{option} must be {expected}, not {value!r}.")
 
 
-def require_count(option: str, value: object, *, optional: bool = False, least: int = 1, most: int = MOST_IDS) -> None:
+def require_count(option: str, value: object, *, optional: bool = False, least: int = 1, most: int = MAX_IDS) -> None:
     whole = isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
     require(whole or (optional and value is None), option, value, f"a whole number from {least} to {most:,}")
 

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.ragged import Ragged
-from ..._base.errors import Place
+from ..._base.errors import RowLocation
 from ..._convert.layout import Column
 from .base import Encoder, Feature, Sample, numbers_of
-from .numeric import without_markers
+from .numeric import without_sentinels
 from .options import require_count
 from .quantiles import quantile_cuts
 
@@ -44,7 +44,7 @@ class Piecewise(Feature):
 
     def _fit(self, statistic: Sample) -> np.ndarray:
         """The ends of the pieces."""
-        sample = without_markers(statistic)
+        sample = without_sentinels(statistic)
         if not len(sample.values):
             return np.zeros(1)
         return np.unique([sample.values[0], *quantile_cuts(sample, self.pieces), sample.values[-1]])
@@ -58,7 +58,7 @@ class Piecewise(Feature):
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         return [Column(name, "float32")]
 
-    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         knots = encoder.fitted[name]
         numbers = numbers_of(arrays[0])
         positions = np.zeros(len(numbers))

@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.ragged import Ragged, offsets_of, row_of
-from ..._base.errors import Fault, FeatureError, Place
+from ..._base.errors import ElementError, FeatureError, RowLocation
 from ..._convert.layout import Column
-from .base import LARGEST, Encoder, Feature, Input, Sample, VectorSample
-from .categorical import FIRST
+from .base import FLOAT32_MAX, Encoder, Feature, Input, Sample, VectorSample
+from .categorical import FIRST_ID
 from .identity import Identity
-from .numeric import LEAST_MARKER, SCALES, Moments, Numeric, signed_log
-from .options import MOST_IDS, require
+from .numeric import MIN_SENTINEL, SCALES, Moments, Numeric, signed_log
+from .options import MAX_IDS, require
 from .vector_rows import blocks_of, cells_of, dense_values, vector_sizes
 
-MOST_DENSE = 1 << 14
-LEAST_SPARSE = 256
+MAX_DENSE_SIZE = 1 << 14
+MIN_SPARSE_SIZE = 256
 SPARSE_SHARE = 1 / 16  # of values that aren't 0. Each costs a lookup, and so as much as many dense ones.
-MOST_STORED = 1 << 15  # in a sparse row
+MAX_NONZEROS = 1 << 15  # in a sparse row
 
 
-class Shape(NamedTuple):
+class VectorStatistics(NamedTuple):
     """`moments` is float64 `(4, size)`, with each place's `Moments`, and None for a sparse vector."""
 
     size: int
@@ -64,23 +64,23 @@ class Vector(Feature):
     def _needs_sample(self) -> bool:
         return True
 
-    def _fit(self, statistic: VectorSample) -> Shape:
+    def _fit(self, statistic: VectorSample) -> VectorStatistics:
         column, size, rows, weights = statistic
-        if not 0 < size <= MOST_IDS:
-            found = f"vectors of {size:,} values, and the limit is {MOST_IDS:,}" if size else "no vector in any row"
+        if not 0 < size <= MAX_IDS:
+            found = f"vectors of {size:,} values, and the limit is {MAX_IDS:,}" if size else "no vector in any row"
             raise FeatureError(f"column {column!r} has {found}. Correct it, or leave its feature out.")
-        if size > MOST_DENSE or (size >= LEAST_SPARSE and np.mean(rows != 0) <= SPARSE_SHARE):
-            return Shape(size, None)
+        if size > MAX_DENSE_SIZE or (size >= MIN_SPARSE_SIZE and np.mean(rows != 0) <= SPARSE_SHARE):
+            return VectorStatistics(size, None)
         numeric = Numeric(scale=self.scale)
         moments = [numeric._fit(_sample_of(values, weights)) for values in np.ascontiguousarray(rows.T)]
-        return Shape(size, np.array(moments).T.copy())
+        return VectorStatistics(size, np.array(moments).T.copy())
 
-    def _to_json(self, fitted: Shape) -> dict[str, object]:
+    def _to_json(self, fitted: VectorStatistics) -> dict[str, object]:
         moments = None if fitted.moments is None else dict(zip(Moments._fields, fitted.moments.tolist(), strict=True))
         return {"size": fitted.size, "moments": moments}
 
-    def _from_json(self, entry: Mapping[str, Any]) -> Shape:
-        return Shape(entry["size"], entry["moments"] and np.array(Moments(**entry["moments"])))
+    def _from_json(self, entry: Mapping[str, Any]) -> VectorStatistics:
+        return VectorStatistics(entry["size"], entry["moments"] and np.array(Moments(**entry["moments"])))
 
     def _as_embedded(self, name: str, encoder: Encoder) -> Feature:
         size, moments = encoder.fitted[name]
@@ -97,14 +97,14 @@ class Vector(Feature):
             return [Column(name, "float32", (size,))]
         return [Column(name, "int32", (), (None,), (None,)), Column(f"{name}_weights", "float32", (), (None,), (None,))]
 
-    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: Place) -> dict[str, Ragged]:
+    def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         size, moments = encoder.fitted[name]
         try:
             is_present = _checked_sizes(arrays[0], size) > 0
             if moments is None:
                 return dict(zip((name, f"{name}_weights"), self._sparse(arrays[0]), strict=True))
             present = self._scaled(dense_values(arrays[0]).reshape(-1, size), moments)
-        except Fault as fault:
+        except ElementError as fault:
             place = start._replace(row=start.row + int(fault.index))
             raise FeatureError(f"column {self.column or name!r} {fault.problem} at {place}. {fault.fix}") from None
         if is_present.all():
@@ -120,7 +120,7 @@ class Vector(Feature):
         scaled = np.empty(rows.shape, np.float32)
         for block in blocks_of(*rows.shape):
             values = rows[block].astype(np.float64)
-            are_ordinary = values.min() > -LEAST_MARKER and values.max() < LEAST_MARKER  # and so not NaN
+            are_ordinary = values.min() > -MIN_SENTINEL and values.max() < MIN_SENTINEL  # and so not NaN
             if not are_ordinary or self.scale == "log":
                 scaled[block] = numeric._scaled(values, Moments(*moments))
                 continue
@@ -137,14 +137,14 @@ class Vector(Feature):
         is_kept = np.abs(values) > 0  # and so not NaN
         offsets = offsets_of(is_kept)[offsets_of(counts)]
         values = values[is_kept].astype(np.float64)
-        if (is_huge := np.abs(values) > LARGEST).any():
+        if (is_huge := np.abs(values) > FLOAT32_MAX).any():
             row = row_of(int(is_huge.argmax()), [offsets])
-            raise Fault(row, f"holds {values[is_huge][0]}", "A sparse vector's values must fit float32.")
-        if (is_long := np.diff(offsets) > MOST_STORED).any():
-            problem = f"has over {MOST_STORED:,} values that aren't 0"
-            raise Fault(int(is_long.argmax()), problem, f"Reduce it to {MOST_DENSE:,} places, as by PCA.")
+            raise ElementError(row, f"holds {values[is_huge][0]}", "A sparse vector's values must fit float32.")
+        if (is_long := np.diff(offsets) > MAX_NONZEROS).any():
+            problem = f"has over {MAX_NONZEROS:,} values that aren't 0"
+            raise ElementError(int(is_long.argmax()), problem, f"Reduce it to {MAX_DENSE_SIZE:,} places, as by PCA.")
         weights = values if self.scale == "raw" else signed_log(values)
-        ids = places[is_kept].astype(np.int32) + np.int32(FIRST)
+        ids = places[is_kept].astype(np.int32) + np.int32(FIRST_ID)
         return Ragged(ids, (offsets,)), Ragged(weights.astype(np.float32), (offsets,))
 
     def _describe(self, name: str, encoder: Encoder) -> str:
@@ -156,7 +156,7 @@ def _checked_sizes(array: pa.Array, size: int) -> np.ndarray:
     sizes = vector_sizes(array)
     if (is_odd := (sizes != size) & (sizes > 0)).any():
         row = int(is_odd.argmax())
-        raise Fault(
+        raise ElementError(
             row, f"has {sizes[row]:,} values", f"Its vectors have {size:,}. Pad or cut that one, or make it null."
         )
     return sizes

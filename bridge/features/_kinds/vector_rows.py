@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.lists import decoded, unnested
-from ..._arrow.ragged import offsets_of, ranges
+from ..._arrow.ragged import concatenated_ranges, offsets_of
 from ..._arrow.schema import is_list, ml_kind, plain
 from ..._arrow.values import read_values, validity
 from ..._arrow.vectors import dense_sizes, dense_vectors, sparse_vectors
@@ -49,7 +49,7 @@ def dense_values(array: pa.Array) -> np.ndarray:
 def cells_of(array: pa.Array) -> Cells:
     if not ml_kind(array.type):
         sizes = vector_sizes(array)
-        return Cells(sizes, ranges(0, sizes), dense_values(array))
+        return Cells(sizes, concatenated_ranges(0, sizes), dense_values(array))
     stored, places, _ = sparse_vectors(array)
     counts, items = unnested(stored)
     return Cells(counts, places, _floats(items))

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ..._arrow.ragged import offsets_of
 from .base import Encoder
-from .categorical import FIRST, UNSEEN, Categorical, size_of
+from .categorical import FIRST_ID, UNSEEN, Categorical, size_of
 from .keys import bucket_ids, keys_of, with_missing
 from .options import as_tuple, require, require_count
 
@@ -84,8 +84,8 @@ class Vocabulary(Categorical):
         keys = keys_of(array)
         places = fitted.find(keys)
         unseen = bucket_ids(keys, self.oov_buckets) if self.oov_buckets else np.int32(UNSEEN)
-        return with_missing(np.where(places < 0, unseen, places + np.int32(FIRST + self.oov_buckets)), array)
+        return with_missing(np.where(places < 0, unseen, places + np.int32(FIRST_ID + self.oov_buckets)), array)
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         several = ", several a row" if name in encoder.multi else ""
-        return f"categorical ({size_of(name, encoder) - FIRST:,} values{several})"
+        return f"categorical ({size_of(name, encoder) - FIRST_ID:,} values{several})"

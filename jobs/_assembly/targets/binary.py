@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
+from ..._artifacts.records import AnyClasses, Classes, Link, Recipe
 from ..._base.console import Console
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Label
-from ..._reading.label_texts import MOST_LABELS, plain_label
-from ..._store.records import AnyClasses, Classes, Link, Recipe
+from ..._io.label_texts import MOST_LABELS, plain_label
 from ..inputs import Arrays, Inputs
-from .target import Array, Curves, Labels, LabelWant, Scores, Target, linear, share, weights_of
+from .target import Array, Curves, Labels, LabelWant, Scores, Target, linear, ratio_or_nan, weights_of
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -75,7 +75,9 @@ class Binary(Target):
             "auc": models.auc(labels, logits, weights),
             "logloss": models.log_loss(labels, logits, weights),
             "pr_auc": models.pr_auc(labels, logits, weights),
-            "predicted_over_observed": share((self.predicted(observed) * weights).sum(), (labels * weights).sum()),
+            "predicted_over_observed": ratio_or_nan(
+                (self.predicted(observed) * weights).sum(), (labels * weights).sum()
+            ),
         }
         if "group" in observed:
             scores["group_auc"] = models.group_auc(labels, logits, observed["group"], weights)

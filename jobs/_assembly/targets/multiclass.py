@@ -9,16 +9,28 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 import pyarrow as pa
 
+from ..._artifacts.records import AnyClasses, Recipe
 from ..._base.console import Console
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Label
-from ..._reading.class_texts import class_values, in_rising_order
-from ..._reading.label_texts import MOST_LABELS
-from ..._store.records import AnyClasses, Recipe
+from ..._io.class_texts import class_values, in_rising_order
+from ..._io.label_texts import MOST_LABELS
 from ..inputs import Arrays, Inputs
 from .binary import listed_counts
-from .target import PREDICTION, Array, Curves, Labels, LabelWant, Scores, Target, calibration, share, truths, weights_of
+from .target import (
+    PREDICTION,
+    Array,
+    Curves,
+    Labels,
+    LabelWant,
+    Scores,
+    Target,
+    calibration,
+    label_arrays,
+    ratio_or_nan,
+    weights_of,
+)
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -94,7 +106,7 @@ class Multiclass(Target):
         of_label = np.take_along_axis(logs, (labels * is_known)[:, None], axis=1)[:, 0]
         of_label[~is_known] = np.log(UNKNOWN_PROBABILITY)
         picked = outputs.argmax(axis=1).astype(np.int32)
-        return truths(stored) | {"output": picked, "loss": -of_label, "confidence": np.exp(logs.max(axis=1))}
+        return label_arrays(stored) | {"output": picked, "loss": -of_label, "confidence": np.exp(logs.max(axis=1))}
 
     def score(self, observed: Arrays) -> Scores:
         """Macro F1 is over the classes that occur, as a label or as a prediction. Unknown ones count as one."""
@@ -104,9 +116,9 @@ class Multiclass(Target):
         hits = np.bincount(labels, weights * (labels == observed["output"]), classes)
         both = np.bincount(labels, weights, classes) + np.bincount(observed["output"], weights, classes)
         return {
-            "logloss": share((observed["loss"] * weights).sum(), weights.sum()),
-            "accuracy": share(hits.sum(), weights.sum()),
-            "macro_f1": share((2 * hits[both > 0] / both[both > 0]).sum(), len(both[both > 0])),
+            "logloss": ratio_or_nan((observed["loss"] * weights).sum(), weights.sum()),
+            "accuracy": ratio_or_nan(hits.sum(), weights.sum()),
+            "macro_f1": ratio_or_nan((2 * hits[both > 0] / both[both > 0]).sum(), len(both[both > 0])),
             "rows": len(labels),
         }
 

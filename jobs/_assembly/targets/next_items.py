@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from tensorspan import bridge
-from tensorspan.bridge.internal import FIRST
+from tensorspan.bridge.internal import FIRST_ID
 
+from ..._artifacts.records import Recipe
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Split
-from ..._store.records import Recipe
 from ..architectures import architecture_of
 from ..inputs import Arrays, Inputs
-from .negatives import Draw, Negatives, with_negative_rows
+from .negatives import NegativeSample, NegativeSampler, with_negative_rows
 from .retrieval import Retrieval
-from .target import ROWS_AT_ONCE, SAMPLE_ROWS, Monitor, Target, Turn
+from .target import ROWS_AT_ONCE, SAMPLE_ROWS, Monitor, StepContext, Target
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
 
-MOST_WHOLE = 2048  # by default, a catalogue of up to so many items gets the full softmax
-DRAWN = 512  # and a larger one so many negatives
+MAX_FULL_SOFTMAX_ITEMS = 2048  # by default, a catalogue of up to so many items gets the full softmax
+DEFAULT_NEGATIVES = 512  # and a larger one so many negatives
 MOST_K = 1000
 
 
@@ -57,8 +57,8 @@ class NextItems(Retrieval):
     @classmethod
     def default_negatives(cls, config: Config, transform: bridge.features.Transform) -> int:
         assert config.data.events is not None
-        items = transform.sizes[config.data.events.item] - FIRST
-        return MOST_WHOLE if items <= MOST_WHOLE else DRAWN
+        items = transform.sizes[config.data.events.item] - FIRST_ID
+        return MAX_FULL_SOFTMAX_ITEMS if items <= MAX_FULL_SOFTMAX_ITEMS else DEFAULT_NEGATIVES
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
@@ -74,8 +74,8 @@ class NextItems(Retrieval):
 
     @property
     def items(self) -> int:
-        """The catalogue has the ids from `FIRST` on."""
-        return self._end_of_ids - FIRST
+        """The catalogue has the ids from `FIRST_ID` on."""
+        return self._end_of_ids - FIRST_ID
 
     def with_all_items(self) -> NextItems:
         """Return the target of a refit, whose catalogue also has the items of held-out events. It is not started."""
@@ -87,24 +87,24 @@ class NextItems(Retrieval):
         counts = np.zeros(self._end_of_ids, np.int64)
         for start in range(0, min(len(train), SAMPLE_ROWS), ROWS_AT_ONCE):
             counts += np.bincount(train[start : start + ROWS_AT_ONCE]["items"].ravel(), minlength=len(counts))
-        self.counts = counts[FIRST:]
+        self.counts = counts[FIRST_ID:]
         count = self.config.train.sampled_negatives
         assert count is not None
-        self._negatives = Negatives(self.counts, count, self.config.train.seed)
+        self._negatives = NegativeSampler(self.counts, count, self.config.train.seed)
 
     def loss(self) -> Loss:
-        from tensorspan.models.internal import all_places_loss
+        from tensorspan.models.internal import all_positions_loss
 
-        return all_places_loss if self.config.model.name == "sasrec" else super().loss()
+        return all_positions_loss if self.config.model.name == "sasrec" else super().loss()
 
-    def training_batch(self, stored: Arrays, turn: Turn) -> Arrays:
+    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
         assert self._negatives is not None
         build = _by_row if self.config.model.name == "sasrec" else _by_event
         runs = np.maximum(stored["run"], 1)[:, None]
         return build(stored["items"], runs, self._negatives.draw(turn), stored.get("tied"))
 
 
-def batch_of(items: np.ndarray, histories: np.ndarray) -> Arrays:
+def event_batch(items: np.ndarray, histories: np.ndarray) -> Arrays:
     """The model's batch, from ids `(n,)` and `(n, length)`."""
     return {"ids": items.astype(np.int32)[:, None], "numbers": np.zeros((len(items), 0), np.float32), "bag0": histories}
 
@@ -116,20 +116,20 @@ def _basket_starts(tied: np.ndarray, runs: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(np.where(continues, 0, places), axis=1)
 
 
-def _by_row(items: np.ndarray, runs: np.ndarray, draw: Draw, tied: np.ndarray | None = None) -> Arrays:
-    """For `all_places_loss`. Rows that only fill the batch have no items, and still carry negatives."""
+def _by_row(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
+    """For `all_positions_loss`. Rows that only fill the batch have no items, and still carry negatives."""
     rows, length = items.shape
     lanes, count = draw.places.shape
     room = [(0, 0), (0, -count % (rows // lanes))]
-    negatives = np.pad(draw.places + FIRST, room).astype(np.int32).reshape(rows, -1)
-    batch = batch_of(np.zeros(rows), np.concatenate([items, negatives], axis=1))
+    negatives = np.pad(draw.places + FIRST_ID, room).astype(np.int32).reshape(rows, -1)
+    batch = event_batch(np.zeros(rows), np.concatenate([items, negatives], axis=1))
     if tied is not None:
         batch["_basket_starts"] = _basket_starts(tied, runs)
     sequences = np.arange(length, dtype=np.int32) // runs
     return batch | {"_sequences": sequences, "_expected": np.pad(draw.expected, room).reshape(rows, -1)}
 
 
-def _by_event(items: np.ndarray, runs: np.ndarray, draw: Draw, tied: np.ndarray | None = None) -> Arrays:
+def _by_event(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
     """A row for each event, with the earlier items of its run."""
     places = np.arange(items.shape[1])
     earlier = (places - places % runs)[..., None] + places[:-1]
@@ -137,7 +137,7 @@ def _by_event(items: np.ndarray, runs: np.ndarray, draw: Draw, tied: np.ndarray 
     is_earlier = earlier < ends[..., None]
     histories = items[np.arange(len(items))[:, None, None], earlier * is_earlier] * is_earlier
     own = items.ravel()
-    batch = batch_of(own, histories.reshape(len(own), -1))
+    batch = event_batch(own, histories.reshape(len(own), -1))
     batch |= {"_item": own, "_valid": own != 0, "label": np.ones(len(own), np.float32)}
-    drawn = (draw.places.ravel() + FIRST).astype(np.int32)
+    drawn = (draw.places.ravel() + FIRST_ID).astype(np.int32)
     return with_negative_rows(batch, {"ids": drawn[:, None], "_item": drawn}, draw)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from ..._artifacts.run import StoredRun
 from ..._config.config import Config
-from ..._store.run import StoredRun
 from ..architectures import architecture_of
 from ..inputs import Inputs
+from .multi_task import MultiTask
 from .next_items import NextItems
 from .retrieval import Retrieval
-from .several import Several
 from .target import Target
 from .tasks import task_named
 
@@ -21,7 +21,7 @@ def target_of(config: Config) -> type[Target]:
         return NextItems
     if name := architecture_of(config.model).target:
         return OF_MODELS[name]
-    return Several if config.data.labels else of_task
+    return MultiTask if config.data.labels else of_task
 
 
 def stored_target(run: StoredRun) -> Target:

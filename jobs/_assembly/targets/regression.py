@@ -10,11 +10,11 @@ import numpy as np
 
 from tensorspan import bridge
 
+from ..._artifacts.records import AnyClasses, Link
 from ..._base.console import Console
 from ..._config.settings import Label
-from ..._store.records import AnyClasses, Link
 from ..inputs import Arrays
-from .target import Labels, Scores, Target, share, weights_of
+from .target import Labels, Scores, Target, ratio_or_nan, weights_of
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -58,7 +58,7 @@ class Regression(Target):
         weights = weights_of(observed)
 
         def mean(values: np.ndarray) -> float:
-            return share((values * weights).sum(), weights.sum())
+            return ratio_or_nan((values * weights).sum(), weights.sum())
 
         errors = self.predicted(observed) - labels
         counted = labels[weights > 0]
@@ -66,6 +66,6 @@ class Regression(Target):
         return {
             "rmse": math.sqrt(mean(errors**2)),
             "mae": mean(np.abs(errors)),
-            "r2": 0.0 if is_constant else 1 - share(mean(errors**2), mean((labels - mean(labels)) ** 2)),
+            "r2": 0.0 if is_constant else 1 - ratio_or_nan(mean(errors**2), mean((labels - mean(labels)) ** 2)),
             "rows": len(labels),
         }

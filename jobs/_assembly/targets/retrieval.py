@@ -11,12 +11,23 @@ import numpy as np
 from tensorspan import bridge
 from tensorspan.bridge.internal import mix
 
+from ..._artifacts.records import Recipe
 from ..._base.errors import JobError
 from ..._config.config import Config
-from ..._store.records import Recipe
-from ..inputs import Arrays, Inputs, named
-from .negatives import Negatives, with_negative_rows
-from .target import Curves, Forward, Monitor, Scores, Target, Turn, sampled, share, truths, weights_of
+from ..inputs import Arrays, Inputs, resolve_features
+from .negatives import NegativeSampler, with_negative_rows
+from .target import (
+    Curves,
+    Forward,
+    Monitor,
+    Scores,
+    StepContext,
+    Target,
+    label_arrays,
+    map_training_sample,
+    ratio_or_nan,
+    weights_of,
+)
 
 if TYPE_CHECKING:
     import jax
@@ -48,9 +59,11 @@ class Retrieval(Target):
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
-        self._item_fields, self._item_numbers = inputs.places(named(inputs.features, item_names(config), "item"))
+        self._item_fields, self._item_numbers = inputs.places(
+            resolve_features(inputs.features, item_names(config), "item")
+        )
         self._most_queries: int | None = None
-        self._negatives: Negatives | None = None
+        self._negatives: NegativeSampler | None = None
 
     @property
     def main_metric(self) -> Monitor:
@@ -61,13 +74,13 @@ class Retrieval(Target):
         return self.main_metric
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
-        keys = sampled(train, lambda stored: self._item_keys(self.inputs.batch(stored)))
+        keys = map_training_sample(train, lambda stored: self._item_keys(self.inputs.batch(stored)))
         self._keys, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
         self._shares = (counts / len(keys)).astype(np.float32)
         self._unseen_share = np.float32(0.5 / len(keys))
         self._most_queries = MOST_QUERIES
         if count := self.config.train.sampled_negatives:
-            self._negatives = Negatives(counts, count, self.config.train.seed)
+            self._negatives = NegativeSampler(counts, count, self.config.train.seed)
             self._catalogue = self.inputs.batch(train[firsts]) | {"_item": self._keys.astype(np.uint32)}
 
     def loss(self) -> Loss:
@@ -76,7 +89,7 @@ class Retrieval(Target):
 
         return functools.partial(sampled_rows_loss, self._negatives.count) if self._negatives else models.in_batch_loss
 
-    def training_batch(self, stored: Arrays, turn: Turn) -> Arrays:
+    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
         if self._negatives is None:
             return self.batch(stored)
         draw = self._negatives.draw(turn)
@@ -93,7 +106,7 @@ class Retrieval(Target):
     def observe(self, forward: Forward, stored: Arrays) -> Arrays:
         batch = self.inputs.batch(stored)
         users, items = forward(batch, both_towers)
-        return truths(stored) | {"users": users, "items": items, "keys": self._item_keys(batch)}
+        return label_arrays(stored) | {"users": users, "items": items, "keys": self._item_keys(batch)}
 
     def compared(self, observed: Arrays) -> Arrays:
         """`rank` is that of a row's item among the set's distinct ones, and 0 for a row that isn't ranked."""
@@ -103,7 +116,7 @@ class Retrieval(Target):
         queries = np.flatnonzero((observed["label"] == 1) & (weights_of(observed) > 0))[: self._most_queries]
         ranks = np.zeros(len(wanted))
         ranks[queries] = ranks_among(observed["users"][queries], observed["items"][candidates], wanted[queries])
-        return truths(observed) | {"rank": ranks, "candidates": np.full(len(ranks), len(candidates))}
+        return label_arrays(observed) | {"rank": ranks, "candidates": np.full(len(ranks), len(candidates))}
 
     def score(self, observed: Arrays) -> Scores:
         is_ranked = observed["rank"] != 0
@@ -112,7 +125,7 @@ class Retrieval(Target):
         scores = {}
         for k in self.config.model.recall_at:
             hits = np.where(np.isnan(ranks), np.nan, ranks <= k)
-            scores[f"recall@{k}"] = share((hits * weights).sum(), weights.sum())
+            scores[f"recall@{k}"] = ratio_or_nan((hits * weights).sum(), weights.sum())
         return scores | {"candidates": int(observed["candidates"].max(initial=0)), "rows": len(ranks)}
 
     @property

@@ -15,12 +15,12 @@ import pyarrow as pa
 
 from tensorspan import bridge
 
+from ..._artifacts.records import AnyClasses, Link, Recipe
 from ..._base.console import Console
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Label
-from ..._reading.finite import Numbers
-from ..._store.records import AnyClasses, Link, Recipe
+from ..._io.finite import NumberStats
 from ..inputs import Arrays, Inputs
 
 if TYPE_CHECKING:
@@ -64,12 +64,12 @@ class Labels(NamedTuple):
     """What a table's labels are: `numbers` or, for a target with classes, `counts`, with the commonest first."""
 
     where: str
-    numbers: Numbers
+    numbers: NumberStats
     counts: dict[str, int] | None  # None if there are very many
     type: str | None  # of the classes
 
 
-class Turn(NamedTuple):
+class StepContext(NamedTuple):
     """A step's number, and the numbers of the lanes that this process has."""
 
     step: int
@@ -193,7 +193,7 @@ class Target:
         """Return the weights of the rows that `sampled` takes, if the job has any and takes them as relative."""
         if not (self.config.data.weight and self.config.train.relative_weights):
             return None
-        return sampled(train, lambda stored: stored["weight"].astype(np.float64))
+        return map_training_sample(train, lambda stored: stored["weight"].astype(np.float64))
 
     def loss(self) -> Loss:
         raise NotImplementedError
@@ -210,7 +210,7 @@ class Target:
             batch["_weight"] = (stored["weight"] / self._mean_weight).astype(np.float32)
         return batch
 
-    def training_batch(self, stored: Arrays, turn: Turn) -> Arrays:
+    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
         return self.batch(stored)
 
     def taught(self, labels: np.ndarray) -> np.ndarray:
@@ -224,7 +224,7 @@ class Target:
         return self.observed(forward(self.inputs.batch(stored)), stored)
 
     def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
-        return truths(stored) | {"output": outputs}
+        return label_arrays(stored) | {"output": outputs}
 
     def compared(self, observed: Arrays) -> Arrays:
         """With all that depends on the other rows of the set, so that any of its rows can be scored alone."""
@@ -260,14 +260,14 @@ def linear(link: Link, outputs: Array) -> Array:
     return outputs * link.scale + link.shift
 
 
-def sampled(train: bridge.Dataset, function: Callable[[Arrays], np.ndarray]) -> np.ndarray:
+def map_training_sample(train: bridge.Dataset, function: Callable[[Arrays], np.ndarray]) -> np.ndarray:
     """`function`'s results for a fair sample of the training rows."""
     rows = min(len(train), SAMPLE_ROWS)
     parts = [function(train[start : min(start + ROWS_AT_ONCE, rows)]) for start in range(0, rows, ROWS_AT_ONCE)]
     return np.concatenate(parts)
 
 
-def truths(stored: Arrays) -> Arrays:
+def label_arrays(stored: Arrays) -> Arrays:
     return {key: stored[key] for key in ("label", "weight", "group") if key in stored}
 
 
@@ -275,7 +275,7 @@ def weights_of(observed: Arrays) -> np.ndarray:
     return observed["weight"].astype(np.float64) if "weight" in observed else np.ones(len(observed["label"]))
 
 
-def share(part: float, whole: float) -> float:
+def ratio_or_nan(part: float, whole: float) -> float:
     return float(part / whole) if whole else float("nan")
 
 

@@ -15,7 +15,7 @@ from reference import assert_same
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, DatasetError
-from tensorspan.bridge._datasets.checksum import joined_sums
+from tensorspan.bridge._datasets.checksum import combine_checksums
 
 
 def numbers(count=100, start=0):
@@ -49,7 +49,7 @@ def test_the_digest_follows_the_content_and_not_the_partitions(spark, tmp_path):
 def test_joined_checksums_are_those_of_the_joined_bytes():
     parts = [os.urandom(size) for size in (5, 0, 70_001, 1)]
     whole = b"".join(parts)
-    assert joined_sums(([(zlib.crc32(part), len(part))] for part in parts), [(0, 0)]) == [
+    assert combine_checksums(([(zlib.crc32(part), len(part))] for part in parts), [(0, 0)]) == [
         (zlib.crc32(whole), len(whole))
     ]
 

@@ -10,7 +10,7 @@ from tensorspan.bridge._base.storage import folder_at
 from tensorspan.bridge._base.stores.hadoop import Settings
 from tensorspan.bridge._base.stores.s3 import BucketSettings
 from tensorspan.bridge._datasets.cache import cache_at
-from tensorspan.jobs._reading.files import local_path
+from tensorspan.jobs._io.files import local_path
 
 slow = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import pytest
 
 from tensorspan.bridge._arrow.ragged import Ragged, offsets_of
 from tensorspan.bridge._exchange import packed, start, through_files, through_spark
-from tensorspan.bridge._exchange.packed import Packed, records
+from tensorspan.bridge._exchange.packed import PackedRows, records
 from tensorspan.bridge._exchange.rows import pack_rows, unpack_rows
 
 NUMBER = np.dtype([("number", "i8")])
@@ -14,7 +14,7 @@ def test_pairs_that_are_mixed_alike_stay_apart():
     keys = np.array([int(packed.ODD), 0] * 3, np.uint64)
     others = np.array([0, 1] * 3)
     assert len(set(packed.pair_keys(keys, others))) == 1
-    order, starts = packed.equal_pairs(keys, others)
+    order, starts = packed.group_pairs(keys, others)
     assert starts.tolist() == [0, 3] and keys[order].tolist() == [0] * 3 + [int(packed.ODD)] * 3
 
 
@@ -48,14 +48,14 @@ def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(spark, monke
     def first(item):
         numbers = np.arange(item * 6000, item * 6000 + (6000 if item != 2 else 0))
         tails = pa.array(map(tail_of, numbers.tolist()), pa.large_binary())
-        yield Packed(records(NUMBER, len(numbers), number=numbers), bucket_of(numbers).astype(np.int32), tails)
+        yield PackedRows(records(NUMBER, len(numbers), number=numbers), bucket_of(numbers).astype(np.int32), tails)
 
     def sizes(parts):
         for bucket, part in packed.each_bucket(parts):
             assert part.tails.to_pylist() == [tail_of(number) for number in part.rows["number"].tolist()]
-            yield Packed(records(NUMBER, 1, number=part.rows["number"].sum()), np.array([bucket], np.int32))
+            yield PackedRows(records(NUMBER, 1, number=part.rows["number"].sum()), np.array([bucket], np.int32))
 
-    flow = start.flow_over(None if engine == "driver" else spark, range(5), first, NUMBER)
-    found = packed.joined(list(flow.shuffled(sizes, NUMBER).collect())).by_bucket()
+    flow = start.pipeline_from_items(None if engine == "driver" else spark, range(5), first, NUMBER)
+    found = packed.concat_packed(list(flow.shuffled(sizes, NUMBER).collect())).by_bucket()
     numbers = np.r_[:12_000, 18_000:30_000]
     assert found.rows["number"].tolist() == np.bincount(bucket_of(numbers), numbers)[5:].tolist()

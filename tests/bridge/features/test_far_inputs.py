@@ -6,7 +6,7 @@ import pytest
 from support import TESTS
 
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge.features import Hashed, Numeric, Vector
 from tensorspan.jobs._assembly.inputs import Inputs
 
@@ -39,7 +39,7 @@ FEATURES = {
 @pytest.fixture(scope="module")
 def transform(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("far")
-    features.fit(frame_of(spark, pa.table(TRAINING)), FEATURES).save(folder)
+    features.fit(dataframe_from_arrow(spark, pa.table(TRAINING)), FEATURES).save(folder)
     return features.load(folder)
 
 

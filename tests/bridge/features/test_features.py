@@ -15,7 +15,7 @@ from support import TESTS, needs_spark_4
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._exchange import start
 from tensorspan.bridge.features import (
     Bucketized,
@@ -25,8 +25,8 @@ from tensorspan.bridge.features import (
     Identity,
     Numeric,
     Vocabulary,
+    _counting,
     _sample,
-    _tally,
 )
 
 NAN, INF = float("nan"), float("inf")
@@ -43,7 +43,7 @@ TRAINING = {
 
 @pytest.fixture(scope="module")
 def frame(spark):
-    return frame_of(spark, pa.table(TRAINING))
+    return dataframe_from_arrow(spark, pa.table(TRAINING))
 
 
 def lists(arrays):
@@ -222,10 +222,13 @@ ROWS = st.lists(
 @given(ROWS)
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
-    fitted, folder = features.fit(frame_of(session, table[:7]), FEATURES), tmp_path_factory.mktemp("features")
+    fitted, folder = (
+        features.fit(dataframe_from_arrow(session, table[:7]), FEATURES),
+        tmp_path_factory.mktemp("features"),
+    )
     fitted.save(folder)
     transform = features.load(folder)
-    expected = bridge.to_numpy(fitted.apply(frame_of(session, table)), fitted.spec)
+    expected = bridge.to_numpy(fitted.apply(dataframe_from_arrow(session, table)), fitted.spec)
     for source in (table, table.to_pandas(types_mapper=pd.ArrowDtype), table.to_pydict(), table.to_pylist()):
         assert_same(transform.apply(source), expected)
     assert all(((expected[name] >= 0) & (expected[name] < size)).all() for name, size in transform.sizes.items())
@@ -250,7 +253,7 @@ def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weig
 @pytest.mark.parametrize("shuffle", ["files", "spark"])
 def test_only_the_commonest_values_are_kept_however_they_are_spread(spark, monkeypatch, shuffle):
     monkeypatch.setattr(start, "is_this_machine", lambda _: shuffle == "files")
-    monkeypatch.setattr(_tally, "HELD_BYTES", 1)
+    monkeypatch.setattr(_counting, "HELD_BYTES", 1)
     frame = spark.range(0, 30_000, 1, 5).selectExpr("string(pmod(xxhash64(id), 9000)) AS s")
     counts = collections.Counter(value for (value,) in frame.collect())
     ranked = sorted(counts, key=lambda value: (-counts[value], value))

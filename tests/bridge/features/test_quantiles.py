@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge.features._kinds.base import Sample
 from tensorspan.bridge.features._kinds.quantiles import quantile_cuts
 
@@ -16,7 +16,7 @@ from tensorspan.bridge.features._kinds.quantiles import quantile_cuts
 def test_common_values_take_a_bucket_each_and_the_others_share_the_rest(spark, common):
     rare = np.setdiff1d(np.arange(1, 1501), common)
     column = {"x": np.concatenate([rare, np.repeat(common, 8000)])}
-    transform = features.fit(frame_of(spark, pa.table(column)), {"x": features.Bucketized(quantiles=16)})
+    transform = features.fit(dataframe_from_arrow(spark, pa.table(column)), {"x": features.Bucketized(quantiles=16)})
     assert transform.sizes["x"] == 3 + 16 == 3 + len(set(transform.apply(column)["x"]))
     assert len(set(transform.apply({"x": common})["x"])) == len(common)
     assert np.bincount(transform.apply({"x": rare})["x"]).max() <= len(rare) / (16 - len(common)) * 1.01 + 1
@@ -29,7 +29,7 @@ def test_there_are_as_many_parts_as_the_values_allow(weights, parts):
 
 
 def test_a_position_is_linear_between_quantiles(spark, tmp_path):
-    frame = frame_of(spark, pa.table({"x": [*(np.arange(100.0) ** 2), 1.7e308, None], "same": [4] * 102}))
+    frame = dataframe_from_arrow(spark, pa.table({"x": [*(np.arange(100.0) ** 2), 1.7e308, None], "same": [4] * 102}))
     features.fit(frame, {"x": features.Piecewise(pieces=4), "same": features.Piecewise()}).save(tmp_path / "saved")
     numbers = np.array([-5, 0, 100, 625, 3000, 9801, 1e300, np.inf, -np.inf])
     found = features.load(tmp_path / "saved").apply({"x": [*numbers, None, np.nan], "same": [4] * 10 + [None]})

@@ -12,7 +12,7 @@ from support import TESTS, settings
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import json_sha256
 from tensorspan.bridge.features import Bucketized, Crossed, FeatureError, Hashed, Identity, Vocabulary
 
@@ -44,7 +44,7 @@ FIRST = 3
 @pytest.fixture(scope="module")
 def folder(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("same")
-    features.fit(frame_of(spark, TRAINING), FEATURES).save(folder)
+    features.fit(dataframe_from_arrow(spark, TRAINING), FEATURES).save(folder)
     return folder
 
 

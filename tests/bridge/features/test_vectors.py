@@ -7,12 +7,12 @@ from pyspark.ml.linalg import Vectors
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge.features import FeatureError, Vector
 
 
 def as_frame(session, rows, type="float"):
-    return frame_of(session, pa.table({"v": pa.array(list(rows), pa.list_(pa.type_for_alias(type)))}))
+    return dataframe_from_arrow(session, pa.table({"v": pa.array(list(rows), pa.list_(pa.type_for_alias(type)))}))
 
 
 @pytest.mark.parametrize("scale", ["raw", "standardized", "log"])
@@ -22,7 +22,7 @@ def test_each_place_is_what_a_numeric_feature_makes_of_it(spark, scale):
     rows[50:55] = [[np.nan, 1, 1, 0], [np.inf, 1, 1, 0], [1, -np.inf, 1, 0], [1, 1, 1.7e308, 0], [1, 1, 1, -0.0]]
     table = pa.table({"v": list(rows)} | {f"x{place}": rows[:, place] for place in range(4)})
     numbers = {f"x{place}": features.Numeric(scale=scale) for place in range(4)}
-    found = features.fit(frame_of(spark, table), {"v": Vector(scale=scale)} | numbers).apply(table)
+    found = features.fit(dataframe_from_arrow(spark, table), {"v": Vector(scale=scale)} | numbers).apply(table)
     assert found["v"].dtype == np.float32
     np.testing.assert_allclose(found["v"], np.column_stack([found[name] for name in numbers]), rtol=1e-6, atol=1e-7)
 

@@ -19,7 +19,7 @@ from tensorspan.jobs._assembly.architectures import ARCHITECTURES, EMBEDDED, Arc
 from tensorspan.jobs._assembly.targets.target import Target
 from tensorspan.jobs._assembly.targets.tasks import TASKS
 from tensorspan.models._architectures.body import Body
-from tensorspan.models._architectures.fields import Fields, side_by_side
+from tensorspan.models._architectures.fields import Fields, concat_features
 from tensorspan.models._optim.rules import RULES, Rule
 
 
@@ -55,7 +55,7 @@ class Plain(Body):
         self.layer = models.MLP(spec.width, [], self.fields.head.width, key=key)
 
     def __call__(self, batch, *, key=None):
-        return self.fields.head.shaped(self.layer(side_by_side(self.fields.vectors(batch), batch["numbers"])))
+        return self.fields.head.shaped(self.layer(concat_features(self.fields.vectors(batch), batch["numbers"])))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,11 +14,11 @@ from outcomes import LABELS, SEVERAL, SIZES, SMALL, outcome_table
 from sklearn import metrics
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import folder_at
+from tensorspan.jobs._artifacts.run import open_run
 from tensorspan.jobs._base.console import Console
-from tensorspan.jobs._serving.predict_files import predict_files
-from tensorspan.jobs._store.run import open_run
+from tensorspan.jobs._inference.predict_files import predict_files
 
 TEST = outcome_table(1000, seed=1)
 QUICK = {"model": {"name": "lr"}, "optimizer": {"learning_rate": 0.1}, "train": {"epochs": 1, "batch_size": 32}}
@@ -67,7 +67,7 @@ def test_the_best_epoch_has_the_least_weighted_loss_and_the_report_shows_every_l
 def test_spark_a_file_and_an_export_predict_the_same(several, spark, tmp_path):
     run = jobs.load(several / "run")
     expected = run.predict(TEST[:50])
-    scored = run.predict(frame_of(spark, TEST[:50]), keep=[]).toPandas()
+    scored = run.predict(dataframe_from_arrow(spark, TEST[:50]), keep=[]).toPandas()
     pyarrow.parquet.write_table(TEST[:50], tmp_path / "in.parquet")
     stored = open_run(folder_at(several / "run"))
     predict_files(stored, str(tmp_path / "in.parquet"), str(tmp_path / "out.csv"), ["shop"], {}, None, Console(False))
@@ -117,7 +117,7 @@ CLASSES = {
 def test_a_class_comes_back_in_its_own_type(spark, tmp_path):
     x = np.arange(900) % 3
     columns = {name: pa.array(values).take(x % len(values)) for name, values in CLASSES.items()}
-    frame = frame_of(spark, pa.table({"x": x, **columns}))
+    frame = dataframe_from_arrow(spark, pa.table({"x": x, **columns}))
     frame = frame.withColumn("wall clock", frame["time"].cast("timestamp_ntz"))
     labels = {name: {"task": "multiclass"} for name in CLASSES}
     run = jobs.train(frame, tmp_path / "run", QUICK | {"data": {"labels": labels}})
@@ -167,10 +167,10 @@ def test_a_wrong_label_is_named(spark, tmp_path, label, data, message):
 
 
 def test_several_labels_resume_to_the_same_bits(several, tmp_path, monkeypatch):
-    from tensorspan.jobs._training.judge import Judge
+    from tensorspan.jobs._training.evaluator import Evaluator
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Judge, "validate", lambda *_: 1 / 0)
+        patch.setattr(Evaluator, "validate", lambda *_: 1 / 0)
         jobs.train(several / "run" / "data", tmp_path, {"train": {"checkpoint_steps": 7}})
     resumed = jobs.train(several / "run" / "data", tmp_path, resume=True).metrics
     unbroken = jobs.load(several / "run").metrics

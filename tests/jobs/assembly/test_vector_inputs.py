@@ -10,7 +10,7 @@ from outcomes import SMALL
 from pyspark.ml.feature import HashingTF, VectorAssembler
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 
 CONFIG = SMALL | {"data": {"label": "y"}, "train": {"epochs": 2, "batch_size": 64}}
 
@@ -20,7 +20,9 @@ def test_an_assembled_vector_and_hashed_words_are_learned_from(spark, tmp_path):
     income, flag, word = rng.normal(5e4, 1e4, 3000), rng.integers(2, size=3000), rng.integers(6, size=3000)
     words = [[f"w{own}", *(f"x{other}" for other in rng.integers(30, size=own))] for own in word]
     table = pa.table({"income": income, "flag": flag, "words": words, "y": (income - 5e4) / 5e3 + 2 * (word % 2) > 1})
-    frame = VectorAssembler(inputCols=["income", "flag"], outputCol="features").transform(frame_of(spark, table))
+    frame = VectorAssembler(inputCols=["income", "flag"], outputCol="features").transform(
+        dataframe_from_arrow(spark, table)
+    )
     frame = HashingTF(inputCol="words", outputCol="tf").transform(frame).select("features", "tf", "y")
     frame.write.parquet(str(tmp_path / "in"))
     run = jobs.train(tmp_path / "in", tmp_path / "run", CONFIG)
@@ -53,11 +55,11 @@ def test_a_vector_from_json_takes_part_in_the_pairwise_terms(spark, tmp_path):
 @pytest.mark.slow
 def test_a_tower_tells_items_by_their_vectors_alone(spark, tmp_path):
     model = SMALL["model"] | {"name": "two_tower", "item": ["look"], "recall_at": [200]}
-    run = jobs.train(frame_of(spark, matches()), tmp_path / "run", CONFIG | {"model": model})
+    run = jobs.train(dataframe_from_arrow(spark, matches()), tmp_path / "run", CONFIG | {"model": model})
     scores = run.vectors({"user_id": [0, 1]}, "user") @ run.vectors({"look": np.eye(6)[:1] * [[2], [-2]]}, "item").T
     assert scores[0, 0] > scores[0, 1] and scores[1, 1] > scores[1, 0]
     rows = matches(300)
-    assert run.evaluate(frame_of(spark, rows)) == pytest.approx(run.evaluate(rows), abs=0.01)
+    assert run.evaluate(dataframe_from_arrow(spark, rows)) == pytest.approx(run.evaluate(rows), abs=0.01)
 
 
 def test_uneven_arrays_are_left_out_unless_they_are_named_and_either_way_with_their_row(spark, tmp_path):
@@ -74,7 +76,11 @@ def test_prepared_vectors_do_not_depend_on_partitions_or_on_where_the_steps_run(
     from tensorspan.jobs._etl import pieces
 
     def digests(name, partitions):
-        jobs.prepare(frame_of(session, matches(500)).repartition(partitions), tmp_path / name, {"data": {"label": "y"}})
+        jobs.prepare(
+            dataframe_from_arrow(session, matches(500)).repartition(partitions),
+            tmp_path / name,
+            {"data": {"label": "y"}},
+        )
         record = json.loads((tmp_path / name / "prepared.json").read_text())
         return record["sets"], record["gaps"]
 

@@ -6,7 +6,7 @@ import pytest
 from tensorspan.jobs._assembly.checks import check_config
 from tensorspan.jobs._config import identity
 from tensorspan.jobs._config.config import read_config, without_nones
-from tensorspan.jobs._training.defaults import completed
+from tensorspan.jobs._training.defaults import with_static_defaults
 
 
 @pytest.mark.parametrize(
@@ -63,25 +63,25 @@ EVENTS = {"events": {"user": "user", "item": "item", "time": "at"}}
 
 @pytest.mark.parametrize("data", [{"label": "y"}, EVENTS], ids=["table", "events"])
 def test_naming_a_default_changes_no_other_key(data):
-    usual = completed(read_config({"data": data})).tables
+    usual = with_static_defaults(read_config({"data": data})).tables
     for title, table in without_nones(usual).items():
         for key, value in table.items():
-            assert completed(read_config({"data": data}, {title: {key: value}})).tables == usual, key
+            assert with_static_defaults(read_config({"data": data}, {title: {key: value}})).tables == usual, key
 
 
 @pytest.mark.parametrize("changes", [{"optimizer": {"b1": 0.8}}, {"train": {"plateau_factor": 0.1}}])
 def test_setting_one_key_leaves_the_optimizer_its_other_defaults(changes):
-    optimizer = completed(read_config({"data": EVENTS}, changes)).optimizer
+    optimizer = with_static_defaults(read_config({"data": EVENTS}, changes)).optimizer
     assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.anneal) == (0.002, 0.3, True)
 
 
 def test_another_optimizer_has_its_own_rate_on_events():
-    optimizer = completed(read_config({"data": EVENTS, "optimizer": {"name": "ftrl"}})).optimizer
+    optimizer = with_static_defaults(read_config({"data": EVENTS, "optimizer": {"name": "ftrl"}})).optimizer
     assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.anneal) == (0.5, 0, True)
 
 
 def test_a_resumed_job_keeps_the_defaults_that_it_began_with_and_notices_a_key_that_is_gone():
-    stored = completed(read_config({"data": EVENTS, "train": {"seed": 4, "restarts": 9}})).tables
+    stored = with_static_defaults(read_config({"data": EVENTS, "train": {"seed": 4, "restarts": 9}})).tables
     stored["train"]["lanes"] = 2  # as if these had been the defaults then
     stored["data"]["events"]["length"] = 7
     now = read_config({"data": EVENTS})
@@ -92,5 +92,5 @@ def test_a_resumed_job_keeps_the_defaults_that_it_began_with_and_notices_a_key_t
 
 def test_every_incidental_key_is_a_key():
     config = read_config()
-    for title, keys in identity.INCIDENTAL.items():
+    for title, keys in identity.RUNTIME_KEYS.items():
         assert set(keys) <= dataclasses.asdict(getattr(config, title)).keys()

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._etl.times import cut_off, has_reached, positions
 
 RAW = {"kind": "numeric", "scale": "raw"}
@@ -19,7 +19,7 @@ REGRESSION = {"label": "y", "task": "regression"}
 
 def prepared(spark, folder, columns, data=None, partitions=2, **config):
     """Return the record, and each set's arrays. The first of the numbers is `x`."""
-    frame = frame_of(spark, pa.table(columns)).repartition(partitions)
+    frame = dataframe_from_arrow(spark, pa.table(columns)).repartition(partitions)
     jobs.prepare(frame, folder, {"data": data or {"label": "y"}, "features": {"_x": RAW | {"column": "x"}}} | config)
     record = json.loads((folder / "prepared.json").read_text())
     return record, {name: bridge.open(folder / name)[:] for name in record["sets"]}

@@ -71,7 +71,7 @@ def first_rules(monkeypatch):
 
     rank = splitting.rank
     monkeypatch.setattr(splitting, "rank", lambda taken, columns, spark, _: rank(taken, columns, spark, True))
-    monkeypatch.setattr(splitting, "copies_a_block", lambda *_: 1)
+    monkeypatch.setattr(splitting, "duplicate_block_size", lambda *_: 1)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,8 +8,8 @@ import pytest
 from journeys import EVENTS, lists_of, metrics_of
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
-from tensorspan.jobs._assembly.targets.negatives import Draw
+from tensorspan.bridge._base.spark import dataframe_from_arrow
+from tensorspan.jobs._assembly.targets.negatives import NegativeSample
 from tensorspan.jobs._assembly.targets.next_items import _by_event, _by_row
 
 AISLES = 4  # of three items each
@@ -26,7 +26,7 @@ def shop(spark, tmp_path_factory):
     """A run whose columns have the names of `recommend`'s own. On their last day, most users also buy item 99."""
     rows = [(user, item, day) for user in range(200) for day in range(DAYS) for item in basket(user, day)]
     rows += [(user, 99, DAYS - 1) for user in range(150)]
-    log = frame_of(spark, pa.table(list(zip(*rows, strict=True)), names=["rank", "score", "day"]))
+    log = dataframe_from_arrow(spark, pa.table(list(zip(*rows, strict=True)), names=["rank", "score", "day"]))
     config = {
         "data": {"events": {"user": "rank", "item": "score", "time": "day", "length": 11}},
         "model": {"embedding_dim": 16, "recall_at": [3]},
@@ -78,7 +78,7 @@ def test_users_in_another_spelling_than_whole_numbers_are_refused(shop):
 def test_an_event_sees_no_other_of_its_own_time():
     items = np.array([[3, 4, 5, 6, 7, 8, 9, 10]])
     tied = np.array([[0, 1, 0, 1, 1, 1, 0, 0]])  # The second run begins inside a basket.
-    arguments = items, np.array([[4]]), Draw(np.array([[0]]), np.ones((1, 1))), tied
+    arguments = items, np.array([[4]]), NegativeSample(np.array([[0]]), np.ones((1, 1))), tied
     assert _by_row(*arguments)["_basket_starts"].tolist() == [[0, 0, 2, 2, 4, 4, 6, 7]]
     seen = [row[row != 0].tolist() for row in _by_event(*arguments)["bag0"][:8]]
     assert seen == [[], [], [3, 4], [3, 4], [], [], [7, 8], [7, 8, 9]]

@@ -10,10 +10,10 @@ import pytest
 from journeys import EVENTS, ITEMS, NEXT, journeys, lists_of, log_of, metrics_of
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
-from tensorspan.jobs._assembly.targets.negatives import Draw, Negatives
+from tensorspan.bridge._base.spark import dataframe_from_arrow
+from tensorspan.jobs._assembly.targets.negatives import NegativeSample, NegativeSampler
 from tensorspan.jobs._assembly.targets.next_items import _by_event
-from tensorspan.jobs._assembly.targets.target import Turn
+from tensorspan.jobs._assembly.targets.target import StepContext
 
 JOURNEYS = journeys()
 TRAINING = {user: items[:-4] if len(items) > 4 else items for user, items in JOURNEYS.items()}
@@ -50,7 +50,7 @@ def test_the_training_rows_hold_every_event_once_and_in_order(on_events, name, e
 
 
 def test_a_two_towers_row_has_only_the_earlier_items_of_its_own_run():
-    batch = _by_event(np.array([[3, 4, 5, 6, 0]]), np.array([[2]]), Draw(np.array([[4]]), np.ones((1, 1))))
+    batch = _by_event(np.array([[3, 4, 5, 6, 0]]), np.array([[2]]), NegativeSample(np.array([[4]]), np.ones((1, 1))))
     assert batch["ids"].ravel().tolist() == [3, 4, 5, 6, 0, 7] and batch["label"].tolist() == [1, 1, 1, 1, 1, 0]
     assert batch["bag0"][:4].tolist() == [[0, 0, 0, 0], [3, 0, 0, 0], [0, 0, 0, 0], [5, 0, 0, 0]]
 
@@ -104,17 +104,17 @@ def test_both_models_learn_from_sampled_negatives(on_events, tmp_path, model):
 
 
 def test_a_draw_estimates_the_catalogues_sum_and_is_the_same_on_any_worker():
-    negatives = Negatives(np.array([900, 90, 9, 1, 0]), 3, seed=0)
-    draw = negatives.draw(Turn(7, range(20_000)))
+    negatives = NegativeSampler(np.array([900, 90, 9, 1, 0]), 3, seed=0)
+    draw = negatives.draw(StepContext(7, range(20_000)))
     values = np.array([1.0, 2, 3, 4, 5])
     assert (values[draw.places] / draw.expected).sum(axis=1).mean() == pytest.approx(15, rel=0.02)
-    assert np.array_equal(negatives.draw(Turn(7, range(4, 8))).places, draw.places[4:8])
-    assert not np.array_equal(negatives.draw(Turn(8, range(4, 8))).places, draw.places[4:8])
+    assert np.array_equal(negatives.draw(StepContext(7, range(4, 8))).places, draw.places[4:8])
+    assert not np.array_equal(negatives.draw(StepContext(8, range(4, 8))).places, draw.places[4:8])
 
 
 def test_the_same_events_in_any_order_partitions_and_types_give_the_same_data(on_events, equipped, tmp_path):
     frame = (
-        frame_of(equipped, log_of(JOURNEYS))
+        dataframe_from_arrow(equipped, log_of(JOURNEYS))
         .repartition(5)
         .selectExpr("user", "double(item) AS item", "timestamp_seconds(at) AS at")
     )
@@ -133,10 +133,10 @@ def test_a_share_holds_out_that_part_of_each_users_events_and_other_columns_are_
 
 def test_a_run_resumes_to_the_same_bits_and_needs_no_prepared_data_afterwards(on_events, tmp_path, monkeypatch):
     from tensorspan.jobs._training.checkpoints import Checkpoints
-    from tensorspan.jobs._training.event_judge import EventJudge
+    from tensorspan.jobs._training.event_evaluator import EventEvaluator
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(EventJudge, "validate", lambda *_: 1 / 0)
+        patch.setattr(EventEvaluator, "validate", lambda *_: 1 / 0)
         jobs.train(on_events / "run" / "data", tmp_path, {"train": {"checkpoint_steps": 3}})
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         save = Checkpoints.save
@@ -163,7 +163,7 @@ def test_evaluate_ranks_a_later_log_after_the_stored_histories(on_events, equipp
     lists = lists_of(run.recommend({"user": users}))
     expected = metrics_of(lists, wanted, 3, ITEMS + 1) | metrics_of(lists, wanted, 10, ITEMS + 1)
     expected |= {"candidates": ITEMS + 1, "users": len(wanted)}
-    sources = log_of(later), frame_of(equipped, log_of(later)).repartition(2)
+    sources = log_of(later), dataframe_from_arrow(equipped, log_of(later)).repartition(2)
     for source in sources:
         assert run.evaluate(source) == pytest.approx(expected)
     local, in_spark = (run.evaluate(source, by="at").to_pandas() for source in sources)

@@ -8,7 +8,7 @@ from journeys import ITEMS, journeys, lists_of, log_of
 from support import run_python
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._cli import main
 
 JOURNEYS = journeys()
@@ -45,8 +45,8 @@ def test_the_lists_are_those_of_a_plain_sort_also_for_unknown_users(on_events):
 def test_executors_give_the_same_bits_whatever_the_partitions(on_events, equipped):
     run = jobs.load(on_events / "run")
     expected = run.recommend(USERS, k=5, exclude=FIRST_ITEMS).to_pylist()
-    for partitions, exclude in ((1, FIRST_ITEMS), (3, frame_of(equipped, FIRST_ITEMS))):
-        found = run.recommend(frame_of(equipped, USERS).repartition(partitions), k=5, exclude=exclude)
+    for partitions, exclude in ((1, FIRST_ITEMS), (3, dataframe_from_arrow(equipped, FIRST_ITEMS))):
+        found = run.recommend(dataframe_from_arrow(equipped, USERS).repartition(partitions), k=5, exclude=exclude)
         assert [row.asDict() for row in found.orderBy("note", "rank").collect()] == expected
 
 
@@ -54,7 +54,7 @@ def test_given_items_count_once_and_unknown_ones_are_left_out_with_a_count(on_ev
     run = jobs.load(on_events / "run")
     items = pa.table({"item": [7, 777, 3, 7, None, 12]})
     expected = {user: own for user, own in sorted_lists(run, 10, [3, 7, 12]).items() if own}
-    for source in (items, frame_of(spark, items)):
+    for source in (items, dataframe_from_arrow(spark, items)):
         with pytest.warns(match="2 of 5 items are left out"):
             assert lists_of(run.recommend(USERS, source, exclude=LOG)) == expected
 
@@ -91,7 +91,7 @@ def test_two_towers_with_features_recommend_cold_items_and_break_ties_by_the_id(
     users = {"user_id": [1.0], "phone": [1]}
     assert sorted(run.recommend(users, k=5)["item_id"].to_pylist()) == [1, 4, 7, 10, 13]
     seen = log.where("item_id = 4")
-    for source in (users, frame_of(spark, pa.table(users))):
+    for source in (users, dataframe_from_arrow(spark, pa.table(users))):
         found = run.recommend(source, k=4, exclude=seen)
         assert sorted(bridge.to_numpy(found, ["item_id"])["item_id"]) == [1, 7, 10, 13]
 

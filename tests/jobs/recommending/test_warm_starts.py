@@ -8,13 +8,13 @@ import pytest
 from journeys import ITEMS, journeys, log_of
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.bridge.internal import Picked
+from tensorspan.bridge.internal import BatchRows
+from tensorspan.jobs._artifacts.prepared import open_prepared
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._recommending.catalogue import keys_of
 from tensorspan.jobs._run import stored_run
-from tensorspan.jobs._store.prepared import open_prepared
 from tensorspan.jobs._training.parent_state import parent_state
 from tensorspan.jobs._training.refit import _FewerNegatives
 
@@ -44,7 +44,7 @@ def test_a_warm_start_keeps_all_histories_and_learns_new_items(on_events, spark,
     overlap = {user: JOURNEYS[user] for user in list(JOURNEYS)[150:250]}
     late = pa.table({"user": ["u0"], "item": [30], "at": [-1]})
     log = pa.concat_tables([log_of(overlap), log_of(new, start=100), late])
-    run = jobs.train(frame_of(spark, log), tmp_path, {"train": {"epochs": 4}}, init_from=on_events / "run")
+    run = jobs.train(dataframe_from_arrow(spark, log), tmp_path, {"train": {"epochs": 4}}, init_from=on_events / "run")
 
     expected = {user: items + new.get(user, []) for user, items in JOURNEYS.items()} | {"u0": [30, *JOURNEYS["u0"]]}
     assert histories_of(tmp_path, list(JOURNEYS)) == expected
@@ -59,7 +59,7 @@ def test_a_warm_start_keeps_all_histories_and_learns_new_items(on_events, spark,
 
 def test_one_more_day_is_split_by_user(on_events, equipped, tmp_path):
     day = pa.table({"user": [*JOURNEYS] * 2, "item": [50] * 400 + [51] * 400, "at": [100.5] * 800})
-    jobs.prepare(frame_of(equipped, day), tmp_path, init_from=on_events / "run")
+    jobs.prepare(dataframe_from_arrow(equipped, day), tmp_path, init_from=on_events / "run")
     valid, test = (lists_in(tmp_path, name, "wanted") for name in ("valid", "test"))
     assert all(sorted(items) == [50, 51] for items in valid + test)
     assert 80 < len(valid) < 160 and 80 < len(test) < 160
@@ -83,7 +83,7 @@ def test_a_stored_run_whose_histories_have_no_times_is_a_parent(spark, tmp_path)
     users = list(range(12))
     before = histories_of(STORED, users)
     later = {user: [*before[user][-2:], 50, 51, 52] for user in users[:6]}
-    run = jobs.train(frame_of(spark, log_of(later)), tmp_path, init_from=STORED)
+    run = jobs.train(dataframe_from_arrow(spark, log_of(later)), tmp_path, init_from=STORED)
     assert histories_of(tmp_path, users) == before | {user: [*before[user], 50, 51, 52] for user in later}
     assert run.metrics["refit"] and 52 in run.recommend({"user": [7]}, k=99)["item"].to_pylist()
 
@@ -124,6 +124,6 @@ def test_a_refit_on_a_table_learns_the_held_out_rows_and_no_child_is_judged_on_t
 def test_a_refit_takes_the_same_share_of_held_out_negatives_as_training_had(tmp_path):
     numbers = np.arange(4000)
     rows = _FewerNegatives(bridge.materialize(pa.table({"label": numbers % 2, "row": numbers}), tmp_path), 100, 0.2)
-    kept = rows._padded(Picked(np.arange(len(rows))), len(rows))["row"]
+    kept = rows._padded(BatchRows(np.arange(len(rows))), len(rows))["row"]
     assert set(kept) >= {*range(100), *range(1, 4000, 2)} and len(set(kept)) == len(kept)
     assert (kept[100:] % 2 == 0).sum() == pytest.approx(0.2 * 1950, rel=0.15)

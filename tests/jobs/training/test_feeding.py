@@ -3,8 +3,8 @@ import pyarrow as pa
 import pytest
 
 from tensorspan import bridge
-from tensorspan.bridge.internal import Order
-from tensorspan.jobs._training.feeding import fed
+from tensorspan.bridge.internal import EpochOrder
+from tensorspan.jobs._training.prefetch import prefetch_batches
 
 
 @pytest.mark.parametrize("size", [3, 64, 1001])
@@ -13,8 +13,10 @@ def test_stripes_give_each_row_once_from_a_ranks_own_run_and_the_same_batches_fo
     dataset = bridge.materialize(pa.table({"row": np.arange(size)}), tmp_path)
 
     def epoch(rank, world, start=0, number=0):
-        order = Order(size, 32, 7, number, (rank, world), block_size, 2, stripes=8)
-        return np.array(list(fed(dataset, order, start, lambda batch, _: np.where(batch["_valid"], batch["row"], -1))))
+        order = EpochOrder(size, 32, 7, number, (rank, world), block_size, 2, stripes=8)
+        return np.array(
+            list(prefetch_batches(dataset, order, start, lambda batch, _: np.where(batch["_valid"], batch["row"], -1)))
+        )
 
     whole = epoch(0, 1)
     assert len(whole) == -(-size // 32) and sorted(whole[whole >= 0]) == list(range(size))

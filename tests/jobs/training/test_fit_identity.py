@@ -14,7 +14,7 @@ from support import run_python
 
 from tensorspan import bridge, jobs, models
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.jobs._store.checkpoint_files import read_description, saved_steps
+from tensorspan.jobs._artifacts.checkpoint_files import read_description, saved_steps
 
 
 class Line(eqx.Module):

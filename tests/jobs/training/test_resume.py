@@ -18,7 +18,7 @@ from relu_network import NAMES
 from support import TESTS, child_environment, wait_for
 
 from tensorspan import bridge, jobs, models
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._assembly.inputs import Inputs
 from tensorspan.jobs._training import checkpoints
 
@@ -176,7 +176,7 @@ def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained,
     with pytest.raises(jobs.JobError, match=r"\[optimizer\] learning_rate was 0.01, and is now 0.5"):
         jobs.train(trained / "clicks.csv", run, CONFIG | {"optimizer": {"learning_rate": 0.5}}, resume=True)
     with pytest.raises(jobs.JobError, match=r"the train data was '2,\d+ rows.*and is now '1,"):
-        jobs.train(frame_of(spark, click_table()[:2000]), run, CONFIG, resume=True)
+        jobs.train(dataframe_from_arrow(spark, click_table()[:2000]), run, CONFIG, resume=True)
     assert {file: file.read_bytes() for file in run.rglob("*") if file.is_file()} == before
 
 
@@ -201,7 +201,7 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
     table = click_table(1000)
     today = table.set_column(2, "city", [["paris", "lima"] * 500]).set_column(4, "price", [np.arange(1000.0) + 500])
     config = {"train": {"epochs": 1, "embedding_updates": "sparse"}}
-    jobs.prepare(frame_of(spark, today), tmp_path / "prepared", init_from=trained / "run")
+    jobs.prepare(dataframe_from_arrow(spark, today), tmp_path / "prepared", init_from=trained / "run")
     old, new = (
         jobs.load(trained / "run"),
         jobs.train(tmp_path / "prepared", tmp_path / "run", config, init_from=trained / "run"),
@@ -228,7 +228,7 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
         (trained / "clicks.csv", {"model": {"embedding_dim": 8}}, "embedding_dim = 4"),
         (trained / "run" / "data", {}, "'city' doesn't continue"),
         (tmp_path / "prepared", {"optimizer": {"name": "adagrad"}}, "another optimizer"),
-        (frame_of(spark, today).drop("hour"), {}, "no column 'hour'"),
+        (dataframe_from_arrow(spark, today).drop("hour"), {}, "no column 'hour'"),
     ]:
         with pytest.raises(jobs.JobError, match=message):
             jobs.train(source, tmp_path / "refused", changes, init_from=tmp_path / "run")
@@ -261,7 +261,7 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
 
 def test_a_second_job_in_a_runs_folder_is_refused(trained):
     from tensorspan.bridge._base.storage import folder_at
-    from tensorspan.jobs._store.output import exclusive
+    from tensorspan.jobs._artifacts.output import exclusive
 
     with exclusive(folder_at(trained / "run")), pytest.raises(jobs.JobError, match="another job is running"):
         jobs.train(trained / "clicks.csv", trained / "run", CONFIG, resume=True)

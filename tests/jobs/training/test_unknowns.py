@@ -7,11 +7,11 @@ import pytest
 from outcomes import SMALL, outcome_table
 
 from tensorspan import jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
+from tensorspan.jobs._artifacts.records import FeatureCoverage
+from tensorspan.jobs._artifacts.run import flat_scores
 from tensorspan.jobs._assembly.inputs import Inputs
-from tensorspan.jobs._store.records import Gaps
-from tensorspan.jobs._store.run import flat_scores
-from tensorspan.jobs._training.unknowns import Unknowns
+from tensorspan.jobs._training.id_dropout import IdDropout
 
 
 def test_gaps_are_topped_up_alike_on_any_number_of_workers(trained):
@@ -21,9 +21,9 @@ def test_gaps_are_topped_up_alike_on_any_number_of_workers(trained):
 
     def hidden(step, workers):
         parts = [{key: np.split(array, workers)[rank] for key, array in batch.items()} for rank in range(workers)]
-        gaps = {"city": Gaps(missing=0.2, unseen=0.04)}
+        gaps = {"city": FeatureCoverage(missing=0.2, unseen=0.04)}
         return np.concatenate(
-            [Unknowns(inputs, gaps, 0.1, 3, rank).hidden(part, step)["ids"] for rank, part in enumerate(parts)]
+            [IdDropout(inputs, gaps, 0.1, 3, rank).hidden(part, step)["ids"] for rank, part in enumerate(parts)]
         )
 
     cities = np.array([hidden(step, 1)[:, column] for step in range(200)]) - inputs.starts["city"]
@@ -43,7 +43,7 @@ def test_a_new_user_is_predicted_to_be_like_the_average_one(spark, tmp_path):
         "optimizer": optimizer,
         "train": {"patience": 0, "epochs": 5},
     }
-    run = jobs.train(frame_of(spark, table), tmp_path / "run", config)
+    run = jobs.train(dataframe_from_arrow(spark, table), tmp_path / "run", config)
     assert run.predict({"user_id": [99, None]}) == pytest.approx([0.85, 0.85], abs=0.1)
     without = jobs.train(tmp_path / "run" / "data", tmp_path / "without", {"train": {"unknown_share": 0}})
     assert without.predict({"user_id": [99, None]}).tolist() == [0.5, 0.5]

@@ -9,7 +9,7 @@ import pytest
 from outcomes import outcome_table
 
 from tensorspan import bridge, jobs
-from tensorspan.bridge._base.spark import frame_of
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._assembly.inheritance import inherited_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:this run is no better", "ignore:these rows are unlike")
@@ -19,7 +19,7 @@ def days(spark, first, last):
     day = np.repeat(np.arange(first, last), 20)
     rows = np.arange(len(day))
     columns = {"day": day.astype("datetime64[D]"), "x": day, "y": rows % 3, "w": 1.0 + rows % 2}
-    return frame_of(spark, pa.table(columns))
+    return dataframe_from_arrow(spark, pa.table(columns))
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,9 @@ def test_only_the_ratios_of_weights_matter(spark, tmp_path):
     config |= {"optimizer": {"name": "sgd"}, "train": {"epochs": 3}}
     runs = []
     for scale in (1, 1e30):
-        frame = frame_of(spark, pa.table({"x": x, "y": y, "w": np.where(y < -9999, 1e-15, 1 + x % 2) * scale}))
+        frame = dataframe_from_arrow(
+            spark, pa.table({"x": x, "y": y, "w": np.where(y < -9999, 1e-15, 1 + x % 2) * scale})
+        )
         runs.append(jobs.train(frame, tmp_path / str(scale), config))
     assert runs[0].metrics["test"]["rmse"] < 1.3
     np.testing.assert_allclose(runs[1].predict({"x": x[:10]}), runs[0].predict({"x": x[:10]}), rtol=1e-4)
@@ -89,7 +91,7 @@ def test_a_new_class_is_a_miss_for_the_parent_and_is_learned_by_its_child(spark,
     later = table.set_column(index, "size", pa.array(np.where(is_new, "A", sizes), pa.string()))
 
     known = parent.evaluate(later.filter(~is_new))["size"]
-    for rows in (later, frame_of(spark, later)):
+    for rows in (later, dataframe_from_arrow(spark, later)):
         found = parent.evaluate(rows)["size"]
         weights = np.array(later["w"]) * np.array(later["size"].is_valid())
         assert found["accuracy"] == pytest.approx(known["accuracy"] * weights[~is_new].sum() / weights.sum())
@@ -97,7 +99,9 @@ def test_a_new_class_is_a_miss_for_the_parent_and_is_learned_by_its_child(spark,
         np.testing.assert_allclose(found["confusion"], known["confusion"])
 
     with pytest.warns(match="classes that training has not met: 'A'"):
-        child = jobs.train(frame_of(spark, later), tmp_path / "child", {"train": {"epochs": 3}}, init_from=parent)
+        child = jobs.train(
+            dataframe_from_arrow(spark, later), tmp_path / "child", {"train": {"epochs": 3}}, init_from=parent
+        )
     assert child.classes["size"] == [*parent.classes["size"], "A"]
     assert child.predict(later)["probability_size"][:, -1].mean() == pytest.approx(0.6, abs=0.1)
     assert child.metrics["parent"]["size"]["accuracy"] < 0.45

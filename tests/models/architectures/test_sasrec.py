@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 
 from tensorspan import models
 from tensorspan.models._nn.sampled import sampled_softmax
-from tensorspan.models.internal import all_places_loss
+from tensorspan.models.internal import all_positions_loss
 
 
 def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone():
@@ -25,7 +25,7 @@ def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone():
     users, _ = eqx.filter_jit(model.towers)({"ids": np.zeros((6, 1), int), "history": histories})
     logs = log_softmax(np.asarray(users) @ np.asarray(model.fields.embedding.weight)[catalogue].T, axis=1)
     expected = -logs[np.arange(6), np.array(items[:6]) - 1].sum() / 7
-    assert jax.jit(lambda: all_places_loss(model, batch, None))().item() == pytest.approx(expected, rel=1e-5)
+    assert jax.jit(lambda: all_positions_loss(model, batch, None))().item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_state_follows_the_formula():

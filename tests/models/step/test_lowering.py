@@ -12,7 +12,7 @@ from support import run_python
 
 from tensorspan import models
 from tensorspan.models._step import search
-from tensorspan.models.internal import all_places_loss, sampled_rows_loss
+from tensorspan.models.internal import all_positions_loss, sampled_rows_loss
 
 pytestmark = pytest.mark.slow
 
@@ -68,9 +68,11 @@ def test_so_do_the_steps_with_sampled_negatives_and_the_search():
     rows = zoo.draw() | {"_item": ones[:, 0], "_expected": ones[:, 0] / 2}
     best = jnp.zeros((search.USERS, 3), int), jnp.zeros((search.USERS, 3))
     for text in (
-        lowered_on(zoo.sasrec(), all_places_loss, runs),
+        lowered_on(zoo.sasrec(), all_positions_loss, runs),
         lowered_on(zoo.build("two_tower"), functools.partial(sampled_rows_loss, 2), rows),
-        lowered(search._merged, best, jnp.zeros((search.USERS, 4)), jnp.zeros((4, 256)), jnp.zeros(8, int), 0, 200),
+        lowered(
+            search._merge_top_k, best, jnp.zeros((search.USERS, 4)), jnp.zeros((4, 256)), jnp.zeros(8, int), 0, 200
+        ),
     ):
         assert "stablehlo.scatter" in text and not serial_scatters(text)
 

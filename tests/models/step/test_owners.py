@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 PRELUDE = """
 import jax, numpy as np, optax, zoo
 from tensorspan import models
-from tensorspan.models._step.owners import Deal
+from tensorspan.models._step.row_sharding import RowSharding
 models.configure()
 ROWS = 60_001
 model = zoo.build("deepfm", ROWS, bags=zoo.BAGS[:1])
@@ -38,7 +38,7 @@ def check(code):
 def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit():
     check("""
         rows = np.arange(1, ROWS, dtype=np.uint32)
-        of_one_owner = rows[Deal(ROWS, 4).owner(rows) == 2][:768].reshape(256, 3).astype(np.int32)
+        of_one_owner = rows[RowSharding(ROWS, 4).owner(rows) == 2][:768].reshape(256, 3).astype(np.int32)
         zipf = zoo.draw(256, ROWS)
         batches = [zipf | {"ids": np.full((256, 3), 5, np.int32)}, zipf, zipf | {"ids": of_one_owner}, zipf]
         alone = hashed(1, batches)
@@ -59,8 +59,8 @@ def test_an_optimizer_that_mixes_rows_and_a_frozen_table_keep_their_bits_when_sh
 
 def test_each_of_four_devices_holds_a_quarter_of_a_table_and_checkpoints_do_not_show_it():
     check("""
-        from tensorspan.models._nn import deferred
-        deferred.BLOCK_BYTES = 1  # so that the tables travel in several rounds
+        from tensorspan.models._nn import lazy_array
+        lazy_array.BLOCK_BYTES = 1  # so that the tables travel in several rounds
 
         def saved(trainer, state):
             return b"".join(models.to_chunks(trainer.collect(state)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import run_python
 
-from tensorspan.models._step.products import with_fixed_products
+from tensorspan.models._step.fixed_matmul import with_fixed_matmuls
 from tensorspan.models._step.runtime import compiler_options
 
 SIZES = {"b": 2, "c": 3, "m": 5, "k": 7, "l": 4, "n": 6, "z": 0}
@@ -16,7 +16,7 @@ BATCHED = ["bmk,bkn->bmn", "kbm,nkb->nmb", "bk,bk->b", "bk,bkn->bn", "bcmk,cbnk-
 
 def fixed(function, *arguments):
     options = compiler_options(jax.devices()[0])
-    return jax.jit(lambda *given: with_fixed_products(function, *given), compiler_options=options)(*arguments)
+    return jax.jit(lambda *given: with_fixed_matmuls(function, *given), compiler_options=options)(*arguments)
 
 
 def whole_numbers(*shape, dtype="float32"):
@@ -48,7 +48,7 @@ def test_products_are_found_in_loops_branches_and_gradients():
         return result, jax.grad(lambda y: jax.checkpoint(jnp.matmul)(y, y).sum())(x)
 
     x = whole_numbers(4, 4)
-    assert "dot_general" not in str(jax.make_jaxpr(lambda: with_fixed_products(nested, x))())
+    assert "dot_general" not in str(jax.make_jaxpr(lambda: with_fixed_matmuls(nested, x))())
     result, gradient = fixed(nested, x)
     np.testing.assert_array_equal(result, (x.T @ x).T @ x)
     np.testing.assert_array_equal(gradient, x.sum(axis=1) + x.sum(axis=0)[:, None])

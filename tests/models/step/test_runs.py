@@ -10,13 +10,13 @@ import optax
 import pytest
 
 from tensorspan import models
-from tensorspan.models._nn.deferred import whole
-from tensorspan.models._step import norm
-from tensorspan.models._step.host_runs import pairs_by_owner, runs_by_key
-from tensorspan.models._step.owners import Deal
+from tensorspan.models._nn.lazy_array import whole
+from tensorspan.models._step import exact_sum
+from tensorspan.models._step.host_segments import pairs_by_owner, segments_by_key
+from tensorspan.models._step.row_sharding import RowSharding
 from tensorspan.models._step.row_wise import is_row_wise
-from tensorspan.models._step.runs import find_runs, run_of_each, sum_in_trees, sum_runs
-from tensorspan.models.internal import RULES, deferred_tables
+from tensorspan.models._step.segments import find_segments, segment_ids, sum_in_trees, sum_segments
+from tensorspan.models.internal import RULES, lazy_tables
 
 RNG = np.random.default_rng(0)
 LANES = np.arange(96) // 24
@@ -38,14 +38,14 @@ def in_pairs(rows):
 @pytest.mark.parametrize("kind", KEYS)
 def test_an_accelerator_adds_each_lanes_run_in_a_tree(kind):
     keys = KEYS[kind].astype(np.uint32)
-    runs = jax.tree.map(np.asarray, find_runs(keys, 30, 96, lanes=4))
+    runs = jax.tree.map(np.asarray, find_segments(keys, 30, 96, lanes=4))
     pairs = sorted({(key, lane) for key, lane in zip(keys, LANES, strict=True) if key < 30})
     assert runs.found.tolist() == [len(pairs)] and runs.keys[: len(pairs)].tolist() == [key for key, _ in pairs]
     assert len(set(runs.keys[len(pairs) :]) - set(range(30))) == 96 - len(pairs)
     expected = np.zeros((96, 3), np.float32)
     for run, (key, lane) in enumerate(pairs):
         members = (keys == key) & (lane == LANES)
-        np.testing.assert_array_equal(run_of_each(runs) == run, members)
+        np.testing.assert_array_equal(segment_ids(runs) == run, members)
         expected[run] = in_pairs(list(VALUES[members]))
     found = sum_in_trees(jnp.zeros((96, 3)), jnp.asarray(runs.run), jnp.asarray(VALUES[runs.order]))
     np.testing.assert_array_equal(found, expected)
@@ -60,10 +60,10 @@ def test_a_cpu_adds_each_lanes_items_in_turn_and_then_the_lanes(kind, stride):
     for row, key in enumerate(distinct):
         expected[row] = sum(sum(VALUES[(keys == key) & (lane == LANES)]) for lane in range(4))
     pairs = pairs_by_owner(keys, end, 10 * stride, lanes=4)
-    touched = runs_by_key(pairs.keys, end, 96)
+    touched = segments_by_key(pairs.keys, end, 96)
     assert touched.found.tolist() == [len(distinct)] and touched.keys[: len(distinct)].tolist() == distinct
     assert len(set(touched.keys)) == 96 and (np.diff(pairs.keys.astype(int) // (10 * stride)) >= 0).all()
-    np.testing.assert_array_equal(sum_runs(sum_runs(jnp.asarray(VALUES), pairs), touched), expected)
+    np.testing.assert_array_equal(sum_segments(sum_segments(jnp.asarray(VALUES), pairs), touched), expected)
 
 
 def test_an_accelerators_sum_has_logarithmic_depth():
@@ -73,19 +73,21 @@ def test_an_accelerators_sum_has_logarithmic_depth():
 
 def test_the_sum_of_squares_is_exact_however_it_is_shared():
     terms = np.float32(np.exp(np.random.default_rng(2).uniform(-80, 80, 300)))
-    sums = norm.digit_sums(terms)
+    sums = exact_sum.digit_sums(terms)
     exact = sum(int(digits) * Fraction(16) ** place for place, digits in enumerate(sums)) / 2**150
     assert exact == sum(Fraction(float(term)) for term in terms)
-    np.testing.assert_array_equal(norm.digit_sums(terms[:100]) + norm.digit_sums(terms[100:]), sums)
-    assert norm.value_of(sums) == pytest.approx(math.fsum(terms), rel=1e-6)
-    assert norm.value_of(norm.digit_sums(np.float32([0, 3e-20, 1e-20]))) == pytest.approx(4e-20, rel=1e-6, abs=0)
+    np.testing.assert_array_equal(exact_sum.digit_sums(terms[:100]) + exact_sum.digit_sums(terms[100:]), sums)
+    assert exact_sum.value_of(sums) == pytest.approx(math.fsum(terms), rel=1e-6)
+    assert exact_sum.value_of(exact_sum.digit_sums(np.float32([0, 3e-20, 1e-20]))) == pytest.approx(
+        4e-20, rel=1e-6, abs=0
+    )
 
 
 @pytest.mark.parametrize("stride", [1, 2, 8, 64, 1000, 4096])
 def test_rows_are_dealt_out_evenly_whatever_their_stride(stride):
-    deal = Deal(10_000_003, 8)
+    deal = RowSharding(10_000_003, 8)
     assert np.bincount(deal.owner(np.arange(2000, dtype=np.uint32) * stride), minlength=8).max() < 1.25 * 250
-    keys = Deal(1003, 8).key(np.arange(1003, dtype=np.uint32))
+    keys = RowSharding(1003, 8).key(np.arange(1003, dtype=np.uint32))
     assert len(set(keys)) == 1003 and keys.max() < 1008
 
 
@@ -103,6 +105,6 @@ def test_a_deferred_table_has_the_vectors_of_one_that_is_drawn_at_once():
     def table():
         return models.Embedding(5000, 1030, key=jax.random.key(3), inputs=["ids"]).weight
 
-    with deferred_tables():
+    with lazy_tables():
         deferred = table()
     np.testing.assert_array_equal(whole(deferred), table())

@@ -1,0 +1,140 @@
+"""Add columns that a function computes from Arrow batches, beside those of a DataFrame. Nothing runs yet."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyspark
+from pyspark.sql import DataFrame
+from pyspark.sql import types as T
+
+from .._arrow.schema import field_at
+from .._base.errors import Declined
+from .._base.ship import ship_task
+from .._base.spark import is_connect, with_numbered_columns
+from .passthrough import decode_passthrough, encode_passthrough
+from .route import Mapper
+from .source import Paths
+from .spark import SparkSource
+
+ARROW_ITERATOR = 251  # Spark's number for a UDF from an iterator of Arrow arrays to another
+FIRST_WITH_ARROW_UDFS = (4, 1)
+
+# Roughly how many numbers a cell costs as much as.
+TEXT_WEIGHT = 4
+NESTED_WEIGHT = 64
+
+
+def append_columns(
+    source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType
+) -> DataFrame:
+    """The `kept` columns as `k<i>`, and then the `added` ones as `r<i>`.
+
+    `mapper` gets batches with a column for each path, and gives results for the same rows, in batches of any size.
+    """
+    added = T.StructType([T.StructField(f"r{index}", field.dataType) for index, field in enumerate(added)])
+    has_udfs = _has_arrow_udfs(source.frame)
+    if not has_udfs or _is_mostly_read(source, kept, paths):
+        with contextlib.suppress(Declined):
+            return _by_scan(source, kept, paths, mapper, added)
+    return (_by_udf if has_udfs else _by_arrow)(source, kept, paths, mapper, added)
+
+
+def _by_scan(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+    """pyarrow reads the files, and all columns cross once, from Python to Spark."""
+    fields = [source.frame.schema[position] for position in kept]
+    if not all(source.arrives_as_it_is(position) for position in kept):
+        raise Declined("a column has a type that Arrow can't carry")
+    scanned = list(dict.fromkeys([*((position,) for position in kept), *paths]))
+    carried = [scanned.index((position,)) for position in kept]
+    function = functools.partial(_with_passthrough, mapper, carried, [scanned.index(path) for path in paths])
+    schema = [T.StructField(f"k{index}", field.dataType, metadata=field.metadata) for index, field in enumerate(fields)]
+    return source.scanned(scanned, function, T.StructType([*schema, *added]))
+
+
+def _by_udf(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+    """Only what is read crosses to Python. The other columns wait in the JVM, and Spark prunes those that go unused."""
+    frame = with_numbered_columns(source.frame)
+    home = importlib.import_module("pyspark.sql.connect.udf" if is_connect(frame.sparkSession) else "pyspark.sql.udf")
+    function = ship_task(functools.partial(_as_structs, mapper))
+    # Or Spark would call it once for each result, and once more for a filter on one.
+    udf = home.UserDefinedFunction(function, added, "tensorspan", ARROW_ITERATOR, deterministic=False)
+    passengers = [frame[f"c{position}"].alias(f"k{index}") for index, position in enumerate(kept)]
+    results = frame.select(*passengers, udf(*source.columns_at(frame, paths)).alias("results"))
+    return results.select(*results.columns[:-1], "results.*")
+
+
+def _by_arrow(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+    """All columns cross to Python and back."""
+    frame = with_numbered_columns(source.frame)
+    fields = [frame.schema[position] for position in kept]
+    passengers = [encode_passthrough(frame[field.name], field).alias(f"k{index}") for index, field in enumerate(fields)]
+    frame = frame.select(*passengers, *source.columns_at(frame, paths))
+    places = range(len(frame.columns))
+    function = ship_task(functools.partial(_with_passthrough, mapper, places[: len(kept)], places[len(kept) :]))
+    schema = [T.StructField(field.name, field.dataType) for field in frame.schema.fields[: len(kept)]]
+    mapped = frame.mapInArrow(function, T.StructType([*schema, *added]))
+    columns = [decode_passthrough(mapped[f"k{index}"], field, f"k{index}") for index, field in enumerate(fields)]
+    return mapped.select(*columns, *added.names)
+
+
+def _has_arrow_udfs(frame: DataFrame) -> bool:
+    versions = pyspark.__version__, frame.sparkSession.version
+    return all(tuple(map(int, version.split(".")[:2])) >= FIRST_WITH_ARROW_UDFS for version in versions)
+
+
+def _is_mostly_read(source: SparkSource, kept: Sequence[int], paths: Paths) -> bool:
+    """Spark can't prune the columns of a scan in Python, so that pays only if few merely ride along."""
+    unread = {(position,) for position in kept}.difference(paths)
+    weights = [sum(_weight(field_at(source.schema, path).type) for path in group) for group in (unread, paths)]
+    return weights[0] <= weights[1]
+
+
+def _weight(type: pa.DataType) -> int:
+    if pa.types.is_primitive(type):
+        return 1
+    return TEXT_WEIGHT if type in (pa.string(), pa.large_string()) else NESTED_WEIGHT
+
+
+def _with_passthrough(
+    mapper: Mapper, carried: Sequence[int], read: Sequence[int], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    for batch, results in _paired(mapper, read, batches):
+        names = [*(f"k{index}" for index in range(len(carried))), *(f"r{index}" for index in range(len(results)))]
+        yield pa.record_batch([*(batch.column(place) for place in carried), *results], names=names)
+
+
+def _as_structs(mapper: Mapper, arguments: Iterable[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+    tuples = (arrays if isinstance(arrays, tuple) else (arrays,) for arrays in arguments)
+    batches = (pa.record_batch(list(arrays), names=[""] * len(arrays)) for arrays in tuples)
+    for _, results in _paired(mapper, None, batches):
+        yield pa.StructArray.from_arrays(results, [f"r{index}" for index in range(len(results))])
+
+
+def _paired(
+    mapper: Mapper, read: Sequence[int] | None, batches: Iterable[pa.RecordBatch]
+) -> Iterator[tuple[pa.RecordBatch, list[pa.Array]]]:
+    """Each batch that has rows, with the results for just those."""
+    waiting: deque[pa.RecordBatch] = deque()
+
+    def inputs() -> Iterator[pa.RecordBatch]:
+        for batch in filter(len, batches):
+            waiting.append(batch)
+            yield batch if read is None else batch.select(list(read))
+
+    ready: list[pa.RecordBatch] = []
+    rows = 0
+    for results in mapper(inputs()):
+        ready.append(results)
+        rows += len(results)
+        while waiting and len(waiting[0]) <= rows:
+            batch = waiting.popleft()
+            table = pa.Table.from_batches(ready)
+            yield batch, [pa.concat_arrays(column.chunks) for column in table.slice(0, len(batch)).columns]
+            ready = table.slice(len(batch)).to_batches()
+            rows -= len(batch)

@@ -1,0 +1,169 @@
+"""The few of Spark's expressions whose meaning in Arrow is certain to be the same.
+
+Floats are compared by none of them. To Spark, NaN equals itself and is the largest value, and -0.0 equals 0.0; yet
+where its own scan skips rows by a file's statistics, it may lose NaN. Only Spark can say what Spark would give.
+"""
+
+from __future__ import annotations
+
+import base64
+import decimal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..._arrow.lists import child, is_bytes
+from ..._base.errors import Declined
+
+SparkExpression = Mapping[str, Any]  # an expression, as java/Plans.java describes it
+
+SPARK_PACKAGE = "org.apache.spark.sql.catalyst.expressions."
+LOGIC = {"And": "and_kleene", "Or": "or_kleene", "Not": "invert", "IsNull": "is_null", "IsNotNull": "is_valid"}
+EQUALITIES = {"EqualTo": "equal", "EqualNullSafe": "same"}
+ORDERINGS = {
+    "LessThan": "less",
+    "LessThanOrEqual": "less_equal",
+    "GreaterThan": "greater",
+    "GreaterThanOrEqual": "greater_equal",
+}
+MATCHES = {"StartsWith": "starts_with", "EndsWith": "ends_with", "Contains": "match_substring"}
+INTEGERS = {"byte": pa.int8(), "short": pa.int16(), "integer": pa.int32(), "long": pa.int64()}
+# A string with a collation, or of a fixed length, has another name.
+COMPARABLE = {*INTEGERS, "boolean", "date", "timestamp", "timestamp_ntz", "string", "binary"}
+
+
+class Expression(NamedTuple):
+    """`operation` is one of Arrow's functions, or one that `evaluate` names. `argument` is what it needs besides."""
+
+    operation: str
+    type: pa.DataType
+    operands: tuple[Expression, ...] = ()
+    argument: Any = None
+
+
+def parse(expression: SparkExpression, known: Mapping[int, Expression]) -> Expression:
+    """`known` has the terms of the attributes that the expression may name, by id. Raises `Declined`."""
+    kind = expression["class"].removeprefix(SPARK_PACKAGE)
+    children = expression.get("children", [])
+    if kind == "AttributeReference":
+        return known[expression["id"]]
+    if kind == "Alias":
+        return parse(children[0], known)
+    if kind == "GetStructField":
+        struct = parse(children[0], known)
+        return Expression("field", struct.type[expression["ordinal"]].type, (struct,), expression["ordinal"])
+    if kind == "Cast" and _widens_an_integer(children[0]["type"], expression["type"]):
+        return Expression("cast", INTEGERS[expression["type"]], (parse(children[0], known),))
+    if kind in LOGIC:
+        return Expression(LOGIC[kind], pa.bool_(), tuple(parse(operand, known) for operand in children))
+    if kind in EQUALITIES or kind in ORDERINGS:
+        return _comparison(kind, children, known)
+    if kind in ("In", "InSet") and all(map(_is_literal, children[1:])):
+        values = expression["values"] if kind == "InSet" else [literal["value"] for literal in children[1:]]
+        return _membership(children, values, known)
+    if kind in MATCHES and _is_literal(children[1]) and children[1]["value"] is not None:
+        _check_comparable(children)
+        _check_text(children[0], [children[1]["value"]])
+        pattern = base64.b64decode(children[1]["value"])
+        return Expression(MATCHES[kind], pa.bool_(), (parse(children[0], known),), pattern)
+    raise Declined(f"the plan computes {kind.rpartition('.')[2]}")
+
+
+def compared_columns(term: Expression, comparing: bool = False) -> set[int]:
+    """The columns whose values, and not only whose nulls, a filter looks at."""
+    if term.operation == "column":
+        return {term.argument} if comparing else set()
+    comparing = comparing or term.operation not in (*LOGIC.values(), "field")
+    return {column for operand in term.operands for column in compared_columns(operand, comparing)}
+
+
+def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
+    """A value as java/Plans.java writes it."""
+    if value is None:
+        return pa.scalar(None, type)
+    if isinstance(value, dict):
+        raise Declined(f"the plan has a value of the type {type}")
+    if is_bytes(type):
+        return pa.array([base64.b64decode(value)], pa.binary()).view(type)[0]
+    if pa.types.is_decimal(type):
+        return pa.scalar(decimal.Decimal(value), type)
+    if pa.types.is_floating(type):
+        return pa.scalar(float.fromhex(value), type)
+    return pa.scalar(value, type)
+
+
+def evaluate(term: Expression, columns: Sequence[pa.Array]) -> pa.Array | pa.Scalar:
+    if term.operation == "column":
+        return columns[term.argument]
+    if term.operation == "constant":
+        return scalar_of(term.argument, term.type)
+    operands = [evaluate(operand, columns) for operand in term.operands]
+    if term.operation == "field":
+        return child(operands[0], term.argument)
+    if term.operation == "cast":
+        return operands[0].cast(term.type)
+    if term.operation == "same":
+        both_null = pc.and_(pc.is_null(operands[0]), pc.is_null(operands[1]))
+        return pc.coalesce(pc.equal(*operands), both_null)
+    if term.operation == "in":
+        return _is_in(operands[0], term.argument)
+    if term.operation in MATCHES.values():
+        return getattr(pc, term.operation)(operands[0].view(pa.binary()), term.argument)
+    return pc.call_function(term.operation, operands)
+
+
+def _is_in(array: pa.Array, values: pa.Array) -> pa.Array:
+    """As in SQL: null for a null, and for a value that isn't found in a list with a null."""
+    unknown = pa.scalar(None, pa.bool_())
+    found = pc.if_else(array.is_valid(), pc.is_in(array, values), unknown)
+    return pc.or_kleene(found, unknown) if values.null_count else found
+
+
+def _comparison(kind: str, sides: Sequence[SparkExpression], known: Mapping[int, Expression]) -> Expression:
+    _check_comparable(sides)
+    if kind in ORDERINGS and sides[0]["type"] == "boolean":
+        raise Declined("a filter orders booleans")
+    _check_text(sides[0], [side["value"] for side in sides if _is_literal(side)])
+    column = parse(sides[1] if _is_literal(sides[0]) else sides[0], known)
+    operands = tuple(
+        Expression("constant", column.type, (), side["value"]) if _is_literal(side) else parse(side, known)
+        for side in sides
+    )
+    return Expression((EQUALITIES | ORDERINGS)[kind], pa.bool_(), operands)
+
+
+def _membership(
+    children: Sequence[SparkExpression], values: Sequence[Any], known: Mapping[int, Expression]
+) -> Expression:
+    _check_comparable(children)
+    if not values:  # what that gives for a null depends on Spark's version and settings
+        raise Declined("a filter has an empty IN list")
+    _check_text(children[0], values)
+    column = parse(children[0], known)
+    listed = pa.array([scalar_of(value, column.type) for value in values], column.type)
+    return Expression("in", pa.bool_(), (column,), listed)
+
+
+def _check_comparable(operands: Sequence[SparkExpression]) -> None:
+    types = sorted({operand["type"] for operand in operands})
+    if len(types) > 1 or not (types[0] in COMPARABLE or types[0].startswith("decimal(")):
+        raise Declined(f"a filter compares values of the type {' and '.join(types)}")
+
+
+def _check_text(operand: SparkExpression, constants: Sequence[Any]) -> None:
+    """Spark decodes a string before it compares it with a file's statistics."""
+    try:
+        for constant in filter(None, constants if operand["type"] == "string" else ()):
+            base64.b64decode(constant).decode()
+    except UnicodeDecodeError:
+        raise Declined("a filter has a string that is not UTF-8") from None
+
+
+def _is_literal(expression: SparkExpression) -> bool:
+    return bool(expression["class"] == SPARK_PACKAGE + "Literal")
+
+
+def _widens_an_integer(source: str, target: str) -> bool:
+    return source in INTEGERS and target in INTEGERS and INTEGERS[source].bit_width <= INTEGERS[target].bit_width

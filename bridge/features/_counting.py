@@ -1,0 +1,113 @@
+"""Count things exactly across all tasks, and keep the best of them. Only those reach the driver.
+
+A thing is a value of a vocabulary or a row of a sample. Its slot says which, and its bytes are its tail.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from .._arrow.lists import bytes_of
+from .._arrow.ragged import offsets_of
+from .._exchange.packed import PackedRows, concat_packed, group_pairs, pair_keys, range_partition, records
+from .._exchange.pipeline import ShufflePipeline
+
+ENTRY = np.dtype([("key", "u8"), ("count", "i8"), ("slot", "i4")])
+HELD_BYTES = 32 << 20
+
+
+class KeepRule(NamedTuple):
+    """Of the things with `min_count` or more, those with the highest count or priority, or with the lowest key.
+
+    They are the `most`, or as many as have `most_bytes` in their tails.
+    """
+
+    min_count: int = 1
+    most: int | None = None
+    merit: Literal["count", "priority", "key"] = "count"
+    most_bytes: int | None = None
+
+    def cuts(self, part: PackedRows) -> bool:
+        return len(part) > (self.most or np.inf) or part.nbytes > (self.most_bytes or np.inf)
+
+
+def entries(slot: int, keys: np.ndarray, counts: np.ndarray, tails: pa.Array, buckets: int) -> PackedRows:
+    rows = records(ENTRY, len(keys), key=keys, count=counts, slot=slot)
+    return PackedRows(rows, range_partition(pair_keys(keys, np.array([slot])), buckets), tails)
+
+
+def count_and_select(flow: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[PackedRows]:
+    """From a flow of `entries`, each slot's kept ones, best first."""
+    flow = flow.shuffled(functools.partial(_count, keeps), ENTRY)
+    if any(keep.most or keep.most_bytes for keep in keeps):
+        flow = flow.shuffled(functools.partial(_select_top, keeps), ENTRY, whole=False)
+    nothing = PackedRows(records(ENTRY, 0), np.zeros(0, np.int32), pa.array([], pa.large_binary()))
+    kept = concat_packed([nothing, *flow.collect()])
+    return [_ranked(part, keep) for part, keep in zip(_by_slot(kept, len(keeps)), keeps, strict=True)]
+
+
+def priorities(rows: np.ndarray) -> np.ndarray:
+    """The count over a share from 0 to 1 that the key stands for."""
+    return rows["count"] / ((rows["key"] >> np.uint64(11)) + np.uint64(1)) * 2.0**53
+
+
+def _count(keeps: Sequence[KeepRule], parts: Iterator[PackedRows]) -> Iterator[PackedRows]:
+    min_counts = np.array([keep.min_count for keep in keeps])
+    return _select_top(keeps, (_merged(run, min_counts) for run in parts))
+
+
+def _merged(run: PackedRows, min_counts: np.ndarray) -> PackedRows:
+    slots = np.ascontiguousarray(run.rows["slot"])
+    order, starts = group_pairs(run.rows["key"], slots)
+    counts = np.add.reduceat(np.ascontiguousarray(run.rows["count"]).take(order), starts)
+    firsts = order.take(starts)
+    frequent = counts >= min_counts.take(slots.take(firsts))
+    merged = run.take(firsts[frequent])
+    merged.rows["count"] = counts[frequent]
+    return merged
+
+
+def _select_top(keeps: Sequence[KeepRule], parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
+    """It holds at most twice what it keeps, and sends each slot to a bucket of its own."""
+    held: list[PackedRows] = []
+    size = 0
+    limit = HELD_BYTES
+    for part in parts:
+        held.append(part)
+        size += part.nbytes
+        if size > limit:
+            held = _cut(concat_packed(held), keeps)
+            size = sum(part.nbytes for part in held)
+            limit = max(limit, 2 * size)
+    if held:
+        yield concat_packed(_cut(concat_packed(held), keeps))
+
+
+def _cut(part: PackedRows, keeps: Sequence[KeepRule]) -> list[PackedRows]:
+    slots = zip(_by_slot(part, len(keeps)), keeps, strict=True)
+    return [_ranked(own, keep) if keep.cuts(own) else own for own, keep in slots]
+
+
+def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
+    part = part.sent_to(part.rows["slot"]).by_bucket()
+    edges = offsets_of(np.bincount(part.buckets, minlength=slots)).tolist()
+    return [part.slice(edges[slot], edges[slot + 1]) for slot in range(slots)]
+
+
+def _ranked(part: PackedRows, keep: KeepRule) -> PackedRows:
+    """Ties go by the bytes, and so never by the order of arrival."""
+    merit = part.rows["count"] if keep.merit == "count" else priorities(part.rows)
+    table = pa.table(
+        {"merit": np.ascontiguousarray(merit), "bytes": part.tails, "key": part.rows["key"].view(np.int64)}
+    )
+    by_merit = [] if keep.merit == "key" else [("merit", "descending"), ("bytes", "ascending")]
+    order = pc.sort_indices(table, [*by_merit, ("key", "ascending")]).to_numpy()[: keep.most].view(np.int64)
+    if keep.most_bytes:
+        order = order[np.cumsum(np.diff(bytes_of(part.tails)[0])[order]) <= keep.most_bytes]
+    return part.take(order)

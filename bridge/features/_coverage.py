@@ -1,0 +1,58 @@
+"""Count where features have nothing to go by: missing values, and values that they don't know."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from .._arrow.dictionary import DictionaryColumn
+from .._arrow.ragged import Ragged
+from ._kinds.base import Encoder, Input
+from ._kinds.categorical import FIRST_ID, UNSEEN
+from ._kinds.vector_rows import vector_sizes
+
+COVERAGE_COUNTS = ("rows", "missing", "values", "unseen", "added")
+
+
+class CoverageCounter:
+    """`counts` has `COVERAGE_COUNTS` for each feature. An id from its feature's `earlier_sizes` on counts as added."""
+
+    def __init__(self, encoder: Encoder, earlier_sizes: Mapping[str, int] | None = None) -> None:
+        self._encoder = encoder
+        self._earlier_sizes = earlier_sizes or {}
+        self.counts = np.zeros((len(encoder.features), len(COVERAGE_COUNTS)), np.int64)
+
+    def add(
+        self, given: Mapping[Input, DictionaryColumn], encoded: Mapping[str, Ragged], used: np.ndarray | None = None
+    ) -> None:
+        """From what `Encoder.encode` took and gave. `used` is a mask of the rows that count."""
+        if used is None:
+            used = np.ones(len(next(iter(given.values()))), bool)
+        rows = np.count_nonzero(used)
+        for counts, name in zip(self.counts, self._encoder.features, strict=True):
+            input = self._encoder.inputs_of(name)[0]
+            is_missing = _are_missing(input, given[input].values)
+            missing = np.count_nonzero(given[input].by_row(is_missing) & used) if is_missing.any() else 0
+            counts += np.array([rows, missing, *self._of_ids(name, encoded[name], used)])
+
+    def _of_ids(self, name: str, ids: Ragged, used: np.ndarray) -> tuple[int, int, int]:
+        if ids.dtype != np.int32:
+            return 0, 0, 0
+        if ids.offsets:
+            used = np.repeat(used, np.diff(ids.offsets[0]))
+        owner = self._encoder.features[self._encoder.owner(name)]
+
+        def count_from(first: int) -> int:
+            return int(np.count_nonzero((ids.values >= first) & used))
+
+        values = count_from(UNSEEN)
+        known = count_from(FIRST_ID + getattr(owner, "oov_buckets", 0))
+        return values, values - known, count_from(self._earlier_sizes[name]) if name in self._earlier_sizes else 0
+
+
+def _are_missing(input: Input, values: pa.Array) -> np.ndarray:
+    if input.multi:
+        return vector_sizes(values) == 0
+    return values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)

@@ -1,0 +1,201 @@
+"""Several labels in one model. Each has its own target, and its own share of the model's outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from tensorspan import bridge
+
+from ..._artifacts.records import Link, Recipe
+from ..._base.errors import JobError
+from ..._config.config import Config
+from ..inputs import Arrays, Inputs
+from .target import Array, Curves, Monitor, Scores, Target, label_arrays
+from .tasks import task_named
+
+if TYPE_CHECKING:
+    import jax
+
+    from tensorspan.models.internal import Loss, Model
+
+MOST_LABELS = 256
+
+
+class MultiTask(Target):
+    """Stored labels are `(n, labels)`, with NaN where one is missing."""
+
+    meaning = "by label"
+    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {"loss": "lowest"}
+    label_dtype = "float64"
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        data = config.data
+        single_keys = {"label": data.label is not None, "task": data.task != "binary"}
+        for key, is_set in (single_keys | {"positive": data.positive is not None}).items():
+            if is_set:
+                raise JobError(f"[data] has both labels and {key}. Give each of labels its own settings.")
+        if len(data.labels) > MOST_LABELS:
+            raise JobError(
+                f"[data] has {len(data.labels):,} labels, and the limit is {MOST_LABELS}. Train several runs."
+            )
+        if not any(label.weight for label in data.labels.values()):
+            raise JobError("all labels have the weight 0, so there is nothing to learn. Raise one.")
+        if config.split.negatives < 1:
+            raise JobError("[split] negatives can't apply to several labels. Leave it out.")
+        if data.group and not any(label.task == "binary" for label in data.labels.values()):
+            raise JobError("[data] group needs a binary label. Leave it out.")
+        for name, label in data.labels.items():
+            try:
+                task_named(label.task).check_config(config_of(config, name))
+            except JobError as error:
+                raise JobError(f"the label {name!r}: {error}") from None
+        if config.train.monitor not in (None, "loss", *(known := _monitors(config))):
+            raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use loss, {', '.join(known)}.")
+
+    def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
+        super().__init__(config, inputs, recipe)
+        labels = config.data.labels
+        self._parts = {name: task_named(labels[name].task)(config_of(config, name), inputs, recipe) for name in labels}
+        self._starts = list(itertools.accumulate((part.outputs or 1 for part in self.parts), initial=0))
+
+    @property
+    def outputs(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def parts(self) -> list[Target]:
+        return list(self._parts.values())
+
+    @property
+    def links(self) -> list[Link]:
+        return [part.link for part in self.parts]
+
+    @property
+    def monitor(self) -> Monitor:
+        return _monitors(self.config).get(self.config.train.monitor or "", self.main_metric)
+
+    @property
+    def main_metric(self) -> Monitor:
+        return Monitor("loss", "lowest", self.mean_loss)
+
+    def _each(self, outputs: Array) -> Iterator[tuple[str, Target, Array]]:
+        """Each label, its target and its outputs."""
+        for start, (name, part) in zip(self._starts, self._parts.items(), strict=False):
+            yield name, part, outputs[:, start] if part.outputs is None else outputs[:, start : start + part.outputs]
+
+    def values(self, outputs: Array, xp: ModuleType = np) -> dict[str, Any]:
+        return {name: part.values(own, xp) for name, part, own in self._each(outputs)}
+
+    def results(self, outputs: np.ndarray) -> dict[str, pa.Array]:
+        return {
+            f"{column}_{name}": array
+            for name, part, own in self._each(outputs)
+            for column, array in part.results(own).items()
+        }
+
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+        sample = functools.cache(labels)
+
+        def column(index: int) -> np.ndarray:
+            return sample()[:, index]
+
+        for index, part in enumerate(self.parts):
+            part.start(train, functools.partial(column, index), earlier.parts[index] if earlier else None)
+
+    def predict_as(self, parent: Target) -> None:
+        for part, parents in zip(self.parts, parent.parts, strict=True):
+            part.predict_as(parents)
+
+    def loss(self) -> Loss:
+        def loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
+            terms = []
+            for index, (_, part, own) in enumerate(self._each(model(batch, key=key))):
+                losses = part.loss()(_constant_model(own), {"label": batch["label"][:, index]}, key)
+                terms.append(losses * batch["_label_weights"][:, index])
+            return sum(terms[1:], terms[0])
+
+        return loss
+
+    def mean_loss(self, scores: Scores) -> float:
+        """Each label's counts by its weight, however often it is missing."""
+        labels = self.config.data.labels
+        present = [name for name in labels if scores[name]["rows"]]
+        return sum(labels[name].weight * self._parts[name].mean_loss(scores[name]) for name in present)
+
+    def batch(self, stored: Arrays) -> Arrays:
+        weights = np.array([label.weight for label in self.config.data.labels.values()], np.float32)
+        return super().batch(stored) | {"_label_weights": weights * ~np.isnan(stored["label"])}
+
+    def taught(self, labels: np.ndarray) -> np.ndarray:
+        columns = [part.taught(column) for part, column in zip(self.parts, labels.T, strict=True)]
+        return np.nan_to_num(np.column_stack(columns)).astype(np.float32)
+
+    def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+        observed = label_arrays(stored)
+        for index, (_, part, own) in enumerate(self._each(outputs)):
+            labels = np.nan_to_num(stored["label"][:, index])
+            observed |= {f"{index}.{key}": array for key, array in part.observed(own, {"label": labels}).items()}
+        return observed
+
+    def of_part(self, index: int, observed: Arrays) -> Arrays:
+        """What that label's target has observed, in all rows. A missing label is NaN."""
+        own = {key.partition(".")[2]: array for key, array in observed.items() if key.startswith(f"{index}.")}
+        return label_arrays(observed) | own | {"label": observed["label"][:, index]}
+
+    def _labelled(self, observed: Arrays) -> Iterator[tuple[str, Target, Arrays]]:
+        for index, (name, part) in enumerate(self._parts.items()):
+            own = self.of_part(index, observed)
+            is_present = ~np.isnan(own["label"])
+            yield name, part, {key: array[is_present] for key, array in own.items()}
+
+    def score(self, observed: Arrays) -> Scores:
+        return {name: part.score(own) for name, part, own in self._labelled(observed)}
+
+    def check_rows(self, observed: Arrays) -> None:
+        for name, part, own in self._labelled(observed):
+            try:
+                part.check_rows(own)
+            except JobError as error:
+                raise JobError(f"for the label {name!r}, {error}") from None
+
+    def details(self, observed: Arrays) -> Scores:
+        return {name: part.details(own) for name, part, own in self._labelled(observed)}
+
+    def curves(self, observed: Arrays) -> Curves:
+        return {name: part.curves(own) for name, part, own in self._labelled(observed)}
+
+
+def config_of(config: Config, name: str) -> Config:
+    """That of a job with this one of the labels."""
+    label = config.data.labels[name]
+    group = config.data.group if label.task == "binary" else None
+    data = dataclasses.replace(
+        config.data, label=name, task=label.task, positive=label.positive, labels={}, group=group
+    )
+    return dataclasses.replace(config, data=data, train=dataclasses.replace(config.train, monitor=None))
+
+
+def _monitors(config: Config) -> dict[str, Monitor]:
+    monitors = {}
+    for name, label in config.data.labels.items():
+        for metric, best in task_named(label.task).monitors.items():
+            if metric != "group_auc" or config.data.group:
+                monitors[f"{metric}_{name}"] = Monitor(f"{metric}_{name}", best, functools.partial(_read, name, metric))
+    return monitors
+
+
+def _read(label: str, metric: str, scores: Scores) -> float:
+    return float(scores[label][metric])
+
+
+def _constant_model(outputs: jax.Array) -> Model:
+    return lambda batch, key: outputs

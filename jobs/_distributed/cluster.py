@@ -1,0 +1,242 @@
+"""The driver's side of `--workers`: check the cluster, run the barrier stage, and restart it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import pickle
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame, Row, SparkSession
+
+from tensorspan.bridge._base.ship import ship_by_value
+from tensorspan.bridge._base.spark import is_connect, is_local_master, task_slots
+from tensorspan.bridge._base.storage import Folder
+from tensorspan.bridge._base.user_code import Pickled, send_to_tasks
+
+from .._artifacts.output import MAILBOXES
+from .._artifacts.own_files import discard_mailboxes
+from .._artifacts.prepared import Prepared
+from .._artifacts.records import Environment
+from .._artifacts.run import StoredRun, is_finished
+from .._base.console import Console
+from .._base.epochs import StopRule
+from .._base.errors import JobError
+from .._config.config import Config
+from .._config.settings import Train
+from .._io.session import SHIP_ADVICE, first_line
+from .._training.hardware import check_devices
+from . import supervisor, worker
+from .gpus import check_gpus_not_shared
+from .relay import PAUSE_SECONDS, Listener
+from .reports import ProbeResult, WorkerAddress, WorkerReport
+
+SLOT_SECONDS = 60  # for executors to register
+CANCEL_SECONDS = 30
+SLOT_ADVICE = "Use fewer workers, or give the job more executors, cores or GPUs."
+
+# With any of these, Spark authenticates or encrypts the rows that its executors send each other.
+SECURITY_SETTINGS = (
+    "spark.authenticate",
+    "spark.authenticate.enableSaslEncryption",
+    "spark.network.crypto.enabled",
+    "spark.ssl.rpc.enabled",
+    "spark.io.encryption.enabled",
+)
+
+
+class StageFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Cluster:
+    spark: SparkSession
+    workers: int
+    settings: Train
+
+    def survey(self, folder: Folder, reads_remotely: bool, console: Console) -> Environment:
+        """Refuse a cluster that can't train into `folder`. Returns the first worker's environment."""
+        if not self._local and self._is_enabled("spark.dynamicAllocation.enabled"):
+            raise JobError(
+                "--workers runs a barrier stage, which can't go with dynamic allocation. Pass --conf "
+                "spark.dynamicAllocation.enabled=false, and a fixed number of executors."
+            )
+        with _mailbox(folder) as mailbox:
+            mailbox.publish("driver", b"")
+            try:
+                reports = self._stage(
+                    functools.partial(worker.survey, mailbox, self.settings, reads_remotely), Listener(mailbox, console)
+                )
+            except StageFailed as failure:
+                raise JobError(f"the workers didn't start: {failure}{_advice(str(failure))}") from None
+            for report in reports:
+                _check_worker(report, mailbox, folder, console)
+        check_gpus_not_shared(reports)
+        if len(counts := {report["devices"] for report in reports}) > 1:
+            raise JobError(
+                f"some workers have {min(counts)} device(s) and others {max(counts)}. Give all the same, as with "
+                "--conf spark.task.resource.gpu.amount=1."
+            )
+        check_devices(self.settings.lanes, self.workers * counts.pop())
+        first = reports[0]["environment"]
+        for key in first:
+            if other := next((report for report in reports if report["environment"][key] != first[key]), None):
+                console.warn(
+                    f"worker 0 has {key} {first[key]}, and {_who(other)} {other['environment'][key]}, so the weights "
+                    "may differ in their last bits from run to run. Give all one environment and kind of machine."
+                )
+        return dict(first)
+
+    def train_run(
+        self,
+        prepared: Prepared,
+        folder: Folder,
+        config: Config,
+        earlier: StoredRun | None,
+        console: Console,
+        stops: StopRule | None,
+    ) -> None:
+        work = functools.partial(
+            worker.train, prepared.folder, folder, config.given, config.tables, earlier.folder if earlier else None
+        )
+        self._with_restarts(work, folder, lambda: is_finished(folder), console, stops)
+
+    def fit(self, job: Pickled, folder: Folder, console: Console, stops: StopRule | None) -> None:
+        """Train an `OwnModel`, whose checkpoints go to `folder`."""
+        self._with_restarts(functools.partial(worker.fit, job, folder), folder, None, console, stops)
+
+    def _with_restarts(
+        self,
+        work: worker.Work,
+        folder: Folder,
+        is_done: Callable[[], bool] | None,
+        console: Console,
+        stops: StopRule | None,
+    ) -> None:
+        """Without `is_done`, the work is done once all workers end well."""
+        for left in reversed(range(self.settings.restarts + 1)):
+            with _mailbox(folder) as mailbox:
+                listener = Listener(mailbox, console, stops)
+                order = functools.partial(worker.run_distributed, work, mailbox, self.settings, stops is not None)
+                try:
+                    self._stage(order, listener)
+                    if is_done is None:
+                        return
+                    problem = f"the workers ended, and the driver sees no run in {folder.shown}"
+                except StageFailed as failure:
+                    problem = str(failure).rstrip(".")
+                if is_done and is_done():
+                    return
+                if refusal := listener.refusal():
+                    raise JobError(refusal)
+            if not left:
+                raise JobError(f"{problem}. No restart is left, and --resume goes on from the last checkpoint.")
+            console.warn(f"{problem}. Restarting from the last checkpoint.")
+
+    @property
+    def _local(self) -> bool:
+        return is_local_master(self.spark)
+
+    def _is_enabled(self, setting: str) -> bool:
+        return str(self.spark.conf.get(setting, "false")).strip().lower() == "true"
+
+    def _await_slots(self) -> None:
+        deadline = time.monotonic() + (0 if self._local else min(SLOT_SECONDS, self.settings.worker_timeout))
+        while (slots := task_slots(self.spark)) is not None and slots < self.workers:
+            if time.monotonic() >= deadline:
+                raise JobError(
+                    f"{self.workers} workers must run at once, and Spark has {slots} task slot(s). {SLOT_ADVICE}"
+                )
+            time.sleep(PAUSE_SECONDS)
+
+    def _stage(self, order: Callable[[WorkerAddress], ProbeResult], listener: Listener) -> list[WorkerReport]:
+        """The reports of all workers, by rank."""
+        self._await_slots()
+        read_order = send_to_tasks(pickle.dumps(order), self.spark)
+        secured_by = next(filter(self._is_enabled, SECURITY_SETTINGS), None)
+        supervise = functools.partial(supervisor.supervise, read_order, self.settings.listen, secured_by)
+        task = ship_by_value(supervise)
+        frame = self.spark.range(0, self.workers, 1, self.workers).mapInArrow(task, "report string", barrier=True)
+        listener.heard = time.monotonic()
+        with _running(self.spark, frame) as job:
+            while not wait([job], PAUSE_SECONDS).done:
+                listener.poll()
+                if time.monotonic() - listener.heard > self.settings.worker_timeout:
+                    raise StageFailed(
+                        f"the workers got nowhere for worker_timeout = {self.settings.worker_timeout:g} seconds"
+                    )
+        listener.poll()
+        if error := job.exception():
+            found = re.search(supervisor.FAILURE_MARKER + "((?:[0-9a-f]{2})+)", str(error))
+            raise StageFailed(bytes.fromhex(found[1]).decode() if found else first_line(error))
+        return sorted((json.loads(row.report) for row in job.result()), key=lambda report: report["rank"])
+
+
+def _check_worker(report: WorkerReport, mailbox: Folder, folder: Folder, console: Console) -> None:
+    if report["missing"]:
+        raise JobError(f"{_who(report)} lacks {', '.join(report['missing'])} in {report['python']}. {SHIP_ADVICE}")
+    if not mailbox.exists(f"worker-{report['rank']}"):
+        raise JobError(
+            f"{_who(report)} doesn't share {folder.shown} with the driver. Put --out where all can read and write: "
+            "on a network file system, or at an s3://, gs:// or hdfs:// address."
+        )
+    if "error" in report:
+        raise JobError(f"{_who(report)}: {report['error']}")
+    if report["gpus"] and report["platform"] != "gpu":
+        console.warn(
+            f"Spark gave {_who(report)} the GPU {', '.join(report['gpus'])}, and it will train on the "
+            f"{report['platform'].upper()}. Install 'tensorspan[cuda]' there, and pass --device gpu."
+        )
+
+
+def _advice(failure: str) -> str:
+    if "[train] listen" in failure:
+        return ""
+    return "\n" + (SHIP_ADVICE if re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", failure) else SLOT_ADVICE)
+
+
+def _who(report: WorkerReport) -> str:
+    return f"worker {report['rank']} on {report['host']}"
+
+
+@contextlib.contextmanager
+def _mailbox(folder: Folder) -> Iterator[Folder]:
+    """One for each stage, so that no worker of an earlier one is heard."""
+    mailbox = folder.child(f"{MAILBOXES}/{uuid.uuid4().hex}")
+    mailbox.make("")
+    try:
+        yield mailbox
+    finally:
+        discard_mailboxes(folder.child(MAILBOXES))
+
+
+@contextlib.contextmanager
+def _running(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
+    """Collect the frame in a thread, and cancel that when the block ends."""
+    tag = f"tensorspan-{uuid.uuid4().hex}"
+    connect = is_connect(spark)
+    job: Future[list[Row]] = Future()
+
+    def collect() -> None:
+        try:
+            (spark.addTag if connect else spark.sparkContext.addJobTag)(tag)
+            job.set_result(frame.collect())
+        except BaseException as error:
+            job.set_exception(error)
+
+    threading.Thread(target=collect, name="tensorspan-stage", daemon=True).start()
+    try:
+        yield job
+    finally:
+        deadline = time.monotonic() + CANCEL_SECONDS
+        while not job.done() and time.monotonic() < deadline:  # the job may not have been submitted yet
+            (spark.interruptTag if connect else spark.sparkContext.cancelJobsWithTag)(tag)
+            wait([job], PAUSE_SECONDS)

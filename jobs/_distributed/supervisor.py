@@ -1,0 +1,134 @@
+"""A barrier task, which starts a worker and outlives it.
+
+`jax.distributed` starts once in a process, and Spark reuses its Python workers, so each task runs a fresh one.
+This file is sent to the executors by value, and so can say that they lack tensorspan. It imports none of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import ipaddress
+import json
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+FAILURE_MARKER = "tensorspan-worker:"
+NEEDED = ("tensorspan", "jax", "equinox", "optax", "safetensors")
+LOG_BYTES = 2000
+LOOPBACK = "127.0.0.0/8"
+
+
+def supervise(
+    read_order: Callable[[], bytes], listen: str | None, secured_by: str | None, batches: object
+) -> Iterator[pa.RecordBatch]:
+    """Yields the worker's report as JSON. `read_order` gives a pickled function of the worker's place."""
+    from pyspark import BarrierTaskContext
+
+    context = BarrierTaskContext.get()
+    rank = context.partitionId()
+    tasks = context.getTaskInfos()
+    executor = tasks[rank].address
+    network = network_for([task.address for task in tasks], listen, secured_by)
+    family, host = own_address(executor, network)
+    with socket.create_server((host, 0), family=family) as probe:  # held until all have one, so no other takes it
+        in_url = f"[{host}]" if family == socket.AF_INET6 else host
+        coordinator = context.allGather(f"{in_url}:{probe.getsockname()[1]}")[0]
+    gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
+    place = {"rank": rank, "size": len(tasks), "host": host, "coordinator": coordinator}
+    report: dict[str, Any] = place | {"python": sys.executable, "executor": executor}
+    report["missing"] = [name for name in NEEDED if importlib.util.find_spec(name) is None]
+    if not report["missing"]:
+        report |= _run(read_order(), place, worker_environment(os.environ, gpus))
+    yield pa.record_batch([pa.array([json.dumps(report | {"gpus": list(gpus)})])], names=["report"])
+
+
+def network_for(executors: Sequence[str], listen: str | None, secured_by: str | None) -> str | None:
+    """Choose the network that workers listen on. None means their executors' addresses.
+
+    `secured_by` is the setting with which Spark protects its own traffic, if it does. Workers can't do the same, so
+    they then stay on one machine's loopback, unless `listen` names a network.
+    """
+    if listen is not None or secured_by is None:
+        return listen
+    machines = sorted(set(map(_host_name, executors)))
+    if len(machines) > 1:
+        raise _failure(
+            f"Spark has {secured_by} = true, and the workers on {machines[0]} and {machines[1]} would exchange rows "
+            "and gradients with no authentication or encryption. Name a network that you trust, as in "
+            '[train] listen = "10.1.0.0/16", or train without workers.'
+        )
+    return LOOPBACK
+
+
+def _host_name(executor: str) -> str:
+    return re.sub(r"(?<!:):\d+$", "", executor).strip("[]")
+
+
+def own_address(executor: str, network: str | None) -> tuple[socket.AddressFamily, str]:
+    """This machine's address in `network`, or else that of the `executor`, which Spark writes as `host:port`."""
+    name = _host_name(executor)
+    if network is None:
+        family, *_, address = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), key=lambda found: found[0])
+        return family, str(address[0])
+    wanted = ipaddress.ip_network(network, strict=False)
+    family = socket.AF_INET6 if wanted.version == 6 else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        probe.connect((str(next(iter(wanted.hosts()))), 1))  # this sends nothing, and only picks the route
+        host = probe.getsockname()[0]
+        if ipaddress.ip_address(host) in wanted:
+            return family, host
+    raise _failure(f"the executor on {name} has no address in [train] listen = {network!r}. Name one that all have.")
+
+
+def worker_environment(inherited: Mapping[str, str], gpus: Sequence[str]) -> dict[str, str]:
+    environment = dict(inherited, PYTHONPATH=os.pathsep.join(sys.path))
+    if gpus:  # Spark's addresses count among the GPUs that its executor sees
+        visible = dict(enumerate(filter(None, inherited.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.get(int(a), a) if a.isdigit() else a for a in gpus)
+    return environment
+
+
+def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="tensorspan-") as folder, open(Path(folder, "log"), "w+b") as log:
+        result = Path(folder, "result")
+        command = [sys.executable, "-m", "tensorspan.jobs._distributed.worker", str(result)]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, bufsize=0
+        ) as child:
+            try:
+                assert child.stdin is not None
+                # The pipe stays open: its end tells the worker that this process is gone.
+                with open(child.stdin.fileno(), "wb", closefd=False) as pipe:
+                    pickle.dump((order, place), pipe)
+                child.wait()
+            except BrokenPipeError:
+                child.wait()
+            finally:
+                child.kill()
+        if child.returncode == 0:
+            return dict(json.loads(result.read_text()))
+        log.seek(0)
+        text = log.read().decode(errors="replace")
+    print(text, file=sys.stderr)  # into the executor's log
+    how = f"was killed by signal {-child.returncode}" if child.returncode < 0 else f"exited with {child.returncode}"
+    last = text[-LOG_BYTES:].strip().rpartition("\n")[2]
+    message = f"worker {place['rank']} on {place['host']} {how}"
+    if last and child.returncode != -9:  # after SIGKILL the last line is no cause
+        message += f": {last}"
+    raise _failure(message)
+
+
+def _failure(message: str) -> RuntimeError:
+    """The driver finds it again in Spark's stack trace."""
+    return RuntimeError(FAILURE_MARKER + message.encode().hex())

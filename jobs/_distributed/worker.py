@@ -1,0 +1,123 @@
+"""The process that a barrier task starts, and the things that it can be told to do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from tensorspan import bridge
+from tensorspan.bridge._base.storage import Folder
+from tensorspan.bridge._base.user_code import Pickled
+
+from .._artifacts.prepared import check_cache, open_prepared
+from .._artifacts.run import open_run
+from .._base.console import Console
+from .._base.epochs import StopRule
+from .._base.errors import JobError
+from .._config.config import ConfigTables, read_config
+from .._config.settings import Train
+from .relay import Relay
+from .reports import ProbeResult, WorkerAddress
+
+PR_SET_PDEATHSIG = 1
+PROGRAMMING_ERRORS = (
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    TypeError,
+)  # a lost worker raises none of these
+
+Work = Callable[[Console, StopRule | None], None]
+
+
+def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerAddress) -> ProbeResult:
+    """What this worker would train on, and whether it shares the driver's `mailbox`."""
+    from .._training.hardware import check_portable, devices_of, environment, set_up
+    from .distributed import check_tls
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers that share a GPU must live to be told so
+    with contextlib.suppress(OSError):
+        if mailbox.exists("driver"):
+            mailbox.publish(f"worker-{place['rank']}", b"")
+    try:
+        check_tls()
+        set_up(settings, allocator=False)
+        devices = devices_of(settings.device)
+        found = environment(settings.device)
+        check_portable(settings, found, Console(False))
+        if reads_remotely:
+            check_cache(settings)
+    except JobError as error:
+        return {"error": str(error)}
+    return {
+        "environment": found,
+        "devices": len(devices),
+        "platform": devices[0].platform,
+        "visible": list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))),
+    }
+
+
+def run_distributed(
+    work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, place: WorkerAddress
+) -> ProbeResult:
+    from tensorspan import models
+
+    from .distributed import connected
+
+    models.configure(portable=settings.portable)
+    with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=settings.worker_timeout):
+        try:
+            work(console, console.stops if has_callbacks else None)
+        except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
+            console.refuse(str(error))  # now, before the other workers fail for want of this one
+            raise
+    return {}
+
+
+def train(
+    data: Folder,
+    out: Folder,
+    given: ConfigTables,
+    tables: ConfigTables,
+    earlier: Folder | None,
+    console: Console,
+    stops: StopRule | None,
+) -> None:
+    from .._training.training import train_run
+
+    config = read_config(given, defaults=tables)
+    train_run(open_prepared(data, config.train), out, config, open_run(earlier) if earlier else None, console, stops)
+
+
+def fit(job: Pickled, out: Folder, console: Console, stops: StopRule | None) -> None:
+    """The parcel is opened only now: its arrays start JAX, which must have joined the others first."""
+    try:
+        job.open().train(out, console, stops)
+    except PROGRAMMING_ERRORS as error:
+        raise JobError(f"a worker can't train this model:\n{traceback.format_exc(limit=-3).rstrip()}") from error
+
+
+def main() -> None:
+    if sys.platform == "linux":  # this works even on a process that is stopped
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    order, place = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    try:
+        Path(sys.argv[1]).write_text(json.dumps(pickle.loads(order)(place)))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit would wait for the other workers
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The `predict` command: from files or a table, to files or a table."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .._artifacts.run import StoredRun
+from .._assembly.drift import warn_of_counted_drift
+from .._assembly.targets.target import PREDICTION
+from .._base.console import Console
+from .._config.settings import DeviceKind
+from .._io.table import PassthroughColumns, Table
+from .executors import GAPS, summed_gaps
+from .output_files import as_written, output_to
+from .predict import OTHER_COLUMN, kept_positions, result_column_name, result_schema, score_table
+from .read_request import request_for
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+
+def predict_files(
+    run: StoredRun,
+    source: str,
+    out: str,
+    keep: Sequence[str] | None,
+    options: Mapping[str, object],
+    master: str | None,
+    console: Console,
+    device: DeviceKind | None = None,
+    column: str = PREDICTION,
+) -> None:
+    results = [result_column_name(name, column) for name in result_schema(run).names]
+    with output_to(out, [source], options, master) as output:
+        from pyspark.sql import Observation
+        from pyspark.sql import functions as F
+
+        from .._io.read import read_table
+
+        request = request_for(
+            run, options, {}, "text", output.scratch, console, PassthroughColumns(output.format, keep)
+        )
+        table = read_table(output.spark, source, request)
+        kept = kept_positions(table, keep, results, OTHER_COLUMN)
+        observation = Observation()
+        frame = _in_order(run, table, kept, device, one_file=bool(output.format))
+        gaps = F.concat_ws(" ", F.collect_list(F.hex(GAPS)))  # as text, since Spark 3.5 hands Python no observed list
+        frame = frame.observe(observation, gaps.alias(GAPS)).drop(GAPS)
+        rows = output.write(frame.toDF(*(table.names[position] for position in kept), *results))
+    warn_of_counted_drift(run, summed_gaps(map(bytes.fromhex, observation.get[GAPS].split())), console)
+    console.say(f"wrote {out}  ({rows:,} rows)")
+
+
+def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, one_file: bool) -> DataFrame:
+    frame = table.frame
+    columns = as_written(table, kept)
+    if "place" not in frame.columns:
+        frame = frame.selectExpr("*", "monotonically_increasing_id() AS place")
+    elif not one_file:
+        frame = frame.orderBy("place")
+    scores = score_table(run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, counts_gaps=True)
+    place = f"k{len(columns)}"
+    if one_file:  # scored in parallel, and then written by one task
+        scores = scores.repartition(1).sortWithinPartitions(place)
+    return scores.drop(place)

@@ -1,0 +1,48 @@
+"""Name the file and the column for which Spark has refused Parquet or ORC data. Its own error names neither."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import pyarrow as pa
+
+from .._base.errors import JobError
+from .footers import read_footers
+from .staging import InputFiles
+
+MOST_DIGITS = 38  # of Spark's decimals
+
+
+def check_footers(located: InputFiles, format: str) -> None:
+    """A remote footer may be out of pyarrow's reach although it is sound, so only local ones are judged."""
+    for file in located.files if located.local else ():
+        if not read_footers(dataclasses.replace(located, files=[file]), format):
+            raise JobError(
+                f"can't read {file}: it has no valid {format} footer. "
+                "If it is cut short or damaged, fetch it again, or move it out of the data."
+            )
+
+
+def check_schema(file: Path | str, schema: pa.Schema) -> None:
+    spellings: dict[str, str] = {}
+    for field in schema:
+        if substitute := _substitute(field.type):
+            raise JobError(
+                f"column {field.name!r} of {file} is {field.type}, which Spark can't read. "
+                f"Write it with {substitute} instead, or leave it out of the file."
+            )
+        if twin := spellings.get(field.name.lower()):
+            raise JobError(f"{file} has the columns {twin!r} and {field.name!r}, which are one to Spark. Rename one.")
+        spellings[field.name.lower()] = field.name
+
+
+def _substitute(type: pa.DataType) -> str | None:
+    """A type that holds the same values, if Spark lacks this one or one inside it."""
+    if pa.types.is_float16(type):
+        return "float32"
+    too_long = pa.types.is_decimal(type) and type.precision > MOST_DIGITS
+    if too_long or pa.types.is_time(type) or getattr(type, "extension_name", None) == "arrow.uuid":
+        return "text"
+    inner = (_substitute(type.field(index).type) for index in range(type.num_fields))
+    return next(filter(None, inner), None)

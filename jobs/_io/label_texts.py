@@ -1,0 +1,64 @@
+"""A label that names a class, as the text by which it is known."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from tensorspan.bridge.internal import DictionaryColumn, is_string
+
+MOST_LABELS = 1000
+WHOLE_NUMBER = r"(?a)^\+?(-?\d+)([.,]0*)?$"
+MISSING = ""
+
+LabelCounts = dict[str, int] | None  # None if there are more than `MOST_LABELS`
+
+
+def plain_label(text: str) -> str:
+    """In lower case, without spaces around it, and with 1.0, 1,0 and +1 as 1."""
+    text = text.strip(" ").lower()
+    return MISSING if text == "nan" else re.sub(WHOLE_NUMBER, r"\1", text)
+
+
+def is_readable(type: pa.DataType) -> bool:
+    """Spark casts a label of any other type to text."""
+    return bool(is_string(type) or pa.types.is_boolean(type) or pa.types.is_integer(type) or pa.types.is_floating(type))
+
+
+def label_texts(values: pa.Array) -> list[str]:
+    if pa.types.is_floating(values.type):
+        texts = map(_as_spark_writes, values.to_numpy(zero_copy_only=False))
+        return list(map(plain_label, texts))
+    cells = values.cast(pa.large_string()).cast(pa.large_binary()).fill_null(b"").to_pylist()
+    return [plain_label(cell.decode(errors="replace")) for cell in cells]
+
+
+def count_labels(column: DictionaryColumn, texts_of: Callable[[pa.Array], list[str]]) -> LabelCounts:
+    if len(column.values) > 2 * MOST_LABELS:  # several values may have one text
+        return None
+    pairs = zip(texts_of(column.values), column.counts().tolist(), strict=True)
+    return merge_label_counts({text: count} for text, count in pairs)
+
+
+def merge_label_counts(parts: Iterable[LabelCounts]) -> LabelCounts:
+    """The commonest come first."""
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts.update(part)
+        if part is None or len(counts) - (MISSING in counts) > MOST_LABELS:
+            return None
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+def _as_spark_writes(number: np.floating) -> str:
+    """Stored runs have their classes in this spelling."""
+    if math.isinf(number):
+        return "-infinity" if number < 0 else "infinity"
+    if number == 0 or math.isnan(number) or 1e-3 <= abs(number) < 1e7:
+        return np.format_float_positional(number, trim="0")
+    return np.format_float_scientific(number, trim="0", exp_digits=1).replace("+", "")

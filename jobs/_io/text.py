@@ -1,0 +1,256 @@
+"""Read delimited text and JSON Lines, as people save them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
+
+from tensorspan.bridge._base.encoding import UTF_8
+
+from .._base.errors import JobError
+from . import files as local_files
+from .dialect import MOST_COLUMNS, SPACES, Dialect, check_records, sniff
+from .json_files import FaultyJson, check_json, load_json
+from .plain_survey import plain_survey
+from .staging import CORRUPT, ROW_POSITION, InputFiles, literal, quoted, stage
+from .table import ReadRequest
+from .text_stats import TextStats, compute_text_stats
+
+SPLIT_FROM_BYTES = 32 << 20
+END_OF_FILE = "\x1a"  # as DOS marks it
+
+
+class Parsing(enum.Enum):
+    """Tasks can share a file only by lines, and a quoted value may hold a line break."""
+
+    WHOLE_FILES = enum.auto()
+    LINES = enum.auto()  # once all quotes are known to close on their lines
+    UNQUOTED_LINES = enum.auto()  # a quote is left in its cell, where the survey finds it
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path | str  # a remote file's URI is a string
+    encoding: str
+    dialect: Dialect | None  # None for JSON
+    head: str
+    mixed_line_ends: bool = False
+
+    @property
+    def needs_copy(self) -> bool:
+        """Whether Spark can't read it as it is."""
+        skip = self.dialect.skip if self.dialect else 0
+        lone_returns = "\r" in self.head[:-1].replace("\r\n", "")
+        return self.encoding != "utf-8" or skip > 0 or lone_returns or self.mixed_line_ends
+
+
+class TextTable(NamedTuple):
+    """`frame` has `r0`, `r1`, ... and `place`. The encoding is one that the user named, unless it is Unicode's."""
+
+    frame: DataFrame
+    names: list[str]
+    encoding: str | None
+    delimiter: str | None
+    survey: TextStats
+    numbers_as_text: list[str]  # the keys of JSON numbers that a double would have rounded
+
+
+def read_text(spark: SparkSession, located: InputFiles, format: str, request: ReadRequest) -> TextTable:
+    """Every record has been checked."""
+    try:
+        return _read_text(spark, located, format, request)
+    except (PySparkException, Py4JJavaError):
+        for file in located.files if located.local else ():
+            local_files.check_readable(Path(file))
+        raise
+
+
+def _read_text(spark: SparkSession, located: InputFiles, format: str, request: ReadRequest) -> TextTable:
+    files = [_sniff_file(spark, path, format, request) for path in located.files[: None if located.local else 1]]
+    files += [replace(files[0], path=path) for path in located.files[len(files) :]]
+    for file in files[:3]:
+        if file.dialect and file.dialect.title:
+            request.console.note(
+                f"skipped {file.dialect.skip} line(s) above the header of {file.path}: {file.dialect.title!r}"
+            )
+    is_large = not located.local or any(os.path.getsize(file.path) > SPLIT_FROM_BYTES for file in files)
+    has_quotes = any('"' in file.head for file in files)
+    may_be_plain = is_large
+    trims = request.carried is None or any(file.dialect is None or file.dialect.is_padded for file in files)
+    while True:
+        found = _quick_survey(spark, located, files, request) if may_be_plain else None
+        may_be_plain = found is not None
+        if found:
+            parsing = Parsing.LINES
+        else:
+            parsing = Parsing.UNQUOTED_LINES if is_large and not has_quotes else Parsing.WHOLE_FILES
+        frame, names, numbers_as_text = _load(spark, located, files, parsing, trims, request)
+        found = found or compute_text_stats(frame, names, request, located.is_small)
+        if not trims and (found.corrupt or "odd edges" in found.signs):  # Spark sees no quote after a space
+            trims = True
+            continue
+        if format == "csv" and parsing is Parsing.UNQUOTED_LINES and "quotes" in found.signs:
+            has_quotes = True
+            continue
+        if "undecoded" in found.signs and located.local and not request.options.encoding:
+            again = [_with_whole_encoding(file, request) for file in files]
+            if again != files:
+                files = again
+                continue
+        if located.local and (
+            found.corrupt or "undecoded" in found.signs or ("breaks" in found.signs and format == "csv")
+        ):
+            for file in files:
+                _locate_fault(file)
+            # Spark takes a file's first line end for all of them, and so trips over records that are sound.
+            if found.corrupt and not files[0].mixed_line_ends:
+                files = [replace(file, mixed_line_ends=True) for file in files]
+                continue
+        break
+    _note_encodings(files, request)
+    if found.corrupt:
+        frame, *_ = _load(spark, located, files, parsing, trims, replace(request, needs_order=True))
+        text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").take(1)[0]
+        raise JobError(
+            f"{place[0]} has {found.corrupt:,} record(s) that don't fit its columns, "
+            f"such as {text[:200]!r}. Correct them."
+        )
+    if "undecoded" in found.signs and not located.local and request.options.encoding is None:
+        raise JobError(
+            f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks."
+        )
+    # What these files happen to be readable as says nothing of later ones.
+    named = files if request.options.encoding else [file for file in files if file.encoding == request.habits.encoding]
+    encoding = next((file.encoding for file in named if not file.encoding.startswith("utf")), None)
+    delimiter = files[0].dialect.delimiter if files[0].dialect else None
+    return TextTable(frame.drop(CORRUPT), names, encoding, delimiter, found, numbers_as_text)
+
+
+def _quick_survey(
+    spark: SparkSession, located: InputFiles, files: Sequence[TextFile], request: ReadRequest
+) -> TextStats | None:
+    """None unless the files are plain text of one dialect, and hold all columns themselves."""
+    dialect = files[0].dialect
+    if dialect is None or not located.local or located.partitions:
+        return None
+    if any(file.needs_copy or file.dialect != dialect for file in files):
+        return None
+    return plain_survey(spark, [Path(file.path) for file in files], dialect, request)
+
+
+def _with_whole_encoding(file: TextFile, request: ReadRequest) -> TextFile:
+    if file.encoding != UTF_8 or request.options.encoding:
+        return file
+    return replace(file, encoding=local_files.whole_encoding(Path(file.path), request.habits.encoding))
+
+
+def _note_encodings(files: Sequence[TextFile], request: ReadRequest) -> None:
+    unnamed = [] if request.options.encoding else [file for file in files if not file.encoding.startswith("utf")]
+    if unnamed:
+        others = f", like {len(unnamed) - 1:,} more file(s)," if len(unnamed) > 1 else ""
+        request.console.note(
+            f"{unnamed[0].path}{others} is not UTF-8, and is read as {unnamed[0].encoding}. --encoding names another."
+        )
+
+
+def _sniff_file(spark: SparkSession, path: Path | str, format: str, request: ReadRequest) -> TextFile:
+    if isinstance(path, Path):
+        head = local_files.read_head(path)
+        whole = len(head) < local_files.HEAD_BYTES
+    else:
+        lines = spark.read.text(path).selectExpr("CAST(value AS BINARY)").take(300)
+        head = b"".join(line + b"\n" for (line,) in lines)
+        whole = True
+    encoding = local_files.encoding_of(path, head, request.options.encoding, request.habits.encoding)
+    text = head.decode(encoding, "replace").removeprefix("\ufeff")
+    if not text.strip():
+        raise JobError(f"{path} is empty. Give data with a row for each example.")
+    dialect = (
+        sniff(str(path), text, whole, request.options, request.expected, request.habits.delimiter)
+        if format == "csv"
+        else None
+    )
+    return TextFile(path, encoding, dialect, text[:4096])
+
+
+def _load(
+    spark: SparkSession,
+    located: InputFiles,
+    files: Sequence[TextFile],
+    parsing: Parsing,
+    trims: bool,
+    request: ReadRequest,
+) -> tuple[DataFrame, list[str], list[str]]:
+    """Return what `load_json` does. If it `trims`, cells without quotes lose the spaces around them."""
+    copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
+    staged = stage(spark, located, request.scratch, copies)
+    if files[0].dialect is None:
+        try:
+            return load_json(staged, files[0].head.lstrip().startswith("["), request)
+        except FaultyJson:
+            for file in files if located.local else ():
+                _locate_fault(_with_whole_encoding(file, request))
+            raise
+    groups: dict[Dialect, list[str]] = {}
+    for file, path in zip(files, staged.paths, strict=True):
+        assert file.dialect
+        if sorted(file.dialect.names) != sorted(files[0].dialect.names):
+            odd = sorted(set(file.dialect.names) ^ set(files[0].dialect.names))
+            raise JobError(
+                f"{file.path} and {files[0].path} have different columns: {odd[:10]}. Give files of one table."
+            )
+        groups.setdefault(file.dialect, []).append(path)
+    frames = []
+    place = [ROW_POSITION] if request.needs_order else []
+    names = list(files[0].dialect.names)
+    texts = [*(f"r{index}" for index in range(len(names))), CORRUPT, *map(quoted, sorted(staged.coded_partitions))]
+    for dialect, group in groups.items():
+        frame = staged.reader().csv(
+            group,
+            schema=", ".join(f"{column} STRING" for column in texts),
+            sep=dialect.delimiter,
+            quote="" if parsing is Parsing.UNQUOTED_LINES else '"',
+            escape=dialect.escape,
+            header=dialect.header,
+            multiLine=parsing is Parsing.WHOLE_FILES,
+            ignoreLeadingWhiteSpace=trims,
+            ignoreTrailingWhiteSpace=trims,
+            maxColumns=2 * MOST_COLUMNS,
+            mode="PERMISSIVE",
+            columnNameOfCorruptRecord=CORRUPT,
+        )
+        own = range(len(names)) if list(dialect.names) == names else map(dialect.names.index, names)
+        partitions = frame.columns[len(names) + 1 :]
+        cells = [f"r{index}" for index in own] + [f"CAST({quoted(name)} AS STRING)" for name in partitions]
+        frames.append(frame.selectExpr(*(f"{cell} AS r{index}" for index, cell in enumerate(cells)), CORRUPT, *place))
+    whole_row = f"concat_ws('', {', '.join(f'r{index}' for index in range(len(names)))})"
+    starts_plainly = "ascii(r0) BETWEEN 33 AND 126"  # which spares most rows the longer test
+    filled = f"{starts_plainly} OR btrim({whole_row}, {literal(SPACES + END_OF_FILE)}) != ''"
+    return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions, []
+
+
+def _locate_fault(file: TextFile) -> None:
+    """Spark knows no line numbers, so a suspicious file is read once more, here."""
+    with local_files.open_text(Path(file.path), file.encoding) as lines:
+        if file.dialect:
+            check_records(str(file.path), lines, file.dialect)
+        else:
+            check_json(str(file.path), lines)
+
+
+def _copy_as_utf8(file: TextFile, target: Path) -> None:
+    with (
+        local_files.open_text(Path(file.path), file.encoding) as lines,
+        target.open("w", encoding="utf-8", newline="") as copy,
+    ):
+        copy.writelines(itertools.islice(lines, file.dialect.skip if file.dialect else 0, None))

@@ -1,0 +1,61 @@
+"""Fit several stages to one DataFrame, and prepare it once for all that read it alike."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from pyspark.sql import DataFrame
+
+from tensorspan.bridge._base.storage import folder_at, json_sha256
+
+from .._assembly.checks import check_config
+from .._config.config import read_config
+from .._io.session import spark_for
+from .._prepare import prepare
+from .._run import Run
+from .._train import train
+from .params import StageParams
+from .rows import DATA_SECTIONS, check_stage_thresholds, data_settings, training_rows
+from .work import shared_parent, work_folder
+
+
+class FitIterator(Iterator[tuple[int, Run]]):
+    """Each stage's index and its run. Threads may ask at once, and wait their turn, since one job uses all cores."""
+
+    def __init__(self, stages: Sequence[StageParams], frame: DataFrame) -> None:
+        self._stages = stages
+        self._frame = frame
+        self._keys = [json_sha256(data_settings(stage)) for stage in stages]
+        self._waiting = deque(sorted(range(len(stages)), key=self._keys.__getitem__))
+        self._data: str | None = None
+        self._lock = threading.Lock()
+
+    def __next__(self) -> tuple[int, Run]:
+        with self._lock:
+            if not self._waiting:
+                raise StopIteration
+            index = self._waiting.popleft()
+            try:
+                return index, self._trained(self._stages[index])
+            finally:
+                is_needed = self._waiting and self._keys[self._waiting[0]] == self._keys[index]
+                if self._data and not is_needed:
+                    folder_at(self._data).discard("", folder=True)
+                    self._data = None
+
+    def _trained(self, stage: StageParams) -> Run:
+        parent = shared_parent(self._frame.sparkSession, stage._given("workDir"))
+        settings = {title: keys for title, keys in stage._training_config().items() if title not in DATA_SECTIONS}
+        with spark_for([self._frame], None):
+            check_stage_thresholds(stage, self._frame)
+        if self._data is None:
+            with spark_for([self._frame], None):
+                rows, sections = training_rows(stage, self._frame)
+            check_config(read_config(sections, settings))  # before the wait
+            path = work_folder(parent)
+            prepare(rows, path, sections, progress=False)
+            self._data = path
+        workers = stage.getOrDefault("numWorkers")
+        return train(self._data, work_folder(parent), settings, workers=workers, progress=False)

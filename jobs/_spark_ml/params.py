@@ -1,0 +1,109 @@
+"""The Params of the Spark ML stages, and the config that they stand for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+from pyspark.ml.param import Param, Params, TypeConverters
+from pyspark.ml.param.shared import (
+    HasLabelCol,
+    HasMaxIter,
+    HasPredictionCol,
+    HasProbabilityCol,
+    HasRawPredictionCol,
+    HasSeed,
+    HasThresholds,
+    HasValidationIndicatorCol,
+    HasWeightCol,
+)
+
+from tensorspan.bridge._base.errors import suggestion
+
+from .._config.config import ConfigTables, read_config
+
+# The key of the config that each Param overrides, if it is set.
+CONFIG_KEYS = {
+    "modelName": ("model", "name"),
+    "embeddingDim": ("model", "embedding_dim"),
+    "hiddenLayers": ("model", "hidden"),
+    "dropout": ("model", "dropout"),
+    "learningRate": ("optimizer", "learning_rate"),
+    "weightDecay": ("optimizer", "weight_decay"),
+    "maxIter": ("train", "epochs"),
+    "batchSize": ("train", "batch_size"),
+    "patience": ("train", "patience"),
+    "seed": ("train", "seed"),
+}
+
+
+def _param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param[Any]:
+    return Param(Params._dummy(), name, doc, converter)
+
+
+def _names(value: Any) -> str | list[str]:
+    return value if isinstance(value, str) else TypeConverters.toListString(value)
+
+
+def _checked_config(value: Any) -> ConfigTables:
+    return read_config(value).given
+
+
+class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol, HasMaxIter, HasSeed):
+    """Each has a getter and a setter, such as `setLearningRate`."""
+
+    featuresCol = _param("featuresCol", "a column of vectors, or a list of columns of any types", _names)
+    config = _param("config", "a job's config, which the other Params override", _checked_config)
+    modelName = _param("modelName", "deepfm, lr, fm, dcnv2, or another of the job's models", TypeConverters.toString)
+    embeddingDim = _param("embeddingDim", "the width of each feature's vector", TypeConverters.toInt)
+    hiddenLayers = _param("hiddenLayers", "the widths of the dense layers", TypeConverters.toListInt)
+    dropout = _param("dropout", "the share of their units that a step drops", TypeConverters.toFloat)
+    learningRate = _param("learningRate", "the optimizer's first rate", TypeConverters.toFloat)
+    weightDecay = _param("weightDecay", "the optimizer's decoupled weight decay", TypeConverters.toFloat)
+    batchSize = _param("batchSize", "rows in a step; by default it follows the number of rows", TypeConverters.toInt)
+    patience = _param("patience", "stop after so many epochs without progress; 0 for never", TypeConverters.toInt)
+    numWorkers = _param("numWorkers", "train in so many of Spark's tasks; 1 is the driver", TypeConverters.toInt)
+    workDir = _param("workDir", "a folder that driver and executors share, for data and weights", os.fspath)
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        usual = read_config()
+        defaults = {name: getattr(getattr(usual, section), key) for name, (section, key) in CONFIG_KEYS.items()}
+        self._setDefault(**defaults, featuresCol="features", config={}, numWorkers=1)
+        self.setParams(**params)
+
+    def setParams(self, **params: Any) -> Self:
+        """Set several at once. None leaves one as it is."""
+        known = [param.name for param in self.params]
+        for name in params.keys() - known:
+            raise TypeError(f"{type(self).__name__} has no Param {name!r}. {suggestion(name, known)}")
+        return self._set(**{name: value for name, value in params.items() if value is not None})
+
+    def __getattr__(self, attribute: str) -> Any:
+        match = re.fullmatch("(get|set)([A-Z])(.*)", attribute)
+        name = match[2].lower() + match[3] if match else ""
+        if not match or not self.hasParam(name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
+        if match[1] == "get":
+            return functools.partial(self.getOrDefault, name)
+        return lambda value: self._set(**{name: value})
+
+    def _given(self, name: str) -> Any:
+        """None, unless it was set."""
+        return self.getOrDefault(name) if self.isSet(name) else None
+
+    def _training_config(self) -> ConfigTables:
+        """`config`, with the Params that were set on top."""
+        written = read_config(self.getOrDefault("config"))
+        overrides: ConfigTables = {}
+        for name, (section, key) in CONFIG_KEYS.items():
+            if (value := self._given(name)) is not None:
+                overrides.setdefault(section, {})[key] = value
+        return read_config(written.given, overrides).given
+
+
+class ClassifierParams(StageParams, HasProbabilityCol, HasRawPredictionCol, HasThresholds):
+    pass

@@ -1,0 +1,86 @@
+"""What the classifier and the regressor share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from pyspark.ml import Estimator, Model
+from pyspark.ml.param import Param
+from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable, MLReadable, MLWritable
+from pyspark.sql import DataFrame
+
+from tensorspan.bridge._base.storage import Folder
+
+from .._base.errors import JobError
+from .._run import Run
+from .fits import FitIterator
+from .params import ClassifierParams, StageParams
+from .rows import label_classes, table_of
+from .saving import ModelReader, ModelWriter
+from .scoring import Classes, add_prediction_columns
+
+
+class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
+    _OUTPUTS: ClassVar[tuple[str, ...]]  # the Params that name its columns
+
+    _run: Run | None = None
+    _files: Folder  # the run's, or a copy of them
+    _declared_classes: int | None = None  # how many classes the label's metadata counted, if it did
+
+    @property
+    def run(self) -> Run:
+        """The run behind it, with its `metrics`, `importance` and `export`."""
+        if self._run is None:
+            raise JobError(f"this {type(self).__name__} has no weights. Get one from fit, or from load.")
+        return self._run
+
+    def write(self) -> ModelWriter:
+        """Spark's writer, as for any model."""
+        assert self.run
+        return ModelWriter(self)
+
+    @classmethod
+    def read(cls) -> ModelReader:
+        """Spark's reader, as for any model."""
+        return ModelReader(cls)  # type: ignore[arg-type]  # it needs only the class's name and constructor
+
+    def _attach(self, run: Run, files: Folder) -> Self:
+        self._run = run
+        self._files = files
+        return self
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        outputs = {param: self.getOrDefault(param) for param in self._OUTPUTS}
+        return add_prediction_columns(self.run._stored, dataset, outputs, self._classes())
+
+    def _classes(self) -> Classes | None:
+        """A regressor has none."""
+        return None
+
+
+M = TypeVar("M", bound=StageModel)
+
+
+class StageEstimator(StageParams, Estimator[M], DefaultParamsReadable[Any], DefaultParamsWritable):
+    _MODEL: type[M]
+
+    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict[Param[Any], Any]]) -> Iterator[tuple[int, M]]:
+        """As in Spark, but the data is prepared once for all settings of the model and of its training."""
+        stages = [self.copy(paramMap) for paramMap in paramMaps]
+
+        def with_model(index: int, run: Run) -> tuple[int, M]:
+            return index, stages[index]._model(run, dataset)
+
+        return itertools.starmap(with_model, FitIterator(stages, dataset))  # threads can't share a generator
+
+    def _fit(self, dataset: DataFrame) -> M:
+        _, model = next(self.fitMultiple(dataset, [{}]))
+        return model
+
+    def _model(self, run: Run, dataset: DataFrame) -> M:
+        model = self._MODEL()._resetUid(self.uid)._attach(run, run._stored.folder)
+        if isinstance(self, ClassifierParams):
+            model._declared_classes = label_classes(table_of(dataset), self.getLabelCol())
+        return self._copyValues(model)

@@ -1,0 +1,76 @@
+"""Judge weights by the valid and test sets. All workers make the same calls."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from dataclasses import dataclass
+
+from tensorspan import models
+from tensorspan.models.internal import PyTree
+
+from .._artifacts.prepared import Prepared
+from .._artifacts.run import Metrics
+from .._assembly.inputs import Arrays
+from .._assembly.targets.target import Scores, Target
+from .._base.console import Console
+from .importance import importances
+from .process_group import ProcessGroup
+from .sharded_map import EVALUATION_ROWS, for_each_row, for_one_batch
+
+MOST_RANKED_COLUMNS = 256  # each costs a batch, and a wider table's batch costs more too
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    trainer: models.Trainer
+    target: Target
+    prepared: Prepared
+    team: ProcessGroup
+    console: Console
+
+    def validate(self, params: PyTree) -> Scores:
+        return self.target.score(self._observed(self.target, params, "valid"))
+
+    def verdict(self, params: PyTree, valid: Scores) -> Metrics:
+        """Entries for `metrics.json`. `valid` is what `validate` gave for these weights."""
+        target = self.target
+        observed = self._observed(target, params, self._last_set)
+        details = target.details(observed)
+        if self._last_set == "valid":
+            valid = details
+        elif details != target.score(observed):
+            valid = target.details(self._observed(target, params, "valid"))
+        return {
+            "valid": valid,
+            "test": details if self._last_set == "test" else None,
+            "curves": target.curves(observed),
+            "importance": self._importance(params),
+        }
+
+    def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
+        """More entries. `params` are the parent's weights, in this run's shapes."""
+        as_parent = copy.deepcopy(self.target, {id(self.target.inputs): self.target.inputs})
+        as_parent.predict_as(parent)
+        scores = as_parent.details(self._observed(as_parent, params, self._last_set))
+        cost = self.target.monitor.cost
+        return {"parent": scores, "better_than_parent": cost(verdict[self._last_set]) < cost(scores)}
+
+    @property
+    def _last_set(self) -> str:
+        return "test" if "test" in self.prepared.sets else "valid"
+
+    def _observed(self, target: Target, params: PyTree, name: str) -> Arrays:
+        observe = functools.partial(target.observe, functools.partial(self.trainer.predict, params))
+        rows = for_each_row(observe, self.prepared.sets[name], target.config.train.lanes, self.team, self.console)
+        target.check_rows(rows)
+        return target.compared(rows)
+
+    def _importance(self, params: PyTree) -> dict[str, float] | None:
+        if len(self.prepared.transform.columns) > MOST_RANKED_COLUMNS:
+            return None
+        observe = functools.partial(self.target.observe, functools.partial(self.trainer.predict, params))
+        rows = self.prepared.sets["valid"][:EVALUATION_ROWS]
+        found = importances(self.target, rows, lambda mixed: for_one_batch(observe, mixed, self.team))
+        return found if all(map(math.isfinite, found.values())) else None

@@ -1,0 +1,47 @@
+"""Run a function over all rows of a set, which the workers share out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorspan import bridge
+from tensorspan.bridge.internal import EpochOrder
+
+from .._assembly.inputs import Arrays
+from .._base.console import Console
+from .prefetch import prefetch_batches
+from .process_group import ProcessGroup
+
+EVALUATION_ROWS = 4096
+
+
+def for_each_row(
+    function: Callable[[Arrays], Arrays], dataset: bridge.Dataset, stripes: int, team: ProcessGroup, console: Console
+) -> Arrays:
+    """`function`'s arrays for all rows, in order, from batches of one shape."""
+    total = math.ceil(len(dataset) / EVALUATION_ROWS)
+    results = []
+    order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=team.shard, stripes=stripes)
+    for batch in prefetch_batches(dataset, order, 0, lambda batch, _: batch):
+        results.append(function(batch) | {"_valid": batch["_valid"]})
+        console.progress("evaluating", len(results), total)
+
+    def in_order(key: str) -> np.ndarray:
+        by_worker = team.join(np.stack([result[key] for result in results]))  # (workers, batches, rows, ...)
+        row_shape = by_worker.shape[3:]
+        by_batch = by_worker.swapaxes(0, 1).reshape(total, stripes, EVALUATION_ROWS // stripes, *row_shape)
+        return by_batch.swapaxes(0, 1).reshape(total * EVALUATION_ROWS, *row_shape)
+
+    is_real = in_order("_valid")
+    return {key: in_order(key)[is_real] for key in results[0] if key != "_valid"}
+
+
+def for_one_batch(function: Callable[[Arrays], Arrays], rows: Arrays, team: ProcessGroup) -> Arrays:
+    """The same for up to `EVALUATION_ROWS` rows, which all workers hold."""
+    count = len(next(iter(rows.values())))
+    own = np.arange(EVALUATION_ROWS).reshape(team.size, -1)[team.rank]
+    results = function({key: array[own % count] for key, array in rows.items()} | {"_valid": own < count})
+    return {key: np.concatenate(team.join(array))[:count] for key, array in results.items()}

@@ -1,0 +1,61 @@
+"""Arrays that are made a block of rows at a time, because no process should hold them whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .types import Array
+
+BLOCK_BYTES = 16 << 20
+LEAST_BLOCK_ROWS = 4096  # so that any number of devices divides it
+
+
+@dataclass(frozen=True, eq=False)
+class LazyArray:
+    """`read(start, stop)` gives those rows. It is quickest for the spans of `blocks_of`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(len(self))
+        return self.read(start, stop) if start < stop else np.empty((0, *self.shape[1:]), self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def block_rows(array: Array | LazyArray) -> int:
+    """A power of two, which follows from the shape of a row alone."""
+    row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
+    return 1 << max(BLOCK_BYTES // row_bytes, LEAST_BLOCK_ROWS).bit_length() - 1
+
+
+def is_one_block(array: Array | LazyArray) -> bool:
+    return not array.shape or array.shape[0] <= block_rows(array)
+
+
+def blocks_of(array: Array | LazyArray) -> Iterator[slice]:
+    size = block_rows(array)
+    return (slice(start, min(start + size, len(array))) for start in range(0, len(array), size))
+
+
+def whole(array: LazyArray) -> np.ndarray:
+    rows = np.empty(array.shape, array.dtype)
+    for block in blocks_of(array):
+        rows[block] = array[block]
+    return rows
+
+
+def repeated(row: np.ndarray, rows: int) -> LazyArray:
+    """`row` has the shape `(1, ...)`."""
+    return LazyArray((rows, *row.shape[1:]), row.dtype, lambda start, stop: row.repeat(stop - start, axis=0))

@@ -1,0 +1,54 @@
+"""A table's first values, for any span of its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl, threefry2x32_p
+
+from .lazy_array import LazyArray
+
+_is_deferred = contextvars.ContextVar("is_deferred", default=False)
+
+
+@contextlib.contextmanager
+def lazy_tables() -> Iterator[None]:
+    """Inside, a new `Embedding` that declares its inputs leaves the drawing of its vectors to `Trainer.init`."""
+    token = _is_deferred.set(True)
+    try:
+        yield
+    finally:
+        _is_deferred.reset(token)
+
+
+def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: bool) -> jax.Array | LazyArray:
+    if not (may_defer and _is_deferred.get()):
+        return jax.random.normal(key, (rows, dim), jnp.float32) * scale
+
+    def read(start: int, stop: int) -> np.ndarray:
+        skipped = np.array(divmod(start * dim, 1 << 32), np.uint32)
+        later_key = jax.random.wrap_key_data(jnp.concatenate([jax.random.key_data(key)[:2], skipped]), impl=SKIPPING)
+        return np.asarray(jax.random.normal(later_key, (stop - start, dim), jnp.float32) * scale)
+
+    return LazyArray((rows, dim), np.dtype(np.float32), read)
+
+
+def _bits_from(key: jax.Array, bit_width: int, shape: tuple[int, ...]) -> jax.Array:
+    """JAX's bits at a place are a hash of the key and that place, so a span of them needs none before it."""
+    first, second, skipped_high, skipped_low = key
+    low = skipped_low + jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+    high = skipped_high + (low < skipped_low)
+    one, other = threefry2x32_p.bind(first, second, high, low)
+    return one ^ other
+
+
+def _unused(*arguments: object) -> jax.Array:
+    raise TypeError("this key only draws a table's rows.")
+
+
+SKIPPING = define_prng_impl(key_shape=(4,), seed=_unused, split=_unused, random_bits=_bits_from, fold_in=_unused)

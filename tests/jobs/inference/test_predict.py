@@ -1,0 +1,54 @@
+"""The names of a run's results, and its predictions on a stream."""
+
+import pyarrow.csv
+import pytest
+from clicks import CONFIG, click_table, tensorspan
+from outcomes import outcome_table
+
+from tensorspan import jobs
+from tensorspan.bridge._base.spark import dataframe_from_arrow
+
+
+def test_two_scores_stand_side_by_side(trained, spark):
+    run = jobs.load(trained / "run")
+    table = click_table()[:20]
+    once = run.predict(dataframe_from_arrow(spark, table))
+    with pytest.raises(jobs.JobError, match=r"has a column 'prediction' already.*column"):
+        run.predict(once)
+    twice = run.predict(once, column="a `second`.score")
+    assert twice.columns == [*table.column_names, "prediction", "a `second`.score"]
+    assert [row[-1] for row in twice.collect()] == pytest.approx(run.predict(table), rel=1e-5)
+    with pytest.raises(jobs.JobError, match="column must be a name"):
+        run.predict(once, column="")
+
+
+def test_all_results_of_several_labels_take_the_name(several, spark):
+    run = jobs.load(several / "run")
+    table = outcome_table(5)
+    usual = run.predict(table)
+    names = [name.replace("prediction", "new").replace("probability", "new_probability") for name in usual]
+    renamed = run.predict(table, column="new")
+    assert list(renamed) == names == run.predict(dataframe_from_arrow(spark, table), keep=[], column="new").columns
+    assert [values.tolist() for values in renamed.values()] == [values.tolist() for values in usual.values()]
+
+
+@pytest.mark.slow
+def test_the_command_takes_the_name(trained, tmp_path):
+    out = tmp_path / "scores.csv"
+    done = tensorspan("predict", trained / "run", trained / "clicks.csv", "--out", out, "--keep=row", "--column=score")
+    assert done.returncode == 0, done.stderr
+    assert pyarrow.csv.read_csv(out).column_names == ["row", "score"]
+
+
+def test_a_stream_is_scored_and_not_trained_on(trained, spark, tmp_path):
+    run = jobs.load(trained / "run")
+    table = click_table()[:50]
+    frame = dataframe_from_arrow(spark, table)
+    frame.write.parquet(str(tmp_path / "rows"))
+    stream = spark.readStream.schema(frame.schema).parquet(str(tmp_path / "rows"))
+    writer = run.predict(stream, keep=["row"]).writeStream.option("checkpointLocation", str(tmp_path / "checkpoint"))
+    writer.trigger(availableNow=True).start(str(tmp_path / "out")).awaitTermination()
+    rows = sorted(spark.read.parquet(str(tmp_path / "out")).collect())
+    assert [row.prediction for row in rows] == pytest.approx(run.predict(table), rel=1e-5)
+    with pytest.raises(jobs.JobError, match="is a stream, which has no end"):
+        jobs.train(stream, tmp_path / "run", CONFIG)
