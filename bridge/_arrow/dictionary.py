@@ -1,4 +1,4 @@
-"""A column as its distinct values, so that work on a value is done once."""
+"""Dictionary-encoded columns, which let each distinct value be processed once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ CHUNK_ROWS = 1 << 17
 
 @dataclass(frozen=True)
 class DictionaryColumn:
-    """`codes` has each row's place in `values`; without them, the values are the rows. `keys` go with the values."""
+    """A column stored as `values` and, in `codes`, each row's index into them.
+
+    Without `codes`, there is one value for each row. `keys`, if given, holds the 64-bit hash of each value.
+    """
 
     values: pa.Array
     codes: np.ndarray | None = None
@@ -30,25 +33,25 @@ class DictionaryColumn:
         return DictionaryColumn(self.values[rows]) if self.codes is None else replace(self, codes=self.codes[rows])
 
     def by_row(self, of_values: np.ndarray) -> np.ndarray:
-        """From something for each value, the same for each row."""
+        """Expand an array with an entry for each value into one with an entry for each row."""
         return of_values if self.codes is None else of_values.take(self.codes)
 
     def rows(self) -> pa.Array:
         return self.values if self.codes is None else self.values.take(self.codes)
 
     def row_keys(self) -> np.ndarray:
-        """int64, and 0 for a missing value."""
+        """Return each row's hash as int64, with 0 for a missing value."""
         assert self.keys is not None
         return self.by_row(self.keys.fill_null(0).to_numpy())
 
     def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """For each value, its number of rows, or the sum of their whole weights."""
+        """Count the rows that hold each value or, given integer `weights`, sum those rows' weights."""
         codes = np.arange(len(self.values)) if self.codes is None else self.codes
         return np.bincount(codes, weights, len(self.values)).astype(np.int64, copy=False)
 
 
 def dictionary_encoded(array: pa.Array) -> DictionaryColumn:
-    """Null is a value like any other. Lists stay as they are."""
+    """Dictionary-encode an array, with null as an ordinary value. Nested and null types are left unencoded."""
     if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
         return DictionaryColumn(array)
     if pa.types.is_float16(array.type):
@@ -60,7 +63,10 @@ def dictionary_encoded(array: pa.Array) -> DictionaryColumn:
 
 
 def in_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.Array]]:
-    """The columns of consecutive batches, joined: the more rows there are, the fewer values are distinct in each."""
+    """Concatenate consecutive batches into chunks, and yield each chunk's columns.
+
+    A larger chunk has a smaller share of distinct values, so dictionary encoding saves more work.
+    """
     waiting: list[pa.RecordBatch] = []
     size = 0
     rows = 0

@@ -1,4 +1,4 @@
-"""Arrow's many list-like encodings, each seen as lengths and items."""
+"""Read any of Arrow's list-like arrays as list lengths and flat items, and build such arrays."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ VIEWS = (pa.ListViewArray, pa.LargeListViewArray)
 
 
 def decoded(array: pa.Array) -> pa.Array:
-    """The array without dictionary, run-end or extension wrapping."""
+    """Remove any dictionary encoding, run-end encoding or extension type from the array."""
     while True:
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
@@ -37,12 +37,12 @@ def is_bytes(type: pa.DataType) -> bool:
 
 
 def child(struct: pa.Array, index: int) -> pa.Array:
-    """A field, null wherever the struct is."""
+    """Return a field of a struct array, with nulls wherever the struct itself is null."""
     return pc.struct_field(struct, [index]) if struct.null_count else struct.field(index)
 
 
 def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each list's start in `lists.values`, and its length. A null list is empty."""
+    """Return each list's start in `lists.values`, and its length. A list that isn't `valid` has length 0."""
     if pa.types.is_fixed_size_list(lists.type):
         size = lists.type.list_size
         starts = (lists.offset + np.arange(len(lists))) * size
@@ -50,30 +50,30 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
     elif not len(lists):
         starts = lengths = np.zeros(0, np.int64)
     else:
-        views = isinstance(lists, VIEWS)
-        large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
+        is_view = isinstance(lists, VIEWS)
+        is_large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
         buffers = lists.buffers()
-        index = np.dtype(np.int64 if large else np.int32)
+        index = np.dtype(np.int64 if is_large else np.int32)
 
         def numbers(buffer: pa.Buffer, count: int) -> np.ndarray:
             return np.frombuffer(buffer, index, count, lists.offset * index.itemsize).astype(np.int64)
 
-        edges = numbers(buffers[1], len(lists) + (not views))
-        starts, lengths = (edges, numbers(buffers[2], len(lists))) if views else (edges[:-1], np.diff(edges))
+        edges = numbers(buffers[1], len(lists) + (not is_view))
+        starts, lengths = (edges, numbers(buffers[2], len(lists))) if is_view else (edges[:-1], np.diff(edges))
     return starts, lengths if valid is None else lengths * valid
 
 
 def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
-    """The items of those spans, joined: a slice where they lie end to end."""
-    if len(starts) and not isinstance(lists, VIEWS):  # spans then rise and don't overlap
+    """Concatenate the items of the given spans. If the spans are contiguous, the result is a zero-copy slice."""
+    if len(starts) and not isinstance(lists, VIEWS):  # Only list views can have spans that overlap or are out of order.
         first = int(starts[0])
         total = int(lengths.sum())
         if starts[-1] + lengths[-1] - first == total:
             return lists.values.slice(first, total)
-    used = lengths > 0
-    if not used.all():
-        starts = starts[used]
-        lengths = lengths[used]
+    is_nonempty = lengths > 0
+    if not is_nonempty.all():
+        starts = starts[is_nonempty]
+        lengths = lengths[is_nonempty]
     if not len(starts):
         return lists.values.slice(0, 0)
     if (starts[1:] == starts[:-1] + lengths[:-1]).all():
@@ -82,18 +82,19 @@ def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
 
 
 def unnested(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Lengths, and all items."""
+    """Return each list's length, and the items of all lists as one flat array. A null list counts as empty."""
     starts, lengths = spans(lists, validity(lists))
     return lengths, items(lists, starts, lengths)
 
 
 def nested(values: pa.Array, lengths: np.ndarray, valid: np.ndarray | None = None) -> pa.Array:
+    """Group flat `values` into large lists of the given lengths, which are null where `valid` is false."""
     mask = None if valid is None else pa.array(~valid)
     return pa.LargeListArray.from_arrays(pa.array(offsets_of(lengths)), values, mask=mask)
 
 
 def bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Strings or binary values as int64 offsets from 0, and a view of their bytes."""
+    """Return the int64 offsets, starting at 0, and a view of the bytes of a string or binary array."""
     if not len(texts):
         return np.zeros(1, np.int64), np.zeros(0, np.uint8)
     texts = texts.cast(pa.large_binary())
@@ -103,13 +104,13 @@ def bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def binary_of(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
-    """Large binary values without a copy, from int64 offsets into the bytes of any array."""
+    """Build a large binary array, without copying, from int64 byte offsets into `data` of any dtype."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data.view(np.uint8))]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
 def check_text(array: pa.Array) -> None:
-    """Spark lets any bytes into a string, so text has to be checked."""
+    """Raise `Fault` at the first value that isn't UTF-8. Spark allows any bytes in a string."""
 
     def validate(part: pa.Array) -> None:
         part.cast(pa.large_binary()).cast(pa.large_string())
@@ -122,7 +123,7 @@ def check_text(array: pa.Array) -> None:
 
 
 def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
-    """Strings or binary values as lists of little-endian `dtype`."""
+    """Reinterpret each string or binary value as a list of little-endian `dtype` numbers."""
     array = array.cast(pa.large_binary())
     buffers = array.buffers()
     valid = validity(array)
@@ -131,8 +132,8 @@ def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
     if dtype.itemsize == 1 and dtype.kind != "i":
         return lists
     lengths, data = unnested(lists)
-    if (rest := lengths % dtype.itemsize).any():
-        index = int((rest > 0).argmax())
+    if (remainders := lengths % dtype.itemsize).any():
+        index = int((remainders > 0).argmax())
         problem = f"has {lengths[index]} bytes, which is no whole number of {dtype} values,"
         raise ElementError(index, problem, "Correct the dtype, or filter such rows out.")
     values = np.require(data.to_numpy().view(dtype.newbyteorder("<")), dtype, "A")

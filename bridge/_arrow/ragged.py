@@ -1,4 +1,4 @@
-"""Nested lists as flat values and offsets: the form that rows have between conversion and padding."""
+"""Ragged arrays: nested lists as flat values and offsets. Rows have this form between conversion and padding."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LEAST_BLOCK_ROWS = 1024
 
 
 class Ragged(NamedTuple):
-    """`values` `(m, ...)`, and for each level of nesting, outermost first, int64 offsets that start at 0."""
+    """Flat `values` `(m, ...)`, and int64 offsets that start at 0 for each level of nesting, outermost first."""
 
     values: np.ndarray
     offsets: tuple[np.ndarray, ...] = ()
@@ -31,7 +31,7 @@ class Ragged(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values."""
+        """The shape of the flat values."""
         return self.values.shape
 
     @property
@@ -59,28 +59,32 @@ class Ragged(NamedTuple):
         return Ragged(self.values.take(rows, axis=0), tuple(offsets))
 
     def lengths(self, level: int) -> Ragged:
-        """The lengths of the lists at `level`, nested in the levels above it."""
+        """Return the lengths of the lists at `level`, nested in the levels above it."""
         return Ragged(np.diff(self.offsets[level]), self.offsets[:level])
 
     def is_full(self, widths: Sequence[int]) -> bool:
+        """Return whether every list already has its level's width, so that no padding is needed."""
         return len(self.values) == self.rows * math.prod(widths)
 
     def padded(self, widths: Sequence[int], pad: object) -> np.ndarray:
-        """`(rows, *widths, ...)`, a view if nothing is missing. No list may be longer than its width."""
+        """Pad the lists to a dense array `(rows, *widths, ...)`, which is a view if no list is short.
+
+        No list may be longer than its level's width.
+        """
         shape = (self.rows, *widths, *self.values.shape[1:])
         if self.is_full(widths):
             return self.values.reshape(shape)
         lengths = self.lengths(len(widths) - 1).padded(widths[:-1], 0)
         out = empty(shape, self.values.dtype)
         out[...] = pad
-        index = np.min_scalar_type(widths[-1])
-        out[np.arange(widths[-1], dtype=index) < lengths.astype(index)[..., None]] = self.values
+        index_dtype = np.min_scalar_type(widths[-1])
+        out[np.arange(widths[-1], dtype=index_dtype) < lengths.astype(index_dtype)[..., None]] = self.values
         return out
 
 
 @dataclass(frozen=True)
 class Stacked:
-    """`k` columns `(m,)` that stand for the values `(m, k)`. They are interleaved only into their final place."""
+    """`k` columns `(m,)` that stand for an array `(m, k)`, and are interleaved only when written to their target."""
 
     columns: tuple[np.ndarray, ...]
     offsets: ClassVar[tuple[np.ndarray, ...]] = ()
@@ -102,8 +106,9 @@ class Stacked:
         return self.columns[0].dtype
 
     def write_values(self, out: np.ndarray) -> None:
-        # Reading with a stride, from a block in the cache, is twice as fast as writing with one.
-        step = max(LEAST_BLOCK_ROWS, BLOCK_BYTES // (out.itemsize * len(self.columns))) | 16  # odd lines share no set
+        # Strided reads from a block that fits the CPU cache are twice as fast as strided writes.
+        # Setting the bit for 16 avoids a stride that would map the block's rows to the same cache set.
+        step = max(LEAST_BLOCK_ROWS, BLOCK_BYTES // (out.itemsize * len(self.columns))) | 16
         block = np.empty((len(self.columns), min(step, self.rows)), out.dtype)
         for start in range(0, self.rows, step):
             used = block[:, : self.rows - start]
@@ -112,11 +117,11 @@ class Stacked:
             out[start : start + step] = used.T
 
 
-Part = Ragged | Stacked  # one column of some rows, as the converter gives it
+Part = Ragged | Stacked  # One column of a run of rows, as the converter yields it.
 
 
 def concatenate(pieces: Sequence[Part]) -> Ragged:
-    """The pieces' rows in memory of their own."""
+    """Concatenate the rows of `pieces` into newly allocated memory."""
     first = pieces[0]
     values = empty((sum(piece.shape[0] for piece in pieces), *first.shape[1:]), first.dtype)
     start = 0
@@ -132,19 +137,20 @@ def as_ragged(part: Part) -> Ragged:
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Return the int64 offsets `(n + 1,)`, starting at 0, of `n` lists with these lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def concatenated_ranges(starts: np.ndarray | int, lengths: np.ndarray, step: int = 1) -> np.ndarray:
-    """`lengths[i]` numbers from `starts[i]` on, for each `i`, joined."""
+    """Concatenate, for each `i`, the `lengths[i]` integers that start at `starts[i]` and are `step` apart."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1] * step, lengths) + np.arange(0, offsets[-1] * step, step)
 
 
 def row_of(index: int, offsets: Sequence[np.ndarray]) -> int:
-    """The row that holds item `index` of the level below `offsets`."""
+    """Return the row that contains item `index` of the level below the innermost `offsets`."""
     for level in reversed(offsets):
         index = int(np.searchsorted(level, index, "right")) - 1
     return index

@@ -11,11 +11,11 @@ from .._base.errors import ConversionError, suggestion
 
 MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
 
-# Field metadata. A Spark type that Arrow or NumPy lacks is marked with its name and the cast that helps.
+# Keys of field metadata. A Spark type that Arrow or NumPy lacks is marked with its name, and with a cast that helps.
 REFUSED = b"tensorspan.refused"
 REFUSED_FIX = b"tensorspan.fix"
 SHAPE = b"tensorspan.shape"
-MONTHS = b"tensorspan.months"  # these integers stand for year-month intervals
+MONTHS = b"tensorspan.months"  # Marks integers that stand for year-month intervals.
 
 VECTOR = ["type", "size", "indices", "values"]
 MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"]
@@ -23,10 +23,11 @@ MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTr
 
 @dataclass(frozen=True)
 class SchemaLeaf:
-    """A leaf. `path` picks the column and struct fields to read; `route` goes on from there.
+    """A field of a schema that has no further structs, lists or maps inside it, and the way to reach it.
 
-    A step of the route is a field's index, or None for a list's items. `sizes` has each list's size
-    where the type fixes it, and `shape` is that of Arrow's tensor type.
+    `path` holds the indices of the column and struct fields to read from the source. `route` continues from there: each
+    step is a struct field's index, or None to enter a list. `sizes` has an entry for each enclosing list, which is its
+    size if the type fixes one. `shape` is the shape given by Arrow's tensor type.
     """
 
     names: tuple[str, ...]
@@ -54,7 +55,7 @@ class SchemaLeaf:
 
 
 def plain(type: pa.DataType) -> pa.DataType:
-    """The type without its encoding."""
+    """Remove any dictionary encoding, run-end encoding or extension from the type."""
     while True:
         if isinstance(type, pa.BaseExtensionType):
             _check_extension(type)
@@ -71,7 +72,7 @@ def is_list(type: pa.DataType) -> bool:
 
 
 def ml_kind(type: pa.DataType) -> str | None:
-    """ "vector" or "matrix" for the structs as which Spark ML's types cross Arrow."""
+    """Return "vector" or "matrix" if the type is the Arrow struct of that Spark ML type, and otherwise None."""
     if not pa.types.is_struct(type) or not type.num_fields or type[0].type != pa.int8():
         return None
     names = [field.name for field in type]
@@ -79,7 +80,10 @@ def ml_kind(type: pa.DataType) -> str | None:
 
 
 def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
-    """The leaves under the column, or else under the dotted field, called `name`."""
+    """Return the leaves under the column called `name` or, failing that, under the nested field of that dotted name.
+
+    Raises `ConversionError` if the name is missing or ambiguous, or if a type under it has no tensor form.
+    """
     exact = schema.get_all_field_indices(name)
     parents = [] if exact else [i for i, top in enumerate(schema.names) if name.startswith(top + ".")]
     matches: dict[tuple[int, ...], list[SchemaLeaf]] = {}
@@ -95,8 +99,10 @@ def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
             "Rename or drop all but one, for example with df.toDF(...), or leave it out of the spec."
         )
     if not matches:
-        nested = [leaf.name for i in parents for leaf in _leaves(SchemaLeaf((schema[i].name,), (), (), (), schema[i]))]
-        raise ConversionError(f"there is no column {name!r}. {suggestion(name, [*schema.names, *nested])}")
+        nested_names = [
+            leaf.name for i in parents for leaf in _leaves(SchemaLeaf((schema[i].name,), (), (), (), schema[i]))
+        ]
+        raise ConversionError(f"there is no column {name!r}. {suggestion(name, [*schema.names, *nested_names])}")
     (leaves,) = matches.values()
     for path in {leaf.path for leaf in leaves}:
         for leaf in _leaves(SchemaLeaf((name,), (), (), (), field_at(schema, path))):
@@ -142,10 +148,10 @@ def _leaves(node: SchemaLeaf) -> Iterator[SchemaLeaf]:
 
 
 def _pruned(leaf: SchemaLeaf, type: pa.DataType, most: int) -> SchemaLeaf:
-    """Move up to `most` leading fields from the route to the path, so that their siblings aren't read."""
+    """Move up to `most` leading struct fields from the route to the path, so that their siblings aren't read."""
     while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
-            break  # Spark picks fields by name, whatever their case
+            break  # Spark selects fields by name and ignores case, so it can't select this one alone.
         leaf = replace(leaf, path=(*leaf.path, step), route=leaf.route[1:])
         type = type[step].type
         most = most - 1

@@ -1,4 +1,4 @@
-"""Flat Arrow arrays of numbers and times to NumPy, without changing a value."""
+"""Convert flat Arrow arrays of numbers and times to NumPy, and refuse any cast that would change a value."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ IN_MONTHS = np.dtype("timedelta64[M]")
 
 
 def natural_dtype(type: pa.DataType) -> np.dtype | None:
-    """The dtype that a column gets by default, or None if it isn't a number or a time."""
+    """Return the default NumPy dtype for an Arrow type, or None if the type is not a number or a time."""
     if pa.types.is_boolean(type):
         return np.dtype(bool)
     if pa.types.is_integer(type) or pa.types.is_floating(type):
@@ -31,22 +31,22 @@ def natural_dtype(type: pa.DataType) -> np.dtype | None:
         return np.dtype("datetime64[D]")
     if pa.types.is_timestamp(type):
         return np.dtype(f"datetime64[{type.unit}]")
-    if pa.types.is_duration(type) or pa.types.is_time(type):  # a time of day is the time since midnight
+    if pa.types.is_duration(type) or pa.types.is_time(type):  # A time of day becomes the time since midnight.
         return np.dtype(f"timedelta64[{type.unit}]")
     return None
 
 
 def can_cast(source: np.dtype, target: np.dtype) -> bool:
-    """Numbers become numbers. A time becomes another unit, or the count of its own unit."""
+    """Return whether a cast is allowed: a number to a number, or a time to another unit or to a count of its unit."""
     if source.kind in "biuf":
         return target.kind in "biuf"
-    if IN_MONTHS in (source, target):  # a month has no fixed length
+    if IN_MONTHS in (source, target):  # A month has no fixed length, so it converts to no other unit.
         return source == target or target.kind in "iuf"
     return target.kind in source.kind + "iuf"
 
 
 def scalar_as(value: Any, dtype: np.dtype) -> Any:
-    """A user's `fill` or `pad` as `dtype`, or None if it is of another kind or doesn't fit."""
+    """Convert a user's `fill` or `pad` value to `dtype`. Return None if it is of another kind or doesn't fit."""
     if isinstance(value, datetime.datetime) and value.tzinfo:
         value = value.astimezone(datetime.UTC).replace(tzinfo=None)
     if isinstance(value, datetime.date):
@@ -76,7 +76,7 @@ def is_number(value: Any) -> bool:
 
 
 def validity(array: pa.Array) -> np.ndarray | None:
-    """True where a value is present, or None if all are."""
+    """Return a boolean mask that is true where a value is not null, or None if there are no nulls."""
     if not array.null_count:
         return None
     valid = array.is_valid()
@@ -85,18 +85,18 @@ def validity(array: pa.Array) -> np.ndarray | None:
 
 
 def zeroed(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """The values with zeros where they aren't valid. Unlike `np.where`, it has no branch to mispredict."""
+    """Return `values` with zeros where `valid` is false. Unlike `np.where`, this has no branch to mispredict."""
     return (values.view(f"u{values.itemsize}") * valid).view(values.dtype)
 
 
 def filled(values: np.ndarray, valid: np.ndarray, fill: Any) -> np.ndarray:
-    """Values that are zero where they aren't valid, with `fill` there."""
+    """Return `values` with `fill` where `valid` is false. Those entries must already be zero."""
     bits = np.asarray(fill, values.dtype).view(f"u{values.itemsize}")
     return (values.view(bits.dtype) | bits * ~valid).view(values.dtype) if bits else values
 
 
 def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, rounds: bool, fix: str) -> np.ndarray:
-    """The array as `dtype`, with zeros for nulls. Raises `ElementError`, with `fix`, where a value would change."""
+    """Convert a flat array to `dtype`, with zeros for nulls. Raise `Fault`, advising `fix`, if a value changes."""
     type = array.type
     if pa.types.is_null(type) or not len(array):
         return np.zeros(len(array), dtype)
@@ -106,26 +106,32 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
         return cast(_decimals(array, valid, dtype), dtype, True, fix)
     natural = natural_dtype(type)
     assert natural is not None
-    timed = natural.kind in "mM"
-    values = np.frombuffer(array.buffers()[1], f"i{type.byte_width}" if timed else natural, array.offset + len(array))
+    is_temporal = natural.kind in "mM"
+    values = np.frombuffer(
+        array.buffers()[1], f"i{type.byte_width}" if is_temporal else natural, array.offset + len(array)
+    )
     values = values[array.offset :] if valid is None else zeroed(values[array.offset :], valid)
-    if timed and dtype.kind in "mM" and values.min() == NAT:
+    if is_temporal and dtype.kind in "mM" and values.min() == NAT:
         raise ElementError(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
     if pa.types.is_date64(type):
         values = cast(values.view("datetime64[ms]"), natural, False).view(np.int64)
-    if timed and dtype.kind in "mM":
+    if is_temporal and dtype.kind in "mM":
         values = values.astype(np.int64, copy=False).view(natural)
     return cast(values, dtype, rounds, fix)
 
 
 def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER_DTYPE_FIX) -> np.ndarray:
-    """`values.astype(dtype)`, or `ElementError` at the first that would change. With `rounds`, floats may round."""
+    """Return `values.astype(dtype)`, or raise `Fault` at the first value that the cast would change.
+
+    A float may always round to a narrower float, and an integer may round to a float only with `rounds`. Overflow is
+    always an error.
+    """
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         try:
             out = values.astype(dtype)
-        except OverflowError:  # only between units of time
+        except OverflowError:  # Only casts between units of time raise this.
             raise ElementError(
                 np.abs(values.view(np.int64)).argmax(), f"holds a time past {dtype}'s range", fix
             ) from None
@@ -144,7 +150,7 @@ def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER_DTY
 
 
 def first_failure(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
-    """The first item on which `attempt` raises, by bisection, since Arrow's errors don't say."""
+    """Find by bisection the first index on which `attempt` raises `ArrowInvalid`, since Arrow's errors omit it."""
     low = 0
     high = len(array)
     while high - low > 1:
@@ -166,6 +172,7 @@ def _fits_integer(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _decimals(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """Convert decimals to exact integers or to correctly rounded floats, with zeros for nulls."""
     if dtype.kind != "f":
         whole = pa.uint64() if dtype == np.uint64 else pa.int64()
         try:
@@ -177,8 +184,8 @@ def _decimals(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype) -> np.
         words = np.frombuffer(array.buffers()[1], np.int64, 2 * len(array), 16 * array.offset).reshape(-1, 2)
         low, high = (words if valid is None else np.where(valid[:, None], words, 0)).T
         if ((high == low >> 63) & (low >= -(2**53)) & (low <= 2**53)).all():
-            return low / float(10**array.type.scale)  # both are exact, so the quotient is correctly rounded
-    # Arrow's own cast rounds twice. Its parser doesn't.
+            return low / float(10**array.type.scale)  # Both are exact, so the quotient is correctly rounded.
+    # Arrow's cast from decimal to float rounds twice, while its text parser rounds once.
     text = array.cast(pa.string()).fill_null("0")
     rounded = text.cast(pa.float32() if dtype == np.float32 else pa.float64()).to_numpy()
     return text.cast(pa.float64()).to_numpy() if np.isinf(rounded).any() else rounded

@@ -1,4 +1,4 @@
-"""Spark ML's vectors and matrices, sparse and dense in one column, as Arrow lists of doubles."""
+"""Convert Spark ML's vectors and matrices to Arrow lists of doubles. A column may mix sparse and dense ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .ragged import concatenated_ranges, offsets_of, row_of
 from .schema import VECTOR
 from .values import validity
 
-# The struct's `type`.
+# The values of the struct's field `type`.
 SPARSE = 0
 DENSE = 1
 
@@ -22,14 +22,14 @@ VECTOR_TYPE = pa.struct(zip(VECTOR, [pa.int8(), pa.int32(), pa.list_(pa.int32())
 
 
 def dense_sizes(array: pa.Array) -> np.ndarray:
-    """How many values each vector or matrix has in dense form."""
+    """Return the number of values that each vector or matrix has in dense form."""
     if array.type[1].name == "numRows":
         return _numbers(array, 1) * _numbers(array, 2)
     return np.where(_is_sparse(array), _numbers(array, 1), unnested(child(array, 3))[0])
 
 
 def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """The stored values as lists, their flat int32 indices, and each vector's size."""
+    """Return the vectors' stored values as lists, the flat int32 indices of those values, and each vector's size."""
     stored = child(array, 3)
     sparse = _is_sparse(array)
     sizes = dense_sizes(array)
@@ -47,26 +47,26 @@ def dense_vectors(array: pa.Array) -> pa.Array:
 
 
 def dense_matrices(array: pa.Array) -> pa.Array:
-    """Lists of rows. Spark stores a matrix by column, or by row if it `isTransposed`."""
+    """Return each matrix as a list of dense rows. Spark stores a matrix by column, or by row if `isTransposed`."""
     rows = _numbers(array, 1)
     columns = _numbers(array, 2)
     by_row = _numbers(array, 6) == 1
     stored = child(array, 5)
     sparse = _is_sparse(array)
     counts = unnested(stored)[0]
-    line = np.where(by_row, columns, rows)  # the length of a stored column, or row
-    major, minor = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line, 1), counts))
+    line_length = np.where(by_row, columns, rows)  # The length of one stored column, or row.
+    major, minor = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line_length, 1), counts))
 
     in_sparse = np.repeat(sparse, counts)
     pointer_counts, pointers = unnested(child(array, 3).filter(sparse))
     lines = concatenated_ranges(0, pointer_counts)
     entries = np.where(lines > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
     major[in_sparse] = np.repeat(lines - 1, entries)
-    minor[in_sparse] = _indices(child(array, 4), sparse, counts, line)
+    minor[in_sparse] = _indices(child(array, 4), sparse, counts, line_length)
 
     width = np.repeat(columns, counts)
-    places = np.where(np.repeat(by_row, counts), major * width + minor, minor * width + major)
-    values = _scattered(stored, places, rows * columns)
+    positions = np.where(np.repeat(by_row, counts), major * width + minor, minor * width + major)
+    values = _scattered(stored, positions, rows * columns)
     return nested(nested(values, np.repeat(columns, rows)), rows, validity(array))
 
 
@@ -79,7 +79,7 @@ def _is_sparse(array: pa.Array) -> np.ndarray:
 
 
 def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """The flat indices of the sparse rows, checked, since a wrong one would land in another row."""
+    """Return the flat indices of the sparse rows. Raise `Fault` for a bad one, which could land in another row."""
     lengths, flat = unnested(lists.filter(sparse))
     indices = flat.fill_null(-1).to_numpy()
     rows = np.flatnonzero(sparse)
@@ -94,6 +94,7 @@ def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np
 
 
 def _scattered(stored: pa.Array, places: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    """Scatter each row's stored values to `places` in a row of zeros, and return all rows end to end."""
     counts, values = unnested(stored)
     offsets = offsets_of(sizes)
     dense = np.zeros(offsets[-1])
@@ -106,7 +107,7 @@ def is_ml_vector(value: object) -> bool:
 
 
 def from_objects(values: Iterable[Any]) -> pa.Array:
-    """Spark ML's vectors as `collect` and `toPandas` give them, in the form in which they cross Arrow."""
+    """Convert Spark ML vector objects, as `collect` and `toPandas` return them, to their Arrow struct."""
     return pa.array(list(map(_as_struct, values)), VECTOR_TYPE)
 
 
@@ -119,7 +120,7 @@ def _as_struct(value: Any) -> tuple[Any, ...] | None:
 
 
 def holds_ml_vectors(values: Iterable[object]) -> bool:
-    """By the first that isn't missing."""
+    """Return whether the first value that isn't missing is a Spark ML vector."""
     return is_ml_vector(next((value for value in values if not _is_missing(value)), None))
 
 
