@@ -1,4 +1,4 @@
-"""All batches as arrays in memory, of which none is held twice."""
+"""Collect all batches into arrays in memory, without holding any column twice."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ PAD_STEP_BYTES = 4 << 20
 
 
 class _GrowingColumn:
+    """A `Ragged` that is built by appending pieces to it."""
+
     def __init__(self, column: Column) -> None:
         self.values = GrowingArray(column.dtype, column.inner)
         self._offsets = [GrowingArray(np.int64) for _ in column.widths]
@@ -39,6 +41,7 @@ class _GrowingColumn:
 
 
 def collect(batches: Generator[pa.RecordBatch, None, None], plan: Plan, progress: bool | None = False) -> Arrays:
+    """Convert all batches and return whole arrays. Raises `ConversionError`, also if memory is about to run out."""
     converter = Converter(plan, keeps_all=True)
     columns = [_GrowingColumn(column) for column in plan.layout.columns]
     extents: Extents = {}
@@ -62,7 +65,7 @@ def collect(batches: Generator[pa.RecordBatch, None, None], plan: Plan, progress
 
 
 def _build(layout: Layout, output: Output, data: Sequence[Ragged], columns: Sequence[_GrowingColumn]) -> np.ndarray:
-    """Pad or join a few rows at a time, and give their unpadded memory back, so that no column is held twice."""
+    """Build one output. Pad or join a few rows at a time and free their source, so that no column is held twice."""
     first = output.columns[0]
     rows = data[0].rows
     in_place = len(output.columns) == 1 and data[first].is_full(layout.columns[first].axes)

@@ -1,4 +1,4 @@
-"""The one converter behind every entry point: Arrow batches in, unpadded columns out."""
+"""The converter that every entry point uses. It turns Arrow batches into unpadded columns."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .extract import EvenLengths, LeafReader
 from .leaf import Leaf
 from .plan import Plan
 
-PIECE_BYTES = 32 << 20  # larger batches are converted in slices, which bounds all scratch memory
+PIECE_BYTES = 32 << 20  # Larger batches are converted in slices, which bounds the scratch memory.
 
 
 class Converter:
-    """Converts consecutive batches, counting rows and remembering the length of even lists.
+    """Converts consecutive batches, counting rows and remembering the length of lists that must all be equally long.
 
-    With `keeps_all`, the caller stores every row, so sparse vectors that would become mostly zeros are refused.
+    `keeps_all` says that the caller stores every row. Sparse vectors that would be mostly zeros are then refused.
     """
 
     def __init__(self, plan: Plan, *, keeps_all: bool, partition: int | None = None) -> None:
@@ -32,11 +32,11 @@ class Converter:
         self._dense = [leaf for group in plan.groups for leaf in group.leaves if leaf.kind in ("vector", "matrix")]
         self._dense_bytes: Counter[str] = Counter()
         self._stored_bytes: Counter[str] = Counter()
-        self.even: dict[int, EvenLengths] = defaultdict(dict)  # by column
+        self.even: dict[int, EvenLengths] = defaultdict(dict)  # By index of the layout's column.
         self.rows = 0
 
     def convert(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Part]]:
-        """Pieces of at least one row, each with a part per column of the layout. They may be views."""
+        """Yield pieces of at least one row, each with a `Part` for every column of the layout. Parts may be views."""
         for batch in batches:
             if not batch.num_rows:
                 continue
@@ -57,7 +57,7 @@ class Converter:
         return piece
 
     def _expansion(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
-        """The bytes that this batch's vectors take when dense, worked out before any is made so."""
+        """Compute the bytes that this batch's vectors will take when dense, and refuse them if that is too much."""
         array = batch.column(leaf.input)
         offsets = []
         for step in leaf.route:
@@ -71,8 +71,8 @@ class Converter:
         self._dense_bytes[leaf.name] += size
         self._stored_bytes[leaf.name] += array.nbytes
         total = self._dense_bytes[leaf.name]
-        by_data = leaf.levels[-1].size is None
-        wasteful = self._keeps_all and by_data and is_wasteful(total, self._stored_bytes[leaf.name])
+        size_is_inferred = leaf.levels[-1].size is None
+        wasteful = self._keeps_all and size_is_inferred and is_wasteful(total, self._stored_bytes[leaf.name])
         if size and (wasteful or not fits_in_memory(8 * int(sizes.max()))):
             place = RowLocation(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
             raise ConversionError(

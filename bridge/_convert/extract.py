@@ -1,4 +1,4 @@
-"""Walk one leaf of one Arrow batch, level by level, into unpadded arrays."""
+"""Read one leaf of one Arrow batch, level by level, into unpadded arrays."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .plan import count_offset_levels
 
 PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
 
-# The bytes that an image file begins with, as patterns.
+# Regular expressions for the first bytes of an image file.
 IMAGE_SIGNATURES = {
     "PNG": r"^\x89PNG\r\n\x1a\n",
     "JPEG": r"^\xff\xd8\xff[\xc0-\xfe]",
@@ -29,13 +29,12 @@ IMAGE_SIGNATURES = {
 }
 DECODE_FIRST = "Decode the images first, as with Pillow in map_batches, or leave shape out to get the files' bytes."
 
-EvenLengths = dict[
-    int, tuple[int, RowLocation]
-]  # by level: the length that all its lists must have, and where it was set
+# For each level, the length that all its lists must have, and the row that set it.
+EvenLengths = dict[int, tuple[int, RowLocation]]
 
 
 class LeafReader:
-    """The state of one walk: the offsets and masks of the levels passed so far."""
+    """Reads one leaf of one batch, and collects the offsets and masks of the levels that it descends through."""
 
     def __init__(self, leaf: Leaf, start: RowLocation, even: EvenLengths) -> None:
         self._leaf = leaf
@@ -45,7 +44,7 @@ class LeafReader:
         self._extras: list[Ragged] = []
 
     def run(self, array: pa.Array) -> list[Ragged]:
-        """The leaf's values, then its masks, then a sparse vector's indices and sizes."""
+        """Return the leaf's values, then its masks, then a sparse vector's indices and sizes."""
         try:
             for step in self._leaf.route:
                 array = _lists.decoded(array)
@@ -67,6 +66,7 @@ class LeafReader:
         return RowLocation(self._start.row + row_of(index, self._offsets), self._start.partition)
 
     def _mask(self, array: pa.Array) -> None:
+        """Record the array's validity if the leaf has a mask at the current depth."""
         if len(self._offsets) < self._leaf.masks:
             valid = validity(array)
             self._extras.append(Ragged(np.ones(len(array), bool) if valid is None else valid, tuple(self._offsets)))
@@ -82,7 +82,7 @@ class LeafReader:
             )
 
     def _open(self, array: pa.Array) -> pa.Array:
-        """Go through the levels inside strings, vectors or matrices."""
+        """Descend through the levels inside strings, vectors or matrices, and return their flat items."""
         leaf = self._leaf
         if leaf.kind in ("bytes", "text"):
             self._check_nulls(array, "''")
@@ -108,6 +108,7 @@ class LeafReader:
         return values
 
     def _enter(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:
+        """Descend one level: truncate the lists, check their lengths, record their offsets and return their items."""
         level = self._leaf.levels[len(self._offsets)]
         valid = validity(lists)
         if valid is not None and level.mode == "even" and not null_allowed:
@@ -115,9 +116,9 @@ class LeafReader:
         starts, lengths = _lists.spans(lists, valid)
         if level.size is not None:
             if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.holes):
-                kept = np.minimum(lengths, level.size)
-                starts = starts + lengths - kept if self._leaf.truncate == "start" else starts
-                lengths = kept
+                kept_lengths = np.minimum(lengths, level.size)
+                starts = starts + lengths - kept_lengths if self._leaf.truncate == "start" else starts
+                lengths = kept_lengths
             self._check_size(level, lengths, valid)
         elif level.mode == "even":
             self._check_even(lengths, valid)
@@ -136,6 +137,7 @@ class LeafReader:
             raise ElementError(index, problem, f"Correct the shape, or add {fix}.")
 
     def _check_even(self, lengths: np.ndarray, valid: np.ndarray | None) -> None:
+        """Check that every non-null list is as long as the first one seen at this depth, in any batch."""
         depth = len(self._offsets)
         if depth not in self._even:
             if (first := _first(np.ones(len(lengths), bool), valid)) is None:
@@ -156,7 +158,7 @@ class LeafReader:
 
 
 def _refuse_image_files(values: pa.Array, size: int) -> None:
-    """Among bytes that should be `size` raw ones, an encoded image would pass for pixels once it is padded or cut."""
+    """Raise `Fault` for an image file among values of `size` raw bytes. Padded or cut, it would pass for pixels."""
     values = values.cast(pa.large_binary())
     has_other_size = pc.not_equal(pc.binary_length(values), size)
     for format, signature in IMAGE_SIGNATURES.items() if has_other_size.true_count else ():
@@ -168,7 +170,7 @@ def _refuse_image_files(values: pa.Array, size: int) -> None:
 
 
 def uneven_lengths_error(name: str, one: tuple[int, RowLocation], other: tuple[int, RowLocation]) -> ConversionError:
-    """The error for two (length, place) pairs."""
+    """Build the error for two lists of different lengths, each given as (length, place)."""
     return ConversionError(
         f"column {name!r} has lists of different lengths: {one[0]} at {one[1]}, {other[0]} at {other[1]}.\n"
         f"Pad them {PAD_OR_RAGGED}"
@@ -176,11 +178,13 @@ def uneven_lengths_error(name: str, one: tuple[int, RowLocation], other: tuple[i
 
 
 def _first(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
+    """Return the first index where both `flags` and `valid` are true, or None."""
     flags = flags if valid is None else flags & valid
     return int(flags.argmax()) if flags.any() else None
 
 
 def _fold_fixed_levels(ragged: Ragged, levels: Sequence[Level], pad: object) -> Ragged:
+    """Turn the innermost levels of fixed size into axes of the values, so that they need no offsets."""
     count = count_offset_levels(levels)
     if count == len(levels):
         return ragged

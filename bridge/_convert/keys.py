@@ -1,4 +1,4 @@
-"""Tell the keys that go with a column, such as its mask, from columns that only have such a name."""
+"""Tell companion keys, such as a column's mask or lengths, from columns whose names merely look like them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ COMPANION_SUFFIX = re.compile(r"_((lengths|offsets|mask)(_\d+)?|indices|size)\Z"
 
 
 class ColumnKey(str):
-    """The key of a column of its own, such as a user's `face_mask`, which `to_spark` must not fold into `face`.
+    """The key of an independent column, such as a user's `face_mask`, which `to_spark` must not fold into `face`.
 
-    The mark is on the key, so that it outlives whatever is done to the dict or to its arrays.
+    The key itself carries the mark, so the mark survives whatever is done to the dict or to its arrays.
     """
 
     __slots__ = ()
@@ -23,5 +23,5 @@ class CompanionKey(str):
 
 
 def column_key(name: str) -> str:
-    """A plain string, unless the name looks like that of a companion."""
+    """Return the name as a `ColumnKey` if it looks like a companion key, and otherwise unchanged."""
     return ColumnKey(name) if COMPANION_SUFFIX.search(name) else name

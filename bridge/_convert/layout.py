@@ -1,4 +1,4 @@
-"""From unpadded columns to the dict of arrays that a user gets."""
+"""Describe unpadded columns, and assemble them into the dict of arrays that a user gets."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class Extent(NamedTuple):
-    """The longest list of a level, and the first row that has one."""
+    """The length of a level's longest list, and the first row that has such a list."""
 
     length: int
     row: int
@@ -33,16 +33,16 @@ class Outlier(NamedTuple):
 
 LARGE_ROW_BYTES = 8 << 10
 
-Extents = dict[tuple[int, int], Extent]  # by (column, level)
+Extents = dict[tuple[int, int], Extent]  # By (column index, level).
 
 
 @dataclass(frozen=True)
 class Column:
-    """Describes a `Ragged` whose values are `dtype` and `(m, *inner)`.
+    """The description of a `Ragged` whose values have `dtype` and the shape `(m, *inner)`.
 
-    `widths` has an entry per level of offsets, None until the data has settled it; `widest` then has
-    the row that did. A mask takes its widths from the column `follows`. `pad` is the padding value's
-    bytes. With `text`, the last level is the UTF-8 bytes of a string.
+    `widths` has the padded width of each level of offsets. A width is None until it is measured from the data, and
+    `widest` then has the row that set it. `follows` is the index of the column whose widths this one takes, as a mask
+    does. `pad` is the padding value's bytes. With `text`, the last level is a string's UTF-8 bytes.
     """
 
     name: str
@@ -56,7 +56,7 @@ class Column:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The widths that become axes."""
+        """The widths that become axes of the padded array, which are all but that of a string's bytes."""
         return tuple(width or 0 for width in self.widths[: len(self.widths) - self.text])
 
     @property
@@ -71,7 +71,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Output:
-    """One key of the result. `shape`, if given, replaces the last axis of a padded, flat or joined array."""
+    """How one key of the result is made. `shape`, if given, replaces a padded, flat or joined array's last axis."""
 
     name: str
     kind: Literal["padded", "joined", "flat", "lengths", "offsets"]
@@ -81,11 +81,14 @@ class Output:
 
     @property
     def by_row(self) -> bool:
+        """Whether the array's first axis is the rows."""
         return self.kind not in ("flat", "offsets")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The unpadded columns of a conversion, and the outputs that are made from them."""
+
     columns: tuple[Column, ...]
     outputs: tuple[Output, ...]
 
@@ -93,7 +96,7 @@ class Layout:
         return [column.no_rows() for column in self.columns]
 
     def measure(self, data: Sequence[Part], first_row: int = 0) -> Extents:
-        """The extents of the levels whose width is open."""
+        """Find the longest list of each level whose width is not yet known."""
         extents = {}
         for index, column in enumerate(self.columns):
             for level, width in enumerate(column.widths):
@@ -105,16 +108,16 @@ class Layout:
         return extents
 
     def settled(self, extents: Mapping[tuple[int, int], Extent]) -> Layout:
-        """This layout with every open width set."""
+        """Return this layout with every unknown width taken from `extents`, or 0 if it isn't there."""
         columns = list(self.columns)
         for index, column in enumerate(columns):
             if None in column.widths:
                 owner = index if column.follows is None else column.follows
-                found = [
+                level_extents = [
                     extents.get((owner, level), (0, None)) if width is None else (width, None)
                     for level, width in enumerate(column.widths)
                 ]
-                widths, widest = zip(*found, strict=True)
+                widths, widest = zip(*level_extents, strict=True)
                 columns[index] = replace(column, widths=widths, widest=widest)
         return Layout(tuple(columns), self.outputs)
 
@@ -123,7 +126,7 @@ class Layout:
         return {key: self.build(output, data) for key, output in self.keyed_outputs().items()}
 
     def keyed_outputs(self) -> dict[str, Output]:
-        """The outputs by their keys in a result, which tell columns from their companions."""
+        """Return the outputs by result key. A key's class tells a column from a companion such as a mask."""
         keyed = {}
         for output in self.outputs:
             if output.kind in ("lengths", "offsets"):
@@ -152,7 +155,7 @@ class Layout:
         return array if output.shape is None else array.reshape(*array.shape[:-1], *output.shape)
 
     def check_shapes(self) -> None:
-        """Refuse a shape that the joined columns, now that their widths are known, don't fill."""
+        """Refuse a shape whose size differs from that of its joined columns. The widths must be known by now."""
         for output in self.outputs:
             if output.kind == "joined" and output.shape is not None:
                 size = sum(math.prod((*self.columns[i].axes, *self.columns[i].inner)) for i in output.columns)
@@ -163,11 +166,11 @@ class Layout:
                     )
 
     def check_size(self, data: Sequence[Ragged]) -> None:
-        """Refuse padding that is mostly waste, or that memory can't hold, before any is allocated."""
+        """Refuse padding that is mostly waste, or that memory can't hold, before any of it is allocated."""
         if data[0].rows:
             self.check_shapes()
         total = 0
-        chosen_by_data = []  # the padded size, the data's size, the column and its shape
+        chosen_by_data = []  # (padded bytes, unpadded bytes, column, shape) where the data set a width.
         for output in self.outputs:
             for index in output.columns if output.kind in ("padded", "joined") else ():
                 column = self.columns[index]
@@ -181,7 +184,7 @@ class Layout:
                     raise _too_large(column, shape, size, ragged.nbytes)
                 if any(row is not None for row in column.widest[: len(column.axes)]):
                     chosen_by_data.append((size, ragged.nbytes, column, shape))
-        # A large, dense column must not hide the waste of the others.
+        # Waste is judged for each column, so that a large dense one can't hide that of the others.
         wasteful = [entry for entry in chosen_by_data if entry[0] > WASTE_FACTOR * entry[1]]
         size = sum(entry[0] for entry in wasteful)
         if size > WASTE_BYTES:
@@ -189,20 +192,20 @@ class Layout:
             raise _too_large(column, shape, size, sum(entry[1] for entry in wasteful), others=len(wasteful) - 1)
 
     def outlier(self, stored_row_bytes: float) -> Outlier | None:
-        """The longest list, if padding to the longest ones makes a row large, and mostly padding."""
+        """Return the longest list if padding to the longest lists makes each row large and mostly padding."""
         padded = [self.columns[output.columns[0]] for output in self.outputs if output.kind == "padded"]
         row_bytes = 0
         outliers = []
         for column in padded:
-            found = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
-            if found:
+            longest = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
+            if longest:
                 row_bytes += math.prod((*column.axes, *column.inner)) * np.dtype(column.dtype).itemsize
-                outliers.append(Outlier(*max(found), column.name))
+                outliers.append(Outlier(*max(longest), column.name))
         is_waste = row_bytes > max(LARGE_ROW_BYTES, WASTE_FACTOR * stored_row_bytes)
         return max(outliers, key=lambda outlier: outlier.length) if is_waste else None
 
     def pad_rows(self, arrays: Arrays, rows: int, size: int) -> Arrays:
-        """Fill a batch of `rows` up to `size` with empty rows of zeros, and add `_valid`."""
+        """Pad a batch of `rows` rows to `size` with empty rows of zeros, and add the mask `_valid`."""
         if "_valid" in arrays:
             raise ConversionError("last='pad' adds the key '_valid', which a column has too. Rename that column.")
         padded = dict(arrays)
@@ -219,7 +222,7 @@ class Layout:
 
 
 def merge_extents(extents: Extents, later: Extents) -> None:
-    """Take the extents of later rows into `extents`."""
+    """Update `extents` in place with those of later rows. On a tie, the earlier row stays."""
     for key, extent in later.items():
         if key not in extents or extent.length > extents[key].length:
             extents[key] = extent
@@ -239,6 +242,7 @@ def _padded(column: Column, ragged: Ragged) -> np.ndarray:
 
 
 def _decoded(ragged: Ragged) -> Ragged:
+    """Turn the innermost level, of UTF-8 bytes, into Python strings."""
     *outer, last = ragged.offsets
     buffers = [None, pa.py_buffer(last), pa.py_buffer(ragged.values)]
     strings = pa.Array.from_buffers(pa.large_string(), len(last) - 1, buffers)
@@ -246,8 +250,8 @@ def _decoded(ragged: Ragged) -> Ragged:
 
 
 def _too_large(column: Column, shape: tuple[int, ...], size: int, data: int, others: int = 0) -> ConversionError:
-    by_data = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
-    cause = ", because row {1} has a length of {0:,}".format(*max(by_data)) if by_data else ""
+    longest = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
+    cause = ", because row {1} has a length of {0:,}".format(*max(longest)) if longest else ""
     if others:
         cause += f", and {others} more column(s) likewise"
     return ConversionError(

@@ -1,4 +1,4 @@
-"""Decide how one leaf of a column is read: its dtype, its levels, and what its nulls become."""
+"""Decide how one leaf of a column is read: its dtype, its levels of nesting, and what its nulls become."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ NO_X64_FIX = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map th
 
 @dataclass(frozen=True)
 class Level:
-    """One level of nesting. Where `holes` is set, a null is allowed among even lists, and is padded."""
+    """One level of nesting. In the mode "even", all its lists must have the same length.
+
+    `size` is the length that the type or the shape asks for. With `holes`, an even level may also have null lists,
+    which are padded.
+    """
 
     mode: Literal["even", "padded", "ragged"]
     size: int | None = None
@@ -30,7 +34,7 @@ class Level:
 
 @dataclass(frozen=True)
 class Defaults:
-    """The call's `fill` and `pad`, and what JAX needs: no text or times, and perhaps only 32 bits."""
+    """The call's `fill` and `pad`, and JAX's limits: no text or times and, with `narrow`, no 64-bit dtypes."""
 
     fill: object = None
     pad: object = None
@@ -40,28 +44,33 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Leaf:
+    """The plan for reading one leaf. `input` is its column in a batch, and `route` is as in `SchemaLeaf`."""
+
     name: str
     input: int
     route: tuple[int | None, ...]
-    kind: str  # value, bytes, text, vector, sparse or matrix
-    stored: np.dtype  # what the values are read as, before any cast
+    kind: str  # One of value, bytes, text, vector, sparse and matrix.
+    stored: np.dtype  # The dtype that the values are read as, before any cast.
     dtype: np.dtype
     rounds: bool
     cast_fix: str
     levels: tuple[Level, ...]
-    tail: tuple[int, ...] | None  # what the last axis is reshaped to
+    tail: tuple[int, ...] | None  # The shape that the last axis is reshaped to.
     truncate: str | None
-    fill: Any  # None: a null is an error, unless a mask records it
+    fill: Any  # If None, a null is an error unless a mask records it.
     pad: Any
-    hole: Any  # what a null vector, or a null binary value of fixed shape, is made of
-    masks: int  # how many depths have a mask, from the row inwards
+    hole: Any  # The value that fills a null vector, or a null binary value of fixed shape.
+    masks: int  # The number of depths that have a mask, counted from the row inwards.
 
 
 def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
-    """With `strict`, the tensor is for this leaf alone, so a `fill` or `pad` that doesn't fit is an error."""
+    """Plan how to read one leaf as `tensor` asks.
+
+    `strict` says that the tensor is meant for this leaf alone, so a `fill` or `pad` that doesn't fit is an error.
+    """
     tensor = _with_stored_shape(found, tensor)
     kind, stored = _kind(found, tensor)
-    dtype = wanted = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
+    dtype = requested = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
     if defaults.numbers_only and (kind == "text" or dtype.kind in "mM"):
         fix = "Leave dtype='str' out to get its bytes" if kind == "text" else "Use Tensor(dtype='int64') for a count"
         raise ConversionError(
@@ -72,13 +81,14 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
         dtype = np.dtype(f"{dtype.kind}4")
 
     def option(name: str, convert: Callable[[Any], object]) -> Any:
-        own = getattr(tensor, name)
+        """Return the tensor's `fill` or `pad` or else the call's, converted. It is None if neither fits."""
+        given = getattr(tensor, name)
         default = getattr(defaults, name)
-        if own is not None and (value := convert(own)) is not None:
+        if given is not None and (value := convert(given)) is not None:
             return value
-        if own is not None and strict:
+        if given is not None and strict:
             raise ConversionError(
-                f"{name}={own!r} doesn't fit column {found.name!r}, which becomes "
+                f"{name}={given!r} doesn't fit column {found.name!r}, which becomes "
                 f"{'text' if kind == 'text' else dtype}.\nGive a value of that type, or another dtype."
             )
         return None if default is None else convert(default)
@@ -87,19 +97,19 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
     absent = np.array("NaN" if dtype.kind == "f" else "NaT", dtype)[()] if dtype.kind in "fmM" else None
     if kind in ("bytes", "text"):
         fill = option("fill", lambda value: b"" if is_number(value) else _encoded(value))
-        pads = tensor.pad is not None or defaults.pad is not None
+        is_padded = tensor.pad is not None or defaults.pad is not None
         pad = (_encoded(tensor.pad) or b"") if kind == "text" else _byte_pad(tensor.pad, dtype)
     else:
         fill = option("fill", lambda value: scalar_as(value, dtype))
         fill = absent if fill is None else fill
-        # No number means anything among booleans or times, so there any number asks for their blank.
+        # Among booleans or times, a number that doesn't fit the dtype asks for padding with False or NaT.
         neutral = {"b": blank, "m": absent, "M": absent}.get(dtype.kind)
         pad = option("pad", lambda value: _value_or(scalar_as(value, dtype), neutral if is_number(value) else None))
-        pads = pad is not None
+        is_padded = pad is not None
 
-    mode: Any = "ragged" if tensor.ragged else "padded" if pads else "even"
+    mode: Any = "ragged" if tensor.ragged else "padded" if is_padded else "even"
     levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in found.sizes]
-    levels += _own_levels(found, kind, tensor, pads)
+    levels += _own_levels(found, kind, tensor, is_padded)
     levels, tail = _shaped(found.name, levels, tensor.shape, kind)
     hole = option("fill", lambda value: _value_or(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
     return Leaf(
@@ -109,8 +119,8 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
         kind=kind,
         stored=stored,
         dtype=dtype,
-        rounds=tensor.dtype is not None or dtype != wanted,
-        cast_fix=WIDER_DTYPE_FIX if dtype == wanted else NO_X64_FIX,
+        rounds=tensor.dtype is not None or dtype != requested,
+        cast_fix=WIDER_DTYPE_FIX if dtype == requested else NO_X64_FIX,
         levels=tuple(levels),
         tail=tail,
         truncate=tensor.truncate,
@@ -122,36 +132,37 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
 
 
 def _kind(found: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
+    """Return the leaf's kind, and the dtype that its values are read as."""
     type = found.type
-    text = isinstance(tensor.dtype, str)
+    wants_text = isinstance(tensor.dtype, str)
     if is_bytes(type):
-        stored = np.dtype(np.uint8) if text or tensor.dtype is None else tensor.dtype
+        stored = np.dtype(np.uint8) if wants_text or tensor.dtype is None else tensor.dtype
         if stored.kind in "mM" or (is_string(type) and stored != np.uint8):
             raise ConversionError(f"column {found.name!r} is {type}, and is not parsed as {stored}. Cast it first.")
-        return "text" if text else "bytes", stored
+        return "text" if wants_text else "bytes", stored
     ml = ml_kind(type)
     natural = np.dtype(np.float64) if ml else natural_dtype(type)
     if found.in_months:
         natural = IN_MONTHS
     if natural is None:
         raise unsupported_type_error(found.name, type, "Cast it to a number or a string")
-    if tensor.dtype is not None and (text or not can_cast(natural, tensor.dtype)):
+    if tensor.dtype is not None and (wants_text or not can_cast(natural, tensor.dtype)):
         shown = ml or found.shown_type
         raise ConversionError(f"column {found.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first.")
     return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
 
 
 def _own_levels(found: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
-    """The levels inside a string, a vector or a matrix. The call's `pad` reaches them only inside a list."""
+    """Return the levels inside a string, a vector or a matrix. The call's `pad` applies to them only inside a list."""
     if kind == "value":
         return []
     count = 2 if kind == "matrix" else 1
-    loose = tensor.pad is not None or tensor.truncate is not None
+    pads_or_truncates = tensor.pad is not None or tensor.truncate is not None
     if kind == "bytes":
-        own = tuple(tensor.shape or ())[len(found.sizes) :]
-        sized = (own and None not in own) or (tensor.shape == () and not found.sizes)
-        # `pad` on a list of images is for the list: each image must still be whole.
-        if sized and not is_string(found.type) and (found.sizes or not loose):
+        inner_shape = tuple(tensor.shape or ())[len(found.sizes) :]
+        has_fixed_size = (inner_shape and None not in inner_shape) or (tensor.shape == () and not found.sizes)
+        # On a list of images, `pad` applies to the list, and each image must still have its full size.
+        if has_fixed_size and not is_string(found.type) and (found.sizes or not pads_or_truncates):
             return [Level("even", holes=True)]
         return [Level("ragged" if tensor.ragged else "padded")]
     if kind == "text" or tensor.ragged:
@@ -161,7 +172,7 @@ def _own_levels(found: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> lis
 
 
 def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list[Level], tuple[int, ...] | None]:
-    """Give each level its size. Sizes beyond the last level reshape that level."""
+    """Give each level its size from `shape`. Also return the shape for the last level, if `shape` has extra sizes."""
     if shape is None:
         return levels, None
     count = len(levels) - (kind in ("text", "sparse"))

@@ -1,4 +1,4 @@
-"""A schema and a spec become a plan: what to read, how to convert it, and the keys that result."""
+"""Turn a schema and a spec into a plan: what to read, how to convert it, and which keys result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .spec import Spec, Tensor, tensors_of
 
 
 class Group(NamedTuple):
-    """Leaves that fill the layout's columns from `column` on: one leaf, or scalars that are `stacked`."""
+    """Leaves that fill the layout's columns from index `column` on: one leaf, or scalars `stacked` side by side."""
 
     leaves: tuple[Leaf, ...]
     column: int
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """A batch for this plan has one column for each of the `paths` into the source's schema."""
+    """The plan of a conversion. Its input batches have one column for each of `paths` into the source's schema."""
 
     paths: tuple[tuple[int, ...], ...]
     groups: tuple[Group, ...]
@@ -36,7 +36,7 @@ class Plan:
 
 
 def make_plan(schema: pa.Schema, spec: Spec, defaults: Defaults) -> Plan:
-    """Raises `ConversionError` for all that the schema alone shows to be impossible."""
+    """Plan the conversion. Raises `ConversionError` for everything that the schema alone shows to be impossible."""
     if not schema.names:
         raise ConversionError("the source has no columns. Select at least one.")
     planner = _Planner(schema, defaults)
@@ -60,7 +60,7 @@ def _check_keys_differ(outputs: Sequence[Output], columns: Sequence[Column]) -> 
 
 
 def count_offset_levels(levels: Sequence[Level]) -> int:
-    """How many levels need offsets. The innermost ones of a known, even size are plain axes."""
+    """Count the levels that need offsets. The innermost levels of a known, equal length are plain axes instead."""
     count = len(levels)
     while count and levels[count - 1].mode == "even" and levels[count - 1].size is not None:
         count -= 1
@@ -77,6 +77,7 @@ class _Planner:
     outputs: list[Output] = field(default_factory=list)
 
     def add(self, name: str, tensor: Tensor) -> None:
+        """Plan one entry of the spec, as one joined output or as an output for each of its leaves."""
         columns = name if tensor.columns is None else tensor.columns
         sources = [columns] if isinstance(columns, str) else list(columns)
         found = [leaf for source in sources for leaf in find_leaves(self.schema, source)]
@@ -94,7 +95,7 @@ class _Planner:
         return plan_leaf(found, input, tensor, defaults, strict=strict)
 
     def _add_single(self, name: str, leaf: Leaf) -> None:
-        """The values under `name`, and the keys that go with them."""
+        """Add the output `name` for a leaf's values, and its companion keys, such as lengths, offsets and masks."""
         values = self._add_column(_value_column(leaf))
         self.groups.append(Group((leaf,), values))
         list_levels = leaf.levels[:-1] if leaf.kind == "text" else leaf.levels
@@ -115,21 +116,21 @@ class _Planner:
             self.outputs.append(Output(key, "flat" if is_ragged and depth else "padded", (self._add_column(column),)))
 
     def _joined_leaves(self, name: str, found: list[SchemaLeaf], tensor: Tensor) -> list[Leaf]:
-        """The leaves, planned to the dtype that they have in common."""
+        """Plan the leaves of a joined output, all with their common dtype."""
         if tensor.ragged or tensor.truncate or tensor.pad is not None or None in (tensor.shape or ()):
             raise ConversionError(
                 f"{name!r} joins columns, so its rows have one size, and pad, ragged, truncate and open sizes "
                 "don't apply.\nConvert the uneven column under a key of its own."
             )
         each = replace(tensor, shape=None, mask=bool(tensor.mask))
-        alone = [self._leaf(leaf, replace(each, fill=None), Defaults(), strict=False) for leaf in found]
-        families = set(map(_dtype_family, alone))
+        separate_leaves = [self._leaf(leaf, replace(each, fill=None), Defaults(), strict=False) for leaf in found]
+        families = set(map(_dtype_family, separate_leaves))
         if len(families) > 1 or "text" in families:
             types = ", ".join(f"{leaf.name!r} is {leaf.shown_type}" for leaf in found)
             raise ConversionError(
                 f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers."
             )
-        common = replace(each, dtype=np.result_type(*(leaf.dtype for leaf in alone)))
+        common = replace(each, dtype=np.result_type(*(leaf.dtype for leaf in separate_leaves)))
         leaves = [self._leaf(leaf, common, replace(self.defaults, pad=None), strict=True) for leaf in found]
         if tensor.dtype is not None or self.defaults.narrow:
             return leaves
@@ -137,6 +138,7 @@ class _Planner:
         return [replace(leaf, rounds=False, cast_fix=fix) for leaf in leaves]
 
     def _add_joined(self, name: str, leaves: list[Leaf], tensor: Tensor) -> None:
+        """Add an output `(n, k)` that holds the leaves side by side, and its mask if the tensor asks for one."""
         values = []
         masks = []
         for members in _runs_of_scalars(leaves):
@@ -163,7 +165,7 @@ class _Planner:
 
 
 def _dtype_family(leaf: Leaf) -> str:
-    """Only leaves of one family can be joined."""
+    """Name the family of a leaf's dtype. Only leaves of one family can be joined."""
     if leaf.kind in ("bytes", "text"):
         return "text"
     if leaf.dtype.kind in "biuf":
@@ -172,7 +174,7 @@ def _dtype_family(leaf: Leaf) -> str:
 
 
 def _runs_of_scalars(leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, ...]]:
-    """Neighbouring scalars together, and every other leaf alone."""
+    """Group neighbouring scalar leaves together, and put every other leaf in a group of its own."""
     for are_scalars, run in itertools.groupby(leaves, lambda leaf: not leaf.levels):
         if are_scalars:
             yield tuple(run)
@@ -192,7 +194,7 @@ def _column(name: str, dtype: str, levels: Sequence[Level]) -> Column:
 
 
 def _value_column(leaf: Leaf) -> Column:
-    """Unlike a mask or indices, a leaf's own values may be text, and have a value to pad with."""
+    """Describe the column of a leaf's values. Unlike masks and indices, it may be text and has a padding value."""
     is_text = leaf.kind == "text"
     column = replace(_column(leaf.name, str(leaf.dtype), leaf.levels), text=is_text)
     if not column.widths:
@@ -205,4 +207,5 @@ def _value_column(leaf: Leaf) -> Column:
 
 
 def companion_key(name: str, suffix: str, depth: int) -> str:
+    """Name a companion key: for example `x_mask` at depth 0, and `x_mask_2` at depth 1."""
     return f"{name}_{suffix}" + (f"_{depth + 1}" if depth else "")

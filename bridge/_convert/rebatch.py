@@ -1,4 +1,4 @@
-"""Arrow batches of any size to converted rows of one size."""
+"""Convert Arrow batches of any size, and regroup their rows into batches of one size."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .plan import Plan
 
 
 class UnpaddedBatch(NamedTuple):
-    """One batch's rows, unpadded, and the widths that they need. Those of `even` lists hold for all batches."""
+    """One batch's unpadded rows, and the widths that they need. The widths in `even` hold for all batches."""
 
     first_row: int
     data: list[Ragged]
@@ -37,39 +37,39 @@ class UnpaddedBatch(NamedTuple):
 def unpadded_batches(
     batches: Iterable[pa.RecordBatch], plan: Plan, size: int, partition: int | None = None
 ) -> Iterator[UnpaddedBatch]:
-    """All but the last have `size` rows."""
+    """Convert `batches`, and yield their rows `size` at a time. The last batch may be shorter."""
     converter = Converter(plan, keeps_all=False, partition=partition)
-    vectors = [
+    unsized_vectors = [
         (group.column, i)
         for group in plan.groups
         for i, level in enumerate(group.leaves[0].levels)
         if level.holes and level.size is None and None not in group.leaves[0].route
     ]
     waiting: deque[list[Ragged]] = deque()
-    sent = used = 0  # rows yielded, and rows of the first waiting piece among them
+    sent = used = 0  # The rows yielded so far, and how many of them came from the first waiting piece.
 
     def take(rows: int) -> UnpaddedBatch:
         nonlocal sent, used
         parts = []
-        missing = rows
-        while missing:
-            stop = min(used + missing, waiting[0][0].rows)
+        remaining = rows
+        while remaining:
+            stop = min(used + remaining, waiting[0][0].rows)
             parts.append([column.slice(used, stop) for column in waiting[0]])
-            missing = missing - (stop - used)
+            remaining = remaining - (stop - used)
             used = stop
             if used == waiting[0][0].rows:
                 waiting.popleft()
                 used = 0
         data = [concatenate(column) for column in zip(*parts, strict=True)]
         even = {(c, i): Extent(n, at.row) for c, levels in converter.even.items() for i, (n, at) in levels.items()}
-        cut = UnpaddedBatch(sent, data, plan.layout.measure(data, sent), even)
+        batch = UnpaddedBatch(sent, data, plan.layout.measure(data, sent), even)
         sent += rows
-        return cut
+        return batch
 
     for piece in converter.convert(batches):
         waiting.append([as_ragged(part) for part in piece])
-        # Leading null vectors wait for the first real one, which tells their size.
-        if all(level in converter.even[column] for column, level in vectors):
+        # Leading null vectors are held back until the first non-null one gives their size.
+        if all(level in converter.even[column] for column, level in unsized_vectors):
             while converter.rows - sent >= size:
                 yield take(size)
     while left := converter.rows - sent:

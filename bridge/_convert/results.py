@@ -1,4 +1,4 @@
-"""What a user's function returns for a batch, as the columns that it declared."""
+"""Convert what a user's function returns for a batch into the Arrow columns that the user declared."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ OTHER_TYPE = "Declare a type that holds it, or change the value in the function.
 
 
 def can_return(type: pa.DataType) -> bool:
+    """Return whether a function's result may be declared with this type."""
     _, item = _nesting(type)
     is_exotic = pa.types.is_decimal(item) or pa.types.is_null(item) or pa.types.is_time(item)
     return is_bytes(item) or (natural_dtype(item) is not None and not is_exotic)
 
 
 def result_batch(results: Any, declared: pa.Schema, size: int, rows: int, start: RowLocation) -> pa.RecordBatch:
-    """Of results for `size` rows, the first `rows` are real."""
+    """Convert a function's results for `size` rows to the declared schema, and keep only the first `rows`.
+
+    The other rows are padding. Raises `ConversionError` if the results don't match the declaration.
+    """
     if not isinstance(results, Mapping):
         if len(declared) > 1 or not hasattr(results, "shape"):
             raise ConversionError(
@@ -69,7 +73,7 @@ def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: RowLocation) 
             and present.ndim == 1
         ):
             values = values.copy()
-            values[~present] = 0  # a null may stand over any value
+            values[~present] = 0  # The value under a null is arbitrary, and must not fail the cast.
         try:
             values = cast(values.reshape(-1), dtype, True, OTHER_TYPE).reshape(values.shape)
         except ElementError as fault:
@@ -86,7 +90,7 @@ def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: RowLocation) 
 
 
 def _shaped(field: pa.Field, values: np.ndarray) -> np.ndarray:
-    """With an axis for each level of lists and, for raw bytes, one more."""
+    """Check and reshape `values` to have an axis for the rows, one for each list level and, for raw bytes, one more."""
     depth, item = _nesting(field.type)
     kind = values.dtype.kind
     if is_bytes(item) and not is_string(item) and values.dtype == np.uint8 and values.ndim > depth + 1:
@@ -104,7 +108,7 @@ def _shaped(field: pa.Field, values: np.ndarray) -> np.ndarray:
 
 
 def _nesting(type: pa.DataType) -> tuple[int, pa.DataType]:
-    """The levels of lists, and the type inside them."""
+    """Return the number of list levels in a type, and the type of the innermost items."""
     depth = 0
     while pa.types.is_list(type):
         depth += 1

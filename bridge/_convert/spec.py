@@ -1,4 +1,4 @@
-"""What a user asks for."""
+"""The spec, in which a user says which arrays a conversion gives."""
 
 from __future__ import annotations
 
@@ -15,16 +15,24 @@ from .._base.errors import ConversionError
 
 @dataclass(frozen=True)
 class Tensor:
-    """How one output is made. docs/conversion.md has the rules for each type.
+    """Describes how one output array is made from the source's columns.
 
-    columns: the source, if its name isn't the output's. A list joins numbers, lists and vectors to `(n, k)`.
-    dtype: a NumPy dtype, or `"str"`. A float dtype rounds to nearest; any other cast must keep the value.
-    shape: the sizes after the first axis. `None` or -1 leaves one to the data.
-    fill: what a null becomes.
-    pad: what short lists are filled up with. Adds `<name>_lengths`, int64 `(n,)`.
-    truncate: the side, `"start"` or `"end"`, that is cut from what is longer than `shape`.
-    ragged: give flat values and `<name>_offsets`, int64 `(n + 1,)`. A vector stays sparse.
-    mask: add `<name>_mask`, bool `(n,)`, true where present. `"all"` adds one for each level of a list too.
+    docs/conversion.md has the rules for each type.
+
+    Args:
+        columns: The source column, if its name isn't the output's. A list of columns joins numbers, lists and vectors
+            into one array `(n, k)`.
+        dtype: A NumPy dtype, or `"str"`. A float dtype rounds to nearest, and any other cast must keep the value.
+        shape: The sizes of the axes after the first. `None` or -1 takes that size from the data.
+        fill: The value that replaces a null.
+        pad: The value that short lists are padded with. It adds `<name>_lengths`, int64 `(n,)`.
+        truncate: The side, `"start"` or `"end"`, that is cut from lists longer than `shape`.
+        ragged: Whether to give flat values and `<name>_offsets`, int64 `(n + 1,)`. A vector then stays sparse.
+        mask: Whether to add `<name>_mask`, bool `(n,)`, which is true where a value is present. `"all"` also adds a
+            mask for each level of a list.
+
+    Raises:
+        ConversionError: If an option is invalid, or if two options conflict.
     """
 
     columns: str | Sequence[str] | None = None
@@ -78,17 +86,17 @@ def _dtype(dtype: Any) -> Any:
     if dtype is str or (isinstance(dtype, str) and dtype == "str"):
         return "str"
     try:
-        found = np.dtype(dtype)
+        parsed = np.dtype(dtype)
     except TypeError:
-        found = np.dtype(object)
-    timed = found.kind in "mM" and np.datetime_data(found)[0] not in ("generic", "Y", "M")
-    timed = timed or found == IN_MONTHS
-    if not (found.kind in "biuf" or timed) or found.itemsize > 8 or not found.isnative:
+        parsed = np.dtype(object)
+    is_temporal = parsed.kind in "mM" and np.datetime_data(parsed)[0] not in ("generic", "Y", "M")
+    is_temporal = is_temporal or parsed == IN_MONTHS
+    if not (parsed.kind in "biuf" or is_temporal) or parsed.itemsize > 8 or not parsed.isnative:
         raise ConversionError(
             f"dtype={dtype!r} is not supported. Use bool, an int or float of up to 64 bits, "
             "a time with a unit such as 'datetime64[us]', or 'str'."
         )
-    return found
+    return parsed
 
 
 def _shape(shape: Any) -> tuple[int | None, ...]:

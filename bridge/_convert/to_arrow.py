@@ -1,4 +1,4 @@
-"""Arrays as Arrow columns that Spark takes."""
+"""Convert NumPy arrays back to Arrow columns of the types that Spark accepts."""
 
 from __future__ import annotations
 
@@ -41,56 +41,61 @@ def as_array(name: object, value: ArrayLike) -> np.ndarray:
 def pop_arrow_column(
     name: str, left: dict[str, np.ndarray], start: RowLocation = FIRST_ROW
 ) -> tuple[pa.Array, dict[str, Any]]:
-    """The column and its metadata. The keys that it uses are taken out of `left`."""
+    """Build the Arrow column `name` and its field metadata, and remove the arrays that it uses from `left`.
+
+    Besides `left[name]`, it uses any matching offsets, lengths and masks, and a sparse vector's indices and sizes.
+    `start` is the position of the first row, for error messages. Raises `ConversionError`.
+    """
     values = left.pop(name)
-    lengths: list[np.ndarray] = []  # of the lists at each level
-    valid: list[np.ndarray | None] = []  # of the items at each depth
+    lengths: list[np.ndarray] = []  # The lists' lengths, for each level.
+    valid: list[np.ndarray | None] = []  # The items' validity, for each depth.
 
     def take(suffix: str, depth: int, kinds: str, shape: tuple[int, ...] | None) -> np.ndarray | None:
+        """Pop a companion array if it has one of the dtype `kinds` and the `shape`, or one axis if that is None."""
         key = companion_key(name, suffix, depth)
-        found = left.get(key)
-        fitting = (
-            found is not None and found.dtype.kind in kinds and (found.shape == shape if shape else found.ndim == 1)
+        array = left.get(key)
+        matches = (
+            array is not None and array.dtype.kind in kinds and (array.shape == shape if shape else array.ndim == 1)
         )
-        return left.pop(key) if fitting else None
+        return left.pop(key) if matches else None
 
     while (offsets := take("offsets", len(lengths), "iu", None)) is not None:
         valid.append(take("mask", len(lengths), "b", (len(offsets) - 1,)))
         lengths.append(np.diff(offsets.astype(np.int64), prepend=0)[1:])
-        below = left.get(companion_key(name, "offsets", len(lengths)))
-        count = len(values) if below is None else len(below) - 1
+        inner_offsets = left.get(companion_key(name, "offsets", len(lengths)))
+        count = len(values) if inner_offsets is None else len(inner_offsets) - 1
         if not len(offsets) or offsets[0] or offsets[-1] != count or (lengths[-1] < 0).any():
             raise ConversionError(f"the offsets of {name!r} must rise from 0 to {count}, its number of items.")
 
-    ragged = len(lengths)
+    ragged_levels = len(lengths)
     shape = values.shape
     sparse = None
-    if ragged and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= left.keys():
+    if ragged_levels and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= left.keys():
         sparse = left.pop(f"{name}_indices"), left.pop(f"{name}_size")
-    kept = np.ones(shape[0], bool)
-    cut = False
+    is_kept = np.ones(shape[0], bool)
+    has_padding = False
     for axis in range(1, values.ndim + 1):
         mask = take("mask", len(lengths), "b", shape[:axis])
-        valid.append(None if mask is None else mask[kept])
+        valid.append(None if mask is None else mask[is_kept])
         if axis < values.ndim:
-            given = take("lengths", len(lengths), "iu", shape[:axis])
-            counts = np.full(shape[:axis], shape[axis]) if given is None else given.astype(np.int64)
+            given_lengths = take("lengths", len(lengths), "iu", shape[:axis])
+            counts = np.full(shape[:axis], shape[axis]) if given_lengths is None else given_lengths.astype(np.int64)
             if (wrong := (counts < 0) | (counts > shape[axis])).any():
                 raise ConversionError(
                     f"the lengths of {name!r} hold {counts[wrong][0]} at "
                     f"{start._replace(row=start.row + np.argwhere(wrong)[0, 0])}, and its "
                     f"width is {shape[axis]}.\nCorrect them or, if they aren't its lengths, rename that key."
                 )
-            lengths.append(counts[kept])
-            cut |= given is not None
-            inside = np.arange(shape[axis]) < counts[..., None] if cut else True
-            kept = kept[..., None] & inside if cut else np.broadcast_to(True, shape[: axis + 1])
-    flat = values[kept] if cut else values.reshape(-1)
+            lengths.append(counts[is_kept])
+            has_padding |= given_lengths is not None
+            inside = np.arange(shape[axis]) < counts[..., None] if has_padding else True
+            is_kept = is_kept[..., None] & inside if has_padding else np.broadcast_to(True, shape[: axis + 1])
+    flat = values[is_kept] if has_padding else values.reshape(-1)
 
     metadata = {}
     if flat.dtype == np.uint8 and lengths and valid[-1] is None:
         valid.pop()
-        if not ragged and not cut and not any(mask is not None for mask in valid[1:]):
+        if not ragged_levels and not has_padding and not any(mask is not None for mask in valid[1:]):
             metadata[SHAPE.decode()] = list(shape[1:])
             lengths = [np.full(shape[0], math.prod(shape[1:]))]
             valid = valid[:1]
@@ -150,7 +155,7 @@ def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Arra
         column = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), mask=nulls)
         return column.cast(WIDENED.get(values.dtype.name, column.type))
     if kind in "OUTS":
-        objects = values.astype(object)  # Arrow would cut NumPy's own strings at their first NUL
+        objects = values.astype(object)  # Arrow would cut NumPy's own strings at their first NUL.
         with contextlib.suppress(pa.ArrowException):
             binary = kind == "S" or pa.infer_type(objects) == pa.binary()
             return pa.array(objects, pa.large_binary() if binary else pa.large_string(), mask=nulls)
