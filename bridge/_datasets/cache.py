@@ -1,4 +1,4 @@
-"""Local copies of remote files, of bounded total size, shared between processes."""
+"""A cache of local copies of remote files, which has a bounded size and is shared between processes."""
 
 from __future__ import annotations
 
@@ -28,9 +28,12 @@ CACHE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(arrow|part)")
 
 @dataclass(frozen=True)
 class Cache:
-    """A file is downloaded under a lock for its name, and room is made under a lock for the folder."""
+    """A folder that holds at most `size` bytes of copies.
 
-    given: Path | None  # without one, each machine has its own default
+    A download holds a lock for its file's name, and eviction holds a lock for the whole folder.
+    """
+
+    given: Path | None  # If None, each machine uses its own default folder.
     size: int
 
     @property
@@ -38,12 +41,15 @@ class Cache:
         return self.given or _default_folder()
 
     def check(self) -> None:
-        """Raise `OSError` unless files can be written there."""
+        """Raise `OSError` unless files can be written in the cache's folder."""
         self._make_folder()
         tempfile.TemporaryFile(dir=self.folder).close()
 
     def use(self, remote: Folder, entry: DataFile, open_copy: Callable[[str], T], fresh: bool = False) -> T:
-        """`open_copy` of a local copy, which can't be evicted meanwhile. If it finds damage, fetch once more."""
+        """Call `open_copy` on a local copy of the file, which can't be evicted during the call.
+
+        The file is downloaded if it isn't cached, if `open_copy` finds the cached copy damaged, or with `fresh`.
+        """
         if entry.bytes > self.size:
             raise DatasetError(
                 f"{remote.show(entry.path)} has {entry.bytes:,} bytes, and the cache holds {self.size:,}. "
@@ -70,7 +76,7 @@ class Cache:
         def fetch() -> None:
             stream = remote.fs.open_input_stream(remote.path(entry.path), compression=None)
             with stream as source, part.open("r+b", buffering=0) as file:
-                # One byte more than promised shows a file that grew, and no more is fetched.
+                # Reading one byte past the expected size reveals a file that grew, without fetching the rest.
                 while chunk := source.read(min(32 << 20, entry.bytes + 1 - file.tell())):
                     try:
                         while chunk:
@@ -81,7 +87,7 @@ class Cache:
 
         try:
             while not self._reserve(part, entry.bytes):
-                time.sleep(0.05)  # other processes' downloads fill the cache for now
+                time.sleep(0.05)  # For now, other processes' downloads fill the cache.
             remote.attempt("read", entry.path, fetch)
             opened = open_copy(str(part))
             with self._lock("folder"):
@@ -91,7 +97,7 @@ class Cache:
             part.unlink(missing_ok=True)
 
     def _reserve(self, part: Path, size: int) -> bool:
-        """Evict the least recently used copies until `size` fits, and claim it."""
+        """Evict the least recently used copies until `size` bytes fit, and claim them. Return whether they fit."""
         with self._lock("folder"):
             part.unlink(missing_ok=True)
             files = []
@@ -99,14 +105,17 @@ class Cache:
                 with contextlib.suppress(FileNotFoundError):
                     if CACHE_FILE_NAME.fullmatch(path.name):
                         files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
-            total = sum(used for _, used, _ in files)
-            for _, used, path in sorted(files):
+            total = sum(file_size for _, file_size, _ in files)
+            for _, file_size, path in sorted(files):
                 if total + size <= self.size:
                     break
-                held = path.name[:2] == part.name[:2]
-                with contextlib.suppress(Timeout), contextlib.nullcontext() if held else self._lock(path.name[:2], 0):
+                holds_lock = path.name[:2] == part.name[:2]
+                with (
+                    contextlib.suppress(Timeout),
+                    contextlib.nullcontext() if holds_lock else self._lock(path.name[:2], 0),
+                ):
                     path.unlink(missing_ok=True)
-                    total -= used
+                    total -= file_size
             if total + size > self.size:
                 return False
             with part.open("wb") as file:
@@ -114,12 +123,12 @@ class Cache:
             return True
 
     def _make_folder(self) -> None:
-        """A folder that the user didn't name is private, since the store may be closed to other users."""
+        """Create the folder. A default one is private, since other users may have no access to the remote store."""
         is_named = self.given or os.environ.get("TENSORSPAN_CACHE")
         self.folder.mkdir(mode=0o777 if is_named else 0o700, parents=True, exist_ok=True)
 
     def _lock(self, name: str, timeout: float = -1) -> BaseFileLock:
-        """Older versions of filelock set the file's mode whatever the umask, so they are told the one that it gave."""
+        """Return a file lock. It gets the file's current mode, since older versions of filelock ignore the umask."""
         path = self.folder / f"{name}.lock"
         with path.open("ab") as file:
             mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
@@ -131,7 +140,10 @@ def cache_at(folder: str | os.PathLike[str] | None, size: int | None) -> Cache:
 
 
 def _default_folder() -> Path:
-    """A container has no home to write to, but local folders, which YARN or Spark names and later clears."""
+    """Choose the default folder.
+
+    A container has no writable home, but it has local folders that YARN or Spark names and later clears.
+    """
     if folder := os.environ.get("TENSORSPAN_CACHE"):
         return _absolute(folder)
     if folders := os.environ.get("LOCAL_DIRS") or os.environ.get("SPARK_LOCAL_DIRS"):

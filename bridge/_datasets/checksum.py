@@ -1,4 +1,4 @@
-"""A digest of a dataset's content that doesn't depend on how it is cut into files."""
+"""Checksums of a dataset's content that don't depend on how its rows are split into files."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import numpy as np
 
 from .._arrow.ragged import Ragged
 
-POLYNOMIAL = 0xEDB88320  # CRC-32's, lowest power in the highest bit
+POLYNOMIAL = 0xEDB88320  # The CRC-32 polynomial, with the lowest power in the highest bit.
 
-Checksums = list[tuple[int, int]]  # (CRC-32, bytes) of each stream
+Checksums = list[tuple[int, int]]  # The CRC-32 and the size in bytes of each stream.
 
 
 def crc32_function() -> Callable[..., int]:
-    """zlib-ng's gives the same values as zlib's, several times as fast. An executor may lack it."""
+    """Return zlib-ng's `crc32`, which gives zlib's values several times as fast, or zlib's if an executor lacks it."""
     try:
         from zlib_ng.zlib_ng import crc32
     except ImportError:
@@ -24,7 +24,7 @@ def crc32_function() -> Callable[..., int]:
 
 
 def stream_checksums(data: Sequence[Ragged]) -> Checksums:
-    """The streams are each column's lengths, level by level, and its values."""
+    """Checksum each byte stream of the data: for every column, the list lengths of each level and then the values."""
     streams = [x for column in data for x in (*map(np.diff, column.offsets), column.values)]
     crc32 = crc32_function()
     return [(crc32(as_bytes(x).data), x.nbytes) for x in streams]
@@ -35,15 +35,18 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def combine_checksums(parts: Iterable[Checksums], start: Checksums) -> Checksums:
-    """The sums that the parts' streams would have had end to end. A CRC allows that; SHA-256 doesn't."""
-    shift = functools.cache(_shift)  # not as a decorator: a cached function can't be shipped to executors
+    """Compute the checksums of `start` and `parts` as if their streams were concatenated.
+
+    CRCs can be combined in this way, which SHA-256 digests can't.
+    """
+    shift = functools.cache(_shift)  # Not a decorator, because a cached function can't be sent to executors.
     for part in parts:
         start = [(_times(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
     return start
 
 
 def _times(a: int, b: int) -> int:
-    """The product of two polynomials over GF(2), modulo the CRC's."""
+    """Multiply two polynomials over GF(2), modulo the CRC polynomial."""
     product = 0
     for bit in range(31, -1, -1):
         product ^= b if a >> bit & 1 else 0
@@ -52,7 +55,7 @@ def _times(a: int, b: int) -> int:
 
 
 def _shift(size: int) -> int:
-    """x to the power of `size` bytes' bits."""
+    """Return x to the power `8 * size`, the factor that moves a CRC past `size` more bytes."""
     result = 1 << 31
     square = 1 << 23
     while size:

@@ -1,4 +1,4 @@
-"""Several stored datasets as one. Their files stay where they are."""
+"""Concatenate several stored datasets into one, without moving or copying their files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ SAME_SPEC = "Materialize both with one spec, which names each Tensor's dtype, sh
 
 
 class Member(NamedTuple):
-    """One of the datasets. For each column of the whole, `places` has the position in this one's files."""
+    """One of the concatenated datasets. `places` maps each column of the whole to its position in this one's files."""
 
     folder: Folder
     manifest: Manifest
@@ -27,7 +27,10 @@ def single_member(folder: Folder, manifest: Manifest) -> Member:
 
 
 def join(datasets: Sequence[Member]) -> tuple[Manifest, list[Member]]:
-    """The whole has the first one's order of keys. Raises `DatasetError` for what one dataset couldn't hold."""
+    """Return the manifest and the members of the concatenation, whose keys are in the first dataset's order.
+
+    Raises `DatasetError` if the datasets differ in a way that one dataset couldn't hold.
+    """
     first = datasets[0]
     members = [member._replace(places=_column_positions(first, member)) for member in datasets]
     columns = tuple(_widest(members, index) for index in range(len(first.places)))
@@ -37,6 +40,7 @@ def join(datasets: Sequence[Member]) -> tuple[Manifest, list[Member]]:
 
 
 def _column_positions(first: Member, other: Member) -> tuple[int, ...]:
+    """Return the position in `other` of each column of `first`. Raises `DatasetError` if their keys don't match."""
     ours, theirs = ({output.name: output for output in member.manifest.layout.outputs} for member in (first, other))
     for has, lacks, keys in ((first, other, ours.keys() - theirs), (other, first, theirs.keys() - ours)):
         if keys:
@@ -54,7 +58,7 @@ def _column_positions(first: Member, other: Member) -> tuple[int, ...]:
 
 
 def _form(member: Member, output: Output) -> str:
-    """All that two keys must have in common, which is all but their widths."""
+    """Describe everything that must match between two datasets' outputs of one key, which is all but the widths."""
     parts = []
     for index in output.columns:
         column = member.manifest.layout.columns[index]
@@ -66,6 +70,7 @@ def _form(member: Member, output: Output) -> str:
 
 
 def _widest(members: Sequence[Member], index: int) -> Column:
+    """Return column `index` with each level as wide as in the member where it is widest."""
     layout = members[0].manifest.layout
     columns = [member.manifest.layout.columns[member.places[index]] for member in members]
     widths = []
@@ -83,24 +88,24 @@ def _widest(members: Sequence[Member], index: int) -> Column:
 
 
 def _is_even(layout: Layout, index: int, level: int) -> bool:
-    """Whether no key tells that level's lengths, so that padding would pass for values."""
+    """Return whether a level's lists must be equally long: no key gives their lengths, so padding would look real."""
     column = layout.columns[index]
     follows_another = not column.pad and not column.text
-    is_told = any(
+    has_lengths_key = any(
         output.kind in ("lengths", "offsets") and output.columns == (index,) and output.level == level
         for output in layout.outputs
     )
-    return level < len(column.axes) and not follows_another and not is_told
+    return level < len(column.axes) and not follows_another and not has_lengths_key
 
 
 def _check_even(members: Sequence[Member], columns: Sequence[Column], level: int) -> None:
-    places: dict[int | None, str] = {}
+    folder_by_length: dict[int | None, str] = {}
     for member, column in zip(members, columns, strict=True):
         has_lists = column.widths[level] or column.widest[level] is not None
         if has_lists:
-            places.setdefault(column.widths[level], member.folder.shown)
-    if len(places) > 1:
-        lengths = ", ".join(f"{length} in {place}" for length, place in places.items())
+            folder_by_length.setdefault(column.widths[level], member.folder.shown)
+    if len(folder_by_length) > 1:
+        lengths = ", ".join(f"{length} in {place}" for length, place in folder_by_length.items())
         raise DatasetError(
             f"column {columns[0].name!r} has lists of different lengths: {lengths}.\n"
             "Materialize all with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."

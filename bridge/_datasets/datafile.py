@@ -1,4 +1,4 @@
-"""One file of a dataset: unpadded columns as a single Arrow record batch."""
+"""Write and read one file of a dataset, which holds unpadded columns as a single Arrow record batch."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]
 
 
 def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Ragged]:
-    """Views of a local file, after checking all of it. The mapping lasts as long as they do."""
+    """Memory-map a local file, check all of it, and return views of its columns, which keep the mapping alive.
+
+    Raises `DatasetError`, naming the file as `shown`, if the file is damaged.
+    """
     with pa.memory_map(path) as file:
         buffer = file.read_buffer()
     problem = None
@@ -38,7 +41,7 @@ def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Rag
     else:
         try:
             batch = pa.ipc.open_file(buffer).get_batch(0)
-            batch.validate(full=True)  # rows are read by address, so offsets must be known to be sound
+            batch.validate(full=True)  # Rows are read by raw address, so the offsets must be verified.
             if batch.num_rows != entry.rows:
                 raise ValueError(f"it has {batch.num_rows} rows, and should have {entry.rows}")
             return [_from_arrow(column, array) for column, array in zip(layout.columns, batch.columns, strict=True)]
@@ -48,7 +51,7 @@ def map_file(path: str, shown: str, entry: DataFile, layout: Layout) -> list[Rag
 
 
 class _ChecksumWriter:
-    """A file that counts and sums what goes through it."""
+    """A file wrapper that tracks the size and the CRC-32 of what is written through it."""
 
     closed = False
 
@@ -72,7 +75,7 @@ def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
         last = offsets.pop()
         array = pa.Array.from_buffers(pa.large_string(), len(last) - 1, [None, pa.py_buffer(last), data])
     else:
-        # Arrow packs booleans into bits, and has no NaT, so those are stored as the integers they are in NumPy.
+        # Arrow packs booleans into bits and has no NaT, so booleans and times are stored as integers.
         stored = {"b": np.uint8, "m": np.int64, "M": np.int64}.get(values.dtype.kind, values.dtype)
         array = pa.Array.from_buffers(pa.from_numpy_dtype(stored), values.size, [None, data])
     if column.inner:

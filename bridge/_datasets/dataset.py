@@ -21,9 +21,16 @@ from .reader import Reader
 
 
 class Dataset:
-    """Rows that `materialize` stored. Get one from `materialize` or `open`; it can be sent to other processes.
+    """Rows that `materialize` stored, open for random access and for batches.
 
-    Each file is checked against its checksum when first read, and a fault raises `DatasetError`.
+    Get one from `materialize` or `open`, which supply the arguments. It can be pickled for other processes. Each file
+    is checked against its checksum when it is first read, and a damaged one raises `DatasetError`.
+
+    Args:
+        folder: The dataset's folder, or the first folder of several datasets.
+        manifest: The description of its columns and files.
+        cache: The local cache for remote files, or None for the default one.
+        members: The datasets that it concatenates, if there are several.
     """
 
     def __init__(
@@ -57,33 +64,51 @@ class Dataset:
 
     @property
     def schema(self) -> dict[str, tuple[np.dtype, tuple[int | None, ...]]]:
-        """Each key's dtype and shape. The first size is None where it isn't the number of rows."""
+        """Each key's dtype and shape. The first size is None for a key whose first axis isn't the rows."""
         arrays = self._layout.assemble(self._layout.no_rows())
         first = {output.name: len(self) if output.by_row else None for output in self._layout.outputs}
         return {name: (array.dtype, (first[name], *array.shape[1:])) for name, array in arrays.items()}
 
     @property
     def digest(self) -> str:
-        """Equal for datasets with the same keys and rows in the same order, however they were partitioned.
+        """A hash that is equal for datasets with the same keys and rows in the same order, however partitioned.
 
-        That of several datasets follows from theirs, and their order.
+        The digest of several datasets opened as one depends on their own digests and on their order.
         """
         return self._manifest.digest
 
     @property
     def files(self) -> dict[str, int]:
-        """Each data file's path inside the folder, and its bytes. Of several datasets, paths start with the folder."""
+        """Each data file's size in bytes, by its path inside the folder. Several datasets' paths include folders."""
         if len(self._members) > 1:
-            return {folder.show(file.path): file.bytes for folder, own, _ in self._members for file in own.files}
+            return {
+                folder.show(file.path): file.bytes for folder, manifest, _ in self._members for file in manifest.files
+            }
         return {file.path: file.bytes for file in self._manifest.files}
 
     def verify(self) -> None:
-        """Read every file, and raise `DatasetError` at the first that is missing or damaged."""
+        """Read every file and check it against its checksum.
+
+        Raises:
+            DatasetError: At the first file that is missing or damaged.
+        """
         for number in range(len(self._manifest.files)):
             self._reader.load(number, fresh=True)
 
     def __getitem__(self, indices: slice | ArrayLike) -> Arrays:
-        """Arrays `(k, ...)` for a slice, `k` integers or a boolean mask. One integer drops that axis."""
+        """Read rows by position.
+
+        Args:
+            indices: An integer, a slice, a sequence of integers, or a boolean mask of all rows.
+
+        Returns:
+            A dict of arrays `(k, ...)` for the `k` selected rows. A single integer drops the first axis.
+
+        Raises:
+            IndexError: If a row doesn't exist.
+            TypeError: If `indices` is of another kind.
+            DatasetError: If a file is missing or damaged.
+        """
         if isinstance(indices, slice):
             return self._read(np.arange(*indices.indices(len(self))))
         rows = np.asarray(indices)
@@ -103,7 +128,7 @@ class Dataset:
         return {o.name: arrays[o.name][0] if o.by_row else arrays[o.name] for o in self._layout.outputs}
 
     def __getitems__(self, indices: Sequence[int]) -> list[Arrays]:
-        """Single rows, read together. PyTorch's `DataLoader` calls this."""
+        """Read several rows together, and return a dict for each. PyTorch's `DataLoader` calls this."""
         if not all(output.by_row for output in self._layout.outputs):
             return [self[index] for index in indices]
         arrays = self[indices]
@@ -122,13 +147,29 @@ class Dataset:
         blocks: int = 4,
         prefetch: int = 2,
     ) -> Generator[Arrays, None, None]:
-        """One epoch, as dicts of arrays `(batch_size / world, ...)`.
+        """Iterate over one epoch in batches.
 
-        The order follows from `seed`, `epoch` and the number of rows alone; `seed=None` is stored order.
-        `shard=(rank, world)` takes that slice of each global batch, and `start` skips batches without reading
-        them. With `last="pad"`, or `"keep"` on several ranks, a short last batch is filled with zeros, and every
-        batch has `_valid`. With `block_size`, only `blocks` runs of that many rows are in use at a time, for data
-        larger than the disk. A thread reads `prefetch` batches ahead.
+        A global shuffle's order depends only on `seed`, `epoch` and the number of rows.
+
+        Args:
+            batch_size: The number of rows in a global batch, over all ranks.
+            seed: The seed of the shuffle, or None for the stored order.
+            epoch: The epoch's number. Each epoch has its own shuffle.
+            shard: `(rank, world)`, which takes that slice of each global batch. `world` must divide `batch_size`.
+            start: The number of batches to skip, without reading them.
+            last: Whether to `"keep"`, `"drop"` or `"pad"` a short last batch. With `"pad"`, or `"keep"` on several
+                ranks, it is padded with zeros, and every batch has the boolean mask `_valid`.
+            block_size: If given, only `blocks` runs of this many rows are in use at a time, instead of a global
+                shuffle. This is for data that is larger than the local disk.
+            blocks: The number of such runs that are shuffled together.
+            prefetch: The number of batches that a thread reads ahead.
+
+        Returns:
+            A generator of dicts of arrays `(batch_size / world, ...)`.
+
+        Raises:
+            ValueError: If an argument is out of range.
+            DatasetError: While iterating, if a file is missing or damaged.
         """
         check_batching(batch_size, last)
         rank, world = map(operator.index, shard)
@@ -150,7 +191,7 @@ class Dataset:
         return run_ahead((self._read(picked.rows) for picked in picks), prefetch)
 
     def _padded(self, picked: BatchRows, size: int) -> Arrays:
-        """Several threads may call it at once."""
+        """Read a batch's rows and pad them to `size` rows. Several threads may call this at once."""
         arrays = self._layout.pad_rows(self._read(picked.rows), len(picked.rows), size)
         if picked.is_filled is None:
             return arrays

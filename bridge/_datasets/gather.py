@@ -1,8 +1,8 @@
-"""Rows from many memory-mapped files, in one NumPy call per column.
+"""Gather rows from many memory-mapped files, with one NumPy call for each stored array.
 
-Indexing each file in turn costs files x columns calls a batch, which for a shuffled batch is more than the
-copying. So rows are read by address. That is sound because `map_file` has checked each file's sizes and
-offsets, and the caller holds the mappings and gives only rows that exist.
+Indexing each file in turn takes files x columns calls for a batch, which for a shuffled batch costs more than the
+copying. So rows are read by memory address. That is safe because `map_file` has checked each file's sizes and offsets,
+and because the caller keeps the files mapped and asks only for rows that exist.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ OFFSET_BYTES = 8
 
 
 def addresses_of(data: Sequence[Ragged]) -> list[int]:
-    """Where a mapped file's arrays start: each column's offsets, then its values."""
+    """Return the start addresses of a mapped file's arrays: each column's offsets, then its values."""
     return [array.ctypes.data for column in data for array in (*column.offsets, column.values)]
 
 
 def gather(layout: Layout, addresses: np.ndarray, files: np.ndarray, rows: np.ndarray) -> list[Ragged]:
-    """Row `rows[i]` of file `files[i]`. `addresses[:, file]` is that file's `addresses_of`."""
-    arrays = iter(addresses)  # for each stored array in turn, its address in every file
+    """Read row `rows[i]` of file `files[i]`, for each `i`. `addresses[:, file]` is that file's `addresses_of`."""
+    arrays = iter(addresses)  # Yields, for each stored array in turn, its address in every file.
     return [_gather_column(column, arrays, files, rows) for column in layout.columns]
 
 
@@ -49,21 +49,21 @@ def _gather_column(column: Column, arrays: Iterator[np.ndarray], files: np.ndarr
 
 
 def _runs(offsets_addresses: np.ndarray, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each list's first item and its length, from its own offset and the next."""
+    """Return each list's start and length, read from its own offset and the next one."""
     pairs = _read(offsets_addresses + lists * OFFSET_BYTES, 2 * OFFSET_BYTES)
     starts, stops = pairs.view(np.int64).reshape(-1, 2).T
     return starts, stops - starts
 
 
 def _read_runs(addresses: np.ndarray, lengths: np.ndarray, item_bytes: int) -> np.ndarray:
-    """`lengths[i]` items from `addresses[i]` on, joined. Runs of one length are read whole, which is quicker."""
+    """Concatenate the `lengths[i]` items at each `addresses[i]`. Runs of equal length are read whole, for speed."""
     if len(lengths) and lengths.min() == lengths.max():
         return _read(addresses, item_bytes * int(lengths[0]))
     return _read(concatenated_ranges(addresses, lengths, step=item_bytes or 1), item_bytes)
 
 
 def _read(addresses: np.ndarray, size: int) -> np.ndarray:
-    """The `size` bytes at each address, joined. It indexes a view of their whole span, and touches nothing else."""
+    """Concatenate the `size` bytes at each address. It indexes a view of their whole span, but reads no other byte."""
     if not size or not len(addresses):
         return np.empty(0, np.uint8)
     lowest = int(addresses.min())
@@ -74,7 +74,7 @@ def _read(addresses: np.ndarray, size: int) -> np.ndarray:
         words = _view(lowest, f"<u{size}", items=span // size + 1, stride=size)
         log_of_size = size.bit_length() - 1
         return words.take(distances >> log_of_size).view(np.uint8)
-    overlapping = _view(lowest, f"|V{size}", items=span + 1, stride=1)  # an item starts at every byte
+    overlapping = _view(lowest, f"|V{size}", items=span + 1, stride=1)  # An item starts at every byte.
     return overlapping[distances].view(np.uint8)
 
 

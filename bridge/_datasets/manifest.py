@@ -1,4 +1,4 @@
-"""A dataset's manifest. docs/datasets.md specifies it."""
+"""A dataset's manifest, which lists its columns and files. docs/datasets.md specifies the format."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ class Manifest:
 def layout_to_json(layout: Layout) -> dict[str, Any]:
     columns = [asdict(column) | {"pad": column.pad.hex()} for column in layout.columns]
     for column in columns:
-        del column["follows"]  # it has done its work once the widths are settled
+        del column["follows"]  # It is only needed until the widths are known.
     return {"columns": columns, "outputs": [asdict(output) for output in layout.outputs]}
 
 
 def is_manifest(folder: Folder) -> bool:
-    """Whether the folder's manifest is ours, though perhaps damaged. Other programs use that name too."""
+    """Return whether the folder has a dataset's manifest, even a damaged one. Other programs use that name too."""
     if not folder.exists(NAME):
         return False
     if f'"{FORMAT}"'.encode() in folder.read(NAME):

@@ -1,4 +1,4 @@
-"""Write a dataset so that it exists whole or not at all."""
+"""Write a dataset atomically, so that it exists either whole or not at all."""
 
 from __future__ import annotations
 
@@ -36,11 +36,24 @@ def materialize(
     pad: object = None,
     filesystem: FileSystem | None = None,
 ) -> Dataset:
-    """Convert `source` as `to_numpy` would, store it in the folder `path`, and return it opened.
+    """Convert `source` as `to_numpy` would, and store the arrays as a dataset.
 
-    Spark's executors write the files, so all of them must see `path`: a shared folder, a URI, or a path on
-    `filesystem` (pyarrow's or fsspec's). With `overwrite`, an old dataset stays until the new one is whole.
-    Raises `ConversionError` and `DatasetError`.
+    Args:
+        source: A Spark DataFrame, or any other source that `to_numpy` takes.
+        path: The dataset's folder. Spark's executors write the files, so all of them must see it: a shared folder, a
+            URI, or a path on `filesystem`.
+        spec: The arrays to store, as a list of columns or a dict of name to `Tensor`. The default is all columns.
+        overwrite: Whether to replace a dataset at `path`. The old one stays until the new one is complete.
+        fill: The value that replaces a null, for tensors that have no `fill` of their own.
+        pad: The value that short lists are padded with, for tensors that have no `pad` of their own.
+        filesystem: A file system of pyarrow or fsspec.
+
+    Returns:
+        The new dataset, open for reading.
+
+    Raises:
+        ConversionError: If a column or a value has no exact tensor form.
+        DatasetError: If `path` is occupied or can't be written, or if another writer is using it.
 
     Examples:
         >>> dataset = bridge.materialize(spark.range(100), "numbers")
@@ -69,8 +82,10 @@ def materialize(
 
 
 def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locked: bool) -> Manifest:
-    """Without a lock, a live writer can't be told from a dead one. So each takes the probe of those that it finds,
-    whose files it will delete, and one that has lost its probe doesn't publish.
+    """Write the data files into a new subfolder, publish the manifest, and delete the files of earlier writes.
+
+    Without a lock, a live writer can't be told from a dead one. So each writer deletes the probe files of the writes
+    that it finds, whose data it will delete, and a writer that has lost its probe doesn't publish.
     """
     replacing = _check_target(folder, overwrite)
     into = f"data-{uuid.uuid4().hex}"
@@ -92,13 +107,13 @@ def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locke
         if not folder.exists(probe) or (not overwrite and folder.exists(_manifest.NAME)):
             raise _concurrent_write_error(folder)
     except BaseException as error:
-        outrun = isinstance(error, DatasetError) and not is_locked and not folder.exists(probe)
+        lost_race = isinstance(error, DatasetError) and not is_locked and not folder.exists(probe)
         _discard(folder, [into])
-        if outrun:
+        if lost_race:
             raise _concurrent_write_error(folder) from error
         raise
     folder.write_json(_manifest.NAME, manifest.to_json(), into)
-    if manifest.files:  # an object store has no empty folders
+    if manifest.files:  # An object store has no empty folders, so a dataset without files keeps its probe.
         folder.discard(probe)
     _discard(folder, earlier)
     return manifest
@@ -112,7 +127,7 @@ def _concurrent_write_error(folder: Folder) -> DatasetError:
 
 
 def _check_target(folder: Folder, overwrite: bool) -> bool:
-    """Whether a dataset is there. Raises unless writing is safe."""
+    """Return whether the folder holds a dataset. Raises `DatasetError` unless it is safe to write there."""
     if folder.info().type == pafs.FileType.File:
         raise DatasetError(f"{folder.shown} is a file. Name a folder for the dataset.")
     if is_manifest(folder):

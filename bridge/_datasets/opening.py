@@ -1,4 +1,4 @@
-"""From paths and patterns to an open dataset."""
+"""Open datasets by their paths, or by glob patterns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .dataset import Dataset
 from .manifest import NAME, read_manifest
 
 WILDCARD = re.compile(r"[*?\[]")
-READERS = 16  # of manifests, since a store takes long to answer
+READERS = 16  # Threads that read manifests, since an object store is slow to answer.
 
 Path = str | os.PathLike[str]
 
@@ -28,13 +28,21 @@ def open(
     cache: Path | None = None,
     cache_size: int | None = None,
 ) -> Dataset:
-    """Open the dataset in a folder, at a URI, or on `filesystem`. It needs no Spark. Raises `DatasetError`.
+    """Open a stored dataset, or several as one. It needs no Spark.
 
-    A list of paths, or a pattern such as `"days/*"`, gives those datasets' rows one after another, and copies nothing.
-    A pattern's matches come in the order of their names.
+    Args:
+        path: A folder, a URI, or a path on `filesystem`. A list of paths, or a pattern such as `"days/*"`, gives those
+            datasets' rows one after another, and copies nothing. A pattern's matches are sorted by name.
+        filesystem: A file system of pyarrow or fsspec.
+        cache: The local folder through which remote files are read. The default is `$TENSORSPAN_CACHE`, a container's
+            local folder, or `~/.cache/tensorspan`.
+        cache_size: The most bytes that the cache holds, by default 16 GiB.
 
-    Remote files are read through the folder `cache` (default: `$TENSORSPAN_CACHE`, a container's local folder, or
-    `~/.cache/tensorspan`), which holds at most `cache_size` bytes (default: 16 GiB).
+    Returns:
+        The dataset, open for reading.
+
+    Raises:
+        DatasetError: If a path holds no complete dataset or is given twice, or if the datasets' keys don't match.
 
     Examples:
         >>> _ = bridge.materialize(pa.table({"x": [1, 2, 3]}), "days/01")
@@ -44,15 +52,15 @@ def open(
     """
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     with ThreadPoolExecutor(READERS, "tensorspan-open") as pool:
-        given = [folder_at(each, filesystem) for each in paths]
-        folders = [folder for matches in pool.map(_matches, given) for folder in matches]
+        patterns = [folder_at(each, filesystem) for each in paths]
+        folders = [folder for matches in pool.map(_matches, patterns) for folder in matches]
         _check_each_once(folders)
         manifests = list(pool.map(read_manifest, folders))
-    copies = cache_at(cache, cache_size)
+    file_cache = cache_at(cache, cache_size)
     if len(folders) == 1:
-        return Dataset(folders[0], manifests[0], copies)
+        return Dataset(folders[0], manifests[0], file_cache)
     manifest, members = join(list(map(single_member, folders, manifests)))
-    return Dataset(folders[0], manifest, copies, members)
+    return Dataset(folders[0], manifest, file_cache, members)
 
 
 def _check_each_once(folders: Sequence[Folder]) -> None:
@@ -60,29 +68,33 @@ def _check_each_once(folders: Sequence[Folder]) -> None:
         raise DatasetError("the list of paths is empty. Name a dataset's folder.")
     seen: dict[tuple[str, str], Folder] = {}
     for folder in folders:
-        place = (folder.fs.type_name, os.path.realpath(folder.root) if folder.local else folder.root)
-        if first := seen.get(place):
+        identity = (folder.fs.type_name, os.path.realpath(folder.root) if folder.local else folder.root)
+        if first := seen.get(identity):
             other_name = "" if first.shown == folder.shown else f", also as {first.shown}"
             raise DatasetError(f"{folder.shown} is named twice{other_name}, which would double its rows. Name it once.")
-        seen[place] = folder
+        seen[identity] = folder
 
 
 def _matches(pattern: Folder) -> list[Folder]:
+    """Expand a glob pattern to folders. A path without wildcards, or one that holds a dataset, is taken literally."""
     if not WILDCARD.search(pattern.root) or pattern.exists(NAME):
         return [pattern]
     names = pattern.root.split("/")
     first = next(index for index, name in enumerate(names) if WILDCARD.search(name))
     shown = pattern.shown.split("/")
-    shared = min(len(names) - first, len(shown))  # a relative path shows less than that
+    shared = min(len(names) - first, len(shown))  # A relative path may be shown with fewer parts.
     start = Folder(pattern.fs, "/".join(names[:first]), "/".join(shown[: len(shown) - shared]) or ".")
-    found = list(_below(start, names[first:]))
-    if not found:
+    folders = list(_below(start, names[first:]))
+    if not folders:
         raise DatasetError(f"no folder matches {pattern.shown}. Check the pattern.")
-    return found
+    return folders
 
 
 def _below(folder: Folder, names: Sequence[str]) -> Iterator[Folder]:
-    """A folder that really has such a name wins. As in a shell, a wildcard passes hidden ones over."""
+    """Yield the folders under `folder` that match the path components `names`.
+
+    A folder with that literal name takes precedence. As in a shell, a wildcard skips hidden folders.
+    """
     if not names:
         yield folder
         return
@@ -90,7 +102,7 @@ def _below(folder: Folder, names: Sequence[str]) -> Iterator[Folder]:
     if folder.exists(name):
         yield from _below(folder.child(name), rest)
     elif WILDCARD.search(name):
-        inside = sorted(entry.base_name for entry in folder.list() if not entry.is_file)
-        for entry in inside:
+        subfolders = sorted(entry.base_name for entry in folder.list() if not entry.is_file)
+        for entry in subfolders:
             if fnmatchcase(entry, name) and not entry.startswith("."):
                 yield from _below(folder.child(entry), rest)

@@ -1,4 +1,4 @@
-"""Which rows a rank gets in each batch of an epoch."""
+"""Choose the rows that a rank gets in each batch of an epoch."""
 
 from __future__ import annotations
 
@@ -10,20 +10,21 @@ import numpy as np
 
 from .shuffle import rows_at
 
-ORDER_ROWS = 1 << 16  # positions are mapped to rows this many at a time
+ORDER_ROWS = 1 << 16  # Positions are mapped to rows this many at a time.
 
 
 class BatchRows(NamedTuple):
     rows: np.ndarray
-    is_filled: np.ndarray | None = None  # for each place of the batch, if the rows don't simply come first
+    is_filled: np.ndarray | None = None  # Marks the batch's slots that hold a row, unless the rows simply come first.
 
 
 @dataclass(frozen=True)
 class EpochOrder:
-    """The fields are the arguments of `Dataset.batches`.
+    """The order of `size` rows in one epoch. The fields from `batch_size` to `blocks` are as in `Dataset.batches`.
 
-    With several `stripes`, the rows are cut into that many runs, and each batch into as many parts. A part takes its
-    rows from its own run alone, so a rank reads only the files of its runs. The order doesn't depend on `world`.
+    With several `stripes`, the rows are split into that many contiguous ranges, and each batch into as many parts. A
+    part takes its rows from one stripe, so a rank reads only the files of its own stripes. The order doesn't depend on
+    the number of ranks.
     """
 
     size: int
@@ -37,14 +38,15 @@ class EpochOrder:
 
     @property
     def local(self) -> int:
-        """A rank's rows in a batch."""
+        """The number of rows that one rank gets in a batch."""
         return self.batch_size // self.shard[1]
 
     def batches(self, start: int, stop: int) -> Iterator[BatchRows]:
-        together = max(1, ORDER_ROWS // self.local)
+        """Yield this rank's rows for the batches numbered from `start` up to `stop`."""
+        batches_per_step = max(1, ORDER_ROWS // self.local)
         pick = self._plain if self.stripes == 1 else self._striped
-        for first in range(start, stop, together):
-            yield from pick(np.arange(first, min(first + together, stop)))
+        for first in range(start, stop, batches_per_step):
+            yield from pick(np.arange(first, min(first + batches_per_step, stop)))
 
     def _plain(self, numbers: np.ndarray) -> Iterator[BatchRows]:
         local = self.local
@@ -55,16 +57,16 @@ class EpochOrder:
 
     def _striped(self, numbers: np.ndarray) -> Iterator[BatchRows]:
         rank, world = self.shard
-        own = self.stripes // world
-        part = self.batch_size // self.stripes
-        positions = np.arange(numbers[0] * part, (numbers[-1] + 1) * part)
-        rows = np.full((own, len(positions)), -1)
-        for stripe, of_stripe in enumerate(rows, rank * own):
+        rank_stripes = self.stripes // world
+        part_size = self.batch_size // self.stripes
+        positions = np.arange(numbers[0] * part_size, (numbers[-1] + 1) * part_size)
+        rows = np.full((rank_stripes, len(positions)), -1)
+        for stripe, stripe_rows in enumerate(rows, rank * rank_stripes):
             start = stripe * self.size // self.stripes
             length = (stripe + 1) * self.size // self.stripes - start
             within = self._shuffled(positions[positions < length], length, self.epoch * self.stripes + stripe)
-            of_stripe[: len(within)] = start + within
-        for batch in rows.reshape(own, len(numbers), part).swapaxes(0, 1).reshape(len(numbers), -1):
+            stripe_rows[: len(within)] = start + within
+        for batch in rows.reshape(rank_stripes, len(numbers), part_size).swapaxes(0, 1).reshape(len(numbers), -1):
             is_filled = batch >= 0
             yield BatchRows(batch) if is_filled.all() else BatchRows(batch[is_filled], is_filled)
 

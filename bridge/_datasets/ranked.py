@@ -1,4 +1,4 @@
-"""Write several new datasets in one job, each in the order of its rows' ranks, which are evenly spread."""
+"""Write several new datasets in one job, each sorted by its rows' ranks, which are uniformly distributed hashes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ SIGN = np.uint64(1 << 63)
 
 
 class RankedWriter:
-    """A range of ranks is a bucket, and becomes a file. `list_bytes` is a guess at those of a row's lists."""
+    """Shuffles rows into buckets, each of which covers a range of one dataset's ranks and becomes one file.
+
+    `rows` has each dataset's number of rows, and `list_bytes` estimates the bytes of one row's lists.
+    """
 
     def __init__(
         self, schema: pa.Schema, spec: Spec, folders: Sequence[Folder], rows: Sequence[int], list_bytes: float
@@ -43,7 +46,10 @@ class RankedWriter:
     def packed(
         self, columns: Sequence[pa.Array], datasets: np.ndarray, ranks: np.ndarray, ties: np.ndarray
     ) -> Iterator[PackedRows]:
-        """Rows of the schema, each for one of the folders. Of equal int64 `ranks`, the lower of `ties` comes first."""
+        """Convert rows and pack them for the shuffle. `datasets` has the index of each row's folder.
+
+        Rows are later sorted by their int64 `ranks`, and equal ranks by `ties`.
+        """
         buckets = range_partition(ranks.view(np.uint64) ^ SIGN, self._files.take(datasets)) + self._first_files.take(
             datasets
         )
@@ -51,12 +57,12 @@ class RankedWriter:
         batch = pa.record_batch([columns[position] for (position,) in self._plan.paths], [""] * len(self._plan.paths))
         start = 0
         for parts in Converter(self._plan, keeps_all=True).convert([batch]):
-            own = order.slice(start, start + parts[0].rows)
-            yield PackedRows(own.rows, own.buckets, pack_rows(parts))
-            start += len(own)
+            sort_keys = order.slice(start, start + parts[0].rows)
+            yield PackedRows(sort_keys.rows, sort_keys.buckets, pack_rows(parts))
+            start += len(sort_keys)
 
     def write(self, flow: ShufflePipeline) -> list[str]:
-        """From a flow of what `packed` gives. Returns the datasets' digests."""
+        """Shuffle a flow of rows from `packed`, write the datasets, and return their digests."""
         for folder in self._folders:
             folder.make(self._into)
         reports = [json.loads(text) for text in collect_reports(flow.shuffled(self._write_files, REPORT))]

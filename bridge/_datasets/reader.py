@@ -1,4 +1,4 @@
-"""Read a dataset's rows by number, mapping its files as they are needed."""
+"""Read a dataset's rows by index, and memory-map its files as they are needed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .datafile import map_file
 from .gather import addresses_of, gather
 from .manifest import Manifest
 
-MOST_MAPPED = 16_384  # Linux allows a process some 65,000 mappings
+MOST_MAPPED = 16_384  # Linux allows a process about 65,000 mappings.
 
 
 class Reader:
@@ -33,38 +33,38 @@ class Reader:
     def _reset(self) -> None:
         arrays = sum(len(column.widths) + 1 for column in self._manifest.layout.columns)
         self._addresses = np.zeros((arrays, len(self._bytes)), np.int64)
-        self._mapped: dict[int, list[Ragged]] = {}  # least recently used first
+        self._mapped: dict[int, list[Ragged]] = {}  # By file index, least recently used first.
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
     def read(self, rows: np.ndarray) -> list[Ragged]:
-        """`rows` are int64, and all exist."""
-        if self._pid != os.getpid():  # another thread may have held the lock at the fork
+        """Read `rows`, which are int64 indices that must all exist."""
+        if self._pid != os.getpid():  # After a fork, the lock may be held by a thread that no longer exists.
             self._reset()
         if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
             return self._read_run(int(rows[0]), int(rows[-1]) + 1)
         files = np.searchsorted(self.starts, rows, "right") - 1
-        within = rows - self.starts[files]
+        rows_in_file = rows - self.starts[files]
         layout = self._manifest.layout
-        if self._all_fit and len(rows):  # no file is ever unmapped, so the rows need no lock
+        if self._all_fit and len(rows):  # No file is ever unmapped, so gathering needs no lock.
             if len(self._mapped) < len(self._bytes):
                 with self._lock:
                     self._map(np.flatnonzero(np.bincount(files)).tolist())
-            return gather(layout, self._addresses, files, within)
+            return gather(layout, self._addresses, files, rows_in_file)
         parts = []
-        places = []
+        positions = []
         with self._lock:
             for group in self._groups(np.unique(files)):
                 self._map(group)
-                places.append(np.flatnonzero((files >= group[0]) & (files <= group[-1])))
-                parts.append(gather(layout, self._addresses, files[places[-1]], within[places[-1]]))
+                positions.append(np.flatnonzero((files >= group[0]) & (files <= group[-1])))
+                parts.append(gather(layout, self._addresses, files[positions[-1]], rows_in_file[positions[-1]]))
         if len(parts) <= 1:
             return parts[0] if parts else layout.no_rows()
-        order = np.argsort(np.concatenate(places))
+        order = np.argsort(np.concatenate(positions))
         return [concatenate(column).take(order) for column in zip(*parts, strict=True)]
 
     def _read_run(self, start: int, stop: int) -> list[Ragged]:
-        """Consecutive rows are a slice of each of their files, and need no address for each item."""
+        """Read consecutive rows as one slice of each file, which avoids computing an address for each item."""
         first, last = np.searchsorted(self.starts, [start, stop - 1], "right") - 1
         parts = []
         with self._lock:
@@ -81,7 +81,7 @@ class Reader:
         ]
 
     def load(self, number: int, fresh: bool = False) -> list[Ragged]:
-        """Map and check one file. With `fresh`, the store's own bytes are checked, not the cache's."""
+        """Map and check one file. With `fresh`, a remote file is downloaded again instead of taken from the cache."""
         folder, own, places = self._owners[number]
         entry = self._manifest.files[number]
 
@@ -94,13 +94,14 @@ class Reader:
         return self._cache.use(folder, entry, open_copy, fresh)
 
     def _groups(self, files: np.ndarray) -> Iterator[list[int]]:
-        """The files, in runs that can be mapped together."""
+        """Split the files into runs that can be mapped at the same time."""
         while len(files):
             count = max(1, int(np.searchsorted(np.cumsum(self._bytes[files[:MOST_MAPPED]]), self._budget, "right")))
             yield files[:count].tolist()
             files = files[count:]
 
     def _map(self, files: list[int]) -> None:
+        """Map the files, and unmap the least recently used others as needed. The caller holds the lock."""
         missing = [number for number in files if number not in self._mapped]
         if not self._all_fit:
             for number in files:

@@ -1,4 +1,4 @@
-"""From the reports of the tasks that wrote a dataset's files to its manifest."""
+"""Build a dataset's manifest from the reports of the tasks that wrote its files."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .write import PROBE
 
 
 def manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
+    """Merge the reports, which are in row order. Raises `ConversionError` if lengths that must be equal differ."""
     files: list[DataFile] = []
     extents: Extents = {}
     even: dict[tuple[int, int], tuple[int, RowLocation]] = {}
@@ -34,7 +35,7 @@ def manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
 
 
 def keep_only_manifest_files(folder: Folder, into: str, manifest: Manifest, sync: bool) -> None:
-    """Check that the driver sees the winners' files, and delete those of failed and speculated attempts."""
+    """Check that the driver sees the manifest's files, and delete those of failed and speculative task attempts."""
     sizes = {f"{into}/{entry.base_name}": entry.size for entry in folder.list(into)}
     for file in manifest.files:
         if sizes.pop(file.path, None) != file.bytes:
@@ -42,7 +43,7 @@ def keep_only_manifest_files(folder: Folder, into: str, manifest: Manifest, sync
                 f"an executor wrote {folder.show(file.path)}, and the driver doesn't see it whole.\n"
                 "Give a path that all machines share, and that no other job is writing."
             )
-        if sync:  # the old files are about to go, so a power cut must not take the new ones too
+        if sync:  # The old files are about to be deleted, so the new ones must survive a power cut.
             folder.sync(file.path)
     for name in sizes:
         if not name.endswith(PROBE):

@@ -1,6 +1,6 @@
-"""The order of an epoch, as a pure mapping from position to row.
+"""The shuffle of an epoch, as a pure mapping from position to row.
 
-It uses only integer arithmetic and SHA-256, so no library's version can change it. A test pins it.
+It uses only integer arithmetic and SHA-256, so no library's version can change it. A test pins the order.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ MULTIPLIERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
 
 def permuted(positions: np.ndarray, size: int, *key: object) -> np.ndarray:
-    """A permutation of `range(size)`, chosen by `key`, at `positions`.
+    """Evaluate at `positions` the permutation of `range(size)` that `key` selects.
 
-    A Feistel network permutes the next power of two. A result past `size` goes through it again.
+    A Feistel network permutes the next power of two. A result outside the range goes through the network again, which
+    is known as cycle walking.
     """
     bits = max(6, (size - 1).bit_length())
     keys = _words(*key)
@@ -29,11 +30,11 @@ def permuted(positions: np.ndarray, size: int, *key: object) -> np.ndarray:
 
 
 def rows_at(positions: np.ndarray, size: int, seed: int, epoch: int, block_size: int | None, blocks: int) -> np.ndarray:
-    """The rows at ascending `positions` of an epoch.
+    """Return the rows at the ascending `positions` of an epoch.
 
-    With `block_size`, the rows are cut, from a random start, into `blocks` stripes, each walked in a random
-    direction. A window holds the next block of every stripe, shuffled. As each stripe moves steadily on, a file
-    that straddles two blocks is needed by two consecutive windows, and is still in the cache for the second.
+    With `block_size`, the rows are split, from a random start, into `blocks` stripes, and each stripe is walked in a
+    random direction. A window holds the next block of every stripe, shuffled. Since each stripe advances steadily, a
+    file that straddles two blocks is needed by two consecutive windows, and is still cached for the second.
     """
     if block_size is None or block_size * blocks >= size:
         return permuted(positions, size, seed, epoch)
@@ -52,6 +53,7 @@ def rows_at(positions: np.ndarray, size: int, seed: int, epoch: int, block_size:
 
 
 def _words(*key: object) -> np.ndarray:
+    """Derive a uint32 for each Feistel round from `key`."""
     return np.frombuffer(hashlib.sha256(" ".join(map(str, key)).encode()).digest(), "<u4", ROUNDS)
 
 
@@ -65,7 +67,7 @@ def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
         mixed ^= mixed >> np.uint32(15)
         mixed *= MULTIPLIERS[1]
         mixed >>= np.uint32(32 - left_bits)
-        # Addition, unlike xor, also gives odd permutations.
+        # Addition, unlike xor, can also give odd permutations.
         mixed += left
         mixed &= np.uint32((1 << left_bits) - 1)
         left, right, left_bits, right_bits = right, mixed, right_bits, left_bits

@@ -1,4 +1,4 @@
-"""One task's share of a dataset. This runs on executors."""
+"""Write one task's share of a dataset. This code runs on executors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .checksum import combine_checksums, stream_checksums
 from .datafile import write_file
 from .manifest import DataFile
 
-FILE_BYTES = 16 << 20  # a file is closed once it has this much
+FILE_BYTES = 16 << 20  # A file is closed once it has this many bytes.
 PROBE = "probe"
 
 
@@ -37,7 +37,7 @@ def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: P
 def write_files(
     contents: Iterable[list[Ragged]], number: int, layout: Layout, folder: Folder, into: str
 ) -> dict[str, Any]:
-    """Write a file for each, under names of this attempt's own, and return a report of them."""
+    """Write a file for each item of `contents`, under names unique to this task attempt, and return a report."""
     attempt = uuid.uuid4().hex
     files: list[DataFile] = []
     extents: Extents = {}
@@ -48,12 +48,12 @@ def write_files(
         sums = combine_checksums([stream_checksums(data)], sums)
         files.append(write_file(folder, f"{into}/{number:05}-{len(files):04}-{attempt}.arrow", layout, data))
         rows += data[0].rows
-    listed = [[*key, *extent] for key, extent in extents.items()]
-    return {"partition": number, "files": files, "sums": sums, "extents": listed, "even": []}
+    extent_rows = [[*key, *extent] for key, extent in extents.items()]
+    return {"partition": number, "files": files, "sums": sums, "extents": extent_rows, "even": []}
 
 
 def check_shared(folder: Folder, probe: str) -> None:
-    """On an executor, for a file that the driver has made."""
+    """Raise `DatasetError` unless this executor sees the file `probe`, which the driver has created."""
     if not folder.exists(probe):
         raise DatasetError(
             f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
@@ -62,6 +62,7 @@ def check_shared(folder: Folder, probe: str) -> None:
 
 
 def _grouped(pieces: Iterable[list[Part]]) -> Iterator[list[Ragged]]:
+    """Concatenate consecutive pieces until they fill a file, and yield each file's columns."""
     waiting: list[list[Part]] = []
     size = 0
 
