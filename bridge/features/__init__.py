@@ -1,4 +1,4 @@
-"""Feature transforms: fitted on Spark, applied on Spark or without it, with identical results."""
+"""Feature transforms, which are fitted on Spark and give identical results with Spark or without it."""
 
 from .._base.errors import FeatureError
 from ._fit import fit

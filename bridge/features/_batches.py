@@ -1,4 +1,4 @@
-"""A chunk of columns as features in Arrow's arrays."""
+"""Encode a chunk of columns as features, and convert the results to Arrow arrays."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ._coverage import CoverageCounter
 from ._inputs import read_input
 from ._kinds.base import Encoder
 
-BATCH_BYTES = 32 << 20  # an indicator is far larger than the value that it is made of
+BATCH_BYTES = 32 << 20  # Bounds the output, since an indicator is far larger than the value that it encodes.
 
 
 def encoded_batches(
@@ -27,23 +27,26 @@ def encoded_batches(
     start: RowLocation,
     gaps: tuple[CoverageCounter, np.ndarray] | None = None,
 ) -> Iterator[tuple[slice, list[Ragged]]]:
-    """Some of the rows at a time, and each output for them. `gaps` has a counter, and a mask of the rows for it."""
+    """Encode the columns in slices, and yield each slice of rows with an array for each of `outputs`.
+
+    `gaps`, if given, is a counter to update and a mask of the rows that it should count.
+    """
     columns = encoder.conformed(columns)
     inputs = {input: read_input(input, columns[input.column]) for input in encoder.inputs()}
     count = len(next(iter(inputs.values())))
     step = max(1, BATCH_BYTES // sum(4 * math.prod(output.inner) for output in outputs))
     for first in range(0, count, step):
         rows = slice(first, min(first + step, count))
-        own = {input: column.sliced(rows) for input, column in inputs.items()}
-        encoded = encoder.encode(own, start._replace(row=start.row + first))
+        sliced = {input: column.sliced(rows) for input, column in inputs.items()}
+        encoded = encoder.encode(sliced, start._replace(row=start.row + first))
         if gaps is not None:
-            counter, used = gaps
-            counter.add(own, encoded, used[rows])
+            counter, is_counted = gaps
+            counter.add(sliced, encoded, is_counted[rows])
         yield rows, [encoded[output.name] for output in outputs]
 
 
 def to_arrow(ragged: Ragged, fixed_size: bool = False) -> pa.Array:
-    """With `fixed_size`, the type of a matrix's rows has their size."""
+    """Convert an encoded feature to Arrow. With `fixed_size`, a 2-D array becomes fixed-size lists."""
     values = pa.array(ragged.values.reshape(-1))
     if not ragged.offsets and ragged.values.ndim == 1:
         return values

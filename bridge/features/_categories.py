@@ -1,4 +1,4 @@
-"""Values as categories: each has a canonical text, and a 64-bit key. docs/features.md specifies both."""
+"""Treat values as categories, each with a canonical text and a 64-bit hash key. docs/features.md specifies both."""
 
 from __future__ import annotations
 
@@ -21,16 +21,17 @@ from .._base.hashing import hash_lists, hash_longs, hash_texts, seeds
 
 
 class Categories(NamedTuple):
-    """`texts` is null for a missing value and for a fraction. `fractions` is NaN for all that is no fraction.
+    """Values in canonical form: a text, or a double for a fraction (a number that is not an integer).
 
-    A fraction is hashed as its eight bytes, since languages print it differently.
+    `texts` is null for missing values and fractions, and `fractions` is NaN for everything but fractions. A fraction is
+    hashed as its eight bytes, since programming languages print it differently.
     """
 
     texts: pa.Array
     fractions: np.ndarray | None = None
 
     def keys(self) -> pa.Array:
-        """int64, and null for a missing value."""
+        """Hash each value to an int64 key, which is null for a missing value."""
         keys = hash_texts(*bytes_of(self.texts))
         present = validity(self.texts)
         if self.fractions is not None and present is not None:
@@ -40,7 +41,7 @@ class Categories(NamedTuple):
         return _masked(keys, present)
 
     def shown(self) -> pa.Array:
-        """The texts, with each fraction in its shortest spelling."""
+        """Return the texts, with each fraction in its shortest spelling."""
         if self.fractions is None:
             return self.texts
         is_fraction = ~np.isnan(self.fractions)
@@ -56,23 +57,23 @@ def categories_of(values: pa.Array) -> Categories:
         return categories_of_objects(values.to_pylist())
     if pa.types.is_floating(type):
         numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        whole = (np.abs(numbers) < 2.0**63) & (numbers == np.rint(numbers))
-        digits = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole)
-        return Categories(categories_of(digits).texts, np.where(whole, np.nan, numbers))
+        is_integer = (np.abs(numbers) < 2.0**63) & (numbers == np.rint(numbers))
+        digits = pa.array(np.where(is_integer, numbers, 0).astype(np.int64), mask=~is_integer)
+        return Categories(categories_of(digits).texts, np.where(is_integer, np.nan, numbers))
     texts = values.cast(pa.large_string())
     if pa.types.is_date(type):
-        texts = pc.replace_substring_regex(texts, r"^(\d{5})", r"+\1")  # as ISO 8601 has years after 9999
+        texts = pc.replace_substring_regex(texts, r"^(\d{5})", r"+\1")  # ISO 8601 puts a sign before years after 9999.
     return Categories(texts.cast(pa.large_binary()))
 
 
 def categories_of_objects(values: Sequence[object]) -> Categories:
-    found = [_category_of(value) for value in values]
-    texts = pa.array([category if isinstance(category, bytes) else None for category in found], pa.large_binary())
-    return Categories(texts, np.array([category if isinstance(category, float) else np.nan for category in found]))
+    categories = [_category_of(value) for value in values]
+    texts = pa.array([category if isinstance(category, bytes) else None for category in categories], pa.large_binary())
+    return Categories(texts, np.array([category if isinstance(category, float) else np.nan for category in categories]))
 
 
 def value_keys(values: pa.Array) -> pa.Array:
-    """As `Categories.keys`, for times and lists too."""
+    """Hash values as `Categories.keys` does, and also accept timestamps and lists."""
     if pa.types.is_timestamp(values.type):
         microseconds = values.view(pa.int64()).fill_null(0).to_numpy()
         return _masked(hash_longs(microseconds, seeds(len(values))), validity(values))
@@ -87,7 +88,7 @@ def _masked(keys: np.ndarray, present: np.ndarray | None) -> pa.Array:
 
 
 def _category_of(value: object) -> bytes | float | None:
-    """A value's canonical text, or the double that stands for a fraction, or None if it is missing."""
+    """Return a value's canonical text, its double if it is a fraction, or None if it is missing."""
     if isinstance(value, str):
         return value.encode()
     if value is None or isinstance(value, bytes):
@@ -98,8 +99,8 @@ def _category_of(value: object) -> bytes | float | None:
         return b"%d" % value
     if isinstance(value, float | decimal.Decimal):
         number = float(value)
-        whole = isinstance(value, float) and number.is_integer() and abs(number) < 2**63
-        return b"%d" % number if whole else None if math.isnan(number) else number
+        is_integer = isinstance(value, float) and number.is_integer() and abs(number) < 2**63
+        return b"%d" % number if is_integer else None if math.isnan(number) else number
     if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
         return value.isoformat().encode()
     raise FeatureError(f"{value!r} can't be a category. Use text, numbers, booleans or dates.")

@@ -1,6 +1,6 @@
-"""Bring a column to the type that its features were fitted on, so that a row's features don't depend on its source.
+"""Convert a column to the type that its features were fitted on, so that features don't depend on a row's source.
 
-Where that can't be done with certainty, the column is refused.
+A column that can't be converted with certainty is refused.
 """
 
 from __future__ import annotations
@@ -25,13 +25,14 @@ from ._number_texts import NumberTexts, first_number_text, number_texts
 from ._text_rule import TextRule
 from ._zones import item_type
 
-ColumnType = Literal["text", "boolean", "integer", "float32", "float64"]  # of a column, or of its lists' items
+# For a column of lists, the type of the items.
+ColumnType = Literal["text", "boolean", "integer", "float32", "float64"]
 
 AS_TEXT = "Read the column as text, as with pd.read_csv(path, dtype={{{column!r}: str}}), or cast it to a string."
 
 
 def column_types(fields: Mapping[str, pa.Field]) -> dict[str, ColumnType]:
-    """Times, Spark ML's vectors and columns without a type have none."""
+    """Classify each column's type. Times, Spark ML's vectors and columns of the null type are left out."""
     types = {name: _column_type(item_type(field.type)) for name, field in fields.items()}
     return {name: type for name, type in types.items() if type is not None}
 
@@ -50,11 +51,11 @@ def _column_type(type: pa.DataType) -> ColumnType | None:
 
 @dataclass(frozen=True)
 class ColumnRule:
-    """What is done to one column before any feature reads it.
+    """The cleaning, checks and casts that one column gets before any feature reads it.
 
-    `is_category` says whether a feature takes its values as categories. `known_texts` are the texts that look like
-    numbers in each of its vocabularies, of which it may have none. `known_fractions` are those of its vocabularies and
-    boundaries, in rising order.
+    `is_category` says whether a feature takes the values as categories. `known_texts` has the texts that look like
+    numbers, for each of the column's vocabularies, of which there may be none. `known_fractions` has the non-integer
+    values of its vocabularies and bucket boundaries, in ascending order.
     """
 
     column: str
@@ -69,7 +70,7 @@ class ColumnRule:
         return self.type == "text" or (self.type is None and any(len(known.numbers) for known in self.known_texts))
 
     def __call__(self, column: DictionaryColumn) -> DictionaryColumn:
-        """The column itself where nothing changes, so that it keeps its keys. Raises `FeatureError`."""
+        """Apply the rule, or raise `FeatureError`. An unchanged column is returned itself, and so keeps its keys."""
         array = decoded(column.values)
         if is_list(array.type):
             lengths, items = unnested(array)
@@ -83,7 +84,7 @@ class ColumnRule:
     def _cleaned(self, values: pa.Array) -> pa.Array:
         if self.text_rule is None:
             return values
-        # A server scores one record at a time, and Arrow's calls would take a third of that time.
+        # A fast path for a server that scores one record at a time, where Arrow's calls would take a third of the time.
         if len(values) == 1 and not self.text_rule.missing and values.type == pa.string() and not values.null_count:
             text = values[0].as_buffer().to_pybytes()
             if text.isascii() and text and text == text.strip():
@@ -91,6 +92,7 @@ class ColumnRule:
         return self.text_rule.apply(values)
 
     def _conformed(self, values: pa.Array) -> pa.Array:
+        """Check flat values against the fitted type, and convert floats to the fitted precision."""
         given = _column_type(values.type)
         if given is None or values.null_count == len(values):
             return values
@@ -109,7 +111,7 @@ class ColumnRule:
         return values
 
     def _check_text(self, texts: pa.Array) -> None:
-        """Text such as "7" is the same category as its number. Other spellings, such as "007" and "0.5", are not."""
+        """Refuse texts such as "007" and "0.5" for categories fitted on numbers. "7" is the same category as 7."""
         if self.type not in (None, "text") and (text := first_number_text(texts)) is not None:
             fitted_on = "booleans" if self.type == "boolean" else "numbers"
             raise FeatureError(
@@ -118,11 +120,12 @@ class ColumnRule:
             )
 
     def _check_numbers(self, values: pa.Array, given: ColumnType) -> None:
+        """Refuse numbers or booleans that may stand for other categories than they did in fitting."""
         if given == self.type and not any(len(known.numbers) for known in self.known_texts):
             return
         numbers = as_doubles(values)
         numbers = numbers[~np.isnan(numbers)]
-        if not len(numbers):  # as pandas has a column without any value
+        if not len(numbers):  # pandas gives a column without any value as floats.
             return
         as_text = AS_TEXT.format(column=self.column)
         if self.type == "boolean" and given != "boolean":
@@ -147,7 +150,7 @@ class ColumnRule:
 def column_rules(
     encoder: Encoder, fitted: Mapping[str, Fitted], types: Mapping[str, ColumnType], text_rule: TextRule | None
 ) -> dict[str, ColumnRule]:
-    """A rule for each column that the features read. `fitted` has the vocabularies' tables."""
+    """Build a rule for each column that the features read. `fitted` holds vocabularies as Arrow tables."""
     columns = columns_of(encoder.features)
     known_texts: dict[str, tuple[NumberTexts, ...]] = dict.fromkeys(columns, ())
     fractions = dict.fromkeys(columns, np.zeros(0))

@@ -1,6 +1,7 @@
-"""Count things exactly across all tasks, and keep the best of them. Only those reach the driver.
+"""Count items exactly across all tasks, and select the top ones. Only those reach the driver.
 
-A thing is a value of a vocabulary or a row of a sample. Its slot says which, and its bytes are its tail.
+An item is, for example, a value of a vocabulary or a row of a sample. Its slot is the index of the statistic that it
+belongs to, and its bytes are the tail of its packed row.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ HELD_BYTES = 32 << 20
 
 
 class KeepRule(NamedTuple):
-    """Of the things with `min_count` or more, those with the highest count or priority, or with the lowest key.
+    """Which items of a slot to keep, among those counted at least `min_count` times.
 
-    They are the `most`, or as many as have `most_bytes` in their tails.
+    `merit` ranks them by highest count, highest priority or lowest key. At most `most` are kept, and only as many as
+    have `most_bytes` in their tails.
     """
 
     min_count: int = 1
@@ -34,16 +36,18 @@ class KeepRule(NamedTuple):
     most_bytes: int | None = None
 
     def cuts(self, part: PackedRows) -> bool:
+        """Return whether `part` exceeds a limit."""
         return len(part) > (self.most or np.inf) or part.nbytes > (self.most_bytes or np.inf)
 
 
 def entries(slot: int, keys: np.ndarray, counts: np.ndarray, tails: pa.Array, buckets: int) -> PackedRows:
+    """Pack items of one slot for the shuffle, so that equal keys go to the same bucket."""
     rows = records(ENTRY, len(keys), key=keys, count=counts, slot=slot)
     return PackedRows(rows, range_partition(pair_keys(keys, np.array([slot])), buckets), tails)
 
 
 def count_and_select(flow: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[PackedRows]:
-    """From a flow of `entries`, each slot's kept ones, best first."""
+    """Sum the counts in a flow of `entries`, and return each slot's kept items, best first."""
     flow = flow.shuffled(functools.partial(_count, keeps), ENTRY)
     if any(keep.most or keep.most_bytes for keep in keeps):
         flow = flow.shuffled(functools.partial(_select_top, keeps), ENTRY, whole=False)
@@ -53,7 +57,7 @@ def count_and_select(flow: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[P
 
 
 def priorities(rows: np.ndarray) -> np.ndarray:
-    """The count over a share from 0 to 1 that the key stands for."""
+    """Return each item's sampling priority: its count divided by its key, read as a number in (0, 1]."""
     return rows["count"] / ((rows["key"] >> np.uint64(11)) + np.uint64(1)) * 2.0**53
 
 
@@ -63,6 +67,7 @@ def _count(keeps: Sequence[KeepRule], parts: Iterator[PackedRows]) -> Iterator[P
 
 
 def _merged(run: PackedRows, min_counts: np.ndarray) -> PackedRows:
+    """Sum the counts of equal items, and drop the items below their slot's minimum count."""
     slots = np.ascontiguousarray(run.rows["slot"])
     order, starts = group_pairs(run.rows["key"], slots)
     counts = np.add.reduceat(np.ascontiguousarray(run.rows["count"]).take(order), starts)
@@ -74,7 +79,10 @@ def _merged(run: PackedRows, min_counts: np.ndarray) -> PackedRows:
 
 
 def _select_top(keeps: Sequence[KeepRule], parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
-    """It holds at most twice what it keeps, and sends each slot to a bucket of its own."""
+    """Select each slot's top items, and send each slot to its own bucket.
+
+    Items are pruned whenever they outgrow both `HELD_BYTES` and twice what was last kept, which bounds the memory.
+    """
     held: list[PackedRows] = []
     size = 0
     limit = HELD_BYTES
@@ -91,7 +99,7 @@ def _select_top(keeps: Sequence[KeepRule], parts: Iterable[PackedRows]) -> Itera
 
 def _cut(part: PackedRows, keeps: Sequence[KeepRule]) -> list[PackedRows]:
     slots = zip(_by_slot(part, len(keeps)), keeps, strict=True)
-    return [_ranked(own, keep) if keep.cuts(own) else own for own, keep in slots]
+    return [_ranked(items, keep) if keep.cuts(items) else items for items, keep in slots]
 
 
 def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
@@ -101,7 +109,7 @@ def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
 
 
 def _ranked(part: PackedRows, keep: KeepRule) -> PackedRows:
-    """Ties go by the bytes, and so never by the order of arrival."""
+    """Sort the items best first, and apply the limits. Ties are broken by content, never by order of arrival."""
     merit = part.rows["count"] if keep.merit == "count" else priorities(part.rows)
     table = pa.table(
         {"merit": np.ascontiguousarray(merit), "bytes": part.tails, "key": part.rows["key"].view(np.int64)}

@@ -1,4 +1,4 @@
-"""Count where features have nothing to go by: missing values, and values that they don't know."""
+"""Count how often features meet missing values, and values that they didn't see in fitting."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ COVERAGE_COUNTS = ("rows", "missing", "values", "unseen", "added")
 
 
 class CoverageCounter:
-    """`counts` has `COVERAGE_COUNTS` for each feature. An id from its feature's `earlier_sizes` on counts as added."""
+    """Keeps `counts`, with a row for each feature and a column for each of `COVERAGE_COUNTS`.
+
+    An id counts as added if it is at least its feature's entry in `earlier_sizes`.
+    """
 
     def __init__(self, encoder: Encoder, earlier_sizes: Mapping[str, int] | None = None) -> None:
         self._encoder = encoder
@@ -27,7 +30,7 @@ class CoverageCounter:
     def add(
         self, given: Mapping[Input, DictionaryColumn], encoded: Mapping[str, Ragged], used: np.ndarray | None = None
     ) -> None:
-        """From what `Encoder.encode` took and gave. `used` is a mask of the rows that count."""
+        """Count the inputs and outputs of one call of `Encoder.encode`. `used` is a mask of the rows to count."""
         if used is None:
             used = np.ones(len(next(iter(given.values()))), bool)
         rows = np.count_nonzero(used)
@@ -38,6 +41,7 @@ class CoverageCounter:
             counts += np.array([rows, missing, *self._of_ids(name, encoded[name], used)])
 
     def _of_ids(self, name: str, ids: Ragged, used: np.ndarray) -> tuple[int, int, int]:
+        """Count a feature's present values, and the unseen and the added ones among them. Floats give zeros."""
         if ids.dtype != np.int32:
             return 0, 0, 0
         if ids.offsets:

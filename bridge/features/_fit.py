@@ -33,9 +33,21 @@ if TYPE_CHECKING:
 
 
 def fit(frame: DataFrame, features: Mapping[str, Feature | Mapping[str, object]]) -> Transform:
-    """Fit `features`, a dict of name to feature, in one pass over a Spark DataFrame.
+    """Fit features in one pass over a Spark DataFrame.
 
-    The result doesn't depend on the partitioning or the order of rows. Raises `FeatureError`.
+    The result doesn't depend on the partitioning or on the order of the rows.
+
+    Args:
+        frame: The training rows.
+        features: The features by name. Each is an object such as `Vocabulary()`, or a dict as in a config, such as
+            `{"kind": "vocabulary"}`.
+
+    Returns:
+        The fitted transform.
+
+    Raises:
+        FeatureError: If a definition is invalid, or if a column is missing or unsuitable for its feature.
+        TypeError: If `frame` is not a Spark DataFrame.
 
     Examples:
         >>> frame = spark.sql("VALUES ('oslo'), ('rome'), ('rome') AS rows(city)")
@@ -52,7 +64,7 @@ def fit(frame: DataFrame, features: Mapping[str, Feature | Mapping[str, object]]
 
 
 def check_references(features: Mapping[str, Feature]) -> None:
-    """Check what features say of each other. It needs no data."""
+    """Check that there are features, and that their references to each other are valid. It needs no data."""
     if not features:
         raise FeatureError("there are no features. Name at least one.")
     for name, feature in features.items():
@@ -60,7 +72,7 @@ def check_references(features: Mapping[str, Feature]) -> None:
 
 
 def unfitted_encoder(features: Mapping[str, Feature], fields: Mapping[str, pa.Field]) -> Encoder:
-    """It knows what each feature reads. A column of the wrong type is refused here, before a job runs."""
+    """Build an encoder that only knows each feature's inputs, and refuse wrong column types before a job runs."""
     lists = {name for name, field in fields.items() if is_list(field.type)}
     multi = frozenset(name for name, feature in features.items() if feature._is_multi(name, lists.__contains__))
     encoder = Encoder(features, multi, {})
@@ -71,7 +83,10 @@ def unfitted_encoder(features: Mapping[str, Feature], fields: Mapping[str, pa.Fi
 def fit_chunks(
     session: SparkSession, chunks: Chunks, features: Mapping[str, Feature], missing: Sequence[str] | None = None
 ) -> Transform:
-    """With `missing`, even if it is empty, values are cleaned as a file's cells are, and those words mean null."""
+    """Fit `features` on the rows of `chunks`.
+
+    If `missing` is given, even if empty, values are cleaned as a file's cells are, and those words mean null.
+    """
     fields = chunks.fields(columns_of(features))
     text_rule = None if missing is None else TextRule(tuple(missing))
     types = column_types(fields)
@@ -79,7 +94,7 @@ def fit_chunks(
     encoder = dataclasses.replace(encoder, rules=column_rules(encoder, {}, types, text_rule))
     owners = {name: feature for name, feature in features.items() if encoder.owner(name) == name}
     vocabularies = {name: feature for name, feature in owners.items() if isinstance(feature, Vocabulary)}
-    given = {
+    given_tables = {
         name: given_vocabulary(name, feature, types.get(feature.column or name) == "float32", text_rule)
         for name, feature in vocabularies.items()
         if not feature.counted
@@ -87,8 +102,10 @@ def fit_chunks(
     counted = {name: feature for name, feature in vocabularies.items() if feature.counted}
     sampled = [name for name, feature in owners.items() if feature._needs_sample()]
 
-    found, samples, weight_ranges = statistics_of(chunks, encoder, counted, sampled, weights_by_feature(encoder))
-    statistics = given | found | samples
+    counted_tables, samples, weight_ranges = statistics_of(
+        chunks, encoder, counted, sampled, weights_by_feature(encoder)
+    )
+    statistics = given_tables | counted_tables | samples
     states = {name: feature._fit(statistics.get(name)) for name, feature in owners.items()}
     fitted = {name: state for name, state in states.items() if state is not None}
     doubles = {name: feature for name, feature in features.items() if types.get(feature.column or name) == "float64"}
@@ -101,7 +118,7 @@ def fit_chunks(
 def _boundaries_in_float32(
     owners: Mapping[str, Feature], fitted: Mapping[str, Fitted], types: Mapping[str, ColumnType]
 ) -> dict[str, np.ndarray]:
-    """A float32 0.7 is a little less than the boundary 0.7, and must still open its bucket."""
+    """Round the bucket boundaries of float32 columns. A float32 0.7 is below 0.7, but must still reach that bucket."""
     return {
         name: nearest_float32(fitted[name])
         for name, feature in owners.items()

@@ -1,4 +1,4 @@
-"""Keep a fraction the same in any precision. In float32, 0.1 is 0.10000000149, and so would be another category."""
+"""Keep a fraction in the same category or bucket in any precision. In float32, 0.1 is 0.10000000149."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from ._kinds.bucketized import Bucketized
 from ._kinds.vocabulary import Vocabulary
 from ._number_texts import fractions_in
 
-# pandas' default CSV parser misses a double by a few units of its last place, and reads at most 17 decimals.
+# pandas' default CSV parser can be off by a few units in the last place, and reads at most 17 decimals.
 PARSER_ERROR = 8 * float(np.finfo(np.float64).eps)
 PARSER_ERROR_NEAR_ZERO = 1e-16
-MOST_PARSER_ERROR = 1e-12  # as a share of the number
+MOST_PARSER_ERROR = 1e-12  # Relative to the number.
 
 
 def nearest_float32(numbers: np.ndarray) -> np.ndarray:
-    """float64 again. A number beyond float32's range stays as it is."""
+    """Round to float32 precision, but return float64. A number beyond float32's range is left unchanged."""
     with np.errstate(over="ignore"):
         rounded = numbers.astype(np.float32)
     return np.where(np.isinf(rounded), numbers, rounded)
 
 
 def as_printed(floats: pa.Array) -> pa.Array:
-    """float32 as the doubles that they print as: 0.1, and not 0.10000000149."""
+    """Widen float32 values to the doubles that they print as: 0.1, and not 0.10000000149."""
     return floats.cast(pa.large_string()).cast(pa.float64())
 
 
 def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Replace each fraction that is a `known` one after float32's rounding or a parser's. `known` is in rising order.
+    """Restore each fraction that differs from a `known` one only by float32's rounding or by a parser's error.
 
-    The result is `numbers` itself if none changes.
+    `known` is in ascending order. If nothing changes, the result is `numbers` itself.
     """
     nearest = known[np.searchsorted(known[:-1] / 2 + known[1:] / 2, numbers)]
     sizes = np.abs(nearest)
@@ -47,7 +47,7 @@ def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def known_fractions(feature: Feature, fitted: Fitted) -> np.ndarray:
-    """The fractions at which a feature's result jumps: a vocabulary's values, or boundaries."""
+    """Return the non-integer numbers at which a feature's result jumps: vocabulary values or bucket boundaries."""
     if isinstance(feature, Vocabulary):
         numbers = fractions_in(fitted)
     elif isinstance(feature, Bucketized):
@@ -60,17 +60,19 @@ def known_fractions(feature: Feature, fitted: Fitted) -> np.ndarray:
 def float_types(
     features: Mapping[str, Feature], fitted: Mapping[str, Fitted]
 ) -> dict[str, Literal["float32", "float64"]]:
-    """The columns whose fitted values show that they came from floats, and in which precision.
+    """Infer from their fitted values which columns held floats, and in which precision.
 
-    That also finds doubles that were widened from float32, and serves transforms that stored no types.
+    This also detects doubles that were widened from float32, and serves saved transforms that have no types.
     """
-    seen: dict[str, list[np.ndarray]] = {}
+    fractions_by_column: dict[str, list[np.ndarray]] = {}
     for name, feature in features.items():
         owner = feature._owner(name)
         if owner in fitted and not feature.part and _learns_values(features[owner]):
-            seen.setdefault(feature.column or name, []).append(known_fractions(features[owner], fitted[owner]))
+            fractions_by_column.setdefault(feature.column or name, []).append(
+                known_fractions(features[owner], fitted[owner])
+            )
     types: dict[str, Literal["float32", "float64"]] = {}
-    for column, parts in seen.items():
+    for column, parts in fractions_by_column.items():
         fractions = np.concatenate(parts)
         if (nearest_float32(fractions) != fractions).any():
             types[column] = "float64"
@@ -80,7 +82,7 @@ def float_types(
 
 
 def _learns_values(feature: Feature) -> bool:
-    """Whether its fitted values come from the training rows, and not from its definition."""
+    """Return whether the feature's fitted values come from the training rows, and not from its definition."""
     if isinstance(feature, Bucketized):
         return feature.quantiles is not None
     return isinstance(feature, Vocabulary) and feature.counted

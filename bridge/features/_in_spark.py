@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 
 
 class FrameChunks:
-    buckets = 2048  # for any size, since it is unknown
+    """The `Chunks` of a Spark DataFrame."""
+
+    buckets = 2048  # The DataFrame's size is unknown, so one number serves all sizes.
 
     def __init__(self, frame: DataFrame) -> None:
         self.source = feature_source(frame)
@@ -59,25 +61,27 @@ def apply_in_spark(
     outputs: Sequence[Column],
     zones: Mapping[str, TimeZoneInfo],
 ) -> DataFrame:
-    """The columns `keep`, and then the encoded `outputs`."""
+    """Return a lazy DataFrame with the columns `keep`, followed by the encoded `outputs`."""
     from pyspark.sql import types as T
 
     for name in {output.name for output in outputs}.intersection(keep):
         raise FeatureError(f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}.")
-    kept = [position_of(frame.columns, name) for name in keep]
+    kept_positions = [position_of(frame.columns, name) for name in keep]
     frame, read = _with_fitted_times(frame, columns_of(encoder.features), zones)
     chunks = FrameChunks(frame)
     fields = {name: chunks.source.schema[position] for name, position in read.items()}
     check_columns(fields, encoder, zones, frame.sparkSession)
 
-    types = [frame.schema[position].dataType for position in kept]
+    types = [frame.schema[position].dataType for position in kept_positions]
     for output in outputs:
         type = T.IntegerType() if output.dtype == "int32" else T.FloatType()
         types.append(T.ArrayType(type) if output.widths or output.inner else type)
     schema = T.StructType([T.StructField(f"o{index}", type) for index, type in enumerate(types)])
-    places = {position: place for place, position in enumerate(dict.fromkeys([*read.values(), *kept]))}
-    read_at = {name: places[position] for name, position in read.items()}
-    mapper = functools.partial(_encode_partition, read_at, [places[position] for position in kept], encoder, outputs)
+    places = {position: place for place, position in enumerate(dict.fromkeys([*read.values(), *kept_positions]))}
+    batch_positions = {name: places[position] for name, position in read.items()}
+    mapper = functools.partial(
+        _encode_partition, batch_positions, [places[position] for position in kept_positions], encoder, outputs
+    )
     encoded = chunks.source.mapped([(position,) for position in places], mapper, schema)
     return encoded.toDF(*keep, *(output.name for output in outputs))
 
@@ -85,7 +89,10 @@ def apply_in_spark(
 def _with_fitted_times(
     frame: DataFrame, columns: Sequence[str], zones: Mapping[str, TimeZoneInfo]
 ) -> tuple[DataFrame, dict[str, int]]:
-    """The frame, and the position of each of `columns`. One that has gained a zone is added again, without it."""
+    """Return the frame and the position in it of each of `columns`.
+
+    For a column of times that has gained a zone since fitting, the position is that of an added copy without it.
+    """
     positions = {name: position_of(frame.columns, name) for name in columns}
     casts: list[str] = []
     for name, clock in zones.items():
@@ -101,7 +108,7 @@ def check_columns(
     zones: Mapping[str, TimeZoneInfo],
     session: SparkSession | None = None,
 ) -> None:
-    """Refuse a DataFrame's columns before a job runs. `session` is its own, by default the active one."""
+    """Refuse unsuitable columns before a job runs. `session` is their DataFrame's, by default the active one."""
     check_fields(encoder.inputs(), fields)
     for name, clock in zones.items():
         check_time_type(name, clock, fields[name].type, session)

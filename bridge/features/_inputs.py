@@ -1,4 +1,4 @@
-"""The keys and numbers that features need, from Arrow columns."""
+"""Read Arrow columns as the hash keys and numbers that features take as input."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ._kinds.base import Input, numbers_of
 
 
 def check_fields(inputs: Iterable[Input], fields: Mapping[str, pa.Field]) -> None:
-    """Refuse a DataFrame's columns before a job runs."""
+    """Raise `FeatureError` if a column's type doesn't suit its feature. This runs before any Spark job."""
     for input in inputs:
         field = fields[input.column]
         if refused := ((field.type.value_field if is_list(field.type) else field).metadata or {}).get(REFUSED):
@@ -46,20 +46,23 @@ def _check_type(input: Input, type: pa.DataType) -> None:
     types = pa.types
     number = types.is_integer(type) or types.is_floating(type) or types.is_decimal(type) or types.is_boolean(type)
     if input.part:
-        fitting = types.is_date(type) or types.is_timestamp(type)
+        is_suitable = types.is_date(type) or types.is_timestamp(type)
         wanted = "a date or a timestamp. Cast it first"
     elif input.want == "key":
-        fitting = number or _lists.is_bytes(type) or types.is_date(type)
+        is_suitable = number or _lists.is_bytes(type) or types.is_date(type)
         wanted = "text, a number, a boolean or a date. Cast it or, for a time, choose a part"
     else:
-        fitting = number or (input.want == "weight" and _lists.is_string(type))
+        is_suitable = number or (input.want == "weight" and _lists.is_string(type))
         wanted = "a number. Cast it first or, for a time, choose a part"
-    if not fitting and not types.is_null(type):
+    if not is_suitable and not types.is_null(type):
         raise FeatureError(f"column {input.column!r} is {given}, and its feature needs {wanted}.")
 
 
 def read_input(input: Input, column: DictionaryColumn) -> DictionaryColumn:
-    """int64 keys or float64 numbers, or lists of them. Each distinct value is hashed once. Vectors stay as they are."""
+    """Convert a column to int64 keys or float64 numbers, or lists of them. Vectors are left as they are.
+
+    Each distinct value is hashed only once.
+    """
     if input.want == "vector":
         vectors = _lists.decoded(column.values)
         _check_type(input, vectors.type)
@@ -81,7 +84,7 @@ def read_input(input: Input, column: DictionaryColumn) -> DictionaryColumn:
 
 
 def items_of(input: Input, array: pa.Array) -> tuple[np.ndarray | None, pa.Array]:
-    """Each row's number of values, if it may have several, and all the values, before they become keys or numbers."""
+    """Return each row's number of values (None if single-valued), and all values, not yet made keys or numbers."""
     array = _lists.decoded(array)
     if input.part and _lists.is_string(array.type):
         array = _parsed_times(input, array)
@@ -95,6 +98,10 @@ def items_of(input: Input, array: pa.Array) -> tuple[np.ndarray | None, pa.Array
 
 
 def _split_values(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, pa.Array]:
+    """Return each row's number of values and all values, from lists or from delimited text.
+
+    Delimited values lose the spaces around them, and empty ones are dropped.
+    """
     if pa.types.is_null(array.type):
         return np.zeros(len(array), np.int64), pa.nulls(0)
     if is_list(array.type):
@@ -102,26 +109,26 @@ def _split_values(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, p
         return lengths, _lists.decoded(items)
     lengths, items = _lists.unnested(pc.split_pattern(array.cast(pa.large_string()), delimiter))
     items = pc.ascii_trim(items, " ")
-    used = pc.binary_length(items).to_numpy() > 0
-    return np.diff(offsets_of(used)[offsets_of(lengths)]), items.filter(used)
+    is_nonempty = pc.binary_length(items).to_numpy() > 0
+    return np.diff(offsets_of(is_nonempty)[offsets_of(lengths)]), items.filter(is_nonempty)
 
 
 def as_doubles(array: pa.Array) -> np.ndarray:
-    """Numbers or booleans, with NaN for a null."""
+    """Convert numbers or booleans to float64, with NaN for a null."""
     return numbers_of(_numbers(array))
 
 
 def _numbers(array: pa.Array) -> pa.Array:
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), pa.float64())
-    if _lists.is_bytes(array.type):  # weights, which are parsed where an error can name their row
+    if _lists.is_bytes(array.type):  # Weights in text are parsed later, where an error can name their row.
         return array.cast(pa.large_string())
     valid = validity(array)
     return pa.array(read_values(array, valid, np.dtype(np.float64), True, ""), mask=None if valid is None else ~valid)
 
 
 def _part(times: pa.Array, part: str) -> pa.Array:
-    """In UTC, or by the wall clock for a time without a zone."""
+    """Extract a part of each time, in UTC if the time has a zone and otherwise by its wall clock."""
     times = times.cast(pa.timestamp(getattr(times.type, "unit", "s")))
     if part == "days":
         return pc.floor_temporal(times, unit="day").cast(pa.date32()).view(pa.int32())
@@ -129,7 +136,7 @@ def _part(times: pa.Array, part: str) -> pa.Array:
 
 
 def _parsed_times(input: Input, text: pa.Array) -> pa.Array:
-    """Records that came as JSON have their times as ISO text."""
+    """Parse ISO 8601 text, which is how times arrive in JSON records."""
     for type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         try:
             return text.cast(pa.large_string()).cast(type)

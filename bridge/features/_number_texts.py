@@ -1,6 +1,6 @@
-"""Texts that look like numbers or booleans, and are other categories than those: "0101", "1.10", "0.5" or "TRUE".
+"""Find texts that look like numbers or booleans but are separate categories, such as "0101", "0.5" or "TRUE".
 
-A reader such as pandas turns them into numbers unasked, and the text can't be told from the number afterwards.
+A reader such as pandas turns them into numbers by default, and the text can't be recovered from the number.
 """
 
 from __future__ import annotations
@@ -14,58 +14,59 @@ import pyarrow.compute as pc
 from .._base.hashing import hash_longs, seeds
 
 NUMBER = r"^[ \t]*([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:true|false|[+-]?inf))[ \t]*$"
-CANONICAL = r"^(0|-?[1-9]\d*|true|false)$"  # such a text is the same category as its value
+CANONICAL = r"^(0|-?[1-9]\d*|true|false)$"  # Such a text is the same category as the value that it spells.
 
 
 class NumberTexts(NamedTuple):
-    """A vocabulary's texts of that kind, and their numbers in rising order. A boolean's number is 0 or 1."""
+    """A vocabulary's texts that look like numbers, and those numbers, ascending. A boolean's number is 0 or 1."""
 
     texts: pa.Array
     numbers: np.ndarray
 
     def first_among(self, numbers: np.ndarray) -> str | None:
-        """The text of the first of `numbers` that has one."""
+        """Return the text for the first of `numbers` that has one, or None."""
         if not len(self.numbers):
             return None
-        places = np.searchsorted(self.numbers, numbers).clip(max=len(self.numbers) - 1)
-        found = places[self.numbers[places] == numbers]
-        return str(self.texts[int(found[0])].as_py()) if len(found) else None
+        indices = np.searchsorted(self.numbers, numbers).clip(max=len(self.numbers) - 1)
+        matches = indices[self.numbers[indices] == numbers]
+        return str(self.texts[int(matches[0])].as_py()) if len(matches) else None
 
 
 def first_number_text(texts: pa.Array) -> str | None:
     texts = texts.cast(pa.large_binary())
-    places = _places(texts)
-    return str(texts[int(places[0])].as_py().decode()) if len(places) else None
+    indices = _places(texts)
+    return str(texts[int(indices[0])].as_py().decode()) if len(indices) else None
 
 
 def number_texts(vocabulary: pa.Table) -> NumberTexts:
     texts, numbers, is_fraction = _parsed(vocabulary)
-    places = np.flatnonzero(~is_fraction)
-    places = places[np.argsort(numbers[places], kind="stable")]
-    return NumberTexts(texts.take(places), numbers[places])
+    indices = np.flatnonzero(~is_fraction)
+    indices = indices[np.argsort(numbers[indices], kind="stable")]
+    return NumberTexts(texts.take(indices), numbers[indices])
 
 
 def fractions_in(vocabulary: pa.Table) -> np.ndarray:
-    """The values that are keyed as floats: those with a fraction, and huge ones. A vocabulary shows them as text."""
+    """Return a vocabulary's values that are hashed as floats: non-integers and huge numbers. It stores them as text."""
     _, numbers, is_fraction = _parsed(vocabulary)
     return numbers[is_fraction]
 
 
 def _parsed(vocabulary: pa.Table) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """The values that look like numbers, those numbers, and whether each has the key of its number."""
+    """Return the values that look like numbers, those numbers, and whether each value's key is that of its number."""
     values = vocabulary["value"].combine_chunks()
-    places = _places(values)
-    texts = values.take(places).cast(pa.large_string())
+    indices = _places(values)
+    texts = values.take(indices).cast(pa.large_string())
     digits = pc.ascii_lower(pc.ascii_trim(texts, " \t+"))
     digits = pc.replace_substring(pc.replace_substring(digits, "true", "1"), "false", "0")
     numbers = digits.cast(pa.float64()).to_numpy()
-    keys = vocabulary["key"].to_numpy()[places].view(np.uint64)
+    keys = vocabulary["key"].to_numpy()[indices].view(np.uint64)
     return texts, numbers, hash_longs(numbers, seeds(len(numbers))) == keys
 
 
 def _places(texts: pa.Array) -> np.ndarray:
-    places = np.flatnonzero(_matches(texts, NUMBER))
-    return places[~_matches(texts.take(places), CANONICAL)]
+    """Return the indices of the texts that look like numbers or booleans, but aren't in canonical form."""
+    indices = np.flatnonzero(_matches(texts, NUMBER))
+    return indices[~_matches(texts.take(indices), CANONICAL)]
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Named Arrow columns from whatever a server has at hand."""
+"""Read Arrow columns by name from local data: records, dicts of columns, pandas frames or Arrow streams."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._base.errors import FeatureError, suggestion
 from .._sources.opening import open_source
 from .._sources.source import ArrowStream
 
-Record = Mapping[str, object]  # one row's values, or a column for each name
+Record = Mapping[str, object]  # Maps each name to one row's value, or to a whole column.
 LocalRows = ArrowStream | Record | Sequence[Record]
 
 
@@ -27,10 +27,10 @@ def position_of(names: Sequence[str], column: str) -> int:
 
 
 def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
-    """Whether a dict holds one row's values, rather than columns."""
+    """Return whether `source` is a dict of one row's values, and not of columns. `multi` names the list columns."""
     if not isinstance(source, Mapping):
         return False
-    for name in sorted(columns, key=multi.__contains__):  # a single-valued column tells at once
+    for name in sorted(columns, key=multi.__contains__):  # Single-valued columns come first, since they decide at once.
         value = source[list(source)[position_of(list(source), name)]]
         if is_ml_vector(value):
             return True
@@ -45,7 +45,7 @@ def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
 
 
 def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iterator[list[pa.Array]]:
-    """At least one batch, each with an array for every column."""
+    """Yield at least one batch, each as a list with an array for each of `columns`."""
     if is_record(source, columns, multi):
         source = [source]
     if isinstance(source, list | tuple):
@@ -72,8 +72,9 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _check_times_alike(name: str, values: Any) -> None:
-    """Arrow would give all of them the type of the first, and so drop a time of day or guess a zone."""
-    times = [value for value in values if isinstance(value, datetime.date) and value == value]  # without NaT
+    """Refuse mixed kinds of times. Arrow would give all the first one's type, and drop a time or guess a zone."""
+    # NaT is unequal to itself.
+    times = [value for value in values if isinstance(value, datetime.date) and value == value]
     kinds = {(isinstance(time, datetime.datetime), getattr(time, "tzinfo", None) is None) for time in times}
     if len(kinds) > 1:
         raise FeatureError(f"column {name!r} mixes dates, times with a zone and times without one. Give one kind.")

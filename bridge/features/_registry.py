@@ -1,4 +1,4 @@
-"""The kinds of feature by name, and their definitions as a config or a stored transform has them."""
+"""The feature kinds by name, and conversion between features and the dicts in configs and saved transforms."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ._kinds.piecewise import Piecewise
 from ._kinds.vector import Vector
 from ._kinds.vocabulary import Vocabulary
 
-# A kind's name is its class's, in lower case. Stored transforms have it, so it never changes.
+# A kind's name is its class name in lower case. Saved transforms store it, so it must never change.
 KINDS: dict[str, type[Feature]] = {
     kind.__name__.lower(): kind
     for kind in (Numeric, Piecewise, Vector, Bucketized, Identity, Vocabulary, Hashed, Crossed)
@@ -26,7 +26,7 @@ Definition = dict[str, object]
 
 
 def to_definition(feature: Feature) -> Definition:
-    """The kind, and the options that aren't at their defaults."""
+    """Return a dict of the feature's kind and of its options that differ from their defaults."""
     definition: Definition = {"kind": type(feature).__name__.lower()}
     for field in dataclasses.fields(feature):
         value = getattr(feature, field.name)
@@ -36,7 +36,7 @@ def to_definition(feature: Feature) -> Definition:
 
 
 def from_definition(name: str, definition: object) -> Feature:
-    """A feature stays as it is. Raises `FeatureError`."""
+    """Build a feature from its dict, or return it if it is one already. Raises `FeatureError`."""
     if isinstance(definition, Feature):
         return definition
     try:

@@ -1,7 +1,7 @@
 """A bounded sample of numbers that doesn't depend on partitioning. It is exact up to 100,000 distinct rows.
 
-Equal rows have equal hashes, so the rows with the smallest hashes could all be the same. Instead distinct rows are
-counted, and drawn by priority, count / hash (Duffield, Lund and Thorup's priority sampling).
+Equal rows have equal hashes, so the rows with the smallest hashes could all be the same. Instead, distinct rows are
+counted and then drawn by their priority, count / hash. This is Duffield, Lund and Thorup's priority sampling.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ SAMPLE_ROWS = 100_000
 def row_counts(
     inputs: Sequence[Input], columns: Mapping[str, DictionaryColumn]
 ) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-    """The keys, counts and bytes of the distinct ones among some rows of numbers."""
+    """Return the hash keys, the counts and the packed bytes of the distinct rows of numbers in a chunk."""
     numbers = [_finite(input, columns[input.column]) for input in inputs]
     keys = seeds(numbers[0].rows)
     for values, offsets in numbers:
@@ -38,25 +38,28 @@ def row_counts(
 
 
 def samples_of(kept: PackedRows, inputs: Sequence[Input], groups: Sequence[Sequence[Input]]) -> list[Sample]:
-    """A sample for each group of inputs. If not all distinct rows fit in it, `kept` has one more than do."""
+    """Build a sample for each group of inputs. If not all distinct rows fit, `kept` has one extra row.
+
+    That row's priority is the threshold, which is the least weight that a sampled row gets.
+    """
     weights = kept.rows["count"].astype(np.float64)
     if len(weights) > SAMPLE_ROWS:
         weights = np.append(np.maximum(weights[:-1], priorities(kept.rows)[-1]), 0)
-    like = [Ragged(np.zeros(0), (np.zeros(1),) if input.multi else ()) for input in inputs]
-    columns = dict(zip(inputs, unpack_rows(kept.tails, like), strict=True))
+    templates = [Ragged(np.zeros(0), (np.zeros(1),) if input.multi else ()) for input in inputs]
+    columns = dict(zip(inputs, unpack_rows(kept.tails, templates), strict=True))
     samples = []
     for group in groups:
         values = np.concatenate([columns[input].values for input in group])
         repeats = [np.diff(columns[input].offsets[0]) if input.multi else 1 for input in group]
-        shares = np.concatenate([np.repeat(weights, count) for count in repeats])
-        used = np.flatnonzero(~np.isnan(values) & (shares > 0))
+        value_weights = np.concatenate([np.repeat(weights, count) for count in repeats])
+        used = np.flatnonzero(~np.isnan(values) & (value_weights > 0))
         order = used[np.argsort(values[used], kind="stable")]
-        samples.append(Sample(values[order], shares[order]))
+        samples.append(Sample(values[order], value_weights[order]))
     return samples
 
 
 def _finite(input: Input, column: DictionaryColumn) -> Ragged:
-    """With NaN for all else, and 0.0 for -0.0."""
+    """Read an input's numbers, with NaN for everything that isn't finite, and with 0.0 for -0.0."""
     numbers = read_input(input, column)
     array = numbers.values
     offsets: tuple[np.ndarray, ...] = ()

@@ -1,4 +1,4 @@
-"""All that features learn from rows, in one pass: their vocabularies, and samples of their numbers and vectors."""
+"""Compute in one pass all that features learn: vocabularies, samples of numbers and vectors, and ranges of weights."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ ChunkStep = Callable[[Mapping[str, DictionaryColumn]], Iterator[PackedRows]]
 
 
 class Chunks(Protocol):
-    """Rows that lie in chunks, wherever that is. `buckets` is enough for a shuffle of all their values."""
+    """A source of rows that is processed in chunks. `buckets` is enough buckets for a shuffle of all its values."""
 
     @property
     def buckets(self) -> int: ...
 
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
-        """Raises `FeatureError` for a name that isn't there once."""
+        """Return the columns' Arrow fields. Raises `FeatureError` if a name is missing or ambiguous."""
 
     def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
-        """It starts with `step` on each chunk."""
+        """Start a flow whose first step is `step`, run on each chunk of `columns`."""
 
 
 class Statistics(NamedTuple):
-    """By feature. A vocabulary or a sample is over the values of all features that share its owner."""
+    """Statistics by feature name. A vocabulary or a sample covers the values of all features with that owner."""
 
     vocabularies: dict[str, pa.Table]
     samples: dict[str, Sample | VectorSample]
@@ -51,6 +51,10 @@ def statistics_of(
     sampled: Sequence[str],
     weighted: Mapping[str, Weights],
 ) -> Statistics:
+    """Count the vocabularies `counted`, sample the features `sampled`, and find the weight ranges of `weighted`.
+
+    Each statistic gets one or two slots of a single `count_and_select`, so the rows are read only once.
+    """
     if not counted and not sampled and not weighted:
         return Statistics({}, {}, {})
     inputs_by_owner: dict[str, list[Input]] = {}
@@ -63,13 +67,15 @@ def statistics_of(
     keeps = [KeepRule(feature.min_count, feature.max_size) for feature in counted.values()]
     vectors = [(len(keeps) + len(KEEPS) * index, input) for index, input in enumerate(of_vectors.values())]
     keeps += KEEPS * len(vectors)
-    weights = [(len(keeps) + len(_weight_ranges.KEEPS) * index, own) for index, own in enumerate(weighted.values())]
+    weights = [
+        (len(keeps) + len(_weight_ranges.KEEPS) * index, source) for index, source in enumerate(weighted.values())
+    ]
     keeps += _weight_ranges.KEEPS * len(weights)
     if numbers:
         keeps.append(KeepRule(most=_sample.SAMPLE_ROWS + 1, merit="priority"))
 
-    inputs = [*(input for _, input in (*values, *vectors)), *(own.input for own in weighted.values()), *numbers]
-    conforming = Encoder({}, frozenset(), {}, encoder.rules)  # without the vocabularies, which a task doesn't need
+    inputs = [*(input for _, input in (*values, *vectors)), *(source.input for source in weighted.values()), *numbers]
+    conforming = Encoder({}, frozenset(), {}, encoder.rules)  # Tasks don't need the vocabularies.
     step = functools.partial(_entries, conforming, values, vectors, weights, numbers, len(keeps) - 1, chunks.buckets)
     kept = count_and_select(chunks.flow(list(dict.fromkeys(input.column for input in inputs)), step, ENTRY), keeps)
     vocabularies = {owner: counted_vocabulary(kept[slot]) for slot, owner in enumerate(counted)}
@@ -78,8 +84,10 @@ def statistics_of(
         samples[owner] = vector_sample(input, kept[slot], kept[slot + 1])
     if numbers:
         samples.update(zip(groups, _sample.samples_of(kept[-1], numbers, list(groups.values())), strict=True))
-    ranges = {name: weight_range(*kept[slot : slot + 2]) for name, (slot, _) in zip(weighted, weights, strict=True)}
-    return Statistics(vocabularies, samples, ranges)
+    weight_ranges = {
+        name: weight_range(*kept[slot : slot + 2]) for name, (slot, _) in zip(weighted, weights, strict=True)
+    }
+    return Statistics(vocabularies, samples, weight_ranges)
 
 
 def _entries(
@@ -96,8 +104,8 @@ def _entries(
     parts = [entries(slot, *value_counts(input, columns[input.column]), buckets) for slot, input in values]
     for slot, input in vectors:
         parts += vector_entries(slot, input, columns[input.column], buckets)
-    for slot, own in weights:
-        parts += weight_entries(slot, own, columns[own.input.column], buckets)
+    for slot, source in weights:
+        parts += weight_entries(slot, source, columns[source.input.column], buckets)
     if numbers:
         parts.append(entries(sample_slot, *_sample.row_counts(numbers, columns), buckets))
     if parts:

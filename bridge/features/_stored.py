@@ -1,4 +1,4 @@
-"""A transform's files: one of JSON, and one of Arrow for each vocabulary."""
+"""Save and load a transform's files: one JSON file, and an Arrow file for each vocabulary."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from ._zones import TimeZoneInfo
 NAME = "features.json"
 FORMAT = "tensorspan.features"
 VERSION = 2
-DIGEST_VERSION = 1  # a digest covers what that version had, so that stored digests stay valid
+DIGEST_VERSION = 1  # A digest covers only the fields of this version, so that stored digests stay valid.
 
 
 class State(NamedTuple):
-    """All that a `Transform` is made from."""
+    """The arguments that a `Transform` is built from."""
 
     features: Mapping[str, Feature]
     multi: frozenset[str]
@@ -81,7 +81,10 @@ def read(folder: Folder) -> State:
 def _added_in_version_2(
     body: Mapping[str, Any], features: Mapping[str, Feature], fitted: Mapping[str, Fitted]
 ) -> dict[str, Any]:
-    """As far as it can be told. Version 1 has a session's zone only for times with a zone, and only outside UTC."""
+    """Infer, as far as possible, the fields that format version 1 lacks.
+
+    Version 1 stores a session's zone only for times with a zone, and only if that session was not in UTC.
+    """
     return {
         "clocks": {column: TimeZoneInfo(True, zone)._asdict() for column, zone in body.get("zones", {}).items()},
         "types": float_types(features, fitted),
@@ -91,12 +94,12 @@ def _added_in_version_2(
 
 
 def without_values(feature: Feature) -> Feature:
-    """A given vocabulary lives on in its table, so its definition only needs to say that it was given."""
+    """Empty a vocabulary's given `values`. Its fitted table has them, so the definition only marks them as given."""
     return dataclasses.replace(feature, values=()) if getattr(feature, "values", None) else feature  # type: ignore[call-arg]
 
 
 def _serialized(state: State) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
-    """The JSON file's body, and the other files by name."""
+    """Return the JSON file's body, and the contents of the other files by name."""
     entries = []
     files = {}
     for index, (name, feature) in enumerate(state.features.items()):
@@ -115,7 +118,7 @@ def _serialized(state: State) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
 def _as_arrow_file(table: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as writer:
-        # A copy has equal bytes, however it was sliced.
+        # Copying makes the bytes independent of how the table was sliced.
         writer.write_table(table.take(np.arange(len(table))).combine_chunks())
     return sink.getvalue()
 

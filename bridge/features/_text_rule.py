@@ -1,4 +1,4 @@
-"""What a job's transform does to every cell first, so that a row means the same from a file as from anywhere else."""
+"""The cleaning that a job's transform applies to every cell, so that a row means the same from any source."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ SPACES = " \t"
 # No-break spaces and curly quotes, which word processors put in place of what was typed.
 AS_TYPED = {"\u00a0": " ", "\u202f": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
 AS_TYPED_TABLE = str.maketrans(AS_TYPED)
-# Marks, and Hangul's vowels and finals, join the letter before them.
+# Combining marks, and Hangul's vowels and final consonants, merge with the preceding letter under NFC.
 HAS_ANOTHER_SPELLING = rf"[\p{{M}}\x{{1160}}-\x{{11ff}}{''.join(AS_TYPED)}]"
 
 
 @dataclass(frozen=True)
 class TextRule:
-    """Text gets composed accents, plain spaces and quotes, and no spaces around it. Empty text is missing.
+    """Normalizes text to NFC with plain spaces and quotes, trims it, and makes empty text null.
 
-    So is each word in `missing`, in any case, and the number or the time that such a word spells.
+    Each word in `missing` also becomes null, in any letter case, and so does the number or time that it spells.
     """
 
     missing: tuple[str, ...] = ()
 
     def apply(self, values: pa.Array) -> pa.Array:
-        """Return a flat array's values by the rule, in the same type. It is the same object if none changes."""
+        """Clean a flat array, keeping its type. If no value changes, the result is the same object."""
         if is_bytes(values.type) and not pa.types.is_fixed_size_binary(values.type):
             return self._apply_to_text(values)
         checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
@@ -40,7 +40,8 @@ class TextRule:
         return values
 
     def _apply_to_text(self, values: pa.Array) -> pa.Array:
-        given = values.cast(pa.large_binary()).view(pa.large_string())  # unchecked, as Spark's text may be invalid
+        # A view skips validation, since Spark's text may not be UTF-8.
+        given = values.cast(pa.large_binary()).view(pa.large_string())
         texts = pc.ascii_trim(_as_typed(given), SPACES)
         is_missing = pc.equal(pc.binary_length(texts), 0)
         if self.missing:
@@ -54,15 +55,16 @@ class TextRule:
 
 
 def _as_typed(texts: pa.Array) -> pa.Array:
+    """Normalize texts as `_plain` does. Only the distinct texts that may change pass through Python."""
     if bytes_of(texts)[1].max(initial=0) < 0x80:
         return texts
-    is_odd = pc.match_substring_regex(texts, HAS_ANOTHER_SPELLING).fill_null(False)
-    if not is_odd.true_count:
+    may_change = pc.match_substring_regex(texts, HAS_ANOTHER_SPELLING).fill_null(False)
+    if not may_change.true_count:
         return texts
-    odd = texts.filter(is_odd).view(pa.large_binary()).dictionary_encode()
-    distinct = (cell.decode(errors="surrogateescape") for cell in odd.dictionary.to_pylist())
+    candidates = texts.filter(may_change).view(pa.large_binary()).dictionary_encode()
+    distinct = (cell.decode(errors="surrogateescape") for cell in candidates.dictionary.to_pylist())
     plain = pa.array([_plain(text).encode(errors="surrogateescape") for text in distinct], pa.large_binary())
-    return pc.replace_with_mask(texts, is_odd, plain.take(odd.indices).view(pa.large_string()))
+    return pc.replace_with_mask(texts, may_change, plain.take(candidates.indices).view(pa.large_string()))
 
 
 def _plain(text: str) -> str:
@@ -70,8 +72,9 @@ def _plain(text: str) -> str:
 
 
 def _without_value(values: pa.Array, word: str) -> pa.Array:
-    spelling = re.sub(r"(?<=\d)\.0+$", "", word.strip(SPACES))  # -999.0 is a whole number too
-    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # the word is no value of this type
+    """Replace with null the values equal to the number or time that `word` spells."""
+    spelling = re.sub(r"(?<=\d)\.0+$", "", word.strip(SPACES))  # "-999.0" must also match the integer -999.
+    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # The word is no value of this type.
         return _without(values, pc.equal(values, pa.scalar(spelling).cast(values.type)))
     return values
 

@@ -1,4 +1,4 @@
-"""A fitted transform, and how it applies without Spark."""
+"""The fitted transform, and the code that applies it without Spark."""
 
 from __future__ import annotations
 
@@ -38,15 +38,30 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import DataType
 
-WEIGHT_REACH = 3.0  # a model takes weights up to this many times the largest of training, about as far as 10 deviations
+# A model takes weights of up to this many times training's largest, which is about as far as 10 deviations.
+WEIGHT_REACH = 3.0
 
 
 class Transform:
-    """Fitted features. Get one from `fit` or `load`.
+    """Fitted features, which turn raw columns into a model's ids and floats.
 
-    `features` maps names to definitions, `columns` lists the columns that they read, `multi` has the names of
-    the multi-valued ones, and `sizes` has each categorical feature's number of ids. `text_columns` lists the columns
-    that were fitted as text, and so must be read as text.
+    Get one from `fit` or `load`, which supply the arguments.
+
+    Args:
+        features: The features by name.
+        multi: The names of the multi-valued features.
+        fitted: What each feature has learned, by name.
+        zones: For each column of times, its time zone information at fitting.
+        types: Each column's type at fitting.
+        text_rule: The cleaning that every cell gets first, if any.
+        weight_ranges: The lowest and highest weight in training, by feature name.
+
+    Attributes:
+        features: The features by name.
+        columns: The columns that the features read.
+        multi: The names of the multi-valued features.
+        sizes: Each categorical feature's number of ids.
+        text_columns: The columns that were fitted as text, and so must be read as text.
     """
 
     def __init__(
@@ -67,7 +82,7 @@ class Transform:
         self.multi = multi
         self.columns = columns_of(features)
         self._fitted = dict(fitted)
-        # Executors need a vocabulary's keys alone, so its values stay behind.
+        # Executors need only a vocabulary's keys, so the encoder doesn't hold its values.
         definitions = {name: without_values(feature) for name, feature in features.items()}
         encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
         rules = column_rules(encoder, fitted, self._types, text_rule)
@@ -94,7 +109,7 @@ class Transform:
 
     @property
     def spec(self) -> dict[str, Tensor]:
-        """With this, the bridge turns `apply`'s DataFrame into the arrays that `apply` gives without Spark."""
+        """The spec that converts `apply`'s DataFrame to the same arrays that `apply` gives without Spark."""
         return {
             c.name: Tensor(pad=0, shape=c.widths) if c.widths else Tensor(shape=c.inner or None)
             for c in self._layout.columns
@@ -102,7 +117,7 @@ class Transform:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for transforms with the same features and fitted values."""
+        """A hash that is equal for transforms with the same features and fitted values."""
         return digest_of(self._state)
 
     @property
@@ -112,9 +127,18 @@ class Transform:
         )
 
     def extend(self, frame: DataFrame) -> Transform:
-        """A transform whose counted vocabularies also have the DataFrame's new values, after the known ones.
+        """Append a DataFrame's new values to the counted vocabularies.
 
         Every known value keeps its id. Scaling, boundaries and the widths of indicators stay as they are.
+
+        Args:
+            frame: A Spark DataFrame with the columns that those vocabularies read.
+
+        Returns:
+            A new transform. This one is unchanged.
+
+        Raises:
+            FeatureError: If a column is missing or unsuitable for its feature.
         """
         return self._extended(FrameChunks(frame))
 
@@ -130,12 +154,12 @@ class Transform:
         counted = [self._encoder.inputs_of(name)[0] for name in self.features if self._encoder.owner(name) in growing]
         check_fields(counted, chunks.fields([input.column for input in counted]))
         for name, table in statistics_of(chunks, self._encoder, growing, [], {}).vocabularies.items():
-            new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
-            fitted[name] = pa.concat_tables([fitted[name], table.filter(new)]).combine_chunks()
+            is_new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
+            fitted[name] = pa.concat_tables([fitted[name], table.filter(is_new)]).combine_chunks()
         return Transform(*self._state._replace(fitted=fitted))
 
     def _departure_from(self, earlier: Transform) -> str | None:
-        """The name of a feature that is neither as in `earlier` nor an extension of it, if there is one."""
+        """Name the first feature that neither equals nor extends its counterpart in `earlier`, or return None."""
         for name in sorted(self.features.keys() | earlier.features.keys()):
             if name not in self.features or name not in earlier.features:
                 return name
@@ -152,40 +176,51 @@ class Transform:
         return None
 
     def _earlier_ids(self, name: str, earlier: Transform) -> np.ndarray:
-        """For each id that a feature has gained since `earlier`, the one that its value had there."""
+        """For each id that a feature has gained since `earlier`, return the id that its value had there."""
         added = self.sizes[name] - earlier.sizes[name]
         keys = self._fitted[name]["key"][-added:].combine_chunks() if added else None
         return np.zeros(0, np.int32) if keys is None else ids_of(name, earlier._encoder, keys)
 
     def vocabulary(self, name: str) -> pa.Table:
-        """A vocabulary feature's `id`s, and their `value`s as canonical text."""
+        """List the known values of a vocabulary feature.
+
+        Args:
+            name: The feature's name.
+
+        Returns:
+            A table of each `id` and its `value` as canonical text, or as bytes if some value isn't UTF-8.
+
+        Raises:
+            FeatureError: If the feature has no vocabulary.
+            KeyError: If there is no such feature.
+        """
         table = self._fitted.get(self._encoder.owner(name))
         if not isinstance(table, pa.Table):
             raise FeatureError(f"feature {name!r} has no vocabulary.")
         ids = np.arange(self.sizes[name] - len(table), self.sizes[name], dtype=np.int32)
         try:
             return pa.table({"id": ids, "value": table["value"].cast(pa.large_string())})
-        except pa.ArrowInvalid:  # from a binary column
+        except pa.ArrowInvalid:  # The values of a binary column may not be UTF-8.
             return pa.table({"id": ids, "value": table["value"]})
 
     def _ids_of(self, name: str, values: pa.Array) -> np.ndarray:
-        """The ids `(n,)` that a categorical feature, other than a cross, gives to single values."""
+        """Return the ids `(n,)` that a categorical feature, other than a cross, gives to single values."""
         owner = self._encoder.owner(name)
-        plain: dict[str, Any] = dict.fromkeys(("column", "part", "delimiter", "length", "weights", "candidate"))
-        plain.update(sequence=False, indicator=False)
-        alone = dataclasses.replace(self.features[owner], **plain)
+        reset_options: dict[str, Any] = dict.fromkeys(("column", "part", "delimiter", "length", "weights", "candidate"))
+        reset_options.update(sequence=False, indicator=False)
+        single_valued = dataclasses.replace(self.features[owner], **reset_options)
         fitted = {owner: self._fitted[owner]} if owner in self._fitted else {}
         column = self.features[name].column or name
         types = {owner: self._types[column]} if column in self._types else {}
-        transform = Transform({owner: alone}, frozenset(), fitted, types=types, text_rule=self._text_rule)
+        transform = Transform({owner: single_valued}, frozenset(), fitted, types=types, text_rule=self._text_rule)
         return np.asarray(transform.apply({owner: values})[owner])
 
     def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By key, the lowest and highest float32 that a model should get, where `apply` gives any number as it is."""
+        """Return the lowest and highest float32 that a model should get, for each key that `apply` doesn't clip."""
         ranges = {name: feature._usual_range(name, self._encoder) for name, feature in self.features.items()}
         for name, ends in self._weight_ranges.items():
             feature = self._embedded[name]
-            if not isinstance(feature, Categorical):  # a dense vector
+            if not isinstance(feature, Categorical):  # A dense vector has no weights.
                 continue
             widened = WEIGHT_REACH * np.array(ends).clip(-FLOAT32_MAX, FLOAT32_MAX)
             if getattr(self.features[name], "scale", "raw") != "raw":
@@ -203,10 +238,18 @@ class Transform:
     def apply(self, source: LocalRows, *, keep: Sequence[str] = ()) -> Arrays: ...
 
     def apply(self, source: DataFrame | LocalRows, *, keep: Sequence[str] = ()) -> DataFrame | Arrays:
-        """A DataFrame gives a DataFrame, with the columns `keep` first. Anything else gives arrays `(n, ...)`.
+        """Compute the features of some rows.
 
-        That may be an Arrow stream, a pandas frame, a dict of columns, a list of records or a single record,
-        and needs no JVM. Other columns are ignored. Raises `FeatureError`.
+        Args:
+            source: A Spark DataFrame or, without a JVM, an Arrow stream, a pandas frame, a dict of columns, a list of
+                records or a single record. Columns that no feature reads are ignored.
+            keep: Columns of a Spark DataFrame to pass through, ahead of the features.
+
+        Returns:
+            A DataFrame if `source` is one, and otherwise a dict of arrays `(n, ...)`.
+
+        Raises:
+            FeatureError: If a column is missing or unsuitable for its feature, or if `keep` is given for local data.
         """
         if is_dataframe(source):
             kept = [keep] if isinstance(keep, str) else list(keep)
@@ -216,7 +259,7 @@ class Transform:
         return self._applied(source, RowLocation(0))
 
     def _applied(self, source: LocalRows, start: RowLocation, gaps: CoverageCounter | None = None) -> Arrays:
-        """`start` is the place of the first row, for errors."""
+        """Apply the features to local data. `start` is the position of the first row, for error messages."""
         inputs = self._encoder.inputs()
         pieces = []
         for arrays in column_batches(source, self.columns, self._multi_columns):
@@ -233,7 +276,7 @@ class Transform:
         return self._layout.settled(self._layout.measure(data)).assemble(data)
 
     def _time_as_fitted(self, column: str, sql: str, type: DataType, session: SparkSession) -> str:
-        """SQL for a DataFrame's column of times, which `_applied` can then take without knowing the session."""
+        """Wrap the SQL for a column of times in any cast that lets `_applied` read it without knowing the session."""
         clock = self._zones[column]
         if "timestamp_ntz" in type.simpleString():
             check_time_type(column, clock, pa.timestamp("us"), session)
@@ -246,7 +289,15 @@ class Transform:
         return {input.column for input in self._encoder.inputs() if input.multi and not input.delimiter}
 
     def save(self, path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> None:
-        """Write JSON and Arrow files into a new or empty folder, which may be on an object store."""
+        """Save the transform as JSON and Arrow files, which `load` reads.
+
+        Args:
+            path: A new or empty folder, which may be a URI on an object store or a path on `filesystem`.
+            filesystem: A file system of pyarrow or fsspec.
+
+        Raises:
+            DatasetError: If `path` is a file or a folder with content, or if it can't be written.
+        """
         write(folder_at(path, filesystem), self._state)
 
     def _make_layout(self) -> Layout:
@@ -265,7 +316,17 @@ class Transform:
 
 
 def load(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> Transform:
-    """The transform that `Transform.save` wrote. It needs no Spark. Raises `DatasetError` if it is damaged.
+    """Load a transform that `Transform.save` wrote. It needs no Spark.
+
+    Args:
+        path: The transform's folder, which may be a URI or a path on `filesystem`.
+        filesystem: A file system of pyarrow or fsspec.
+
+    Returns:
+        The fitted transform.
+
+    Raises:
+        DatasetError: If a file is missing or damaged, or has a newer format.
 
     Examples:
         >>> features.fit(spark.range(9), {"id": features.Bucketized(boundaries=[5])}).save("transform")
@@ -276,4 +337,5 @@ def load(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) 
 
 
 def _indexed(state: Fitted) -> Fitted:
+    """Replace a vocabulary's table with an index of its keys. Any other state is returned unchanged."""
     return KeyIndex(state["key"].to_numpy()) if isinstance(state, pa.Table) else state

@@ -1,4 +1,4 @@
-"""Vocabularies: counted in Spark, or given. Each is a table of `value` (bytes) and `key`, in the order of its ids."""
+"""Build counted and given vocabularies. Each is a table of `value` (bytes) and `key`, in the order of the ids."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ SCHEMA = pa.schema({"value": pa.large_binary(), "key": pa.int64()})
 
 
 def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule: TextRule | None) -> pa.Table:
-    """Its values get the precision of its column, and are cleaned as the column's are."""
+    """Build the table for a feature's `values` or `file`, rounding and cleaning them as the column's values are."""
     values = _lines(name, Path(feature.file)) if feature.file is not None else feature.values or ()
     if not values:
         raise FeatureError(f"feature {name!r}: its vocabulary is empty. Give at least one value.")
@@ -45,7 +45,7 @@ def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule
 
 
 def value_counts(input: Input, column: DictionaryColumn) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-    """The keys, counts and texts of the values in some rows."""
+    """Return the hash keys, the counts and the texts of the distinct values in a chunk."""
     if input.multi or input.part or column.codes is None:
         lengths, items = items_of(input, column.values)
         weights = None if column.codes is None else np.repeat(column.counts(), 1 if lengths is None else lengths)
@@ -65,7 +65,7 @@ def counted_vocabulary(kept: PackedRows) -> pa.Table:
 
 
 def _lines(name: str, path: Path) -> list[str]:
-    """One value a line, without the spaces around it. Blank lines don't count."""
+    """Read a file with one value on each line. Blank lines, and spaces around a value, are ignored."""
     try:
         text = decoded(path.read_bytes())
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""The range of each feature's weights in the training rows. A model gets no weight that lies far outside it."""
+"""Find the range of each feature's weights in the training rows. A model gets no weight far outside that range."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from ._kinds.vector import MIN_SPARSE_SIZE
 from ._kinds.vector_rows import cells_of, dense_values, vector_sizes
 
 SIGNS = (-1, 1)
-KEEPS = (KeepRule(most=1, merit="key"),) * len(SIGNS)  # a size's key is its negated bits, so the largest has the lowest
+# A magnitude's key is its negated bits, so the largest magnitude has the lowest key.
+KEEPS = (KeepRule(most=1, merit="key"),) * len(SIGNS)
 
 
 class Weights(NamedTuple):
-    """A column of weights, or of vectors, whose values are weights if they stay sparse."""
+    """A column of weights, or a column of vectors, whose values act as weights if the vectors stay sparse."""
 
     input: Input
-    are_summed: bool  # as in an indicator, which adds up a row's weights
+    are_summed: bool  # True for an indicator, which adds up a row's weights.
 
 
 def weights_by_feature(encoder: Encoder) -> dict[str, Weights]:
@@ -40,10 +41,11 @@ def weights_by_feature(encoder: Encoder) -> dict[str, Weights]:
 
 
 def weight_entries(slot: int, weights: Weights, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
-    """The largest size of a negative weight for that slot, and of a positive one for the next."""
+    """Return a chunk's largest magnitude of a negative weight for `slot`, and of a positive one for the next slot."""
     try:
         lengths, values = _values(weights.input, read_input(weights.input, column).values)
-    except (pa.ArrowInvalid, ElementError):  # applying the feature names the row
+    # The error is raised when the feature is applied, where it can name the row.
+    except (pa.ArrowInvalid, ElementError):
         return []
     is_used = column.counts() > 0
     if not is_used.all():
@@ -51,10 +53,10 @@ def weight_entries(slot: int, weights: Weights, column: DictionaryColumn, bucket
         lengths = lengths[is_used]
     parts = []
     for index, sign in enumerate(SIGNS):
-        sizes = np.where(np.isfinite(values), sign * values, 0).clip(0)
-        if weights.are_summed and len(sizes):
-            sizes = np.add.reduceat(sizes, offsets_of(lengths[lengths > 0])[:-1])
-        key = -np.array([sizes.max(initial=0) + 0.0], np.float64).view(np.int64)
+        magnitudes = np.where(np.isfinite(values), sign * values, 0).clip(0)
+        if weights.are_summed and len(magnitudes):
+            magnitudes = np.add.reduceat(magnitudes, offsets_of(lengths[lengths > 0])[:-1])
+        key = -np.array([magnitudes.max(initial=0) + 0.0], np.float64).view(np.int64)
         parts.append(
             entries(slot + index, key.view(np.uint64), np.ones(1), pa.array([b""], pa.large_binary()), buckets)
         )
@@ -62,13 +64,13 @@ def weight_entries(slot: int, weights: Weights, column: DictionaryColumn, bucket
 
 
 def weight_range(negative: PackedRows, positive: PackedRows) -> tuple[float, float]:
-    """The lowest and the highest weight, or 0 for either, from the kept entries of the two slots."""
+    """Decode the lowest and the highest weight from the two slots. Each is 0 if no weight has that sign."""
     low, high = ((-kept.rows["key"].astype(np.int64)).view(np.float64).sum() for kept in (negative, positive))
     return 0.0 - float(low), float(high)
 
 
 def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """How many weights each row has, and all of them."""
+    """Return the number of weights in each row, and all weights end to end."""
     if input.want == "vector":
         sizes = vector_sizes(array)
         if sizes.max(initial=0) < MIN_SPARSE_SIZE:
@@ -78,4 +80,4 @@ def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         counts, _, values = cells_of(array)
         return counts, values
     lengths, items = unnested(array) if input.multi else (np.ones(len(array), np.int64), array)
-    return lengths, np.nan_to_num(numbers_of(items.cast(pa.float64())), nan=1.0)  # a missing weight is 1
+    return lengths, np.nan_to_num(numbers_of(items.cast(pa.float64())), nan=1.0)  # A missing weight is 1.

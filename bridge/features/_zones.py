@@ -1,7 +1,7 @@
-"""Times with a zone are taken apart in UTC, and times without one by their wall clock.
+"""Check time zones. The parts of a time are taken in UTC if it has a zone, and otherwise by its wall clock.
 
-Spark turns one kind into the other by the session's zone, unasked: `toPandas` drops the zone, and reading a CSV adds
-it. So one kind can stand in for the other only where the sessions are in UTC.
+Spark silently converts between the two kinds by the session's zone: `toPandas` drops the zone, and reading a CSV adds
+one. So one kind can replace the other only if the sessions are in UTC.
 """
 
 from __future__ import annotations
@@ -38,21 +38,21 @@ class TimeZoneInfo(NamedTuple):
 def time_zones_of(
     session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]
 ) -> dict[str, TimeZoneInfo]:
-    """For each column of dates or times that a feature takes apart."""
+    """Record the zone information for each column of dates or times from which a feature takes a part."""
     zone = zone_of(session)
     types = {input.column: item_type(fields[input.column].type) for input in inputs if input.part}
     return {column: TimeZoneInfo(_has_zone(type), zone) for column, type in types.items() if pa.types.is_temporal(type)}
 
 
 def zone_of(session: SparkSession | None) -> str:
-    """Without a session, that of this process's active one, or UTC if there is none."""
+    """Return the session's time zone. The default is the active session's, or UTC if this process has none."""
     if session is None and "pyspark.sql" in sys.modules:
         session = sys.modules["pyspark.sql"].SparkSession.getActiveSession()
     return "UTC" if session is None else str(session.conf.get("spark.sql.session.timeZone"))
 
 
 def wall_clock_type(clock: TimeZoneInfo | None, type: DataType) -> str | None:
-    """The SQL type to cast a DataFrame's column to, if it has gained a zone since fitting. The cast takes it off."""
+    """Return the SQL type that removes the zone from a column that has gained one since fitting, or else None."""
     casts = {"timestamp": "TIMESTAMP_NTZ", "array<timestamp>": "ARRAY<TIMESTAMP_NTZ>"}
     return None if clock is None or clock.has_zone else casts.get(type.simpleString())
 
@@ -75,7 +75,7 @@ def check_time_type(column: str, clock: TimeZoneInfo, type: pa.DataType, session
 
 
 def check_times(column: str, clock: TimeZoneInfo, array: pa.Array) -> None:
-    """As `check_time_type`, for ISO text too."""
+    """Check an array's times as `check_time_type` does, also if they are ISO 8601 text."""
     array = decoded(array)
     if is_list(array.type):
         array = decoded(unnested(array)[1])
@@ -87,13 +87,14 @@ def check_times(column: str, clock: TimeZoneInfo, array: pa.Array) -> None:
 
 
 def item_type(type: pa.DataType) -> pa.DataType:
+    """Return a list type's item type, or any other type itself, without its encoding."""
     type = plain(type)
     return plain(type.value_type) if is_list(type) else type
 
 
 def _parsed(column: str, clock: TimeZoneInfo, text: pa.Array) -> pa.Array:
-    """Text that is no time stays as it is, and is refused when it is read."""
-    if not clock.has_zone:  # parsing would forget the offsets
+    """Parse ISO 8601 text as timestamps. Other text is returned unchanged, and is refused later when it is read."""
+    if not clock.has_zone:  # Check now, because parsing discards the offsets.
         is_shifted = pc.and_not(pc.match_substring_regex(text, OFFSET), pc.match_substring_regex(text, ZERO_OFFSET))
         if is_shifted.true_count:
             raise _gained_a_zone(column, f"the zone of {text.filter(is_shifted)[0].as_py()!r}")

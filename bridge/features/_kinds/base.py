@@ -1,7 +1,7 @@
-"""What every kind of feature does.
+"""The base class of all feature kinds, and the encoder that applies features.
 
-A kind is a frozen dataclass of its options, whose methods say what it reads, what it learns and what it gives. Its
-class is shipped to executors, so it may use only NumPy, pyarrow and the standard library. `_registry.py` names it.
+A kind is a frozen dataclass of its options. Its methods say what it reads, what it learns and what it outputs. The
+class is sent to executors, so it may use only NumPy, pyarrow and the standard library. `_registry.py` lists the kinds.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from .options import require
 PARTS = ("hour", "weekday", "day", "month", "year", "days")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-Fitted = Any  # what a feature has learned. Each kind has a type of its own.
+Fitted = Any  # What a feature has learned. Each kind has its own type.
 
 
 class Input(NamedTuple):
-    """What features need from a column: 64-bit `key`s, `number`s, `vector`s, or `weight`s, which may be text."""
+    """A column, and the form in which a feature wants it: 64-bit keys, numbers, vectors, or weights (maybe text)."""
 
     column: str
     want: Literal["key", "number", "vector", "weight"]
@@ -36,14 +36,17 @@ class Input(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Finite values in rising order, and how many rows each stands for."""
+    """Finite values in ascending order, and the number of rows that each stands for."""
 
     values: np.ndarray
     weights: np.ndarray
 
 
 class VectorSample(NamedTuple):
-    """The commonest `size`, distinct vectors `(n, size)` unless they are very wide, and how many rows have each."""
+    """A column's most common vector `size`, distinct vectors `(n, size)`, and the number of rows with each.
+
+    Very wide vectors are not sampled.
+    """
 
     column: str
     size: int
@@ -63,20 +66,20 @@ class Feature:
         require(self.column is None or isinstance(self.column, str), "column", self.column, "a name")
         require(self.part in (None, *PARTS), "part", self.part, f"one of {', '.join(PARTS)}")
 
-    # Before there is data.
+    # These methods need no data.
 
     def _owner(self, name: str) -> str:
-        """The feature under whose name its fitted state is kept."""
+        """Return the name under which this feature's fitted state is kept. Features that share ids have one owner."""
         return name
 
     def _source_columns(self, name: str, features: Mapping[str, Feature], alone: bool) -> list[str]:
-        """With `alone`, also those that it reads through other features."""
+        """List the columns that the feature reads. With `alone`, include those read through other features."""
         return [self.column or name]
 
     def _check_references(self, name: str, features: Mapping[str, Feature]) -> None:
-        """Raise `FeatureError` if it names other features wrongly."""
+        """Raise `FeatureError` if the feature refers to other features wrongly."""
 
-    # Fitting.
+    # These methods serve fitting and saving.
 
     def _is_multi(self, name: str, is_list: Callable[[str], bool]) -> bool:
         return False
@@ -88,31 +91,31 @@ class Feature:
         return False
 
     def _fit(self, statistic: Any) -> Fitted:
-        """From a `Sample` of its first input if it needs one. A vocabulary gets its table, and others get None."""
+        """Compute the fitted state from a sample of the first input, from a vocabulary's table, or else from None."""
         return statistic
 
     def _to_json(self, fitted: Fitted) -> dict[str, object]:
-        """Keys for its entry in `features.json`. A vocabulary's table is stored apart."""
+        """Return the keys to add to the feature's entry in `features.json`. A vocabulary is stored separately."""
         return {}
 
     def _from_json(self, entry: Mapping[str, Any]) -> Fitted:
         return None
 
-    # Once it is fitted.
+    # These methods need the fitted state.
 
     def _as_embedded(self, name: str, encoder: Encoder) -> Feature:
-        """The feature whose outputs are like its own, which a model can take it for."""
+        """Return the feature that a model can treat this one as, because their outputs have the same form."""
         return self
 
     def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
-        """For floats that `_encode` doesn't bound, the lowest and the highest that a model should get."""
+        """Return the lowest and highest value that a model should get, for floats that `_encode` doesn't clip."""
         return None
 
     def _output_columns(self, name: str, encoder: Encoder) -> list[Column]:
         raise NotImplementedError
 
     def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
-        """From an array for each of `_inputs`, the rows of each of `_output_columns`."""
+        """Turn an array for each of `_inputs` into the rows of each of `_output_columns`."""
         raise NotImplementedError
 
     def _describe(self, name: str, encoder: Encoder) -> str:
@@ -121,7 +124,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Features with their fitted states. Executors and serving run this same code."""
+    """Applies features with their fitted states. Executors and servers run this same code."""
 
     features: Mapping[str, Feature]
     multi: frozenset[str]
@@ -129,7 +132,7 @@ class Encoder:
     rules: Mapping[str, Callable[[DictionaryColumn], DictionaryColumn]] = field(default_factory=dict)
 
     def conformed(self, columns: Mapping[str, DictionaryColumn]) -> dict[str, DictionaryColumn]:
-        """The source's columns, each brought by its rule to the type that it was fitted on. Raises `FeatureError`."""
+        """Convert each source column to the type that it was fitted on, by its rule. Raises `FeatureError`."""
         return {name: self.rules[name](column) if name in self.rules else column for name, column in columns.items()}
 
     def owner(self, name: str) -> str:
@@ -142,20 +145,23 @@ class Encoder:
         return list(dict.fromkeys(input for name in self.features for input in self.inputs_of(name)))
 
     def encode(self, given: Mapping[Input, DictionaryColumn], start: RowLocation) -> dict[str, Ragged]:
-        """`given` has int64 keys or float64 numbers, or lists of them, for each of `inputs()`."""
+        """Compute all features. `given` has the result of `read_input` for each of `inputs()`.
+
+        A feature with one dictionary-encoded input is computed once for each distinct value, if that is less work.
+        """
         encoded: dict[str, Ragged] = {}
         for name, feature in self.features.items():
             first, *others = (given[input] for input in self.inputs_of(name))
             if others or first.codes is None or len(first.values) > len(first.codes):
                 encoded |= feature._encode(name, self, [column.rows() for column in (first, *others)], start)
             else:
-                of_values = feature._encode(name, self, [first.values], start)
-                encoded |= {key: ragged.take(first.codes) for key, ragged in of_values.items()}
+                per_value = feature._encode(name, self, [first.values], start)
+                encoded |= {key: ragged.take(first.codes) for key, ragged in per_value.items()}
         return encoded
 
 
 def columns_of(features: Mapping[str, Feature], only: Sequence[str] | None = None) -> list[str]:
-    """The source's columns that the features read, or `only` those of them."""
+    """List the source columns that the features read, or that the features named in `only` read."""
     columns = []
     for name in features if only is None else only:
         columns += features[name]._source_columns(name, features, alone=only is not None)
@@ -163,5 +169,5 @@ def columns_of(features: Mapping[str, Feature], only: Sequence[str] | None = Non
 
 
 def numbers_of(array: pa.Array) -> np.ndarray:
-    """float64 `(n,)`, with NaN for a null."""
+    """Convert an Arrow array of doubles to float64 `(n,)`, with NaN for a null."""
     return array.to_numpy(zero_copy_only=False)

@@ -1,4 +1,4 @@
-"""A number as the bucket that it falls into."""
+"""The feature that maps a number to the bucket that it falls into."""
 
 from __future__ import annotations
 
@@ -19,7 +19,28 @@ from .quantiles import quantile_cuts
 
 @dataclass(frozen=True, kw_only=True)
 class Bucketized(Categorical):
-    """Numbers cut at `boundaries`, or into at most `quantiles` equally full buckets. A boundary opens its bucket."""
+    """Maps a number to the int32 id of its bucket, from 3 up. A missing value gets id 1.
+
+    Args:
+        boundaries: The buckets' boundaries, in ascending order. A boundary belongs to the bucket above it.
+        quantiles: Instead of `boundaries`, the largest number of equally full buckets to fit.
+        column: The column to read, by default the one with the feature's name.
+        part: The part of a time to read: `hour`, `weekday`, `day`, `month`, `year`, or `days` since 1970.
+        delimiter: Not supported. Use an array column for several values a row.
+        length: A fixed width for several values a row, which give ids `(n, width)` and `<name>_lengths`.
+        sequence: Whether a row's values are a sequence, of which `length` keeps the last and not the first.
+        known_only: Whether to drop missing and unseen values from a row's values, before `length` applies.
+        weights: A column with a weight for each value, which is returned as `<name>_weights`.
+        indicator: Whether to give float32 counts `(n, size)` instead of ids.
+        combiner: How a model pools a row's values: `mean`, `sum`, `sqrtn`, `attention`, or a recurrent layer
+            (`rnn`, `lstm`, `gru`, `birnn`, `bilstm` or `bigru`).
+        candidate: The categorical feature that `attention` compares the values with.
+        dim: The width of an embedding table of the feature's own.
+        shared: Another feature of the same kind, whose ids and embedding table this one uses.
+
+    Raises:
+        FeatureError: If an option is invalid.
+    """
 
     boundaries: Sequence[float] | None = None
     quantiles: int | None = None
@@ -42,7 +63,7 @@ class Bucketized(Categorical):
         return self.quantiles is not None
 
     def _fit(self, statistic: Sample | None) -> np.ndarray:
-        """The boundaries."""
+        """Return the bucket boundaries."""
         if statistic is None or self.quantiles is None:
             return np.array(self.boundaries, np.float64)
         return quantile_cuts(statistic, self.quantiles)

@@ -1,4 +1,4 @@
-"""What the kinds that give ids have in common: several values a row, weights, indicators and sharing."""
+"""What the feature kinds that give ids have in common: several values a row, weights, indicators and shared ids."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..._convert.layout import Column
 from .base import FLOAT32_MAX, Encoder, Feature, Fitted, Input, numbers_of
 from .options import require, require_count
 
-# The ids that every categorical feature reserves, and its first own one.
+# The ids that every categorical feature reserves, and the first id of a real value.
 PADDING = 0
 MISSING = 1
 UNSEEN = 2
@@ -30,15 +30,10 @@ COMBINERS = ("sum", "mean", "sqrtn", "rnn", "lstm", "gru", "birnn", "bilstm", "b
 
 @dataclass(frozen=True, kw_only=True)
 class Categorical(Feature):
-    """int32 ids `(n,)`. Id 0 is padding, 1 is missing, 2 is unseen, and a feature's own ids start at 3.
+    """A feature that gives int32 ids `(n,)`. Id 0 is padding, 1 is missing, 2 is unseen, and real values start at 3.
 
-    An array column, or text with a `delimiter`, is multi-valued: ids `(n, longest)` and `<name>_lengths`.
-    `length` fixes that width and keeps a row's first values or, for a `sequence`, its last. `weights` names
-    a column with a number for each value, given as `<name>_weights`. With `indicator`, the result is instead
-    float32 counts `(n, size)`. For models: `dim` gives the feature a table of its own width, `shared` names
-    another feature whose ids and table this one uses, and `combiner` pools the values: `sum`, `mean`, `sqrtn`,
-    `rnn`, `lstm`, `gru`, `birnn`, `bilstm`, `bigru`, or `attention` against the feature `candidate`.
-    With `known_only`, missing and unseen values are left out of a row's several, before `length` applies.
+    An array column, or text with a `delimiter`, is multi-valued, and gives ids `(n, longest)` and `<name>_lengths`. The
+    subclasses document the options. Of those, `dim`, `combiner` and `candidate` are only read by models.
     """
 
     delimiter: str | None = None
@@ -52,7 +47,7 @@ class Categorical(Feature):
     shared: str | None = None
     known_only: bool = False
 
-    _crossed_by_id: ClassVar[bool] = False  # whether a cross that names it takes its ids, and not a column
+    _crossed_by_id: ClassVar[bool] = False  # Whether a cross that names this feature takes its ids, and not a column.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,11 +62,11 @@ class Categorical(Feature):
         require(not (self.part and self.delimiter), "delimiter", self.delimiter, "left out for a part of a time")
 
     def _own_ids(self, fitted: Fitted) -> int:
-        """How many ids it has, besides the reserved ones."""
+        """Return the number of ids, without the reserved ones."""
         raise NotImplementedError
 
     def _ids(self, fitted: Fitted, array: pa.Array) -> np.ndarray:
-        """int32 `(n,)`, for flat keys or numbers."""
+        """Map flat keys or numbers to int32 ids `(n,)`."""
         raise NotImplementedError
 
     def _owner(self, name: str) -> str:
@@ -96,16 +91,19 @@ class Categorical(Feature):
         owner = features[self.shared]
         if type(owner) is not type(self) or owner._owner(self.shared) != self.shared or self.shared == name:
             raise FeatureError(f"feature {name!r} can share only with a {type(self).__name__} that shares no other.")
-        free = {field.name for field in dataclasses.fields(Categorical)} - {"dim"} | {"columns"}
+        unshared_options = {field.name for field in dataclasses.fields(Categorical)} - {"dim"} | {"columns"}
         for field in dataclasses.fields(self):
-            if field.name not in free and getattr(self, field.name) not in (field.default, getattr(owner, field.name)):
+            if field.name not in unshared_options and getattr(self, field.name) not in (
+                field.default,
+                getattr(owner, field.name),
+            ):
                 raise FeatureError(f"feature {name!r} shares {self.shared!r}, so set {field.name} there alone.")
 
     def _is_multi(self, name: str, is_list: Callable[[str], bool]) -> bool:
         return bool(self.delimiter or self.sequence or self.length or is_list(self.column or name))
 
     def _inputs(self, name: str, encoder: Encoder) -> list[Input]:
-        """Those of its values, and last its weights."""
+        """List the inputs for the feature's values, followed by the one for its weights."""
         inputs = self._value_inputs(name, encoder)
         if self.weights:
             inputs.append(Input(self.weights, "weight", None, self.delimiter, name in encoder.multi))
@@ -166,7 +164,7 @@ class Categorical(Feature):
 
 
 def size_of(name: str, encoder: Encoder) -> int:
-    """A categorical feature's number of ids, the reserved ones included."""
+    """Return a categorical feature's number of ids, including the reserved ones."""
     owner, fitted = _owner_and_state(name, encoder)
     return FIRST_ID + owner._own_ids(fitted)
 
@@ -184,6 +182,7 @@ def _owner_and_state(name: str, encoder: Encoder) -> tuple[Categorical, Fitted]:
 
 
 def _counts(ids: Ragged, weights: Ragged | None, size: int) -> Ragged:
+    """Turn ids into an indicator `(rows, size)` of their counts, or of the sums of their weights."""
     rows = np.arange(ids.rows)
     if ids.offsets:
         rows = np.repeat(rows, np.diff(ids.offsets[0]))
@@ -193,6 +192,8 @@ def _counts(ids: Ragged, weights: Ragged | None, size: int) -> Ragged:
 
 
 def _weights(column: str, array: pa.Array, offsets: tuple[np.ndarray, ...], start: RowLocation) -> np.ndarray:
+    """Return a float32 weight for each value, with 1 for a missing weight. Raises `FeatureError`."""
+
     def error(row: int, problem: str) -> FeatureError:
         place = RowLocation(start.row + row, start.partition)
         return FeatureError(f"column {column!r} {problem} at {place}. Give one finite weight for each value.")

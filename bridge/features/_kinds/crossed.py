@@ -1,4 +1,4 @@
-"""A combination of values as one category."""
+"""The feature that treats a combination of values as one category."""
 
 from __future__ import annotations
 
@@ -17,9 +17,28 @@ from .options import as_tuple, require, require_count
 
 @dataclass(frozen=True, kw_only=True)
 class Crossed(Categorical):
-    """Combinations of single values, hashed into `buckets`.
+    """Hashes a combination of single values to an int32 id `(n,)`, from 3 up.
 
-    Each of `columns` is a column or, if one has that name, a bucketized or identity feature.
+    Args:
+        columns: Two or more names. Each means the `Bucketized` or `Identity` feature of that name if there is one, and
+            otherwise the column.
+        buckets: The number of hash buckets.
+        column: Not supported in a cross.
+        part: Not supported in a cross.
+        delimiter: Not supported in a cross.
+        length: Not supported in a cross.
+        sequence: Whether a row's values are a sequence, of which `length` keeps the last and not the first.
+        known_only: Whether to drop missing and unseen values from a row's values, before `length` applies.
+        weights: A column with a weight for each value, which is returned as `<name>_weights`.
+        indicator: Whether to give float32 counts `(n, size)` instead of ids.
+        combiner: How a model pools a row's values: `mean`, `sum`, `sqrtn`, `attention`, or a recurrent layer
+            (`rnn`, `lstm`, `gru`, `birnn`, `bilstm` or `bigru`).
+        candidate: The categorical feature that `attention` compares the values with.
+        dim: The width of an embedding table of the feature's own.
+        shared: Another feature of the same kind, whose ids and embedding table this one uses.
+
+    Raises:
+        FeatureError: If an option is invalid.
     """
 
     columns: Sequence[str]
@@ -39,7 +58,7 @@ class Crossed(Categorical):
         for other in self.columns:
             if not _gives_ids(features, other):
                 columns.append(other)
-            elif alone:  # otherwise that feature has its own turn
+            elif alone:  # Otherwise the other feature lists its column itself.
                 columns.append(features[other].column or other)
         return [*columns, *filter(None, [self.weights])]
 
@@ -60,7 +79,7 @@ class Crossed(Categorical):
 
     def _row_ids(self, name: str, encoder: Encoder, arrays: list[pa.Array]) -> np.ndarray:
         mixed = np.zeros(len(arrays[0]), np.uint64)
-        for other, array in zip(self.columns, arrays, strict=False):  # the weights may follow
+        for other, array in zip(self.columns, arrays, strict=False):  # `arrays` may end with the weights.
             by_id = _gives_ids(encoder.features, other)
             keys = ids_of(other, encoder, array).astype(np.uint64) if by_id else keys_of(array)
             mixed = mix(mixed + MISSING_KEY ^ keys)

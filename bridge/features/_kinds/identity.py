@@ -1,4 +1,4 @@
-"""A small whole number as its own category."""
+"""The feature that uses a small integer as its own category."""
 
 from __future__ import annotations
 
@@ -15,7 +15,29 @@ from .options import require, require_count
 
 @dataclass(frozen=True, kw_only=True)
 class Identity(Categorical):
-    """The whole numbers from 0 to `buckets - 1` as their own categories. Any other number is unseen."""
+    """Maps each integer from 0 to `buckets - 1` to an int32 id, which is that integer plus 3.
+
+    A missing value gets id 1. Any other number is unseen, and gets id 2.
+
+    Args:
+        buckets: The number of integers that have their own id.
+        column: The column to read, by default the one with the feature's name.
+        part: The part of a time to read: `hour`, `weekday`, `day`, `month`, `year`, or `days` since 1970.
+        delimiter: Not supported. Use an array column for several values a row.
+        length: A fixed width for several values a row, which give ids `(n, width)` and `<name>_lengths`.
+        sequence: Whether a row's values are a sequence, of which `length` keeps the last and not the first.
+        known_only: Whether to drop missing and unseen values from a row's values, before `length` applies.
+        weights: A column with a weight for each value, which is returned as `<name>_weights`.
+        indicator: Whether to give float32 counts `(n, size)` instead of ids.
+        combiner: How a model pools a row's values: `mean`, `sum`, `sqrtn`, `attention`, or a recurrent layer
+            (`rnn`, `lstm`, `gru`, `birnn`, `bilstm` or `bigru`).
+        candidate: The categorical feature that `attention` compares the values with.
+        dim: The width of an embedding table of the feature's own.
+        shared: Another feature of the same kind, whose ids and embedding table this one uses.
+
+    Raises:
+        FeatureError: If an option is invalid.
+    """
 
     buckets: int
 

@@ -1,4 +1,4 @@
-"""Arithmetic on the 64-bit keys that stand for values."""
+"""Arithmetic on the 64-bit hash keys that stand for values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MISSING_KEY = np.uint64(0x9E3779B97F4A7C15)
 
 
 def keys_of(array: pa.Array) -> np.ndarray:
-    """uint64 `(n,)`, with `MISSING_KEY` for a null."""
+    """Return the keys as uint64 `(n,)`, with `MISSING_KEY` for a null."""
     if array.null_count:
         array = array.fill_null(int(MISSING_KEY.view(np.int64)))
     return array.to_numpy().view(np.uint64)
@@ -23,13 +23,13 @@ def bucket_ids(keys: np.ndarray, buckets: int) -> np.ndarray:
 
 
 def with_missing(ids: np.ndarray, array: pa.Array) -> np.ndarray:
-    """The id of a missing value where `array` is null."""
+    """Return `ids` with the id `MISSING` wherever `array` is null."""
     valid = validity(array)
     return ids if valid is None else np.where(valid, ids, np.int32(MISSING))
 
 
 def mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer."""
+    """Scramble uint64 values with the finalizer of SplitMix64."""
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)

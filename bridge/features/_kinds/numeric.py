@@ -1,4 +1,4 @@
-"""A number, scaled."""
+"""The feature that scales a number."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from .options import is_finite, require
 
 SCALES = ("standardized", "raw", "log")
 
-# A marker, such as the largest double, stands for "unknown". It is huge, and far from all ordinary values.
+# A sentinel, such as the largest double, stands for "unknown". It is huge, and far from all ordinary values.
 MIN_SENTINEL = 1e9 - 1
-SENTINEL_DISTANCE = 1e4  # times the range of the ordinary values
+SENTINEL_DISTANCE = 1e4  # As a multiple of the range of the ordinary values.
 MAX_SENTINELS = 4
 
-# A marker is scaled to this, and no other number to more, unless training saw one as far out.
+# A sentinel is scaled to this. Other numbers are clipped to it, or to training's extremes if those lie further out.
 MAX_DEVIATIONS = 10.0
 
 # Values that differ by no more than this share of their size, as 0.3 and 0.1 + 0.2 do, differ only by rounding.
@@ -33,7 +33,7 @@ FLOAT32_ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
 class Moments(NamedTuple):
-    """The mean and deviation after the log, if there is one, and the extremes before."""
+    """The mean and standard deviation, taken after any logarithm, and the extremes, taken before it."""
 
     mean: float
     deviation: float
@@ -43,11 +43,19 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Numeric(Feature):
-    """float32 `(n,)` from `column`, which defaults to the feature's name, or from a `part` of a time.
+    """Scales a number to float32 `(n,)`.
 
-    `scale` is `"standardized"`, `"raw"`, or `"log"`: sign(x) log(1 + |x|), standardized. Null and NaN
-    become `default`, in the column's units, or without one give 0. An infinity becomes the fitted extreme.
-    A standardized number is held within 10 deviations, or within the fitted extremes where those lie further out.
+    An infinity becomes the fitted extreme. A standardized number is clipped to 10 standard deviations, or to the fitted
+    extremes where those lie further out.
+
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        part: The part of a time to read: `hour`, `weekday`, `day`, `month`, `year`, or `days` since 1970.
+        scale: `"standardized"`, `"raw"`, or `"log"`, which standardizes sign(x) log(1 + |x|).
+        default: The value, in the column's units, that replaces null and NaN. Without one, their result is 0.
+
+    Raises:
+        FeatureError: If an option is invalid.
     """
 
     scale: str = "standardized"
@@ -66,7 +74,7 @@ class Numeric(Feature):
         if not len(values):
             return Moments(0.0, 1.0, 0.0, 0.0)
         logged = self._logged(values)
-        unit = 2.0 ** (math.frexp(np.abs(logged).max())[1] - 1)  # so that no square overflows
+        unit = 2.0 ** (math.frexp(np.abs(logged).max())[1] - 1)  # Dividing by this keeps squares from overflowing.
         scaled = logged / unit
         total = _exact_sum(weights)
         mean = _exact_sum(scaled * weights) / total if logged[0] < logged[-1] else scaled[0]
@@ -88,7 +96,7 @@ class Numeric(Feature):
         return {name: Ragged(self._scaled(numbers_of(arrays[0]), encoder.fitted[name]))}
 
     def _scaled(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
-        """float32. The moments may be arrays, for the last axis."""
+        """Scale numbers to float32. The moments may be arrays, which broadcast along the last axis."""
         is_default: np.ndarray | bool = False
         if not np.isfinite(numbers).all():
             numbers = np.where(np.isinf(numbers), np.where(numbers > 0, moments.high, moments.low), numbers)
@@ -98,9 +106,10 @@ class Numeric(Feature):
         if self.scale != "raw":
             scaled = self._standardized(numbers, moments)
             if ((numbers < moments.low) | (numbers > moments.high)).any():
-                held = np.where(is_default, scaled, scaled.clip(*self._limits(moments)))  # training saw the default
-                markers = _are_sentinels(numbers, moments.low, moments.high)
-                scaled = np.where(markers, np.copysign(MAX_DEVIATIONS, scaled), held)
+                # The default isn't clipped, since the model saw it in training.
+                clipped = np.where(is_default, scaled, scaled.clip(*self._limits(moments)))
+                is_sentinel = _are_sentinels(numbers, moments.low, moments.high)
+                scaled = np.where(is_sentinel, np.copysign(MAX_DEVIATIONS, scaled), clipped)
             numbers = scaled
         # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
         return np.where(np.isnan(numbers), 0, numbers.clip(-FLOAT32_MAX, FLOAT32_MAX) + 0.0).astype(np.float32)
@@ -110,7 +119,7 @@ class Numeric(Feature):
             return (self._logged(numbers) - moments.mean) / moments.deviation
 
     def _limits(self, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and highest standardized number."""
+        """Return the lowest and highest value that a standardized number is clipped to."""
         lowest, highest = self._standardized(np.array([moments.low, moments.high]), moments)
         reach = _reach(moments)
         return np.minimum(lowest, -reach).clip(-FLOAT32_MAX), np.maximum(highest, reach).clip(max=FLOAT32_MAX)
@@ -119,7 +128,7 @@ class Numeric(Feature):
         return self._raw_range(encoder.fitted[name])
 
     def _raw_range(self, moments: Moments) -> tuple[Any, Any] | None:
-        """What `_limits` is to the other scales, in the column's units. It includes what a missing value gives."""
+        """Return the raw scale's equivalent of `_limits`, in the column's units and including a null's result."""
         if self.scale != "raw":
             return None
         missing = self.default or 0.0
@@ -137,22 +146,22 @@ class Numeric(Feature):
 
 
 def signed_log(numbers: np.ndarray) -> np.ndarray:
-    """By the C library's logarithm. NumPy has its own for AVX-512, with other last bits."""
+    """Compute sign(x) log(1 + |x|) with the C library's logarithm. NumPy's own for AVX-512 gives other last bits."""
     logs = pc.log1p(np.abs(numbers).ravel()).to_numpy()
     return np.copysign(logs.reshape(numbers.shape), numbers)
 
 
 def _exact_sum(values: np.ndarray) -> float:
-    return math.fsum(values.data)  # a memory view gives Python's floats, three times as fast as the array gives its own
+    return math.fsum(values.data)  # Iterating over a memory view is three times as fast as over the array.
 
 
 def _reach(moments: Moments) -> np.ndarray:
-    """How many deviations a number may lie from the mean. A constant column stays so: a model knows no other value."""
+    """Return how many deviations a number may lie from the mean: 0 for a constant, as a model knows no other value."""
     return np.where(_is_constant(moments.low, moments.high), 0, MAX_DEVIATIONS)
 
 
 def _is_constant(low: float, high: float) -> np.ndarray:
-    """Whether values from `low` to `high` differ by rounding at most. Two whole numbers never do."""
+    """Return whether `low` and `high` differ at most by rounding. Two different integers never count as such."""
     extremes = np.array([low, high])
     with np.errstate(over="ignore"):
         are_float32 = (extremes.astype(np.float32) == extremes).all(axis=0)
@@ -163,14 +172,14 @@ def _is_constant(low: float, high: float) -> np.ndarray:
 
 
 def _are_sentinels(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Beside ordinary values from `low` to `high`."""
+    """Mark the numbers that are sentinels, given that ordinary values range from `low` to `high`."""
     with np.errstate(over="ignore"):
         margin = np.where(high > low, SENTINEL_DISTANCE * (high - low), math.inf)
         return (np.abs(numbers) >= MIN_SENTINEL) & ((numbers < low - margin) | (numbers > high + margin))
 
 
 def without_sentinels(sample: Sample) -> Sample:
-    """It leaves out as many distinct values at the two ends as are all markers beside the rest."""
+    """Drop the largest set of distinct values at the sample's two ends that are all sentinels relative to the rest."""
     if np.abs(sample.values).max(initial=0) < MIN_SENTINEL:
         return sample
     distinct = np.unique(sample.values)

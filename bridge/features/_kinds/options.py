@@ -8,7 +8,7 @@ from typing import Any
 from ..._arrow.values import is_number
 from ..._base.errors import FeatureError
 
-MAX_IDS = 2**31 - 4  # what int32 holds, besides the reserved ids
+MAX_IDS = 2**31 - 4  # What int32 can hold, besides the reserved ids.
 
 
 def require(holds: bool, option: str, value: object, expected: str) -> None:
@@ -17,8 +17,8 @@ def require(holds: bool, option: str, value: object, expected: str) -> None:
 
 
 def require_count(option: str, value: object, *, optional: bool = False, least: int = 1, most: int = MAX_IDS) -> None:
-    whole = isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
-    require(whole or (optional and value is None), option, value, f"a whole number from {least} to {most:,}")
+    is_valid = isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
+    require(is_valid or (optional and value is None), option, value, f"a whole number from {least} to {most:,}")
 
 
 def is_finite(value: Any) -> bool:

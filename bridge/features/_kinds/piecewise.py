@@ -1,4 +1,4 @@
-"""A number, for the piecewise-linear encoding of Gorishniy et al. (2022, arXiv:2203.05556)."""
+"""The feature for the piecewise-linear encoding of Gorishniy et al. (2022, arXiv:2203.05556)."""
 
 from __future__ import annotations
 
@@ -22,10 +22,19 @@ MISSING_POSITION = -1
 
 @dataclass(frozen=True, kw_only=True)
 class Piecewise(Feature):
-    """float32 `(n,)`: a number's position from 0 to 1, which is linear within each of up to `pieces` quantiles.
+    """Maps a number to its float32 position `(n,)` from 0 to 1, interpolating linearly between quantiles.
 
-    Null and NaN give -1. A model learns a vector for each piece, and adds up those that the number has passed, with a
-    share of the one that it is in. So near numbers get near vectors, and the column takes part in the pairwise terms.
+    Null and NaN give -1. A model learns a vector for each piece. It adds up the vectors of the pieces below the number,
+    and a share of the one that the number is in. So close numbers get close vectors, and the column takes part in the
+    pairwise terms.
+
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        part: The part of a time to read: `hour`, `weekday`, `day`, `month`, `year`, or `days` since 1970.
+        pieces: The largest number of equally full pieces to fit.
+
+    Raises:
+        FeatureError: If an option is invalid.
 
     Examples:
         >>> frame = spark.sql("VALUES (0), (10), (1000) AS rows(x)")
@@ -43,7 +52,7 @@ class Piecewise(Feature):
         return True
 
     def _fit(self, statistic: Sample) -> np.ndarray:
-        """The ends of the pieces."""
+        """Return the knots, which are the ends of the pieces."""
         sample = without_sentinels(statistic)
         if not len(sample.values):
             return np.zeros(1)
@@ -63,7 +72,8 @@ class Piecewise(Feature):
         numbers = numbers_of(arrays[0])
         positions = np.zeros(len(numbers))
         if len(knots) > 1:
-            # Not np.interp, whose rounding depends on the processor. Halves, so that no difference overflows.
+            # np.interp is avoided because its rounding depends on the processor. Halving keeps differences from
+            # overflowing.
             halves = knots / 2
             within = numbers.clip(knots[0], knots[-1]) / 2
             piece = np.searchsorted(halves[1:-1], within, "right")

@@ -1,4 +1,4 @@
-"""Many numbers a row: an array of floats, or a vector of Spark ML."""
+"""The feature for many numbers a row: an array of floats, or a vector of Spark ML."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ from .vector_rows import blocks_of, cells_of, dense_values, vector_sizes
 
 MAX_DENSE_SIZE = 1 << 14
 MIN_SPARSE_SIZE = 256
-SPARSE_SHARE = 1 / 16  # of values that aren't 0. Each costs a lookup, and so as much as many dense ones.
-MAX_NONZEROS = 1 << 15  # in a sparse row
+# The largest share of nonzeros in a sparse vector. Each needs a lookup, and so costs as much as many dense values.
+SPARSE_SHARE = 1 / 16
+MAX_NONZEROS = 1 << 15  # In one sparse row.
 
 
 class VectorStatistics(NamedTuple):
-    """`moments` is float64 `(4, size)`, with each place's `Moments`, and None for a sparse vector."""
+    """The vectors' size, and the `Moments` of each element as float64 `(4, size)`, or None for sparse vectors."""
 
     size: int
     moments: np.ndarray | None
@@ -34,13 +35,21 @@ class VectorStatistics(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Vector(Feature):
-    """float32 `(n, size)`, from arrays of numbers or Spark ML's vectors, all of one size.
+    """Turns arrays of numbers or Spark ML's vectors, all of one size, into float32 `(n, size)`.
 
-    Each place is scaled as by a `Numeric` with that `scale`. A null or empty row, a null and NaN give 0.
+    A null or empty row gives zeros, and a null or NaN element gives 0.
 
-    A vector of 256 places or more that is at least 15/16 zeros, and any of over 16,384, stays sparse: ids
-    `(n, longest)`, which are the places plus 3, with `<name>_weights` and `<name>_lengths`. The weights are its values
-    or, unless `scale` is `"raw"`, sign(x) log(1 + |x|).
+    A vector stays sparse if it has over 16,384 elements, or 256 or more of which at least 15/16 are zeros. It then
+    gives ids `(n, longest)`, which are the nonzeros' indices plus 3, with `<name>_weights` and `<name>_lengths`. The
+    weights are the values if `scale` is `"raw"`, and otherwise sign(x) log(1 + |x|).
+
+    Args:
+        column: The column to read, by default the one with the feature's name.
+        part: Not supported for a vector.
+        scale: `"raw"`, `"standardized"` or `"log"`. Each element is scaled as by a `Numeric` with that scale.
+
+    Raises:
+        FeatureError: If an option is invalid.
 
     Examples:
         >>> frame = spark.sql("VALUES (array(1d, 10d)), (array(3d, 30d)) AS rows(v)")
@@ -67,8 +76,8 @@ class Vector(Feature):
     def _fit(self, statistic: VectorSample) -> VectorStatistics:
         column, size, rows, weights = statistic
         if not 0 < size <= MAX_IDS:
-            found = f"vectors of {size:,} values, and the limit is {MAX_IDS:,}" if size else "no vector in any row"
-            raise FeatureError(f"column {column!r} has {found}. Correct it, or leave its feature out.")
+            problem = f"vectors of {size:,} values, and the limit is {MAX_IDS:,}" if size else "no vector in any row"
+            raise FeatureError(f"column {column!r} has {problem}. Correct it, or leave its feature out.")
         if size > MAX_DENSE_SIZE or (size >= MIN_SPARSE_SIZE and np.mean(rows != 0) <= SPARSE_SHARE):
             return VectorStatistics(size, None)
         numeric = Numeric(scale=self.scale)
@@ -114,6 +123,7 @@ class Vector(Feature):
         return {name: Ragged(rows)}
 
     def _scaled(self, rows: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """Scale dense rows as `Numeric` would, a block at a time, with a fast path for blocks of ordinary values."""
         mean, deviation, _, _ = moments
         numeric = Numeric(scale=self.scale)
         limits = numeric._limits(Moments(*moments))
@@ -133,7 +143,8 @@ class Vector(Feature):
         return scaled
 
     def _sparse(self, array: pa.Array) -> tuple[Ragged, Ragged]:
-        counts, places, values = cells_of(array)
+        """Return the ids and the weights of each row's nonzero values."""
+        counts, indices, values = cells_of(array)
         is_kept = np.abs(values) > 0  # and so not NaN
         offsets = offsets_of(is_kept)[offsets_of(counts)]
         values = values[is_kept].astype(np.float64)
@@ -144,7 +155,7 @@ class Vector(Feature):
             problem = f"has over {MAX_NONZEROS:,} values that aren't 0"
             raise ElementError(int(is_long.argmax()), problem, f"Reduce it to {MAX_DENSE_SIZE:,} places, as by PCA.")
         weights = values if self.scale == "raw" else signed_log(values)
-        ids = places[is_kept].astype(np.int32) + np.int32(FIRST_ID)
+        ids = indices[is_kept].astype(np.int32) + np.int32(FIRST_ID)
         return Ragged(ids, (offsets,)), Ragged(weights.astype(np.float32), (offsets,))
 
     def _describe(self, name: str, encoder: Encoder) -> str:
@@ -154,8 +165,8 @@ class Vector(Feature):
 
 def _checked_sizes(array: pa.Array, size: int) -> np.ndarray:
     sizes = vector_sizes(array)
-    if (is_odd := (sizes != size) & (sizes > 0)).any():
-        row = int(is_odd.argmax())
+    if (is_wrong := (sizes != size) & (sizes > 0)).any():
+        row = int(is_wrong.argmax())
         raise ElementError(
             row, f"has {sizes[row]:,} values", f"Its vectors have {size:,}. Pad or cut that one, or make it null."
         )

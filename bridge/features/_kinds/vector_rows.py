@@ -1,4 +1,4 @@
-"""Arrays of numbers and Spark ML's vectors, dense or sparse, seen alike. A null or empty one is missing."""
+"""Read arrays of numbers and Spark ML's dense or sparse vectors in one way. A null or empty row counts as missing."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from ..._arrow.values import read_values, validity
 from ..._arrow.vectors import dense_sizes, dense_vectors, sparse_vectors
 from .keys import mix
 
-BLOCK_VALUES = 1 << 14  # so that the steps on a block stay in the processor's cache
+BLOCK_VALUES = 1 << 14  # Small enough that the work on a block stays in the CPU cache.
 HALF = np.uint64(32)
 
 
 class Cells(NamedTuple):
-    """The values that rows store, each with its place in its row. `counts` has how many each row stores."""
+    """The number of values that each row stores, and those values with their indices in their rows."""
 
     counts: np.ndarray
     places: np.ndarray
@@ -28,19 +28,19 @@ class Cells(NamedTuple):
 
 
 def holds_vectors(type: pa.DataType) -> bool:
-    """Whether a job would take the column for one of vectors."""
+    """Return whether a job treats a column of this type as vectors."""
     return ml_kind(type) == "vector" or (is_list(type) and pa.types.is_floating(plain(type.value_type)))
 
 
 def vector_sizes(array: pa.Array) -> np.ndarray:
-    """0 for a missing one."""
+    """Return each row's dense size, which is 0 for a missing row."""
     if pa.types.is_null(array.type):
         return np.zeros(len(array), np.int64)
     return dense_sizes(array) if ml_kind(array.type) else unnested(array)[0]
 
 
 def dense_values(array: pa.Array) -> np.ndarray:
-    """Of all rows, end to end: float32 or float64, with NaN for a null."""
+    """Return the dense values of all rows end to end, as float32 or float64, with NaN for a null."""
     if pa.types.is_null(array.type):
         return np.zeros(0)
     return _floats(unnested(dense_vectors(array) if ml_kind(array.type) else array)[1])
@@ -61,7 +61,7 @@ def blocks_of(rows: int, size: int) -> Iterator[slice]:
 
 
 def vector_keys(array: pa.Array) -> pa.Array:
-    """int64, and null for a missing row. They follow from the numbers, whatever their type and form."""
+    """Hash each row to an int64 key, null if the row is missing. Equal numbers hash alike in any type or form."""
     sizes = vector_sizes(array)
     size = int(sizes.max(initial=0))
     sums = np.zeros(len(array), np.uint64)
@@ -71,9 +71,9 @@ def vector_keys(array: pa.Array) -> pa.Array:
         for block in blocks_of(len(rows), size):
             sums[block] = _terms(rows[block], factors).sum(axis=1)
     elif size:
-        counts, places, values = cells_of(array)
-        running = np.append(np.uint64(0), np.cumsum(_terms(values, _factors(places))))
-        sums = np.diff(running[offsets_of(counts)])
+        counts, indices, values = cells_of(array)
+        cumulative = np.append(np.uint64(0), np.cumsum(_terms(values, _factors(indices))))
+        sums = np.diff(cumulative[offsets_of(counts)])
     return pa.array(mix(sums + sizes.astype(np.uint64)).view(np.int64), mask=sizes == 0)
 
 
@@ -82,10 +82,10 @@ def _factors(places: np.ndarray) -> np.ndarray:
 
 
 def _terms(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """A zero's is 0, so it needn't be stored."""
-    doubles = np.add(values, 0.0, dtype=np.float64)  # without -0.0
+    """Hash each value with its index's factor. A zero hashes to 0, so sparse and dense rows have equal sums."""
+    doubles = np.add(values, 0.0, dtype=np.float64)  # Adding zero turns -0.0 into 0.0.
     if np.isnan(doubles.max(initial=0)):
-        doubles[np.isnan(doubles)] = np.nan  # all with the same bits
+        doubles[np.isnan(doubles)] = np.nan  # Give all NaNs the same bits.
     bits = doubles.view(np.uint64)
     bits ^= bits >> HALF
     bits *= factors

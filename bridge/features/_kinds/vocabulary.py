@@ -1,4 +1,4 @@
-"""A value as its place in a list of known ones. `_vocabulary.py` makes those lists."""
+"""The feature that maps a value to its index in a list of known values. `_vocabulary.py` builds those lists."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .options import as_tuple, require, require_count
 
 
 class KeyIndex:
-    """The place of each key in a vocabulary. Keys are evenly spread, so their top bits nearly give their rank."""
+    """Looks up hash keys in a vocabulary. The keys are uniform, so their top bits nearly give their sorted position."""
 
     def __init__(self, keys: np.ndarray) -> None:
         keys = keys.view(np.uint64)
@@ -34,21 +34,43 @@ class KeyIndex:
         return len(self._keys) - 1
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Places, and -1 for keys that aren't there."""
-        at = self._first.take((keys >> self._shift).view(np.int64))
-        behind = np.flatnonzero(self._keys.take(at) < keys)
+        """Return each key's index in the vocabulary, or -1 if it isn't there."""
+        positions = self._first.take((keys >> self._shift).view(np.int64))
+        behind = np.flatnonzero(self._keys.take(positions) < keys)
         while len(behind):
-            at[behind] += 1
-            behind = behind[self._keys[at[behind]] < keys[behind]]
-        return np.where(self._keys.take(at) == keys, self._places.take(at), -1)
+            positions[behind] += 1
+            behind = behind[self._keys[positions[behind]] < keys[behind]]
+        return np.where(self._keys.take(positions) == keys, self._places.take(positions), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary(Categorical):
-    """An id for each of `values`, for each line of `file`, or for each value counted in the data.
+    """Maps each known value to an int32 id, from 3 up. A missing value gets id 1, and an unseen one id 2.
 
-    Counted values need `min_count` occurrences, and the `max_size` most frequent are kept. Others are
-    unseen or, with `oov_buckets`, hashed into that many ids.
+    The known values are counted in the data, unless `values` or `file` gives them.
+
+    Args:
+        values: The known values, in the order of their ids.
+        file: A text file with one known value on each line.
+        min_count: The number of occurrences that a counted value needs.
+        max_size: The most values to keep: the most frequent counted ones, or the first given ones.
+        oov_buckets: If above 0, unseen values are hashed into this many ids, which precede those of known values.
+        column: The column to read, by default the one with the feature's name.
+        part: The part of a time to read: `hour`, `weekday`, `day`, `month`, `year`, or `days` since 1970.
+        delimiter: The text at which a string is split into several values.
+        length: A fixed width for several values a row, which give ids `(n, width)` and `<name>_lengths`.
+        sequence: Whether a row's values are a sequence, of which `length` keeps the last and not the first.
+        known_only: Whether to drop missing and unseen values from a row's values, before `length` applies.
+        weights: A column with a weight for each value, which is returned as `<name>_weights`.
+        indicator: Whether to give float32 counts `(n, size)` instead of ids.
+        combiner: How a model pools a row's values: `mean`, `sum`, `sqrtn`, `attention`, or a recurrent layer
+            (`rnn`, `lstm`, `gru`, `birnn`, `bilstm` or `bigru`).
+        candidate: The categorical feature that `attention` compares the values with.
+        dim: The width of an embedding table of the feature's own.
+        shared: Another feature of the same kind, whose ids and embedding table this one uses.
+
+    Raises:
+        FeatureError: If an option is invalid.
     """
 
     values: Sequence[Any] | None = None
@@ -75,6 +97,7 @@ class Vocabulary(Categorical):
 
     @property
     def counted(self) -> bool:
+        """Whether the values are counted in the data, and not given by `values` or `file`."""
         return self.values is None and self.file is None
 
     def _own_ids(self, fitted: KeyIndex) -> int:
@@ -82,9 +105,9 @@ class Vocabulary(Categorical):
 
     def _ids(self, fitted: KeyIndex, array: pa.Array) -> np.ndarray:
         keys = keys_of(array)
-        places = fitted.find(keys)
+        indices = fitted.find(keys)
         unseen = bucket_ids(keys, self.oov_buckets) if self.oov_buckets else np.int32(UNSEEN)
-        return with_missing(np.where(places < 0, unseen, places + np.int32(FIRST_ID + self.oov_buckets)), array)
+        return with_missing(np.where(indices < 0, unseen, indices + np.int32(FIRST_ID + self.oov_buckets)), array)
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         several = ", several a row" if name in encoder.multi else ""
