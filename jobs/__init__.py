@@ -1,4 +1,4 @@
-"""Whole jobs: read, prepare, train and predict. Spark and JAX are imported only by the steps that need them."""
+"""Run whole jobs: read, prepare, train and predict. Spark and JAX are imported only by the steps that need them."""
 
 from ._base.errors import JobError
 from ._fit import fit

@@ -49,7 +49,7 @@ EXAMPLES = """examples:
 
 DATA is a file, a folder, a glob, table:NAME or sql:QUERY."""
 
-# The config's keys that have a flag of the same name.
+# These keys of the config each have a flag of the same name.
 FILE_KEYS = ("format", "delimiter", "encoding", "header", "skip_rows", "decimal", "date_format", "missing")
 EVENT_KEYS = ("USER", "ITEM", "TIME")
 FLAGS = {
@@ -59,16 +59,17 @@ FLAGS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status: 0, 2 for a reported error, or 128 plus a signal's number."""
     arguments = _parser().parse_args(argv)
 
     def interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt(number)
 
     signal.signal(signal.SIGTERM, interrupt)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the terminal's encoding
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A column's name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.filterwarnings("ignore", module="pyspark")
-    logging.disable()  # pyspark logs each error, with its JVM stack, before raising it
+    logging.disable()  # pyspark would log each error, with its JVM stack, before raising it.
     start_quickly_for(getattr(arguments, "data", None))
     try:
         arguments.command(arguments)
@@ -141,8 +142,10 @@ def _parser() -> argparse.ArgumentParser:
     recommend.add_argument("--items", metavar="DATA", help="the catalogue (default: the items of training)")
     recommend.add_argument("--exclude", metavar="DATA", help="rows of a user and an item, such as the training log")
 
-    for user in (predict, evaluate, recommend):
-        user.add_argument("--device", choices=get_args(DeviceKind), help="default: the run's, or else the best")
+    for scoring_command in (predict, evaluate, recommend):
+        scoring_command.add_argument(
+            "--device", choices=get_args(DeviceKind), help="default: the run's, or else the best"
+        )
 
     for reader in (train, prepare, predict, evaluate, recommend):
         reader.add_argument("--master", metavar="URL", help="Spark's master, or sc://... (default: local[*])")
@@ -169,11 +172,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, object]:
+    """Return those of the flags `keys` that the user passed, with their values."""
     return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
 
 
 def _config(arguments: argparse.Namespace) -> ConfigTables:
-    written = merged_layers(arguments.config)
+    """Merge the flags over the `--config` file. `--drop` adds to the file's list instead of replacing it."""
+    from_file = merged_layers(arguments.config)
     flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
     flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}
     if arguments.events:
@@ -184,9 +189,9 @@ def _config(arguments: argparse.Namespace) -> ConfigTables:
             raise JobError("--then-by goes with --events. In a config, give a list of columns as the events' time.")
         flags["data"]["events"] = events | {"time": [events["time"], *arguments.then_by]}
     if arguments.drop:
-        dropped = read_config({"data": {"drop": written.get("data", {}).get("drop", [])}}).data.drop
+        dropped = read_config({"data": {"drop": from_file.get("data", {}).get("drop", [])}}).data.drop
         flags["data"]["drop"] = list(dict.fromkeys([*dropped, *arguments.drop]))
-    return merged_layers(written, flags)
+    return merged_layers(from_file, flags)
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -227,12 +232,12 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     console = Console(True)
     options = _given(arguments, FILE_KEYS)
     scorer = functools.partial(scorer_of, run, arguments.device)
-    found = evaluate(run, scorer, arguments.data, arguments.by, arguments.device, console, options, arguments.master)
-    if isinstance(found, dict):
-        console.table(score_rows({"": found}))
+    result = evaluate(run, scorer, arguments.data, arguments.by, arguments.device, console, options, arguments.master)
+    if isinstance(result, dict):
+        console.table(score_rows({"": result}))
     else:
-        rows = zip(*(column.to_pylist() for column in found.columns), strict=True)
-        console.table([found.column_names, *([str(value), *map(formatted, scores)] for value, *scores in rows)])
+        rows = zip(*(column.to_pylist() for column in result.columns), strict=True)
+        console.table([result.column_names, *([str(value), *map(formatted, scores)] for value, *scores in rows)])
 
 
 def _recommend(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`fit`: the job's training loop, for a model of one's own."""
+"""Train a user's own Equinox model with the training loop of `train`."""
 
 from __future__ import annotations
 
@@ -59,16 +59,40 @@ def fit(
     callbacks: Sequence[Callback] = (),
     **settings: object,
 ) -> Fitted:
-    """Train an Equinox `model` on `dataset` with an optax `optimizer`. `settings` are the config's `[train]` keys.
+    """Train an Equinox model on a dataset, with validation, early stopping and checkpoints.
 
-    `loss(model, batch, key)` gives one loss per row, `(n,)`. On `valid`, whose mean loss picks the best epoch,
-    `key` is None. `frozen` and `shared` are as for `models.Trainer`, and `state` is one to start from. Checkpoints go
-    to the new folder `out`, from which `resume` goes on, unless the data, the settings, the model, the loss or the
-    optimizer has changed. `workers`, `master` and `callbacks` are as for `train`.
+    Args:
+        model: The model with its initial weights: an Equinox module, or any pytree of arrays.
+        loss: A function `loss(model, batch, key)` that returns one loss for each row, with shape `(n,)`. On validation
+            rows, `key` is None.
+        dataset: The training rows, from `bridge.materialize` or `bridge.open`.
+        optimizer: An optax optimizer, such as one from `models.optimizer`.
+        valid: The validation rows. By default their mean loss picks the best epoch. Without them, the last epoch is the
+            best.
+        frozen: Patterns for the names of parameters that are not trained, as for `models.Trainer`.
+        shared: A map from parameters' names to the names of those that stand in for them, as for `models.Trainer`.
+        state: A training state to start from, instead of the weights of `model`.
+        out: A new or empty folder for checkpoints. By default they go to a temporary folder.
+        resume: Whether to continue from the last checkpoint in `out`. That is refused if the data, the settings, the
+            model, the loss or the optimizer has changed.
+        progress: Whether to print progress. By default only a notebook does.
+        workers: The number of Spark tasks that train together. With 1, training runs in this process.
+        master: The master URL for the workers, if a Spark session has to be started.
+        metrics: Functions `function(labels, outputs)` by name. Each is called with all rows of `valid`, and returns one
+            finite number. To pick the best epoch by one, pass for example `monitor="auc", mode="max"`.
+        label: The key of `valid` that holds the labels for `metrics`.
+        forward: A function `forward(model, batch)` that computes the outputs for `metrics`. The default is
+            `model(batch)`.
+        mode: "max" if a higher value of the monitored metric is better, and "min" if a lower one is.
+        callbacks: Functions that are called after every epoch, as for `train`.
+        **settings: Keys of the config's `[train]` section, such as `epochs`, `batch_size` and `monitor`.
 
-    Each of `metrics` is a `function(labels, outputs)` of all rows of `valid`: the key `label`, and the results of
-    `forward(model, batch)`, by default `model(batch)`. One picks the best epoch with `monitor="auc", mode="max"`.
-    Raises `JobError`.
+    Returns:
+        The model and the training state of the best epoch, with the history of all epochs.
+
+    Raises:
+        JobError: If an argument or a setting is invalid, `out` is in use or holds another job's checkpoints, or the
+            loss becomes NaN or infinite.
 
     Examples:
         >>> x = np.linspace(-1, 1, 512, dtype="float32")
@@ -108,14 +132,15 @@ def fit(
             job = with_identity(job, folder, "portable" in settings, console)
         if workers == 1:
             check_portable(job.settings, environment(train.device), console)
-            trainer, best, done = job.train(folder, console, stops)
+            trainer, best, training_progress = job.train(folder, console, stops)
         else:
             _on_workers(job, folder, out is None, workers, master, console, stops)
-            trainer, best, done = job.trained(folder, console)
-    return Fitted(trainer.model(best), trainer.collect(best), done.history)
+            trainer, best, training_progress = job.trained(folder, console)
+    return Fitted(trainer.model(best), trainer.collect(best), training_progress.history)
 
 
 def _settings(given: Mapping[str, object]) -> Train:
+    """Parse the keyword arguments of `fit` as a [train] section, and reject the keys that only `train` takes."""
     train = read_section(Train, as_json(given), "train")
     if "unknown_share" in given:
         raise JobError("fit takes no unknown_share: it doesn't know your ids. Hide some in your loss, by its key.")
@@ -150,6 +175,7 @@ def _monitor(name: str, mode: str | None, metrics: Mapping[str, object]) -> Moni
 
 @contextlib.contextmanager
 def _checkpoint_folder(out: str | os.PathLike[str] | None, resume: bool) -> Iterator[Folder]:
+    """Yield `out`, or a temporary folder. It must be empty, unless it holds only checkpoints to resume from."""
     from ._training.checkpoints import CHECKPOINT_FILE_PATTERN
 
     with contextlib.nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as path:
@@ -170,12 +196,15 @@ def _on_workers(
     console: Console,
     stops: StopRule | None,
 ) -> None:
-    job.trainer(dataclasses.replace(job.settings, device="cpu"))  # it refuses what is wrong before Spark starts
+    """Train in Spark's tasks. The result is left as checkpoints in `folder`."""
+    # Building the trainer here reports invalid arguments before Spark starts.
+    job.trainer(dataclasses.replace(job.settings, device="cpu"))
     with spark_for([], master, workers) as spark:
         from ._distributed.cluster import Cluster
 
         if is_temporary and not is_local_master(spark):
             raise JobError("workers on a cluster write their checkpoints to `out`. Name a folder that all share.")
         cluster = Cluster(spark, workers, job.settings)
-        cluster.survey(folder, reads_remotely=False, console=console)  # each dataset has a cache of its own
+        # Each dataset has its own cache, so the workers need no check of the job's.
+        cluster.survey(folder, reads_remotely=False, console=console)
         cluster.fit(pickle_for_tasks(job), folder, console, stops)

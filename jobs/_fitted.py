@@ -1,4 +1,4 @@
-"""What `fit` gives: a model of one's own, which scores DataFrames and saves its weights."""
+"""The result of `fit`: a user's own model, which can score DataFrames and save its weights."""
 
 from __future__ import annotations
 
@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 
 
 class Fitted(NamedTuple):
-    """The model and the `TrainState` of the best epoch, and an entry for each epoch. One from `load` has no state."""
+    """A model that `fit` has trained.
+
+    Attributes:
+        model: The model, with the weights of the best epoch.
+        state: The training state of the best epoch, or None if this object comes from `Fitted.load`.
+        history: A dict for each epoch, with the keys `epoch`, `train_loss` and `valid`.
+    """
 
     model: Model
     state: models.TrainState | None
@@ -40,10 +46,24 @@ class Fitted(NamedTuple):
         forward: Callable[[Any, Batch], Any] | None = None,
         batch_size: int = 1024,
     ) -> DataFrame:
-        """`bridge.map_batches` with `forward(model, batch)`, by default `model(batch)`, jitted on each executor.
+        """Score a DataFrame with `bridge.map_batches`. The model is jitted on each executor.
 
-        `spec` names the columns that the model reads. It gives an array `(n, ...)`, or a dict of them for several
-        columns of `returns`. As in training, an id outside its table is an error.
+        As in training, an id outside its embedding table is an error.
+
+        Args:
+            source: The rows to score.
+            spec: The columns that the model reads, as for `bridge.to_numpy`.
+            returns: The names and types of the new columns, in Spark's DDL.
+            forward: A function `forward(model, batch)` that returns an array `(n, ...)`, or a dict of arrays if
+                `returns` has several columns. The default is `model(batch)`.
+            batch_size: The number of rows in each call of the model.
+
+        Returns:
+            `source`, with the new columns appended.
+
+        Raises:
+            JobError: If the model is not callable and there is no `forward`.
+            ConversionError: If the columns can't be converted as `spec` asks.
         """
         from ._inference.custom_model import jitted, score
 
@@ -53,7 +73,14 @@ class Fitted(NamedTuple):
         return bridge.map_batches(source, score, spec, returns=returns, batch_size=batch_size, setup=setup)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the weights, as safetensors, and the history to a new folder. The model's code isn't stored."""
+        """Save the weights, as safetensors, and the history. The model's code is not stored.
+
+        Args:
+            path: A new or empty folder.
+
+        Raises:
+            JobError: If the folder is in use.
+        """
         from ._training.array_files import write_arrays
 
         folder = folder_at(path)
@@ -62,7 +89,19 @@ class Fitted(NamedTuple):
 
     @staticmethod
     def load(path: str | os.PathLike[str], like: Model) -> Fitted:
-        """What `save` wrote. `like` is a model of the same class and sizes, with any weights. Raises `JobError`."""
+        """Load the weights and the history that `save` wrote.
+
+        Args:
+            path: The folder that was passed to `save`.
+            like: A model of the same class and sizes. Its weights are ignored.
+
+        Returns:
+            A `Fitted` whose `state` is None.
+
+        Raises:
+            JobError: If `save` did not write the folder, or `like` doesn't match the stored weights.
+            DatasetError: If a file is damaged.
+        """
         require("train")
         import jax.numpy as jnp
 

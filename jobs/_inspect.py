@@ -14,6 +14,7 @@ from ._report.report import metrics_rows
 
 
 def inspect(path: str, verify: bool, console: Console) -> None:
+    """Print a summary of whatever is at `path`. With `verify`, also check its files against their checksums."""
     folder = folder_at(path)
     check_not_half_prepared(folder)
     unchecked = []

@@ -1,4 +1,4 @@
-"""`prepare`: data in, a folder that trains without Spark out."""
+"""Turn raw data into a prepared folder, from which a model trains without Spark."""
 
 from __future__ import annotations
 
@@ -35,11 +35,22 @@ def prepare(
     master: str | None = None,
     progress: bool | None = None,
 ) -> None:
-    """Read, split, fit features and store the train, valid and test sets in the new folder `out`.
+    """Read and split the data, fit its features, and store the train, valid and test sets.
 
-    `source` is a Spark DataFrame, a file, a folder, a glob, `table:NAME`, `sql:QUERY`, or None for the config's
-    `[data] path`. `config` is a TOML path or a dict. `init_from` is a run whose features are extended instead.
-    The active Spark session is used, or else one is started on `master`. Raises `JobError`, or the bridge's errors.
+    Args:
+        source: A Spark DataFrame, a file, a folder, a glob, `table:NAME` or `sql:QUERY`. None stands for the config's
+            `[data] path`.
+        out: A new or empty folder for the prepared data.
+        config: The path of a TOML file, or a dict of the same sections.
+        init_from: An earlier run, or its folder. Its features are extended, instead of fitting new ones.
+        master: The master URL on which to start a Spark session, if none is active.
+        progress: Whether to print progress. By default only a notebook does.
+
+    Raises:
+        JobError: If the config or the data is invalid, or `out` is in use.
+        FeatureError: If a feature can't be fitted to its column.
+        ConversionError: If a column can't be converted to tensors.
+        DatasetError: If a folder can't be read or written.
 
     Examples:
         >>> frame = spark.sql("SELECT id % 4 AS shop, id % 3 = 0 AS clicked FROM range(400)")
@@ -66,7 +77,7 @@ def prepare(
 
 
 def checked_source(source: DataSource | None, config: Config) -> DataSource:
-    """Refuse what is wrong before Spark starts."""
+    """Return the source, by default `[data] path`, after the checks of it and of the config that need no Spark."""
     source = config.data.path if source is None else source
     if source is None:
         raise JobError("no data was given. Name it, or set path under [data] in the config.")
@@ -86,6 +97,7 @@ def prepare_into(
     master: str | None,
     console: Console,
 ) -> None:
+    """Run the ETL into `folder`. A marker file identifies the folder as unfinished until the ETL has ended."""
     console.say(f"reading {'the DataFrame' if is_dataframe(source) else source}")
     folder.make("")
     folder.publish(PREPARING, b"")

@@ -1,4 +1,4 @@
-"""A finished run."""
+"""Open a finished run, and predict, evaluate and recommend with it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,15 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A trained model with its features. Get one from `train` or `load`."""
+    """A trained model with its fitted features. Get one from `train` or `load`, which call this constructor.
+
+    Args:
+        folder: The run's folder.
+        device: The kind of device to score on, as for `load`.
+
+    Raises:
+        JobError: If `device` is not a known kind, or the folder holds no finished run.
+    """
 
     def __init__(self, folder: Folder, device: DeviceKind | None = None) -> None:
         if device not in (None, *get_args(DeviceKind)):
@@ -52,7 +60,7 @@ class Run:
         self._stored = open_run(folder)
 
     def __reduce__(self) -> tuple[type[Run], tuple[Folder, DeviceKind | None]]:
-        """A run is pickled as its folder, and its copy loads the model anew."""
+        """Pickle only the folder and the device kind. The copy loads the model again."""
         return Run, (self._stored.folder, self._device)
 
     def __repr__(self) -> str:
@@ -65,7 +73,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, dict[str, Any]]:
-        """The settings that it was trained with, defaults included, by section. `train` takes this as a config."""
+        """The run's settings by section, including the defaults. `train` accepts this dict as a config."""
         require("train")
         from ._training.defaults import with_static_defaults
 
@@ -74,7 +82,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """What `metrics.json` holds."""
+        """The contents of the run's `metrics.json`."""
         return self._stored.metrics
 
     @property
@@ -84,14 +92,15 @@ class Run:
 
     @property
     def model(self) -> Body:
-        """The Equinox model, with the best epoch's weights, or those of the refit after it."""
+        """The Equinox model, with the weights of the best epoch, or those of the refit if there was one."""
         return self._scorer.model
 
     @property
     def classes(self) -> list[Any] | dict[str, list[Any] | None] | None:
-        """A multiclass label's values, in the order of `probability`. With several labels, a dict by label.
+        """The label's classes or, with several labels, a dict of them by label.
 
-        A binary label has the texts of its negative and its positive class, and a number has None.
+        A multiclass label has its values, in the order of `probability`. A binary label has the texts of its negative
+        and its positive class. A regression label has None.
         """
         classes = [_classes_of(part) for part in stored_target(self._stored).parts]
         labels = self._stored.config.data.labels
@@ -106,24 +115,44 @@ class Run:
     def predict(
         self, source: DataFrame | LocalRows, *, keep: Sequence[str] | None = None, column: str = PREDICTION
     ) -> Any:
-        """For each row, the probability of the positive class, the predicted number, or the two towers' score.
-
-        A Spark DataFrame, or a stream, is scored on its executors, and gives its columns (or only `keep`) and a
-        double `prediction`. An Arrow stream, a pandas frame, a dict of columns or a list of records gives float64
-        `(n,)`, and one record, as a dict, gives `(1,)`; those need no JVM. Raises `FeatureError` for a missing column.
+        """Predict, for each row, the probability of the positive class, a number, a class or the two towers' score.
 
         A multiclass run gives `prediction`, the likeliest class, and `probability`, in the order of `classes`. With
-        several labels, those names end in the label's, as in `prediction_click`. Without Spark, both give a dict of
-        arrays by those names. With `column="score"`, the names are `score` and `score_probability`.
+        several labels, each name ends in its label's name, as in `prediction_click`.
+
+        Args:
+            source: A Spark DataFrame or stream, which is scored on its executors. Or local rows, which need no JVM: an
+                Arrow stream, a pandas frame, a dict of columns, a list of records, or one record as a dict.
+            keep: The columns of a DataFrame to keep in the result. By default all are kept.
+            column: The name of the result. With `column="score"`, the names are `score` and `score_probability`.
+
+        Returns:
+            For a DataFrame, its kept columns and the results, such as a double `prediction`. For local rows, a float64
+                array `(n,)`, or `(1,)` for one record. A multiclass run, or one with several labels, gives a dict of
+                arrays by name instead.
+
+        Raises:
+            FeatureError: If local rows lack a column that the features read.
+            JobError: If a DataFrame lacks such a column or already has one with a result's name, or if `keep` is given
+                with local rows.
         """
         return self._scored(source, keep, None, column)
 
     def evaluate(self, source: AnyRows, *, by: str | None = None) -> dict[str, Any] | pa.Table:
-        """The run's exact metrics on labelled rows, as `metrics["test"]` has them. One that is undefined is NaN.
+        """Compute the run's exact metrics on labelled rows.
 
-        `source` is anything that `predict` or `train` takes, and Spark's rows stay on its executors. With `by`, the
-        result is a pyarrow table with a row for each value of that column. It warns if a column has far more missing
-        or unseen values than in training. Raises `JobError` for a wrong label.
+        It warns if a column has far more missing or unseen values than it had in training.
+
+        Args:
+            source: Anything that `predict` or `train` takes. Spark's rows stay on the executors.
+            by: A column to group the rows by.
+
+        Returns:
+            A dict like `metrics["test"]` or, with `by`, a pyarrow table with a row for each value of that column. A
+                metric that is undefined on the rows is NaN.
+
+        Raises:
+            JobError: If there are no rows, or a label or a weight is invalid.
 
         Examples:
             >>> frame = spark.sql("SELECT id % 4 AS shop, id % 3 = 0 AS clicked FROM range(400)")
@@ -134,10 +163,19 @@ class Run:
         return evaluate(self._stored, lambda: self._scorer, source, by, self._device, Console(False))
 
     def importance(self, source: AnyRows | None = None) -> pa.Table:
-        """Each `column` with its `importance`, greatest first: how much worse the run does when it is shuffled.
+        """Compute permutation importance: how much worse the model does when one column is shuffled.
 
-        That is in the first metric that `monitor` can take, such as the log loss. It is measured on up to 32,768 of
-        the labelled rows of `source`, or by default as for the report, on up to 4,096 validation rows.
+        It is measured in the first metric that `monitor` can take, such as the log loss.
+
+        Args:
+            source: Labelled rows, of which up to 32,768 are used. By default the result is that of the report, which
+                uses up to 4,096 validation rows. If the report has none, the validation rows are the source.
+
+        Returns:
+            A pyarrow table of each `column` and its `importance`, with the greatest first.
+
+        Raises:
+            JobError: If the run was trained on events, or there are no valid labelled rows to measure on.
         """
         return importance(self._stored, lambda: self._scorer, source, Console(False))
 
@@ -149,12 +187,24 @@ class Run:
         k: int = 10,
         exclude: DataFrame | LocalRows | None = None,
     ) -> DataFrame | pa.Table:
-        """The exact best `k` items for each row of `users`: its columns, the item's id, `score`, and `rank` from 1.
+        """Find the exact top `k` items for each user.
 
-        A DataFrame is ranked on its executors. Other rows give a pyarrow table, and need no JVM. `items` has the item's
-        columns, and by default is those of training; it warns of those that the model knows nothing of, and leaves
-        them out. On events, a user's earlier items are left out unless `events.repeats` is true. `exclude` has rows
-        of a user's and an item's id to leave out too. Of equal scores, the lesser id wins. Raises `JobError`.
+        For a run on events, a user's earlier items are left out unless `events.repeats` is true. Of items with equal
+        scores, the one with the smaller id comes first.
+
+        Args:
+            users: A row for each user. A DataFrame is ranked on its executors, and local rows need no JVM.
+            items: The items to choose from, with the item's columns. By default they are the items of training. Items
+                that the model knows nothing about are left out, with a warning.
+            k: The number of items for each user, from 1 to 1,000.
+            exclude: Rows of a user's id and an item's id. Those items are left out for those users.
+
+        Returns:
+            A row for each user and item, with the columns of `users`, the item's id, `score`, and `rank` from 1. It is
+                a DataFrame if `users` is one, and otherwise a pyarrow table.
+
+        Raises:
+            JobError: If the model is not `two_tower` or `sasrec`, or an argument has the wrong form or lacks a column.
 
         Examples:
             >>> log = spark.sql("SELECT id % 50 AS user, id % 23 AS item, id AS at FROM range(400)")
@@ -168,9 +218,19 @@ class Run:
     def vectors(
         self, source: DataFrame | LocalRows, tower: Literal["user", "item"], *, keep: Sequence[str] | None = None
     ) -> DataFrame | np.ndarray:
-        """A retrieval run's vector for each row, from that tower's columns. A user's times an item's is their score.
+        """Compute a user's or an item's vector for each row. The dot product of two such vectors is their score.
 
-        As `predict`, but the result is a column `vector` of float arrays, or float32 `(n, embedding_dim)`.
+        Args:
+            source: Rows in any form that `predict` takes. They need only the columns that the tower reads.
+            tower: "user" or "item".
+            keep: The columns of a DataFrame to keep in the result. By default all are kept.
+
+        Returns:
+            For a DataFrame, its kept columns and a column `vector` of float arrays. For local rows, a float32 array
+                `(n, embedding_dim)`.
+
+        Raises:
+            JobError: If the run is not a retrieval run, or `tower` is neither "user" nor "item".
         """
         model = self._stored.config.model
         if architecture_of(model).target != "retrieval" or tower not in TOWERS:
@@ -180,16 +240,33 @@ class Run:
     def embeddings(
         self, feature: str, spark: SparkSession | None = None, *, values: Values | None = None
     ) -> DataFrame | pa.Table:
-        """A feature's learned vectors: a row for each `value` that it knows, with its `embedding`, a list of floats.
+        """Return a feature's learned embeddings, with the values that they stand for.
 
-        With a `spark` session that is a DataFrame, and without one a pyarrow table. A hashed or bucketized feature
-        knows no values, so it needs the list of `values` to look up.
+        Args:
+            feature: The name of an embedded feature of one column.
+            spark: A session in which to make the result a DataFrame.
+            values: The values to look up. By default they are all that the feature knows. A hashed or bucketized
+                feature keeps no list of its values, so it needs this argument.
+
+        Returns:
+            A row for each `value`, with its `embedding` as a list of floats. It is a DataFrame if `spark` is given, and
+                otherwise a pyarrow table.
+
+        Raises:
+            JobError: If the model or the feature has no embeddings, or the feature needs `values`.
         """
         table = embedding_table(self._stored, self.model, feature, values)
         return table if spark is None else dataframe_from_arrow(spark, table)
 
     def export(self, out: str | os.PathLike[str]) -> None:
-        """Write the model as StableHLO for CPU, CUDA and TPU, with weights, schema and features, to a new folder."""
+        """Export the model as StableHLO for CPU, CUDA and TPU, with its weights, schema and features.
+
+        Args:
+            out: A new or empty folder.
+
+        Raises:
+            JobError: If the folder is in use.
+        """
         require("train")
         from ._inference.export import export
 
@@ -198,6 +275,7 @@ class Run:
     def _scored(
         self, source: DataFrame | LocalRows, keep: Sequence[str] | None, tower: Tower | None, column: str = PREDICTION
     ) -> Any:
+        """Score rows with the whole model, or with one `tower`. This serves both `predict` and `vectors`."""
         if is_dataframe(source):
             return predict_frame(self._stored, source, keep, tower, self._device, column)
         if keep is not None:
@@ -228,10 +306,19 @@ def _as_numpy(array: pa.Array) -> np.ndarray:
 
 
 def load(path: str | os.PathLike[str], *, device: DeviceKind | None = None) -> Run:
-    """The run in a folder or at a URI. Raises `JobError` or `DatasetError`.
+    """Open a finished run.
 
-    It scores on a `device` of the kind "cpu", "gpu" or "tpu". By default that is the one of its config where there is
-    one, and else the best. On an executor, the GPU is the one that Spark assigned.
+    Args:
+        path: The run's folder, as a path or a URI.
+        device: The kind of device to score on: "auto", "cpu", "gpu" or "tpu". The default is the kind in the run's
+            config if that is available, and otherwise the best. An executor uses the GPU that Spark assigned.
+
+    Returns:
+        The run. Its model is loaded when it is first used.
+
+    Raises:
+        JobError: If the folder holds no finished run, or `device` is not a known kind.
+        DatasetError: If the run's files are damaged or can't be read.
 
     Examples:
         >>> frame = spark.sql("SELECT id % 4 AS shop, id % 3 = 0 AS clicked FROM range(400)")

@@ -1,4 +1,4 @@
-"""`train`: decide what a job has to do, from nothing, from prepared data, or from where it stopped."""
+"""Run a training job from raw data, from prepared data, or from where an earlier attempt stopped."""
 
 from __future__ import annotations
 
@@ -55,13 +55,31 @@ def train(
     progress: bool | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Run:
-    """Prepare `source` as `prepare` does, unless it is a prepared folder, and train a model into the folder `out`.
+    """Prepare the data as `prepare` does, unless it is already prepared, and train a model on it.
 
-    `out` must be new or empty, unless `resume` is to go on with the same job there. `init_from` is a run whose
-    features, config, weights and optimizer state this one starts from. Several `workers` train on Spark's executors,
-    to the same weights as one does in this process. With `progress`, which a notebook has by default, it prints
-    what the command prints. Each of `callbacks` is called here after every epoch, with a dict of its figures, and a
-    true result stops the run. Raises `JobError`, or the bridge's errors.
+    Args:
+        source: A folder of prepared data, or anything that `prepare` takes.
+        out: The folder for the run. It must be new or empty, unless the job resumes there.
+        config: The path of a TOML file, or a dict of the same sections.
+        workers: The number of Spark tasks that train together. With 1, training runs in this process. The weights are
+            the same either way.
+        resume: Whether to continue the same job from its last checkpoint in `out`.
+        init_from: An earlier run, or its folder. This job starts from its features, config, weights and optimizer
+            state.
+        master: The master URL on which to start a Spark session, if none is active.
+        progress: Whether to print what the command prints. By default only a notebook does.
+        callbacks: Functions that are called in this process after every epoch, with a dict of `epoch`, `steps`,
+            `train_loss`, `valid` and `best`. If one returns a true value, training stops.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        JobError: If the config or the data is invalid, `out` is in use or holds another job, or the loss becomes NaN or
+            infinite.
+        FeatureError: If a feature can't be fitted to its column.
+        ConversionError: If a column can't be converted to tensors.
+        DatasetError: If a folder can't be read or written.
 
     Examples:
         >>> frame = spark.sql("SELECT string(id % 4) AS shop, id % 4 * 10 + id % 3 AS sales FROM range(400)")
@@ -77,7 +95,10 @@ def train(
 
 @dataclass(frozen=True)
 class Job:
-    """With `own_process`, nothing else lives in this process, so its JVM may be ended and its allocator tuned."""
+    """Where and how one call of `train` runs.
+
+    `own_process` means that nothing else runs in this process, so the job may stop its JVM and tune its allocator.
+    """
 
     folder: Folder
     master: str | None
@@ -89,6 +110,11 @@ class Job:
     def run(
         self, source: DataSource | None, given: ConfigLike, resume: bool, init_from: Run | str | os.PathLike[str] | None
     ) -> Run:
+        """Check the config, lock the output folder, prepare the data if needed, and train.
+
+        The folder is new, or holds this job to resume, or is left from a job that failed before its first checkpoint.
+        In the last case, its prepared data is reused if this job would prepare the same, and is otherwise replaced.
+        """
         require("train")
         folder = self.folder
         retried = has_failed_early(folder)
@@ -98,33 +124,36 @@ class Job:
         earlier = None if init_from is None else stored_run(init_from)
         data, config = _resolve_data_and_config(source, given, earlier)
         self._check(config)
-        before = _began_with(folder, data) if resumed else None
-        config = _completed(config, before)
-        now = _started_record(data, config, earlier)
-        if before:
-            check_same(before.identity, now.identity, folder.shown)
+        resumed_record = _began_with(folder, data) if resumed else None
+        config = _completed(config, resumed_record)
+        record = _started_record(data, config, earlier)
+        if resumed_record:
+            check_same(resumed_record.identity, record.identity, folder.shown)
 
         with contextlib.ExitStack() as stack:
             is_new = not resumed and not retried
             stack.enter_context(claim_folder(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
             stack.enter_context(keeping_data(folder, self.console))
             stack.callback(self.console.clear)
-            replaces = retried and not isinstance(data, Prepared) and holds_other_data(folder, now)
-            if retried and not replaces:
-                adopt(folder, now, config)
+            replaces_data = retried and not isinstance(data, Prepared) and holds_other_data(folder, record)
+            if retried and not replaces_data:
+                adopt(folder, record, config)
             elif is_new:
-                write_record(folder, now)
+                write_record(folder, record)
             reads_remotely = not (data.folder if isinstance(data, Prepared) else folder).local
             if self.workers == 1:
                 environment, train_run = self._here(config, reads_remotely)
             else:
                 environment, train_run = self._on_workers(data, config, reads_remotely, stack)
             if not isinstance(data, Prepared):
-                unchanged = retried or (before is not None and now.files is not None and before.files == now.files)
-                data = self._prepare(data, config, earlier, unchanged, successor=now if replaces else None)
+                unchanged = retried or (
+                    resumed_record is not None and record.files is not None and resumed_record.files == record.files
+                )
+                data = self._prepare(data, config, earlier, unchanged, successor=record if replaces_data else None)
             elif self.workers == 1:
                 report_to_yarn()
-            started = self._with_environment(before or now, environment)  # only now is a failed job's folder this job's
+            # This comes after the ETL, because until then a failed job's folder keeps that job's record.
+            started = self._with_environment(resumed_record or record, environment)
             if is_finished(folder):
                 check_same(open_run(folder).record.identity, data.identity, folder.shown)
                 self.console.say(f"{folder.shown} is finished already")
@@ -138,7 +167,7 @@ class Job:
         return Run(folder)
 
     def _check(self, config: Config) -> None:
-        """Refuse what is wrong before Spark starts."""
+        """Reject an invalid config or number of workers before Spark starts, and warn of unused [model] keys."""
         from ._training.hardware import check_workers
 
         check_config(config)
@@ -147,7 +176,7 @@ class Job:
             self.console.warn(f"{config.model.name} has no use for [model] {', '.join(ignored)}.")
 
     def _here(self, config: Config, reads_remotely: bool) -> tuple[Environment, TrainRun]:
-        """What training will run on, and the function that does it."""
+        """Set up JAX in this process. Return its environment, and the function that trains here."""
         from ._training.hardware import check_devices, check_portable, devices_of, environment, set_up
         from ._training.training import train_run
 
@@ -155,13 +184,14 @@ class Job:
             check_cache(config.train)
         set_up(config.train, allocator=self.own_process)
         check_devices(config.train.lanes, len(devices_of(config.train.device)))
-        found = environment(config.train.device)
-        check_portable(config.train, found, self.console)
-        return found, train_run
+        local_environment = environment(config.train.device)
+        check_portable(config.train, local_environment, self.console)
+        return local_environment, train_run
 
     def _on_workers(
         self, data: DataSource | Prepared, config: Config, reads_remotely: bool, stack: contextlib.ExitStack
     ) -> tuple[Environment, TrainRun]:
+        """Get a Spark session and check its workers. Return their environment, and the function that trains there."""
         spark = stack.enter_context(spark_for([data, config.data.valid, config.data.test], self.master, self.workers))
         from ._distributed.cluster import Cluster
 
@@ -169,6 +199,7 @@ class Job:
         return cluster.survey(self.folder, reads_remotely, self.console), cluster.train_run
 
     def _with_environment(self, started: StartedRecord, environment: Environment) -> StartedRecord:
+        """Store the environment in the job's record, or warn if a resumed job started in another one."""
         if started.environment is None:
             started = dataclasses.replace(started, environment=environment)
             write_record(self.folder, started)
@@ -179,7 +210,7 @@ class Job:
         return started
 
     def _fill_in(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
-        """Fill in the defaults that follow from the data, and store them for a job that resumes this one."""
+        """Fill in the defaults that depend on the data, and store them for a job that resumes this one."""
         from ._training.defaults import with_data_defaults
 
         config = with_data_defaults(config, data)
@@ -196,58 +227,61 @@ class Job:
         unchanged: bool,
         successor: StartedRecord | None,
     ) -> Prepared:
-        """Unless the source is known to be `unchanged`, a resumed job prepares it again, to compare.
+        """Return the job's prepared data, and run the ETL if the folder has none that can be reused.
 
-        `successor` is this job's record, if its data is to replace that of a failed job.
+        Unless the source is known to be `unchanged`, a resumed job prepares it again and compares the two results.
+        `successor` is this job's record if its data is to replace that of a failed job.
         """
-        kept = self.folder.child(DATA)
-        again = is_prepared(kept)
-        if again and not successor and (unchanged or not _is_comparable(open_prepared(kept))):
+        data_folder = self.folder.child(DATA)
+        has_data = is_prepared(data_folder)
+        if has_data and not successor and (unchanged or not _is_comparable(open_prepared(data_folder))):
             if self.workers == 1:
                 report_to_yarn()
-            return open_prepared(kept)
-        fresh = self.folder.child(DATA_AGAIN) if again else kept
-        with preparing_in(fresh):
-            master = self.master if self.workers == 1 else None  # the workers' session is running
-            prepare_into(source, fresh, config, earlier, master, self.console)
-            if again and not successor:
-                _check_same_rows(open_prepared(kept), open_prepared(fresh), self.folder.shown)
+            return open_prepared(data_folder)
+        etl_folder = self.folder.child(DATA_AGAIN) if has_data else data_folder
+        with preparing_in(etl_folder):
+            master = self.master if self.workers == 1 else None  # With workers, a session is already running.
+            prepare_into(source, etl_folder, config, earlier, master, self.console)
+            if has_data and not successor:
+                _check_same_rows(open_prepared(data_folder), open_prepared(etl_folder), self.folder.shown)
         if successor:
             replace_data(self.folder, successor)
         discard_prepared(self.folder.child(DATA_AGAIN))
         if self.own_process and self.workers == 1:
             end_jvm()
-        return open_prepared(kept)
+        return open_prepared(data_folder)
 
 
 def _resolve_data_and_config(
     source: DataSource | None, given: ConfigLike, earlier: StoredRun | None
 ) -> tuple[DataSource | Prepared, Config]:
-    """The job's data, and its config with what that data and the earlier run add to it."""
-    written = merged_layers(given)
-    prepared = _prepared_at(written.get("data", {}).get("path") if source is None else source)
+    """Return the job's data, and its config merged with those of the prepared data and the parent run."""
+    user_config = merged_layers(given)
+    prepared = _prepared_at(user_config.get("data", {}).get("path") if source is None else source)
     if prepared:
-        written = config_for(prepared, written).given
+        user_config = config_for(prepared, user_config).given
     if earlier:
-        config = inherited_config(earlier, written, prepared)
+        config = inherited_config(earlier, user_config, prepared)
     else:
-        config = read_config(written, defaults=prepared.record.config if prepared else None)
+        config = read_config(user_config, defaults=prepared.record.config if prepared else None)
     return prepared or checked_source(source, config), config
 
 
 def _prepared_at(source: DataSource | None) -> Prepared | None:
+    """Open `source` if it is a folder of prepared data, and otherwise return None."""
     if not isinstance(source, str | os.PathLike) or is_sql(os.fspath(source)):
         return None
     try:
         folder = folder_at(source)
         check_not_half_prepared(folder)
-        found = is_prepared(folder)
-    except OSError:  # Spark may know a file system, or have credentials, that pyarrow lacks
+        holds_prepared_data = is_prepared(folder)
+    except OSError:  # Spark may know a file system, or have credentials, that pyarrow lacks.
         return None
-    return open_prepared(folder) if found else None
+    return open_prepared(folder) if holds_prepared_data else None
 
 
 def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
+    """Read the record that the job to resume wrote when it started, with its config's defaults filled in."""
     from ._training.defaults import with_static_defaults
 
     started = read_record(folder, StartedRecord, data.folder if isinstance(data, Prepared) else folder.child(DATA))
@@ -257,7 +291,7 @@ def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
 
 
 def _completed(config: Config, before: StartedRecord | None) -> Config:
-    """Fill in the config's defaults. A resumed job keeps those that it began with."""
+    """Fill in the config's defaults. A resumed job keeps the defaults that it started with."""
     from ._training.defaults import with_static_defaults
 
     if before:
@@ -272,6 +306,7 @@ def _started_record(data: DataSource | Prepared, config: Config, earlier: Stored
 
 
 def _is_comparable(kept: Prepared) -> bool:
+    """Return whether `_check_same_rows` can compare this stored data with a new result of the ETL."""
     return kept.record.method == ETL_METHOD or kept.record.input_rows is not None
 
 

@@ -1,4 +1,4 @@
-"""Callbacks for `jobs.train` and `jobs.fit` that log each epoch's figures. Each needs the extra of its name."""
+"""Callbacks for `jobs.train` and `jobs.fit` that log each epoch's metrics. Each needs the extra of its name."""
 
 from __future__ import annotations
 
@@ -14,9 +14,16 @@ __all__ = ["MLflow", "TensorBoard"]
 
 
 class MLflow:
-    """Logs `train_loss`, `valid_auc` and so on, with the epoch as the step, to the run `run_id` or else the active one.
+    """Log `train_loss`, `valid_auc` and the other metrics to MLflow, with the epoch as the step.
 
-    Names start with `prefix`. MLflow allows few signs in them, so `recall@10` becomes `valid_recall_at_10`.
+    MLflow allows few special characters in a name, so `recall@10` is logged as `valid_recall_at_10`.
+
+    Args:
+        run_id: The MLflow run to log to. The default is the active run.
+        prefix: Text to put before each metric's name.
+
+    Raises:
+        JobError: If MLflow is not installed.
     """
 
     def __init__(self, run_id: str | None = None, *, prefix: str = "") -> None:
@@ -25,7 +32,12 @@ class MLflow:
         self._prefix = prefix
 
     def __call__(self, epoch: Epoch) -> None:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # nothing of ours calls home
+        """Log the metrics of one epoch.
+
+        Args:
+            epoch: The dict that `train` or `fit` passes to its callbacks.
+        """
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # tensorspan must cause no telemetry.
         import mlflow
 
         figures = {self._prefix + _allowed(name): value for name, value in _figures(epoch, "_").items()}
@@ -33,7 +45,14 @@ class MLflow:
 
 
 class TensorBoard:
-    """Writes the scalars `train/loss`, `valid/auc` and so on to `folder`, with the epoch as the step."""
+    """Write the scalars `train/loss`, `valid/auc` and so on for TensorBoard, with the epoch as the step.
+
+    Args:
+        folder: The folder for the event files.
+
+    Raises:
+        JobError: If TensorBoard is not installed.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         require("tensorboard")
@@ -43,6 +62,11 @@ class TensorBoard:
         weakref.finalize(self, self._writer.close)
 
     def __call__(self, epoch: Epoch) -> None:
+        """Write the metrics of one epoch, and flush them.
+
+        Args:
+            epoch: The dict that `train` or `fit` passes to its callbacks.
+        """
         for name, value in _figures(epoch, "/").items():
             self._writer.add_scalar(name, value, epoch["epoch"])
         self._writer.flush()
@@ -54,5 +78,5 @@ def _figures(epoch: Epoch, separator: str) -> dict[str, float]:
 
 
 def _allowed(name: str) -> str:
-    """Other signs become their codes, so that two labels never share a name."""
+    """Replace the characters that MLflow forbids by their hex codes, so that labels keep distinct names."""
     return re.sub(r"[^\w. -]", lambda sign: f"_{ord(sign[0]):x}_", name.replace("@", "_at_"))

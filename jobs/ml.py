@@ -15,13 +15,22 @@ __all__ = ["TensorspanClassifier", "TensorspanClassifierModel", "TensorspanRegre
 
 
 class TensorspanClassifierModel(StageModel, ClassifierParams):
-    """`transform` adds the vectors `rawPrediction`, of logits, and `probability`, and the class as `prediction`."""
+    """A trained classifier, from `TensorspanClassifier.fit` or from `load`.
+
+    `transform` adds the vector of logits `rawPrediction`, the vector `probability`, and the class as `prediction`.
+
+    Args:
+        **params: Values of Params, by name. `explainParams()` lists them.
+
+    Raises:
+        TypeError: If a keyword is not the name of a Param.
+    """
 
     _OUTPUTS = ("rawPredictionCol", "probabilityCol", "predictionCol")
 
     @property
     def numClasses(self) -> int:
-        """The size of those vectors: the count in the label's metadata, or else its highest class plus one."""
+        """The number of classes: the count in the label's metadata, or else the highest class plus one."""
         return self._declared_classes or class_count(stored_target(self.run._stored))
 
     def _classes(self) -> Classes:
@@ -29,21 +38,40 @@ class TensorspanClassifierModel(StageModel, ClassifierParams):
 
 
 class TensorspanRegressorModel(StageModel):
-    """`transform` adds the double `prediction`."""
+    """A trained regressor, from `TensorspanRegressor.fit` or from `load`. `transform` adds the double `prediction`.
+
+    Args:
+        **params: Values of Params, by name. `explainParams()` lists them.
+
+    Raises:
+        TypeError: If a keyword is not the name of a Param.
+    """
 
     _OUTPUTS = ("predictionCol",)
 
 
 class TensorspanClassifier(StageEstimator[TensorspanClassifierModel], ClassifierParams):
-    """`jobs.train` as a stage of a `Pipeline`, for a label of 0, 1, 2 and so on. `explainParams()` lists its keywords.
+    """A `Pipeline` stage that runs `jobs.train` on a label whose classes are 0, 1, 2 and so on.
 
-    `featuresCol` is a vector or a list of plain columns, and `config` has any setting that no Param has.
+    Args:
+        **params: Values of Params, by name. `explainParams()` lists them. `featuresCol` is a vector column or a list of
+            plain columns, and `config` takes any setting that has no Param.
+
+    Raises:
+        TypeError: If a keyword is not the name of a Param.
     """
 
     _MODEL = TensorspanClassifierModel
 
 
 class TensorspanRegressor(StageEstimator[TensorspanRegressorModel]):
-    """As `TensorspanClassifier`, for a label that is a quantity."""
+    """A `Pipeline` stage that runs `jobs.train` on a numeric label.
+
+    Args:
+        **params: Values of Params, by name, as for `TensorspanClassifier`.
+
+    Raises:
+        TypeError: If a keyword is not the name of a Param.
+    """
 
     _MODEL = TensorspanRegressorModel
