@@ -1,4 +1,4 @@
-"""The models that a config can name. This needs no JAX, so that `prepare` can check a config without it."""
+"""The models that a config can name. This module imports no JAX, so `prepare` can check a config without it."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ from .._config.settings import Model
 
 EMBEDDED = ("embedding_dim", "embedding_scale", "max_norm")
 DEEP = (*EMBEDDED, "hidden", "dropout", "batch_norm")
-NOT_FOR_THE_CLASS = (*EMBEDDED, "recall_at")  # the first go into its `FieldSpec`, and the last is the target's
-SHAPE_NEUTRAL_KEYS = ("dropout", "temperature", "recall_at")  # a warm start may change these
+# These keys are not passed to a model's constructor: the embedding keys go into its `FieldSpec`, and the target reads
+# `recall_at`.
+NOT_FOR_THE_CLASS = (*EMBEDDED, "recall_at")
+# These change no weight's shape, so a warm start may change them.
+SHAPE_NEUTRAL_KEYS = ("dropout", "temperature", "recall_at")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The class `class_name` of `models/_architectures/<name>.py`, and the keys of [model] that it reads."""
+    """A model's class, `class_name` in `models/_architectures/<name>.py`, and the keys of [model] that it reads."""
 
     class_name: str
     keys: tuple[str, ...] = ()
-    target: str | None = None  # if it serves only that one
+    target: str | None = None  # the only target that the model supports, if it has just one
     needs_history: bool = False
-    takes_tasks: bool = False  # how many of the outputs each label has
+    takes_tasks: bool = False  # whether the constructor takes `tasks`, the number of outputs of each label
 
 
 ARCHITECTURES = {
@@ -53,6 +56,6 @@ def uses_setting(model: Model, key: str) -> bool:
 
 
 def ignored_keys(model: Model) -> list[str]:
-    """Those that were set, and that this model has no use for."""
+    """Return the keys of [model] that differ from their defaults, but that this model doesn't use."""
     defaults = dataclasses.asdict(Model(model.name))
     return [key for key, default in defaults.items() if getattr(model, key) != default and not uses_setting(model, key)]

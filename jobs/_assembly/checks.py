@@ -1,4 +1,4 @@
-"""Refuse a config whose parts don't go together. A part of a config needn't pass this."""
+"""Reject a config whose sections contradict each other. Only a complete config has to pass these checks."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ def check_config(config: Config) -> None:
         raise JobError("a label, the weight or the group has an empty name. Name its column.")
     for label in data.every_label.keys() & {data.weight, data.group}:
         raise JobError(f"the label {label!r} can't be the weight or the group too. Change one.")
-    if config.given.get("optimizer") and is_installed("train"):  # the rules are JAX's, and `prepare` may lack it
+    # The optimizers need JAX, which an install for `prepare` alone may lack.
+    if config.given.get("optimizer") and is_installed("train"):
         from .optimizer import check_optimizer
 
         check_optimizer(config.optimizer)

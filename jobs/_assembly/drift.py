@@ -14,38 +14,39 @@ from .._artifacts.records import FeatureCoverage
 from .._artifacts.run import StoredRun
 from .._base.console import Console
 
-MIN_DRIFT = 0.1  # the least difference of two shares
-CHANCE = 2.0  # over the root of the rows, this is four standard errors of any share
+MIN_DRIFT = 0.1  # the smallest difference between two shares that counts as drift
+CHANCE = 2.0  # Divided by the square root of the row count, this is at least four standard errors of any share.
 SHOWN = 10
 
 
 def gaps_of(transform: Transform, counts: np.ndarray) -> dict[str, FeatureCoverage]:
-    """From those of a `GapCounter`."""
+    """Turn the `counts` of a `CoverageCounter` into each feature's shares of missing, unseen and newly added values."""
     gaps = {}
-    for name, own in zip(transform.features, counts.reshape(-1, len(COVERAGE_COUNTS)).tolist(), strict=True):
-        rows, missing, values, unseen, added = own
+    for name, feature_counts in zip(transform.features, counts.reshape(-1, len(COVERAGE_COUNTS)).tolist(), strict=True):
+        rows, missing, values, unseen, added = feature_counts
         gaps[name] = FeatureCoverage(missing / max(rows, 1), unseen / max(values, 1), added / max(values, 1))
     return gaps
 
 
 def warn_of_counted_drift(run: StoredRun, counts: np.ndarray, console: Console) -> None:
+    """Warn of drift, given the `counts` of a `CoverageCounter`. Do nothing if it counted no rows."""
     if rows := int(counts.flat[COVERAGE_COUNTS.index("rows")]):
         warn_of_drift(run, gaps_of(run.transform, counts), rows, console)
 
 
 def warn_of_drift(run: StoredRun, gaps: Mapping[str, FeatureCoverage], rows: int, console: Console) -> None:
-    """`gaps` are those of so many `rows`."""
-    far = MIN_DRIFT + CHANCE / math.sqrt(max(rows, 1))
+    """Warn of the features whose `gaps`, measured on `rows` rows, differ widely from those in training."""
+    threshold = MIN_DRIFT + CHANCE / math.sqrt(max(rows, 1))
     findings: dict[tuple[str, str], str] = {}
     for name, trained in run.record.data.gaps.items():
         feature = run.transform.features[name]
         column = feature.column or name
-        now = gaps[name]
-        unseen = now.unseen + now.added
-        if abs(now.missing - trained.missing) >= far and not isinstance(feature, Crossed):
-            finding = f"{column!r} is missing in {now.missing:.0%} of the rows, against {trained.missing:.0%}"
+        current = gaps[name]
+        unseen = current.unseen + current.added
+        if abs(current.missing - trained.missing) >= threshold and not isinstance(feature, Crossed):
+            finding = f"{column!r} is missing in {current.missing:.0%} of the rows, against {trained.missing:.0%}"
             findings.setdefault((column, "missing"), finding)
-        if unseen - trained.unseen >= far:
+        if unseen - trained.unseen >= threshold:
             finding = f"{unseen:.0%} of the values of {column!r} are unseen, against {trained.unseen:.0%}"
             findings.setdefault((column, "unseen"), finding)
     if findings:

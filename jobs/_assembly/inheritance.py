@@ -1,4 +1,4 @@
-"""The config of a job that starts from an earlier run."""
+"""Build and check the config of a job that starts from an earlier run, with `init_from`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._config.identity import section_identity
 from .architectures import SHAPE_NEUTRAL_KEYS, architecture_of
 from .drift import warn_of_drift
 
-# The other keys of [data] say where the rows lay, and how their files were written.
+# The other keys of [data] describe where the old rows were and how their files were written, so they don't carry over.
 INHERITED_DATA_KEYS = (
     "label",
     "labels",
@@ -25,7 +25,7 @@ INHERITED_DATA_KEYS = (
     "missing",
     "date_format",
 )
-# Unless the user wrote them, these keys of [train] follow the new job's data and machine.
+# Unless the user set them, these keys of [train] are chosen again for the new job's data and machine.
 DECIDED_ANEW = ("batch_size", "sampled_negatives", "portable", "refit")
 
 
@@ -44,12 +44,13 @@ def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared |
 
 
 def _inherited(tables: ConfigTables, earlier: Config, written: ConfigTables) -> ConfigTables:
-    """Return those of the earlier run's `tables` that suit new rows, and the keys that were `written` for them."""
+    """Return the earlier run's config `tables`, without the keys that don't suit new rows or the `written` config."""
     data = {key: value for key, value in tables.get("data", {}).items() if key in INHERITED_DATA_KEYS}
     names_column = not written.get("split", {}).keys().isdisjoint(("by", "time"))
     unsuited: set[str] = set()
     if earlier.split.time or written.get("split", {}).get("time"):
-        unsuited |= {"valid", "test"}  # Cut-offs are too old for new rows, and are no shares.
+        # A split by time has cut-off times here: too old for new rows, and not usable as shares.
+        unsuited |= {"valid", "test"}
     if names_column:
         unsuited |= {"by", "time"}
     if written.get("data", {}).get("valid"):
@@ -59,27 +60,30 @@ def _inherited(tables: ConfigTables, earlier: Config, written: ConfigTables) -> 
 
 
 def warn_of_new_rows(earlier: StoredRun, prepared: Prepared, console: Console) -> None:
+    """Warn if the new training rows have drifted from those of the earlier run."""
     if prepared.record.gaps:
         warn_of_drift(earlier, prepared.record.gaps, len(prepared.sets["train"]), console)
 
 
 def _check_same_shape(earlier: StoredRun, config: Config) -> None:
+    """Reject a config that changes the labels, the task, the model or a key that decides the weights' shapes."""
     old = section_identity("model", earlier.config.model) | section_identity("data", earlier.config.data)
-    now = section_identity("model", config.model) | section_identity("data", config.data)
-    shaping = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPE_NEUTRAL_KEYS]
-    for settings, data in ((old, earlier.config.data), (now, config.data)):
+    new = section_identity("model", config.model) | section_identity("data", config.data)
+    shape_keys = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPE_NEUTRAL_KEYS]
+    for settings, data in ((old, earlier.config.data), (new, config.data)):
         settings["[data] labels"] = {name: label.task for name, label in data.labels.items()}
         if data.events:
             del settings["[data] events"]["repeats"]
-    for key in ("[data] label", "[data] labels", "[data] events", "[data] task", "[model] name", *shaping):
-        if old[key] != now[key]:
+    for key in ("[data] label", "[data] labels", "[data] events", "[data] task", "[model] name", *shape_keys):
+        if old[key] != new[key]:
             raise JobError(
-                f"{earlier.folder.shown} has {key} = {old[key]!r}, so a run from it can't have {now[key]!r}. "
+                f"{earlier.folder.shown} has {key} = {old[key]!r}, so a run from it can't have {new[key]!r}. "
                 "Leave that out."
             )
 
 
 def _check_same_features(earlier: StoredRun, new: Config, prepared: Prepared | None) -> None:
+    """Reject features and label classes that don't extend those of the earlier run."""
     where = earlier.folder.shown
     for name, definition in new.given["features"].items():
         stored = earlier.record.data.features.get(name)
@@ -100,7 +104,7 @@ def _check_same_features(earlier: StoredRun, new: Config, prepared: Prepared | N
 
 
 def _continues(classes: AnyClasses, earlier: AnyClasses) -> bool:
-    """New classes of a multiclass label come after the earlier ones."""
+    """Return whether the classes equal the earlier ones, or append new ones to those of a multiclass label."""
     if isinstance(classes, list) and isinstance(earlier, list):
         return classes[: len(earlier)] == earlier
     return classes == earlier

@@ -1,4 +1,4 @@
-"""How a transform's features become a model's batch."""
+"""Lay out a transform's features as the arrays of a model's batch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ Arrays = dict[str, np.ndarray]
 
 
 def resolve_features(features: Mapping[str, Feature], names: Sequence[str], key: str) -> list[str]:
-    """The features that `names`, the model's `key`, stand for: each is a feature, or a column that features read."""
+    """Return the features that `names` select. Each name is a feature, or a column that features read.
+
+    `key` is the key of [model] that lists the names, for the `JobError` about an unknown one.
+    """
     columns = {name: getattr(f, "columns", [f.column or name]) for name, f in features.items()}
     known = [*features, *columns_of(features)]
     for name in names:
@@ -33,7 +36,7 @@ def resolve_features(features: Mapping[str, Feature], names: Sequence[str], key:
 
 
 def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
-    """Refuse a model that needs other features. This works before they are fitted."""
+    """Reject a model that needs features that are not there. The features need not be fitted yet."""
     for key in ("user", "item"):
         if uses_setting(model, key):
             resolve_features(features, getattr(model, key), key)
@@ -50,11 +53,19 @@ def _embedded(features: Mapping[str, Feature]) -> dict[str, Categorical]:
 
 
 class Inputs:
-    """Plain categories are the columns of `ids`, floats those of `numbers`, and every other feature is a bag.
+    """The mapping from a transform's features to the keys of a dataset and of a model's batch.
 
-    Of the numbers, the `vectors` and those with `pieces` are fields too. `spans` has each one's columns.
+    Floats are the columns of `numbers`, and categories are the columns of `ids`. A category that is multi-valued, or
+    has weights or its own `dim`, is instead a bag, with the key `bag<i>`. A dataset stores each feature's own ids, and
+    `batch` shifts them into the feature's range of the model's main embedding table.
 
-    Datasets hold each feature's own ids. `batch` moves them to the feature's range of the model's table.
+    Attributes:
+        owners: For each embedded feature, the feature whose ids it uses: itself, or the one that it shares.
+        fields: The features in `ids`, in the order of its columns.
+        spans: The columns of `numbers` that each numeric feature takes.
+        vectors: The numeric features that are dense vectors. The model treats them as fields too.
+        pieces: The number of pieces of each piecewise feature. The model treats these as fields too.
+        starts: The first row of each owner in the main table, which has `rows` rows.
     """
 
     def __init__(self, transform: Transform) -> None:
@@ -89,7 +100,7 @@ class Inputs:
         self._field_starts = np.array([self.starts[self.owners[name]] for name in self.fields], np.int32)
 
     def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """By a batch's key, the range that its raw numbers or weights are held in, so that no input is far out."""
+        """Return, by batch key, the bounds to which raw numbers and weights are clipped to keep outliers out."""
         by_output = self.transform._usual_ranges()
         ranges = {key: by_output[name] for key, name in self._bag_keys().items() if name in by_output}
         if not by_output.keys().isdisjoint(self.numbers):
@@ -101,17 +112,18 @@ class Inputs:
         return ranges
 
     def table_of(self, bag: str) -> tuple[str, int, int] | None:
+        """Return the name, rows and width of a bag's own embedding table, or None if it uses the main table."""
         dim = self._dims[bag]
         return (self.owners[bag], self.transform.sizes[bag], dim) if dim else None
 
     def places(self, features: Sequence[str]) -> tuple[list[int], list[int]]:
-        """Those features' indices among the model's fields, and among its numbers."""
+        """Return the indices of `features` among the model's fields, and their columns of `numbers`."""
         every_field = [*self.fields, *self.bags, *self.vectors, *self.pieces]
         fields = [index for index, name in enumerate(every_field) if name in features]
         return fields, [index for name, span in self.spans.items() if name in features for index in span]
 
     def candidate_of(self, bag: str) -> str:
-        """What a history attends to: the feature that it names, or else the single-valued one that shares its ids."""
+        """Return the feature that a history attends to: the one it names, or a single-valued one sharing its ids."""
         alike = [n for n, owner in self.owners.items() if owner == self.owners[bag] and n not in self.transform.multi]
         named_candidate = self.bags[bag].candidate
         candidates = [named_candidate] if named_candidate else [n for n in alike if n != bag]
@@ -123,14 +135,14 @@ class Inputs:
         return candidates[0]
 
     def spec(self) -> dict[str, Tensor]:
-        """From the transform's DataFrame to a dataset's keys."""
+        """Return the spec that converts the transform's output DataFrame to a dataset's keys."""
         spec = {key: Tensor(names) for key, names in (("ids", self.fields), ("numbers", self.numbers)) if names}
         for key, name in self._bag_keys().items():
             spec[key] = dataclasses.replace(self.transform.spec[name], columns=name)
         return spec
 
     def pack(self, features: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
-        """From the transform's arrays to a dataset's keys. `xp` is NumPy, or JAX's."""
+        """Pack the transform's output arrays into a dataset's keys. `xp` is `numpy` or `jax.numpy`."""
         packed = {key: features[name] for key, name in self._bag_keys().items()}
         for key, names in (("ids", self.fields), ("numbers", self.numbers)):
             if names:
@@ -138,7 +150,7 @@ class Inputs:
         return packed
 
     def batch(self, stored: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
-        """From a dataset's keys to the model's."""
+        """Convert a dataset's rows to a model's batch: shift the ids into the table, and clip raw numbers."""
         rows = next(iter(stored.values())).shape[0]
         batch = {"_valid": stored["_valid"]} if "_valid" in stored else {}
         batch["ids"] = stored["ids"] + self._field_starts if self.fields else xp.zeros((rows, 0), np.int32)
@@ -150,7 +162,7 @@ class Inputs:
         return batch | {key: xp.clip(batch[key], low, high) for key, (low, high) in self._ranges.items()}
 
     def mixed(self, stored: Arrays, other: Arrays, features: Sequence[str]) -> Arrays:
-        """Rows of a dataset, with those features from as many `other` rows."""
+        """Return the dataset rows `stored`, with the values of `features` taken from equally many `other` rows."""
         mixed = stored | {
             key: other[key] for key, name in self._bag_keys().items() if self._feature_of(name) in features
         }
@@ -165,6 +177,7 @@ class Inputs:
         return output if output in self.features else output.removesuffix("_weights")
 
     def _bag_keys(self) -> dict[str, str]:
+        """Map the batch keys `bag<i>` and `weights<i>` to the names of the transform's outputs."""
         keys = {}
         for index, (name, feature) in enumerate(self.bags.items()):
             keys[f"bag{index}"] = name

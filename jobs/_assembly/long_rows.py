@@ -1,4 +1,4 @@
-"""A batch is padded to the longest list of its whole set, so one long row makes every step slow and large."""
+"""Detect a row with a very long list. Batches are padded to a set's longest list, so it makes every step costly."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from .._artifacts.prepared import Prepared
 from .._base.console import Console
 from .._base.errors import JobError
 
-MOST_PADDED = 1 << 15  # past this length, a step takes several GB
+MOST_PADDED = 1 << 15  # Beyond this length a step takes several GB, so the warning becomes an error.
 
 
 def check_long_rows(prepared: Prepared, console: Console) -> None:

@@ -1,4 +1,4 @@
-"""The model that a config and its features describe: a body, with the head that the target asks for."""
+"""Build the model that a config and its features describe, with the outputs that the target needs."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ def build_model(target: Target) -> Body:
 
 
 def _bags(inputs: Inputs, attends: bool) -> list[models.Bag]:
+    """Describe each bag for the model. With `attends`, histories are pooled by attention unless some bag already is."""
     combiners = {name: feature.combiner for name, feature in inputs.bags.items()}
     if attends and "attention" not in combiners.values():
         combiners |= dict.fromkeys(inputs.histories, "attention")

@@ -1,4 +1,4 @@
-"""The optimizer that a config describes."""
+"""Build the optimizer and the learning-rate schedule that a config describes."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .._config.settings import Optimizer, Rule
 
 
 def check_optimizer(settings: Optimizer) -> None:
-    any_rules_options = [option for rule in RULES.values() for option in rule.options]
+    known_options = [option for rule in RULES.values() for option in rule.options]
     tables = {"optimizer": settings} | {group_title(pattern): rule for pattern, rule in settings.groups.items()}
     for title, rule in tables.items():
         if rule.name not in RULES:
             raise JobError(f"[{title}] name can't be {rule.name!r}. {suggestion(rule.name, RULES)}")
         for key in rule.options:
-            if key not in any_rules_options:
+            if key not in known_options:
                 raise unknown_key(title, key, [*keys_of(type(rule)), *RULES[rule.name].options])
     build_optimizer(settings, epochs=1, steps_per_epoch=1)
 
@@ -51,23 +51,24 @@ def build_optimizer(settings: Optimizer, epochs: int, steps_per_epoch: int) -> o
 
 
 def schedule(settings: Optimizer, peak: float, total_steps: int) -> optax.Schedule:
+    """Return a schedule that warms up linearly to `peak`, and then decays as `settings.schedule` says."""
     warmup = settings.warmup_steps
 
     def rate(step: jax.Array) -> jax.Array:
-        done = jnp.clip((step - warmup) / max(total_steps - warmup, 1), 0, 1)
-        fall: dict[str, jax.Array | int] = {
+        fraction_done = jnp.clip((step - warmup) / max(total_steps - warmup, 1), 0, 1)
+        decay: dict[str, jax.Array | int] = {
             "constant": 1,
-            "linear": 1 - done,
-            "cosine": (1 + jnp.cos(jnp.pi * done)) / 2,
-            "exponential": 0.01**done,
+            "linear": 1 - fraction_done,
+            "cosine": (1 + jnp.cos(jnp.pi * fraction_done)) / 2,
+            "exponential": 0.01**fraction_done,
         }
-        return peak * jnp.minimum((step + 1) / (warmup + 1), 1) * fall[settings.schedule]
+        return peak * jnp.minimum((step + 1) / (warmup + 1), 1) * decay[settings.schedule]
 
     return rate
 
 
 def _annealed(rate: optax.Schedule, steps_per_epoch: int) -> optax.Schedule:
-    """From twice that rate to 0 in each epoch. The validated weights then hold little of the batches' noise."""
+    """Scale `rate` by a factor that falls from 2 to 0 in each epoch, so validated weights carry little batch noise."""
     return lambda step: rate(step) * (2 - (2 * (step % steps_per_epoch) + 1) / steps_per_epoch)
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
 
 PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
-FEW_CLASSES = 20  # a label with more values, which are all numbers, is more likely a quantity
+FEW_CLASSES = 20  # A label with more values than this, all numeric, is more likely a quantity.
 SHOWN = 6
 CURVE_POINTS = 200
 
@@ -53,7 +53,7 @@ class Binary(Target):
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
-        # Training on a share of the negatives multiplies the odds by its inverse, which the shift undoes.
+        # Keeping only a share of the negatives multiplies the odds by 1 / share. The shift undoes that.
         self.link = Link(shift=math.log(config.split.negatives), sigmoid=True)
 
     def values(self, outputs: Array, xp: ModuleType = np) -> Array:
@@ -87,14 +87,14 @@ class Binary(Target):
     def check_rows(self, observed: Arrays) -> None:
         super().check_rows(observed)
         counts = weights_of(observed) > 0
-        negative, positive = (counts & (observed["label"] == side) for side in (0, 1))
+        negative, positive = (counts & (observed["label"] == label) for label in (0, 1))
         if not negative.any() or not positive.any():
             raise JobError("all rows of one class have the weight 0 in the valid or test set. Correct the weights.")
         if "group" in observed and not np.isin(observed["group"][positive], observed["group"][negative]).any():
             raise JobError("no group has rows of both classes in the valid or test set. Choose a coarser --group.")
 
     def curves(self, observed: Arrays) -> Curves:
-        """Also points of the ROC curve: the false and the true positive rate."""
+        """Return the calibration curve and the ROC curve, whose points are (false, true) positive rates."""
         order = np.argsort(-observed["output"], kind="stable")
         outputs = observed["output"][order]
         labels = observed["label"][order]
@@ -103,11 +103,16 @@ class Binary(Target):
         counts = [np.append(0, np.cumsum(weights * (labels == side))[last_of_ties]) for side in (0, 1)]
         rates = np.stack(counts, axis=1)
         rates /= rates[-1]
-        evenly = np.searchsorted(rates.sum(axis=1), np.linspace(0, 2, CURVE_POINTS)).clip(max=len(rates) - 1)
-        return super().curves(observed) | {"roc": rates[np.unique(evenly)].round(5).tolist()}
+        spaced_indices = np.searchsorted(rates.sum(axis=1), np.linspace(0, 2, CURVE_POINTS)).clip(max=len(rates) - 1)
+        return super().curves(observed) | {"roc": rates[np.unique(spaced_indices)].round(5).tolist()}
 
 
 def find_classes(labels: Labels, positive: object, known: Classes | None = None) -> Classes:
+    """Decide which of a label's two values is negative and which is positive, or raise `JobError`.
+
+    The order comes from the `known` classes of training, from the user's `positive`, or from a usual pair such as "no"
+    and "yes".
+    """
     where = labels.where
     counts = labels.counts
     if counts is None:
@@ -141,6 +146,7 @@ def listed_counts(counts: dict[str, int]) -> str:
 
 
 def _other_task(counts: dict[str, int] | None) -> str:
+    """Suggest the task that suits a label with too many values for a binary one."""
     if counts is None:
         return "To predict a number, pass --task regression."
     are_numbers = all(re.fullmatch(r"-?[\d.,]+(e-?\d+)?", text) for text in counts)

@@ -1,4 +1,4 @@
-"""Several labels in one model. Each has its own target, and its own share of the model's outputs."""
+"""Train one model on several labels. Each label has its own target, and its own slice of the model's outputs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ MOST_LABELS = 256
 
 
 class MultiTask(Target):
-    """Stored labels are `(n, labels)`, with NaN where one is missing."""
+    """The target of several labels. They are stored as `(n, labels)`, with NaN where a label is missing."""
 
     meaning = "by label"
     monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {"loss": "lowest"}
@@ -88,18 +88,18 @@ class MultiTask(Target):
         return Monitor("loss", "lowest", self.mean_loss)
 
     def _each(self, outputs: Array) -> Iterator[tuple[str, Target, Array]]:
-        """Each label, its target and its outputs."""
+        """Yield each label's name, its target and its slice of `outputs`."""
         for start, (name, part) in zip(self._starts, self._parts.items(), strict=False):
             yield name, part, outputs[:, start] if part.outputs is None else outputs[:, start : start + part.outputs]
 
     def values(self, outputs: Array, xp: ModuleType = np) -> dict[str, Any]:
-        return {name: part.values(own, xp) for name, part, own in self._each(outputs)}
+        return {name: part.values(part_outputs, xp) for name, part, part_outputs in self._each(outputs)}
 
     def results(self, outputs: np.ndarray) -> dict[str, pa.Array]:
         return {
             f"{column}_{name}": array
-            for name, part, own in self._each(outputs)
-            for column, array in part.results(own).items()
+            for name, part, part_outputs in self._each(outputs)
+            for column, array in part.results(part_outputs).items()
         }
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
@@ -112,21 +112,21 @@ class MultiTask(Target):
             part.start(train, functools.partial(column, index), earlier.parts[index] if earlier else None)
 
     def predict_as(self, parent: Target) -> None:
-        for part, parents in zip(self.parts, parent.parts, strict=True):
-            part.predict_as(parents)
+        for part, parent_part in zip(self.parts, parent.parts, strict=True):
+            part.predict_as(parent_part)
 
     def loss(self) -> Loss:
         def loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
             terms = []
-            for index, (_, part, own) in enumerate(self._each(model(batch, key=key))):
-                losses = part.loss()(_constant_model(own), {"label": batch["label"][:, index]}, key)
+            for index, (_, part, part_outputs) in enumerate(self._each(model(batch, key=key))):
+                losses = part.loss()(_constant_model(part_outputs), {"label": batch["label"][:, index]}, key)
                 terms.append(losses * batch["_label_weights"][:, index])
             return sum(terms[1:], terms[0])
 
         return loss
 
     def mean_loss(self, scores: Scores) -> float:
-        """Each label's counts by its weight, however often it is missing."""
+        """Sum the labels' mean losses by the labels' weights, regardless of how often each label is missing."""
         labels = self.config.data.labels
         present = [name for name in labels if scores[name]["rows"]]
         return sum(labels[name].weight * self._parts[name].mean_loss(scores[name]) for name in present)
@@ -141,41 +141,44 @@ class MultiTask(Target):
 
     def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
         observed = label_arrays(stored)
-        for index, (_, part, own) in enumerate(self._each(outputs)):
+        for index, (_, part, part_outputs) in enumerate(self._each(outputs)):
             labels = np.nan_to_num(stored["label"][:, index])
-            observed |= {f"{index}.{key}": array for key, array in part.observed(own, {"label": labels}).items()}
+            observed |= {
+                f"{index}.{key}": array for key, array in part.observed(part_outputs, {"label": labels}).items()
+            }
         return observed
 
     def of_part(self, index: int, observed: Arrays) -> Arrays:
-        """What that label's target has observed, in all rows. A missing label is NaN."""
-        own = {key.partition(".")[2]: array for key, array in observed.items() if key.startswith(f"{index}.")}
-        return label_arrays(observed) | own | {"label": observed["label"][:, index]}
+        """Return the observations of the label at `index`, for all rows. A missing label is NaN."""
+        part_observed = {key.partition(".")[2]: array for key, array in observed.items() if key.startswith(f"{index}.")}
+        return label_arrays(observed) | part_observed | {"label": observed["label"][:, index]}
 
     def _labelled(self, observed: Arrays) -> Iterator[tuple[str, Target, Arrays]]:
+        """Yield each label's name, its target, and its observations in the rows where it is present."""
         for index, (name, part) in enumerate(self._parts.items()):
-            own = self.of_part(index, observed)
-            is_present = ~np.isnan(own["label"])
-            yield name, part, {key: array[is_present] for key, array in own.items()}
+            part_observed = self.of_part(index, observed)
+            is_present = ~np.isnan(part_observed["label"])
+            yield name, part, {key: array[is_present] for key, array in part_observed.items()}
 
     def score(self, observed: Arrays) -> Scores:
-        return {name: part.score(own) for name, part, own in self._labelled(observed)}
+        return {name: part.score(rows) for name, part, rows in self._labelled(observed)}
 
     def check_rows(self, observed: Arrays) -> None:
-        for name, part, own in self._labelled(observed):
+        for name, part, rows in self._labelled(observed):
             try:
-                part.check_rows(own)
+                part.check_rows(rows)
             except JobError as error:
                 raise JobError(f"for the label {name!r}, {error}") from None
 
     def details(self, observed: Arrays) -> Scores:
-        return {name: part.details(own) for name, part, own in self._labelled(observed)}
+        return {name: part.details(rows) for name, part, rows in self._labelled(observed)}
 
     def curves(self, observed: Arrays) -> Curves:
-        return {name: part.curves(own) for name, part, own in self._labelled(observed)}
+        return {name: part.curves(rows) for name, part, rows in self._labelled(observed)}
 
 
 def config_of(config: Config, name: str) -> Config:
-    """That of a job with this one of the labels."""
+    """Return the config of a job that has only the label `name`."""
     label = config.data.labels[name]
     group = config.data.group if label.task == "binary" else None
     data = dataclasses.replace(
@@ -185,6 +188,7 @@ def config_of(config: Config, name: str) -> Config:
 
 
 def _monitors(config: Config) -> dict[str, Monitor]:
+    """Return the per-label metrics that can pick the best epoch, under names such as `auc_click`."""
     monitors = {}
     for name, label in config.data.labels.items():
         for metric, best in task_named(label.task).monitors.items():
@@ -198,4 +202,5 @@ def _read(label: str, metric: str, scores: Scores) -> float:
 
 
 def _constant_model(outputs: jax.Array) -> Model:
+    """Return a stand-in model that returns `outputs`, so that a label's loss function can score its slice."""
     return lambda batch, key: outputs

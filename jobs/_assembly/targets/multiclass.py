@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 PROBABILITY = "probability"
 UNKNOWN_PROBABILITY = 1e-15  # The log loss of a class that the model can't predict is clipped as Spark's is.
-RARE = 0.1  # of another spelling's rows
+RARE = 0.1  # A spelling with at most this share of a similar one's rows is reported as a likely typo.
 
 
 class Multiclass(Target):
@@ -72,7 +72,7 @@ class Multiclass(Target):
         super().__init__(config, inputs, recipe)
         assert isinstance(self.classes, list) and config.data.label is not None
         self.class_values = class_values(self.classes, recipe.types[config.data.label])
-        self._known = len(self.classes)  # the classes that the weights have learned, which come first
+        self._known = len(self.classes)  # The weights have learned this many classes, which come first.
 
     def predict_as(self, parent: Target) -> None:
         assert parent.outputs is not None
@@ -98,27 +98,39 @@ class Multiclass(Target):
         return models.multiclass_loss
 
     def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
-        """A few numbers a row, however many classes there are. A class that the model doesn't know is a miss."""
+        """Reduce each row's logits to its predicted class, loss and confidence, however many classes there are.
+
+        A row of a class that the model doesn't know counts as a miss.
+        """
         outputs = outputs[:, : self._known]
         labels = stored["label"].astype(np.intp)
         is_known = (labels >= 0) & (labels < self._known)
-        logs = _log_softmax(outputs.astype(np.float64), np)
-        of_label = np.take_along_axis(logs, (labels * is_known)[:, None], axis=1)[:, 0]
-        of_label[~is_known] = np.log(UNKNOWN_PROBABILITY)
-        picked = outputs.argmax(axis=1).astype(np.int32)
-        return label_arrays(stored) | {"output": picked, "loss": -of_label, "confidence": np.exp(logs.max(axis=1))}
+        log_probs = _log_softmax(outputs.astype(np.float64), np)
+        label_log_probs = np.take_along_axis(log_probs, (labels * is_known)[:, None], axis=1)[:, 0]
+        label_log_probs[~is_known] = np.log(UNKNOWN_PROBABILITY)
+        predicted = outputs.argmax(axis=1).astype(np.int32)
+        return label_arrays(stored) | {
+            "output": predicted,
+            "loss": -label_log_probs,
+            "confidence": np.exp(log_probs.max(axis=1)),
+        }
 
     def score(self, observed: Arrays) -> Scores:
-        """Macro F1 is over the classes that occur, as a label or as a prediction. Unknown ones count as one."""
+        """Compute the log loss, the accuracy and the macro F1.
+
+        Macro F1 averages over the classes that occur as a label or as a prediction. All unknown classes count as one.
+        """
         weights = weights_of(observed)
         classes = self.outputs + 1
         labels = np.where(observed["label"] < 0, self.outputs, observed["label"]).astype(np.intp)
         hits = np.bincount(labels, weights * (labels == observed["output"]), classes)
-        both = np.bincount(labels, weights, classes) + np.bincount(observed["output"], weights, classes)
+        occurrences = np.bincount(labels, weights, classes) + np.bincount(observed["output"], weights, classes)
         return {
             "logloss": ratio_or_nan((observed["loss"] * weights).sum(), weights.sum()),
             "accuracy": ratio_or_nan(hits.sum(), weights.sum()),
-            "macro_f1": ratio_or_nan((2 * hits[both > 0] / both[both > 0]).sum(), len(both[both > 0])),
+            "macro_f1": ratio_or_nan(
+                (2 * hits[occurrences > 0] / occurrences[occurrences > 0]).sum(), len(occurrences[occurrences > 0])
+            ),
             "rows": len(labels),
         }
 
@@ -127,9 +139,10 @@ class Multiclass(Target):
         return self.score(observed) | self.confusion(observed["label"], observed["output"], weights_of(observed), rows)
 
     def confusion(self, labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Scores:
-        """Return `confusion`, with a row for each true class and a column for each predicted one.
+        """Return the `confusion` matrix, with a row for each true class and a column for each predicted one.
 
-        Each entry of the arguments stands for that many `rows`. If some have an unknown class, their number is given.
+        Entry `i` of the arguments stands for `rows[i]` rows. Rows of unknown classes are counted apart, if there are
+        any.
         """
         known = labels >= 0
         places = labels[known].astype(np.intp) * self.outputs + predicted[known]
@@ -139,15 +152,18 @@ class Multiclass(Target):
         return {"confusion": matrix.tolist()} | unknown
 
     def curves(self, observed: Arrays) -> Curves:
-        """How often the likeliest class is right, by its probability."""
+        """Return the calibration curve: how often the likeliest class is right, by its predicted probability."""
         return calibration(observed["confidence"], observed["label"] == observed["output"], weights_of(observed))
 
 
 def _warn_of_misspellings(where: str, counts: dict[str, int], console: Console) -> None:
-    """`counts` has the commonest first."""
-    usual: dict[str, str] = {}
+    """Warn of rare classes that differ from a common one only in case, Unicode form or final dots.
+
+    `counts` must have the commonest class first.
+    """
+    commonest_spelling: dict[str, str] = {}
     for text, rows in counts.items():
-        other = usual.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        other = commonest_spelling.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
         if rows <= RARE * counts[other]:
             console.warn(
                 f"{where} has {text!r} in {rows:,} row(s), as another class than {other!r}. Check its spelling."

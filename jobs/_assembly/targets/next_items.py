@@ -1,4 +1,4 @@
-"""Each event's item, from its user's earlier ones. `_etl/event_sets.py` describes the training rows."""
+"""Predict each event's item from its user's earlier items. `_etl/event_sets.py` describes the training rows."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from .target import ROWS_AT_ONCE, SAMPLE_ROWS, Monitor, StepContext, Target
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
 
-MAX_FULL_SOFTMAX_ITEMS = 2048  # by default, a catalogue of up to so many items gets the full softmax
-DEFAULT_NEGATIVES = 512  # and a larger one so many negatives
+MAX_FULL_SOFTMAX_ITEMS = 2048  # By default, a catalogue of up to this many items gets the full softmax.
+DEFAULT_NEGATIVES = 512  # A larger catalogue gets this many sampled negatives.
 MOST_K = 1000
 
 
@@ -46,13 +46,15 @@ class NextItems(Retrieval):
             raise JobError(f"[model] recall_at needs a k, and each can be at most {MOST_K:,}.")
         usual = Split(last=config.split.last)
         data_keys = ("label", "labels", "positive", "weight", "group", "valid", "test")
-        foreign = [f"[data] {key}" for key in data_keys if getattr(config.data, key) not in (None, {})]
-        foreign += [f"[split] {key}" for key, value in vars(config.split).items() if value != getattr(usual, key)]
-        foreign += [f"[features] {name}" for name in config.features]
-        foreign += ["[data] task"] * (config.data.task != "binary")
-        foreign += ["[model] item"] * (model.item not in ((), (config.data.events.item,)))
-        if foreign:
-            raise JobError(f"{foreign[0]} can't apply to events, which are a user, an item and a time. Leave it out.")
+        inapplicable = [f"[data] {key}" for key in data_keys if getattr(config.data, key) not in (None, {})]
+        inapplicable += [f"[split] {key}" for key, value in vars(config.split).items() if value != getattr(usual, key)]
+        inapplicable += [f"[features] {name}" for name in config.features]
+        inapplicable += ["[data] task"] * (config.data.task != "binary")
+        inapplicable += ["[model] item"] * (model.item not in ((), (config.data.events.item,)))
+        if inapplicable:
+            raise JobError(
+                f"{inapplicable[0]} can't apply to events, which are a user, an item and a time. Leave it out."
+            )
 
     @classmethod
     def default_negatives(cls, config: Config, transform: bridge.features.Transform) -> int:
@@ -74,16 +76,17 @@ class NextItems(Retrieval):
 
     @property
     def items(self) -> int:
-        """The catalogue has the ids from `FIRST_ID` on."""
+        """The number of items in the catalogue. Their ids start at `FIRST_ID`."""
         return self._end_of_ids - FIRST_ID
 
     def with_all_items(self) -> NextItems:
-        """Return the target of a refit, whose catalogue also has the items of held-out events. It is not started."""
+        """Return the target for a refit, whose catalogue includes held-out items. Call `start` before training."""
         target = copy.copy(self)
         target._end_of_ids = self.inputs.rows
         return target
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+        """Count each item's events in a sample of the training rows, and build the negative sampler from that."""
         counts = np.zeros(self._end_of_ids, np.int64)
         for start in range(0, min(len(train), SAMPLE_ROWS), ROWS_AT_ONCE):
             counts += np.bincount(train[start : start + ROWS_AT_ONCE]["items"].ravel(), minlength=len(counts))
@@ -100,44 +103,47 @@ class NextItems(Retrieval):
     def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
         assert self._negatives is not None
         build = _by_row if self.config.model.name == "sasrec" else _by_event
-        runs = np.maximum(stored["run"], 1)[:, None]
-        return build(stored["items"], runs, self._negatives.draw(turn), stored.get("tied"))
+        run_lengths = np.maximum(stored["run"], 1)[:, None]
+        return build(stored["items"], run_lengths, self._negatives.draw(turn), stored.get("tied"))
 
 
 def event_batch(items: np.ndarray, histories: np.ndarray) -> Arrays:
-    """The model's batch, from ids `(n,)` and `(n, length)`."""
+    """Build the model's batch from item ids `(n,)` and histories of ids `(n, length)`."""
     return {"ids": items.astype(np.int32)[:, None], "numbers": np.zeros((len(items), 0), np.float32), "bag0": histories}
 
 
 def _basket_starts(tied: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """Return for each place of `(n, length)` the first one of its run that has the same time."""
+    """Return, for each position of `(n, length)`, the first position in its run of events that has the same time."""
     places = np.arange(tied.shape[1], dtype=np.int32)
     continues = (tied != 0) & (places % runs != 0)
     return np.maximum.accumulate(np.where(continues, 0, places), axis=1)
 
 
 def _by_row(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
-    """For `all_positions_loss`. Rows that only fill the batch have no items, and still carry negatives."""
+    """Build a batch for `all_positions_loss`, in which each row has its items and then its share of the negatives.
+
+    Padding rows have no items, but still carry negatives.
+    """
     rows, length = items.shape
     lanes, count = draw.places.shape
-    room = [(0, 0), (0, -count % (rows // lanes))]
-    negatives = np.pad(draw.places + FIRST_ID, room).astype(np.int32).reshape(rows, -1)
+    padding = [(0, 0), (0, -count % (rows // lanes))]
+    negatives = np.pad(draw.places + FIRST_ID, padding).astype(np.int32).reshape(rows, -1)
     batch = event_batch(np.zeros(rows), np.concatenate([items, negatives], axis=1))
     if tied is not None:
         batch["_basket_starts"] = _basket_starts(tied, runs)
     sequences = np.arange(length, dtype=np.int32) // runs
-    return batch | {"_sequences": sequences, "_expected": np.pad(draw.expected, room).reshape(rows, -1)}
+    return batch | {"_sequences": sequences, "_expected": np.pad(draw.expected, padding).reshape(rows, -1)}
 
 
 def _by_event(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
-    """A row for each event, with the earlier items of its run."""
+    """Build a two-tower batch with a row for each event, whose history is the earlier items of its run."""
     places = np.arange(items.shape[1])
     earlier = (places - places % runs)[..., None] + places[:-1]
     ends = places if tied is None else _basket_starts(tied, runs)
     is_earlier = earlier < ends[..., None]
     histories = items[np.arange(len(items))[:, None, None], earlier * is_earlier] * is_earlier
-    own = items.ravel()
-    batch = event_batch(own, histories.reshape(len(own), -1))
-    batch |= {"_item": own, "_valid": own != 0, "label": np.ones(len(own), np.float32)}
+    event_items = items.ravel()
+    batch = event_batch(event_items, histories.reshape(len(event_items), -1))
+    batch |= {"_item": event_items, "_valid": event_items != 0, "label": np.ones(len(event_items), np.float32)}
     drawn = (draw.places.ravel() + FIRST_ID).astype(np.int32)
     return with_negative_rows(batch, {"ids": drawn[:, None], "_item": drawn}, draw)

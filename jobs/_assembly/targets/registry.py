@@ -1,4 +1,4 @@
-"""The target of a config, and that of a finished run."""
+"""Choose the target class for a config, and rebuild the target of a finished run."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ OF_MODELS: dict[str, type[Target]] = {"retrieval": Retrieval}
 
 
 def target_of(config: Config) -> type[Target]:
-    of_task = task_named(config.data.task)
+    task_target = task_named(config.data.task)
     if config.data.events:
         return NextItems
     if name := architecture_of(config.model).target:
         return OF_MODELS[name]
-    return MultiTask if config.data.labels else of_task
+    return MultiTask if config.data.labels else task_target
 
 
 def stored_target(run: StoredRun) -> Target:

@@ -1,4 +1,4 @@
-"""A label that is a number. The model learns it standardized."""
+"""A numeric label. The model is trained on its standardized values."""
 
 from __future__ import annotations
 
@@ -30,16 +30,17 @@ class Regression(Target):
         return None
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+        """Standardize by the weighted mean and deviation of a sample of labels. A warm start keeps its parent's."""
         if earlier is not None:
             self.link = earlier.link
             return
         sample = labels()
         weights = self.sampled_weights(train)
-        counts = ~np.isnan(sample) if weights is None else ~np.isnan(sample) & (weights > 0)
-        if counts.any():
-            own_weights = None if weights is None else weights[counts] / weights.max()
-            mean = float(np.average(sample[counts], weights=own_weights))
-            variance = float(np.average((sample[counts] - mean) ** 2, weights=own_weights))
+        is_counted = ~np.isnan(sample) if weights is None else ~np.isnan(sample) & (weights > 0)
+        if is_counted.any():
+            sample_weights = None if weights is None else weights[is_counted] / weights.max()
+            mean = float(np.average(sample[is_counted], weights=sample_weights))
+            variance = float(np.average((sample[is_counted] - mean) ** 2, weights=sample_weights))
             self.link = Link(scale=math.sqrt(variance) or 1.0, shift=mean)
 
     def loss(self) -> Loss:

@@ -1,4 +1,4 @@
-"""Each row's item, picked from the items of other rows. With a label, only the positive rows count."""
+"""Retrieve each row's item from among the items of the other rows. With a label, only positive rows count."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from tensorspan.models import TwoTower
     from tensorspan.models.internal import Batch, Loss
 
-MOST_QUERIES = 50_000  # in training
-MOST_PLACES = 1 << 20  # in a part of an item
+MOST_QUERIES = 50_000  # the most rows that are ranked in an evaluation during training
+MOST_PLACES = 1 << 20  # the columns reserved for each array of an item when it is hashed
 
 
 class Retrieval(Target):
@@ -54,8 +54,8 @@ class Retrieval(Target):
 
     @classmethod
     def foreign_keys(cls, config: Config) -> dict[str, bool]:
-        of_labels = {"[data] task": config.data.task != "binary", "[data] labels": bool(config.data.labels)}
-        return super().foreign_keys(config) | {"[data] positive": False} | of_labels
+        label_keys = {"[data] task": config.data.task != "binary", "[data] labels": bool(config.data.labels)}
+        return super().foreign_keys(config) | {"[data] positive": False} | label_keys
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
@@ -74,6 +74,7 @@ class Retrieval(Target):
         return self.main_metric
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+        """Estimate each item's frequency from a sample of the training rows, and set up any negative sampler."""
         keys = map_training_sample(train, lambda stored: self._item_keys(self.inputs.batch(stored)))
         self._keys, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
         self._shares = (counts / len(keys)).astype(np.float32)
@@ -97,6 +98,7 @@ class Retrieval(Target):
         return with_negative_rows(self.batch(stored), drawn, draw)
 
     def batch(self, stored: Arrays) -> Arrays:
+        """Add each row's item hash as `_item`, and that item's frequency in training as `_item_share`."""
         batch = super().batch(stored)
         keys = self._item_keys(batch)
         places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
@@ -109,7 +111,7 @@ class Retrieval(Target):
         return label_arrays(stored) | {"users": users, "items": items, "keys": self._item_keys(batch)}
 
     def compared(self, observed: Arrays) -> Arrays:
-        """`rank` is that of a row's item among the set's distinct ones, and 0 for a row that isn't ranked."""
+        """Add `rank`, the rank of each row's item among the set's distinct items. It is 0 for an unranked row."""
         from tensorspan.models.internal import ranks_among
 
         _, candidates, wanted = np.unique(observed["keys"], return_index=True, return_inverse=True)
@@ -136,24 +138,25 @@ class Retrieval(Target):
         return {}
 
     def _item_keys(self, batch: Arrays) -> np.ndarray:
-        """uint64 `(n,)`, equal for rows that the item tower can't tell apart."""
+        """Hash each row's item features to uint64 `(n,)`. Rows that look alike to the item tower get equal keys."""
         plain = batch["ids"].shape[1]
         parts = [batch["ids"][:, [field for field in self._item_fields if field < plain]]]
         parts.append(batch["numbers"][:, self._item_numbers])
         for bag in (field - plain for field in self._item_fields if field >= plain):
             parts += [batch[name] for name in (f"bag{bag}", f"weights{bag}") if name in batch]
         keys = np.zeros(len(batch["ids"]), np.uint64)
-        places = 0
+        offset = 0
         for part in parts:
             cells = np.ascontiguousarray(part).view(np.uint32).astype(np.uint64)
-            salts = np.arange(places, places + part.shape[1], dtype=np.uint64) << np.uint64(32)
-            keys += (mix(cells + salts) * (cells != 0)).sum(axis=1)  # so the width of the padding doesn't count
-            places += MOST_PLACES
+            salts = np.arange(offset, offset + part.shape[1], dtype=np.uint64) << np.uint64(32)
+            # Zeros are skipped, so that the amount of padding doesn't change the key.
+            keys += (mix(cells + salts) * (cells != 0)).sum(axis=1)
+            offset += MOST_PLACES
         return keys
 
 
 def item_names(config: Config) -> tuple[str, ...]:
-    """The features or columns that describe an item. The first is its id."""
+    """Return the features or columns that describe an item. The first is its id."""
     return (config.data.events.item,) if config.data.events else config.model.item
 
 

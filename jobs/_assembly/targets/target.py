@@ -1,7 +1,6 @@
-"""What a job learns to predict: its label, its head, its loss, its link and its metrics.
+"""Define what a job learns to predict: its label, the model's outputs, the loss, the link and the metrics.
 
-The class methods serve the config and the ETL, and an instance serves one run. `prepare` runs without JAX, so a target
-imports it only in the methods that need it.
+`prepare` runs without JAX, so a target imports JAX only in the methods that need it.
 """
 
 from __future__ import annotations
@@ -28,25 +27,25 @@ if TYPE_CHECKING:
 
     from tensorspan.models.internal import Loss
 
-SAMPLE_ROWS = 1 << 20  # a set is stored in the order of a hash, so its first rows are a fair sample
+SAMPLE_ROWS = 1 << 20  # A set is stored in hash order, so its first rows are a fair sample.
 ROWS_AT_ONCE = 1 << 14
 CALIBRATION_BINS = 10
 PREDICTION = "prediction"
 
 Array = TypeVar("Array", np.ndarray, "jax.Array")
-Scores = dict[str, Any]  # numbers by metric; with several labels, such a dict for each
-Curves = dict[str, Any]  # lists of points by name; likewise
+Scores = dict[str, Any]  # values by metric; with several labels, one such dict for each label
+Curves = dict[str, Any]  # lists of points by curve; with several labels, one such dict for each label
 LabelWant = Literal["number", "text", "category"]
 
 
 class Forward(Protocol):
-    """Runs the model, or `function(model, batch)`, on a batch."""
+    """A function that runs the model on a batch, or that calls `function(model, batch)` if one is given."""
 
     def __call__(self, batch: Arrays, function: Callable[..., Any] | None = None, /) -> Any: ...
 
 
 class Monitor(NamedTuple):
-    """The validation metric that picks the best epoch. `read` gives it, unless it is simply one of the scores."""
+    """The validation metric that picks the best epoch. `read` computes it, if it is not a key of the scores."""
 
     metric: str
     best: Literal["lowest", "highest"]
@@ -56,37 +55,45 @@ class Monitor(NamedTuple):
         return float(self.read(scores) if self.read else scores[self.metric])
 
     def cost(self, scores: Scores) -> float:
-        """The lower, the better."""
+        """Return the metric, negated if needed so that lower is better."""
         return self.value(scores) if self.best == "lowest" else -self.value(scores)
 
 
 class Labels(NamedTuple):
-    """What a table's labels are: `numbers` or, for a target with classes, `counts`, with the commonest first."""
+    """A summary of a label column: `numbers` or, for a target with classes, `counts` with the commonest first."""
 
     where: str
     numbers: NumberStats
-    counts: dict[str, int] | None  # None if there are very many
-    type: str | None  # of the classes
+    counts: dict[str, int] | None  # rows by class, or None if there are too many classes to count
+    type: str | None  # the type of the classes' values
 
 
 class StepContext(NamedTuple):
-    """A step's number, and the numbers of the lanes that this process has."""
+    """A training step's number, and the numbers of the lanes that this process computes."""
 
     step: int
     lanes: range
 
 
 class Target:
-    meaning: ClassVar[str]  # of the values that an export gives
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]]  # the first is the default, and follows the loss
-    needs_label: ClassVar[bool] = True
-    label_want: ClassVar[LabelWant] = "number"  # "text" is stored as 1 or 0, and "category" as its place among all
-    label_dtype: ClassVar[str] = "float32"  # in prepared data
-    compares_rows: ClassVar[bool] = False  # whether a row's loss depends on the others of its lane
-    retrieves: ClassVar[bool] = False  # whether its model has towers
-    most_batch_rows: ClassVar[int] = 4096  # by default
+    """The base class of targets. Its class methods serve the config and the ETL, and an instance serves one run.
 
-    # The config and the ETL.
+    Metrics take three steps. `observe` reduces each batch to a few arrays, `compared` adds what depends on the whole
+    set, and `score` computes the metrics from any of those rows.
+    """
+
+    meaning: ClassVar[str]  # what an export's output is, such as "probability"
+    # The first of these metrics is the default, and is the one that tracks the loss.
+    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]]
+    needs_label: ClassVar[bool] = True
+    # How the label is read. "text" is stored as 1 or 0, and "category" as the index of its class.
+    label_want: ClassVar[LabelWant] = "number"
+    label_dtype: ClassVar[str] = "float32"  # the label's dtype in prepared data
+    compares_rows: ClassVar[bool] = False  # whether a row's loss depends on the other rows of its lane
+    retrieves: ClassVar[bool] = False  # whether the model has a user tower and an item tower
+    most_batch_rows: ClassVar[int] = 4096  # the largest batch size that is chosen by default
+
+    # Methods for the config and the ETL.
 
     @classmethod
     def check_config(cls, config: Config) -> None:
@@ -102,7 +109,7 @@ class Target:
 
     @classmethod
     def foreign_keys(cls, config: Config) -> dict[str, bool]:
-        """The keys that are for other targets, and whether each is set."""
+        """Return the config keys that apply only to other targets, with whether each is set."""
         return {
             "[data] group": bool(config.data.group),
             "[split] negatives": config.split.negatives < 1,
@@ -111,7 +118,7 @@ class Target:
 
     @classmethod
     def check_labels(cls, labels: Labels, settings: Label, console: Console, known: AnyClasses) -> AnyClasses:
-        """Returns the classes, if it has any. `known` are those of the training data."""
+        """Check a label column, and return its classes if it has any. `known` has the training data's classes."""
         raise NotImplementedError
 
     @classmethod
@@ -119,7 +126,7 @@ class Target:
         """Return the default of `sampled_negatives` for data with these features."""
         return None
 
-    # A run.
+    # The state of one run.
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         self.config = config
@@ -130,25 +137,26 @@ class Target:
 
     @property
     def outputs(self) -> int | None:
-        """The head: None for one number a row, or how many."""
+        """The number of model outputs for each row, or None for a single scalar."""
         return None
 
     @property
     def parts(self) -> list[Target]:
-        """A target for each label."""
+        """The target of each label."""
         return [self]
 
     @property
     def links(self) -> Link | list[Link]:
-        """What a run stores of its target."""
+        """The link, or the link of each label. This is all that a run stores of its target."""
         return self.link
 
     def restore(self, links: Link | list[Link]) -> None:
+        """Set the links that a run has stored."""
         for part, link in zip(self.parts, links if isinstance(links, list) else [links], strict=True):
             part.link = link
 
     def predict_as(self, parent: Target) -> None:
-        """Read the model's outputs as the target of a warm start's parent did."""
+        """Interpret the model's outputs as `parent`, the target of a warm start's parent run, did."""
         self.link = parent.link
 
     @property
@@ -163,11 +171,11 @@ class Target:
     # Predictions.
 
     def values(self, outputs: Array, xp: ModuleType = np) -> Any:
-        """The numbers that the model's outputs stand for, as an export gives them. `xp` is NumPy, or JAX's."""
+        """Apply the link to the model's outputs, as an export does. `xp` is `numpy` or `jax.numpy`."""
         return linear(self.link, outputs)
 
     def results(self, outputs: np.ndarray) -> dict[str, pa.Array]:
-        """The columns that `predict` adds."""
+        """Return the columns that `predict` adds for these model outputs."""
         return {PREDICTION: pa.array(self.values(outputs.astype(np.float64)))}
 
     @property
@@ -181,7 +189,10 @@ class Target:
     # Training.
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
-        """Settle the link. `labels` gives a sample of those in `train`, and `earlier` is the target of a warm start."""
+        """Fit what the target takes from the training set, such as its link, before training begins.
+
+        `labels()` returns a sample of the labels in `train`. `earlier` is the parent's target in a warm start.
+        """
 
     def scale_weights(self, train: bridge.Dataset) -> None:
         """Make the rows' weights 1 on average, so that only their ratios matter to the loss."""
@@ -190,7 +201,7 @@ class Target:
             self._mean_weight = float(weights.mean())
 
     def sampled_weights(self, train: bridge.Dataset) -> np.ndarray | None:
-        """Return the weights of the rows that `sampled` takes, if the job has any and takes them as relative."""
+        """Return the weights of the training sample, or None unless the job has weights and they are relative."""
         if not (self.config.data.weight and self.config.train.relative_weights):
             return None
         return map_training_sample(train, lambda stored: stored["weight"].astype(np.float64))
@@ -199,11 +210,11 @@ class Target:
         raise NotImplementedError
 
     def mean_loss(self, scores: Scores) -> float:
-        """Of the rows with those scores."""
+        """Return the mean loss of the rows from which `scores` were computed."""
         return self.main_metric.cost(scores)
 
     def batch(self, stored: Arrays) -> Arrays:
-        """What the loss gets, for rows of prepared data."""
+        """Convert rows of prepared data to the batch that the loss takes."""
         batch = self.inputs.batch(stored)
         batch["label"] = self.taught(stored["label"])
         if "weight" in stored:
@@ -211,27 +222,29 @@ class Target:
         return batch
 
     def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
+        """Build one training step's batch. A target that samples negatives adds them here."""
         return self.batch(stored)
 
     def taught(self, labels: np.ndarray) -> np.ndarray:
-        """Stored labels, as the loss takes them."""
+        """Convert stored labels to the values that the loss takes."""
         return labels
 
-    # Judging.
+    # Evaluation.
 
     def observe(self, forward: Forward, stored: Arrays) -> Arrays:
-        """What `score` needs of each of those rows."""
+        """Run the model on rows of prepared data, and return the per-row arrays that `score` needs."""
         return self.observed(forward(self.inputs.batch(stored)), stored)
 
     def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+        """Return the per-row arrays that `score` needs, given the model's outputs."""
         return label_arrays(stored) | {"output": outputs}
 
     def compared(self, observed: Arrays) -> Arrays:
-        """With all that depends on the other rows of the set, so that any of its rows can be scored alone."""
+        """Add the values that depend on the whole set, such as ranks, so that any subset can be scored alone."""
         return observed
 
     def score(self, observed: Arrays) -> Scores:
-        """The metrics of those rows. One that they leave undefined is NaN."""
+        """Compute the metrics of the observed rows. A metric that is undefined on them is NaN."""
         raise NotImplementedError
 
     @property
@@ -246,7 +259,7 @@ class Target:
             raise JobError("all rows of the valid or test set have the weight 0. Correct the weights.")
 
     def details(self, observed: Arrays) -> Scores:
-        """As `score`, with what is too large to keep for every epoch."""
+        """Return the metrics of `score`, and those that are too large to keep for every epoch."""
         return self.score(observed)
 
     def curves(self, observed: Arrays) -> Curves:
@@ -261,13 +274,14 @@ def linear(link: Link, outputs: Array) -> Array:
 
 
 def map_training_sample(train: bridge.Dataset, function: Callable[[Arrays], np.ndarray]) -> np.ndarray:
-    """`function`'s results for a fair sample of the training rows."""
+    """Apply `function` in batches to the first `SAMPLE_ROWS` training rows, and concatenate its results."""
     rows = min(len(train), SAMPLE_ROWS)
     parts = [function(train[start : min(start + ROWS_AT_ONCE, rows)]) for start in range(0, rows, ROWS_AT_ONCE)]
     return np.concatenate(parts)
 
 
 def label_arrays(stored: Arrays) -> Arrays:
+    """Return the label of these rows and, if they have them, their weight and their group."""
     return {key: stored[key] for key in ("label", "weight", "group") if key in stored}
 
 
@@ -280,7 +294,7 @@ def ratio_or_nan(part: float, whole: float) -> float:
 
 
 def calibration(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Curves:
-    """Ten equally full bins of rows, by rising prediction: each one's mean prediction, and its mean label."""
+    """Sort the rows by prediction into ten equal bins, and return each bin's mean prediction and mean label."""
     means = []
     for rows in np.array_split(np.argsort(predicted, kind="stable"), CALIBRATION_BINS):
         if weights[rows].any():
