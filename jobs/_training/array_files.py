@@ -1,4 +1,4 @@
-"""A state's arrays in safetensors files: written a piece at a time, and read only when their rows are asked for."""
+"""Write a state's arrays to safetensors files in chunks, and read large arrays back lazily, by rows."""
 
 from __future__ import annotations
 
@@ -25,15 +25,16 @@ def write_arrays(folder: Folder, name: str, tree: PyTree) -> str:
         for chunk in models.to_chunks(tree):
             digest.update(chunk)
             file.write(chunk)
-            file.flush()  # or an upload's backlog would pile up in memory
+            file.flush()  # Otherwise an upload's backlog would pile up in memory.
     folder.sync(name)
     return digest.hexdigest()
 
 
 class SavedArrays:
-    """A checkpoint's `arrays` by name. The large ones are `LazyArray`.
+    """A checkpoint's `arrays` by name. Large arrays are `LazyArray`, and are read when their rows are needed.
 
-    Workers that load together can't stop alone. So a damaged part reads as zeros, and is noted in `damage`.
+    Workers load together, so one can't raise an error alone. A damaged part therefore reads as zeros, and the problem
+    is recorded in `damage` for the caller to raise on all workers.
     """
 
     def __init__(self, folder: Folder, steps: int, cache: Cache) -> None:
@@ -41,16 +42,17 @@ class SavedArrays:
         self._steps = steps
         self.damage: str | None = None
         self._read_part = functools.lru_cache(1)(self._part)
-        about = read_description(folder, steps)
-        self._checksums = files_of(steps, about)
+        description = read_description(folder, steps)
+        self._checksums = files_of(steps, description)
         main, checksum = next(iter(self._checksums.items()))
         views = views_of(checked_bytes(folder, main, checksum, cache))
         self.arrays: dict[str, np.ndarray | LazyArray] = {name: _detached(view) for name, view in views.items()}
-        for index, parts in enumerate(about["parts"]):
+        for index, parts in enumerate(description["parts"]):
             read = functools.partial(self._rows, index, parts)
             self.arrays[parts["array"]] = LazyArray(tuple(parts["shape"]), jnp.dtype(parts["dtype"]), read)
 
     def _rows(self, index: int, parts: Parts, start: int, stop: int) -> np.ndarray:
+        """Read the rows from `start` to `stop` of a large array, from the part files that hold them."""
         size = parts["rows"]
         pieces = []
         for number in range(start // size, -(-stop // size)):
@@ -68,7 +70,10 @@ class SavedArrays:
 
 
 def _detached(view: np.ndarray) -> np.ndarray | LazyArray:
-    """JAX may keep NumPy's memory as its own, and this is a file's. Version 1 has large arrays here too."""
+    """Copy an array out of its mapped file, because JAX may keep a NumPy array's memory as its own.
+
+    A large array, which only format version 1 has in this file, is copied lazily.
+    """
     if is_one_block(view):
         return view.copy()
     return LazyArray(view.shape, view.dtype, lambda start, stop: view[start:stop].copy())

@@ -1,4 +1,4 @@
-"""Write checkpoints, keep the needed ones, and resume from the newest that is whole."""
+"""Write checkpoints, delete those that are no longer needed, and resume from the newest undamaged one."""
 
 from __future__ import annotations
 
@@ -44,30 +44,31 @@ LONGEST_RETRY_SECONDS = 60
 
 @dataclass
 class Progress:
-    """All of a run that isn't an array. Random keys and the order of rows follow from the seed and these."""
+    """The state of training, apart from its arrays. Random keys and the row order follow from this and the seed."""
 
     steps: int = 0
     batch: int = 0  # steps taken in the current epoch
-    loss_sum: float = 0.0  # of those steps
+    loss_sum: float = 0.0  # the sum of the losses of those steps
     seconds: float = 0.0
-    starved: float = 0.0  # of those, at most this long the devices waited for input
-    untimed: int = 0  # steps that aren't in those seconds
+    starved: float = 0.0  # an upper bound on the seconds that the devices waited for input
+    untimed: int = 0  # steps that `seconds` leaves out, because they compiled
     history: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0
     best_steps: int = 0
-    best_score: float | None = None  # negated if more is better
-    stripes: int = 1  # of the order of rows
+    best_score: float | None = None  # negated if a higher value is better
+    stripes: int = 1  # the `stripes` of the `EpochOrder` in which rows are read
 
     @property
     def epochs(self) -> int:
-        """Those that are finished."""
+        """The number of finished epochs."""
         return len(self.history)
 
 
 class Checkpoints:
-    """The newest are kept, with the best epoch's that each refers to. `identity` says what they belong to.
+    """A folder of checkpoints. It keeps the newest ones, and the best epoch's checkpoint that each refers to.
 
-    All workers call the methods alike, but for `keep_only`. Each writes and reads its share of the large arrays' parts.
+    `identity` describes the job that they belong to. Every worker must make the same calls, except for `keep_only`.
+    Each worker writes and reads its share of the part files of large arrays.
     """
 
     def __init__(self, folder: Folder, identity: Mapping[str, object], settings: Train, console: Console) -> None:
@@ -79,27 +80,31 @@ class Checkpoints:
         self._best_of: dict[int, int] = {}
 
     def save(self, trainer: models.Trainer, state: models.TrainState, progress: Progress) -> None:
+        """Write a checkpoint and prune old ones. The JSON file is written last, and marks it as complete."""
         name = name_of(progress.steps)
         is_first = self._team.rank == 0
         if is_first:
             self._persistently(lambda: self.folder.make(""))
-            self.folder.discard(f"{name}.json")  # a damaged one, that this run has now caught up with
+            # If this exists, it is a damaged checkpoint that training has reached again.
+            self.folder.discard(f"{name}.json")
         self._team.wait()
         parts = self._write_parts(trainer, state, progress.steps)
         arrays = named_arrays(trainer._deferred(state))
         small = {key: x[:] if isinstance(x, LazyArray) else x for key, x in arrays.items() if is_one_block(x)}
         if is_first:
             checksum = self._persistently(lambda: write_arrays(self.folder, f"{name}.safetensors", small))
-            about = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
-            description = {"format": FORMAT, "version": VERSION, **about, "parts": parts}
+            contents = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
+            description = {"format": FORMAT, "version": VERSION, **contents, "parts": parts}
             self._persistently(lambda: self.folder.write_json(f"{name}.json", description))
             self._best_of[progress.steps] = progress.best_steps
             self._persistently(lambda: self._prune(progress.steps))
         self._team.wait()
 
     def keep_only(self, kept: set[int]) -> None:
+        """Delete all checkpoints except those of the step counts in `kept`."""
         names = {name_of(steps) for steps in kept}
-        for entry in sorted(entry.base_name for entry in self.folder.list()):  # each JSON goes before its arrays
+        # Sorting deletes each JSON file before its arrays.
+        for entry in sorted(entry.base_name for entry in self.folder.list()):
             if (match := CHECKPOINT_FILE_PATTERN.fullmatch(entry)) and match[1] not in names:
                 self.folder.discard(entry)
 
@@ -107,7 +112,7 @@ class Checkpoints:
         return SavedArrays(self.folder, steps, cache_at(self._settings.cache, self._settings.cache_size))
 
     def placed(self, trainer: models.Trainer, state: models.TrainState, saved: SavedArrays) -> models.TrainState:
-        """A state that draws on `saved`, on the devices."""
+        """Put a state that reads from `saved` on the devices. If a part is damaged, raise on every worker."""
         state = trainer.place(state)
         self._raise_on_all(saved.damage)
         return state
@@ -121,23 +126,25 @@ class Checkpoints:
         return self.placed(trainer, map_named(lambda name, _: saved.arrays[name], trainer.shapes), saved)
 
     def resume(self, trainer: models.Trainer) -> tuple[models.TrainState, Progress] | None:
-        """The newest checkpoint that is whole, if any is."""
+        """Load the newest undamaged checkpoint, or return None if there is none."""
         found = saved_steps(self.folder)
         if any(other != found for other in self._team.each(found)):
             raise JobError(f"the workers see different files in {self.folder.shown}. Try --resume again.")
         for steps in found:
             try:
-                about = read_description(self.folder, steps)
-                check_same(about["identity"], self._identity, self.folder.shown)
-                progress = Progress(**about["progress"])
+                description = read_description(self.folder, steps)
+                check_same(description["identity"], self._identity, self.folder.shown)
+                progress = Progress(**description["progress"])
                 if progress.best_steps not in (0, steps):
                     self._check(progress.best_steps)
                 return self.load(trainer, steps), progress
-            except DamagedError as error:  # an outage or a newer format is no reason to pass a checkpoint over
+            # Other errors, such as an outage or a newer format, must not skip a checkpoint.
+            except DamagedError as error:
                 self._console.warn(f"{error.problem}. Falling back to before step {steps:,}.")
         return None
 
     def _write_parts(self, trainer: models.Trainer, state: models.TrainState, steps: int) -> list[Parts]:
+        """Write this worker's blocks of the large arrays, and describe the parts that all workers wrote."""
         large = {name: x for name, x in named_arrays(trainer.shapes).items() if not is_one_block(x)}
         indices = {name: index for index, name in enumerate(large)}
         written: list[tuple[str, int, str]] = []
@@ -157,6 +164,7 @@ class Checkpoints:
         ]
 
     def _persistently(self, write: Callable[[], T]) -> T:
+        """Call `write`, and retry a `DatasetError` up to `restarts` times, with exponential backoff."""
         for attempt in range(self._settings.restarts):
             try:
                 return write()
@@ -170,6 +178,7 @@ class Checkpoints:
         self.keep_only({*newest, *map(self._best, newest)})
 
     def _check(self, steps: int) -> None:
+        """Verify a checkpoint's checksums. The workers share out its files."""
         files = list(files_of(steps, read_description(self.folder, steps)).items())
         damage = None
         try:
@@ -180,10 +189,12 @@ class Checkpoints:
         self._raise_on_all(damage)
 
     def _raise_on_all(self, damage: str | None) -> None:
+        """Raise `DamagedError` on every worker if any of them has found damage."""
         for problem in filter(None, self._team.each(damage)):
             raise DamagedError.of(problem, "Restore it, or write it again.")
 
     def _best(self, steps: int) -> int:
+        """Return the best epoch's step count that a checkpoint records, or its own `steps` if it is unreadable."""
         if steps not in self._best_of:
             try:
                 self._best_of[steps] = read_description(self.folder, steps)["progress"]["best_steps"]

@@ -39,8 +39,8 @@ def with_data_defaults(config: Config, prepared: Prepared) -> Config:
 def _batch_size(rows: int, config: Config) -> int:
     target = target_of(config)
     lanes = config.train.lanes
-    normalizes = config.model.batch_norm and uses_setting(config.model, "batch_norm")
-    rows_interact = target.compares_rows or normalizes
+    uses_batch_norm = config.model.batch_norm and uses_setting(config.model, "batch_norm")
+    rows_interact = target.compares_rows or uses_batch_norm
     batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
     if rows_interact and batch_size < 2 * lanes:
         raise JobError(f"this model needs two rows or more in each of {lanes} lanes. Raise batch_size.")

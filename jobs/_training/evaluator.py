@@ -1,4 +1,4 @@
-"""Judge weights by the valid and test sets. All workers make the same calls."""
+"""Evaluate weights on the valid and test sets. All workers make the same calls."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from .importance import importances
 from .process_group import ProcessGroup
 from .sharded_map import EVALUATION_ROWS, for_each_row, for_one_batch
 
-MOST_RANKED_COLUMNS = 256  # each costs a batch, and a wider table's batch costs more too
+# A wider table gets no importances: each column costs a batch, and a wide table's batches cost more too.
+MOST_RANKED_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Evaluator:
         return self.target.score(self._observed(self.target, params, "valid"))
 
     def verdict(self, params: PyTree, valid: Scores) -> Metrics:
-        """Entries for `metrics.json`. `valid` is what `validate` gave for these weights."""
+        """Return the final metrics, curves and importances for `metrics.json`.
+
+        `valid` is what `validate` returned for these weights.
+        """
         target = self.target
         observed = self._observed(target, params, self._last_set)
         details = target.details(observed)
@@ -50,7 +54,10 @@ class Evaluator:
         }
 
     def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
-        """More entries. `params` are the parent's weights, in this run's shapes."""
+        """Return the entries of `metrics.json` that compare this run with its parent, on the same rows.
+
+        `params` are the parent's weights, grown to this run's shapes.
+        """
         as_parent = copy.deepcopy(self.target, {id(self.target.inputs): self.target.inputs})
         as_parent.predict_as(parent)
         scores = as_parent.details(self._observed(as_parent, params, self._last_set))
@@ -62,6 +69,7 @@ class Evaluator:
         return "test" if "test" in self.prepared.sets else "valid"
 
     def _observed(self, target: Target, params: PyTree, name: str) -> Arrays:
+        """Run the model on the set `name`, and return the per-row arrays that `target.score` takes."""
         observe = functools.partial(target.observe, functools.partial(self.trainer.predict, params))
         rows = for_each_row(observe, self.prepared.sets[name], target.config.train.lanes, self.team, self.console)
         target.check_rows(rows)
@@ -72,5 +80,5 @@ class Evaluator:
             return None
         observe = functools.partial(self.target.observe, functools.partial(self.trainer.predict, params))
         rows = self.prepared.sets["valid"][:EVALUATION_ROWS]
-        found = importances(self.target, rows, lambda mixed: for_one_batch(observe, mixed, self.team))
-        return found if all(map(math.isfinite, found.values())) else None
+        by_column = importances(self.target, rows, lambda mixed: for_one_batch(observe, mixed, self.team))
+        return by_column if all(map(math.isfinite, by_column.values())) else None

@@ -1,4 +1,4 @@
-"""What makes a call of `fit` the same job as the one whose checkpoints it resumes."""
+"""Decide whether a call of `fit` is the same job as the one whose checkpoints it resumes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ VERSIONS = "the versions that traced the code"
 
 
 def with_identity(job: FitJob, folder: Folder, names_portable: bool, console: Console) -> FitJob:
-    """Give the job the identity that its checkpoints store. Raises `JobError` if `folder` has another job's."""
+    """Give the job the identity that its checkpoints store. Raises `JobError` if `folder` holds another job's.
+
+    Unless the caller set `portable`, which `names_portable` says, a resumed job keeps the stored value.
+    """
     stored = _stored_identity(folder)
     if stored is not None and not names_portable:
         settings = dataclasses.replace(job.settings, portable=stored[PORTABLE])
@@ -55,12 +58,13 @@ def _stored_identity(folder: Folder) -> Identity | None:
     for steps in saved_steps(folder):
         try:
             return dict(read_description(folder, steps)["identity"])
-        except DamagedError:  # resuming reports it, and falls back
+        except DamagedError:  # Resuming reports the damage later, and falls back to an older checkpoint.
             continue
     return None
 
 
 def _data_identity(job: FitJob) -> Identity:
+    """Identify the job's settings, datasets and initial weights."""
     start = job.model if job.first_state is None else job.first_state
     identity = section_identity("train", job.settings)
     for key in JOB_KEYS:
@@ -76,6 +80,7 @@ def _data_identity(job: FitJob) -> Identity:
 
 
 def _code_identity(job: FitJob) -> Identity:
+    """Hash the traced programs of the loss and the optimizer, and whatever picks the best epoch."""
     traces = Traces(job.model, job.loss, job.optimizer, job.frozen, job.shared)
 
     def first_lane(dataset: bridge.Dataset) -> Batch:
@@ -98,7 +103,7 @@ def _code_identity(job: FitJob) -> Identity:
 
 
 def _described(value: object) -> Iterator[str]:
-    """Describe a metric by its own code and the plain values that are bound to it. JAX can't trace it."""
+    """Describe a metric by its bytecode and the plain values that are bound to it, since JAX can't trace it."""
     parts: list[object] = []
     if value is None or isinstance(value, bool | int | float | str | bytes):
         yield repr(value)
@@ -118,5 +123,5 @@ def _described(value: object) -> Iterator[str]:
 
 
 def _bound_value(value: object) -> object:
-    """A function in a closure counts by its code alone, since it may refer back to the first."""
+    """Reduce a function in a closure to its code, because its own closure may lead back to the outer function."""
     return value.__code__ if isinstance(value, types.FunctionType) else value

@@ -1,4 +1,4 @@
-"""The job's loop, set up for a model of one's own. It goes to workers whole."""
+"""Set up the training loop for a user's own model. The whole `FitJob` is sent to the workers."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ from .process_group import ProcessGroup
 from .sharded_map import for_each_row
 from .training import trainer_for
 
-STRIPES = 1  # a user's rows may be sorted, and then a lane would see only rows of one kind
+STRIPES = 1  # A user's rows may be sorted, so with more stripes a lane would see only rows of one kind.
 
 
 @dataclass(frozen=True)
 class Validation:
-    """Each of `metrics` gets the values of the key `label`, and those of `forward`, for all of `rows`."""
+    """The validation set of `fit`. Each metric gets the key `label` and the outputs of `forward`, for all `rows`."""
 
     rows: bridge.Dataset
     metrics: Mapping[str, Callable[[Any, Any], float]]
@@ -64,6 +64,8 @@ class Validation:
 
 @dataclass(frozen=True)
 class FitJob:
+    """The checked arguments of one call of `fit`."""
+
     model: Model
     loss: Loss
     dataset: bridge.Dataset
@@ -74,7 +76,8 @@ class FitJob:
     shared: Mapping[str, str] | None
     first_state: models.TrainState | None
     settings: Train
-    identity: Identity = dataclasses.field(default_factory=dict)  # empty where nothing can resume the checkpoints
+    # This is empty if the checkpoints are temporary, since nothing can resume them.
+    identity: Identity = dataclasses.field(default_factory=dict)
 
     @property
     def batch_size(self) -> int:
@@ -86,7 +89,7 @@ class FitJob:
     def train(
         self, folder: Folder, console: Console, stops: StopRule | None
     ) -> tuple[models.Trainer, models.TrainState, Progress]:
-        """Go on from the folder's last checkpoint, if it has one. The state is the best epoch's."""
+        """Train, from the folder's last checkpoint if it has one. The returned state is the best epoch's."""
         trainer = self.trainer(self.settings)
         team = ProcessGroup()
         validation = self.validation
@@ -108,7 +111,7 @@ class FitJob:
         return trainer, *loop.run(lambda: trainer.init(self.model) if first is None else trainer.place(first.clone()))
 
     def trained(self, folder: Folder, console: Console) -> tuple[models.Trainer, models.TrainState, Progress]:
-        """The same, from the checkpoints that workers left. The driver may lack their kind of device."""
+        """Load the result of `train` from the workers' checkpoints, on the CPU: the driver may lack their devices."""
         trainer = self.trainer(dataclasses.replace(self.settings, device="cpu"))
         progress = Progress(**read_description(folder, max(saved_steps(folder)))["progress"])
         checkpoints = Checkpoints(folder, self.identity, self.settings, console)

@@ -1,4 +1,4 @@
-"""What this process trains on."""
+"""Configure, check and describe the devices that this process trains on."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ PORTABLE = "CPU (any x86-64 with AVX2)"
 
 
 def set_up(settings: Train, *, allocator: bool) -> None:
-    """Before JAX starts."""
+    """Configure JAX for training. Call this before JAX starts."""
     try:
         models.configure(allocator=allocator, portable=settings.portable)
     except RuntimeError as error:
@@ -46,7 +46,7 @@ def check_portable(settings: Train, found: Environment, console: Console) -> Non
 
 
 def devices_of(kind: DeviceKind) -> list[jax.Device]:
-    """Those of all processes. `kind` is the config's `device`."""
+    """Return the devices of all processes, of the `kind` that the config's `device` names."""
     try:
         return list(jax.devices(None if kind == "auto" else kind))
     except RuntimeError as error:
@@ -69,11 +69,11 @@ def check_workers(lanes: int, workers: int) -> None:
 
 
 def environment(kind: DeviceKind) -> Environment:
-    """What equal bits depend on, besides the data and the config."""
+    """Describe the versions and the hardware. With the data and the config, they decide the weights' exact bits."""
     device = devices_of(kind)[0]
-    found = {"machine": platform.machine()}
-    found["device"] = _processor() if device.platform == "cpu" else device.device_kind
-    return versions() | found
+    hardware = {"machine": platform.machine()}
+    hardware["device"] = _processor() if device.platform == "cpu" else device.device_kind
+    return versions() | hardware
 
 
 def versions() -> dict[str, str]:
@@ -82,7 +82,7 @@ def versions() -> dict[str, str]:
 
 
 def _processor() -> str:
-    """With its widest vectors, which decide how XLA's sums round."""
+    """Name the CPU and its widest vector instructions, which decide how XLA's sums are rounded."""
     if is_portable():
         return PORTABLE
     text = described_processor()

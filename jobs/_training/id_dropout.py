@@ -1,7 +1,7 @@
-"""Train the rows for unseen and missing values, by hiding a few of the values that training has.
+"""Train the embeddings of unseen and missing values, by replacing a few ids in each batch with theirs.
 
-Otherwise those rows may never be used. They then stay where they began while all others drift away together, and a
-new user gets a prediction far from any known user's.
+Otherwise those embeddings may never be used. They would keep their initial values while all others drift away together,
+and a new user would get a prediction far from any known user's.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ LEAST_SHARE = 1e-6
 
 
 class DropoutRule(NamedTuple):
-    """Every `period`th row of that column of `batch[key]` gets one of the `ids`."""
+    """In one `column` of `batch[key]`, every `period`th row is replaced with one of `ids`."""
 
     key: str
     column: int
@@ -30,27 +30,32 @@ class DropoutRule(NamedTuple):
 
 
 class IdDropout:
-    """It tops each feature's `gaps` up to `share`. What is hidden depends on the seed, the step and a row's place."""
+    """Replace ids until each feature's shares of missing and of unseen values, its `gaps`, reach `share`.
+
+    Which ids are replaced depends only on the seed, the step and the row's position in the global batch.
+    """
 
     def __init__(self, inputs: Inputs, gaps: Mapping[str, FeatureCoverage], share: float, seed: int, rank: int) -> None:
-        self._veils = [veil for name in inputs.owners for veil in _dropout_rules(inputs, name, gaps.get(name), share)]
+        self._veils = [rule for name in inputs.owners for rule in _dropout_rules(inputs, name, gaps.get(name), share)]
         self._salts = mix(np.arange(len(self._veils), dtype=np.uint64) + np.uint64(seed << 32))
         self._rank = rank
 
     def hidden(self, batch: Arrays, step: int) -> Arrays:
-        batch = batch | {key: batch[key].copy() for key in {veil.key for veil in self._veils}}
+        """Return this worker's batch with the ids of this step replaced. The input is left unchanged."""
+        batch = batch | {key: batch[key].copy() for key in {rule.key for rule in self._veils}}
         first_row = self._rank * len(batch["ids"])
-        for veil, lot in zip(self._veils, mix(self._salts + np.uint64(step)).tolist(), strict=True):
-            turn, place = divmod(lot, veil.period)
-            cells = batch[veil.key][(place - first_row) % veil.period :: veil.period, veil.column : veil.column + 1]
-            if veil.key == "ids":
-                cells[:] = veil.ids[turn % len(veil.ids)]
-            else:  # padding stays
-                cells[cells != 0] = veil.ids[turn % len(veil.ids)]
+        for rule, random_bits in zip(self._veils, mix(self._salts + np.uint64(step)).tolist(), strict=True):
+            choice, phase = divmod(random_bits, rule.period)
+            cells = batch[rule.key][(phase - first_row) % rule.period :: rule.period, rule.column : rule.column + 1]
+            if rule.key == "ids":
+                cells[:] = rule.ids[choice % len(rule.ids)]
+            else:  # A bag's padding stays 0.
+                cells[cells != 0] = rule.ids[choice % len(rule.ids)]
         return batch
 
 
 def _dropout_rules(inputs: Inputs, name: str, gaps: FeatureCoverage | None, share: float) -> Iterator[DropoutRule]:
+    """Yield a feature's rules for unseen and for missing values, where training has less than `share` of them."""
     owner = inputs.features[inputs.owners[name]]
     gaps = gaps or FeatureCoverage(0, 0)
     start = inputs.starts.get(inputs.owners[name], 0)
@@ -58,13 +63,15 @@ def _dropout_rules(inputs: Inputs, name: str, gaps: FeatureCoverage | None, shar
         (f"bag{list(inputs.bags).index(name)}", 0) if name in inputs.bags else ("ids", inputs.fields.index(name))
     )
 
-    wanted = []
+    replacements = []
     if isinstance(owner, Vocabulary) and owner.oov_buckets:
-        wanted.append((gaps.unseen, UNSEEN + 1, owner.oov_buckets))
+        replacements.append((gaps.unseen, UNSEEN + 1, owner.oov_buckets))
     elif isinstance(owner, Vocabulary) or (isinstance(owner, Identity) and not owner.part):
-        wanted.append((gaps.unseen, UNSEEN, 1))
+        replacements.append((gaps.unseen, UNSEEN, 1))
     if name not in inputs.transform.multi and not isinstance(owner, Crossed):
-        wanted.append((gaps.missing, MISSING, 1))
-    for natural, first, count in wanted:
-        if share - natural >= LEAST_SHARE:
-            yield DropoutRule(key, column, round(1 / (share - natural)), range(start + first, start + first + count))
+        replacements.append((gaps.missing, MISSING, 1))
+    for share_in_data, first, count in replacements:
+        if share - share_in_data >= LEAST_SHARE:
+            yield DropoutRule(
+                key, column, round(1 / (share - share_in_data)), range(start + first, start + first + count)
+            )

@@ -1,4 +1,4 @@
-"""How much worse a model does when one column's values are dealt out to other rows."""
+"""Compute permutation importance: how much worse a model does when one column is shuffled among the rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from .._assembly.targets.target import Target
 
 
 def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arrays]) -> dict[str, float]:
-    """By column, greatest first, for rows of prepared data. All features that read a column move together."""
+    """Return each column's importance on rows of prepared data, with the greatest first.
+
+    All features that read a column are shuffled together.
+    """
     features = target.inputs.features
     readers: dict[str, list[str]] = {}
     for name in features:
@@ -26,5 +29,5 @@ def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arra
         return target.main_metric.cost(target.score(target.compared(observe(rows))))
 
     usual = cost(stored)
-    rises = {column: cost(target.inputs.mixed(stored, others, names)) - usual for column, names in readers.items()}
-    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+    increases = {column: cost(target.inputs.mixed(stored, others, names)) - usual for column, names in readers.items()}
+    return dict(sorted(increases.items(), key=lambda item: -item[1]))

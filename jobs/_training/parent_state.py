@@ -18,11 +18,11 @@ from .._base.errors import JobError
 from .refitted_rows import RefittedRows, read_refitted_rows
 
 SAMPLE_ROWS = 4096
-MOST_COINCIDENCES = 0.01  # the share of held-out rows that may look like an earlier refit's by chance
+MOST_COINCIDENCES = 0.01  # the share of held-out rows that may match an earlier refit's rows by chance
 
 
 class ParentState(NamedTuple):
-    """A checkpoint of the parent. On a table, `refitted` has the rows of all refits that led to it."""
+    """A checkpoint of the parent run. For tabular data, `refitted` has the rows of every refit that led to it."""
 
     run: StoredRun
     target: Target
@@ -32,7 +32,10 @@ class ParentState(NamedTuple):
 
 
 def parent_state(parent: StoredRun, prepared: Prepared, console: Console) -> ParentState:
-    """Raises `JobError` if no checkpoint of the parent would give honest metrics."""
+    """Choose the parent's state after its refit, or the one before if the refit learned rows held out here.
+
+    Raises `JobError` if every checkpoint of the parent would leak held-out rows into this job's metrics.
+    """
     record = parent.record
     target = stored_target(parent)
     refitted = read_refitted_rows(parent)
@@ -62,6 +65,7 @@ def _has_same_data(parent: StoredRun, prepared: Prepared) -> bool:
 
 
 def _check_histories_are_joined(parent: StoredRun, prepared: Prepared) -> None:
+    """Reject prepared events that were not joined to the parent's histories."""
     record = prepared.record
     if record.parent_histories == digest_of_sets(parent.record.data) or _has_same_data(parent, prepared):
         return
@@ -73,6 +77,7 @@ def _check_histories_are_joined(parent: StoredRun, prepared: Prepared) -> None:
 
 
 def _check_unlearned(inherited: list[RefittedRows], parent: StoredRun, prepared: Prepared) -> None:
+    """Reject held-out rows that the refit of one of the parent's ancestors has learned."""
     for rows in inherited:
         share = rows.share_of_held_out(prepared, SAMPLE_ROWS)
         if share > MOST_COINCIDENCES:

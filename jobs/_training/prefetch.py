@@ -1,4 +1,4 @@
-"""Read and prepare batches in several threads, ahead of the step and in order."""
+"""Read and prepare batches in background threads, ahead of the training step and in order."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from .._assembly.inputs import Arrays
 
 T = TypeVar("T")
 
-MOST_THREADS = 4  # NumPy lets go of Python's lock for most of a batch, but not for all
+MOST_THREADS = 4  # More would gain little: NumPy releases the GIL for most of a batch's work, but not for all.
 
 
 def prefetch_batches(
     dataset: bridge.Dataset, order: EpochOrder, start: int, prepare: Callable[[Arrays, int], T]
 ) -> Generator[T, None, None]:
-    """`prepare` of each padded batch and its number, from `start` on. An error arrives where its batch would have."""
+    """Yield `prepare(batch, number)` for each padded batch from number `start` on.
+
+    An error in a thread is raised at the point where its batch would have been yielded.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, MOST_THREADS)
 
@@ -29,13 +32,13 @@ def prefetch_batches(
         return prepare(dataset._padded(picked, order.local), number)
 
     pool = ThreadPoolExecutor(threads, "tensorspan-feed")
-    ahead: deque[Future[T]] = deque()
+    pending: deque[Future[T]] = deque()
     try:
         for number, picked in enumerate(order.batches(start, -(-order.size // order.batch_size)), start):
-            ahead.append(pool.submit(ready, picked, number))
-            if len(ahead) > 2 * threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+            pending.append(pool.submit(ready, picked, number))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

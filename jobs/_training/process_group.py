@@ -1,4 +1,4 @@
-"""The processes that train together. Each makes the same calls, in the same order."""
+"""Exchange values among the processes that train together. Each must make the same calls, in the same order."""
 
 from __future__ import annotations
 
@@ -19,27 +19,28 @@ class ProcessGroup:
         self.shard = (self.rank, self.size)
 
     def join(self, array: np.ndarray) -> np.ndarray:
-        """Every process's array, of one shape, stacked by rank."""
+        """All-gather an array that has the same shape in every process, and stack the results by rank."""
         if self.size == 1:
             return array[None]
-        # As bytes, since JAX would narrow 64-bit numbers.
+        # The array travels as bytes, because JAX would narrow 64-bit numbers.
         joined = multihost_utils.process_allgather(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         return np.asarray(joined).view(array.dtype).reshape(self.size, *array.shape)
 
     def each(self, value: T) -> list[T]:
-        """Every process's JSON value, by rank. No process gets past this before all have reached it."""
+        """All-gather a JSON value, as a list by rank. No process continues until all have called this."""
         if self.size == 1:
             return [value]
         text = json.dumps(value).encode()
         longest = self.join(np.array([len(text)])).max()
-        size = 256  # few sizes, since each is a program to compile
+        size = 256  # Padding to one of a few sizes limits how many programs are compiled.
         while size < longest:
             size *= 16
         return [json.loads(row.tobytes()) for row in self.join(np.frombuffer(text.ljust(size), np.uint8))]
 
     def first(self, value: T) -> T:
-        """Rank 0's, in the same way."""
+        """Return the JSON value of rank 0 in every process."""
         return self.each(value)[0]
 
     def wait(self) -> None:
+        """Block until every process has called this."""
         self.join(np.zeros(1, np.uint8))

@@ -1,4 +1,4 @@
-"""The rows, the target and the settings of a refit, which learns the held-out rows too, after the metrics."""
+"""Choose the rows, the target and the settings of a refit, which trains on the held-out rows too, after the metrics."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._assembly.targets.target import ROWS_AT_ONCE, Target
 from .._base.errors import JobError
 from .._config.config import Config
 
-EPOCHS_SHARE = 0.25  # of those that the best weights took
+EPOCHS_SHARE = 0.25  # A refit takes this share of the epochs that the best weights took.
 LEAST_EVENT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of a small log has only a few steps.
 
 
@@ -33,9 +33,9 @@ def check_refit(prepared: Prepared, config: Config) -> None:
 def refit_rows(prepared: Prepared, target: Target) -> tuple[bridge.Dataset, Target]:
     """Return the training rows together with the held-out ones, and the target to learn them by."""
     if isinstance(target, NextItems):
-        of_all_events = target.with_all_items()
-        of_all_events.start(prepared.sets[REFIT], lambda: np.zeros(0), None)
-        return prepared.sets[REFIT], of_all_events
+        refit_target = target.with_all_items()
+        refit_target.start(prepared.sets[REFIT], lambda: np.zeros(0), None)
+        return prepared.sets[REFIT], refit_target
     settings = target.config.train
     paths = [prepared.folder.path(name) for name in prepared.sets]
     rows = bridge.open(paths, filesystem=prepared.folder.fs, cache=settings.cache, cache_size=settings.cache_size)
@@ -57,9 +57,10 @@ def refit_config(config: Config, best_epoch: int, rows: int) -> Config:
 
 
 class _FewerNegatives:
-    """A dataset for the loop, with only that `share` of the negative rows from `first_held_out` on.
+    """A view of a dataset that keeps only `share` of the negative rows from `first_held_out` on.
 
-    The training rows have only that share too, and the run's link corrects for it.
+    The training rows were downsampled to that share, and the run's link corrects for it, so the held-out rows must
+    match. The view has only the methods that the training loop calls.
     """
 
     def __init__(self, rows: bridge.Dataset, first_held_out: int, share: float) -> None:
@@ -68,15 +69,15 @@ class _FewerNegatives:
         kept = []
         for start in range(first_held_out, len(rows), ROWS_AT_ONCE):
             labels = rows[start : start + ROWS_AT_ONCE]["label"]
-            numbers = start + np.arange(len(labels))
-            kept.append(numbers[(labels != 0) | (mix(numbers.astype(np.uint64)) / 2.0**64 < share)])
+            indices = start + np.arange(len(labels))
+            kept.append(indices[(labels != 0) | (mix(indices.astype(np.uint64)) / 2.0**64 < share)])
         self._kept = np.concatenate(kept)
 
     def __len__(self) -> int:
         return self._first_held_out + len(self._kept)
 
     def _padded(self, picked: BatchRows, size: int) -> Arrays:
-        numbers = picked.rows.copy()
-        is_held_out = numbers >= self._first_held_out
-        numbers[is_held_out] = self._kept[numbers[is_held_out] - self._first_held_out]
-        return self._rows._padded(picked._replace(rows=numbers), size)
+        indices = picked.rows.copy()
+        is_held_out = indices >= self._first_held_out
+        indices[is_held_out] = self._kept[indices[is_held_out] - self._first_held_out]
+        return self._rows._padded(picked._replace(rows=indices), size)

@@ -1,4 +1,4 @@
-"""Hashes of the held-out rows of a table that a refit has learned, so that no later run is judged on those."""
+"""Hash the held-out table rows that a refit has learned, so that no later run is evaluated on them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ HELD_OUT = ("valid", "test")
 
 
 class RefittedRows(NamedTuple):
-    """`keys` has the rows' hashes, in rising order. `sizes` has the number of ids that each embedded feature had."""
+    """The rows of one refit. `keys` has their sorted hashes, and `sizes` each embedded feature's number of ids."""
 
     keys: np.ndarray
     sizes: np.ndarray
@@ -32,17 +32,17 @@ class RefittedRows(NamedTuple):
 
     def share_of_held_out(self, prepared: Prepared, most_rows: int | None = None) -> float:
         """Return the share of a later job's held-out rows, or of each set's first `most_rows`, that are among these."""
-        found = 0
+        matches = 0
         total = 0
         for keys in _held_out_keys(prepared, self.sizes, most_rows):
             places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-            found += int((self.keys[places] == keys).sum())
+            matches += int((self.keys[places] == keys).sum())
             total += len(keys)
-        return found / total
+        return matches / total
 
 
 def read_refitted_rows(run: StoredRun) -> list[RefittedRows]:
-    """Return those of the run's ancestors, oldest first, and then its own."""
+    """Read the refitted rows of the run's ancestors, oldest first, and then those of the run itself."""
     checksum = (run.record.files_sha256 or {}).get(REFITTED_ROWS)
     if checksum is None:
         return []
@@ -73,11 +73,12 @@ def _row_keys(stored: Arrays, inputs: Inputs, sizes: np.ndarray) -> np.ndarray:
             ids = stored[f"bag{list(inputs.bags).index(name)}"]
         else:
             ids = stored["ids"][:, inputs.fields.index(name)]
-        first_own = FIRST_ID + getattr(inputs.features[owner], "oov_buckets", 0)
-        parts.append(np.where((first_own <= ids) & (ids < size), ids, 0).reshape(len(ids), -1))
+        first_known_id = FIRST_ID + getattr(inputs.features[owner], "oov_buckets", 0)
+        parts.append(np.where((first_known_id <= ids) & (ids < size), ids, 0).reshape(len(ids), -1))
     keys = np.zeros(len(parts[0]), np.uint64)
     for part in parts:
         salts = np.arange(part.shape[1], dtype=np.uint64) << np.uint64(32)
-        cells = mix(part.astype(np.uint64) + salts) * (part != 0)  # The width of the padding doesn't count.
+        # Zeros are skipped, so that the amount of padding doesn't change the key.
+        cells = mix(part.astype(np.uint64) + salts) * (part != 0)
         keys = mix(keys + cells.sum(axis=1, dtype=np.uint64))
     return keys

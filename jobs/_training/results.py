@@ -1,4 +1,4 @@
-"""What a job leaves when its training has ended."""
+"""Write and print a job's results when its training has ended."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ UNPRINTED = ("pr_auc", "predicted_over_observed")
 
 
 class WeightsFile(NamedTuple):
-    """The SHA-256 of the weights themselves and, on the first worker, that of their file."""
+    """The SHA-256 of the weights, and that of their file. The second is empty except on the first worker."""
 
     weights_sha256: str
     file_sha256: str
 
 
 def write_weights(folder: Folder, params: PyTree, rank: int) -> WeightsFile:
-    """The first worker writes the file. The others take part by handing it their rows."""
+    """Write the weights on the first worker. The others must call this too, to send their rows of sharded tables."""
     weights_sha256 = models.weights_sha256(params)
     if rank == 0:
         return WeightsFile(weights_sha256, write_arrays(folder, WEIGHTS, params))
@@ -72,7 +72,10 @@ def write_run(
     metrics: Metrics,
     refitted: Sequence[RefittedRows],
 ) -> None:
-    """Write all of a run but its weights. `refitted` has the held-out rows of a table that those have learned."""
+    """Write every file of a run except its weights. The record comes last, and marks the run as finished.
+
+    `refitted` has the held-out table rows that the weights have learned in refits.
+    """
     config = target.config
     record = RunRecord(
         config=config.tables,
@@ -85,7 +88,7 @@ def write_run(
         weights_file_sha256=weights.file_sha256,
         environment=environment(config.train.device),
     )
-    discard_transform(folder.child(FEATURES))  # from an attempt that was killed just here
+    discard_transform(folder.child(FEATURES))  # An earlier attempt may have been killed at this point.
     prepared.transform.save(folder.path(FEATURES), filesystem=folder.fs)
     for name in history_sets(prepared.record):
         _copy_dataset(prepared.folder.child(name), prepared.sets[name].files, folder.child(name))
@@ -117,8 +120,10 @@ def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
 
 def print_comparison(earlier: StoredRun, monitor: Monitor, metrics: Metrics, console: Console) -> None:
     rows = "test" if metrics["test"] else "valid"
-    own, parents = (formatted(monitor.value(metrics[name])) for name in (rows, "parent"))
-    figures = f"on this run's {rows} rows, its {monitor.metric} is {own}, and that of {earlier.folder.shown} {parents}"
+    score, baseline = (formatted(monitor.value(metrics[name])) for name in (rows, "parent"))
+    figures = (
+        f"on this run's {rows} rows, its {monitor.metric} is {score}, and that of {earlier.folder.shown} {baseline}"
+    )
     if metrics["better_than_parent"]:
         console.say(f"this run is better than its parent: {figures}")
     else:

@@ -1,4 +1,4 @@
-"""Run a function over all rows of a set, which the workers share out."""
+"""Apply a function to all rows of a set, with each batch split among the workers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ EVALUATION_ROWS = 4096
 def for_each_row(
     function: Callable[[Arrays], Arrays], dataset: bridge.Dataset, stripes: int, team: ProcessGroup, console: Console
 ) -> Arrays:
-    """`function`'s arrays for all rows, in order, from batches of one shape."""
+    """Apply `function` to batches of one shape, and return its arrays for all rows, in order, on every worker."""
     total = math.ceil(len(dataset) / EVALUATION_ROWS)
     results = []
     order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=team.shard, stripes=stripes)
@@ -40,7 +40,7 @@ def for_each_row(
 
 
 def for_one_batch(function: Callable[[Arrays], Arrays], rows: Arrays, team: ProcessGroup) -> Arrays:
-    """The same for up to `EVALUATION_ROWS` rows, which all workers hold."""
+    """Do as `for_each_row` does, for up to `EVALUATION_ROWS` rows that every worker holds in memory."""
     count = len(next(iter(rows.values())))
     own = np.arange(EVALUATION_ROWS).reshape(team.size, -1)[team.rank]
     results = function({key: array[own % count] for key, array in rows.items()} | {"_valid": own < count})

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def deferred_signals(enabled: bool) -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, and deliver them after the block. A second one is delivered at once."""
+    """Record Ctrl-C and SIGTERM in the yielded list, and deliver the first when the block ends.
+
+    A second signal is delivered at once.
+    """
     received: list[int] = []
     before = {}
     if enabled and threading.current_thread() is threading.main_thread():

@@ -15,22 +15,22 @@ from .checkpoints import Progress
 
 
 class StepTracker:
-    """It enters each step into `progress` one step late: waiting for the step before leaves the device this one."""
+    """Record each step in `progress` one step late, so that the device has work while the host waits for a loss."""
 
     def __init__(self, progress: Progress, show: Callable[[float], None]) -> None:
         self._progress = progress
         self._show = show
-        self._running: deque[jax.Array] = deque()  # the losses of steps that the device may still be at
+        self._running: deque[jax.Array] = deque()  # the losses of steps that may still be running
         self._last_entered = time.perf_counter()
         self._wanting_input_since = self._last_entered
 
     def note_input(self) -> None:
-        """The next input has come. If the device is idle, it may have waited for that."""
+        """Note that the next input has arrived. If the device is idle, count the wait as time starved of input."""
         if all(loss.is_ready() for loss in self._running):  # type: ignore[attr-defined]
             self._progress.starved += time.perf_counter() - self._wanting_input_since
 
     def add(self, loss: jax.Array, timed: bool) -> None:
-        """A step that compiles isn't `timed`, and so stays out of the rate."""
+        """Add a step that was just dispatched. One that compiles is not `timed`, and stays out of the throughput."""
         self._running.append(loss)
         if not timed:
             loss.block_until_ready()
@@ -41,18 +41,20 @@ class StepTracker:
         self._wanting_input_since = time.perf_counter()
 
     def settle(self) -> None:
+        """Wait for all running steps, and record them."""
         while self._running:
             self._enter_oldest()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside, `progress` is up to date, and time doesn't count."""
+        """Bring `progress` up to date, and leave the time of the block out of the throughput."""
         self.settle()
         yield
         self._last_entered = time.perf_counter()
         self._wanting_input_since = self._last_entered
 
     def _enter_oldest(self) -> None:
+        """Wait for the oldest running step and record it. Raises `JobError` if its loss is not finite."""
         progress = self._progress
         loss = float(self._running.popleft())
         progress.steps += 1

@@ -1,4 +1,4 @@
-"""The JAX half of a job: train on prepared data."""
+"""Train a model on prepared data. This is the JAX half of a job."""
 
 from __future__ import annotations
 
@@ -77,10 +77,13 @@ def train_run(
     console: Console,
     stops: StopRule | None,
 ) -> None:
-    """Train a run into `folder`. The config has every default filled in."""
+    """Train, evaluate, refit if the config asks, and write the run into `folder`. Every worker calls this.
+
+    The config must have every default filled in.
+    """
     check_long_rows(prepared, console)
     check_refit(prepared, config)
-    team = ProcessGroup()
+    group = ProcessGroup()
     training_rows = prepared.sets["train"]
     target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
     origin = parent_state(earlier, prepared, console) if earlier else None
@@ -90,28 +93,28 @@ def train_run(
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
     loop = _loop(prepared, training_rows, target, config, checkpoints, console)
     trainer = loop.trainer
-    _announce(trainer, config, team, console)
+    _announce(trainer, config, group, console)
 
-    judge = _evaluator_for(trainer, target, prepared, team, console)
-    loop = dataclasses.replace(loop, validate=judge.validate, stops=stops)
+    evaluator = _evaluator_for(trainer, target, prepared, group, console)
+    loop = dataclasses.replace(loop, validate=evaluator.validate, stops=stops)
     best, progress = loop.run(lambda: _first_state(trainer, target, origin, console))
-    verdict = judge.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
-    weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params), team.rank)
-    del best  # so that memory never holds the parent's state too
+    final_metrics = evaluator.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
+    weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params), group.rank)
+    del best  # Free this state first, so that memory never holds it together with the parent's.
     if parent is not None:
-        verdict |= judge.against(parent, _first_state(trainer, target, origin, console).params, verdict)
+        final_metrics |= evaluator.against(parent, _first_state(trainer, target, origin, console).params, final_metrics)
 
     refit = None
     if weights is None:
         weights, refit = _refit(prepared, folder, target, checkpoints, progress, console)
-    if team.rank != 0:
+    if group.rank != 0:
         return
     refitted = origin.refitted if origin else []
     if refit and not config.data.events:
         refitted = [*refitted, RefittedRows.of(prepared)]
-    metrics = metrics_of(progress, len(training_rows), verdict, weights, refit)
+    metrics = metrics_of(progress, len(training_rows), final_metrics, weights, refit)
     write_run(folder, prepared, target, progress.best_steps, weights, metrics, refitted)
-    checkpoints.keep_only({progress.best_steps})  # --init-from starts from that one, or from the refit's
+    checkpoints.keep_only({progress.best_steps})  # --init-from starts from this checkpoint, or from the refit's.
     print_results(folder, metrics, console)
     if earlier is not None:
         print_comparison(earlier, target.monitor, metrics, console)
@@ -126,13 +129,13 @@ def _loop(
     console: Console,
     earlier_steps: int = 0,
 ) -> Loop:
-    """Set up a loop over `rows`, without validation. Its random draws go on after `earlier_steps`."""
+    """Set up a loop over `rows`, without validation. Its random draws continue from step `earlier_steps`."""
     settings = config.train
     assert settings.batch_size is not None
-    team = ProcessGroup()
-    own_lanes = settings.lanes // team.size
-    lanes = range(team.rank * own_lanes, (team.rank + 1) * own_lanes)
-    unknowns = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, team.rank)
+    group = ProcessGroup()
+    lanes_per_worker = settings.lanes // group.size
+    lanes = range(group.rank * lanes_per_worker, (group.rank + 1) * lanes_per_worker)
+    unknowns = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, group.rank)
 
     def to_batch(stored: Arrays, step: int) -> Arrays:
         turn = StepContext(earlier_steps + step, lanes)
@@ -149,7 +152,7 @@ def _loop(
         monitor=target.monitor,
         settings=settings,
         checkpoints=checkpoints,
-        team=team,
+        team=group,
         console=console,
     )
 
@@ -157,7 +160,7 @@ def _loop(
 def _refit(
     prepared: Prepared, folder: Folder, target: Target, judged: Checkpoints, progress: Progress, console: Console
 ) -> tuple[WeightsFile, Progress]:
-    """Train on all rows from the best of the `judged` checkpoints, and write the weights."""
+    """Train on all rows from the best checkpoint in `judged`, which are the main loop's, and write the weights."""
     rows, target = refit_rows(prepared, target)
     config = refit_config(target.config, progress.best_epoch, len(rows))
     checkpoints = Checkpoints(refit_checkpoints(folder, progress.best_steps), prepared.identity, config.train, console)
@@ -184,6 +187,7 @@ def _evaluator_for(
 
 
 def _trainer(config: Config, target: Target, optimizer: optax.GradientTransformation) -> models.Trainer:
+    """Build the trainer from the model's shapes alone, without allocating its weights."""
     try:
         shapes = eqx.filter_eval_shape(build_model, target)
         return trainer_for(shapes, target.loss(), optimizer, config.train, config.optimizer.frozen)
@@ -203,6 +207,7 @@ def _announce(trainer: models.Trainer, config: Config, team: ProcessGroup, conso
 def _first_state(
     trainer: models.Trainer, target: Target, origin: ParentState | None, console: Console
 ) -> models.TrainState:
+    """Return the initial training state: a new model's, or in a warm start the parent's."""
     with on_host(), lazy_tables():
         model = build_model(target)
     if origin is None:

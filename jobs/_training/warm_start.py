@@ -21,7 +21,7 @@ TABLES = ("embedding", "linear")
 
 
 class RowMapping(NamedTuple):
-    """Of a feature's rows. `added` has, for each of its new ids, the id that its value had before."""
+    """Where a feature's `rows` old table rows go. `added` has, for each new id, the id that its value had before."""
 
     old_start: int
     new_start: int
@@ -32,10 +32,11 @@ class RowMapping(NamedTuple):
 def warm_start_state(
     earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, target: Target
 ) -> models.TrainState:
-    """Known ids keep their rows and optimizer state, and new ones start from those that they had as unseen ones.
+    """Load the earlier run's state, grow it to the shapes of `model`, and restart the learning-rate schedule.
 
-    So the model begins by predicting what the earlier one did. The schedule starts again.
-    `checkpoints` are that run's, and `steps` names the one to start from.
+    Known ids keep their rows and their optimizer state. A new id starts from the row that its value used while it was
+    unseen, so the model begins with the earlier one's predictions. `checkpoints` are the earlier run's, and `steps`
+    names the one to load.
     """
     inputs = target.inputs
     saved = checkpoints.open(steps)
@@ -45,9 +46,11 @@ def warm_start_state(
         added = inputs.transform._earlier_ids(owner, earlier.transform)
         return RowMapping(old_start, new_start, earlier.transform.sizes[owner], added)
 
-    # Each feature's range of the main tables has grown, and so has moved those after it.
-    main = [move(owner, start, inputs.starts[owner]) for owner, start in Inputs(earlier.transform).starts.items()]
-    moves = dict.fromkeys((f"fields.{table}.weight" for table in TABLES), main)
+    # When a feature's range of the main tables grows, the ranges after it move.
+    main_table_moves = [
+        move(owner, start, inputs.starts[owner]) for owner, start in Inputs(earlier.transform).starts.items()
+    ]
+    moves = dict.fromkeys((f"fields.{table}.weight" for table in TABLES), main_table_moves)
     for owner in set(inputs.owners.values()) - inputs.starts.keys():
         moves |= {f"fields.tables.{owner}.{table}.weight": [move(owner, 0, 0)] for table in TABLES}
 
@@ -59,12 +62,12 @@ def warm_start_state(
                 f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
-        known: Array | LazyArray = saved.arrays[name]
-        if parameter_of[name] in moves and len(known) != len(new):
-            known = _grown(known, (len(new), *known.shape[1:]), moves[parameter_of[name] or ""])
-        if known.shape != new.shape:
-            known = _with_new_classes(known, new, outputs, is_weight=name.startswith("params."))
-        return known
+        saved_array: Array | LazyArray = saved.arrays[name]
+        if parameter_of[name] in moves and len(saved_array) != len(new):
+            saved_array = _grown(saved_array, (len(new), *saved_array.shape[1:]), moves[parameter_of[name] or ""])
+        if saved_array.shape != new.shape:
+            saved_array = _with_new_classes(saved_array, new, outputs, is_weight=name.startswith("params."))
+        return saved_array
 
     state = map_named(carry, trainer._unplaced(model))
     restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1)))
@@ -72,6 +75,8 @@ def warm_start_state(
 
 
 def _grown(known: Array | LazyArray, shape: tuple[int, ...], moves: Sequence[RowMapping]) -> LazyArray:
+    """Return a lazy table of the new `shape`, whose rows are copied from the old table `known` as `moves` say."""
+
     def read(start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, *shape[1:]), known.dtype)
         for move in moves:
@@ -89,7 +94,7 @@ def _grown(known: Array | LazyArray, shape: tuple[int, ...], moves: Sequence[Row
 
 
 def _output_places(parent: Target, target: Target) -> np.ndarray:
-    """Return the place of each of the parent's outputs among the target's. A label's new classes follow its others."""
+    """Return the index of each of the parent's outputs among the target's. A label's new classes come last."""
     starts = np.cumsum([0, *(part.outputs or 1 for part in target.parts)])
     return np.concatenate(
         [start + np.arange(part.outputs or 1) for start, part in zip(starts, parent.parts, strict=False)]
@@ -99,10 +104,10 @@ def _output_places(parent: Target, target: Target) -> np.ndarray:
 def _with_new_classes(
     known: Array | LazyArray, new: Array | LazyArray, outputs: np.ndarray, is_weight: bool
 ) -> Array | LazyArray:
-    """Widen an array along the model's outputs.
+    """Widen an array along the axis of the model's outputs, to make room for new classes.
 
-    A new class starts with weights of 0, and with a new optimizer's state. The array may also be for one label alone,
-    as in a tower of `mmoe`.
+    A new class starts with weights of 0 and a fresh optimizer state. The array may also belong to one label alone, as
+    in a tower of `mmoe`.
     """
     (axis,) = (axis for axis, size in enumerate(known.shape) if size != new.shape[axis])
     places = outputs if known.shape[axis] == len(outputs) else np.arange(known.shape[axis])
