@@ -1,4 +1,4 @@
-"""`evaluate` and `importance`, for any source of labelled rows."""
+"""Compute a run's metrics and column importances on any source of labelled rows."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 AnyRows: TypeAlias = "DataSource | LocalRows"
 
-MOST_ROWS = 1 << 15  # for importance, which scores them once for each column
+MOST_ROWS = 1 << 15  # the most rows for importance, which scores them once for each column
 
 
 def evaluate(
@@ -54,7 +54,7 @@ def evaluate(
     options: Mapping[str, object] | None = None,
     master: str | None = None,
 ) -> Scores | pa.Table:
-    """`options` are keys of [data], for files."""
+    """Evaluate in Spark or in this process, as `source` requires. `options` are keys of [data] for reading files."""
     events = run.config.data.events
     with _as_job_errors():
         if _is_for_spark(source):
@@ -70,14 +70,15 @@ def evaluate(
 
 
 def importance(run: StoredRun, scorer: Callable[[], Scorer], source: AnyRows | None, console: Console) -> pa.Table:
+    """Compute the importances on `source`. Without one, use those that the run stored, or its validation rows."""
     if run.config.data.events:
         raise JobError("a run on events reads only each user's earlier items, so it has no columns to rank.")
-    found = run.metrics.get("importance") if source is None else None
-    if found is None:
+    by_column = run.metrics.get("importance") if source is None else None
+    if by_column is None:
         with _as_job_errors():
             stored = _validation_rows(run) if source is None else _sampled_rows(run, scorer(), source, console)
-        found = importances(scorer().target, stored, scorer().observe)
-    return pa.table({"column": list(found), "importance": list(found.values())})
+        by_column = importances(scorer().target, stored, scorer().observe)
+    return pa.table({"column": list(by_column), "importance": list(by_column.values())})
 
 
 def _is_for_spark(source: object) -> TypeGuard[DataSource]:
@@ -86,6 +87,7 @@ def _is_for_spark(source: object) -> TypeGuard[DataSource]:
 
 @contextlib.contextmanager
 def _as_job_errors() -> Iterator[None]:
+    """Raise a `ConversionError`, from this process or from an executor, as a `JobError`."""
     try:
         with executor_errors():
             yield
@@ -102,9 +104,10 @@ def _table_of(
     master: str | None,
     console: Console,
 ) -> Iterator[Table]:
+    """Read `source` in Spark as the run read its training data, with the label and the grouping columns."""
     check_exists(source)
-    of_keys: dict[str, ReadType] = {name: "any" for name in (by, run.config.data.group) if name}
-    wants = of_keys | target_column_types(run.config, run.record.data)
+    key_columns: dict[str, ReadType] = {name: "any" for name in (by, run.config.data.group) if name}
+    wants = key_columns | target_column_types(run.config, run.record.data)
     with spark_for([source], master) as spark, scratch_in(spark, _shared_folder(run)) as scratch:
         from .._io.read import read_table
 
@@ -112,7 +115,7 @@ def _table_of(
 
 
 def _shared_folder(run: StoredRun) -> str:
-    """The executors see the run, which a user may be allowed only to read."""
+    """Choose where scratch files go: in the run's folder, which the executors see, unless it is read-only."""
     if not run.folder.local:
         return run.folder.shown
     return run.folder.root if os.access(run.folder.root, os.W_OK) else tempfile.gettempdir()
@@ -125,6 +128,7 @@ def _validation_rows(run: StoredRun) -> Arrays:
 
 
 def _sampled_rows(run: StoredRun, scorer: Scorer, source: AnyRows, console: Console) -> Arrays:
+    """Return up to `MOST_ROWS` rows of `source`, encoded as in prepared data."""
     if _is_for_spark(source):
         with _table_of(run, source, None, {}, None, console) as table:
             source = _sample_of(run, table)
@@ -139,7 +143,7 @@ def _sampled_rows(run: StoredRun, scorer: Scorer, source: AnyRows, console: Cons
 
 
 def _sample_of(run: StoredRun, table: Table) -> pa.Table:
-    """Drawn by a hash of the rows' places, so that equal rows aren't drawn together."""
+    """Collect up to `MOST_ROWS` rows, chosen by a hash of their positions so that equal rows aren't drawn together."""
     from .in_spark import read_columns
 
     columns = read_columns(run, table)

@@ -1,4 +1,4 @@
-"""Judge a run on events by a later log: rank the catalogue after each user's stored history."""
+"""Evaluate a run on a later log of events, by ranking the catalogue after each user's stored history."""
 
 from __future__ import annotations
 
@@ -49,6 +49,7 @@ def evaluate_events_locally(
 
 
 def _scores_here(run: StoredRun, scorer: Scorer, catalogue: Catalogue, log: pa.Table) -> Scores:
+    """Compute the ranking metrics of a log whose first two columns are the user and the item."""
     users, items = (column.combine_chunks() for column in log.columns[:2])
     keys = keys_of(users)
     _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -56,9 +57,9 @@ def _scores_here(run: StoredRun, scorer: Scorer, catalogue: Catalogue, log: pa.T
     totals = RankingMetrics(run.config.model.recall_at, len(catalogue.values))
     digest = catalogue.digest
     for start in range(0, len(firsts), USERS_AT_ONCE):
-        own = slice(start, start + USERS_AT_ONCE)
-        found, places, has_new = _by_user(catalogue, digest, scorer, users.take(firsts[own]), lists[own])
-        totals.add({name: array[has_new] for name, array in found.items()}, places[has_new])
+        chunk = slice(start, start + USERS_AT_ONCE)
+        metrics, places, has_new = _by_user(catalogue, digest, scorer, users.take(firsts[chunk]), lists[chunk])
+        totals.add({name: array[has_new] for name, array in metrics.items()}, places[has_new])
     return totals.scores()
 
 
@@ -78,12 +79,12 @@ def evaluate_events_in_spark(
     types = [*(pa.float64() for _ in names), pa.list_(pa.int32())]
     observed = on_executors(run, lists, ["slice"], {"user": "user", "items": "items"}, work, types, device)
     means = ", ".join(f"avg(`{name}`) AS `{name}`" for name in names)
-    shown = ", ".join(f"count(DISTINCT IF(rank < {k} AND place >= 0, place, NULL)) AS `coverage@{k}`" for k in ks)
+    coverage = ", ".join(f"count(DISTINCT IF(rank < {k} AND place >= 0, place, NULL)) AS `coverage@{k}`" for k in ks)
     exploded = "SELECT slice, posexplode(places) AS (rank, place) FROM {rows}"
     query = f"""
         SELECT m.*, {", ".join(f"`coverage@{k}`" for k in ks)}
         FROM (SELECT slice, {means}, count(`{names[0]}`) AS users FROM {{rows}} GROUP BY slice) m
-        JOIN (SELECT slice, {shown} FROM ({exploded}) GROUP BY slice) c
+        JOIN (SELECT slice, {coverage} FROM ({exploded}) GROUP BY slice) c
         ON m.slice <=> c.slice
     """
     rows = observed.toDF("slice", *names, "places").persist()
@@ -110,15 +111,16 @@ def _observed(
     start: RowLocation,
     gaps: CoverageCounter | None,
 ) -> Iterator[pa.Array]:
-    found, places, has_new = _by_user(catalogue, digest, scorer, columns["user"], columns["items"])
-    yield from (pa.array(array, mask=~has_new) for array in found.values())
+    """Yield each user's metrics and top catalogue indices, or nulls and -1 for a user with nothing to find."""
+    metrics, places, has_new = _by_user(catalogue, digest, scorer, columns["user"], columns["items"])
+    yield from (pa.array(array, mask=~has_new) for array in metrics.values())
     yield pa.FixedSizeListArray.from_arrays(np.where(has_new[:, None], places, -1).ravel(), places.shape[1])
 
 
 def _by_user(
     catalogue: Catalogue, digest: str, scorer: Scorer, users: pa.Array, items: pa.Array
 ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """Return each user's metrics and best places, and whether they have any of `items` to find."""
+    """Return each user's metrics and top catalogue indices, and whether the user has any of `items` to find."""
     events = scorer.run.config.data.events
     assert events is not None
     recommender = recommender_for(scorer, catalogue, digest)

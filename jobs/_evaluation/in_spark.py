@@ -1,4 +1,4 @@
-"""Judge a run by a DataFrame. Its rows are scored once, and only their metrics reach the driver."""
+"""Evaluate a run on a DataFrame. The rows are scored once, on the executors, and only metrics reach the driver."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from .._inference.scorer import Scorer
 
 ROW_COLUMNS = {"weight": pa.float64(), "group_key": pa.int64()}
-LABEL_COLUMNS = ("label", "output", "loss")  # doubles
+LABEL_COLUMNS = ("label", "output", "loss")  # Each label has these columns, all doubles.
 RETRIEVAL_COLUMNS = {"item": pa.int64(), "user_vector": pa.list_(pa.float32()), "item_vector": pa.list_(pa.float32())}
 
 
@@ -55,23 +55,24 @@ def evaluate_table(
         warn_of_counted_drift(run, counts, console)
         slices = observed.select("slice").distinct()
         rows = [_rows_of(index, observed) for index in range(len(target.parts))]
-        found = [_by_slice(part, own, slices) for part, own in zip(target.parts, rows, strict=True)]
+        metric_tables = [_by_slice(part, part_rows, slices) for part, part_rows in zip(target.parts, rows, strict=True)]
         labels = list(run.config.data.labels)
         if by is not None:
-            return _side_by_side(by, found, labels)
-        scores = list(map(_whole_set, target.parts, rows, found))
+            return _side_by_side(by, metric_tables, labels)
+        scores = list(map(_whole_set, target.parts, rows, metric_tables))
         return dict(zip(labels, scores, strict=True)) if labels else scores[0]
     finally:
         observed.unpersist()
 
 
 def read_columns(run: StoredRun, table: Table) -> dict[str, str]:
-    """SQL for each column of the features and the target."""
+    """Return a SQL expression for each column that the features or the target read."""
     targets = target_columns(table, run.config)
     return {name: stored_column_sql(table, name, targets) for name in targets.names} | feature_columns(run, table)
 
 
 def _observed(run: StoredRun, target: Target, table: Table, by: str | None, device: DeviceKind | None) -> DataFrame:
+    """Score the table, and return a DataFrame of what the metrics need. `slice` is the value of `by`, or else 0."""
     if by is not None and pa.types.is_nested(table.arrow_types[table.names[table.position(by, "to group by")]]):
         raise JobError(f"by needs a column of single values, and {by!r} is nested. Derive one from it.")
     kept = ["0" if by is None else table.column(by, "to group by")]
@@ -91,16 +92,17 @@ def _observe(
     start: RowLocation,
     gaps: CoverageCounter | None,
 ) -> Iterator[pa.Array]:
+    """Score one batch on an executor, and yield the columns that `_observed` declares, in its order."""
     target = scorer.target
     observed = scorer.observe(labelled_rows(targets, scorer, columns, start, gaps))
     weights = weights_of(observed)
     yield pa.array(weights)
     yield pa.array(observed["group"]) if "group" in observed else pa.nulls(len(weights))
     for index, part in enumerate(target.parts):
-        own = target.of_part(index, observed) if isinstance(target, MultiTask) else observed
-        yield pa.array(own["label"], from_pandas=True)
-        yield pa.nulls(len(weights)) if isinstance(part, Retrieval) else pa.array(_outputs(part, own))
-        yield pa.array(own["loss"]) if "loss" in own else pa.nulls(len(weights))
+        part_observed = target.of_part(index, observed) if isinstance(target, MultiTask) else observed
+        yield pa.array(part_observed["label"], from_pandas=True)
+        yield pa.nulls(len(weights)) if isinstance(part, Retrieval) else pa.array(_outputs(part, part_observed))
+        yield pa.array(part_observed["loss"]) if "loss" in part_observed else pa.nulls(len(weights))
     if isinstance(target, Retrieval):
         yield pa.array(observed["keys"].view(np.int64))
         for vectors in (observed["users"], observed["items"]):
@@ -112,7 +114,7 @@ def _outputs(part: Target, observed: Arrays) -> np.ndarray:
 
 
 def _rows_of(index: int, observed: DataFrame) -> DataFrame:
-    """Those that have that label."""
+    """Select the rows that have the label at `index`, with that label's columns under their plain names."""
     shared = [name for name in ("slice", *ROW_COLUMNS, *RETRIEVAL_COLUMNS) if name in observed.columns]
     return observed.selectExpr(*shared, *(f"{name}{index} AS {name}" for name in LABEL_COLUMNS)).where(
         "label IS NOT NULL"
@@ -120,15 +122,15 @@ def _rows_of(index: int, observed: DataFrame) -> DataFrame:
 
 
 def _by_slice(part: Target, rows: DataFrame, slices: DataFrame) -> pa.Table:
-    """`slice` in rising order, and the metrics as the target's own `score` has them."""
+    """Compute the metrics of the target's `score` in SQL, as a table with a row for each `slice`, sorted."""
     if isinstance(part, Retrieval):
         rows, candidates = _ranked(rows)
-        texts = queries.retrieval(part.config.model.recall_at, candidates)
+        sql_texts = queries.retrieval(part.config.model.recall_at, candidates)
     elif isinstance(part, Binary):
-        texts = queries.binary(bool(part.config.data.group))
+        sql_texts = queries.binary(bool(part.config.data.group))
     else:
-        texts = queries.multiclass() if isinstance(part, Multiclass) else queries.regression()
-    frames = [slices, *(rows.sparkSession.sql(text, rows=rows) for text in texts)]
+        sql_texts = queries.multiclass() if isinstance(part, Multiclass) else queries.regression()
+    frames = [slices, *(rows.sparkSession.sql(text, rows=rows) for text in sql_texts)]
     united = functools.reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
     names = part.metric_names
     merged = ", ".join(f"max(`{name}`) AS `{name}`" for name in names)
@@ -139,7 +141,7 @@ def _by_slice(part: Target, rows: DataFrame, slices: DataFrame) -> pa.Table:
 
 
 def _ranked(rows: DataFrame) -> tuple[DataFrame, int]:
-    """With each row's rank as its `output`, and the number of distinct items."""
+    """Return the rows with their item's rank as `output`, and the number of distinct items."""
     distinct = collect_arrow(rows.select("item", "item_vector").dropDuplicates(["item"])).sort_by("item")
     items = _matrix(distinct["item_vector"].combine_chunks())
     task = functools.partial(_rank, distinct["item"].to_numpy(), items)
@@ -152,8 +154,8 @@ def _rank(keys: np.ndarray, items: np.ndarray, batches: Iterable[pa.RecordBatch]
     from tensorspan.models.internal import ranks_among
 
     for batch in filter(len, batches):
-        slices, weights, labels, own, users = batch.columns
-        ranks = ranks_among(_matrix(users), items, np.searchsorted(keys, own.to_numpy()))
+        slices, weights, labels, item_keys, users = batch.columns
+        ranks = ranks_among(_matrix(users), items, np.searchsorted(keys, item_keys.to_numpy()))
         is_query = (labels.to_numpy() == 1) & (weights.to_numpy() > 0)
         yield pa.record_batch([slices, weights, pa.array(ranks * is_query)], names=["slice", "weight", "output"])
 
@@ -163,6 +165,7 @@ def _matrix(lists: pa.Array) -> np.ndarray:
 
 
 def _whole_set(part: Target, rows: DataFrame, found: pa.Table) -> Scores:
+    """Turn a table of one slice into a dict of metrics, and add a multiclass label's confusion matrix."""
     (scores,) = found.drop_columns("slice").to_pylist()
     if isinstance(part, Multiclass):
         cells = collect_arrow(rows.sparkSession.sql(queries.CONFUSION, rows=rows))
@@ -172,6 +175,7 @@ def _whole_set(part: Target, rows: DataFrame, found: pa.Table) -> Scores:
 
 
 def _side_by_side(by: str, found: Sequence[pa.Table], labels: Sequence[str]) -> pa.Table:
+    """Join the labels' metric tables into one. With several labels, each metric's name ends in its label's."""
     names = [by]
     columns = [found[0]["slice"]]
     for table, suffix in zip(found, [f"_{label}" for label in labels] or [""], strict=True):

@@ -1,4 +1,4 @@
-"""Labelled rows from outside a job, as prepared data would hold them."""
+"""Encode new labelled rows in the form of prepared data."""
 
 from __future__ import annotations
 
@@ -43,24 +43,27 @@ def labelled_rows(
     start: RowLocation,
     gaps: CoverageCounter | None,
 ) -> Arrays:
-    """Raises `ConversionError`, with the row, for a wrong label or weight."""
+    """Encode the features, labels, weights and groups of one batch, whose first row is at `start`.
+
+    Raises `ConversionError`, which names the row, for an invalid label or weight.
+    """
     stored = scorer.stored(columns, start, gaps)
-    own = {name: dictionary_encoded(decoded(columns[name])) for name in targets.names}
-    counts: np.ndarray | bool = True
+    encoded = {name: dictionary_encoded(decoded(columns[name])) for name in targets.names}
+    is_counted: np.ndarray | bool = True
     if targets.weight is not None:
-        weights = _numbers("weight", targets.weight, own[targets.weight])
-        counts = weights > 0
+        weights = _numbers("weight", targets.weight, encoded[targets.weight])
+        is_counted = weights > 0
         is_wrong = ~((weights >= 0) & (weights <= LARGEST))
-        _refuse(is_wrong, "weight", targets.weight, own[targets.weight], start, "a finite number, at least 0")
+        _refuse(is_wrong, "weight", targets.weight, encoded[targets.weight], start, "a finite number, at least 0")
     for label in targets.labels:
-        _check_label(label, own[label.name], targets.several, counts, start)
+        _check_label(label, encoded[label.name], targets.several, is_counted, start)
     if targets.group is not None:
-        group = own[targets.group]
-        own[targets.group] = DictionaryColumn(group.values, group.codes, value_keys(group.values))
-    values = targets.values(own, len(next(iter(stored.values()))))
+        group = encoded[targets.group]
+        encoded[targets.group] = DictionaryColumn(group.values, group.codes, value_keys(group.values))
+    values = targets.values(encoded, len(next(iter(stored.values()))))
     labels = values["label"].astype(np.float64)
-    # A row without weight may have any label, or none.
-    weightless = np.flatnonzero(~np.broadcast_to(counts, len(labels)))
+    # A row whose weight is 0 may have any label, or none.
+    weightless = np.flatnonzero(~np.broadcast_to(is_counted, len(labels)))
     labels[weightless] = np.where(np.isnan(labels[weightless]) & targets.several, np.nan, 0)
     return stored | values | {"label": labels}
 
@@ -74,7 +77,8 @@ def _check_label(
         expected = "a finite number"
     else:
         codes = label.codes(column)
-        is_wrong = (codes == UNKNOWN) & (label.want == "text")  # Among many classes, a new one is a miss.
+        # A multiclass label may have a new class, which counts as a miss.
+        is_wrong = (codes == UNKNOWN) & (label.want == "text")
         more = ", ..." if len(label.classes) > SHOWN_CLASSES else ""
         expected = f"one of training's classes, {', '.join(map(repr, label.classes[:SHOWN_CLASSES]))}{more}"
     if not may_be_missing:
@@ -94,6 +98,7 @@ def _numbers(role: str, name: str, column: DictionaryColumn) -> np.ndarray:
 def _refuse(
     is_wrong: np.ndarray, role: str, name: str, column: DictionaryColumn, start: RowLocation, expected: str
 ) -> None:
+    """Raise `ConversionError` for the first row where `is_wrong` is true, if there is one."""
     if is_wrong.any():
         row = int(is_wrong.argmax())
         value = column.rows()[row].as_py()

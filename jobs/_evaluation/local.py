@@ -1,4 +1,4 @@
-"""Judge a run by rows in this process."""
+"""Evaluate a run on rows in this process."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def evaluate_rows(
 def named_batches(
     run: StoredRun, source: LocalRows, others: list[str]
 ) -> Iterator[tuple[dict[str, pa.Array], RowLocation]]:
-    """The columns of features and labels, and the `others`, in batches that aren't empty."""
+    """Yield each non-empty batch of the feature, target and `others` columns, with the position of its first row."""
     names = list(dict.fromkeys([*targets_of(run).names, *run.transform.columns, *others]))
     rows = 0
     for arrays in column_batches(source, names, run.transform._multi_columns):
@@ -58,7 +58,7 @@ def named_batches(
 
 
 def groups_of(name: str, column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
-    """The distinct values in rising order, and the rows with each."""
+    """Return a column's distinct values, sorted, and the indices of the rows that have each."""
     plain = column.dictionary_decode() if pa.types.is_dictionary(column.type) else decoded(column)
     if pa.types.is_nested(plain.type):
         raise JobError(f"by needs a column of single values, and {name!r} is {plain.type}. Derive one from it.")
@@ -66,8 +66,8 @@ def groups_of(name: str, column: pa.Array) -> tuple[pa.Array, list[np.ndarray]]:
     if distinct.codes is None:
         return pa.nulls(1), [np.arange(len(column))]
     groups = np.split(np.argsort(distinct.codes, kind="stable"), np.cumsum(distinct.counts())[:-1])
-    rising = pc.sort_indices(distinct.values).to_numpy()
-    return distinct.values.take(rising), [groups[index] for index in rising]
+    order = pc.sort_indices(distinct.values).to_numpy()
+    return distinct.values.take(order), [groups[index] for index in order]
 
 
 def _taken(rows: Arrays, places: np.ndarray) -> Arrays:

@@ -44,7 +44,7 @@ def _mean(term: str) -> str:
 
 
 def binary(has_groups: bool) -> list[str]:
-    """`output` is a logit. With groups, they need `group_key`."""
+    """Return the queries of a binary label. `output` is a logit, and with groups the rows need `group_key`."""
     loss = "greatest((1 - 2 * label) * output, 0) + log1p(exp(-abs(output)))"
     queries = [
         f"WITH {_RANKED.format(band=_BAND, unit='0')} SELECT slice, auc, pr_auc FROM units",
@@ -58,7 +58,7 @@ def binary(has_groups: bool) -> list[str]:
 
 
 def regression() -> list[str]:
-    """`output` is a prediction."""
+    """Return the query of a regression. `output` is the prediction."""
     return [
         f"""WITH means AS (SELECT slice, {_mean("label")} AS mean FROM {{rows}} GROUP BY slice)
         SELECT r.slice, sqrt({_mean("pow(output - label, 2)")}) AS rmse, {_mean("abs(output - label)")} AS mae,
@@ -72,7 +72,7 @@ def regression() -> list[str]:
 
 
 def multiclass() -> list[str]:
-    """`output` is the likeliest class. They need each row's `loss`."""
+    """Return the queries of a multiclass label. `output` is the likeliest class, and the rows need `loss`."""
     return [
         f"""SELECT slice, {_mean("loss")} AS logloss, {_mean("int(label = output)")} AS accuracy, count(*) AS rows
         FROM {{rows}} GROUP BY slice""",
@@ -89,7 +89,7 @@ CONFUSION = "SELECT label, output, sum(weight) AS weight, count(*) AS rows FROM 
 
 
 def retrieval(ks: Sequence[int], candidates: int) -> list[str]:
-    """`output` is the rank of a row's item, or 0 if it isn't ranked."""
+    """Return the query of a retrieval run. `output` is the rank of a row's item, or 0 if it isn't ranked."""
     recalls = [f"{_mean(f'int(output <= {k:d})')} AS `recall@{k:d}`" for k in dict.fromkeys(ks)]
     ranked = "SELECT slice, output, IF(output = 0, 0, weight) AS weight FROM {rows}"
     return [
