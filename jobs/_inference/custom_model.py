@@ -1,4 +1,4 @@
-"""Score batches with a model of one's own, on an executor."""
+"""Score batches with a user's own model, on an executor."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ Scoring = Callable[[Arrays], Any]
 
 
 def jitted(model: Model, function: Callable[[Any, Batch], Any] | None) -> Scoring:
+    """Put the model on the device, and return a function that checks a batch and runs the jitted model on it."""
     arrays, rest = eqx.partition(model, eqx.is_array)
     on_device = jax.device_put(arrays)
     program = jax.jit(

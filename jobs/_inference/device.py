@@ -1,4 +1,4 @@
-"""The device that scores rows."""
+"""Choose the device that scores rows."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from .._config.settings import DeviceKind
 
 
 def scoring_device(wanted: DeviceKind | None, trained_on: DeviceKind, assigned: Sequence[str] | None) -> jax.Device:
-    """Without a `wanted` kind, it is that of the run's config, where there is one.
+    """Return a device of the `wanted` kind or, by default, of the kind `trained_on` if this machine has one.
 
-    `assigned` are the GPUs that Spark gave this task, or None outside a task.
+    `assigned` has the addresses of the GPUs that Spark gave this task, and is None outside a task.
     """
-    if assigned is not None:  # an executor has several Python processes, and each would take most of every GPU
+    # An executor runs several Python processes, and by default each would reserve most of every GPU.
+    if assigned is not None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if assigned and not assigned[0].isdigit():
         os.environ["CUDA_VISIBLE_DEVICES"] = assigned[0]
@@ -32,7 +33,7 @@ def scoring_device(wanted: DeviceKind | None, trained_on: DeviceKind, assigned: 
 
 
 def assigned_device(devices: Sequence[jax.Device], assigned: Sequence[str] | None) -> jax.Device:
-    """Spark's addresses count among the GPUs that its executor sees, as JAX's devices do."""
+    """Pick the GPU that Spark assigned, or else the first device. Spark and JAX both number the visible GPUs."""
     if not assigned or not assigned[0].isdigit() or devices[0].platform != "gpu":
         return devices[0]
     if int(assigned[0]) >= len(devices):

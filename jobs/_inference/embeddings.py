@@ -1,4 +1,4 @@
-"""A run's learned vectors, under the values that they stand for."""
+"""Look up a run's learned embeddings, with the values that they stand for."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .._base.errors import JobError
 if TYPE_CHECKING:
     from tensorspan.models.internal import Body
 
-ROWS_AT_ONCE = 1 << 14  # so that a list's 32-bit offsets hold any embedding_dim
+ROWS_AT_ONCE = 1 << 14  # Chunks of this size keep a list array's 32-bit offsets valid for any embedding_dim.
 
 Values: TypeAlias = "Sequence[object] | np.ndarray | pa.Array | pa.ChunkedArray"
 
@@ -41,7 +41,7 @@ def embedding_table(run: StoredRun, model: Body, name: str, values: Values | Non
 
 
 def _values_and_ids(run: StoredRun, name: str, owner: str, values: Values | None) -> tuple[pa.Array, np.ndarray]:
-    """Without `values`, all that the feature knows."""
+    """Return `values` as an Arrow array, and their ids. The default is every value that the feature knows."""
     feature = run.transform.features[owner]
     if values is None:
         if isinstance(feature, Vocabulary):
@@ -55,7 +55,7 @@ def _values_and_ids(run: StoredRun, name: str, owner: str, values: Values | None
 
 
 def known_values(run: StoredRun, name: str) -> tuple[pa.ChunkedArray, np.ndarray]:
-    """A vocabulary's values, in their column's type, and their ids."""
+    """Return a vocabulary's values, cast back to their column's type, and their ids."""
     feature = run.transform.features[name]
     vocabulary = run.transform.vocabulary(name)
     type = "int32" if feature.part else run.record.data.types[feature.column or name]
@@ -69,5 +69,6 @@ def as_lists(vectors: np.ndarray) -> pa.Array:
 def _typed(texts: pa.ChunkedArray, type: str | None) -> pa.ChunkedArray:
     try:
         return texts.cast(pa.type_for_alias(type)) if type else texts
-    except pa.ArrowInvalid:  # a vocabulary that was given, or extended from other files, has other values too
+    # A vocabulary that the user gave, or that other files extended, may have values of other types.
+    except pa.ArrowInvalid:
         return texts

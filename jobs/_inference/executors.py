@@ -1,4 +1,4 @@
-"""Run a function of a run's scorer on a DataFrame's executors, and add its results as columns."""
+"""Score a DataFrame with a run on Spark's executors, and add the results as columns."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 
 GAPS = "gaps"
 
-# From a scorer, columns by name, the place of their first row and a counter, to the results.
+# Computes result columns from a scorer, a batch's columns by name, its first row's position and a gap counter.
 BatchFunction = Callable[["Scorer", dict[str, pa.Array], RowLocation, CoverageCounter | None], Iterable[pa.Array]]
 
-# A Python worker outlives its tasks, and keeps the last run that it scored with.
+# A Python worker outlives its tasks, so it caches the scorer of the last run that it used.
 _loaded: dict[tuple[object, ...], Scorer] = {}
 
 
@@ -53,9 +53,10 @@ def on_executors(
     device: DeviceKind | None,
     counts_gaps: bool = False,
 ) -> DataFrame:
-    """The `kept` columns as `k<i>`, and the results as `r<i>`. `read` has SQL for each column that `work` needs.
+    """Apply `work` to each batch, and return the `kept` columns as `k<i>` and the results as `r<i>`.
 
-    With `counts_gaps`, a last column has the bytes of each partition's counts, in one of its rows.
+    `read` has a SQL expression for each column that `work` needs, and `results` has the types that it returns. With
+    `counts_gaps`, a last column `GAPS` has each partition's `CoverageCounter.counts` as bytes, in one of its rows.
     """
     from pyspark.sql import types as T
     from pyspark.sql.pandas.types import from_arrow_type
@@ -69,15 +70,15 @@ def on_executors(
     added = pa.schema([(f"r{index}", type) for index, type in enumerate(types)] + [(GAPS, pa.binary())] * counts_gaps)
     fields = [T.StructField(field.name, from_arrow_type(field.type, prefer_timestamp_ntz=True)) for field in added]
     task = _Task(run.folder, json_sha256(dataclasses.asdict(run.record)), device, list(read), work, added)
-    passengers = [places[sql] for sql in kept]
+    passthrough = [places[sql] for sql in kept]
     scores = append_feature_columns(
-        frame, passengers, [places[sql] for sql in read.values()], task, T.StructType(fields)
+        frame, passthrough, [places[sql] for sql in read.values()], task, T.StructType(fields)
     )
     return scores.toDF(*scores.columns[: len(kept)], *added.names)
 
 
 def _with_fitted_times(run: StoredRun, frame: DataFrame, read: dict[str, str]) -> dict[str, str]:
-    """Times that have gained a zone since training lose it again, here, where the session's zone is known."""
+    """Strip the time zone from columns that had none in training. Only the driver knows the session's zone."""
     times = [name for name in run.transform._zones if name in read]
     if not times:
         return read
@@ -89,13 +90,13 @@ def _with_fitted_times(run: StoredRun, frame: DataFrame, read: dict[str, str]) -
 
 
 def summed_gaps(cells: Iterable[bytes | bytearray]) -> np.ndarray:
-    """Of the column `GAPS`. Without any cell, there were no rows."""
+    """Sum the partitions' counts in the column `GAPS`. If there are no cells, and so no rows, return a single 0."""
     return functools.reduce(np.add, (np.frombuffer(cell, np.int64) for cell in cells), np.zeros(1, np.int64))
 
 
 @dataclass(frozen=True)
 class _Task:
-    """The batches' columns are those that `work` reads, called `names`."""
+    """The function that runs on each partition. Its batches have the columns that `work` reads, called `names`."""
 
     folder: Folder
     identity: str
@@ -110,17 +111,17 @@ class _Task:
         context = TaskContext.get()
         place = RowLocation(0, context.partitionId() if context else None)
         counter = None
-        waiting = None  # until it is known whether it is the last
+        previous = None  # Each result is held back for one batch, because the last must carry the counts.
         for batch in filter(len, batches):
             scorer = _scorer_at(self.folder, self.identity, self.device)
             if GAPS in self.added.names:
                 counter = counter or CoverageCounter(scorer.target.inputs.transform._encoder)
-            if waiting is not None:
-                yield waiting
-            waiting = self._scored(scorer, batch, place, counter)
+            if previous is not None:
+                yield previous
+            previous = self._scored(scorer, batch, place, counter)
             place = place._replace(row=place.row + len(batch))
-        if waiting is not None:
-            yield waiting if counter is None else _with_counts(waiting, counter)
+        if previous is not None:
+            yield previous if counter is None else _with_counts(previous, counter)
 
     def _scored(
         self, scorer: Scorer, batch: pa.RecordBatch, place: RowLocation, gaps: CoverageCounter | None
@@ -132,11 +133,13 @@ class _Task:
 
 
 def _with_counts(batch: pa.RecordBatch, counter: CoverageCounter) -> pa.RecordBatch:
+    """Put the counter's counts in the first row of the batch's last column."""
     cells = pa.concat_arrays([pa.array([counter.counts.tobytes()]), pa.nulls(len(batch) - 1, pa.binary())])
     return batch.set_column(batch.num_columns - 1, GAPS, cells)
 
 
 def _scorer_at(folder: Folder, identity: str, device: DeviceKind | None) -> Scorer:
+    """Return this Python worker's cached scorer, and load it first if the run or the device has changed."""
     from pyspark import TaskContext
 
     task = TaskContext.get()

@@ -1,4 +1,4 @@
-"""A run's model as StableHLO, for a process that has JAX and nothing of ours."""
+"""Export a run's model as StableHLO, for a process that has JAX but not tensorspan."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 
 
 def export(run: StoredRun, model: Body, folder: Folder) -> None:
-    """The weights are arguments, since a program's constants can't pass 2 GiB."""
+    """Write the program, its weights, its features, its schema and a loader into `folder`.
+
+    The weights are arguments of the program, because its constants can't exceed 2 GiB.
+    """
     target = stored_target(run)
     inputs = target.inputs
     schema = _input_schema(run)
@@ -42,7 +45,7 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
     free = [name for name, entry in schema.items() if _is_free(entry["shape"][-1])]
 
     def predict(weights: dict[str, jax.Array], features: dict[str, Any]) -> Any:
-        # JAX can't trace a scan over a width that may be 0, and one more place of padding changes no result.
+        # JAX can't trace a scan over a width that may be 0, and one more column of padding changes no result.
         features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
         return _values(target, forward(models.with_parameters(model, weights), batch))
@@ -74,9 +77,9 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
 
 
 def _values(target: Target, outputs: jax.Array) -> Any:
-    """The predictions that the model's outputs stand for. The caller of an export needs no x64 for a float64 result."""
+    """Turn the model's outputs into predictions. A float64 result doesn't need x64 in the export's caller."""
     if isinstance(target, MultiTask):
-        return {label: _values(part, own) for label, part, own in target._each(outputs)}
+        return {label: _values(part, part_outputs) for label, part, part_outputs in target._each(outputs)}
     if not _is_precise(target):
         return target.values(outputs, jnp)
     with jax.enable_x64(True):
@@ -84,13 +87,13 @@ def _values(target: Target, outputs: jax.Array) -> Any:
 
 
 def _is_precise(target: Target) -> bool:
-    """A regression's label may lie far from 0, like a time near 1.7e9, where float32 has steps of 128."""
+    """Return whether predictions need float64. A regression's may be near 1.7e9, where float32 has steps of 128."""
     return isinstance(target, Regression)
 
 
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """StableHLO would name this machine's files, as each operation's origin."""
+    """Keep the paths of local source files, which JAX records for each operation, out of the StableHLO."""
     before = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
@@ -100,7 +103,7 @@ def _without_source_paths() -> Iterator[None]:
 
 
 def _output_schema(target: Target) -> dict[str, Any]:
-    """With several labels, the function gives a dict, and both entries are by label."""
+    """Describe the export's `output` and `classes`. With several labels, each entry is a dict by label."""
     if labels := target.config.data.labels:
         own = dict(zip(labels, map(_output_schema, target.parts), strict=True))
         return {key: {label: own[label][key] for label in labels} for key in ("output", "classes")}
@@ -111,30 +114,33 @@ def _output_schema(target: Target) -> dict[str, Any]:
 
 
 def _input_schema(run: StoredRun) -> dict[str, Any]:
-    """Exactly the keys of `transform.apply`. A width that follows the batch's longest row is a name."""
+    """Describe the dtype and shape of each key of `transform.apply`. A width that varies by batch gets a name."""
     layout = run.transform._layout
     multi = sorted(run.transform.multi)
     schema = {}
     widths = {key: f"width{index}" for index, name in enumerate(multi) for key in (name, f"{name}_weights")}
     for output, example in zip(layout.outputs, run.transform.apply([]).values(), strict=True):
-        free = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
+        has_variable_width = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
         schema[output.name] = {
             "dtype": str(example.dtype),
-            "shape": ["batch", *([widths[output.name]] if free else example.shape[1:])],
+            "shape": ["batch", *([widths[output.name]] if has_variable_width else example.shape[1:])],
         }
     return schema
 
 
 def _is_free(size: int | str) -> bool:
+    """Return whether a size in the input schema is the name of a variable width."""
     return str(size).startswith("width")
 
 
 def _size(size: int | str) -> str:
-    # A symbol is at least 1, and a batch's lists may all be empty.
+    # JAX's symbolic sizes are at least 1, but all lists of a batch may be empty.
     return f"{size} - 1" if _is_free(size) else str(size)
 
 
 class _Unseekable(io.RawIOBase):
+    """A write-only view of a file, through which `np.savez` writes its archive without seeking."""
+
     def __init__(self, file: pa.NativeFile) -> None:
         self._file = file
 

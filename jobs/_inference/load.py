@@ -15,12 +15,12 @@ import numpy as np
 
 
 def load(folder: Path = Path(__file__).parent) -> Callable[[Mapping[str, np.ndarray]], Any]:
-    """A function from the inputs that schema.json lists to its output: predictions in NumPy, or a dict of them."""
+    """Return a function from the inputs that schema.json lists to predictions: a NumPy array, or a dict of them."""
     writer = json.loads((folder / "schema.json").read_text())["jax"]
     program = bytearray((folder / "model.jax").read_bytes())
     try:
         model = jax.export.deserialize(program)
-        model.mlir_module()  # parsed now, and not at the first call
+        model.mlir_module()  # Parse the module now, so that an error comes here and not at the first call.
     except Exception as error:
         raise RuntimeError(
             f"JAX {jax.__version__} can't load the model in {folder}, which JAX {writer} wrote. An export lasts for "

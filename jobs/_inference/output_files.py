@@ -1,4 +1,4 @@
-"""Where a command writes its rows: one file, a folder of Parquet, or a table."""
+"""Write a command's rows to one file, a folder of Parquet files, or a table."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .._io.table import Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-# Spark's own formats end at milliseconds, and its JSON leaves out the keys of nulls.
+# Spark's default formats stop at milliseconds, and its JSON leaves out the keys of nulls.
 TIME_FORMATS = {
     "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXXXX",
     "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
@@ -35,7 +35,7 @@ JSON_OPTIONS = TIME_FORMATS | {"ignoreNullFields": "false"}
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """It has a `format` if it is one file, and a `local_target` unless it is remote or a table."""
+    """A command's destination. `format` is set if it is one file, and `local_target` unless it is remote or a table."""
 
     spark: SparkSession
     scratch: str
@@ -44,7 +44,10 @@ class Output:
     local_target: Path | None
 
     def write(self, frame: DataFrame) -> int:
-        """Returns the number of rows, which it has found there."""
+        """Write the rows, check that the driver finds them all, and return their number.
+
+        Local output is written to the scratch folder first, and then moved into place.
+        """
         from pyspark.sql import Observation
         from pyspark.sql import functions as F
 
@@ -63,7 +66,7 @@ class Output:
 def output_to(
     out: str, sources: Sequence[str | None], options: Mapping[str, object], master: str | None
 ) -> Iterator[Output]:
-    """It refuses wrong `sources` and `options` for reading them before Spark starts."""
+    """Check `out`, the `sources` and the `options` for reading them, and only then start Spark and yield the output."""
     for source in sources:
         check_exists(source)
     format = format_by_name(out.rpartition("/")[2])
@@ -77,13 +80,13 @@ def output_to(
 
 
 def as_written(table: Table, kept: Sequence[int]) -> list[str]:
-    """Return the frame's columns that have the cells at those positions as the input had them."""
+    """Name the frame's columns that hold the input's original cells for the positions `kept`."""
     columns = set(table.frame.columns)
     return [f"r{position}" if f"r{position}" in columns else f"c{position}" for position in kept]
 
 
 def _local_target(out: str, format: str | None) -> Path | None:
-    """The path if `out` is local, after checking that it can be written."""
+    """Check that `out` can be written. Return its path if it is local, and otherwise None."""
     is_local = not out.startswith("table:") and not is_remote(out)
     target = local_path(out).absolute()
     if is_local and os.path.lexists(target):
@@ -98,7 +101,7 @@ def _local_target(out: str, format: str | None) -> Path | None:
 
 
 def _folder_around(spark: SparkSession, out: str) -> str:
-    """Of a remote file or a table. The executors share it."""
+    """Return a folder that the executors share: the parent of a remote path, or the warehouse for a table."""
     if out.startswith("table:"):
         return str(spark.conf.get("spark.sql.warehouse.dir"))
     return out.rstrip("/").rpartition("/")[0]
@@ -119,7 +122,7 @@ def _write_counted(frame: DataFrame, path: str, out: str, format: str | None) ->
 
 
 def _check_all_found(rows_scored: int, rows_found: int, out: str) -> None:
-    """Spark reports success even if the driver can't see the files."""
+    """Raise `JobError` if rows are missing. Spark reports success even if the driver can't see the files."""
     if rows_found != rows_scored:
         raise JobError(
             f"the executors scored {rows_scored:,} rows, and the driver finds {rows_found:,} at {out}. "
@@ -153,7 +156,7 @@ def _delimiter(name: str) -> str:
 
 
 def _as_inert_text(frame: DataFrame) -> DataFrame:
-    """Give nested columns as JSON, bytes in Base64, and an apostrophe to text that a spreadsheet could run."""
+    """Prepare columns for CSV: nested ones as JSON, bytes as Base64, and an apostrophe before any formula text."""
     from pyspark.sql import functions as F
 
     names = [with_guard(name) for name in frame.columns]

@@ -45,7 +45,7 @@ def predict_frame(
 
 
 def result_column_name(result: str, column: str) -> str:
-    """A result's name, with `column` in place of `prediction`, and before `probability`."""
+    """Rename a result for the user's `column`, which replaces `prediction` and is put before `probability`."""
     if not isinstance(column, str) or not column:
         raise JobError(f"column must be a name, such as 'score', not {column!r}.")
     if column == PREDICTION:
@@ -60,6 +60,7 @@ def result_schema(run: StoredRun, tower: Tower | None = None) -> pa.Schema:
 def kept_positions(
     table: Table, keep: Sequence[str] | None, results: Sequence[str], fix: str = "Rename it."
 ) -> list[int]:
+    """Return the positions of the columns to `keep`, by default all. Raises `JobError` if one has a result's name."""
     if keep is None:
         kept = list(range(len(table.names)))
     else:
@@ -72,9 +73,9 @@ def kept_positions(
 
 
 def feature_columns(run: StoredRun, table: Table, tower: Tower | None = None) -> dict[str, str]:
-    """The frame's column for each that the model reads."""
+    """Map each column that the model, or its `tower`, reads to its name in `table.frame`."""
     columns = {name: table.column(name, "for the model's features") for name in columns_read(run, tower)}
-    if tower is None:  # checks the types, and runs nothing
+    if tower is None:  # Building this plan checks the columns' types, and runs no Spark job.
         run.transform.apply(table.frame.select(*columns.values()).toDF(*columns).limit(0))
     return columns
 
@@ -87,7 +88,7 @@ def score_table(
     tower: Tower | None = None,
     counts_gaps: bool = False,
 ) -> DataFrame:
-    """As `on_executors` gives it."""
+    """Score a table on the executors. The result has the columns that `on_executors` describes."""
     read = feature_columns(run, table, tower)
     work = functools.partial(_results, tower)
     return on_executors(run, table.frame, kept, read, work, result_schema(run, tower).types, device, counts_gaps)

@@ -46,7 +46,8 @@ def predict_files(
         kept = kept_positions(table, keep, results, OTHER_COLUMN)
         observation = Observation()
         frame = _in_order(run, table, kept, device, one_file=bool(output.format))
-        gaps = F.concat_ws(" ", F.collect_list(F.hex(GAPS)))  # as text, since Spark 3.5 hands Python no observed list
+        # The counts travel as text, because Spark 3.5 can't pass an observed list to Python.
+        gaps = F.concat_ws(" ", F.collect_list(F.hex(GAPS)))
         frame = frame.observe(observation, gaps.alias(GAPS)).drop(GAPS)
         rows = output.write(frame.toDF(*(table.names[position] for position in kept), *results))
     warn_of_counted_drift(run, summed_gaps(map(bytes.fromhex, observation.get[GAPS].split())), console)
@@ -54,6 +55,7 @@ def predict_files(
 
 
 def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, one_file: bool) -> DataFrame:
+    """Score the table, with the result's rows in the order of the input."""
     frame = table.frame
     columns = as_written(table, kept)
     if "place" not in frame.columns:
@@ -62,6 +64,6 @@ def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind 
         frame = frame.orderBy("place")
     scores = score_table(run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, counts_gaps=True)
     place = f"k{len(columns)}"
-    if one_file:  # scored in parallel, and then written by one task
+    if one_file:  # The rows are scored in parallel, and then one task writes them.
         scores = scores.repartition(1).sortWithinPartitions(place)
     return scores.drop(place)

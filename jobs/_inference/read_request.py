@@ -1,4 +1,4 @@
-"""Read files and tables as a run read its training data."""
+"""Read new files and tables in the way that a run read its training data."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .._base.console import Console
 from .._config.config import read_config
 from .._io.table import PassthroughColumns, ReadRequest
 
-# How missing values, dates and totals are read carries over from training. The run's habits settle the rest.
+# These keys of [data] carry over from training. The file conventions that the run recorded decide the rest.
 CARRIED_OVER = ("missing", "date_format", "keep_totals")
 
 
@@ -25,9 +25,12 @@ def request_for(
     console: Console,
     carried: PassthroughColumns | None = None,
 ) -> ReadRequest:
-    """`options` are keys of [data], and `wants` is for columns that the features don't read."""
-    learned = {key: getattr(run.config.data, key) for key in CARRIED_OVER}
-    data = read_config({"data": learned}, {"data": options}).data
+    """Build the request for `read_table`.
+
+    `options` are keys of [data], and `wants` says how to type the columns that the features don't read.
+    """
+    inherited = {key: getattr(run.config.data, key) for key in CARRIED_OVER}
+    data = read_config({"data": inherited}, {"data": options}).data
     data = dataclasses.replace(data, labels=run.config.data.every_label)
     columns = run.record.data.columns
     habits = run.record.data.habits

@@ -37,16 +37,19 @@ from .._assembly.targets.retrieval import item_tower, user_tower
 from .towers import VECTOR, Tower, columns_read, stored_for_tower
 
 ONE_TOWER = {"user": user_tower, "item": item_tower}
-SIZES = (1, 32, 512, 4096)  # batches are padded to these, so that there are few programs to compile
+SIZES = (1, 32, 512, 4096)  # Batches are padded to one of these sizes, so that few programs are compiled.
 TOWER_ROWS = 512
 LEAST_BAG = 8
 FIRST_ROW = RowLocation(0)
 
-Function = Callable[[Any, Batch], Any]  # of the model and a batch
+Function = Callable[[Any, Batch], Any]  # a function of the model and a batch
 
 
 class Scorer:
-    """The tables stay in the weights' file, and only the rows that a batch looks up go to the device."""
+    """A run's model, ready to score rows.
+
+    The embedding tables stay in the weights file, and only the rows that a batch looks up are sent to the device.
+    """
 
     def __init__(self, run: StoredRun, device: jax.Device) -> None:
         self.run = run
@@ -62,7 +65,7 @@ class Scorer:
 
     @functools.cached_property
     def model(self) -> Body:
-        """With whole tables."""
+        """The complete model, with its embedding tables copied into JAX arrays."""
         return jax.tree.map(jnp.array, self._on_file)
 
     def results(
@@ -72,27 +75,27 @@ class Scorer:
         start: RowLocation = FIRST_ROW,
         gaps: CoverageCounter | None = None,
     ) -> dict[str, pa.Array]:
-        """The columns that `predict` adds, or a tower's vectors."""
+        """Compute the columns that `predict` adds or, with a `tower`, that tower's vectors."""
         if tower is None:
             return self.target.results(self.forward(self.target.inputs.batch(self.stored(source, start, gaps))))
         vectors = self._vectors(source, columns_read(self.run, tower), tower, start)
         return {VECTOR: pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])}
 
     def stored(self, source: LocalRows, start: RowLocation = FIRST_ROW, gaps: CoverageCounter | None = None) -> Arrays:
-        """The rows' features, as prepared data has them."""
+        """Encode the rows' features in the form of prepared data."""
         return self.target.inputs.pack(self.run.transform._applied(source, start, gaps))
 
     def observe(self, stored: Arrays) -> Arrays:
-        """What the target scores labelled rows by."""
+        """Run the model on labelled rows, and return the per-row arrays that the target's metrics need."""
         parts = [self.target.observe(self.forward, part) for part in _in_parts(stored)]
         return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
     def forward(self, batch: Arrays, function: Function | None = None, /) -> Any:
-        """`function(model, batch)`, by default the model's outputs, for any number of rows."""
+        """Compute `function(model, batch)`, by default the model's outputs, for any number of rows."""
         return self._in_batches(batch, function, SIZES)
 
     def tower(self, batch: Arrays, tower: Tower) -> np.ndarray:
-        """Its vectors, in batches of one size, so that a row's bits don't depend on how many rows come with it."""
+        """Compute a tower's vectors in batches of one size, so that a row's bits don't depend on the row count."""
         return np.asarray(self._in_batches(batch, ONE_TOWER[tower], (TOWER_ROWS,)))
 
     def _vectors(self, source: LocalRows, columns: Sequence[str], tower: Tower, start: RowLocation) -> np.ndarray:
@@ -109,6 +112,7 @@ class Scorer:
 
 
 def forward(model: Body, batch: Batch, function: Function | None = None) -> Any:
+    """Call `function(model, batch)`, by default `model(batch)`, with matrix products in float32 precision."""
     with jax.default_matmul_precision(PRECISIONS["float32"]):
         return model(batch) if function is None else function(model, batch)
 
@@ -118,12 +122,13 @@ def _with_vectors(dense: Body, batch: Batch, vectors: list[dict[str, jax.Array]]
 
 
 def _in_parts(rows: Arrays, size: int = SIZES[-1]) -> list[Arrays]:
-    """At least one, and all but the last of that size."""
+    """Split the rows into batches of `size`. The last may be shorter, and there is always at least one."""
     starts = range(0, max(len(next(iter(rows.values()))), 1), size)
     return [{key: array[start : start + size] for key, array in rows.items()} for start in starts]
 
 
 def _padded(key: str, array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
+    """Pad the rows with zeros up to the next of `sizes`, and a bag's width up to a power of two."""
     rows, width = array.shape
     padded_rows = next(size for size in sizes if size >= rows)
     is_bag = key not in ("ids", "numbers")

@@ -1,4 +1,4 @@
-"""The two sides of a retrieval model."""
+"""Find and encode the columns that the user tower and the item tower of a retrieval model read."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from .._assembly.inputs import Arrays, Inputs, resolve_features
 from .._assembly.targets.retrieval import item_names
 
 Tower = Literal["user", "item"]
-VECTOR = "vector"  # the column that holds a tower's
+VECTOR = "vector"  # the name of the result column for a tower's vectors
 TOWERS: tuple[Tower, Tower] = ("user", "item")
 
 
 def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:
-    """By that tower, or by the whole model."""
+    """Return the columns that a `tower` reads or, for None, those that the whole model reads."""
     if tower is None:
         return run.transform.columns
     features = run.transform.features
     of_item = resolve_features(features, item_names(run.config), "item")
-    of_user = [name for name in features if name not in of_item]
-    return columns_of(features, of_item if tower == "item" else of_user)
+    user_features = [name for name in features if name not in of_item]
+    return columns_of(features, of_item if tower == "item" else user_features)
 
 
 def stored_for_tower(inputs: Inputs, source: LocalRows, columns: Sequence[str], start: RowLocation) -> Iterator[Arrays]:
-    """Batches as prepared data has them. All but those `columns` are left null, so the source needn't have them."""
+    """Yield batches in the form of prepared data, from only these `columns`. All others are taken as null."""
     transform = inputs.transform
     for arrays in column_batches(source, columns, transform._multi_columns):
         nulls = dict.fromkeys(transform.columns, pa.nulls(len(arrays[0])))
