@@ -21,15 +21,17 @@ FORMS = "a DataFrame, a pandas frame, an Arrow table, a dict of columns or a lis
 
 
 def check_rows(role: str, source: object) -> None:
-    """Refuse what is no table. `role` is the argument's name."""
-    found = _wrong_form(source)
-    if found is not None:
+    """Raise `JobError` unless `source` is a table of a supported form. `role` is the argument's name."""
+    description = _wrong_form(source)
+    if description is not None:
         advice = f"Give {FORMS}."
         if isinstance(source, str | os.PathLike):
             advice = "Read a file with Spark or pandas first, or use the command `tensorspan recommend`."
         elif role == "exclude" and isinstance(source, bool):
             advice = "On events, `repeats` under [data] events says whether a user's earlier items are left out."
-        raise JobError(f"{role} must be a table with {CONTENTS.get(role, 'named columns')}, not {found}. {advice}")
+        raise JobError(
+            f"{role} must be a table with {CONTENTS.get(role, 'named columns')}, not {description}. {advice}"
+        )
     if is_dataframe(source) and source.isStreaming and role != "users":
         raise JobError(f"{role} is a stream, which has no end. Store its rows first.")
 
@@ -48,7 +50,7 @@ def check_history(name: str, type: pa.DataType) -> None:
 
 
 def _wrong_form(source: object) -> str | None:
-    """Describe `source` if it is no table."""
+    """Describe `source` for an error message if it is not a table, and otherwise return None."""
     if isinstance(source, list | tuple):
         return next((f"a list of {type(row).__name__}" for row in source if not isinstance(row, Mapping)), None)
     if isinstance(source, Mapping):

@@ -1,4 +1,4 @@
-"""The items to choose from. Making a catalogue needs no JAX, so a driver without it can."""
+"""Build the catalogue of items to recommend from. This needs no JAX, so a driver without JAX can do it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ MOST_ITEMS = 50_000_000
 
 @dataclass(frozen=True)
 class Catalogue:
-    """The items' ids in rising order, and their rows as prepared data has them."""
+    """The items to rank: their ids as the user's data has them, and their features in the form of prepared data."""
 
     values: pa.Array
     stored: Arrays
@@ -44,24 +44,25 @@ class Catalogue:
 
 
 def keys_of(values: pa.Array) -> np.ndarray:
-    """int64, equal for values that are one category, and 0 for a missing one."""
+    """Return an int64 key for each value. Values of the same category get equal keys, and a missing value gets 0."""
     return value_keys(decoded(values)).fill_null(0).to_numpy()
 
 
 def find_sorted(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """Return each key's place among the `rising` ones, or -1."""
+    """Return the index of each key in the sorted array `rising`, or -1 if it is absent."""
     places = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
     return np.where(rising[places] == keys, places, -1)
 
 
 def item_column(run: StoredRun) -> str:
+    """Return the name of the column that holds an item's id."""
     name = item_names(run.config)[0]
     feature = run.transform.features.get(name)
     return name if feature is None else feature.column or name
 
 
 def user_column(run: StoredRun, candidates: list[str]) -> str:
-    """Of the user's columns among the `candidates`, the one with the most ids."""
+    """Return the column that identifies a user: the events' user, or the one of `candidates` with the most ids."""
     if run.config.data.events:
         return run.config.data.events.user
     transform = run.transform
@@ -69,16 +70,20 @@ def user_column(run: StoredRun, candidates: list[str]) -> str:
     for name, feature in transform.features.items():
         if name in transform.sizes and name not in transform.multi and not isinstance(feature, Crossed):
             sizes[feature.column or name] = max(transform.sizes[name], sizes.get(feature.column or name, 0))
-    of_user = [name for name in columns_read(run, "user") if name in sizes]
-    if not set(of_user) & set(candidates):
+    id_names = [name for name in columns_read(run, "user") if name in sizes]
+    if not set(id_names) & set(candidates):
         raise JobError(
-            f"exclude needs the user's id, as one of the columns {of_user} that users has, and {item_column(run)!r}."
+            f"exclude needs the user's id, as one of the columns {id_names} that users has, and {item_column(run)!r}."
         )
-    return max((name for name in of_user if name in candidates), key=sizes.__getitem__)
+    return max((name for name in id_names if name in candidates), key=sizes.__getitem__)
 
 
 def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Catalogue:
-    """`items` has the columns of the item's tower. By default they are those of training."""
+    """Build a catalogue of the distinct `items`, sorted by id. The default is the items of training.
+
+    `items` has the columns that the item tower reads. Items that the model knows nothing about are left out, with a
+    warning.
+    """
     inputs = Inputs(run.transform)
     name = item_column(run)
     columns = columns_read(run, "item")
@@ -112,7 +117,7 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
 
 
 def catalogue_by_id(run: StoredRun) -> Catalogue:
-    """A run on events ranks its items in the order of their ids, for its metrics."""
+    """Build the catalogue for the metrics of a run on events: its learned items, in the order of their table ids."""
     values, ids = learned_items(run)
     histories = np.zeros((len(ids), 1), np.int32)
     return Catalogue(values.combine_chunks(), {"ids": ids[:, None], "bag0": histories})
@@ -126,6 +131,7 @@ def learned_items(run: StoredRun) -> tuple[pa.ChunkedArray, np.ndarray]:
 
 
 def _id_feature(run: StoredRun) -> str:
+    """Return the name of the single-valued vocabulary feature of the item's id column."""
     name = item_column(run)
     for key, feature in run.transform.features.items():
         if isinstance(feature, Vocabulary) and (feature.column or key) == name and key not in run.transform.multi:
@@ -134,7 +140,7 @@ def _id_feature(run: StoredRun) -> str:
 
 
 def _training_items(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:
-    """Each item with an id of its own, as its first training row describes it."""
+    """Return each vocabulary item that occurs in training, with the features of its first training row."""
     feature = _id_feature(run)
     if not is_prepared(run.folder.child(DATA)) or feature not in inputs.fields:
         raise JobError(f"{run.folder.shown} doesn't hold its items' columns, {columns_read(run, 'item')}. Pass items.")
@@ -150,30 +156,30 @@ def _training_items(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:
 
 
 def _distinct(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
-    """The first row of each item."""
-    _, firsts, items = np.unique(keys_of(values), return_index=True, return_inverse=True)
+    """Return the index of each item's first row. Raises `JobError` if an item's rows have different features."""
+    _, first_rows, items = np.unique(keys_of(values), return_index=True, return_inverse=True)
     for array in stored.values():
-        differs = (array != array[firsts[items]]).reshape(len(array), -1).any(axis=1) if len(array) else np.zeros(0)
+        differs = (array != array[first_rows[items]]).reshape(len(array), -1).any(axis=1) if len(array) else np.zeros(0)
         if differs.any():
             value = values[int(differs.argmax())].as_py()
             raise JobError(f"items has unlike rows for the {name} {value!r}. Keep one row for each item.")
-    return firsts
+    return first_rows
 
 
 def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
-    """Whether any of an item's features holds more than a missing or an unseen value."""
-    of_item = resolve_features(inputs.features, item_names(run.config), "item")
-    (nothing,) = stored_for_tower(inputs, {item_column(run): [None]}, [item_column(run)], RowLocation(0))
+    """Return, for each item, whether any of its features has a value that is neither missing nor unseen."""
+    item_features = resolve_features(inputs.features, item_names(run.config), "item")
+    (all_missing,) = stored_for_tower(inputs, {item_column(run): [None]}, [item_column(run)], RowLocation(0))
     is_known = np.zeros(len(next(iter(stored.values()))), bool)
-    for name in of_item:
+    for name in item_features:
         if name in inputs.spans:
             span = list(inputs.spans[name])
-            is_known |= (stored["numbers"][:, span] != nothing["numbers"][:, span]).any(axis=1)
+            is_known |= (stored["numbers"][:, span] != all_missing["numbers"][:, span]).any(axis=1)
             continue
         is_field = name in inputs.fields
         ids = stored["ids"][:, inputs.fields.index(name)] if is_field else stored[f"bag{list(inputs.bags).index(name)}"]
-        is_own = ids >= FIRST_ID + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
+        is_learned = ids >= FIRST_ID + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
         if run.config.data.events:
-            is_own &= ids < learned_ids(run)
-        is_known |= is_own if is_own.ndim == 1 else is_own.any(axis=1)
+            is_learned &= ids < learned_ids(run)
+        is_known |= is_learned if is_learned.ndim == 1 else is_learned.any(axis=1)
     return is_known

@@ -1,4 +1,4 @@
-"""Notice a request in which a run on events knows no id at all. Every user would get the same list."""
+"""Detect a request in which a run on events knows none of the ids, so that every user would get the same list."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 FIRST_ROWS = 1000
-MANY_IDS = 10  # Fewer may well all be new.
+MANY_IDS = 10  # Fewer ids than this may well all be new, so they get only a warning.
 
 
 def values_of(frame: DataFrame) -> Iterator[pa.Array]:
-    """Yield the values of a DataFrame's only column. The first rows mostly settle a check, so they come alone first."""
+    """Yield the values of a DataFrame's only column: first a small sample, which settles most checks, then all."""
     first = collect_arrow(frame.limit(FIRST_ROWS))
     yield from first.column(0).chunks
     if len(first) == FIRST_ROWS:
@@ -56,7 +56,7 @@ def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:
 def _check_known(
     run: StoredRun, column: str, batches: Iterable[pa.Array], is_known: Callable[[pa.Array], np.ndarray], advice: str
 ) -> None:
-    """Refuse ids that are all unknown if they are many, or of another kind than the run's. Warn of a few others."""
+    """Raise `JobError` if no id is known, and they are many or are not numbers like the run's. Warn if they are few."""
     unknown: dict[Any, None] = {}
     for batch in batches:
         values = decoded(batch).drop_null()

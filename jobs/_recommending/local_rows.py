@@ -1,4 +1,4 @@
-"""Rows in this process, in any form that `predict` takes, as a pyarrow table."""
+"""Convert local rows, in any form that `predict` takes, to a pyarrow table."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def as_table(source: Any, role: str) -> pa.Table:
 
 
 def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
+    """Return the columns `names` as a pyarrow table. `role` names the argument in a `JobError`."""
     check_rows(role, source)
     if not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc"):
         source = pa.table(source)

@@ -1,4 +1,4 @@
-"""`recommend`: each user's best items, on Spark's executors or in this process."""
+"""Find each user's top items, on Spark's executors or in this process."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 AnyRows: TypeAlias = "DataFrame | LocalRows"
 
-EXCLUDED = ""  # among the columns that are read, none of which has that name
+EXCLUDED = ""  # The key of the excluded items among a batch's columns. No real column has this name.
 USERS_AT_ONCE = 1 << 13
 
 
@@ -56,8 +56,8 @@ def recommend(
     for role, rows in {"items": items, "exclude": exclude}.items():
         if rows is not None:
             check_rows(role, rows)
-    given = None if items is None else _item_rows(run, items)
-    catalogue = catalogue_of(run, given, Console(False))
+    item_rows = None if items is None else _item_rows(run, items)
+    catalogue = catalogue_of(run, item_rows, Console(False))
     if not is_dataframe(users):
         return _recommend_locally(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
     table = _table_of(users, "users")
@@ -88,7 +88,7 @@ def result_names(run: StoredRun) -> list[str]:
 
 
 def item_table(run: StoredRun, items: Table) -> pa.Table:
-    """The distinct rows of an item's columns, on the driver."""
+    """Collect the distinct rows of the item's columns on the driver."""
     names = _item_columns(run)
     frame = items.frame.select(*(items.column(name, "for the item") for name in names))
     with executor_errors():
@@ -104,7 +104,7 @@ def recommend_in_spark(
     exclude: Table | None,
     device: DeviceKind | None,
 ) -> DataFrame:
-    """The `kept` columns of `users` as `k<i>`, and then `item`, `score` and `rank`."""
+    """Rank on the executors. Return the `kept` columns of `users` as `k<i>`, and then `item`, `score` and `rank`."""
     frame = users.frame
     read = {name: users.column(name, "for the user") for name in _user_columns(run, users.names)}
     for name, column in read.items():
@@ -112,20 +112,20 @@ def recommend_in_spark(
         _check_users(run, name, users.arrow_types[name], values)
     if exclude is not None:
         user = user_column(run, [name for name in users.names if name in exclude.names])
-        own, other = _comparable(users, exclude, user)
+        user_id, excluded_user_id = _comparable(users, exclude, user)
         item = exclude.column(item_column(run), "for the item")
         for name in (user, item_column(run)):
             check_single_ids("exclude", name, exclude.arrow_types[name])
-        pairs = exclude.frame.selectExpr(f"{other} AS of_user", item)
+        pairs = exclude.frame.selectExpr(f"{excluded_user_id} AS of_user", item)
         lists = pairs.groupBy("of_user").agg({item: "collect_set"}).toDF("of_user", "excluded")
-        frame = frame.selectExpr("*", f"{own} AS of_user").join(lists, "of_user", "left")
+        frame = frame.selectExpr("*", f"{user_id} AS of_user").join(lists, "of_user", "left")
         read[EXCLUDED] = "excluded"
     work = functools.partial(_top_k_lists, catalogue, catalogue.digest, k)
     types = [pa.list_(catalogue.values.type), pa.list_(pa.float64())]
     lists = on_executors(run, frame, kept, read, work, types, device)
-    passengers = lists.columns[: len(kept)]
-    rows = lists.selectExpr(*passengers, "posexplode(arrays_zip(r0, r1)) AS (place, best)")
-    return rows.selectExpr(*passengers, "best.r0 AS item", "best.r1 AS score", "place + 1 AS rank")
+    passthrough = lists.columns[: len(kept)]
+    rows = lists.selectExpr(*passthrough, "posexplode(arrays_zip(r0, r1)) AS (place, best)")
+    return rows.selectExpr(*passthrough, "best.r0 AS item", "best.r1 AS score", "place + 1 AS rank")
 
 
 def _check_users(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
@@ -142,7 +142,7 @@ def _check_users(run: StoredRun, name: str, type: pa.DataType, values: Iterable[
 
 
 def _comparable(users: Table, exclude: Table, name: str) -> list[str]:
-    """SQL for both sides' ids. As everywhere, 7, 7.0 and "7" are one."""
+    """Return SQL that casts the user's id in each table to text, so that 7, 7.0 and "7" are equal in a join."""
     expressions = []
     for table in (users, exclude):
         column = table.column(name, "for the user's id")
@@ -163,11 +163,11 @@ def _top_k_lists(
     start: RowLocation,
     gaps: CoverageCounter | None = None,
 ) -> Iterator[pa.Array]:
-    """A list of items and one of scores for each user."""
+    """Yield two list arrays for a batch of users: each user's top `k` items, and their scores."""
     recommender = recommender_for(scorer, catalogue, digest)
-    of_users = {name: array for name, array in columns.items() if name != EXCLUDED}
+    user_columns = {name: array for name, array in columns.items() if name != EXCLUDED}
     excluded = recommender.pairs(columns[EXCLUDED]) if EXCLUDED in columns else NO_PAIRS
-    places, scores = recommender.best(of_users, k, excluded, start)
+    places, scores = recommender.best(user_columns, k, excluded, start)
     is_item = places >= 0
     offsets = pa.array(offsets_of(is_item.sum(axis=1)), pa.int32())
     yield pa.ListArray.from_arrays(offsets, catalogue.values.take(places[is_item]))
@@ -187,20 +187,20 @@ def _recommend_locally(
     digest = catalogue.digest
     parts = []
     for start in range(0, max(len(users), 1), USERS_AT_ONCE):
-        own = users.slice(start, USERS_AT_ONCE)
+        chunk = users.slice(start, USERS_AT_ONCE)
         columns = {name: read[name].slice(start, USERS_AT_ONCE).combine_chunks() for name in read.column_names}
         if lists_for is not None:
-            columns[EXCLUDED] = lists_for(own)
+            columns[EXCLUDED] = lists_for(chunk)
         items, scores = _top_k_lists(catalogue, digest, k, scorer, columns, RowLocation(start))
         counts = items.value_lengths().to_numpy()
-        rows = own.take(np.repeat(np.arange(len(own)), counts))
+        rows = chunk.take(np.repeat(np.arange(len(chunk)), counts))
         results = items.flatten(), scores.flatten(), pa.array(concatenated_ranges(1, counts), pa.int32())
         parts.append(pa.table([*rows.columns, *results], names=[*names, *result_names(run)]))
     return pa.concat_tables(parts)
 
 
 def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
-    """From some users to the items that each has in `exclusions`."""
+    """Return a function from a table of users to the list of items that each has in `exclusions`."""
     users, items = (column.combine_chunks() for column in exclusions.filter(exclusions[0].is_valid()).columns)
     keys = keys_of(users)
     order = np.argsort(keys)
@@ -216,6 +216,7 @@ def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
 
 
 def _user_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
+    """Return the columns to read of a user. For events, that is the history if `names` has it, or else the id."""
     events = run.config.data.events
     return [events.user] if events and events.history not in names else columns_read(run, "user")
 
@@ -231,7 +232,7 @@ def _item_rows(run: StoredRun, items: AnyRows) -> pa.Table:
 
 
 def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> pa.Table:
-    """The user's id and the item's."""
+    """Return `exclude` as a local table of two columns: the user's id and the item's id."""
     if not is_dataframe(exclude) and not hasattr(exclude, "iloc"):
         exclude = as_table(exclude, "exclude")
     names = [user_column(run, [name for name in names_of(exclude) if name in user_names]), item_column(run)]

@@ -51,7 +51,7 @@ def recommend_files(
         exclude = read(sources.exclude) if sources.exclude else None
         frame = recommend_in_spark(run, users, [*as_written(users, kept), "place"], catalogue, k, exclude, device)
         place = f"k{len(kept)}"
-        if output.format:  # ranked in parallel, and then written by one task
+        if output.format:  # The users are ranked in parallel, and then one task writes the rows.
             frame = frame.repartition(1).sortWithinPartitions(place, "rank")
         rows = output.write(frame.drop(place).toDF(*users.names, *result_names(run)))
     console.say(f"wrote {out}  ({rows:,} rows)")

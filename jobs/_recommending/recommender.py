@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from .._inference.scorer import Scorer
 
-# A scorer keeps the catalogue that it last ranked.
+# Each scorer caches the recommender of the last catalogue that it ranked, with that catalogue's digest.
 _kept: weakref.WeakKeyDictionary[Scorer, tuple[str, Recommender]] = weakref.WeakKeyDictionary()
 
 
@@ -38,6 +38,8 @@ def recommender_for(scorer: Scorer, catalogue: Catalogue, digest: str) -> Recomm
 
 
 class Recommender:
+    """A top-k search over a catalogue. The item vectors are computed once, and stay on the scorer's device."""
+
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         from tensorspan.models.internal import ItemSearch
 
@@ -50,7 +52,7 @@ class Recommender:
         self._keys = keys[self._by_key]
 
     def best(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
-        """Rank for the columns of the user's tower or, for a run on events, for the user's id or their history."""
+        """Find each user's top `k` items, from the user tower's columns or, for events, from an id or a history."""
         events = self._events
         if events is None:
             (stored,) = stored_for_tower(self._inputs, dict(columns), list(columns), start)
@@ -60,21 +62,21 @@ class Recommender:
         return self.best_after(self.histories(columns[events.user]), k, excluded)
 
     def best_after(self, histories: ItemLists, k: int, excluded: Pairs = NO_PAIRS) -> TopItems:
-        """Rank for users with those histories, whose items are left out unless the run's events may repeat."""
+        """Find the top `k` items after each history. Its own items are left out, unless events may repeat."""
         assert self._events is not None
         if not self._events.repeats:
-            had = ItemLists(self._places_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
-            excluded = joined_pairs(excluded, had.pairs)
+            seen = ItemLists(self._places_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
+            excluded = joined_pairs(excluded, seen.pairs)
         last = histories.last(self._events.length)
         return self._search.best(self._scorer.tower(event_batch(np.zeros(len(last)), last), "user"), k, excluded)
 
     def histories(self, users: pa.Array) -> ItemLists:
         """Return the users' stored histories. An unknown user's is empty."""
         rows = find_sorted(keys_of(users), user_keys(self._scorer.run))
-        found = ItemLists.of(self._stored_histories[rows[rows >= 0]], "items")
+        stored = ItemLists.of(self._stored_histories[rows[rows >= 0]], "items")
         lengths = np.zeros(len(rows), np.int64)
-        lengths[rows >= 0] = found.lengths
-        return self._learned(ItemLists(found.ids, offsets_of(lengths)))
+        lengths[rows >= 0] = stored.lengths
+        return self._learned(ItemLists(stored.ids, offsets_of(lengths)))
 
     def _given_histories(self, lists: pa.Array) -> ItemLists:
         assert self._events is not None
@@ -84,22 +86,22 @@ class Recommender:
         return self._learned(ItemLists(self._inputs.transform._ids_of(self._events.item, items), offsets_of(lengths)))
 
     def _learned(self, histories: ItemLists) -> ItemLists:
-        """Leave out the items that the model knows nothing of."""
+        """Remove the items that the model was not trained on from the histories."""
         return histories.kept((histories.ids >= FIRST_ID) & (histories.ids < learned_ids(self._scorer.run)))
 
     def places(self, items: pa.Array) -> np.ndarray:
-        """In the catalogue, or -1."""
-        found = find_sorted(keys_of(items), self._keys)
-        return np.where(found < 0, -1, self._by_key[found])
+        """Return each item's index in the catalogue, or -1 if it is absent."""
+        sorted_indices = find_sorted(keys_of(items), self._keys)
+        return np.where(sorted_indices < 0, -1, self._by_key[sorted_indices])
 
     def pairs(self, lists: pa.Array) -> Pairs:
-        """From a list of items for each user."""
+        """Convert a list of items for each user to pairs of a user's row number and a catalogue index."""
         lengths, items = unnested(decoded(lists))
         return ItemLists(self.places(items) + FIRST_ID, offsets_of(lengths)).pairs
 
     @functools.cached_property
     def _places_by_id(self) -> np.ndarray:
-        """The place in the catalogue, or -1, of each item from the id `FIRST_ID` on."""
+        """The catalogue index, or -1, of each item id from `FIRST_ID` on."""
         assert self._events is not None
         return self.places(known_values(self._scorer.run, self._events.item)[0].combine_chunks())
 

@@ -1,4 +1,4 @@
-"""Line and bar charts as inline SVG."""
+"""Draw line and bar charts as inline SVG."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ NAME_LENGTH = 30
 
 
 def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: bool = False) -> str:
-    """Each line's name is its CSS class. One called "ideal" is a reference, and has no dots."""
+    """Draw a line chart. Each line's name is its CSS class, and one called "ideal" is a reference without dots."""
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
     x_ticks = _ticks(min(xs), max(xs), whole_x)
     y_ticks = _ticks(min(ys), max(ys), False)
@@ -51,7 +51,7 @@ def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: boo
 
 
 def bars(title: str, values: Mapping[str, float]) -> str:
-    """One below another. A value under 0 gets its number, and no bar."""
+    """Draw a horizontal bar chart. A negative value gets its number, but no bar."""
     longest = max(*values.values(), 0) or 1
     parts = []
     for index, (name, value) in enumerate(values.items()):
@@ -70,7 +70,7 @@ def _figure(title: str, width: int, height: int, parts: Sequence[str]) -> str:
 
 
 def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """Two to seven round numbers, from at most `low` to at least `high`."""
+    """Return two to seven round ticks that cover `low` to `high`. With `whole`, they are integers."""
     span = max(high - low, 1e-9 * abs(high)) if high > low else abs(high) or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
     step = max(next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001), whole)

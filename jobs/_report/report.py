@@ -1,4 +1,4 @@
-"""A run as HTML: a small table for a notebook, and a page that needs no other file and no script."""
+"""Render a run as HTML: a small table for a notebook, and a page that needs no other file and no script."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def metrics_rows(metrics: Metrics) -> list[list[str]]:
 
 
 def score_rows(sets: Mapping[str, Scores]) -> list[list[str]]:
-    """A header, and a row for each set and label."""
+    """Lay metrics out as rows of text: a header, and then a row for each set and label."""
     rows = {
         ": ".join(filter(None, (title, label))): own
         for title, scores in sets.items()
@@ -65,6 +65,7 @@ def metrics_table(caption: str, metrics: Metrics) -> str:
 
 
 def report(name: str, config: Config, target: Target, record: RunRecord, metrics: Metrics) -> str:
+    """Render the run's report page."""
     data = record.data
     history = metrics["history"]
     task = f"predicts {', '.join(map(repr, config.data.every_label))}" if target.needs_label else "retrieves items"
@@ -119,7 +120,7 @@ def _charts(target: Target, metrics: Metrics) -> list[str]:
 
 
 def _by_part(target: Target, metrics: Metrics, entry: dict[str, Any]) -> Iterator[tuple[Target, str, dict[str, Any]]]:
-    """Each label's target, a name for its rows, and its share of an entry of the metrics."""
+    """Yield each label's target, a caption for the evaluated rows, and that label's part of a metrics `entry`."""
     rows = "test rows" if metrics["test"] else "validation rows"
     if not target.config.data.labels:
         yield target, rows, entry
@@ -162,7 +163,7 @@ def _config_rows(config: Config) -> list[list[str]]:
         del settings["[split] valid"], settings["[split] test"]
     for name, value in settings.items():
         section, _, key = name.partition(" ")
-        read = section != "[model]" or key == "name" or uses_setting(config.model, key)
-        if section in sections and read and value not in (None, [], {}):
+        is_used = section != "[model]" or key == "name" or uses_setting(config.model, key)
+        if section in sections and is_used and value not in (None, [], {}):
             sections[section].append(f"{key}\xa0=\xa0{json.dumps(value, ensure_ascii=False)}")
     return [[section, ", ".join(keys)] for section, keys in sections.items()]
