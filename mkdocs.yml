@@ -6,7 +6,7 @@ theme:
 nav:
   - index.md
   - The bridge: [conversion.md, routes.md, datasets.md, scoring.md, features.md]
-  - Jobs: [training.md, judging.md, recommending.md, files.md, etl.md, models.md, spark-ml.md, clusters.md, stores.md, determinism.md, step.md]
+  - Jobs: [training.md, evaluation.md, recommending.md, files.md, etl.md, models.md, spark-ml.md, clusters.md, stores.md, determinism.md, step.md]
   - Reference: [api.md, glossary.md, coming-from.md, benchmarks.md, architecture.md]
 plugins:
   - search
