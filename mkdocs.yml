@@ -5,9 +5,12 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - The bridge: [conversion.md, routes.md, datasets.md, scoring.md, features.md]
-  - Jobs: [training.md, evaluation.md, recommending.md, files.md, etl.md, models.md, spark-ml.md, clusters.md, stores.md, determinism.md, step.md]
-  - Reference: [api.md, glossary.md, coming-from.md, benchmarks.md, architecture.md]
+  - Convert and feed: [conversion.md, datasets.md, features.md]
+  - Train: [training.md, models.md, evaluation.md, spark-ml.md]
+  - Serve and recommend: [serving.md, scoring.md, recommending.md]
+  - Clusters: [clusters.md, stores.md]
+  - Reference: [api.md, docstrings.md, config.md, files.md, glossary.md, coming-from.md]
+  - How it works: [routes.md, etl.md, step.md, determinism.md, benchmarks.md, architecture.md]
 plugins:
   - search
   - mkdocstrings:

@@ -31,6 +31,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
+def section(page, title):
+    """Return the text under a second-level heading."""
+    return (ROOT / page).read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def first_two_columns(text):
+    """Map the name in the first cell of each table row to the second cell."""
+    return {name: cell.strip() for name, cell in re.findall(r"^\| `(\w+)` \|([^|]*)\|", text, re.MULTILINE)}
+
+
+COMMAND_PAGES = ["docs/training.md", "docs/serving.md"]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
@@ -44,9 +55,9 @@ def test_examples(page, spark, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/training.md", "docs/clusters.md"])
+@pytest.mark.parametrize("page", COMMAND_PAGES)
 def test_commands(page, spark, tmp_path):
-    """Those that install, or need YARN or Kubernetes, are in blocks of another kind."""
+    """Run the `sh` blocks. Commands that install, or need YARN or Kubernetes, are in `bash` blocks."""
     for name in ("clicks.csv", "today.csv"):
         pyarrow.csv.write_csv(click_table().rename_columns({"row": "request_id"}), tmp_path / name)
     environment = child_environment(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}", MASTER="local[2]")
@@ -54,6 +65,11 @@ def test_commands(page, spark, tmp_path):
     done = subprocess.run(["bash", "-eu", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert all((tmp_path / out).exists() for out in re.findall(r"--out (\S+)", script)) and "--out" in script
+
+
+def test_every_sh_block_is_on_a_page_whose_commands_run():
+    tested = {block for page in COMMAND_PAGES for block in blocks(page, "sh")}
+    assert {block for page in PAGES for block in blocks(page, "sh")} == tested
 
 
 def test_every_link_leads_somewhere():
@@ -70,6 +86,19 @@ def test_every_public_name_has_a_docstring_of_its_own(package):
     for name in package.__all__:
         thing = getattr(package, name)
         assert thing.__doc__ and not thing.__doc__.startswith(f"{name}("), name
+
+
+@pytest.mark.parametrize("package", [bridge, bridge.features, models, jobs, callbacks, ml])
+def test_the_api_page_has_every_public_name_and_each_functions_parameters(package):
+    text = section("docs/api.md", f"`{package.__name__}`")
+    tables = "".join(re.findall(r"^\| name \|.*\n(?:\|.*\n)+", text, re.MULTILINE))
+    signatures = dict(re.findall(r"^\| `(\w+)([^`]*)` \|", tables, re.MULTILINE))
+    assert sorted(signatures) == sorted(package.__all__)
+    for name, signature in signatures.items():
+        thing = getattr(package, name)
+        if inspect.isfunction(thing):
+            shown = re.findall(r"[( *]([a-z]\w*)", signature)
+            assert shown == list(inspect.signature(thing).parameters), name
 
 
 EXEMPLIFIED = [name for name, thing in surface.public_things() if inspect.isfunction(thing)]
@@ -103,14 +132,36 @@ def test_a_notebook_runs_and_shows_a_picture(path, spark, tmp_path):
         assert {"image/png", "text/html"} <= kinds
 
 
-def test_the_config_shows_the_real_defaults():
-    shown, default = read_config(tomllib.loads(*blocks("docs/training.md", "toml"))), read_config()
-    assert (shown.model, shown.train, shown.split.shares, shown.optimizer.learning_rate) == (
-        default.model,
-        default.train,
-        default.split.shares,
-        with_static_defaults(default).optimizer.learning_rate,
-    )
+@pytest.mark.parametrize("title", ["data", "split", "model", "optimizer", "train"])
+def test_the_config_page_has_every_key_with_its_default(title):
+    """A default is a TOML value in backticks. Any other cell stands for a key that is unset by default."""
+    cells = first_two_columns(section("docs/config.md", f"`[{title}]`"))
+    shown = dict.fromkeys(cells)
+    for key, cell in cells.items():
+        if cell.startswith("`"):
+            shown |= tomllib.loads(f"{key} = {cell.strip('`')}")
+    assert shown == read_config().tables[title]
+
+
+def test_the_example_config_is_valid():
+    config = read_config(tomllib.loads(*blocks("docs/config.md", "toml")))
+    assert list(config.features) == ["price", "user"]
+
+
+def test_the_defaults_for_events_are_the_real_ones():
+    shown = tomllib.loads(blocks("docs/recommending.md", "toml")[0])
+    columns = {key: shown["data"]["events"][key] for key in ("user", "item", "time")}
+    default = read_config({"data": {"events": columns}})
+    assert shown["train"].pop("monitor") == with_static_defaults(default).train.monitor
+    assert read_config(shown).tables == default.tables
+
+
+def test_the_optimizers_default_rates_are_the_real_ones():
+    rates = first_two_columns(section("docs/training.md", "Optimizers"))
+    assert len(rates) == 10
+    for name, rate in rates.items():
+        config = with_static_defaults(read_config({"optimizer": {"name": name}}))
+        assert config.optimizer.learning_rate == float(rate), name
 
 
 @pytest.mark.slow
