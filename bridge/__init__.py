@@ -1,4 +1,4 @@
-"""Spark DataFrames and Arrow streams to n-dimensional arrays: in memory, in batches, or stored."""
+"""Convert Spark DataFrames and Arrow streams to n-dimensional arrays: in memory, in batches, or stored on disk."""
 
 from . import features
 from ._base.errors import ConversionError, DatasetError

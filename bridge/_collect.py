@@ -1,4 +1,4 @@
-"""A whole source as arrays in memory."""
+"""Convert a whole source to arrays in memory."""
 
 from __future__ import annotations
 
@@ -24,11 +24,24 @@ if TYPE_CHECKING:
 def to_numpy(
     source: Rows, spec: Spec = None, *, fill: object = None, pad: object = None, progress: bool | None = None
 ) -> Arrays:
-    """Convert a Spark DataFrame or an Arrow stream to a dict of arrays `(n, ...)`, in the source's order.
+    """Convert a Spark DataFrame or an Arrow stream to a dict of NumPy arrays.
 
-    `spec` is None (all columns), a list of names, or a dict of output name to `Tensor`. `fill` replaces
-    nulls and `pad` fills up short lists, in every column whose type they fit. The arrays are writable and
-    aligned, so `torch.from_numpy` and `jax.device_put` don't copy them. Raises `ConversionError`.
+    Args:
+        source: A Spark DataFrame, or any object with `__arrow_c_stream__`, such as a pyarrow table or a pandas, Polars
+            or DuckDB frame.
+        spec: The arrays to make: None for all columns, a list of column names, or a dict from output name to `Tensor`.
+        fill: The value that replaces nulls, in every column whose type it fits.
+        pad: The value that short lists are padded with, in every column whose type it fits.
+        progress: Whether to show how many rows have been converted. By default, only a notebook shows it.
+
+    Returns:
+        A dict of arrays of shape `(n, ...)`, with the rows in the source's order. The arrays are writable and aligned,
+        so `torch.from_numpy` and `jax.device_put` don't copy them.
+
+    Raises:
+        ConversionError: If the spec doesn't match the source, a value has no exact tensor form, or the rows don't fit
+            in memory.
+        TypeError: If `source` is neither a DataFrame nor an Arrow stream.
 
     Examples:
         >>> frame = spark.sql("SELECT id, sequence(0, id) AS history FROM range(2)")
@@ -48,10 +61,25 @@ def to_jax(
     device: jax.Device | jax.sharding.Sharding | None = None,
     progress: bool | None = None,
 ) -> dict[str, jax.Array]:
-    """As `to_numpy`, as JAX arrays on `device`, which is a device or a sharding.
+    """Convert a Spark DataFrame or an Arrow stream to a dict of JAX arrays.
 
-    Without x64, float64 is rounded to float32, and int64 becomes int32 if every value fits. Text, times and
-    values that don't fit raise `ConversionError`.
+    Unless JAX's x64 mode is on, float64 is rounded to float32, and int64 becomes int32 if every value fits.
+
+    Args:
+        source: A Spark DataFrame, or any object with `__arrow_c_stream__`.
+        spec: The arrays to make: None for all columns, a list of column names, or a dict from output name to `Tensor`.
+        fill: The value that replaces nulls, in every column whose type it fits.
+        pad: The value that short lists are padded with, in every column whose type it fits.
+        device: The device or the sharding to put the arrays on. None means JAX's default device.
+        progress: Whether to show how many rows have been converted. By default, only a notebook shows it.
+
+    Returns:
+        A dict of arrays of shape `(n, ...)`, with the rows in the source's order.
+
+    Raises:
+        ConversionError: If a column holds text, times or values that don't fit, and wherever `to_numpy` raises it.
+        TypeError: If `source` is neither a DataFrame nor an Arrow stream.
+        ImportError: If JAX is not installed.
 
     Examples:
         >>> bridge.to_jax(spark.range(3))["id"]
@@ -61,14 +89,14 @@ def to_jax(
         import jax
     except ImportError:
         raise ImportError("to_jax needs JAX. Run: pip install 'tensorspan[train]'") from None
-    # This import sets XLA up before JAX starts, so that a later job gets its usual bits.
+    # Importing `models` configures XLA before JAX starts, so that a later job's results stay the same bit for bit.
     with contextlib.suppress(ImportError):
         import tensorspan.models  # noqa: F401
 
     narrow = jax.dtypes.canonicalize_dtype(np.int64) != np.int64
     arrays = _collect(source, spec, Defaults(fill, pad, numbers_only=True, narrow=narrow), progress)
     for name, array in arrays.items():
-        if narrow and array.dtype == np.int64:  # only lengths and offsets are left this wide
+        if narrow and array.dtype == np.int64:  # Only lengths and offsets can still be int64 here.
             if array.max(initial=0) >= 2**31:
                 raise ConversionError(f"{name!r} reaches {array.max():,}.\n{NO_X64_FIX}")
             arrays[name] = aligned(array.astype(np.int32))

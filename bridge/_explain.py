@@ -1,4 +1,4 @@
-"""Which way out of Spark a call takes."""
+"""Report which route out of Spark a conversion takes, and why."""
 
 from __future__ import annotations
 
@@ -10,11 +10,22 @@ from ._sources.source import Explanation, Rows
 
 
 def explain(source: Rows, spec: Spec = None) -> Explanation:
-    """The route that `to_numpy`, `to_jax`, `stream` and `materialize` take for this source and spec.
+    """Report the route that `to_numpy`, `to_jax`, `stream` and `materialize` take for this source and spec.
 
-    The result's `route` is `"scan"`, `"bulk"` or `"arrow"`, and its `reason` has a line for each faster route
-    that was passed over. It reads Spark's plan and the footers of Parquet files, and no rows. The session's setting
-    `spark.tensorspan.routes`, such as `"bulk,arrow"`, limits the routes. Raises `ConversionError`.
+    It reads Spark's plan and the footers of Parquet files, but no rows. The session's setting
+    `spark.tensorspan.routes`, such as `"bulk,arrow"`, limits which routes are tried.
+
+    Args:
+        source: A Spark DataFrame, or any object with `__arrow_c_stream__`.
+        spec: The arrays to make: None for all columns, a list of column names, or a dict from output name to `Tensor`.
+
+    Returns:
+        A named tuple. Its `route` is `"scan"`, `"bulk"` or `"arrow"`, and its `reason` has a line for each faster route
+        that was skipped.
+
+    Raises:
+        ConversionError: If the spec doesn't match the source, or no allowed route can read it.
+        TypeError: If `source` is neither a DataFrame nor an Arrow stream.
 
     Examples:
         >>> bridge.explain(spark.range(3))

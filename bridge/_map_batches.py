@@ -42,12 +42,33 @@ def map_batches(
     fill: object = None,
     pad: object = None,
 ) -> DataFrame:
-    """`df` with the results of `function` as new columns. Its rows, their order and its own columns stay as they are.
+    """Apply a function to batches of arrays on the executors, and append its results as columns.
 
-    `function(batch)` gets the arrays of `to_numpy`, always `(batch_size, ...)`: a short batch is filled up with zeros,
-    and `batch["_valid"]` marks the real rows. It gives a dict with such an array for each column of `returns`, which
-    is DDL, as in `"score float, vector array<float>"`. `setup()` runs once in each Python worker, and its result comes
-    first, as in `function(state, batch)`. It works on Spark Connect and on streams. Raises `ConversionError`.
+    It also works on Spark Connect and on streaming DataFrames.
+
+    Args:
+        df: The Spark DataFrame to read.
+        function: Called as `function(batch)`, or as `function(state, batch)` if there is a `setup`. The batch has the
+            arrays of `to_numpy`, always of shape `(batch_size, ...)`. A short batch is padded with zeros, and
+            `batch["_valid"]` marks its real rows. The function returns a dict with an array of shape
+            `(batch_size, ...)` for each column of `returns`.
+        spec: The arrays of a batch: None for all columns, a list of column names, or a dict from output name to
+            `Tensor`.
+        returns: The new columns, as a `StructType` or in DDL, such as `"score float, vector array<float>"`.
+        batch_size: The number of rows in every batch.
+        setup: A function that runs once in each Python worker, for example to load a model. Its result is `state`.
+        fill: The value that replaces nulls, in every column whose type it fits.
+        pad: The value that short lists are padded with, in every column whose type it fits.
+
+    Returns:
+        A lazy DataFrame with the columns of `df`, and then those of `returns`. The rows, their order and the existing
+        columns are unchanged.
+
+    Raises:
+        ConversionError: If the spec doesn't match `df`, or `returns` has a name that is taken or an unsupported type.
+            An error in a value or a result appears only when Spark runs the DataFrame.
+        TypeError: If `df` is not a Spark DataFrame, or `function` or `setup` is not callable.
+        ValueError: If `batch_size` is not a positive integer.
 
     Examples:
         >>> def norm(batch):
@@ -77,6 +98,7 @@ def map_batches(
 
 
 def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
+    """Parse `returns` into a schema with Spark's own parser. Raises `ConversionError`."""
     from pyspark.errors import PySparkException
 
     try:
@@ -84,12 +106,14 @@ def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
     except PySparkException as error:
         cause = str(error).strip().partition("\n")[0]
         raise ConversionError(f"returns={returns!r} is no list of columns: {cause}\n{AS_DDL}") from None
-    if not parsed.names or (parsed.names == ["value"] and "value" not in str(returns)):  # Spark's name for a bare type
+    # Given a bare type such as "float", Spark makes up a column named "value".
+    if not parsed.names or (parsed.names == ["value"] and "value" not in str(returns)):
         raise ConversionError(f"returns={returns!r} names no column. {AS_DDL}")
     return parsed
 
 
 def _check_results(columns: Sequence[str], added: StructType, declared: pa.Schema) -> None:
+    """Raise `ConversionError` if a result's name is taken, or if no array can be converted to its type."""
     taken = {name.lower() for name in columns}
     for field, type in zip(added, declared.types, strict=True):
         if field.name.lower() in taken:
@@ -104,6 +128,8 @@ def _check_results(columns: Sequence[str], added: StructType, declared: pa.Schem
 
 @dataclass(frozen=True)
 class _Task:
+    """Converts one partition to padded batches, and calls the user's function on each."""
+
     code: Pickled
     plan: Plan
     declared: pa.Schema
@@ -118,7 +144,7 @@ class _Task:
         gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
         remaining = unpadded_batches(batches, self.plan, self.size, partition)
         first = next(remaining, None)
-        if first is None:  # an empty partition needs no model
+        if first is None:  # An empty partition skips `setup`, which may load a model.
             return
         with _on_gpu(gpus):
             function, setup = self.code.open_once()
@@ -130,7 +156,7 @@ class _Task:
 
 
 def _round_up_widths(cut: UnpaddedBatch) -> UnpaddedBatch:
-    """Lists of several lengths are padded to a power of two, since each shape is a program to compile."""
+    """Pad lists of varying length to a power of two, because JAX compiles a program for each new shape."""
     extents = dict(cut.extents)
     for (column, level), extent in cut.extents.items():
         if np.diff(cut.data[column].offsets[level]).min() < extent.length:
@@ -139,8 +165,12 @@ def _round_up_widths(cut: UnpaddedBatch) -> UnpaddedBatch:
 
 
 def _on_gpu(addresses: Sequence[str]) -> contextlib.AbstractContextManager[object]:
-    """Make the one that Spark assigned JAX's default. Its address counts among those that the executor sees."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or one worker would take most of every GPU
+    """Return a context in which the GPU that Spark assigned to the task is JAX's default device.
+
+    A numeric address is an index into the GPUs that the executor sees.
+    """
+    # With preallocation, one Python worker would take most of the memory of every GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not addresses or not importlib.util.find_spec("jax"):
         return contextlib.nullcontext()
     if not addresses[0].isdigit():

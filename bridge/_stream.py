@@ -1,4 +1,4 @@
-"""A source as batches of one size, in bounded memory."""
+"""Convert a source to batches of a fixed size, in bounded memory."""
 
 from __future__ import annotations
 
@@ -27,11 +27,27 @@ def stream(
     pad: object = None,
     progress: bool | None = None,
 ) -> Generator[Arrays, None, None]:
-    """Yield dicts of arrays `(batch_size, ...)` in the source's order, while Spark computes later partitions.
+    """Iterate over a source in batches of arrays, while Spark computes later partitions in the background.
 
-    A short last batch is kept, dropped, or padded with zeros; with `"pad"` every batch has `_valid`, bool
-    `(batch_size,)`. Without a `shape`, a padded width is the longest in the batch. Closing the generator, or
-    dropping it, cancels its Spark jobs. The other arguments are those of `to_numpy`.
+    Args:
+        source: A Spark DataFrame, or any object with `__arrow_c_stream__`.
+        spec: The arrays to make: None for all columns, a list of column names, or a dict from output name to `Tensor`.
+        batch_size: The number of rows in a batch.
+        last: Whether a short last batch is kept, dropped, or padded with zeros. With `"pad"`, every batch has the key
+            `_valid`, a boolean array of shape `(batch_size,)` that marks the real rows.
+        fill: The value that replaces nulls, in every column whose type it fits.
+        pad: The value that short lists are padded with, in every column whose type it fits. Unless its `Tensor` has a
+            `shape`, a list is padded to the longest one in its batch.
+        progress: Whether to show how many rows have been converted. By default, only a notebook shows it.
+
+    Returns:
+        A generator of dicts of arrays of shape `(batch_size, ...)`, in the source's order. Closing the generator, or
+        dropping the last reference to it, cancels its Spark jobs.
+
+    Raises:
+        ConversionError: If the spec doesn't match the source or, during iteration, a value has no exact tensor form.
+        TypeError: If `source` is neither a DataFrame nor an Arrow stream.
+        ValueError: If `batch_size` or `last` is invalid.
 
     Examples:
         >>> [batch["id"].tolist() for batch in bridge.stream(spark.range(5), batch_size=2)]

@@ -1,4 +1,4 @@
-"""The way back: a dict of arrays as a DataFrame."""
+"""Convert a dict of arrays back to a Spark DataFrame."""
 
 from __future__ import annotations
 
@@ -22,12 +22,24 @@ if TYPE_CHECKING:
 def to_spark(
     spark: SparkSession, arrays: Mapping[str, ArrayLike], *, columns: Sequence[str] | None = None
 ) -> DataFrame:
-    """A DataFrame with a column for each NumPy, JAX or CPU PyTorch array `(n, ...)`, in order.
+    """Create a Spark DataFrame from a dict of arrays.
 
-    Further axes become nested arrays, and uint8 rows become binary. The keys that `to_numpy` adds
-    (`_lengths`, `_offsets`, `_mask`, `_indices`, `_size`) are folded back into their column, as lists,
-    nulls and vectors. A column that only has such a name stays one, if its key came from the bridge or is
-    among `columns`, the list of all keys that are columns. NaT is null. Raises `ConversionError`.
+    Axes after the first become nested arrays, rows of uint8 become binary, and NaT becomes null. The companion keys
+    that `to_numpy` adds (`_lengths`, `_offsets`, `_mask`, `_indices`, `_size`) are folded back into their column, as
+    lists, nulls and vectors. A real column with such a suffix stays a column if its key came from the bridge or is
+    listed in `columns`.
+
+    Args:
+        spark: The session in which to create the DataFrame.
+        arrays: A dict from column name to a NumPy, JAX or CPU PyTorch array of shape `(n, ...)`.
+        columns: All keys that are columns. Every other key must then be a companion of one of them.
+
+    Returns:
+        A DataFrame of `n` rows, with its columns in the order of `arrays`.
+
+    Raises:
+        ConversionError: If there are no arrays, their numbers of rows differ, one has no Spark type, `columns` doesn't
+            match the keys, or a `_mask` key could be either a mask or a column.
 
     Examples:
         >>> bridge.to_spark(spark, {"x": np.eye(2, dtype="float32")}).collect()
@@ -54,7 +66,8 @@ def to_spark(
         for vector in (VectorUDT.sqlType(), VectorUDT())
     )
     frame = dataframe_from_arrow(spark, pa.table({name: column for name, (column, _) in built.items()}), plain)
-    if plain != schema:  # createDataFrame takes no vectors from Arrow, and mapInArrow does
+    # `createDataFrame` can't make ML vectors from Arrow data, but `mapInArrow` can.
+    if plain != schema:
         frame = frame.mapInArrow(lambda batches: batches, schema)
     return _with_intervals(frame, in_months)
 
@@ -62,34 +75,39 @@ def to_spark(
 def _arrow_columns(
     arrays: dict[str, np.ndarray], columns: Sequence[str] | None
 ) -> dict[str, tuple[pa.Array, dict[str, Any]]]:
-    """Each column with its metadata, in the order of `arrays`. Companions are folded into their columns."""
+    """Build each Arrow column and its metadata, in the order of `arrays`, and fold its companion keys into it."""
     for name in columns or ():
         if name not in arrays:
             raise ConversionError(f"columns has {name!r}, which is no key of the arrays. {suggestion(name, arrays)}")
     known_columns = {key for key in arrays if isinstance(key, ColumnKey)} if columns is None else set(columns)
-    left = {name: array for name, array in arrays.items() if name not in known_columns}
-    of_unknown_origin = {key for key in left if not isinstance(key, CompanionKey)} if columns is None else set()
+    unused = {name: array for name, array in arrays.items() if name not in known_columns}
+    untagged_keys = {key for key in unused if not isinstance(key, CompanionKey)} if columns is None else set()
     built = {}
-    for name in sorted(arrays, key=len):  # a column comes before the keys that belong to it
-        if name not in left and name not in known_columns:
+    for name in sorted(arrays, key=len):  # Sorting by length puts a column before its companion keys.
+        if name not in unused and name not in known_columns:
             continue
         if columns is not None and name not in known_columns:
             raise ConversionError(f"{name!r} is not among columns, and goes with none of them. Add it, or drop it.")
-        left[name] = arrays[name]
+        unused[name] = arrays[name]
         mask = f"{name}_mask"
-        is_doubtful = mask in of_unknown_origin and f"{name}_offsets" not in left  # flat values aren't by row
-        built[name] = pop_arrow_column(name, left)
-        if is_doubtful and mask not in left:
+        # A ragged column's flat values don't line up with a mask of rows, so they can't be checked.
+        mask_is_ambiguous = mask in untagged_keys and f"{name}_offsets" not in unused
+        built[name] = pop_arrow_column(name, unused)
+        if mask_is_ambiguous and mask not in unused:
             _check_mask_marks_nulls(name, arrays[name], arrays[mask])
     return {str(name): built[name] for name in arrays if name in built}
 
 
 def _check_mask_marks_nulls(name: str, values: np.ndarray, mask: np.ndarray) -> None:
-    """Nulls lie over one filler. A mask over several different values may be a column of its own."""
+    """Raise `ConversionError` unless all masked values are equal, as they are when nulls were filled.
+
+    A mask that hides several different values may be a column of its own.
+    """
     if mask.all():
         return
     hidden = values[~mask]
-    is_filler = (hidden == hidden[0]) | ((hidden != hidden) & (hidden[0] != hidden[0]))  # NaN and NaT equal nothing
+    # NaN and NaT are not equal to themselves, so they need a test of their own.
+    is_filler = (hidden == hidden[0]) | ((hidden != hidden) & (hidden[0] != hidden[0]))
     if not is_filler.all():
         raise ConversionError(
             f"'{name}_mask' may mark the nulls of {name!r}, or be a column of its own, since {name!r} has different "
@@ -99,7 +117,7 @@ def _check_mask_marks_nulls(name: str, values: np.ndarray, mask: np.ndarray) -> 
 
 
 def _with_intervals(frame: DataFrame, in_months: set[str]) -> DataFrame:
-    """Months cross Arrow as integers, in the columns with those names."""
+    """Cast the columns named in `in_months`, which went through Arrow as integers, to intervals of months."""
     from pyspark.sql import types as T
 
     def interval_type(type: T.DataType) -> T.DataType:

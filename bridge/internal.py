@@ -1,4 +1,4 @@
-"""What `tensorspan.jobs` needs of the bridge, besides the public names and `_base`. Users get no promise on these."""
+"""Private names of the bridge that `tensorspan.jobs` uses, besides those in `_base`. They may change at any time."""
 
 from ._arrow.dictionary import DictionaryColumn, dictionary_encoded, in_chunks
 from ._arrow.lists import bytes_of, decoded, is_string, unnested

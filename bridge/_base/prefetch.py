@@ -15,10 +15,19 @@ T = TypeVar("T")
 def prefetch(
     items: Iterable[T], depth: int = 2, *, cancel: Callable[[], None] | None = None
 ) -> Generator[T, None, None]:
-    """Yield `items` in order, while a thread computes up to `depth` of them ahead.
+    """Iterate over `items` while a background thread computes the next ones.
 
-    An error reaches the consumer where the item would have. When the consumer stops early, `cancel` is
-    called, to wake a source that is waiting, and the thread closes the source and ends.
+    An exception in `items` is raised to the consumer at the position where it occurred. If the consumer stops early,
+    the thread closes the iterator and ends.
+
+    Args:
+        items: Any iterable, such as a stream of batches.
+        depth: The largest number of items to compute ahead. With 0, no thread is started.
+        cancel: A function that wakes `items` if it is blocked. When the consumer stops early, it is called repeatedly
+            until the thread has ended.
+
+    Returns:
+        A generator of the same items, in the same order.
 
     Examples:
         >>> list(bridge.prefetch(number**2 for number in range(4)))
@@ -58,7 +67,8 @@ def prefetch(
     finally:
         stopped.set()
         room.release()
-        # At exit the thread is frozen already. The garbage collector may also run this inside the thread.
+        # Joining is impossible at interpreter exit, when the thread is already frozen, and when the garbage collector
+        # runs this block inside the thread itself.
         while thread.is_alive() and not sys.is_finalizing() and thread is not threading.current_thread():
             if more and cancel:
                 cancel()
