@@ -1,4 +1,4 @@
-"""The bridge's errors, and the wording they share."""
+"""The bridge's exceptions, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class DatasetError(OSError):
 
 
 class DamagedError(DatasetError):
-    """A stored file is missing, or isn't what was written. `problem` is the message without its advice."""
+    """A stored file is missing or differs from what was written. `problem` is the message without its advice."""
 
     problem = ""
 
@@ -32,15 +32,15 @@ class FeatureError(ValueError):
 
 
 class PaddingWarning(UserWarning):
-    """A few long rows make all others much larger."""
+    """A few long lists make the padded form of all other rows much larger."""
 
 
 class Declined(Exception):
-    """A route out of Spark can't be sure of giving Spark's rows, and yields to the next. The message says why."""
+    """A route can't guarantee the rows that Spark would give, so the next route is tried. The message says why."""
 
 
 class RowLocation(NamedTuple):
-    """A row of the whole source or, on an executor, of one partition."""
+    """A row's number within the whole source or, on an executor, within one partition."""
 
     row: int
     partition: int | None = None
@@ -50,7 +50,7 @@ class RowLocation(NamedTuple):
 
 
 class ElementError(Exception):
-    """A bad item in a flat array, raised by code that knows neither the column nor the row."""
+    """An element of a flat array is invalid. The code that raises this knows neither its column nor its row."""
 
     def __init__(self, index: SupportsInt, problem: str, fix: str) -> None:
         super().__init__(problem)
@@ -59,11 +59,12 @@ class ElementError(Exception):
         self.fix = fix
 
     def at(self, column: str, place: RowLocation) -> ConversionError:
+        """Return the error to show to the user, which names the column and the row."""
         return ConversionError(f"column {column!r} {self.problem} at {place}.\n{self.fix}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name or, if none is near, the first few."""
+    """Return a sentence that suggests the closest known name or, if none is close, lists the first 30."""
     names = list(dict.fromkeys(known))
     folded = {candidate.casefold(): candidate for candidate in names}
     if near := difflib.get_close_matches(name.casefold(), folded, n=1):

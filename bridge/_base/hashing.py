@@ -1,4 +1,7 @@
-"""xxHash64 of many values at once, as Spark's `xxhash64` gives it. Executors have NumPy, and may have nothing more."""
+"""Vectorized xxHash64, which gives the same hashes as Spark's `xxhash64`.
+
+It is written in NumPy because executors may not have the `xxhash` package.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-SEED = 42  # Spark's
+SEED = 42  # the seed that Spark uses
 PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
 PRIME_3 = np.uint64(0x165667B19E3779F9)
@@ -22,7 +25,7 @@ def seeds(count: int) -> np.ndarray:
 
 
 def hash_longs(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """uint64 hashes of 8-byte values. Spark hashes several values by seeding each with the hash before."""
+    """Return the uint64 hashes of 8-byte values. Spark hashes several columns by using each hash as the next seed."""
     return _avalanche(_with_long(seeds + (PRIME_5 + np.uint64(8)), values.view(np.uint64)))
 
 
@@ -31,7 +34,7 @@ def hash_ints(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 
 
 def hash_lists(offsets: np.ndarray, items: np.ndarray) -> np.ndarray:
-    """Of lists of 8-byte values."""
+    """Hash each list of 8-byte values. List `i` is `items[offsets[i] : offsets[i + 1]]`."""
     lengths = np.diff(offsets)
     hashes = seeds(len(lengths))
     rows = np.flatnonzero(lengths)
@@ -42,7 +45,7 @@ def hash_lists(offsets: np.ndarray, items: np.ndarray) -> np.ndarray:
 
 
 def hash_word(word: bytes, seeds: np.ndarray) -> np.ndarray:
-    """Of one text under 32 bytes, with each of the seeds."""
+    """Hash one string of fewer than 32 bytes with each of the seeds."""
     hashes = seeds + (PRIME_5 + np.uint64(len(word)))
     for size, absorb in ((8, _with_long), (4, _with_int), (1, _with_byte)):
         while len(word) >= size:
@@ -52,9 +55,10 @@ def hash_word(word: bytes, seeds: np.ndarray) -> np.ndarray:
 
 
 def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """Of the bytes between each two offsets."""
+    """Hash each byte string. String `i` is `data[offsets[i] : offsets[i + 1]]`."""
     lengths = np.diff(offsets)
-    # NumPy takes a round for each stripe of the longest text, and the library a call for each text.
+    # NumPy needs a pass for each stripe of the longest string, and `xxhash` needs a call for each string. So `xxhash`
+    # is faster when the strings are few or long.
     if len(lengths) < FEW + lengths.max(initial=0):
         with contextlib.suppress(ImportError):
             from xxhash import xxh64_intdigest
@@ -66,38 +70,39 @@ def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
     if len(long := np.flatnonzero(lengths >= STRIPE)):
         hashes[long] = _of_stripes(_at_every_byte(data, 8), offsets[long], lengths[long] // STRIPE)
     hashes += lengths.view(np.uint64)
-    left = lengths % STRIPE
+    remaining = lengths % STRIPE
     for size, absorb in ((8, _with_long), (4, _with_int), (1, _with_byte)):
         words = _at_every_byte(data, size)
-        while (enough := left >= size).any():
+        while (enough := remaining >= size).any():
             rows = slice(None) if enough.all() else np.flatnonzero(enough)
-            hashes[rows] = absorb(hashes[rows], words[offsets[1:][rows] - left[rows]])
-            left[rows] -= size
+            hashes[rows] = absorb(hashes[rows], words[offsets[1:][rows] - remaining[rows]])
+            remaining[rows] -= size
     return _avalanche(hashes)
 
 
 def _at_every_byte(data: np.ndarray, size: int) -> np.ndarray:
-    """A view of the numbers of `size` bytes that start at each position."""
+    """Return an overlapping view whose element `i` is the unsigned integer of `size` bytes that starts at byte `i`."""
     return np.ndarray(max(len(data) - size + 1, 0), f"<u{size}", data, strides=(1,))
 
 
 def _of_stripes(words: np.ndarray, starts: np.ndarray, stripes: np.ndarray) -> np.ndarray:
-    first = [int(PRIME_1) + int(PRIME_2), int(PRIME_2), 0, -int(PRIME_1)]
-    lanes = np.tile(np.array([(SEED + value) % 2**64 for value in first], np.uint64), (len(starts), 1))
+    """Run xxHash64's four accumulators over the whole 32-byte stripes of each string, and merge them."""
+    initial = [int(PRIME_1) + int(PRIME_2), int(PRIME_2), 0, -int(PRIME_1)]
+    accumulators = np.tile(np.array([(SEED + value) % 2**64 for value in initial], np.uint64), (len(starts), 1))
     rows = np.arange(len(starts))
     for stripe in range(int(stripes.max())):
         positions = starts[rows, None] + np.arange(stripe * STRIPE, (stripe + 1) * STRIPE, 8)
-        lanes[rows] = _rotated(lanes[rows] + words[positions] * PRIME_2, 31) * PRIME_1
+        accumulators[rows] = _rotated(accumulators[rows] + words[positions] * PRIME_2, 31) * PRIME_1
         rows = rows[stripes[rows] > stripe + 1]
     hashes = np.zeros(len(starts), np.uint64)
-    for lane, bits in zip(lanes.T, (1, 7, 12, 18), strict=True):
-        hashes += _rotated(lane.copy(), bits)
-    for lane in lanes.T:
-        hashes = (hashes ^ _rotated(lane * PRIME_2, 31) * PRIME_1) * PRIME_1 + PRIME_4
+    for accumulator, bits in zip(accumulators.T, (1, 7, 12, 18), strict=True):
+        hashes += _rotated(accumulator.copy(), bits)
+    for accumulator in accumulators.T:
+        hashes = (hashes ^ _rotated(accumulator * PRIME_2, 31) * PRIME_1) * PRIME_1 + PRIME_4
     return hashes
 
 
-# What follows changes `hashes` in place, which is twice as fast.
+# The functions below update `hashes` in place, which is twice as fast.
 
 
 def _with_long(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
@@ -135,7 +140,7 @@ def _avalanche(hashes: np.ndarray) -> np.ndarray:
 
 
 def _rotated(hashes: np.ndarray, bits: int) -> np.ndarray:
-    lost = hashes >> np.uint64(64 - bits)
+    high_bits = hashes >> np.uint64(64 - bits)
     hashes <<= np.uint64(bits)
-    hashes |= lost
+    hashes |= high_bits
     return hashes

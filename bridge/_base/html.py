@@ -1,4 +1,4 @@
-"""Tables for notebooks and reports. Whatever goes in stays text."""
+"""HTML tables for notebooks and reports. All values are escaped."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ MOST_ROWS = 40
 
 
 def escaped(value: object) -> str:
-    # A notebook would typeset what lies between dollars.
+    # A notebook would typeset the text between two dollar signs as math.
     return html.escape(str(value)).replace("$", "<span>$</span>")
 
 
 def table(caption: str, header: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = MOST_ROWS) -> str:
+    """Render an HTML table. Rows beyond the first `most` are replaced by a line that counts them."""
+
     def line(tag: str, cells: Sequence[object]) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align: left">{escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
 

@@ -1,4 +1,4 @@
-"""Memory for results: aligned, checked before it is taken, and grown without a copy."""
+"""Allocate result arrays: align them, check that they fit in memory, and grow them without copying."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-ALIGNMENT = 64  # JAX adopts a host array without a copy only at this alignment
+ALIGNMENT = 64  # JAX uses a host array without copying it only at this alignment.
 GIB = 1 << 30
 HUGE_PAGE = 2 << 20
 
-# Padding that the data chose, not the user, is refused past both of these.
+# Padding to a width that comes from the data, and not from the user, is refused if it exceeds both limits.
 WASTE_BYTES = GIB
 WASTE_FACTOR = 32
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return an uninitialized array like `np.empty`, aligned to `ALIGNMENT` bytes."""
     dtype = np.dtype(dtype)
     if dtype.hasobject:
         return np.empty(shape, dtype)
@@ -31,7 +32,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def aligned(array: np.ndarray) -> np.ndarray:
-    """The array itself if PyTorch and JAX can adopt it, or else a copy that they can."""
+    """Return `array` if PyTorch and JAX can use it without a copy, and otherwise an aligned, writable copy."""
     if array.flags.carray and (array.ctypes.data % ALIGNMENT == 0 or array.dtype.hasobject):
         return array
     copy = empty(array.shape, array.dtype)
@@ -40,15 +41,17 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 
 def is_wasteful(size: int, data: int) -> bool:
+    """Return whether a padded array of `size` bytes is too large for the `data` bytes that it holds."""
     return size > WASTE_BYTES and size > WASTE_FACTOR * data
 
 
 def fits_in_memory(size: int) -> bool:
-    """Whether `size` more bytes are to be had, in this machine and this container."""
+    """Return whether `size` more bytes are available. Sizes under 256 MiB are assumed to fit."""
     return size < GIB // 4 or size < available()
 
 
 def available() -> float:
+    """Return the free bytes of the host or of the container, whichever is less, or infinity if unknown."""
     limits = [math.inf]
     with contextlib.suppress(OSError, ValueError, AttributeError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
@@ -65,7 +68,7 @@ def _field(path: str, name: str) -> int:
 
 
 class GrowingArray:
-    """An array of unknown final length. Linux grows it by remapping pages, so it is never held twice."""
+    """An array whose final length is unknown. On Linux it grows by remapping pages, so it is never copied."""
 
     def __init__(self, dtype: DTypeLike, inner: tuple[int, ...] = ()) -> None:
         self._dtype = np.dtype(dtype)
@@ -74,7 +77,10 @@ class GrowingArray:
         self._used = self._released = self.length = 0
 
     def extend(self, items: int) -> np.ndarray:
-        """Room for that many more items, to be filled before the next call, which may move it."""
+        """Append `items` uninitialized items, and return a view of them.
+
+        Fill the view before the next call, which may move the memory.
+        """
         start = self._used
         self._used += items * math.prod(self._inner) * self._dtype.itemsize
         self.length += items
@@ -88,7 +94,7 @@ class GrowingArray:
         return np.ndarray((self.length, *self._inner), self._dtype, self._map)
 
     def release(self, items: int) -> None:
-        """Give back the pages of the first `items`, which nothing will read again."""
+        """Return the pages of the first `items` items to the system. They must not be read again."""
         stop = items * math.prod(self._inner) * self._dtype.itemsize // mmap.PAGESIZE * mmap.PAGESIZE
         if sys.platform == "linux" and stop > self._released:
             self._map.madvise(mmap.MADV_DONTNEED, self._released, stop - self._released)
@@ -106,7 +112,7 @@ class GrowingArray:
 
 
 def transient_buffer(size: int) -> memoryview:
-    """Bytes that go back to the system as soon as they are dropped. An allocator would keep them for a while."""
+    """Allocate bytes that return to the system as soon as they are dropped, where an allocator would cache them."""
     if size < HUGE_PAGE // 2:
         return empty((size,), np.uint8).data
     pages = _anonymous(_in_huge_pages(size))
@@ -115,12 +121,12 @@ def transient_buffer(size: int) -> memoryview:
 
 
 def _in_huge_pages(size: int) -> int:
-    """Linux aligns a mapping to huge pages only if it is a whole number of them."""
+    """Round `size` up to whole huge pages, because Linux aligns only such a mapping to huge pages."""
     return size + -size % HUGE_PAGE
 
 
 def _use_huge_pages(pages: mmap.mmap) -> None:
-    """Far fewer page faults, for at most 2 MiB more."""
+    """Ask Linux for huge pages, which avoid most page faults and cost at most 2 MiB more."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,6 +1,6 @@
-"""Progress, drawn to suit a notebook, a terminal or a log.
+"""Show progress in the form that suits a notebook, a terminal or a log.
 
-tqdm draws the terminal's. Its notebook form needs ipywidgets, and in a log it would write carriage returns.
+tqdm is used only in a terminal: its notebook widget needs ipywidgets, and in a log it would write carriage returns.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from tqdm import tqdm
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-# Before the first sign of progress, and between two.
+# The delay before the first update and between updates, in a notebook and in a log.
 NOTEBOOK_SECONDS = 1
 LINE_SECONDS = 30
 
@@ -32,12 +32,12 @@ def in_notebook() -> bool:
 
 
 def should_show_progress(progress: bool | None) -> bool:
-    """A call that wasn't told shows its progress in a notebook, and nowhere else."""
+    """Return `progress` or, if it is None, whether this process is a notebook's kernel."""
     return in_notebook() if progress is None else progress
 
 
 class Bar:
-    """Without a `total` it only counts. It leaves nothing behind, except in a log."""
+    """A progress bar, or a plain counter if there is no `total`. Closing it erases it, except in a log."""
 
     def __init__(self, title: str, unit: str, done: int = 0, total: int | None = None) -> None:
         self.title = title
@@ -71,7 +71,7 @@ class Bar:
             self._display({"text/plain": ""})
 
     def _display(self, forms: dict[str, str]) -> None:
-        from IPython.display import DisplayHandle  # which only a notebook has
+        from IPython.display import DisplayHandle  # Only a notebook is sure to have IPython.
 
         first = self._handle is None
         handle: Any = DisplayHandle() if first else self._handle
@@ -81,7 +81,7 @@ class Bar:
 
 @contextlib.contextmanager
 def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
-    """Yields a function that adds rows. The total is unknown, since counting would run the query twice."""
+    """Yield a function that adds rows to a counter. It has no total, since counting would run the query twice."""
     if not should_show_progress(progress):
         yield lambda rows: None
         return
@@ -101,7 +101,10 @@ def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
 
 @contextlib.contextmanager
 def spark_progress(title: str, spark: SparkSession | None, show: bool = True) -> Iterator[None]:
-    """In a notebook, show that Spark is at work, and how far its running stages are. The outermost block decides."""
+    """In a notebook, show the elapsed time and the task counts of Spark's running stages.
+
+    When these blocks are nested, only the outermost one has any effect.
+    """
     token = _watched.set(True)
     done = threading.Event()
 
@@ -111,7 +114,7 @@ def spark_progress(title: str, spark: SparkSession | None, show: bool = True) ->
             while not done.wait(NOTEBOOK_SECONDS):
                 bar.show(round(time.monotonic() - start), _tasks(spark))
 
-    # The context tells the kernel which cell the thread writes to.
+    # The copied context tells the kernel which cell the thread writes to.
     watcher = threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True)
     if watching := show and token.old_value is not True and in_notebook():
         watcher.start()
@@ -125,9 +128,10 @@ def spark_progress(title: str, spark: SparkSession | None, show: bool = True) ->
 
 
 def _tasks(spark: SparkSession | None) -> str:
+    """Describe the running stages, as in "3/8 tasks", or return an empty string."""
     if spark is None:
         return ""
-    with contextlib.suppress(Exception):  # Spark Connect has no tracker
+    with contextlib.suppress(Exception):  # Spark Connect has no status tracker.
         tracker = spark.sparkContext.statusTracker()
         if stages := list(filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))):
             return f"{sum(s.numCompletedTasks for s in stages):,}/{sum(s.numTasks for s in stages):,} tasks"

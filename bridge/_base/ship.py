@@ -1,4 +1,4 @@
-"""Send our own code to executors, which may not have tensorspan."""
+"""Send tensorspan's own code to executors, where it may not be installed, and bring their errors back."""
 
 from __future__ import annotations
 
@@ -23,14 +23,19 @@ ERRORS = {kind.__name__: kind for kind in (ConversionError, DamagedError, Datase
 
 MANY_OBJECTS = 30_000
 
-# Dataclasses tell these by identity. With copies, as Spark 3.5's cloudpickle makes them, a class has no fields.
+# `dataclasses` compares these sentinels by identity. Spark 3.5's cloudpickle copies them, which would leave a class
+# with no fields.
 DATACLASS_MARKERS = ("MISSING", "_FIELD", "_FIELD_CLASSVAR", "_FIELD_INITVAR")
 
 registry_lock = threading.Lock()
 
 
 def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> bytes:
-    """By Spark's cloudpickle. `amend` gets each class or function that goes by value, and its recipe."""
+    """Pickle a value with Spark's cloudpickle.
+
+    `amend` is called with each class or function that is pickled by value, and with its reduce tuple, which it may
+    change.
+    """
     from pyspark import cloudpickle
 
     markers = {id(getattr(dataclasses, name)): name for name in DATACLASS_MARKERS}
@@ -50,10 +55,10 @@ def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> b
 
 
 def ship_by_value(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """A function for `mapInArrow` or `mapPartitions` that carries all that it uses of tensorspan.
+    """Wrap a function for `mapInArrow` or `mapPartitions` so that it carries all tensorspan code that it uses.
 
-    Cloudpickle would send only the names of installed functions. So that it can follow them, code that runs
-    on executors imports its own package at the top of a file, never inside a function.
+    By default, cloudpickle sends only the names of installed functions. It finds the code to send through globals, so
+    code that runs on executors must import tensorspan's modules at the top of a file, never inside a function.
     """
     from pyspark import cloudpickle
 
@@ -71,13 +76,15 @@ def ship_by_value(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], I
 
 
 def ship_task(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """As `shipped`, for a function that works with NumPy and pyarrow in one of Spark's own Python workers."""
+    """Like `ship_by_value`, for a function that uses NumPy and pyarrow in one of Spark's own Python workers."""
     return ship_by_value(functools.partial(_with_frozen_gc, function))
 
 
 def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> Iterator[Any]:
-    """Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than a
-    small partition does. So exempt those that are alive, which in a worker's life happens once or twice.
+    """Exempt the objects that are alive from garbage collection if there are many, and then call `function`.
+
+    Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than
+    processing a small partition. The freeze happens once or twice in a worker's life.
     """
     if len(gc.get_objects()) > MANY_OBJECTS:
         gc.collect()
@@ -86,7 +93,7 @@ def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> 
 
 
 def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """A function for `mapInArrow` whose errors `executor_errors` can raise again on the driver."""
+    """Wrap a function for `mapInArrow` so that `executor_errors` can raise its errors again on the driver."""
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         try:
@@ -102,11 +109,11 @@ def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[A
 
 @contextlib.contextmanager
 def executor_errors() -> Iterator[None]:
-    """Raise, as itself, an error that a shipped function raised."""
+    """Turn Spark's report of a failed task back into the tensorspan error that the task raised, if there was one."""
     try:
         yield
     except Exception as error:
-        if found := re.search(MARK + r"((?:[0-9a-f]{2})+)", str(error)):
-            kind, message = json.loads(bytes.fromhex(found[1]))
+        if match := re.search(MARK + r"((?:[0-9a-f]{2})+)", str(error)):
+            kind, message = json.loads(bytes.fromhex(match[1]))
             raise ERRORS[kind](message) from None
         raise

@@ -1,4 +1,4 @@
-"""What all packages need to know of Spark's sessions and DataFrames. Importing this doesn't import pyspark."""
+"""Helpers for Spark's sessions and DataFrames. Importing this module doesn't import pyspark."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession
     from pyspark.sql.types import StructType
 
-KNOWN_VERSIONS = ("3.5.", "4.")  # those whose private calls have been checked
+KNOWN_VERSIONS = ("3.5.", "4.")  # the versions whose private calls have been checked
 BATCH_BYTES = 64 << 20
 
 
 def is_dataframe(source: object) -> TypeGuard[DataFrame]:
-    """Classic or Connect."""
+    """Return whether `source` is a Spark DataFrame, either classic or Connect."""
     return any(c.__name__ == "DataFrame" and c.__module__.startswith("pyspark.sql") for c in type(source).__mro__)
 
 
@@ -29,7 +29,7 @@ def is_local_master(session: SparkSession) -> bool:
 
 
 def is_this_machine(session: SparkSession) -> bool:
-    """Whether its tasks are sure to see this process's disk."""
+    """Return whether the session's tasks are sure to see this process's disk."""
     return not is_connect(session) and is_local_master(session)
 
 
@@ -40,7 +40,7 @@ def is_known_version() -> bool:
 
 
 def task_slots(session: SparkSession) -> int | None:
-    """How many tasks can run at once, counting cores and GPUs as Spark's check of a barrier stage does, if known."""
+    """Return how many tasks can run at once, or None if unknown. Cores and GPUs count as for a barrier stage."""
     if is_connect(session) or not is_known_version():
         return None
     context = session.sparkContext._jsc.sc()
@@ -48,23 +48,23 @@ def task_slots(session: SparkSession) -> int | None:
 
 
 def with_numbered_columns(frame: DataFrame) -> DataFrame:
-    """The columns as `c0`, `c1` and so on, so that no user's text needs quoting."""
+    """Rename the columns to `c0`, `c1` and so on, so that no user's column name needs quoting."""
     return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
 
 def numbered_without_collation(frame: DataFrame) -> DataFrame:
-    """As `numbered`, and text without a collation, which would make unlike strings equal."""
+    """Rename the columns to `c<i>`, and remove collations, under which different strings can be equal."""
     renamed = with_numbered_columns(frame)
-    plain = {}
+    casts = {}
     for name, type in renamed.dtypes:
         if type.startswith(("string collate", "array<string collate")):
             form = "ARRAY<{}>" if type.startswith("array") else "{}"
-            plain[name] = renamed[name].cast(form.format("BINARY")).cast(form.format("STRING"))
-    return renamed.withColumns(plain) if plain else renamed
+            casts[name] = renamed[name].cast(form.format("BINARY")).cast(form.format("STRING"))
+    return renamed.withColumns(casts) if casts else renamed
 
 
 def dataframe_from_arrow(session: SparkSession, table: pa.Table, schema: StructType | None = None) -> DataFrame:
-    """The table's values, exactly."""
+    """Create a DataFrame with exactly the values of an Arrow table, on Spark 3 or 4."""
     import pyspark
     from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
@@ -76,7 +76,7 @@ def dataframe_from_arrow(session: SparkSession, table: pa.Table, schema: StructT
     if not pyspark.__version__.startswith("3."):
         return session.createDataFrame(table, schema)
 
-    # Spark 3 takes Arrow only through pandas, which would change values. So the batches travel as bytes.
+    # Spark 3 accepts Arrow only through pandas, which would change values, so the batches are sent as bytes.
     layout = pa.schema([field.with_type(_nullable(field.type)) for field in to_arrow_schema(schema)])
     rows = [(batch.serialize().to_pybytes(),) for batch in table.cast(layout).to_batches()]
 
@@ -87,7 +87,10 @@ def dataframe_from_arrow(session: SparkSession, table: pa.Table, schema: StructT
 
 
 def _in_small_batches(table: pa.Table) -> pa.Table:
-    """Spark's Arrow has 32-bit offsets, so each batch gets offsets of its own."""
+    """Split a large table into batches of about `BATCH_BYTES`.
+
+    Each batch is copied so that its offsets start at zero, because Spark's Arrow offsets have only 32 bits.
+    """
     step = max(1, table.num_rows * BATCH_BYTES // max(table.nbytes, BATCH_BYTES))
     if step >= table.num_rows:
         return table

@@ -1,4 +1,4 @@
-"""A folder on any file system."""
+"""Read and write the files of a folder on any file system, with retries and readable errors."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ COPY_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Folder:
-    """`shown` is the path for messages, without a URI's credentials and options.
+    """A folder on a pyarrow file system. Its methods take relative names, and raise `DatasetError`.
 
-    `unwritable` says why nothing may be written here, if Hadoop's settings ask for a kind of write that we can't make.
+    `shown` is the path to use in messages, without a URI's credentials and options. `unwritable` is empty, or the
+    reason why nothing may be written here: Hadoop's settings ask for a kind of write that tensorspan can't make.
     """
 
     fs: pafs.FileSystem
@@ -51,7 +52,7 @@ class Folder:
 
     @property
     def is_object_store(self) -> bool:
-        """There a folder is only the start of files' names."""
+        """Whether this is an object store, where a folder is only a prefix of its files' names."""
         return self.fs.type_name in ("s3", "gcs", "abfs")
 
     def path(self, name: str) -> str:
@@ -91,7 +92,7 @@ class Folder:
             raise DatasetError(f"can't write to {self.shown}: {self.unwritable}")
 
     def files(self) -> Iterator[str]:
-        """The names of all files in this folder and below it."""
+        """Yield the relative paths of all files in this folder and below it."""
         for entry in self.list():
             if entry.is_file:
                 yield entry.base_name
@@ -99,7 +100,7 @@ class Folder:
                 yield from (f"{entry.base_name}/{name}" for name in self.child(entry.base_name).files())
 
     def copy_from(self, source: Folder, name: str) -> None:
-        """Copy one file. pyarrow's `copy_files` won't do, because it drops an upload's error."""
+        """Copy the file `name` from another folder. This avoids pyarrow's `copy_files`, which ignores upload errors."""
 
         def copy() -> None:
             with (
@@ -113,12 +114,12 @@ class Folder:
         self.attempt(f"copy {source.show(name)} to", name, copy)
 
     def move(self, name: str, new_name: str) -> None:
-        """Rename a file, and replace any that has the new name."""
+        """Rename a file, replacing any file that has the new name."""
         self.check_writable()
         with self._named("write", new_name):
             try:
                 self.fs.move(self.path(name), self.path(new_name))
-            except NotImplementedError:  # Azure can rename only in an account with a hierarchical namespace
+            except NotImplementedError:  # Azure can rename only in an account with a hierarchical namespace.
                 self.fs.copy_file(self.path(name), self.path(new_name))
                 self.discard(name)
 
@@ -129,7 +130,11 @@ class Folder:
         return data
 
     def read_json(self, name: str, format: str, version: int, check: Callable[[Any], None] | None = None) -> Any:
-        """What `write_json` wrote, if it has this format, at most this version, and its checksum."""
+        """Read a file that `write_json` wrote, and verify its format, its version and its checksum.
+
+        `version` is the newest one that the caller can read. `check` is called with the body before the checksum is
+        verified.
+        """
         try:
             body = json.loads(self.read(name))
             if body.get("format") != format:
@@ -148,15 +153,17 @@ class Folder:
         return body
 
     def write_json(self, name: str, body: dict[str, Any], scratch: str = "") -> None:
+        """Write `body` atomically as JSON, with its checksum under the key "sha256"."""
         self.publish(name, json.dumps(body | {"sha256": json_sha256(body)}, indent=1).encode(), scratch)
 
     def damaged(self, name: str, problem: object) -> DatasetError:
         return DamagedError.of(f"{self.show(name)} is damaged: {problem}", "Restore it, or write it again.")
 
     def publish(self, name: str, data: bytes, scratch: str = "") -> None:
-        """Make `name` appear whole or not at all, by way of the folder `scratch`."""
-        if self.fs.type_name in ("s3", "gcs"):  # Azure is not among them: it empties a file as soon as that is opened
-            # pyarrow completes an upload that is abandoned, so Ctrl-C must not reach the thread that writes.
+        """Write a file atomically. Where that takes a temporary file, it goes into the subfolder `scratch`."""
+        # An upload to S3 or GCS is atomic. Azure's is not: it empties a file as soon as the file is opened.
+        if self.fs.type_name in ("s3", "gcs"):
+            # pyarrow completes an abandoned upload, so Ctrl-C must not reach the thread that writes.
             with ThreadPoolExecutor(1, "tensorspan-publish") as thread:
                 thread.submit(self._write, name, data).result()
             return
@@ -179,34 +186,38 @@ class Folder:
                 os.fsync(file.fileno())
 
     def make(self, name: str) -> None:
+        """Create the subfolder `name` and its parents. An object store needs none."""
         self.check_writable()
-        if self.is_object_store:  # pyarrow would ask for the bucket and write each parent, which a role may forbid
+        # pyarrow would look up the bucket and write each parent, which an access role may forbid.
+        if self.is_object_store:
             return
         with self._named("create", name):
             self.fs.create_dir(self.path(name))
 
     def discard(self, name: str, *, folder: bool = False) -> None:
-        """Delete what nothing refers to any more. A failure leaves only litter, which the next write clears."""
+        """Delete an unused file or folder, and ignore failures, since the next write clears what is left."""
         if self.unwritable:
             return
         with contextlib.suppress(OSError):
             try:
                 (self.fs.delete_dir if folder else self.fs.delete_file)(self.path(name))
             except OSError as error:
-                if folder and _is_denied_by_s3(error):  # a role for `run/*` may delete what is in `run`, but not `run`
+                # A role that is limited to `run/*` may delete the contents of `run`, but not `run` itself.
+                if folder and _is_denied_by_s3(error):
                     for entry in self.list(name):
                         self.child(name).discard(entry.base_name, folder=not entry.is_file)
 
     @contextlib.contextmanager
     def locked(self, busy: Exception) -> Iterator[bool]:
-        """Raise `busy` if another process holds this folder, which must exist. Yields whether the store has locks.
+        """Lock this folder, which must exist, and yield whether its file system supports locks.
 
-        The lock is on the folder itself, so it needs no file, and it ends with its process.
+        Raises `busy` if another process holds the lock. The lock is on the folder itself, so it needs no file, and it
+        ends with its process.
         """
         if not self.local or sys.platform == "win32":
             yield False
             return
-        import fcntl  # which Windows lacks
+        import fcntl  # Windows has no fcntl.
 
         descriptor = os.open(self.root, os.O_RDONLY)
         try:
@@ -222,9 +233,10 @@ class Folder:
             os.close(descriptor)
 
     def attempt(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        """Run a read or a copy, and on a remote store repeat it after a failure that may pass.
+        """Run a read or a copy and, on a remote store, retry it after an error that may be transient.
 
-        This runs on executors too, which have no library for retries. pyarrow's own end once a body has begun.
+        This also runs on executors, which have no retry library. pyarrow's own retries stop once a response's body has
+        begun.
         """
         with self._named(verb, name):
             for pause in () if self.local else RETRY_PAUSES:
@@ -240,6 +252,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _named(self, verb: str, name: str) -> Iterator[None]:
+        """Turn an `OSError` into a `DatasetError` that names the action and the file."""
         try:
             yield
         except DatasetError:
@@ -253,7 +266,10 @@ class Folder:
 
 
 def _file_info(fs: pafs.FileSystem, path: str) -> pafs.FileInfo:
-    """S3 doesn't tell a role that is limited to `run/*` whether `run` exists, so then listings have to."""
+    """Return a path's type and size, from listings if S3 denies the direct request.
+
+    S3 doesn't tell a role that is limited to `run/*` whether `run` exists.
+    """
     try:
         return fs.get_file_info(path)
     except OSError as error:
@@ -279,8 +295,9 @@ def json_sha256(value: object) -> str:
 
 
 def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None) -> Folder:
-    """`path` is local, a URI, or a path on `filesystem`, which is pyarrow's or fsspec's."""
-    text = re.sub(r"^([a-zA-Z][a-zA-Z0-9+.-]+):/(?!/)", r"\1:///", os.fspath(path))  # Hadoop writes file:/data
+    """Return the `Folder` at a local path, at a URI, or at a path on a pyarrow or fsspec `filesystem`."""
+    # Hadoop writes "file:/data" for "file:///data".
+    text = re.sub(r"^([a-zA-Z][a-zA-Z0-9+.-]+):/(?!/)", r"\1:///", os.fspath(path))
     if text.startswith("dbfs:") and filesystem is None:
         raise DatasetError(
             f"can't use {os.fspath(path)}: only Spark knows dbfs:. Give its path under /dbfs or /Volumes."
@@ -306,5 +323,5 @@ def folder_at(path: str | os.PathLike[str], filesystem: FileSystem | None = None
         local = type(filesystem).__name__ == "LocalFileSystem"
         filesystem = pafs.LocalFileSystem() if local else pafs.PyFileSystem(pafs.FSSpecHandler(filesystem))
     if isinstance(filesystem, pafs.LocalFileSystem):
-        root = os.path.abspath(root)  # executors have another working directory
+        root = os.path.abspath(root)  # Executors have a different working directory.
     return Folder(filesystem, root.rstrip("/"), shown, unwritable)

@@ -1,4 +1,4 @@
-"""Send a user's own functions and models to executors. What they use of tensorspan must be installed there."""
+"""Send a user's functions and models to executors. If they use tensorspan, it must be installed there."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Code that is shipped gets new globals in every task, so what a Python worker keeps lives in a module of this name.
+# Code pickled by value gets new globals in every task, so a Python worker keeps its cache in a module of this name.
 CACHE_MODULE = "_tensorspan_kept"
 MOST_KEPT = 4
 
-# Spark Connect refuses a message above 128 MiB by default, and one plan may hold several parcels.
+# By default Spark Connect refuses a message above 128 MiB, and one plan may hold several pickled values.
 ARTIFACT_FROM_BYTES = 16 << 20
 
 _uploaded: weakref.WeakKeyDictionary[SparkSession, set[str]] = weakref.WeakKeyDictionary()
@@ -35,27 +35,31 @@ _uploaded: weakref.WeakKeyDictionary[SparkSession, set[str]] = weakref.WeakKeyDi
 
 @dataclasses.dataclass(frozen=True)
 class Pickled:
-    """A value as bytes, for one job. It is never stored."""
+    """A pickled value that the tasks of one job can load. It is never stored."""
 
     key: str
     read_payload: Callable[[], bytes]
     has_accumulators: bool
 
     def open(self) -> Any:
-        """A new copy."""
+        """Unpickle a new copy of the value."""
         return pickle.loads(self.read_payload())
 
     def open_once(self) -> Any:
-        """This process's copy, so that a jitted function keeps its programs. An accumulator must be each task's own."""
+        """Return this process's cached copy, so that a jitted function keeps its compiled programs.
+
+        A value that holds Spark accumulators is not cached, because each task needs its own.
+        """
         return self.open() if self.has_accumulators else once_per_process(self.key, self.open)
 
 
 def pickle_for_tasks(value: object, session: SparkSession | None = None) -> Pickled:
-    """Pickle a value. One that may be large needs the `session` whose tasks will open it.
+    """Pickle a value for Spark's tasks. If it may be large, pass the `session` whose tasks will open it.
 
-    This is no method, since a parcel's class goes to executors by value, and the pickler's lock can't.
+    This is not a method of `Pickled`, because that class is itself pickled by value, and `registry_lock` can't be.
     """
-    with registry_lock:  # while another thread holds it, tensorspan's own classes would go by value
+    # While another thread holds the lock, tensorspan's own classes would be pickled by value.
+    with registry_lock:
         payload = pickled(value, _declare_fields)
     has_accumulators = b"_deserialize_accumulator" in payload
     return Pickled(uuid.uuid4().hex, send_to_tasks(payload, session), has_accumulators)
@@ -85,15 +89,15 @@ def _read_artifact(name: str) -> bytes:
 
 
 def once_per_process(key: Hashable, make: Callable[[], T]) -> T:
-    """Only the few that were used last are kept."""
-    kept = vars(sys.modules.setdefault(CACHE_MODULE, types.ModuleType(CACHE_MODULE))).setdefault("values", {})
-    if key in kept:
-        kept[key] = kept.pop(key)
+    """Return `make()`, cached under `key` in this process. Only the `MOST_KEPT` last used values are kept."""
+    cache = vars(sys.modules.setdefault(CACHE_MODULE, types.ModuleType(CACHE_MODULE))).setdefault("values", {})
+    if key in cache:
+        cache[key] = cache.pop(key)
     else:
-        while len(kept) >= MOST_KEPT:
-            del kept[next(iter(kept))]
-        kept[key] = make()
-    return kept[key]
+        while len(cache) >= MOST_KEPT:
+            del cache[next(iter(cache))]
+        cache[key] = make()
+    return cache[key]
 
 
 def _is_equinox_class(thing: object) -> bool:
@@ -101,8 +105,10 @@ def _is_equinox_class(thing: object) -> bool:
 
 
 def _declare_fields(model: Any, reduced: Any) -> None:
-    """Cloudpickle makes a notebook's class empty, and fills it in afterwards. Equinox tells JAX of a class's fields as
-    it is made, so every `jit` would drop them.
+    """Add an Equinox class's fields to the namespace from which cloudpickle will recreate the class.
+
+    Cloudpickle creates a notebook's class empty, and fills it in afterwards. Equinox registers a class's fields with
+    JAX when the class is created, so without this every `jit` would drop them.
     """
     if not _is_equinox_class(model):
         return
@@ -112,10 +118,11 @@ def _declare_fields(model: Any, reduced: Any) -> None:
     for field in fields:
         is_static = field.metadata.get("static", False)
         namespace[field.name] = dataclasses.field(kw_only=True, metadata={"static": is_static})
-    if not model.__dataclass_params__.init:  # or it would get a constructor in place of the one that it inherits
+    # Without this, the class would get a generated constructor in place of the one that it inherits.
+    if not model.__dataclass_params__.init:
         namespace["__init__"] = _inherited_init(model)
 
 
 def _inherited_init(model: type) -> Callable[..., None]:
-    """That of the first class above it that has one. Its own, if it has one, comes with its other attributes."""
+    """Return the nearest base class's `__init__`. Cloudpickle restores the class's own later, if it has one."""
     return next(vars(base)["__init__"] for base in model.__mro__[1:] if "__init__" in vars(base))

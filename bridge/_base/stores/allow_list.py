@@ -1,4 +1,4 @@
-"""Refuse those of a connector's settings that we neither follow nor know to be harmless."""
+"""Refuse the settings of a Hadoop connector that tensorspan neither follows nor knows to be harmless."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ UNKNOWN = "Unset it, or give a URI with ?options, which takes nothing from Hadoo
 
 @dataclass(frozen=True)
 class AllowList:
-    """All names are patterns, without the connector's prefix.
+    """The rules for one connector's settings. All names are glob patterns, without the connector's prefix.
 
-    `allowed` has, with spaces between, the settings that we follow and those that change only how Hadoop's client
-    works. `refused` and `refused_for_writing` have advice for settings that we know and can't follow. Any other
-    setting is refused too.
+    `allowed` lists, separated by whitespace, the settings that tensorspan follows and those that only tune Hadoop's
+    client. `refused` and `refused_for_writing` map known settings that it can't follow to advice for the user. Any
+    other setting is refused too.
     """
 
     allowed: str
@@ -26,10 +26,10 @@ class AllowList:
     refused_for_writing: Mapping[str, str]
 
     def check(self, settings: Settings, full_names: Mapping[str, str], is_met: Callable[[str], bool]) -> str:
-        """Raise if reading is refused. Otherwise return the reason why writing is, or nothing.
+        """Raise `DatasetError` if reading is refused. Return the reason why writing is refused, or an empty string.
 
-        `full_names` has the settings that apply, by their short names. `is_met` says of a short name whether its
-        value asks only for what we do anyway.
+        `full_names` maps the short name of each setting that applies to its full name. `is_met(short_name)` says
+        whether the setting's value asks only for what tensorspan does anyway.
         """
         unwritable = ""
         for name, full_name in sorted(full_names.items()):

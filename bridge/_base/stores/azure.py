@@ -1,4 +1,4 @@
-"""pyarrow's Azure client, with the account, the cloud and the login of an `abfss://` URI and Hadoop's `fs.azure.*`."""
+"""Configure pyarrow's Azure client from an `abfss://` URI and Hadoop's `fs.azure.*` settings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .hadoop import Settings, unsupported_setting_message
 from .permissions import UMASK, hadoop_umask
 
 PREFIX = "fs.azure."
-SERVICE_UMASK = 0o027  # Azure's own, for a client that sends none
+SERVICE_UMASK = 0o027  # what Azure applies when the client sends no umask
 ENDS_IN_HOST = re.compile(r".*\.(dfs|blob)\.[\w-]+\.[\w.-]+")
 LOGIN_ADVICE = "Give an account key, a fixed SAS token, a client secret, a managed identity or a workload identity."
 KEY_ADVICE = "pyarrow can't use a key of the client's. Let the storage account encrypt with that key."
@@ -37,7 +37,7 @@ ALLOW_LIST = AllowList(
 
 @dataclass(frozen=True)
 class AccountSettings:
-    """An account's own setting, whose name ends in its host, goes before the common one."""
+    """The settings of one storage account. One whose name ends in the account's host overrides the general one."""
 
     settings: Settings
     host: str
@@ -46,7 +46,7 @@ class AccountSettings:
         return self.settings.secret(f"{PREFIX}{name}.{self.host}") or self.settings.secret(PREFIX + name)
 
     def check(self) -> str:
-        """Raise if the account can't be read as Hadoop would. Return the reason if it can't be written so."""
+        """Raise `DatasetError` if the settings rule out reading. Return why they rule out writing, if they do."""
         names = self.settings.names(PREFIX)
         own = f".{self.host}"
         full_names = {name: PREFIX + name for name in names if not ENDS_IN_HOST.fullmatch(name)}
@@ -59,7 +59,7 @@ class AccountSettings:
         return ""
 
     def options(self) -> dict[str, Any]:
-        """For `AzureFileSystem`. The host names the cloud, as in `account.dfs.core.chinacloudapi.cn`."""
+        """Return `AzureFileSystem`'s arguments. The host names the cloud, as in `account.dfs.core.chinacloudapi.cn`."""
         account, _, domain = self.host.partition(".")
         options = {"account_name": account}
         for service in ("blob", "dfs"):
@@ -67,7 +67,7 @@ class AccountSettings:
         return options | self._login()
 
     def _login(self) -> dict[str, Any]:
-        """Without options, pyarrow searches Azure's variables and the machine's identities."""
+        """Return the login arguments. Given none, pyarrow tries Azure's variables and the machine's identities."""
         kind = self.get("account.auth.type") or "SharedKey"
         provider = (self.get("account.oauth.provider.type") or "").rpartition(".")[2]
         if kind == "SharedKey":
@@ -99,13 +99,13 @@ class AccountSettings:
 
 
 def azure_filesystem(host: str, settings: Settings) -> tuple[pafs.FileSystem, str]:
-    """The file system, and the reason if it may not be written."""
+    """Return the account's file system, and the reason why it may not be written or an empty string."""
     account = AccountSettings(settings, host)
     unwritable = account.check()
     options = account.options()
     try:
         return pafs.AzureFileSystem(**options), unwritable
-    except (TypeError, ValueError) as error:  # older versions of pyarrow take only an account key
+    except (TypeError, ValueError) as error:  # Older versions of pyarrow accept only an account key.
         raise DatasetError(
             f"pyarrow can't log in as {PREFIX}account.auth.type asks ({error}). Complete that login's settings, "
             "upgrade pyarrow, or give an account key."

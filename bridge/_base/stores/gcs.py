@@ -1,4 +1,4 @@
-"""pyarrow's client for Google Cloud Storage takes none of Hadoop's `fs.gs.*`, so those that matter are refused."""
+"""Check Hadoop's `fs.gs.*` settings. pyarrow's GCS client takes none of them, so those that matter are refused."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ USUAL_VALUES = {
 
 
 def check_gcs(settings: Settings) -> str:
-    """Raise if the store can't be read as Hadoop would. Return the reason if it can't be written so."""
+    """Raise `DatasetError` if the settings rule out reading. Return why they rule out writing, if they do."""
 
     def is_met(name: str) -> bool:
         value = settings.get(full_names[name]) or ""
@@ -40,7 +40,7 @@ def check_gcs(settings: Settings) -> str:
             return value.endswith("GoogleHadoopFileSystem")
         return value in USUAL_VALUES.get(name, ())
 
-    # The connector also takes its login under a longer prefix.
+    # The connector also reads its login settings under the prefix "google.cloud.auth.".
     full_names = {f"auth.{name}": f"google.cloud.auth.{name}" for name in settings.names("google.cloud.auth.")}
     full_names |= {name: PREFIX + name for name in settings.names(PREFIX)}
     return ALLOW_LIST.check(settings, full_names, is_met)

@@ -1,4 +1,4 @@
-"""Hadoop's settings as Spark would see them, so that a URI means the same place to us as to Spark."""
+"""Read Hadoop's settings as Spark sees them, so that a URI means the same location to tensorspan as to Spark."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 
 SPARK_PREFIX = "spark.hadoop."
 SITE_FILES = ("core-site.xml", "hdfs-site.xml")
-IGNORED = "tensorspan.ignored.settings"  # the names, with commas between, of those that the user lets us pass over
+# This setting lists, separated by commas, the settings that the user allows tensorspan to ignore.
+IGNORED = "tensorspan.ignored.settings"
 
 
 class Settings:
-    """Those of Hadoop's and Spark's files, and on top of them those of a Connect session. They need no JVM."""
+    """Settings that need no JVM: those of Hadoop's and Spark's files, overridden by those of a Connect session."""
 
     def __init__(self, values: dict[str, str], session: SparkSession | None = None) -> None:
         self._values = values
@@ -39,7 +40,7 @@ class Settings:
         return self.get(name)
 
     def names(self, prefix: str) -> set[str]:
-        """The names that start with `prefix`, without it. A setting that is empty counts too."""
+        """Return the names that start with `prefix`, with the prefix removed. Empty settings are included."""
         names = list(self._values)
         if self._session:
             names += [row[0].removeprefix(SPARK_PREFIX) for row in self._session.sql("SET").collect()]
@@ -52,7 +53,7 @@ class Settings:
         return None if self.is_ignored(name) else self.get(name)
 
     def check_key_stores(self) -> None:
-        """Call this when no key was found. It may be in a key store, which only Hadoop can open."""
+        """Raise `DatasetError` if a key that wasn't found may be in a key store, which only Hadoop can open."""
         name = "hadoop.security.credential.provider.path"
         if self.unless_ignored(name):
             raise DatasetError(
@@ -62,20 +63,22 @@ class Settings:
             )
 
     def delegation_token(self, uri: str) -> str | None:
-        """What stands for this user's Kerberos login at the HDFS of `uri`. Only Hadoop can ask for one."""
+        """Return a token for this user's Kerberos login at the HDFS of `uri`. Without a JVM there is none."""
         return None
 
     def _expanded(self, value: str) -> str:
+        """Substitute references of the forms `${name}` and `${env.NAME}`."""
+
         def replacement(reference: re.Match[str]) -> str:
             name = reference[1]
-            found = os.environ.get(name.removeprefix("env.")) if name.startswith("env.") else self._values.get(name)
-            return found or reference[0]
+            resolved = os.environ.get(name.removeprefix("env.")) if name.startswith("env.") else self._values.get(name)
+            return resolved or reference[0]
 
         return re.sub(r"\$\{([^}]+)\}", replacement, value.strip())
 
 
 class JvmSettings(Settings):
-    """Those of a running Spark, which also has `--conf` and the key stores of Hadoop."""
+    """The settings in a running Spark's JVM, which include `--conf` options and Hadoop's key stores."""
 
     def __init__(self, jvm: Any, configuration: Any) -> None:
         self._jvm = jvm
@@ -89,17 +92,18 @@ class JvmSettings(Settings):
 
     def names(self, prefix: str) -> set[str]:
         names = self._configuration.getPropsWithPrefix(prefix).keySet()
-        return set(self._jvm.java.lang.String.join("\n", names).splitlines())  # one call, and not one for each name
+        # Joining the names in the JVM takes one py4j call instead of one for each name.
+        return set(self._jvm.java.lang.String.join("\n", names).splitlines())
 
     def check_key_stores(self) -> None:
-        """`secret` has looked there."""
+        """Do nothing, because `secret` has already searched the key stores."""
 
     def delegation_token(self, uri: str) -> str | None:
         return delegation_token(self._jvm, self._configuration, uri)
 
 
 def unsupported_setting_message(name: str, advice: str) -> str:
-    """The message for a setting that we can't follow. It leaves out the value, which may be a secret."""
+    """Return the message for a setting that can't be followed. It omits the value, which may be a secret."""
     return (
         f"Hadoop's settings have {name}, which tensorspan can't follow. {advice} "
         f"If that setting doesn't matter here, name it in {SPARK_PREFIX}{IGNORED}."
@@ -107,10 +111,12 @@ def unsupported_setting_message(name: str, advice: str) -> str:
 
 
 def hadoop_settings() -> Settings:
+    """Return the settings of Spark's JVM if this process has one, and otherwise those of the config files."""
     session = _active_session()
     if session and not is_connect(session):
         return JvmSettings(session._jvm, session._jsparkSession.sessionState().newHadoopConf())
-    if session is None and "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit's JVM runs before any session does
+    # Under spark-submit, the JVM is running before any session exists.
+    if session is None and "PYSPARK_GATEWAY_PORT" in os.environ:
         from pyspark import SparkContext
 
         SparkContext._ensure_initialized()
@@ -121,7 +127,7 @@ def hadoop_settings() -> Settings:
 
 def _active_session() -> SparkSession | None:
     if sql := sys.modules.get("pyspark.sql"):
-        with contextlib.suppress(Exception):  # raises if there is none
+        with contextlib.suppress(Exception):  # `active` raises if there is no session.
             return sql.SparkSession.active()
     return None
 
@@ -141,7 +147,7 @@ def _of_hadoops_files() -> dict[str, str]:
 
 
 def _included(href: Any, parse: str, encoding: str | None = None) -> Any:
-    """Hadoop lets a file include one that may be missing."""
+    """Load an included XML file. A missing one counts as empty, because Hadoop allows that."""
     path = Path(href.removeprefix("file:"))
     return ElementTree.parse(path).getroot() if path.is_file() else ElementTree.Element("configuration")
 

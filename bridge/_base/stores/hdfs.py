@@ -22,6 +22,7 @@ ENCRYPTED_TRAFFIC = {
 
 
 def hdfs_filesystem(uri: SplitResult, settings: Settings) -> pafs.FileSystem:
+    """Return a WebHDFS file system for the URI, or libhdfs if Kerberos is on and no delegation token is available."""
     if not uri.netloc:
         uri = _default_filesystem(settings)
     client = settings.unless_ignored(f"fs.{uri.scheme}.impl")
@@ -31,7 +32,7 @@ def hdfs_filesystem(uri: SplitResult, settings: Settings) -> pafs.FileSystem:
     login = {"user.name": uri.username or os.environ.get("HADOOP_USER_NAME") or getpass.getuser()}
     if settings.get("hadoop.security.authentication") == "kerberos":
         token = settings.delegation_token(f"{uri.scheme}://{uri.netloc}/")
-        if token is None:  # without a JVM, only libhdfs knows a Kerberos login
+        if token is None:  # Without a JVM, only libhdfs can use a Kerberos login.
             return pafs.HadoopFileSystem.from_uri(f"hdfs://{uri.netloc}/")
         login = {"delegation": token}
     handler = WebHdfs(name_nodes(uri, settings), login, hadoop_umask(settings), settings.get("dfs.replication"))
@@ -39,7 +40,7 @@ def hdfs_filesystem(uri: SplitResult, settings: Settings) -> pafs.FileSystem:
 
 
 def name_nodes(uri: SplitResult, settings: Settings) -> list[str]:
-    """Their web addresses. A name service has several, of which one is active."""
+    """Return the web addresses of the URI's name nodes. A name service has several, of which one is active."""
     protocol = _protocol(uri, settings)
     authority = uri.netloc.rpartition("@")[2]
     key = f"dfs.namenode.{protocol}-address"
@@ -53,14 +54,14 @@ def name_nodes(uri: SplitResult, settings: Settings) -> list[str]:
     if address := settings.get(f"{key}.{authority}"):
         return [f"{protocol}://{address}"]
 
-    # The common setting may be another cluster's, so only its port is taken.
+    # The general setting may describe another cluster, so only its port is used.
     host = authority.removesuffix(f":{uri.port}")
     port = urlsplit(f"//{settings.get(key) or ''}").port or DEFAULT_PORTS[protocol]
     return [f"{protocol}://{host}:{port}"]
 
 
 def _protocol(uri: SplitResult, settings: Settings) -> str:
-    """Where Hadoop's own client would encrypt the traffic, ours doesn't go in the clear."""
+    """Return "http" or "https". Raises `DatasetError` if Hadoop's client would encrypt and HTTPS is not offered."""
     policy = (settings.get("dfs.http.policy") or "").upper()
     if uri.scheme == "swebhdfs" or policy == "HTTPS_ONLY":
         return "https"

@@ -1,4 +1,4 @@
-"""pyarrow's S3 client, with the endpoint and the keys of Hadoop's `fs.s3a.*`."""
+"""Configure pyarrow's S3 client with the endpoint and the credentials in Hadoop's `fs.s3a.*` settings."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from .allow_list import AllowList
 from .hadoop import Settings, unsupported_setting_message
 
 PREFIX = "fs.s3a."
-GLOBAL_ENDPOINT = "s3.amazonaws.com"  # which Spark 3 sets by itself, and which pyarrow can't follow to a region
+# Spark 3 sets this endpoint by itself, and pyarrow can't follow it to a bucket's region.
+GLOBAL_ENDPOINT = "s3.amazonaws.com"
 AWS_ENDPOINT = re.compile(r".*\.amazonaws\.com(\.cn)?(:\d+)?/?")
 REGION_IN_ENDPOINT = re.compile(r"(?:^|\.)s3[\w.-]*?[.-]([a-z]{2}(?:-[a-z]+)+-\d+)\.")
 
 PROVIDER = "aws.credentials.provider"
 ROLE_PROVIDER = "AssumedRoleCredentialProvider"
 KEY_PROVIDERS = ("TemporaryAWSCredentialsProvider", "SimpleAWSCredentialsProvider")
-# These look where pyarrow's AWS library looks too: in variables, files, and the machine's or the container's role.
+# These providers search where pyarrow's AWS library does: variables, files, and the machine's or container's role.
 AWS_PROVIDER = re.compile(r"Default|EnvironmentVariable|Profile|WebIdentity|IAMInstance|Instance|(EC2)?Container")
 
 ALGORITHMS = ("encryption.algorithm", "server-side-encryption-algorithm")
@@ -52,7 +53,7 @@ ALLOW_LIST = AllowList(
 
 
 class BucketSettings:
-    """A bucket's own setting goes before the common one, even if it is empty."""
+    """The settings of one bucket. A per-bucket setting overrides the general one, even if it is empty."""
 
     def __init__(self, settings: Settings, bucket: str) -> None:
         self.settings = settings
@@ -66,38 +67,41 @@ class BucketSettings:
         return self.settings.get(self._full_name(name))
 
     def secret(self, name: str) -> str | None:
-        """It may be in a key store, whose names aren't listed."""
+        """Return a secret. Its per-bucket name is always tried, since `names` doesn't list a key store's entries."""
         own = self.settings.secret(f"{PREFIX}bucket.{self.bucket}.{name}")
         return own or self.settings.secret(self._full_name(name))
 
     def check(self) -> str:
-        """Raise if the bucket can't be read as Hadoop would. Return the reason if it can't be written so."""
+        """Raise `DatasetError` if the settings rule out reading. Return why they rule out writing, if they do."""
         unwritable = ALLOW_LIST.check(self.settings, self._full_names, self._is_met)
         for name in ALGORITHMS:
             algorithm = self.secret(name)
             if not algorithm or self._is_met(name) or self.settings.is_ignored(self._full_name(name)):
                 continue
-            if algorithm == "SSE-C" or algorithm.startswith("CSE"):  # a reader needs their key too
+            if algorithm == "SSE-C" or algorithm.startswith("CSE"):  # Reading needs the client's key too.
                 self._refuse(name, "pyarrow can't use a key of the client's. Use a bucket with default encryption.")
             unwritable = unsupported_setting_message(self._full_name(name), ENCRYPTION_ADVICE)
         return unwritable
 
     def options(self) -> dict[str, Any]:
-        """For `S3FileSystem`, as far as Hadoop's settings say anything."""
+        """Return the arguments of `S3FileSystem` that Hadoop's settings determine."""
         options = self._address() | self._credentials(PROVIDER)
         if host := self.get("proxy.host"):
             login = {"username": self.secret("proxy.username") or "", "password": self.secret("proxy.password") or ""}
             scheme, usual_port = ("https", 443) if self._is_true("proxy.ssl.enabled") else ("http", 80)
             port = int(self.get("proxy.port") or usual_port)
             options["proxy_options"] = {"scheme": scheme, "host": host, "port": port} | login
-        if acl := self.get("acl.default"):  # Hadoop writes BucketOwnerRead for S3's bucket-owner-read
+        # Hadoop writes "BucketOwnerRead" for S3's "bucket-owner-read".
+        if acl := self.get("acl.default"):
             options["default_metadata"] = {"ACL": re.sub(r"(?<=[a-z])(?=[A-Z])", "-", acl).lower()}
         return {name: value for name, value in options.items() if value}
 
     def _is_met(self, name: str) -> bool:
-        if name in ALGORITHMS:  # AWS encrypts every new object at least so
+        """Return whether a setting asks only for what happens anyway."""
+        if name in ALGORITHMS:  # AWS encrypts every new object with at least AES256.
             return self.secret(name) == "AES256" and bool(AWS_ENDPOINT.fullmatch(self._endpoint() or GLOBAL_ENDPOINT))
-        if name.startswith(("encryption.", "server-side-encryption")):  # the algorithm decides, and the rest follows it
+        # The other encryption settings matter only through the algorithm, which is checked separately.
+        if name.startswith(("encryption.", "server-side-encryption")):
             return True
         return name == "impl" and "S3AFileSystem" in (self.get(name) or "")
 
@@ -112,7 +116,7 @@ class BucketSettings:
         if endpoint == GLOBAL_ENDPOINT:
             endpoint = ""
         region = self.get("endpoint.region")
-        if region in ("sdk", "ec2"):  # these leave it to AWS's library
+        if region in ("sdk", "ec2"):  # These values leave the region to AWS's library.
             region = None
         if not region and (named := REGION_IN_ENDPOINT.search(endpoint)):
             region = named[1]
@@ -124,7 +128,7 @@ class BucketSettings:
         }
 
     def _credentials(self, setting: str) -> dict[str, Any]:
-        """Those of the first provider in that setting's list that has any. Without options, pyarrow searches."""
+        """Return the credentials of the first provider in `setting` that has any. Given none, pyarrow searches."""
         listed = re.findall(r"(\w+)\s*(?:,|$)", self.get(setting) or "")
         for provider in listed or KEY_PROVIDERS:
             if provider in KEY_PROVIDERS:
@@ -149,7 +153,11 @@ class BucketSettings:
         return keys if all(keys.values()) else {}
 
     def _role(self) -> dict[str, Any]:
-        """pyarrow assumes a role with the credentials that it finds itself, at AWS's own service, with no policy."""
+        """Return the arguments for assuming a role, and refuse the settings that pyarrow can't follow.
+
+        pyarrow assumes a role only with credentials that it finds itself, at AWS's own STS endpoint, and with no
+        policy.
+        """
         if not self.get("assumed.role.arn"):
             raise DatasetError(f"Hadoop's settings have {ROLE_PROVIDER}, and no role. Set {PREFIX}assumed.role.arn.")
         for name, advice in {
@@ -186,10 +194,13 @@ class BucketSettings:
 
 
 def s3_filesystem(bucket: str, settings: Settings) -> tuple[pafs.FileSystem, str]:
-    """The file system, and the reason if it may not be written. What Hadoop leaves open comes from AWS's variables."""
-    of_bucket = BucketSettings(settings, bucket)
-    unwritable = of_bucket.check()
-    options = of_bucket.options()
+    """Return the bucket's file system, and the reason why it may not be written or an empty string.
+
+    Whatever Hadoop's settings leave open comes from AWS's environment variables.
+    """
+    bucket_settings = BucketSettings(settings, bucket)
+    unwritable = bucket_settings.check()
+    options = bucket_settings.options()
     if endpoint := endpoint_of_environment():
         options.setdefault("endpoint_override", endpoint)
     if not options.keys() & {"endpoint_override", "region"}:
@@ -202,7 +213,7 @@ def endpoint_of_environment() -> str | None:
 
 
 def check_emrfs(settings: Settings) -> str:
-    """The reason why `s3://` may not be written, if Amazon EMR's own connector is set to encrypt with a key."""
+    """Return the reason why `s3://` may not be written, if Amazon EMR's connector is set to encrypt with a key."""
     for name in ("fs.s3.cse.enabled", "fs.s3.serverSideEncryption.kms.keyId"):
         if (settings.unless_ignored(name) or "false").lower() != "false":
             return unsupported_setting_message(name, ENCRYPTION_ADVICE)

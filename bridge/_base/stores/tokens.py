@@ -7,18 +7,19 @@ import threading
 import time
 from typing import Any
 
-RENEW_SECONDS = 600.0  # by default, a token lapses a day after its last renewal
-REUSE_SECONDS = 6 * 3600  # no token outlives its first week, so a job gets a young one
+RENEW_SECONDS = 600.0  # By default, a token expires a day after its last renewal.
+REUSE_SECONDS = 6 * 3600  # No token lives longer than a week, so a job gets a recent one.
 
-_tokens: dict[tuple[str, str], tuple[str, float]] = {}  # by user and URI: the token, and when it was issued
+_tokens: dict[tuple[str, str], tuple[str, float]] = {}  # (user, URI) to (token, time of issue)
 
 
 def delegation_token(jvm: Any, configuration: Any, uri: str) -> str | None:
-    """A token for the HDFS at `uri`, which is renewed for as long as the JVM runs."""
+    """Return a token for the HDFS at `uri`, or None if it issues none. The token is renewed while the JVM runs."""
     hadoop = jvm.org.apache.hadoop
     user = hadoop.security.UserGroupInformation.getCurrentUser()
     filesystem = hadoop.fs.Path(uri).getFileSystem(configuration)
-    if not user.hasKerberosCredentials():  # as in a container of YARN, which renews the job's token itself
+    # A YARN container has no Kerberos login, but holds the job's token, which YARN renews.
+    if not user.hasKerberosCredentials():
         held = user.getCredentials().getToken(hadoop.io.Text(filesystem.getCanonicalServiceName()))
         if held:
             return str(held.encodeToUrlString())
@@ -35,11 +36,11 @@ def delegation_token(jvm: Any, configuration: Any, uri: str) -> str | None:
 
 
 def _renew(token: Any, configuration: Any, last_second: float) -> None:
-    """A renewed token keeps its text, so the copies that tasks and workers hold stay valid."""
+    """Renew a token until `last_second`. Its text stays the same, so the copies in tasks and workers stay valid."""
     from py4j.protocol import Py4JError, Py4JJavaError
 
-    with contextlib.suppress(Py4JError, ConnectionError):  # the JVM has ended
+    with contextlib.suppress(Py4JError, ConnectionError):  # The JVM has ended.
         while time.time() < last_second:
             time.sleep(RENEW_SECONDS)
-            with contextlib.suppress(Py4JJavaError):  # the name node may answer in the next round
+            with contextlib.suppress(Py4JJavaError):  # The name node may answer next time.
                 token.renew(configuration)

@@ -1,4 +1,4 @@
-"""From a URI to a file system of pyarrow and a path on it."""
+"""Resolve a URI to a pyarrow file system and a path on it."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ HDFS = ("hdfs", "webhdfs", "swebhdfs")
 AZURE = ("abfs", "abfss")
 CONTAINER_AT_ACCOUNT = re.compile(r"abfss?://([^/:@]+)@([^/]+\.[^/]+)(.*)")
 AZURE_HOST = re.compile(r"[^.]+\.(.+\.)?(dfs|blob)\..+")
-OPTIONS = re.compile(r"\?[\w.-]+=")  # any other question mark belongs to the path, as in a pattern
+OPTIONS = re.compile(r"\?[\w.-]+=")  # Any other question mark is part of the path, as in a glob pattern.
 PATH_CHARACTERS = "/:@!$&'()*+,;="
 
 
 def without_secrets(uri: str) -> str:
-    """Without its login and its options. What Azure has before the @ is the container."""
+    """Remove a URI's login and options. In an Azure URI the part before the @ is the container, so it stays."""
     address = _address_and_options(uri)[0].rstrip("/")
     return address if CONTAINER_AT_ACCOUNT.fullmatch(address) else re.sub(r"://[^/]*@", "://", address)
 
 
 def path_of(uri: str) -> str:
-    """As a file system that the user made would take it."""
+    """Return a URI's path in the form that a file system supplied by the user expects."""
     address = without_secrets(uri)
     if azure := CONTAINER_AT_ACCOUNT.fullmatch(address):
         return azure[1] + azure[3]
@@ -38,9 +38,9 @@ def path_of(uri: str) -> str:
 
 
 def filesystem_of(uri: str) -> tuple[pafs.FileSystem, str, str]:
-    """The file system, the path on it, and the reason why nothing may be written there, if there is one.
+    """Return the file system, the path on it, and the reason why it may not be written or an empty string.
 
-    A URI with options, or for S3 with a login, takes nothing from Hadoop. The others mean what they do to Spark.
+    A URI with options, or an S3 URI with a login, ignores Hadoop's settings. Any other URI means what it does to Spark.
     """
     uri = _escaped(uri)
     parts = urlsplit(uri)
@@ -71,7 +71,7 @@ def is_known_to_spark(uri: str) -> bool:
 
 
 def _normalized(path: str) -> str:
-    """Hadoop resolves `..` and doubled slashes, which a store would take as parts of a name."""
+    """Resolve `..` and doubled slashes as Hadoop does. An object store would take them as part of a name."""
     return posixpath.normpath(re.sub("/+", "/", path)) if path else path
 
 
@@ -82,7 +82,7 @@ def _address_and_options(uri: str) -> tuple[str, str]:
 
 
 def _escaped(uri: str) -> str:
-    """A path may hold what a URI can't, such as brackets and spaces. To Spark, a % is itself too."""
+    """Percent-encode the path, which may contain brackets and spaces. A % is encoded too: Spark takes it literally."""
     address, options = _address_and_options(uri)
     scheme, _, rest = address.partition("://")
     authority, slash, path = rest.partition("/")

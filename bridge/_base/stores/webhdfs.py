@@ -1,6 +1,6 @@
-"""HDFS through its REST interface, which needs no libhdfs and no JVM.
+"""A pyarrow file system for HDFS's REST interface, which needs neither libhdfs nor a JVM.
 
-This runs on executors too, which have no library for it. fsspec's would also take an outage for an empty folder.
+It also runs on executors, which have no WebHDFS library. fsspec's client would mistake an outage for an empty folder.
 """
 
 from __future__ import annotations
@@ -31,9 +31,10 @@ class Standby(OSError):
 
 
 class WebHdfs(pafs.FileSystemHandler):
-    """Only HDFS's own word that a path is missing counts as that. Any other failure is an `OSError`.
+    """A WebHDFS client. A path counts as missing only if HDFS says so, and any other failure is an `OSError`.
 
-    HDFS leaves the umask and the number of replicas to its client, so each request that creates something has them.
+    HDFS leaves the umask and the number of replicas to its client, so they are sent with each request that creates
+    something.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class WebHdfs(pafs.FileSystemHandler):
         return data
 
     def _permissions(self, mode: int) -> dict[str, str]:
-        """The unmasked mode counts in a folder that has a default ACL, as it does for Hadoop's own client."""
+        """Return the permission arguments. As in Hadoop's client, the unmasked mode applies under a default ACL."""
         return {"permission": f"{mode & ~self._umask:o}", "unmaskedpermission": f"{mode:o}"}
 
     def _info(self, path: str) -> pafs.FileInfo:
@@ -125,7 +126,7 @@ class WebHdfs(pafs.FileSystemHandler):
             return pafs.FileInfo(path, pafs.FileType.NotFound)
 
     def _ask(self, method: str, path: str, operation: str, **arguments: object) -> Any:
-        """The active name node's answer. That node is asked first from then on."""
+        """Send a request to the active name node, and return its JSON reply. That node is tried first from then on."""
         query = urlencode({"op": operation} | self._login | arguments, quote_via=quote)
         problems = []
         for node in self._name_nodes:
@@ -146,7 +147,7 @@ class WebHdfs(pafs.FileSystemHandler):
 
 
 class Download(io.RawIOBase):
-    """Each read is one request, so read in large pieces."""
+    """A file that is open for reading. Each read is one request, so read in large pieces."""
 
     def __init__(self, filesystem: WebHdfs, path: str, size: int) -> None:
         self._filesystem = filesystem
@@ -171,7 +172,7 @@ class Download(io.RawIOBase):
 
 
 class Upload(io.RawIOBase):
-    """One request in chunks. The data node's answer, at the close, says whether the file is stored."""
+    """A file that is written as one chunked request. Only `close` learns whether the data node stored it."""
 
     def __init__(self, url: str) -> None:
         self._connection: http.client.HTTPConnection | None = None
@@ -184,7 +185,7 @@ class Upload(io.RawIOBase):
     def write(self, data: Any) -> int:
         assert self._connection
         size = memoryview(data).nbytes
-        if size:  # an empty chunk would end the file
+        if size:  # An empty chunk would end the file.
             with _network(self._connection):
                 self._connection.send(b"".join([b"%x\r\n" % size, data, b"\r\n"]))
         self._position += size
@@ -211,15 +212,16 @@ def _file_info(path: str, status: Mapping[str, Any]) -> pafs.FileInfo:
 
 def _request(method: str, url: str, headers: Mapping[str, str] | None = None) -> http.client.HTTPConnection:
     parts = urlsplit(url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.netloc, timeout=TIMEOUT_SECONDS)
-    against_forgery = {"X-XSRF-HEADER": "1"}  # which some clusters demand
+    connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+    connection = connection_class(parts.netloc, timeout=TIMEOUT_SECONDS)
+    csrf_header = {"X-XSRF-HEADER": "1"}  # Some clusters require this header.
     with _network(connection):
-        connection.request(method, f"{parts.path}?{parts.query}", headers=against_forgery | dict(headers or {}))
+        connection.request(method, f"{parts.path}?{parts.query}", headers=csrf_header | dict(headers or {}))
     return connection
 
 
 def _answer(connection: http.client.HTTPConnection) -> bytes:
+    """Return the response's body, or raise the `OSError` that matches HDFS's exception."""
     with _network(connection):
         response = connection.getresponse()
         body = response.read()
@@ -228,8 +230,8 @@ def _answer(connection: http.client.HTTPConnection) -> bytes:
     try:
         remote = json.loads(body)["RemoteException"]
     except (ValueError, KeyError):
-        kind = PermissionError if response.status in (401, 403) else OSError
-        raise kind(f"{connection.host}:{connection.port} answered {response.status} {response.reason}") from None
+        error_class = PermissionError if response.status in (401, 403) else OSError
+        raise error_class(f"{connection.host}:{connection.port} answered {response.status} {response.reason}") from None
     message = str(remote.get("message")).partition("\n")[0]
     if remote["exception"] == "StandbyException":
         raise Standby(f"{connection.host}:{connection.port} is on standby")
@@ -238,7 +240,7 @@ def _answer(connection: http.client.HTTPConnection) -> bytes:
 
 @contextlib.contextmanager
 def _network(connection: http.client.HTTPConnection) -> Iterator[None]:
-    """Names the host, and never the URL, which may hold a token."""
+    """Turn a network failure into a `ConnectionError` that names the host but not the URL, which may hold a token."""
     try:
         yield
     except (OSError, http.client.HTTPException) as error:
