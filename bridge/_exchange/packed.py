@@ -1,4 +1,4 @@
-"""Rows in the form that goes through a shuffle: a few fixed fields, and any bytes."""
+"""The form in which rows go through a shuffle: a few fixed-size fields, and an optional string of bytes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,11 @@ REPORT = np.dtype([("unused", "u1")])
 
 @dataclass(frozen=True)
 class PackedRows:
-    """`rows` is a structured array `(n,)`, `buckets` says where each is to go, and `tails` is large binary."""
+    """Rows together with the buckets to which the next shuffle sends them.
+
+    `rows` is a structured array `(n,)` of the fixed-size fields, and `buckets` is int32 `(n,)`. `tails` is a large
+    binary array with each row's variable-length bytes, if there are any.
+    """
 
     rows: np.ndarray
     buckets: np.ndarray
@@ -40,13 +44,16 @@ class PackedRows:
         return replace(self, buckets=buckets.astype(np.int32))
 
     def by_bucket(self) -> PackedRows:
+        """Sort the rows by bucket, keeping their order within a bucket."""
         if (self.buckets[1:] >= self.buckets[:-1]).all():
             return self
-        narrow = self.buckets.astype(np.min_scalar_type(self.buckets.max()))  # NumPy sorts 16 bits by radix
+        # NumPy uses a radix sort for integers of up to 16 bits.
+        narrow = self.buckets.astype(np.min_scalar_type(self.buckets.max()))
         return self.take(np.argsort(narrow, kind="stable"))
 
 
 def records(dtype: np.dtype, count: int, /, **fields: object) -> np.ndarray:
+    """Return a structured array `(count,)` with the given fields set, and all others zero."""
     rows = np.zeros(count, dtype)
     for name, values in fields.items():
         rows[name] = values
@@ -54,7 +61,7 @@ def records(dtype: np.dtype, count: int, /, **fields: object) -> np.ndarray:
 
 
 def report(text: str) -> PackedRows:
-    """A step's message to the driver. Its dtype is `REPORT`."""
+    """Pack a message from a step to the driver, as one row of dtype `REPORT`."""
     return PackedRows(records(REPORT, 1), np.zeros(1, np.int32), pa.array([text], pa.large_binary()))
 
 
@@ -62,13 +69,14 @@ def concat_packed(parts: Sequence[PackedRows]) -> PackedRows:
     if len(parts) == 1:
         return parts[0]
     dtype = parts[0].rows.dtype
-    rows = np.concatenate([part.rows.view(np.uint8) for part in parts]).view(dtype)  # not field by field
+    # Concatenating as bytes keeps NumPy from copying field by field.
+    rows = np.concatenate([part.rows.view(np.uint8) for part in parts]).view(dtype)
     tails = None if parts[0].tails is None else pa.concat_arrays([part.tails for part in parts])
     return PackedRows(rows, np.concatenate([part.buckets for part in parts]), tails)
 
 
 def each_bucket(parts: Iterable[PackedRows]) -> Iterator[tuple[int, PackedRows]]:
-    """Of parts that hold whole buckets."""
+    """Yield each bucket's number and rows. No bucket may be split between two parts."""
     for part in parts:
         part = part.by_bucket()
         for start, stop in pairwise(bucket_edges(part)):
@@ -76,33 +84,34 @@ def each_bucket(parts: Iterable[PackedRows]) -> Iterator[tuple[int, PackedRows]]
 
 
 def bucket_edges(part: PackedRows) -> list[int]:
+    """Return the row at which each bucket of a sorted part starts, and then the number of rows."""
     changes = np.flatnonzero(part.buckets[1:] != part.buckets[:-1]) + 1
     return [0, *changes.tolist(), len(part)]
 
 
 def range_partition(keys: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
-    """int32 buckets for uint64 keys that are evenly spread. A larger key never gets an earlier bucket."""
+    """Map uniformly distributed uint64 keys to int32 buckets. A larger key never gets an earlier bucket."""
     return ((keys >> np.uint64(32)) * np.asarray(buckets, np.uint64) >> np.uint64(32)).astype(np.int32)
 
 
 def pair_keys(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """A uint64 for each pair of a uint64 key and another whole number."""
+    """Combine each uint64 key with another integer into one uint64 hash."""
     return keys + others.astype(np.uint64) * ODD
 
 
 def group_pairs(keys: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An order in which equal pairs are neighbours, and the place in it where each kind of pair starts."""
-    mixed = pair_keys(keys, others)
-    order = np.argsort(mixed)
-    is_new = _differs(mixed.take(order))
-    if (_differs(others.take(order)) & ~is_new).any():  # two pairs are mixed alike
+    """Return an order in which equal `(key, other)` pairs are adjacent, and where each group starts in that order."""
+    hashes = pair_keys(keys, others)
+    order = np.argsort(hashes)
+    is_new = _differs(hashes.take(order))
+    if (_differs(others.take(order)) & ~is_new).any():  # Two different pairs have the same hash.
         order = np.lexsort((others, keys))
         is_new = _differs(keys[order]) | _differs(others[order])
     return order, np.flatnonzero(is_new)
 
 
 def _differs(values: np.ndarray) -> np.ndarray:
-    """From the value before."""
+    """Return whether each value differs from the one before it. The first one always does."""
     differs = np.ones(len(values), bool)
     np.not_equal(values[1:], values[:-1], out=differs[1:])
     return differs

@@ -1,4 +1,4 @@
-"""Steps on packed rows, with a shuffle between each two."""
+"""Pipelines of steps on packed rows, with a shuffle between one step and the next."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from .packed import PackedRows, concat_packed
 
 Step = Callable[[Iterator[PackedRows]], Iterable[PackedRows]]
 
-RUN_BYTES = 8 << 20  # a step gets small buckets together, up to this size
+RUN_BYTES = 8 << 20  # Small buckets are passed to a step together, up to this size.
 
 
 class ShufflePipeline(Protocol):
-    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> ShufflePipeline:
-        """A call of `step` gets all rows of some buckets, and gives rows of `dtype`.
+    """A lazy sequence of steps. Each step assigns its rows to buckets, by which they are shuffled to the next."""
 
-        With `whole`, no bucket is divided between two of the parts that it gets. No part is empty.
+    def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> ShufflePipeline:
+        """Add a shuffle and a step. Each call of `step` gets all rows of some buckets, and yields rows of `dtype`.
+
+        The step gets its rows in parts, none of which is empty. With `whole`, no bucket is split between two parts.
         """
 
     def collect(self) -> Iterator[PackedRows]:
-        """Run the steps. No part is empty."""
+        """Run the steps, and yield the last one's rows on the driver. No part is empty."""
 
 
 @dataclass(frozen=True)
 class LocalShufflePipeline:
-    """In this process, for so few rows that they are done before Spark would have started."""
+    """Runs the steps in this process, for inputs so small that they finish before a Spark job would start."""
 
     parts: Iterable[PackedRows]
 
@@ -41,4 +43,5 @@ class LocalShufflePipeline:
 
 
 def collect_reports(flow: ShufflePipeline) -> list[bytes]:
+    """Run a pipeline whose last step yields `report`s, and return their texts."""
     return [text for part in flow.collect() if part.tails is not None for text in part.tails.to_pylist()]

@@ -1,4 +1,4 @@
-"""Columns of numbers, and of lists of numbers, as a string of bytes for each row. Numbers have 4 or 8 bytes."""
+"""Serialize columns of numbers and of lists of numbers to one byte string per row. Numbers have 4 or 8 bytes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ WORD = np.dtype(np.uint32)
 
 
 def pack_rows(columns: Sequence[Part]) -> pa.Array:
-    """A row has a head, with its single values and its lists' lengths, and then its lists' items."""
+    """Serialize each row: first a head with its fixed-size values and list lengths, then the lists' items."""
     count = columns[0].rows
     heads = np.empty(count, _head_dtype(columns))
     lists = []
@@ -31,7 +31,7 @@ def pack_rows(columns: Sequence[Part]) -> pa.Array:
 
 
 def unpack_rows(packed: pa.Array, like: Sequence[Ragged]) -> list[Ragged]:
-    """`like` has columns of the same kinds, which need no rows."""
+    """Invert `pack_rows`. `like` has columns of the same types and shapes, and may have no rows."""
     dtype = _head_dtype(like)
     edges, data = bytes_of(packed)
     words = data.view(WORD)

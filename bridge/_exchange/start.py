@@ -1,4 +1,4 @@
-"""Start a flow, of the kind that suits the session."""
+"""Start a shuffle pipeline of the kind that suits the session."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ MOST_ITEMS_A_TASK = 8
 def pipeline_from_items(
     session: SparkSession | None, items: Sequence[T], step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype
 ) -> ShufflePipeline:
-    """A first step on each of the items, which are small. Without a session, all steps run in this process."""
+    """Start a pipeline that runs `step` on each of some small items. Without a session, it runs in this process."""
     if session is None:
         return LocalShufflePipeline(_on_each(step, items))
     tasks = min(max(2 * (task_slots(session) or len(items)), len(items) // MOST_ITEMS_A_TASK), len(items))
@@ -46,7 +46,7 @@ def pipeline_from_items(
 def pipeline_from_source(
     session: SparkSession, source: SparkSource, paths: Paths, step: PartitionStep, dtype: np.dtype
 ) -> ShufflePipeline:
-    """A first step on each partition of a DataFrame."""
+    """Start a pipeline that runs `step` on each partition of a DataFrame."""
     source.check_ends()
     if not is_this_machine(session):
         return SparkShufflePipeline(source.mapped(paths, functools.partial(_as_records, step), DDL), dtype)

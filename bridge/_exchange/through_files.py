@@ -1,5 +1,7 @@
-"""A flow for a Spark whose tasks all run on this machine. A step leaves its rows in files, sorted by bucket, and the
-next maps its own ranges of them. That keeps the bytes out of the JVM, where they would cost more than all the steps.
+"""A shuffle through local files, for a session whose tasks all run on this machine.
+
+A step writes its rows to files, sorted by bucket, and each task of the next step memory-maps its ranges of them. That
+keeps the bytes out of the JVM, where moving them would cost more than all the steps.
 """
 
 from __future__ import annotations
@@ -65,7 +67,7 @@ def run_tasks(
     step: Callable[[Iterator[T]], Iterable[PackedRows]],
     into: str,
 ) -> list[str]:
-    """A `Job`, once it has all but its folder. `step` gets a task's share of the items."""
+    """Divide the items among Spark tasks, run `step` on each task's share, and write its rows to the folder `into`."""
     if not items:
         return []
     numbers = context.parallelize(range(len(items)), min(tasks, len(items)))
@@ -74,7 +76,7 @@ def run_tasks(
 
 
 def write_parts(parts: Iterable[PackedRows], folder: str) -> str:
-    """A file for each part, under a name of this attempt's own. Returns their paths, as JSON."""
+    """Write each part to a file with a random name, so that attempts don't collide. Return the paths as JSON."""
     files = []
     for part in filter(len, parts):
         part = part.by_bucket()
@@ -91,7 +93,7 @@ def write_parts(parts: Iterable[PackedRows], folder: str) -> str:
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """On the disk that Spark's own shuffle would use, in a folder that Spark deletes at its end."""
+    """Make a temporary folder on the disk of Spark's own shuffle, inside one that Spark deletes when it stops."""
     from pyspark import SparkFiles
 
     return tempfile.TemporaryDirectory(prefix="tensorspan-", dir=SparkFiles.getRootDirectory())
@@ -104,7 +106,7 @@ def _read(file: str, dtype: np.dtype) -> PackedRows:
 
 
 def _runs(files: Sequence[str], dtype: np.dtype) -> tuple[list[tuple[int, int]], int]:
-    """Ranges of buckets, of about `RUN_BYTES` or one bucket, and the bytes of all."""
+    """Return ranges of buckets, each of about `RUN_BYTES` or a single bucket, and the total size in bytes."""
     parts = [_read(file, dtype) for file in files]
     buckets = np.arange(max((part.buckets[-1] + 2 for part in parts), default=1), dtype=np.int32)
     bytes_before = np.zeros(len(buckets))

@@ -1,4 +1,4 @@
-"""A flow whose rows go through Spark's own shuffle. It serves every kind of session."""
+"""A pipeline whose rows go through Spark's own shuffle. It works with every kind of session."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class SparkShufflePipeline:
-    """Spark's settings and the rows' size decide how many buckets a task gets."""
+    """A pipeline as a lazy DataFrame. Spark's settings and the data's size decide how many buckets a task gets."""
 
-    frame: DataFrame  # of `DDL`
+    frame: DataFrame  # has the schema `DDL`
     dtype: np.dtype
 
     def shuffled(self, step: Step, dtype: np.dtype, *, whole: bool = True) -> ShufflePipeline:
@@ -42,6 +42,7 @@ class SparkShufflePipeline:
 def spark_pipeline(
     session: SparkSession, items: Sequence[T], tasks: int, step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype
 ) -> SparkShufflePipeline:
+    """Start a pipeline that runs `step` on each item, in `tasks` Spark tasks."""
     numbers = session.range(0, len(items), 1, tasks)
     return SparkShufflePipeline(numbers.mapInArrow(ship_task(functools.partial(_on_items, step, items)), DDL), dtype)
 
@@ -62,7 +63,7 @@ def _on_records(
 
 
 def _whole_buckets(parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
-    """From rows in the order of their buckets, runs that no bucket is divided between."""
+    """Regroup rows that are sorted by bucket into parts of about `RUN_BYTES` that split no bucket."""
     waiting: list[PackedRows] = []
     size = 0
     for part in parts:

@@ -1,4 +1,4 @@
-"""Packed rows as Spark's records. A record holds many rows of one bucket, and Spark never looks inside it."""
+"""Encode packed rows as Spark records. A record holds many rows of one bucket, as bytes that Spark doesn't parse."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .packed import PackedRows
 
 DDL = "bucket int, rows binary, sizes binary, tails binary"
 NAMES = ["bucket", "rows", "sizes", "tails"]
-RECORD_BYTES = 4 << 10  # Spark hands Python 10,000 records at a time, whatever their size
+RECORD_BYTES = 4 << 10  # Spark passes 10,000 records to Python at a time, whatever their size.
 BATCH_RECORDS = 512
 
 
@@ -55,7 +55,10 @@ def _batches(part: PackedRows) -> Iterator[pa.RecordBatch]:
 
 
 def _record_edges(part: PackedRows, tail_edges: np.ndarray | None) -> np.ndarray:
-    """The row at which each record starts, and then the number of rows."""
+    """Return the row at which each record starts, and then the number of rows.
+
+    A new record starts at each new bucket, and after about `RECORD_BYTES`.
+    """
     starts = np.ones(len(part) + 1, bool)
     np.not_equal(part.buckets[1:], part.buckets[:-1], out=starts[1:-1])
     if tail_edges is None:
@@ -67,4 +70,5 @@ def _record_edges(part: PackedRows, tail_edges: np.ndarray | None) -> np.ndarray
 
 
 def _cut(data: np.ndarray, edges: np.ndarray) -> pa.Array:
+    """Return a binary array of the bytes of `data` between consecutive edges."""
     return binary_of(edges - edges[0], data[edges[0] : edges[-1]]).cast(pa.binary())
