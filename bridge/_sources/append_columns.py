@@ -1,4 +1,4 @@
-"""Add columns that a function computes from Arrow batches, beside those of a DataFrame. Nothing runs yet."""
+"""Append columns to a DataFrame, lazily, from a function of Arrow batches."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from .route import Mapper
 from .source import Paths
 from .spark import SparkSource
 
-ARROW_ITERATOR = 251  # Spark's number for a UDF from an iterator of Arrow arrays to another
+ARROW_ITERATOR = 251  # Spark's eval type for a UDF from an iterator of Arrow arrays to another
 FIRST_WITH_ARROW_UDFS = (4, 1)
 
-# Roughly how many numbers a cell costs as much as.
+# The rough cost of moving a text cell or a nested cell, where a number costs 1.
 TEXT_WEIGHT = 4
 NESTED_WEIGHT = 64
 
@@ -33,9 +33,10 @@ NESTED_WEIGHT = 64
 def append_columns(
     source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType
 ) -> DataFrame:
-    """The `kept` columns as `k<i>`, and then the `added` ones as `r<i>`.
+    """Return a DataFrame of the columns at the positions `kept`, as `k<i>`, and then the `added` ones, as `r<i>`.
 
-    `mapper` gets batches with a column for each path, and gives results for the same rows, in batches of any size.
+    `mapper` gets batches with one column for each path. It yields results for the same rows in the same order, in
+    batches of any size.
     """
     added = T.StructType([T.StructField(f"r{index}", field.dataType) for index, field in enumerate(added)])
     has_udfs = _has_arrow_udfs(source.frame)
@@ -46,37 +47,41 @@ def append_columns(
 
 
 def _by_scan(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
-    """pyarrow reads the files, and all columns cross once, from Python to Spark."""
+    """Read the files with pyarrow, so that all columns cross only once, from Python to Spark. Raises `Declined`."""
     fields = [source.frame.schema[position] for position in kept]
     if not all(source.arrives_as_it_is(position) for position in kept):
         raise Declined("a column has a type that Arrow can't carry")
     scanned = list(dict.fromkeys([*((position,) for position in kept), *paths]))
-    carried = [scanned.index((position,)) for position in kept]
-    function = functools.partial(_with_passthrough, mapper, carried, [scanned.index(path) for path in paths])
+    kept_indices = [scanned.index((position,)) for position in kept]
+    function = functools.partial(_with_passthrough, mapper, kept_indices, [scanned.index(path) for path in paths])
     schema = [T.StructField(f"k{index}", field.dataType, metadata=field.metadata) for index, field in enumerate(fields)]
     return source.scanned(scanned, function, T.StructType([*schema, *added]))
 
 
 def _by_udf(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
-    """Only what is read crosses to Python. The other columns wait in the JVM, and Spark prunes those that go unused."""
+    """Use an Arrow UDF, so that only the mapper's inputs cross to Python and Spark can prune the other columns."""
     frame = with_numbered_columns(source.frame)
-    home = importlib.import_module("pyspark.sql.connect.udf" if is_connect(frame.sparkSession) else "pyspark.sql.udf")
+    udf_module = importlib.import_module(
+        "pyspark.sql.connect.udf" if is_connect(frame.sparkSession) else "pyspark.sql.udf"
+    )
     function = ship_task(functools.partial(_as_structs, mapper))
-    # Or Spark would call it once for each result, and once more for a filter on one.
-    udf = home.UserDefinedFunction(function, added, "tensorspan", ARROW_ITERATOR, deterministic=False)
-    passengers = [frame[f"c{position}"].alias(f"k{index}") for index, position in enumerate(kept)]
-    results = frame.select(*passengers, udf(*source.columns_at(frame, paths)).alias("results"))
+    # Marked non-deterministic, or Spark would call the UDF once for each result column, and again for a filter on one.
+    udf = udf_module.UserDefinedFunction(function, added, "tensorspan", ARROW_ITERATOR, deterministic=False)
+    passthrough = [frame[f"c{position}"].alias(f"k{index}") for index, position in enumerate(kept)]
+    results = frame.select(*passthrough, udf(*source.columns_at(frame, paths)).alias("results"))
     return results.select(*results.columns[:-1], "results.*")
 
 
 def _by_arrow(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
-    """All columns cross to Python and back."""
+    """Use `mapInArrow`, which sends all columns to Python and back."""
     frame = with_numbered_columns(source.frame)
     fields = [frame.schema[position] for position in kept]
-    passengers = [encode_passthrough(frame[field.name], field).alias(f"k{index}") for index, field in enumerate(fields)]
-    frame = frame.select(*passengers, *source.columns_at(frame, paths))
-    places = range(len(frame.columns))
-    function = ship_task(functools.partial(_with_passthrough, mapper, places[: len(kept)], places[len(kept) :]))
+    passthrough = [
+        encode_passthrough(frame[field.name], field).alias(f"k{index}") for index, field in enumerate(fields)
+    ]
+    frame = frame.select(*passthrough, *source.columns_at(frame, paths))
+    indices = range(len(frame.columns))
+    function = ship_task(functools.partial(_with_passthrough, mapper, indices[: len(kept)], indices[len(kept) :]))
     schema = [T.StructField(field.name, field.dataType) for field in frame.schema.fields[: len(kept)]]
     mapped = frame.mapInArrow(function, T.StructType([*schema, *added]))
     columns = [decode_passthrough(mapped[f"k{index}"], field, f"k{index}") for index, field in enumerate(fields)]
@@ -89,7 +94,10 @@ def _has_arrow_udfs(frame: DataFrame) -> bool:
 
 
 def _is_mostly_read(source: SparkSource, kept: Sequence[int], paths: Paths) -> bool:
-    """Spark can't prune the columns of a scan in Python, so that pays only if few merely ride along."""
+    """Return whether the mapper's inputs cost at least as much to move as the columns that only pass through.
+
+    Only then does a scan in Python pay, because Spark can't prune its columns.
+    """
     unread = {(position,) for position in kept}.difference(paths)
     weights = [sum(_weight(field_at(source.schema, path).type) for path in group) for group in (unread, paths)]
     return weights[0] <= weights[1]
@@ -104,12 +112,14 @@ def _weight(type: pa.DataType) -> int:
 def _with_passthrough(
     mapper: Mapper, carried: Sequence[int], read: Sequence[int], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    """Yield batches of the input columns at `carried`, followed by the mapper's results for those at `read`."""
     for batch, results in _paired(mapper, read, batches):
         names = [*(f"k{index}" for index in range(len(carried))), *(f"r{index}" for index in range(len(results)))]
         yield pa.record_batch([*(batch.column(place) for place in carried), *results], names=names)
 
 
 def _as_structs(mapper: Mapper, arguments: Iterable[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
+    """Adapt a mapper to an Arrow UDF, which takes tuples of arrays and yields one struct array for each."""
     tuples = (arrays if isinstance(arrays, tuple) else (arrays,) for arrays in arguments)
     batches = (pa.record_batch(list(arrays), names=[""] * len(arrays)) for arrays in tuples)
     for _, results in _paired(mapper, None, batches):
@@ -119,7 +129,10 @@ def _as_structs(mapper: Mapper, arguments: Iterable[pa.Array | tuple[pa.Array, .
 def _paired(
     mapper: Mapper, read: Sequence[int] | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[pa.RecordBatch, list[pa.Array]]]:
-    """Each batch that has rows, with the results for just those."""
+    """Yield each non-empty input batch with the mapper's result columns for exactly its rows.
+
+    The mapper gets the columns at `read`, or all columns if that is None.
+    """
     waiting: deque[pa.RecordBatch] = deque()
 
     def inputs() -> Iterator[pa.RecordBatch]:

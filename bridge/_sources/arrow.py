@@ -1,7 +1,7 @@
-"""The route `arrow`: Spark's own Arrow writer, which serves every plan and every kind of session.
+"""The route `arrow`, which uses Spark's own Arrow writer and works for every plan and every kind of session.
 
-Spark has no public call that streams those batches. Versions whose private ones are unknown take a public way,
-through Python workers, which is slower.
+Spark has no public call that streams those batches, so this uses private ones. On versions where those have not been
+checked, it goes through Python workers instead, which needs only public calls but is slower.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from .route import BatchStream, Mapper, Route, Task
 
 
 def arrow_route(query: Query) -> Route:
+    """Choose the implementation of the route that suits the session and Spark's version."""
     if not is_known_version():
         return PublicRoute(query)
     # Spark 3.5's own stream ignores the setting for large types, and its Connect client has never been tried.
@@ -38,7 +39,7 @@ def arrow_route(query: Query) -> Route:
 
 
 class PublicRoute:
-    """Python workers turn batches into bytes, and the driver fetches one partition after another."""
+    """Uses only public calls: Python workers serialize the batches, and the driver fetches one partition at a time."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
@@ -83,11 +84,11 @@ def _report_as_batch(task: Task, batches: Iterable[pa.RecordBatch]) -> Iterator[
 
 
 class ClassicRoute(PublicRoute):
-    """Finished partitions wait in the driver's JVM until they are read."""
+    """Runs jobs on classic Spark's RDD of Arrow batches. Finished partitions wait in the driver's JVM until read."""
 
     def batches(self) -> BatchStream:
         with explain_limit_errors(), self._query.job_threads() as threads:
-            rdd, partitions = threads.run(self._rdd)  # adaptive plans run their shuffles here
+            rdd, partitions = threads.run(self._rdd)  # An adaptive plan runs its shuffles here.
             job = functools.partial(self._job, rdd)
             for message in messages_in_order(self._query, threads, job, partitions):
                 yield pa.ipc.read_record_batch(message, self._query.schema)
@@ -97,17 +98,18 @@ class ClassicRoute(PublicRoute):
         return rdd, rdd.getNumPartitions()
 
     def _job(self, rdd: JavaObject, partitions: range) -> _ServedMessages:
+        """Run a Spark job on the partitions, and connect to the socket on which the JVM serves its results."""
         context: Any = self._query.context
-        home = importlib.import_module("pyspark.java_gateway" if pyspark.__version__ < "4" else "pyspark.util")
+        auth_module = importlib.import_module("pyspark.java_gateway" if pyspark.__version__ < "4" else "pyspark.util")
         address, secret, server = context._jvm.PythonRDD.runJob(context._jsc.sc(), rdd, list(partitions))
-        file, socket = home.local_connect_and_auth(address, secret)
+        file, socket = auth_module.local_connect_and_auth(address, secret)
         socket.settimeout(None)
-        socket.close()  # the file keeps the connection
+        socket.close()  # The file object keeps the connection open.
         return _ServedMessages(file, server)
 
 
 class _ServedMessages:
-    """What a finished job left with the driver's JVM. Dropping this closes the connection, and so frees it."""
+    """A finished job's Arrow messages in the driver's JVM. Dropping this closes the connection, which frees them."""
 
     def __init__(self, file: io.BufferedRWPair, server: JavaObject) -> None:
         self._file = file
@@ -126,15 +128,16 @@ class _ServedMessages:
 
 
 class ConnectRoute(PublicRoute):
-    """The server's own stream of batches."""
+    """Reads the stream of Arrow batches that a Spark Connect server sends."""
 
     def batches(self) -> BatchStream:
         session = self._query.session
         client: Any = session.client
         plan: Any = self._frame._plan
         observations = [plan.observations] if hasattr(plan, "observations") else []
-        added = self._query.connect_tags - session.getTags()  # tags belong to a thread, and another one reads
-        for tag in added:
+        # Tags are thread-local, and this may not be the thread that made the query.
+        missing_tags = self._query.connect_tags - session.getTags()
+        for tag in missing_tags:
             session.addTag(tag)
         try:
             with (
@@ -148,5 +151,5 @@ class ConnectRoute(PublicRoute):
             self._query.cancel()
             raise
         finally:
-            for tag in added:
+            for tag in missing_tags:
                 session.removeTag(tag)

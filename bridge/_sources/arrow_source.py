@@ -1,4 +1,4 @@
-"""Any Arrow stream, or a pandas frame, as a source."""
+"""Read any Arrow stream, or a pandas frame, as a source."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class ArrowSource:
+    """A `Source` that reads an Arrow stream once, in this process. It is also its own `Batches`."""
+
     def __init__(self, stream: ArrowStream) -> None:
         self._reader = _reader_of(stream)
         self._paths: Paths = ()
@@ -44,7 +46,7 @@ class ArrowSource:
             yield pa.record_batch(arrays, names=[""] * len(arrays))
 
     def cancel(self) -> None:
-        """An Arrow stream works only while it is read."""
+        """Do nothing, because an Arrow stream does no work in the background."""
 
 
 def _reader_of(stream: ArrowStream) -> pa.RecordBatchReader:
@@ -52,7 +54,7 @@ def _reader_of(stream: ArrowStream) -> pa.RecordBatchReader:
 
 
 def from_pandas(frame: pd.DataFrame, spec: Spec) -> pa.Table:
-    """Unlike pandas' own export, leave out the index and the columns that the spec doesn't name."""
+    """Convert a pandas frame to Arrow without its index. Columns that the spec doesn't use become all null."""
     wanted = set()
     for name, tensor in () if spec is None else tensors_of(spec):
         columns = name if tensor.columns is None else tensor.columns

@@ -23,15 +23,16 @@ from .query import Query
 from .rdd_tasks import run_on_rdd
 from .route import BatchStream, Mapper, Task, slice_batches
 
-# A message holds rows of about this many bytes in Spark's format. Small ones stay in the processor's cache, but
-# each column of each message has a cost in Python.
+# A message holds rows of about this many bytes, measured in Spark's row format. Small messages stay in the CPU's cache,
+# but each column of each message has a fixed cost in Python.
 BYTES_PER_NODE = 256 << 10
 LEAST_BYTES = 4 << 20
 MOST_BYTES = 32 << 20
 SMALL_BYTES = 1 << 20
 
 LOAD_FAILURES = "ClassNotFoundException|NoClassDefFoundError|LinkageError|SecurityException|AccessControlException"
-MASKED_FAILURE = "cannot assign instance of java.lang.invoke.SerializedLambda"  # how Java reports one inside a lambda
+# Java reports a class that failed to load inside a lambda with this message.
+MASKED_FAILURE = "cannot assign instance of java.lang.invoke.SerializedLambda"
 
 
 class BulkRoute:
@@ -60,7 +61,7 @@ class BulkRoute:
             explain_limit_errors(),
             self._query.job_threads() as threads,
         ):
-            # Adaptive plans run their shuffles here.
+            # An adaptive plan runs its shuffles here.
             started = threads.run(self._bulk.start, inbox.port, inbox.greeting, inbox.answer)
             partitions, offset, limit, estimate = map(int, started.split())
             limited = limit >= 0
@@ -88,6 +89,7 @@ class BulkRoute:
         return inbox
 
     def _job(self, inbox: Inbox, partitions: range) -> Iterable[pa.Buffer]:
+        """Run a Spark job on the partitions, and return the messages of the attempts that Spark accepted."""
         try:
             attempts = self._bulk.deliver(partitions.start, partitions.stop).split()
         except Exception:
@@ -97,7 +99,8 @@ class BulkRoute:
         return (message for partition, attempt in winners for message in inbox.take(partition, attempt))
 
     def _decoded(self, messages: Iterator[pa.Buffer]) -> BatchStream:
-        # Once a row is given, no other route can take over: the plan may give other rows a second time.
+        # Only the first message may decline. After that no other route can take over, because a second run of the plan
+        # may give different rows.
         with self._declining_unloaded():
             message = next(messages, None)
         while message is not None:
@@ -106,11 +109,12 @@ class BulkRoute:
 
     @contextlib.contextmanager
     def _declining_unloaded(self) -> Iterator[None]:
+        """Turn an executor's failure to load the Java classes into `Declined`."""
         try:
             yield
         except Exception as error:
-            if found := re.search(f"({LOAD_FAILURES}).*{self._classes.package}.*|{MASKED_FAILURE}", str(error)):
-                raise Declined(f"the executors can't load its Java classes ({found[0]})") from error
+            if match := re.search(f"({LOAD_FAILURES}).*{self._classes.package}.*|{MASKED_FAILURE}", str(error)):
+                raise Declined(f"the executors can't load its Java classes ({match[0]})") from error
             raise
 
 

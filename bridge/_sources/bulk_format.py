@@ -1,4 +1,7 @@
-"""The messages of the route `bulk`, as Arrow batches without a copy. java/Messages.java writes them."""
+"""Decode the messages of the route `bulk` to Arrow batches that share their memory. java/Messages.java writes them.
+
+A message has one node for the row, and one for each column, struct field, list item, map key and map value.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-HEADER_INTS = 5  # for each node: its length, its nulls, and the sizes of its validity, offsets and data
+HEADER_INTS = 5  # for each node: its length, its null count, and the sizes of its validity, offsets and data
 PADDING = 16
-LONG_DIGITS = 18  # Spark keeps a decimal of up to this precision in a long
+LONG_DIGITS = 18  # Spark stores a decimal of up to this precision in a long.
 
 
 def layout_of(type: pa.DataType) -> str:
-    """The type as java/Column.java reads it."""
+    """Encode a type as the layout string that java/Column.java parses."""
     if pa.types.is_null(type):
         return "n"
     if pa.types.is_boolean(type):
@@ -37,12 +40,12 @@ class Decoder:
 
     def decode(self, message: pa.Buffer) -> pa.RecordBatch:
         nodes = _nodes(message, self.nodes)
-        next(nodes)  # the row itself
+        next(nodes)  # The first node is the row itself.
         columns = [_array(field.type, nodes) for field in self._row_type]
         return pa.RecordBatch.from_arrays(columns, names=[""] * len(columns))
 
 
-Node = tuple[int, int, list[pa.Buffer | None]]  # length, nulls, and the three buffers
+Node = tuple[int, int, list[pa.Buffer | None]]  # the length, the null count, and the three buffers
 
 
 def _nodes(message: pa.Buffer, count: int) -> Iterator[Node]:
@@ -61,6 +64,7 @@ def _padded(size: int) -> int:
 
 
 def _array(type: pa.DataType, nodes: Iterator[Node]) -> pa.Array:
+    """Build an array of `type` from the next node and those of its children."""
     length, nulls, (validity, offsets, data) = next(nodes)
     if pa.types.is_null(type):
         return pa.nulls(length)
@@ -77,7 +81,7 @@ def _array(type: pa.DataType, nodes: Iterator[Node]) -> pa.Array:
         items = _array(type.value_type, nodes)
         return pa.Array.from_buffers(pa.list_(items.type), length, [validity, offsets], nulls, children=[items])
     data = data or pa.py_buffer(b"")
-    if offsets is not None:  # always of 32 bits, since a message is under 2 GiB
+    if offsets is not None:  # Offsets always have 32 bits, since a message is under 2 GiB.
         text = pa.types.is_string(type) or pa.types.is_large_string(type)
         return pa.Array.from_buffers(pa.string() if text else pa.binary(), length, [validity, offsets, data], nulls)
     if pa.types.is_boolean(type):

@@ -1,10 +1,13 @@
-"""Where tasks on the driver's machine leave their partitions, around the driver's JVM. java/Delivery.java sends.
+"""A loopback server to which tasks on the driver's machine send their partitions, bypassing the driver's JVM.
 
-It listens on loopback, for one conversion. A sender greets with one secret and is answered with another, so no other
-user can feed rows or be given them. Then come its partition and attempt, each message after its size, and a size of 0.
-The inbox gives a receipt, so a task that succeeded has delivered everything. Only the attempt that Spark names as
-the winner is ever read. Messages wait in memory or, past a budget, in a file without a name, so not even a killed
-process leaves anything behind.
+It lives for one conversion, and java/Delivery.java is its client. The protocol is:
+
+1. The sender sends one secret and the server answers with another, so no other user can inject or receive rows.
+2. The sender sends its partition and attempt numbers, each message preceded by its size, and then a size of 0.
+3. The server acknowledges with one byte, so a task that succeeded has delivered everything.
+
+Only the attempt that Spark accepted is ever read. Messages wait in memory or, beyond a budget, in an unnamed temporary
+file, so that even a killed process leaves nothing behind.
 """
 
 from __future__ import annotations
@@ -49,18 +52,18 @@ class Inbox:
         self._acceptor.start()
 
     def take(self, partition: int, attempt: int) -> Iterator[pa.Buffer]:
-        """The messages of that attempt. Take partitions in order."""
+        """Yield the messages of one attempt, and discard the partition's other attempts. Take partitions in order."""
         with self._lock:
             self._taken = partition
             attempts = self._delivered.pop(partition)
         try:
             yield from attempts[attempt].messages()
         finally:
-            for parcel in attempts.values():
-                parcel.discard()
+            for buffer in attempts.values():
+                buffer.discard()
 
     def raise_own_failure(self) -> None:
-        """A task that fails because the inbox couldn't keep its rows only learns of a closed connection."""
+        """Raise `ConversionError` if the inbox couldn't store a partition. The task sees only a closed connection."""
         if self._failure is not None:
             raise ConversionError(
                 f"a partition can't wait in {tempfile.gettempdir()} until it is read: {self._failure}.\n"
@@ -69,7 +72,8 @@ class Inbox:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(OSError):  # closing a socket doesn't wake a thread that waits on it
+        # Closing a socket doesn't wake a thread that is blocked in `accept`, but a connection does.
+        with contextlib.suppress(OSError):
             socket.create_connection(("127.0.0.1", self.port), GREETING_SECONDS).close()
         self._acceptor.join()
         self._listener.close()
@@ -80,12 +84,12 @@ class Inbox:
                 connection.shutdown(socket.SHUT_RDWR)
             thread.join()
         for attempts in self._delivered.values():
-            for parcel in attempts.values():
-                parcel.discard()
+            for buffer in attempts.values():
+                buffer.discard()
 
     def _accept(self) -> None:
         while not self._closed:
-            with contextlib.suppress(OSError):  # the sender takes the way through the driver's JVM
+            with contextlib.suppress(OSError):  # A sender that can't connect goes through the driver's JVM.
                 connection, _ = self._listener.accept()
                 thread = threading.Thread(target=self._serve, args=[connection], name="tensorspan-inbox", daemon=True)
                 with self._lock:
@@ -100,7 +104,7 @@ class Inbox:
                 connection.sendall(self.answer)
                 self._receive_parcel(connection)
         except (ConnectionError, TimeoutError):
-            pass  # the attempt failed or was cancelled, which Spark deals with
+            pass  # The attempt failed or was cancelled, and Spark handles that.
         except OSError as error:
             self._failure = error
         finally:
@@ -110,19 +114,20 @@ class Inbox:
 
     def _receive_parcel(self, connection: socket.socket) -> None:
         partition, attempt = SENDER.unpack(_receive(connection, SENDER.size))
-        parcel = _AttemptBuffer(self._budget)
+        buffer = _AttemptBuffer(self._budget)
         with contextlib.ExitStack() as unless_kept:
-            unless_kept.callback(parcel.discard)
+            unless_kept.callback(buffer.discard)
             while size := SIZE.unpack(_receive(connection, SIZE.size))[0]:
-                parcel.add(_receive(connection, size))
+                buffer.add(_receive(connection, size))
             with self._lock:
-                if partition > self._taken:  # else it is a speculated attempt that lost
-                    self._delivered.setdefault(partition, {})[attempt] = parcel
+                if partition > self._taken:  # Otherwise this is a speculative attempt that lost.
+                    self._delivered.setdefault(partition, {})[attempt] = buffer
                     unless_kept.pop_all()
         connection.sendall(b"\0")
 
 
 def _receive(connection: socket.socket, size: int) -> pa.Buffer:
+    """Read exactly `size` bytes from the connection."""
     whole = missing = transient_buffer(size)
     while missing.nbytes:
         received = connection.recv_into(missing, 0, socket.MSG_WAITALL)
@@ -133,7 +138,7 @@ def _receive(connection: socket.socket, size: int) -> pa.Buffer:
 
 
 class _Budget:
-    """The bytes that all parcels together may still keep in memory."""
+    """Counts the bytes that all attempts together may still keep in memory."""
 
     def __init__(self) -> None:
         self._left = MEMORY_BYTES
@@ -152,7 +157,7 @@ class _Budget:
 
 
 class _AttemptBuffer:
-    """One attempt's messages."""
+    """The messages of one task attempt. They stay in memory while the budget lasts, and otherwise spill to a file."""
 
     def __init__(self, budget: _Budget) -> None:
         self._budget = budget
@@ -178,7 +183,7 @@ class _AttemptBuffer:
         self._budget.release(sum(entry.size for entry in self._waiting if not isinstance(entry, int)))
         self._waiting.clear()
         if self._file:
-            with contextlib.suppress(OSError):  # a full disk refuses the last bytes again
+            with contextlib.suppress(OSError):  # On a full disk, flushing the last bytes fails again.
                 self._file.close()
 
     def _next(self) -> pa.Buffer:

@@ -1,7 +1,7 @@
-"""The classes in java/, compiled inside the driver's JVM when they are first needed.
+"""Compile the classes in java/ inside the driver's JVM when they are first needed.
 
-The compiler is Janino, which every Spark carries for its own generated code. So there is no JDK to ask for and no
-binary to ship, and the classes link to whichever Spark and Scala are running. Janino knows no generics and no lambdas.
+The compiler is Janino, which every Spark includes for its own generated code. So users need no JDK, the package ships
+no binary, and the classes link to whichever Spark and Scala are running. Janino supports neither generics nor lambdas.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ from pyspark import SparkContext, SparkFiles
 
 from .._base.errors import Declined
 
-_compiled: weakref.WeakKeyDictionary[SparkContext, Classes | str] = weakref.WeakKeyDictionary()  # or why there are none
+# Each context's compiled classes, or the reason why compiling them failed.
+_compiled: weakref.WeakKeyDictionary[SparkContext, Classes | str] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -38,14 +39,14 @@ class Classes:
         self._sent = False
 
     def new(self, name: str, *arguments: object) -> JavaObject:
-        """An instance. py4j can't see these classes, so this goes by reflection."""
+        """Create an instance of the class `name`. This uses reflection, because py4j can't see these classes."""
         if name not in self._constructors:
             loaded = self._compiler.getClassLoader().loadClass(f"{self.package}.{name}")
             self._constructors[name] = loaded.getConstructors()[0]
         return self._constructors[name].newInstance(self._jvm.PythonUtils.toArray(list(arguments)))
 
     def send_to_executors(self, context: SparkContext) -> None:
-        """Add the classes to the application as a jar, in the folder that Spark keeps for such files and deletes."""
+        """Add the classes to the application as a jar, once. Spark deletes the jar's folder when it stops."""
         with _lock:
             if self._sent:
                 return
@@ -59,7 +60,7 @@ class Classes:
 
 
 def classes_of(context: SparkContext) -> Classes:
-    """Raises `Declined` where the JVM doesn't allow them."""
+    """Return the context's classes, compiling them on first use. Raises `Declined` if the JVM doesn't allow that."""
     with _lock:
         if context not in _compiled:
             try:
@@ -67,15 +68,18 @@ def classes_of(context: SparkContext) -> Classes:
                     _compiled[context] = Classes(context)
             except Declined as reason:
                 _compiled[context] = str(reason)
-        found = _compiled[context]
-    if isinstance(found, str):
-        raise Declined(found)
-    return found
+        classes = _compiled[context]
+    if isinstance(classes, str):
+        raise Declined(classes)
+    return classes
 
 
 @contextlib.contextmanager
 def decline_on_error(problem: str) -> Iterator[None]:
-    """For private calls, which a platform may forbid or lack in any way. A fault of the query itself comes up again."""
+    """Turn an error in Spark's private calls, which a platform may forbid or lack, into `Declined`.
+
+    An error in the query itself is not lost, because the next route raises it again.
+    """
     try:
         yield
     except (Declined, InterruptedError):
@@ -91,7 +95,7 @@ def _sources() -> list[str]:
 
 
 def _one_unit(package: str, sources: list[str]) -> str:
-    """Janino's simple compiler takes a single text, with all imports at its top."""
+    """Merge the source files into one text with all imports at its top, as Janino's `SimpleCompiler` requires."""
     lines = [line for source in sources for line in source.splitlines() if not line.startswith("package ")]
     imports = {line for line in lines if line.startswith("import ")}
     return "\n".join([f"package {package};", *sorted(imports), *(line for line in lines if line not in imports)])

@@ -1,4 +1,4 @@
-"""Tell the kinds of source apart."""
+"""Wrap a user's DataFrame, pandas frame or Arrow stream as a `Source`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 
 def open_source(source: object, spec: Spec) -> Source:
-    # Spark's DataFrames have __arrow_c_stream__ too, but it takes a slow route.
+    """Return the `Source` for a user's object. Raises `TypeError`, or `ConversionError` for a streaming DataFrame."""
+    # This comes first because Spark's DataFrames also have `__arrow_c_stream__`, which is slow.
     if is_dataframe(source):
         from .spark import SparkSource
 
@@ -43,7 +44,7 @@ def open_source(source: object, spec: Spec) -> Source:
 
 
 def feature_source(frame: DataFrame) -> SparkSource:
-    """Types that are neither text nor numbers to SQL, though they could arrive as such, are marked as refused."""
+    """Open a DataFrame for features. Types that SQL treats as neither text nor numbers are marked as refused."""
     from .spark import SparkSource
 
     return SparkSource(frame, tensor_forms=False)
@@ -52,9 +53,9 @@ def feature_source(frame: DataFrame) -> SparkSource:
 def append_feature_columns(
     frame: DataFrame, kept: Sequence[int], read: Sequence[int], mapper: Mapper, added: StructType
 ) -> DataFrame:
-    """As `beside`, for features' columns, by their positions.
+    """Call `append_columns` on a `feature_source`, with the mapper's input columns at the positions `read`.
 
-    `mapper` comes from the executors' own tensorspan, so it can keep things in its modules.
+    `mapper` runs from the tensorspan that is installed on the executors, so it can cache things in its modules.
     """
     from .append_columns import append_columns
 

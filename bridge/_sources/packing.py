@@ -16,21 +16,23 @@ ColumnGroups = tuple[tuple[int, ...], ...]  # for each column that is sent, the 
 
 
 def plan_packs(types: Sequence[pa.DataType]) -> ColumnGroups:
-    alike: dict[pa.DataType, list[int]] = {}
+    """Group the numeric columns by type. A type with fewer than `LEAST_COLUMNS` columns is not packed."""
+    by_type: dict[pa.DataType, list[int]] = {}
     for index, type in enumerate(types):
         if pa.types.is_integer(type) or pa.types.is_floating(type):
-            alike.setdefault(type, []).append(index)
-    packs = [tuple(group) for group in alike.values() if len(group) >= LEAST_COLUMNS]
+            by_type.setdefault(type, []).append(index)
+    packs = [tuple(group) for group in by_type.values() if len(group) >= LEAST_COLUMNS]
     packed = {index for pack in packs for index in pack}
     return (*packs, *((index,) for index in range(len(types)) if index not in packed))
 
 
 def pack_sql(packs: ColumnGroups) -> list[str]:
-    """For a frame whose columns are `c<position>`."""
+    """Return the SQL expressions that pack a DataFrame whose columns are named `c<position>`."""
     return [f"array({', '.join(f'c{i}' for i in pack)}) AS c{pack[0]}" if pack[1:] else f"c{pack[0]}" for pack in packs]
 
 
 def unpacked(batches: Iterable[pa.RecordBatch], packs: ColumnGroups) -> Iterator[pa.RecordBatch]:
+    """Split the packed columns of each batch, and restore the original order of columns."""
     for batch in batches:
         columns: dict[int, pa.Array] = {}
         for pack, column in zip(packs, batch.columns, strict=True):

@@ -1,4 +1,4 @@
-"""Columns that ride along through a Python worker. Those that Arrow can't carry do so under another type."""
+"""Pass columns through a Python worker unchanged. Types that Arrow can't carry are cast to another type and back."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ def encode_passthrough(column: Column, field: T.StructField) -> Column:
 
 
 def decode_passthrough(column: Column, field: T.StructField, name: str) -> Column:
-    """With the field's type and metadata."""
+    """Undo `encode_passthrough`: restore the field's type and metadata, and call the column `name`."""
     if passthrough_type(field.dataType) != field.dataType:
         column = column.cast(field.dataType)
     return column.alias(name, metadata=field.metadata)
 
 
 def passthrough_type(type: T.DataType) -> T.DataType:
-    """A cast to this, and back, changes no value."""
+    """Return the type in which values of `type` cross Arrow. Casting to it and back changes no value."""
     if isinstance(type, T.ArrayType):
         return T.ArrayType(passthrough_type(type.elementType), type.containsNull)
     if isinstance(type, T.MapType):
         return T.MapType(passthrough_type(type.keyType), passthrough_type(type.valueType), type.valueContainsNull)
     if isinstance(type, T.StructType):
-        has_twins = len(set(type.names)) < len(type.names)
-        names = [f"f{index}" for index in range(len(type))] if has_twins else type.names
+        has_duplicate_names = len(set(type.names)) < len(type.names)
+        names = [f"f{index}" for index in range(len(type))] if has_duplicate_names else type.names
         fields = zip(names, type.fields, strict=True)
         return T.StructType(
             [T.StructField(name, passthrough_type(f.dataType), f.nullable, f.metadata) for name, f in fields]

@@ -1,4 +1,4 @@
-"""One call's DataFrame, with what ties its jobs to the caller: the session's settings, and a way to cancel them."""
+"""Run a conversion's Spark jobs in background threads, with the caller's settings and a way to cancel them."""
 
 from __future__ import annotations
 
@@ -32,10 +32,11 @@ def uses_large_types(frame: DataFrame) -> bool:
 
 
 class Query:
-    """Make it in the caller's thread, whose job group, pool and tags carry over to the threads that read it.
+    """The DataFrame that one call reads, with the tag by which its Spark jobs are cancelled.
 
-    `schema` has the types of `frame`'s columns. Their names mean nothing. With `read_whole`, the reader has no
-    use for early rows.
+    Create it in the caller's thread, whose job group, scheduler pool and tags carry over to the threads that read it.
+    `schema` has the types of `frame`'s columns, and its names are ignored. `read_whole` says that the reader gains
+    nothing from getting the first rows early.
     """
 
     def __init__(self, frame: DataFrame, schema: pa.Schema, read_whole: bool) -> None:
@@ -52,7 +53,7 @@ class Query:
             self._properties = self._job_properties()
 
     def require_jvm(self) -> None:
-        """Raise `Declined` unless the driver's JVM is at hand, and of a version whose insides are known."""
+        """Raise `Declined` unless this is a batch query on classic Spark, of a version that has been checked."""
         if is_connect(self.session):
             raise Declined("Spark Connect keeps its plans and rows on the server")
         if self.frame.isStreaming:
@@ -61,7 +62,7 @@ class Query:
             raise Declined(f"it has not been checked against Spark {pyspark.__version__}")
 
     def cancel(self) -> None:
-        """From any thread, make the reading thread stop."""
+        """Make the reading thread stop. Any thread may call this."""
         self._cancelled.set()
         if is_connect(self.session):
             with contextlib.suppress(Exception):  # the session may be gone
@@ -73,7 +74,7 @@ class Query:
 
     @contextlib.contextmanager
     def job_threads(self) -> Iterator[JobThreads]:
-        """For calls that run jobs on classic Spark. Leaving the block cancels those that haven't ended."""
+        """Yield threads for calls that run jobs on classic Spark. Leaving the block cancels the unfinished jobs."""
         with ThreadPoolExecutor(MOST_JOBS, "tensorspan-job", self._enter_thread) as pool:
             threads = JobThreads(self, pool)
             try:
@@ -82,7 +83,7 @@ class Query:
                 threads.stop()
 
     def _job_properties(self) -> JavaObject:
-        # Executors read the session's SQL settings from these, and outside an action nothing else puts them there.
+        # Executors read the session's SQL settings from these properties, which Spark fills only in an action.
         properties = self._scala_context.getLocalProperties().clone()
         settings = self.session._jsparkSession.sessionState().conf().getAllConfs()
         properties.putAll(getattr(self.context._jvm, "scala.collection.JavaConverters").mapAsJavaMap(settings))
@@ -93,6 +94,7 @@ class Query:
         return self.context._jsc.sc()
 
     def _enter_thread(self) -> None:
+        """Give a new thread the caller's session and job properties, and the query's tag."""
         getattr(self.context._jvm, "org.apache.spark.sql.SparkSession").setActiveSession(self.session._jsparkSession)
         self._scala_context.setLocalProperties(self._properties.clone())
         self.context.addJobTag(self.tag)
@@ -100,7 +102,7 @@ class Query:
 
 
 class JobThreads:
-    """Calls into the JVM block, so they run in threads of their own while the reader stays able to stop them."""
+    """Runs blocking JVM calls in other threads, so that the reader can still cancel them."""
 
     def __init__(self, query: Query, pool: ThreadPoolExecutor) -> None:
         self._query = query
@@ -113,6 +115,7 @@ class JobThreads:
         return future
 
     def result(self, future: Future[T]) -> T:
+        """Wait for a call's result. Raises `InterruptedError` if the query is cancelled in the meantime."""
         while not wait([future], POLL_SECONDS).done:
             self._query.check_cancelled()
         self._running.discard(future)

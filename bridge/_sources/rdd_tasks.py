@@ -13,7 +13,7 @@ from .._base.ship import executor_errors, ship_task
 from .query import JobThreads
 from .route import Task
 
-Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # a partition's elements to its batches
+Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # turns a partition's elements into batches
 
 
 def run_on_rdd(threads: JobThreads, rdd: RDD, reader: Reader, task: Task) -> list[str]:

@@ -1,4 +1,4 @@
-"""Several streams of batches, read at once in threads, and given in order."""
+"""Read several streams of batches at once in threads, and yield their batches in order."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ import pyarrow as pa
 
 from .route import BatchStream
 
-LEAST_WAITING = 2  # batches that the stream being read may have ready, whatever the budget
+LEAST_WAITING = 2  # The stream being consumed may buffer this many batches even over the budget.
 
 
 class _Stream:
     def __init__(self) -> None:
-        self.ready: deque[tuple[pa.RecordBatch, int]] = deque()  # with their bytes
+        self.ready: deque[tuple[pa.RecordBatch, int]] = deque()  # each batch with its size in bytes
         self.finished = False
 
 
 def read_ahead(streams: Iterable[Callable[[], Iterator[pa.RecordBatch]]], threads: int, budget: int) -> BatchStream:
-    """About `budget` bytes wait at most. An error comes where its batch would have."""
+    """Yield the batches of each stream in turn, while threads read ahead by at most about `budget` bytes.
+
+    Each item of `streams` is a function that starts a stream. An error is raised at the position where it occurred.
+    """
     state = _ReadAhead(budget)
     with ThreadPoolExecutor(threads, "tensorspan-scan") as pool, contextlib.closing(state):
         for start in streams:
@@ -46,6 +49,7 @@ class _ReadAhead:
             self.started.append((stream, pool.submit(self._fill, stream, start)))
 
     def drain_first(self) -> Iterator[pa.RecordBatch]:
+        """Yield the oldest stream's batches as they arrive, and then raise its error if it failed."""
         stream, filling = self.started[0]
         while True:
             with self._changed:
@@ -65,6 +69,8 @@ class _ReadAhead:
             self._changed.notify_all()
 
     def _fill(self, stream: _Stream, start: Callable[[], Iterator[pa.RecordBatch]]) -> None:
+        """Read one stream into its buffer in a pool thread, and pause while the budget is used up."""
+
         def may_go_on() -> bool:
             is_awaited = self.started[0][0] is stream and len(stream.ready) < LEAST_WAITING
             return self._closed or self._room > 0 or is_awaited

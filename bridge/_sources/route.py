@@ -1,4 +1,4 @@
-"""What every way out of Spark has in common."""
+"""The interface that every route out of Spark implements."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 BatchStream = Generator[pa.RecordBatch, None, None]
 
-# Runs on one partition's batches, with that partition's number, and returns a short report.
+# Takes one partition's batches and that partition's number, and returns a short report.
 Task = Callable[[Iterable[pa.RecordBatch], int | None], str]
 
 # Turns one partition's batches into other batches.
@@ -22,23 +22,23 @@ Mapper = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
 class Route(Protocol):
-    """A way to one query's rows. Making one, and each of its methods, may raise `Declined`."""
+    """A way to read one query's rows. The constructor and every method may raise `Declined`."""
 
     def check(self) -> None:
-        """Find out all that can be known without reading a row."""
+        """Make every check that doesn't need to read a row."""
 
     def batches(self) -> BatchStream:
-        """All rows on the driver, in the order of `collect()`."""
+        """Yield all rows on the driver, in the order of `collect()`."""
 
     def run_in_tasks(self, task: Task) -> list[str]:
-        """The report of each partition, in order. Of several attempts at one partition, Spark returns one."""
+        """Run `task` on each partition, and return the reports in order. Only one attempt's report counts."""
 
     def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
-        """What `mapper` gives, as a DataFrame that hasn't run. So no other route can take over later."""
+        """Return the output of `mapper` as a lazy DataFrame. No other route can take over once it runs."""
 
 
 def slice_batches(batches: BatchStream, start: int, stop: int | None = None) -> BatchStream:
-    """Rows `start` to `stop` of the batches. Nothing is asked for after those."""
+    """Yield rows `start` to `stop` of the batches, and close the stream without reading further."""
     position = 0
     with contextlib.closing(batches):
         for batch in batches:

@@ -25,9 +25,9 @@ from .rdd_tasks import run_on_rdd
 from .read_ahead import read_ahead
 from .route import BatchStream, Mapper, Task
 
-MOST_THREADS = 8  # one thread converts what they read, and more would only wait for it
+MOST_THREADS = 8  # A single thread converts what these read, so more of them would only wait for it.
 AHEAD_BYTES_PER_THREAD = 16 << 20
-PIECE_BYTES = 8 << 20  # a thread takes row groups up to this size together
+PIECE_BYTES = 8 << 20  # A thread reads consecutive row groups together, up to about this size.
 
 
 class ScanRoute:
@@ -49,7 +49,7 @@ class ScanRoute:
         self._row_groups()
 
     def batches(self) -> BatchStream:
-        pieces = list(self._pieces())  # every footer is checked before the first row
+        pieces = list(self._pieces())  # This checks every footer before the first row is yielded.
         if self._query.read_whole:
             last = min(math.ceil(len(pieces) / 4), 2 * self._threads)
             pieces[-last:] = [functools.partial(_with_memory_release, piece) for piece in pieces[-last:]]
@@ -61,7 +61,8 @@ class ScanRoute:
         self.check()
         if not self._partitions:
             return []
-        plain = [list(map(tuple, splits)) for splits in self._partitions]  # executors may lack the class
+        # Splits are sent as plain tuples, because executors may lack the class.
+        plain = [list(map(tuple, splits)) for splits in self._partitions]
         partitions = self._query.context.parallelize(plain, len(plain))
         with self._query.job_threads() as threads:
             return run_on_rdd(threads, partitions, functools.partial(read_partition, self._scan, self._stores), task)
@@ -70,11 +71,14 @@ class ScanRoute:
         if any(map(_needs_value_check, self._scan.stored.types)):
             raise Declined("only their values show whether pyarrow reads times and decimals as Spark does")
         self.check()
-        partitions = [json.dumps(splits) for splits in self._partitions]  # so that a task parses only its own
+        # Each partition is a JSON text of its own, so that a task parses only its own splits.
+        partitions = [json.dumps(splits) for splits in self._partitions]
         function = ship_task(functools.partial(_on_splits, mapper, self._scan, self._stores, partitions))
         return self._query.session.range(0, len(partitions), 1, max(len(partitions), 1)).mapInArrow(function, schema)
 
     def _row_groups(self) -> list[list[tuple[int, int]]]:
+        """Check all footers in parallel, and return the number and size of each row group to read, for each split."""
+
         def of(split: Split) -> list[tuple[int, int]]:
             self._query.check_cancelled()
             return self._reader.row_groups(split)
@@ -83,6 +87,7 @@ class ScanRoute:
             return list(pool.map(of, self._splits))
 
     def _pieces(self) -> Iterator[Callable[[], Iterator[pa.RecordBatch]]]:
+        """Yield a function for each unit of a thread's work, which reads about `PIECE_BYTES` of one split."""
         for split, groups in zip(self._splits, self._row_groups(), strict=True):
             piece: list[int] = []
             size = 0
@@ -98,24 +103,31 @@ class ScanRoute:
 def _on_splits(
     mapper: Mapper, scan: Scan, stores: Stores, partitions: Sequence[str], numbers: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    own = (json.loads(partitions[number]) for batch in numbers for number in batch.column(0).to_pylist())
+    """In a task, read the partitions whose numbers arrive in `numbers`, and pass their batches to `mapper`."""
+    task_partitions = (json.loads(partitions[number]) for batch in numbers for number in batch.column(0).to_pylist())
     try:
-        yield from mapper(read_partition(scan, stores, own))
+        yield from mapper(read_partition(scan, stores, task_partitions))
     except Declined as reason:
         raise ConversionError(f"{reason}. If Spark can read it, set spark.tensorspan.routes to arrow.") from None
 
 
 def _needs_value_check(type: pa.DataType) -> bool:
+    """Return whether the type contains times or decimals, whose values may still make a scan decline."""
     inner = (type.field(index).type for index in range(type.num_fields))
     return pa.types.is_temporal(type) or pa.types.is_decimal(type) or any(map(_needs_value_check, inner))
 
 
 def _with_memory_release(piece: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
-    """Arrow keeps freed memory for reuse, which is quicker. Near the end it would come on top of the whole result."""
+    """Read a piece, and release Arrow's unused memory after each batch.
+
+    Arrow normally keeps freed memory for reuse, which is faster. Near the end of a read, that memory would come on top
+    of the whole result.
+    """
     for batch in piece():
         pa.default_memory_pool().release_unused()
         yield batch
 
 
 def _unpacked(reply: bytes) -> Any:
+    """Decode a reply from java/Plans.java, which is compressed JSON."""
     return json.loads(zlib.decompress(reply))

@@ -1,4 +1,7 @@
-"""Where Arrow batches come from: a Spark DataFrame or any Arrow stream."""
+"""The interface of a source of Arrow batches, which is a Spark DataFrame or any Arrow stream.
+
+A path picks a column: it is the position of a top-level column, followed by the positions of any struct fields.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
 
 
-Rows: TypeAlias = "DataFrame | ArrowStream"  # what users give
+Rows: TypeAlias = "DataFrame | ArrowStream"  # what users pass as a source
 
 
 class Explanation(NamedTuple):
@@ -30,7 +33,7 @@ class Explanation(NamedTuple):
 
 
 class Batches(Protocol):
-    """One pass over a source. `cancel` may be called from any thread, and ends the work behind it."""
+    """One pass over a source. Any thread may call `cancel`, which stops the work that produces the batches."""
 
     def __iter__(self) -> BatchStream: ...
     def cancel(self) -> None: ...
@@ -40,12 +43,12 @@ class Source(Protocol):
     schema: pa.Schema
 
     def read(self, paths: Paths, *, whole: bool = False) -> Batches:
-        """Batches with a column for each path. Nothing runs until they are iterated.
+        """Return batches with one column for each path. Nothing runs until they are iterated.
 
-        With `whole`, the caller needs all of them before it can go on, so the first may take longer.
+        `whole` says that the caller needs all batches before it can go on, so the first one may take longer.
         """
 
     def run_in_tasks(self, paths: Paths, task: Task) -> list[str]:
-        """Run `task` on each partition of those batches, where that partition lies, and return the reports."""
+        """Run `task` on each partition of those batches, wherever that partition is, and return the reports."""
 
     def explain(self, paths: Paths) -> Explanation: ...

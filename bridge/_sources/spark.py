@@ -1,4 +1,4 @@
-"""A Spark DataFrame as a source: only the columns that a plan reads, by the first route that can carry them."""
+"""Read the columns of a Spark DataFrame that a conversion needs, by the first route that doesn't decline."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ ROUTES: dict[str, Callable[[Query], Route]] = {"scan": ScanRoute, "bulk": BulkRo
 
 
 class SparkSource:
-    """Without `tensor_forms`, no type gets a stand-in. See `arrow_schema`."""
+    """A Spark DataFrame as a `Source`.
+
+    With `tensor_forms`, variants are read as JSON text and year-month intervals as months. See `arrow_schema`.
+    """
 
     def __init__(self, frame: DataFrame, *, tensor_forms: bool = True) -> None:
         self.frame = frame
@@ -47,20 +50,22 @@ class SparkSource:
         return self._routes(paths).first(lambda route: route.run_in_tasks(task))
 
     def mapped(self, paths: Paths, mapper: Mapper, schema: StructType | str) -> DataFrame:
-        """What `mapper` makes of each partition's batches, as a DataFrame that hasn't run."""
+        """Return a lazy DataFrame of what `mapper` yields for each partition's batches."""
         return self._routes(paths).first(lambda route: route.mapped(mapper, schema))
 
     def scanned(self, paths: Paths, mapper: Mapper, schema: StructType) -> DataFrame:
-        """The same by the route `scan` alone. Raises `Declined`."""
+        """Like `mapped`, but only by the route `scan`. Raises `Declined`."""
         if "scan" not in _allowed_routes(self.frame):
             raise Declined(f"{SETTING} leaves it out")
         return ScanRoute(self._routes(paths).query).mapped(mapper, schema)
 
     def check_ends(self) -> None:
+        """Raise `ConversionError` if the DataFrame is a stream."""
         if self.frame.isStreaming:
             raise ConversionError("a streaming DataFrame has no end. Convert each micro-batch, in foreachBatch.")
 
     def arrives_as_it_is(self, position: int) -> bool:
+        """Return whether the column at `position` can cross Arrow without a cast to another type."""
         type = self.frame.schema[position].dataType
         return not needs_stand_in(type) and passthrough_type(type) == type
 
@@ -77,19 +82,23 @@ class SparkSource:
         return _Routes(Query(self._select(paths), schema, whole))
 
     def _select(self, paths: Paths) -> DataFrame:
-        """A new DataFrame with a column for each path. Going by position keeps users' names out of SQL."""
+        """Return a new DataFrame with one column for each path. Selecting by position keeps users' names out of SQL."""
         fields = self.frame.schema.fields
         has_stand_ins = self._tensor_forms and any(needs_stand_in(fields[path[0]].dataType) for path in paths)
-        as_they_are = not has_stand_ins and all(len(path) == 1 for path in paths)
-        if as_they_are and [path[0] for path in paths] == list(range(len(fields))):
-            return self.frame.alias("source")  # planned anew, so it sees today's tables, caches and settings
+        is_plain_selection = not has_stand_ins and all(len(path) == 1 for path in paths)
+        if is_plain_selection and [path[0] for path in paths] == list(range(len(fields))):
+            # The alias makes Spark plan the query again, with the current tables, caches and settings.
+            return self.frame.alias("source")
         renamed = with_numbered_columns(self.frame)
-        if as_they_are:
+        if is_plain_selection:
             return renamed.selectExpr(*(f"c{path[0]}" for path in paths))
         return renamed.select(*self.columns_at(renamed, paths))
 
     def columns_at(self, renamed: DataFrame, paths: Paths) -> list[Column]:
-        """Of `numbered(frame)`, as they cross Arrow."""
+        """Return a column expression for each path, in the type in which it crosses Arrow.
+
+        `renamed` must be `with_numbered_columns(self.frame)`.
+        """
         fields = self.frame.schema.fields
         columns = []
         for index, (position, *steps) in enumerate(paths):
@@ -105,7 +114,7 @@ class SparkSource:
 
 
 class _Routes:
-    """The routes that can start on a query, fastest first, and the reasons of those that were passed over."""
+    """Iterates over the routes that accept a query, fastest first, and records why the others declined."""
 
     def __init__(self, query: Query) -> None:
         self.query = query
@@ -120,7 +129,7 @@ class _Routes:
                 yield name, start(self.query)
 
     def first(self, action: Callable[[Route], T]) -> T:
-        """Its result on the first route that doesn't decline."""
+        """Return the result of `action` on the first route that doesn't decline."""
         for name, route in self:
             with self.yielding(name):
                 return action(route)
@@ -128,6 +137,7 @@ class _Routes:
 
     @contextlib.contextmanager
     def yielding(self, name: str) -> Iterator[None]:
+        """Suppress `Declined` and record its reason, so that the caller's loop goes on to the next route."""
         try:
             yield
         except Declined as reason:
@@ -154,13 +164,16 @@ class _RoutedBatches:
         self._routes.query.cancel()
 
     def __iter__(self) -> Generator[pa.RecordBatch, None, None]:
-        # Only a scan declines after its first row, at a page or a value that the footers didn't announce. Its plan
-        # gives the same rows in the same order every time, so the next route goes on from there.
-        given = 0
+        # Only a scan can decline after its first row, at a page or a value that the footers didn't reveal. Its plan
+        # gives the same rows in the same order every time, so the next route skips the rows that were already yielded.
+        rows_yielded = 0
         for name, route in self._routes:
-            with self._routes.yielding(name), contextlib.closing(slice_batches(route.batches(), given)) as batches:
+            with (
+                self._routes.yielding(name),
+                contextlib.closing(slice_batches(route.batches(), rows_yielded)) as batches,
+            ):
                 for batch in batches:
-                    given += batch.num_rows
+                    rows_yielded += batch.num_rows
                     yield batch
                 return
         raise self._routes.exhausted()

@@ -1,4 +1,4 @@
-"""Spark's types in Arrow's terms, and stand-ins for those that Arrow can't carry."""
+"""Translate Spark's types to Arrow's, and substitute stand-in types for those that Arrow can't carry."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ SIMPLE = {
     T.DayTimeIntervalType: pa.duration("us"),
 }
 
-# These go by name, since older versions of pyspark lack the classes.
+# These types are looked up by name, since older versions of pyspark lack the classes.
 TENSOR_FORMS = {
     "TimeType": pa.field("", pa.time64("ns")),
     "YearMonthIntervalType": pa.field("", pa.int32(), metadata={MONTHS: b""}),
@@ -45,10 +45,10 @@ CASTS = {
 
 
 def arrow_schema(schema: T.StructType, *, large: bool = False, tensor_forms: bool = True) -> pa.Schema:
-    """A type without an Arrow form becomes a null field, marked as refused.
+    """Translate a Spark schema to Arrow. A type with no Arrow form becomes a null field that is marked as refused.
 
     With `large`, strings and binary values have 64-bit offsets. Without `tensor_forms`, variants, times of day and
-    year-month intervals are refused too: SQL can't treat them as the text and numbers that they arrive as.
+    year-month intervals are refused too, because SQL can't treat them as the text and numbers that they arrive as.
     """
     translator = _Translator(large, tensor_forms)
     return pa.schema([translator.field(field.name, field.dataType, field.metadata) for field in schema])
@@ -89,7 +89,7 @@ class _Translator:
 
     def _map(self, name: str, type: T.MapType) -> pa.Field:
         key = self.field("key", type.keyType)
-        if key.type == pa.null():  # Arrow has no such map
+        if key.type == pa.null():  # Arrow has no map with keys of the null type.
             return _refused(name, type, "Cast its keys")
         return pa.field(name, pa.map_(key.with_nullable(False), self.field("value", type.valueType)))
 
@@ -109,10 +109,11 @@ def needs_stand_in(type: T.DataType) -> bool:
 
 
 def with_stand_ins(column: Column, type: T.DataType) -> Column:
-    """The column with each variant as its JSON text, and each year-month interval as its number of months."""
+    """Replace each variant in the column by its JSON text, and each year-month interval by its number of months."""
     if not needs_stand_in(type):
         return column
-    # pyspark.sql.functions would go by a global setting, which is wrong in a process with both kinds of session.
+    # `pyspark.sql.functions` picks classic or Connect by a global setting, which is wrong in a process that has both
+    # kinds of session.
     F = importlib.import_module("pyspark.sql.connect.functions" if is_connect(column) else "pyspark.sql.functions")
     if isinstance(type, T.ArrayType):
         return F.transform(column, lambda item: with_stand_ins(item, type.elementType))

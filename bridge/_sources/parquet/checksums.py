@@ -1,7 +1,8 @@
 """Check a local file against the `.crc` file that Hadoop wrote beside it, as Spark's own reader does.
 
-That file has a header, and then a CRC-32 for every 512 bytes. A call for each of those would hold Python's lock for
-longer than decoding takes. So a range of bytes gets one CRC, and the stored ones are combined to what it must be.
+That file has a header, and then a CRC-32 for every 512 bytes. One call for each of those would hold the GIL for longer
+than decoding takes. So this computes one CRC for a whole range of bytes, and compares it with the combination of the
+stored CRCs.
 """
 
 from __future__ import annotations
@@ -17,21 +18,21 @@ import pyarrow as pa
 from ..._base.errors import Declined
 from .stores import Stores, is_local
 
-HEADER = ">4si"  # a mark, and the bytes that each checksum covers
+HEADER = ">4si"  # the magic bytes, and the number of bytes that each checksum covers
 HEADER_BYTES = struct.calcsize(HEADER)
 MARK = b"crc\0"
 CRC_BYTES = 4
-READ_BYTES = 256 << 10  # stays in the processor's cache between the read and the CRC
+READ_BYTES = 256 << 10  # This much stays in the CPU's cache between the read and the CRC.
 MOST_CHUNK_BYTES = 1 << 20
 
 ByteRange = tuple[int, int]  # the start and the end
 
-# Not functools.cache, which executors without tensorspan could not unpickle.
+# This is a plain dict because executors without tensorspan could not unpickle a `functools.cache`.
 _shift_tables: dict[tuple[int, int], np.ndarray] = {}
 
 
 def verify_checksums(stores: Stores, uri: str, source: pa.NativeFile, ranges: Iterable[ByteRange]) -> bool:
-    """Check those bytes of the file `source`, and say whether it has checksums at all. Raises `Declined`."""
+    """Verify the byte ranges of `source`, and return whether it has a `.crc` file. A mismatch raises `Declined`."""
     if not is_local(uri):
         return False
     folder, _, name = uri.rpartition("/")
@@ -48,6 +49,7 @@ def verify_checksums(stores: Stores, uri: str, source: pa.NativeFile, ranges: It
 
 
 def _chunk_bytes(checksums: pa.NativeFile, file_bytes: int) -> int:
+    """Validate the header and size of a `.crc` file, and return the number of bytes that each checksum covers."""
     mark, chunk_bytes = struct.unpack(HEADER, checksums.read_at(HEADER_BYTES, 0).ljust(HEADER_BYTES, b"\0"))
     if mark != MARK or not 0 < chunk_bytes <= MOST_CHUNK_BYTES:
         raise Declined("has a .crc file of an unknown form")
@@ -57,20 +59,20 @@ def _chunk_bytes(checksums: pa.NativeFile, file_bytes: int) -> int:
 
 
 def _chunk_ranges(ranges: Iterable[ByteRange], chunk_bytes: int) -> list[tuple[int, int]]:
-    """The numbers of the chunks that hold those bytes, with neighbours joined."""
-    joined: list[tuple[int, int]] = []
+    """Return the ranges of chunk numbers that cover the byte ranges, with adjacent ranges merged."""
+    merged: list[tuple[int, int]] = []
     for start, end in sorted(ranges):
         first = start // chunk_bytes
         stop = -(-end // chunk_bytes)
-        if joined and first <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
+        if merged and first <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
         elif first < stop:
-            joined.append((first, stop))
-    return joined
+            merged.append((first, stop))
+    return merged
 
 
 def _verify_chunks(source: pa.NativeFile, start: int, chunk_bytes: int, stored: np.ndarray) -> None:
-    """The last chunk is checked alone, since at the end of the file it is shorter."""
+    """Compare the chunks from byte `start` with their stored CRCs. The last is checked alone, as it may be short."""
     last_start = start + (len(stored) - 1) * chunk_bytes
     crc = 0
     for position in range(start, last_start, READ_BYTES):
@@ -81,22 +83,23 @@ def _verify_chunks(source: pa.NativeFile, start: int, chunk_bytes: int, stored: 
 
 
 def _combined(crcs: np.ndarray, chunk_bytes: int) -> int:
-    """The CRC of consecutive chunks, from each one's own. Each round joins pairs, and so doubles the chunks' size."""
+    """Compute the CRC of consecutive chunks from their own CRCs. Each round joins pairs, doubling the chunks' size."""
     rounds = max(len(crcs) - 1, 0).bit_length()
-    crcs = np.concatenate([np.zeros((1 << rounds) - len(crcs), "<u4"), crcs], dtype="<u4")  # 0 is the CRC of no bytes
+    # Pad at the front to a power of two. That changes nothing, because 0 is the CRC of no bytes.
+    crcs = np.concatenate([np.zeros((1 << rounds) - len(crcs), "<u4"), crcs], dtype="<u4")
     for doublings in range(rounds):
         crcs = _shifted(crcs[0::2], _shift_table(chunk_bytes, doublings)) ^ crcs[1::2]
     return int(crcs[0])
 
 
 def _shifted(crcs: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """What each CRC contributes to that of a longer text. This is linear, so its four bytes are looked up apart."""
+    """Return what each CRC contributes to the CRC of a longer text. The map is linear, so each byte is looked up."""
     octets = np.ascontiguousarray(crcs, "<u4").view(np.uint8)
     return table[0][octets[0::4]] ^ table[1][octets[1::4]] ^ table[2][octets[2::4]] ^ table[3][octets[3::4]]
 
 
 def _shift_table(chunk_bytes: int, doublings: int) -> np.ndarray:
-    """uint32 `(4, 256)`, for `_shifted`, where `chunk_bytes << doublings` bytes follow."""
+    """Return the uint32 `(4, 256)` table with which `_shifted` moves a CRC past `chunk_bytes << doublings` bytes."""
     key = chunk_bytes, doublings
     if key in _shift_tables:
         return _shift_tables[key]

@@ -1,4 +1,4 @@
-"""Match a file's columns with those that Spark wants of it. Where the two readers could differ, decline."""
+"""Match a Parquet file's columns to those that Spark's scan reads, and decline where the two readers could differ."""
 
 from __future__ import annotations
 
@@ -14,21 +14,26 @@ from ..._arrow.schema import REFUSED
 from ..._base.errors import Declined
 from .plan import Scan
 
-# Before these, Spark may move a value from the Julian calendar, or refuse it.
+# Spark may rebase an earlier value from the Julian calendar, or refuse it.
 FIRST_PLAIN_DAY = -141_426  # 1582-10-16
 FIRST_PLAIN_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
 # Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
 INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
 SPARK_VERSION = b"org.apache.spark.version"
 
-ELEMENT_NAMES = ("element", "item")  # under other names, a list may follow one of Parquet's older, ambiguous layouts
+# A list whose element has another name may follow one of Parquet's older, ambiguous layouts.
+ELEMENT_NAMES = ("element", "item")
 
 Bounds = tuple[Any, Any]  # the lowest and the highest value that is certain to be Spark's, or None for no bound
 Path = tuple[str, ...]
 
 
 class Leaf(NamedTuple):
-    """A column of the file. `steps` lead to it from its top-level column: a field's index, or None for items."""
+    """A primitive column of the file, and its index there.
+
+    `steps` lead to it from its top-level column. Each is a struct field's index, or None for the items of a list or
+    map.
+    """
 
     number: int
     steps: tuple[int | None, ...]
@@ -37,14 +42,14 @@ class Leaf(NamedTuple):
 
 
 class Match(NamedTuple):
-    """Where a file has one of the scan's stored columns."""
+    """The file's name and primitive columns for one top-level column of the scan."""
 
     name: str
     leaves: tuple[Leaf, ...]
 
 
 def match_columns(scan: Scan, file: pq.ParquetFile) -> list[Match | None]:
-    """For each of the scan's stored columns its match, or None if the file lacks it. Raises `Declined`."""
+    """Return a `Match` for each of the scan's stored columns, or None where the file lacks it. Raises `Declined`."""
     matcher = _Matcher(scan, file)
     return [matcher.match(field) for field in scan.stored]
 
@@ -62,40 +67,41 @@ class _Matcher:
         self._rebases_int96 = _may_rebase(keys, scan.reading.int96_rebase, b"3.1.0", b"legacyINT96")
 
     def match(self, wanted: pa.Field) -> Match | None:
-        found = self._find(self._fields, wanted.name)
-        if found is not None:
-            leaves = tuple(self._leaves(wanted, found.type, (found.name,), ()))
+        file_field = self._find(self._fields, wanted.name)
+        if file_field is not None:
+            leaves = tuple(self._leaves(wanted, file_field.type, (file_field.name,), ()))
             # Spark rounds a filter's constant to milliseconds too, and so may skip rows that would pass.
             if wanted.name in self._scan.compared and any(leaf.in_milliseconds for leaf in leaves):
                 raise Declined(f"stores {wanted.name!r}, which a filter compares, in milliseconds")
-            return Match(found.name, leaves)
+            return Match(file_field.name, leaves)
         if wanted.name in self._scan.with_defaults:
             raise Declined(f"lacks the column {wanted.name!r}, which has a default")
-        if not wanted.name.isascii():  # Java and Python may not agree on its other cases
+        if not wanted.name.isascii():  # Java and Python may fold the case of such a name differently.
             raise Declined(f"lacks the column {wanted.name!r}")
         _check_supported(wanted)
         return None
 
     def _by_name(self, fields: Any) -> dict[str, list[pa.Field]]:
-        alike: dict[str, list[pa.Field]] = {}
+        by_name: dict[str, list[pa.Field]] = {}
         for field in fields:
-            alike.setdefault(self._folded(field.name), []).append(field)
-        return alike
+            by_name.setdefault(self._folded(field.name), []).append(field)
+        return by_name
 
     def _folded(self, name: str) -> str:
         return name if self._scan.reading.case_sensitive else name.lower()
 
     def _find(self, fields: Mapping[str, list[pa.Field]], name: str) -> pa.Field | None:
-        found = fields.get(self._folded(name), [])
-        if len(found) > 1:
-            raise Declined(f"has {len(found)} columns called {name!r}")
-        if found and found[0].name != name and not (name + found[0].name).isascii():
-            raise Declined(f"spells {name!r} as {found[0].name!r}")
-        return found[0] if found else None
+        candidates = fields.get(self._folded(name), [])
+        if len(candidates) > 1:
+            raise Declined(f"has {len(candidates)} columns called {name!r}")
+        if candidates and candidates[0].name != name and not (name + candidates[0].name).isascii():
+            raise Declined(f"spells {name!r} as {candidates[0].name!r}")
+        return candidates[0] if candidates else None
 
     def _leaves(
         self, wanted: pa.Field, found: pa.DataType, path: Path, steps: tuple[int | None, ...]
     ) -> Iterator[Leaf]:
+        """Walk Spark's type and the file's type `found` together, and yield the leaves. Raises `Declined`."""
         _check_supported(wanted)
         type = wanted.type
         if pa.types.is_struct(type) and pa.types.is_struct(found) and type.num_fields:
@@ -130,13 +136,14 @@ class _Matcher:
         return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
 
     def _bounds(self, type: pa.DataType, physical: str) -> Bounds | None:
+        """Return the range in which values are sure to be read as Spark reads them, or None if no check is needed."""
         if physical == "INT96":
             return (FIRST_PLAIN_TIME, INT96_RANGE[1]) if self._rebases_int96 else INT96_RANGE
         if pa.types.is_timestamp(type) and self._rebases_dates:
             return FIRST_PLAIN_TIME, None
         if pa.types.is_date(type) and self._rebases_dates:
             return FIRST_PLAIN_DAY, None
-        if pa.types.is_decimal(type):  # a careless writer may have stored more digits than it declared
+        if pa.types.is_decimal(type):  # A writer may have stored more digits than it declared.
             return None, None
         return None
 
@@ -147,7 +154,7 @@ def _check_supported(wanted: pa.Field) -> None:
 
 
 def _stores_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool:
-    """Whether a column of that physical and logical type holds values of `type`, as they are."""
+    """Return whether a column of this physical and logical type holds values of `type` that need no conversion."""
     annotation = logical["Type"]
     if pa.types.is_integer(type) or pa.types.is_duration(type):
         stored_bits = {"INT32": 32, "INT64": 64}.get(physical)
@@ -171,7 +178,7 @@ def _stores_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -
 
 
 def _has_plain_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
-    """Whether the writer is known never to store a negative time of day, as Flink and older Arrow do before 1970.
+    """Return whether the writer never stores a negative time of day, as Flink and older Arrow do before 1970.
 
     pyarrow reads such a time as one 584 years later, which no check of the value can tell from a real one.
     """
@@ -179,7 +186,10 @@ def _has_plain_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
 
 
 def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_plain_version: bytes, legacy_key: bytes) -> bool:
-    """Spark's own files say which calendar they use. For all others the session's mode decides."""
+    """Return whether Spark may rebase the file's values from the Julian calendar.
+
+    Spark's own files say which calendar they use. For all others, the session's mode decides.
+    """
     version = keys.get(SPARK_VERSION)
     if version is None:
         return mode != "CORRECTED"

@@ -1,7 +1,7 @@
-"""The few of Spark's expressions whose meaning in Arrow is certain to be the same.
+"""Translate and evaluate the few Spark expressions that are certain to mean the same in Arrow.
 
-Floats are compared by none of them. To Spark, NaN equals itself and is the largest value, and -0.0 equals 0.0; yet
-where its own scan skips rows by a file's statistics, it may lose NaN. Only Spark can say what Spark would give.
+Comparisons of floats are declined. To Spark, NaN equals itself and is the largest value, and -0.0 equals 0.0. Yet where
+its own scan skips rows by a file's statistics, it may lose NaN, so its result can't be predicted.
 """
 
 from __future__ import annotations
@@ -30,12 +30,16 @@ ORDERINGS = {
 }
 MATCHES = {"StartsWith": "starts_with", "EndsWith": "ends_with", "Contains": "match_substring"}
 INTEGERS = {"byte": pa.int8(), "short": pa.int16(), "integer": pa.int32(), "long": pa.int64()}
-# A string with a collation, or of a fixed length, has another name.
+# A string with a collation or a fixed length has another type name, so it is left out.
 COMPARABLE = {*INTEGERS, "boolean", "date", "timestamp", "timestamp_ntz", "string", "binary"}
 
 
 class Expression(NamedTuple):
-    """`operation` is one of Arrow's functions, or one that `evaluate` names. `argument` is what it needs besides."""
+    """A node of an expression tree.
+
+    `operation` names an Arrow compute function, or a case in `evaluate`. `argument` is what it needs besides its
+    operands, such as a column's index or a constant.
+    """
 
     operation: str
     type: pa.DataType
@@ -44,7 +48,7 @@ class Expression(NamedTuple):
 
 
 def parse(expression: SparkExpression, known: Mapping[int, Expression]) -> Expression:
-    """`known` has the terms of the attributes that the expression may name, by id. Raises `Declined`."""
+    """Translate a Spark expression. `known` maps the ids of attributes to their expressions. Raises `Declined`."""
     kind = expression["class"].removeprefix(SPARK_PACKAGE)
     children = expression.get("children", [])
     if kind == "AttributeReference":
@@ -72,7 +76,7 @@ def parse(expression: SparkExpression, known: Mapping[int, Expression]) -> Expre
 
 
 def compared_columns(term: Expression, comparing: bool = False) -> set[int]:
-    """The columns whose values, and not only whose nulls, a filter looks at."""
+    """Return the indices of the columns whose values a filter compares. A test for null doesn't count."""
     if term.operation == "column":
         return {term.argument} if comparing else set()
     comparing = comparing or term.operation not in (*LOGIC.values(), "field")
@@ -80,7 +84,7 @@ def compared_columns(term: Expression, comparing: bool = False) -> set[int]:
 
 
 def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
-    """A value as java/Plans.java writes it."""
+    """Convert a value from the JSON form that java/Plans.java writes to an Arrow scalar."""
     if value is None:
         return pa.scalar(None, type)
     if isinstance(value, dict):
@@ -115,7 +119,7 @@ def evaluate(term: Expression, columns: Sequence[pa.Array]) -> pa.Array | pa.Sca
 
 
 def _is_in(array: pa.Array, values: pa.Array) -> pa.Array:
-    """As in SQL: null for a null, and for a value that isn't found in a list with a null."""
+    """Evaluate SQL's IN, which is null for a null, and for a value that isn't found in a list that has a null."""
     unknown = pa.scalar(None, pa.bool_())
     found = pc.if_else(array.is_valid(), pc.is_in(array, values), unknown)
     return pc.or_kleene(found, unknown) if values.null_count else found
@@ -138,7 +142,8 @@ def _membership(
     children: Sequence[SparkExpression], values: Sequence[Any], known: Mapping[int, Expression]
 ) -> Expression:
     _check_comparable(children)
-    if not values:  # what that gives for a null depends on Spark's version and settings
+    # The result for a null would depend on Spark's version and settings.
+    if not values:
         raise Declined("a filter has an empty IN list")
     _check_text(children[0], values)
     column = parse(children[0], known)
@@ -153,7 +158,7 @@ def _check_comparable(operands: Sequence[SparkExpression]) -> None:
 
 
 def _check_text(operand: SparkExpression, constants: Sequence[Any]) -> None:
-    """Spark decodes a string before it compares it with a file's statistics."""
+    """Decline a string constant that isn't UTF-8, since Spark decodes it before comparing it with statistics."""
     try:
         for constant in filter(None, constants if operand["type"] == "string" else ()):
             base64.b64decode(constant).decode()

@@ -23,13 +23,14 @@ from .statistics import may_match
 from .stores import Stores, is_local
 
 BATCH_BYTES = 4 << 20
-LEAST_WIDE_ROWS = 2048  # a very wide table gets larger batches, since each column of each batch has a cost in Python
+# A very wide table gets larger batches, since each column of each batch has a fixed cost in Python.
+LEAST_WIDE_ROWS = 2048
 MOST_BATCH_BYTES = 32 << 20
-FIRST_TEXT_ROWS = 1024  # a dictionary hides how large texts are, until some have been read
+FIRST_TEXT_ROWS = 1024  # Dictionary encoding hides the size of strings until some have been read.
 READ_BYTES = 64 << 10
 KEPT_FOOTERS = 16
 
-TRAILER_BYTES = 8  # the footer's size, and a mark
+TRAILER_BYTES = 8  # the footer's size, and the magic bytes
 MARK = b"PAR1"
 ARROW_SCHEMA = b"ARROW:schema"
 
@@ -37,18 +38,18 @@ ARROW_SCHEMA = b"ARROW:schema"
 class Footer(NamedTuple):
     metadata: pq.FileMetaData
     matches: list[Match | None]
-    midpoints: list[int]  # of each row group
+    midpoints: list[int]  # the byte offset of the middle of each row group
 
 
 class Reader:
     def __init__(self, scan: Scan, stores: Stores) -> None:
         self._scan = scan
         self._stores = stores
-        self._footers: dict[str, Footer] = {}  # the latest few, since a large file has many splits
+        self._footers: dict[str, Footer] = {}  # only the latest few; a large file has many splits
         self._lock = threading.Lock()
 
     def row_groups(self, split: Split) -> list[tuple[int, int]]:
-        """The number and the bytes of each row group that is to be read. Raises `Declined`."""
+        """Return the number and the size in bytes of each of the split's row groups to read. Raises `Declined`."""
         with _declining(split):
             footer = self._footer(split)
             groups = []
@@ -60,7 +61,7 @@ class Reader:
             return groups
 
     def batches(self, split: Split, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        """The scan's outputs for those row groups. Raises `Declined`."""
+        """Yield the scan's filtered output columns for those row groups. Raises `Declined`."""
         with _declining(split):
             types = self._scan.partitioned.types
             constants = [scalar_of(value, type) for value, type in zip(split.partition_values, types, strict=True)]
@@ -77,6 +78,7 @@ class Reader:
         return batch if passed is None or passed.true_count == len(passed) else batch.filter(passed)
 
     def _stored_columns(self, split: Split, groups: Sequence[int]) -> Iterator[tuple[int, list[pa.Array]]]:
+        """Yield each batch's number of rows, and the columns that come from the file, in Spark's types."""
         footer = self._footer(split)
         indices = sorted(leaf.number for match in footer.matches if match for leaf in match.leaves)
         with self._stores.open(split.uri) as source:
@@ -89,6 +91,7 @@ class Reader:
                     yield batch.num_rows, [_conformed(batch, field, match) for field, match in pairs]
 
     def _footer(self, split: Split) -> Footer:
+        """Read, verify and cache the footer of the split's file."""
         if footer := self._footers.get(split.uri):
             return footer
         with self._stores.open(split.uri) as source:
@@ -110,7 +113,7 @@ class Reader:
 
 
 def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[tuple]]) -> Iterator[pa.RecordBatch]:
-    """In a task, whose one element is its list of splits."""
+    """In a task, yield the batches of the given partitions, each of which is a list of splits as plain tuples."""
     reader = Reader(scan, stores)
     for splits in partitions:
         for split in map(Split._make, splits):
@@ -119,7 +122,7 @@ def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[tup
 
 @contextlib.contextmanager
 def _declining(split: Split) -> Iterator[None]:
-    """Whatever goes wrong, Spark may know better, and else has the last word on the error."""
+    """Turn any error but `MemoryError` into `Declined`. Spark may read the file, or else reports its own error."""
     shown = urllib.parse.unquote(split.uri)
     try:
         yield
@@ -140,13 +143,14 @@ def _footer_bytes(source: pa.NativeFile) -> int:
 
 
 def _read_metadata(source: pa.NativeFile, size: int) -> pq.FileMetaData:
-    """The footer, with Arrow's own schema hidden. Spark ignores that, and pyarrow would change types to follow it."""
+    """Parse the footer with its Arrow schema hidden. Spark ignores that schema, but pyarrow would follow its types."""
     footer = source.read_at(size + TRAILER_BYTES, source.size() - TRAILER_BYTES - size)
     hidden = ARROW_SCHEMA.lower()
     metadata = pq.read_metadata(pa.BufferReader(MARK + footer.replace(ARROW_SCHEMA, hidden)))
     if footer.count(ARROW_SCHEMA) != int(hidden in (metadata.metadata or {})):
         raise Declined(f"has {ARROW_SCHEMA.decode()!r} among its names or values")
-    if metadata.serialized_size != size:  # a signature follows, and pyarrow would abort at a column's metadata
+    # A signature follows the footer of an encrypted file, and pyarrow would abort at a column's metadata.
+    if metadata.serialized_size != size:
         raise Declined("is encrypted")
     return metadata
 
@@ -159,7 +163,7 @@ def _parquet_file(
         metadata=metadata,
         buffer_size=READ_BYTES,
         pre_buffer=remote,
-        coerce_int96_timestamp_unit="us",  # nanoseconds overflow after 2262
+        coerce_int96_timestamp_unit="us",  # Nanoseconds overflow after 2262.
         page_checksum_verification=not is_verified,
     )
 
@@ -172,7 +176,7 @@ def _byte_range(chunk: pq.ColumnChunkMetaData) -> ByteRange:
 
 
 def _midpoint(group: pq.RowGroupMetaData) -> int:
-    """As parquet-java works it out."""
+    """Return the byte offset of a row group's middle, as parquet-java computes it to assign the group to a split."""
     first = group.column(0)
     start = first.data_page_offset
     if first.has_dictionary_page:
@@ -182,13 +186,14 @@ def _midpoint(group: pq.RowGroupMetaData) -> int:
 
 
 def _read_group(file: pq.ParquetFile, number: int, indices: list[int]) -> Iterator[pa.RecordBatch]:
+    """Read the columns at `indices` of one row group, in batches that `_batch_rows` sizes."""
     group = file.metadata.row_group(number)
     chunks = [group.column(index) for index in indices]
     estimate = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chunks)
     rows = _batch_rows(group.num_rows, estimate, len(indices))
     has_text = any(chunk.physical_type == "BYTE_ARRAY" for chunk in chunks)
     first_rows = min(rows, FIRST_TEXT_ROWS) if has_text else rows
-    # By index, since pyarrow's names can't tell a dot in a name from a field.
+    # Columns are chosen by index, since pyarrow can't tell a dot in a name from a dot before a field.
     for batch in file.reader.iter_batches(first_rows, [number], column_indices=indices, use_threads=False):
         if has_text:
             file.reader.set_batch_size(min(rows, _batch_rows(batch.num_rows, batch.nbytes, len(indices))))
@@ -196,12 +201,13 @@ def _read_group(file: pq.ParquetFile, number: int, indices: list[int]) -> Iterat
 
 
 def _batch_rows(rows: int, size: int, columns: int) -> int:
-    """How many rows to read at a time, if `rows` of them take `size` bytes."""
+    """Return how many rows to read at a time, given that `rows` rows take `size` bytes."""
     batch_bytes = min(max(BATCH_BYTES, 8 * LEAST_WIDE_ROWS * columns), MOST_BATCH_BYTES)
     return max(1, rows * batch_bytes // max(size, 8 * rows))
 
 
 def _conformed(batch: pa.RecordBatch, wanted: pa.Field, match: Match | None) -> pa.Array:
+    """Return a column in Spark's type, or nulls if the file lacks it. Raises if its values are out of bounds."""
     if match is None:
         return pa.nulls(batch.num_rows, wanted.type)
     array = batch.column(match.name)

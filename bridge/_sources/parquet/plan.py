@@ -1,4 +1,4 @@
-"""Spark's physical plan as a scan, if it is one. This is an allow-list: whatever it doesn't name is declined."""
+"""Translate Spark's physical plan to a `Scan`. This is an allow-list: whatever it doesn't name is declined."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ PASSING_STEPS = {"WholeStageCodegenExec", "InputAdapter", "ColumnarToRowExec"}
 # Delta, Hudi and others have classes of their own here, which delete rows and rename columns.
 FORMAT = SPARK_PACKAGE + "datasources.parquet.ParquetFileFormat"
 INDEXES = ("InMemoryFileIndex", "CatalogFileIndex", "MetadataLogFileIndex")
-ROW_INDEX = "_tmp_metadata_row_index"  # Spark's reader fills in a column of this name
+ROW_INDEX = "_tmp_metadata_row_index"  # Spark's reader fills in a column of this name.
 
 
 class Split(NamedTuple):
-    """The row groups of a file whose midpoints lie in `length` bytes from `start`."""
+    """A part of a file: the row groups whose midpoints lie in the `length` bytes from `start`."""
 
     uri: str
     start: int
@@ -45,11 +45,15 @@ class ParquetReadSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
-    """Terms count their columns through `stored`, which come from the files, and on through `partitioned`."""
+    """What to read from the Parquet files, and the filters and outputs to compute from it.
+
+    Expressions refer to columns by index: first those of `stored`, which come from the files, and then the partition
+    columns of `partitioned`.
+    """
 
     stored: pa.Schema
     partitioned: pa.Schema
-    with_defaults: frozenset[str]  # stored columns that aren't null where a file lacks them
+    with_defaults: frozenset[str]  # stored columns that have a default value where a file lacks them
     compared: frozenset[str]  # stored columns whose values a filter looks at
     reading: ParquetReadSettings
     filters: tuple[Expression, ...]
@@ -57,7 +61,7 @@ class Scan:
 
 
 def plan_scan(steps: Sequence[Step]) -> Scan:
-    """Raises `Declined`."""
+    """Build a `Scan` from the plan's nodes, which are listed from the root to the leaf. Raises `Declined`."""
     *upper, leaf = steps
     for step in upper:
         if _kind(step) not in {*PASSING_STEPS, "FilterExec", "ProjectExec"}:

@@ -1,4 +1,4 @@
-"""Skip the row groups in which a filter can find nothing, as Spark's own scan does."""
+"""Use Parquet's statistics to skip the row groups that a filter can't match, as Spark's own scan does."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MIRRORED |= {right: left for left, right in MIRRORED.items()}
 
 
 def may_match(term: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
-    """False only if the filter is sure to pass none of the group's rows."""
+    """Return False only if the filter is sure to pass none of the group's rows."""
     if term.operation == "and_kleene":
         return all(may_match(operand, group, matches) for operand in term.operands)
     if term.operation == "or_kleene":
@@ -49,11 +49,12 @@ def may_match(term: Expression, group: pq.RowGroupMetaData, matches: Sequence[Ma
 
 
 def _min_max(column: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> tuple[Any, Any] | None:
-    """The lowest and the highest value of a stored, top-level column in the group, if they are known."""
+    """Return the lowest and the highest value of a stored, top-level column in the group, or None if unknown."""
     if column.operation != "column" or column.argument >= len(matches):
         return None
     match = matches[column.argument]
-    if match is None or match.leaves[0].bounds:  # such values may be stored in another form than Spark's
+    # A column with bounds may store its values in another form than Spark's.
+    if match is None or match.leaves[0].bounds:
         return None
     statistics = group.column(match.leaves[0].number).statistics
     if statistics is None or not statistics.has_min_max:

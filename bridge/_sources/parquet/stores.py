@@ -1,4 +1,4 @@
-"""The file systems on which pyarrow is sure to find the file that Hadoop means: the local one, and S3."""
+"""Open a scan's files on the file systems where pyarrow is sure to find what Hadoop does: the local one, and S3."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ CONNECT_SECONDS = 5
 
 
 class Stores:
-    """`hadoop_settings` gives the settings that start with a prefix, without it."""
+    """The file systems of a scan's files. The constructor raises `Declined` if one is not supported.
+
+    `hadoop_settings(prefix)` returns the settings that start with the prefix, with the prefix removed.
+    """
 
     def __init__(self, uris: Iterable[str], hadoop_settings: Callable[[str], Mapping[str, str]]) -> None:
         self._filesystems: dict[tuple[str, str], pafs.FileSystem] = {}
@@ -48,7 +51,7 @@ def _home(uri: str) -> tuple[str, str]:
 
 
 def _s3(bucket: str, values: Mapping[str, str]) -> pafs.FileSystem:
-    """With Hadoop's endpoint, so that a bucket of the same name elsewhere is never read, and with its keys."""
+    """Connect with Hadoop's keys and endpoint, so that a bucket of the same name elsewhere is never read."""
     settings = s3.BucketSettings(Settings({s3.PREFIX + name: value for name, value in values.items()}), bucket)
     try:
         settings.check()
