@@ -1,4 +1,4 @@
-"""What a job prints, if it was asked to."""
+"""Print a job's messages, tables and progress bar, if the user asked for progress."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Console:
             print(text, flush=True)
 
     def note(self, text: str) -> None:
-        """Of something that changes the result, so a job that prints nothing warns of it."""
+        """Report something that changes the result. If the console prints nothing, this is a Python warning."""
         if self.shows:
             self.say(f"note: {text}")
         else:
@@ -38,14 +38,14 @@ class Console:
             warnings.warn(text, stacklevel=2)
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
-        # A column's name could hold a line break or an escape sequence.
+        # Escape cells that aren't printable, since a column's name could hold a line break or an escape sequence.
         cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
         self.say("\n".join(f"  {line.rstrip()}" for line in lines))
 
     def progress(self, title: str, done: int, total: int, note: str = "") -> None:
-        """It stands until something else is shown."""
+        """Show or update the progress bar, which stays until something else is shown."""
         if not self.shows:
             return
         if self._bar is None or self._bar.title != title:

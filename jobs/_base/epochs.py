@@ -1,4 +1,4 @@
-"""What callbacks are told after each epoch, and how their answers become one."""
+"""Call the user's callbacks after each epoch, and combine their answers into one decision to stop."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ StopRule = Callable[[Epoch], bool]
 
 
 def stop_rule(callbacks: Sequence[Callback]) -> StopRule | None:
-    """It calls them all, once for an epoch, however often workers that were restarted ask."""
+    """Return a function that calls every callback and tells whether any wants to stop, or None without callbacks.
+
+    It remembers each epoch's answer, so the callbacks run once for an epoch even if restarted workers ask again.
+    """
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         raise JobError(f"callbacks must be a list of functions of one argument, not {callbacks!r}.")
     for callback in callbacks:

@@ -1,4 +1,4 @@
-"""The error for what a user can put right."""
+"""The error for problems that a user can fix, and checks that optional dependencies are installed."""
 
 from __future__ import annotations
 

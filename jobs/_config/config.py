@@ -1,4 +1,4 @@
-"""A job's settings, from TOML or a dict."""
+"""Read a job's settings from TOML files or dicts, and fill in the defaults."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from .settings import SECTIONS, Data, Events, Model, Optimizer, Section, Split, 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
 ConfigTables = dict[str, dict[str, Any]]  # JSON values, by section and key
 
-NAMED_TABLES = ("labels", "groups")  # Their keys are the user's own names.
+NAMED_TABLES = ("labels", "groups")  # The keys of these tables are names that the user chooses.
 ADAM_ON_EVENTS = {"learning_rate": 0.002, "weight_decay": 0.3}
 
 
 @dataclass(frozen=True)
 class Config:
-    """A job's settings. `given` has only what the user wrote, and the sections have the defaults too."""
+    """A job's settings. `given` holds only what the user wrote, and the typed sections include the defaults."""
 
     given: ConfigTables
     data: Data
@@ -40,7 +40,7 @@ class Config:
 
     @property
     def tables(self) -> ConfigTables:
-        """The value of every key but the features, as a run stores it."""
+        """Return the value of every key outside `[features]` as JSON, which is the form that a run stores."""
         return {title: table_of(getattr(self, title)) for title in SECTIONS}
 
     def with_defaults(self, tables: ConfigTables) -> Config:
@@ -49,9 +49,9 @@ class Config:
 
 
 def read_config(*layers: ConfigLike, defaults: ConfigTables | None = None) -> Config:
-    """Read the layers, of which later ones override earlier ones, key by key.
+    """Merge the layers into one checked config. Later layers override earlier ones, key by key.
 
-    `defaults` are the tables of a stored config, which take the place of today's defaults.
+    `defaults` are the tables of a stored config, which take the place of the current defaults.
     """
     merged = merged_layers(*layers)
     features = {name: from_definition(name, entry) for name, entry in merged.pop("features", {}).items()}
@@ -73,21 +73,22 @@ def read_config(*layers: ConfigLike, defaults: ConfigTables | None = None) -> Co
 
 
 def _event_defaults(events: Events, tables: ConfigTables) -> ConfigTables:
+    """Return the defaults that differ for a job on an event log."""
     model = tables["model"].get("name", "sasrec")
-    of_model = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
+    model_defaults = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
     is_adam = tables["optimizer"].get("name", "adam") == "adam"
     return {
         "split": {"last": 1},
-        "model": {"name": model, "embedding_dim": 64, "recall_at": [10], **of_model},
+        "model": {"name": model, "embedding_dim": 64, "recall_at": [10], **model_defaults},
         "optimizer": ADAM_ON_EVENTS if is_adam else {},
         "train": {"epochs": 200, "patience": 5, "refit": True},
     }
 
 
 def _merge_over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Put a table on top of its defaults, key by key, and likewise the tables inside it."""
+    """Override `defaults` with the values in `given`, and do the same in nested tables."""
     if "learning_rate" in defaults and given.get("name") not in (None, defaults.get("name", Optimizer.name)):
-        # The rate and the options belong to the optimizer that they were chosen for.
+        # The user chose another optimizer, so drop the learning rate and the options that suited the former one.
         defaults = {key: value for key, value in defaults.items() if key in set(keys_of(Optimizer)) - {"learning_rate"}}
     table = dict(defaults)
     for key, value in given.items():
@@ -102,7 +103,7 @@ def _merge_over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) 
 
 
 def table_of(section: Section) -> dict[str, Any]:
-    """Return a section as JSON values. An optimizer's own options stand beside its other keys, as users write them."""
+    """Return a section as JSON values, with an optimizer's `options` flattened into its table, as users write them."""
 
     def flattened(entries: list[tuple[str, Any]]) -> dict[str, Any]:
         table = dict(entries)
@@ -113,7 +114,7 @@ def table_of(section: Section) -> dict[str, Any]:
 
 
 def without_nones(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Return nested tables in a form that TOML can hold."""
+    """Remove the None values from nested tables, since TOML can't hold them."""
     kept = {key: value for key, value in table.items() if value is not None}
     return {key: without_nones(value) if isinstance(value, Mapping) else value for key, value in kept.items()}
 
@@ -123,7 +124,7 @@ def definitions_of(features: Mapping[str, Feature]) -> dict[str, Definition]:
 
 
 def as_json(value: Any) -> Any:
-    """With dates and paths as text, and NumPy's scalars as Python's."""
+    """Convert a value to JSON types: dates and paths to text, sets to sorted lists, NumPy scalars to Python's."""
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -138,7 +139,7 @@ def as_json(value: Any) -> Any:
 
 
 def merged_layers(*layers: ConfigLike) -> ConfigTables:
-    """Return the tables of the layers, of which later ones override earlier ones. Their values are not checked."""
+    """Merge the layers' tables without checking their values. Later layers override earlier ones."""
     titles = [*SECTIONS, "features"]
     merged: ConfigTables = {}
     for layer in filter(None, layers):
@@ -151,9 +152,9 @@ def merged_layers(*layers: ConfigLike) -> ConfigTables:
             if not isinstance(entries, Mapping):
                 raise JobError(f"in the config, {title} must be a section, [{title}], not {entries!r}.")
             table = merged.setdefault(title, {})
-            events: list[Any] = [own.get("events") for own in (table, entries)]
+            events: list[Any] = [entry.get("events") for entry in (table, entries)]
             table.update(entries)
-            if title == "data" and all(isinstance(own, Mapping) for own in events):
+            if title == "data" and all(isinstance(entry, Mapping) for entry in events):
                 table["events"] = {**events[0], **events[1]}
     return merged
 

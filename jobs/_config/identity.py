@@ -1,4 +1,4 @@
-"""What makes a job the same job, so that it may be resumed."""
+"""Decide whether two configs describe the same job, so that one may resume the other."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from .._base.errors import JobError
 from .config import Config, ConfigTables, table_of
 from .settings import SECTIONS, Section
 
-Identity = dict[str, Any]  # JSON values, under names that suit a message
+Identity = dict[str, Any]  # JSON values, under names that an error message can show
 
 SHOWN_CHANGES = 4
 
-# Where and how safely a job runs. These keys may change when it is resumed.
+# These keys say where a job runs and how it survives failures. They may change when the job is resumed.
 RUNTIME_KEYS = {
     "data": ("path", "valid", "test"),
     "train": (
@@ -51,10 +51,11 @@ def config_identity(config: Config) -> Identity:
 
 
 def resumed_tables(config: Config, stored: ConfigTables, written: ConfigTables) -> ConfigTables:
-    """Return the defaults of a job that resumes one whose config was `stored`, and of which `written` was the user's.
+    """Return the defaults for a job that resumes an interrupted one.
 
-    It keeps the defaults that the job began with, whatever they are today. A key that was written, and no longer is,
-    takes today's default, and so shows as a change.
+    `stored` is the interrupted job's full config, and `written` is the part of it that the user wrote. The job keeps
+    the defaults that it began with, even if the current ones differ. A key that the user has since removed takes the
+    current default, and so shows as a change.
     """
     tables = _kept_defaults(config.tables, stored, written)
     for title, keys in RUNTIME_KEYS.items():
@@ -63,6 +64,7 @@ def resumed_tables(config: Config, stored: ConfigTables, written: ConfigTables) 
 
 
 def _kept_defaults(today: Mapping[str, Any], stored: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table `today`, with the stored value of each key that the user had left to its default."""
     table = dict(today)
     # The defaults of one model or optimizer don't suit another.
     if today.get("name") != stored.get("name") and "name" in written:
@@ -76,9 +78,10 @@ def _kept_defaults(today: Mapping[str, Any], stored: Mapping[str, Any], written:
 
 
 def check_same(before: Mapping[str, Any], now: Mapping[str, Any], where: str) -> None:
-    """Refuse to resume a job as another one."""
+    """Raise `JobError`, naming the first few changes, if a job's identity differs from the one that it resumes."""
     changed = [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
-    changed.sort(key=lambda key: not key.endswith("] name"))  # Another model or optimizer brings other defaults.
+    # A changed model or optimizer is listed first, since it changes other defaults too.
+    changed.sort(key=lambda key: not key.endswith("] name"))
     if changed:
         changes = [f"{key} was {before.get(key)!r}, and is now {now.get(key)!r}" for key in changed[:SHOWN_CHANGES]]
         raise JobError(

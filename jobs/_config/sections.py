@@ -1,4 +1,4 @@
-"""One table of a config as its typed section. msgspec checks each value, and this says what would have been right."""
+"""Convert one table of a config to its typed section. msgspec checks the values, and this module words the errors."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ TYPE_NAMES: dict[type[described.Type], str] = {
 
 
 def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
+    """Build the section `kind` from a table's entries. Raises `JobError` for an unknown key or a bad value."""
     keys = keys_of(kind)
     unbounded = typing.get_type_hints(kind)
     bounded = typing.get_type_hints(kind, include_extras=True)
@@ -34,7 +35,7 @@ def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
         if key not in keys:
             if not issubclass(kind, Rule) or section_hint(key):
                 raise unknown_key(title, key, keys)
-            values.setdefault("options", {})[key] = value  # the optimizer knows which it has
+            values.setdefault("options", {})[key] = value  # The optimizer checks its own options later.
         elif key == "groups":
             values[key] = _groups(value)
         elif key == "labels":
@@ -55,8 +56,9 @@ def unknown_key(title: str, key: str, known: list[str]) -> JobError:
 
 
 def section_hint(key: str) -> str | None:
-    homes = [f"[{title}]" for title, kind in SECTIONS.items() if key in keys_of(kind)]
-    return f"That key belongs under {' or '.join(homes)}." if homes else None
+    """Return a sentence that names the sections which have `key`, or None if none does."""
+    titles = [f"[{title}]" for title, kind in SECTIONS.items() if key in keys_of(kind)]
+    return f"That key belongs under {' or '.join(titles)}." if titles else None
 
 
 def group_title(pattern: str) -> str:
@@ -84,6 +86,7 @@ def _labels(tables: object) -> dict[str, Label]:
 
 
 def _converted(value: object, unbounded: object, bounded: object, where: str) -> object:
+    """Convert a value, checking its type first and its range second, so that each mistake gets its own message."""
     expected = described.type_info(bounded)
     if isinstance(expected, described.UnionType):
         expected = expected.types[0]

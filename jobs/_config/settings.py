@@ -1,8 +1,8 @@
 """The sections of a config: their keys, defaults and limits.
 
-A default may change, since a run stores the value of every key. A new key needs the value that gives the earlier
-behaviour in `_artifacts/migrate.py`.
-The names of models, tasks, metrics and optimizers are checked in `_assembly`, which has the lists of those.
+A default may change, since a run stores the value of every key. A new key also needs an entry in
+`_artifacts/migrate.py`, with the value that keeps the behaviour of stored runs. The names of models, tasks, metrics and
+optimizers are checked in `_assembly`, which lists them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ FileFormat = Literal["csv", "json", "parquet", "orc"]
 
 @dataclass(frozen=True)
 class Label:
-    """`weight` multiplies its loss."""
+    """The settings of one label column. `weight` multiplies the label's loss."""
 
     task: str = "binary"
     weight: Annotated[float, Meta(ge=0, le=1e9)] = 1.0
@@ -35,10 +35,10 @@ class Label:
 
 @dataclass(frozen=True)
 class Events:
-    """The columns of a log. A model sees a user's last `length` items.
+    """The columns of an event log. A model sees a user's last `length` items.
 
-    `time` may be several columns, of which each breaks the ties of those before it. `repeats` says whether an item that
-    a user has had can be their next one. If it is None, the ETL decides.
+    `time` may name several columns, each of which breaks the ties of those before it. `repeats` says whether a user's
+    next item can be one that they have already had. If it is None, the ETL decides from the data.
     """
 
     user: str = ""
@@ -60,14 +60,14 @@ class Events:
 
     @property
     def history(self) -> str:
-        """The feature, and the column, with a user's earlier items."""
+        """Return the name of the feature, and of the column, that holds a user's earlier items."""
         names = (self.user, self.item)
         return next(name for name in ("history", "history_", "history__") if name not in names)
 
 
 @dataclass(frozen=True)
 class Data:
-    """`labels` is in the order of their names."""
+    """The `[data]` section: where the rows are, how to read them, and what to predict. `labels` is sorted by name."""
 
     path: str | None = None
     valid: str | None = None
@@ -102,16 +102,19 @@ class Data:
 
     @property
     def every_label(self) -> dict[str, Label]:
-        """The several, the one, or none."""
+        """Return the labels by column, whether the config uses `label` or `labels`. There may be none."""
         return self.labels if self.label is None else {self.label: Label(self.task, positive=self.positive)}
 
 
 @dataclass(frozen=True)
 class Split:
-    """`valid` and `test` are shares of the rows or, with `time`, the values at which those sets begin.
+    """The `[split]` section: how rows are divided into training, validation and test sets.
 
-    With `time` alone, the ETL finds those values. An empty `by` or `time` is none, which undoes an inherited one.
-    `last` is for events: how many of each user's, or which share, go to the test set, and as many before to validation.
+    `valid` and `test` are shares of the rows or, with `time`, the values at which those sets begin. With `time` alone,
+    the ETL chooses those values. An empty `by` or `time` counts as None, which lets a config undo an inherited one.
+
+    `last` applies to event logs. It is the number, or the share, of each user's last events that go to the test set. As
+    many events before those go to the validation set.
     """
 
     valid: int | float | str | None = None
@@ -138,7 +141,7 @@ class Split:
 
     @property
     def shares(self) -> tuple[float, float]:
-        """The shares of the validation rows and of the test rows."""
+        """Return the shares of the validation rows and of the test rows."""
         if not isinstance(self.valid, int | float) or not isinstance(self.test, int | float):
             raise self._no_shares()
         return self.valid, self.test
@@ -181,7 +184,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Rule:
-    """`options` has the table's other keys, which are the rule's own, such as `b1`."""
+    """An optimizer's update rule. `options` holds the keys that are specific to that rule, such as Adam's `b1`."""
 
     name: str = "adam"
     learning_rate: Annotated[float, Meta(ge=1e-30, le=3e38)] | None = None
@@ -191,7 +194,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Optimizer(Rule):
-    """`groups` maps patterns of parameter names to a `Rule` each."""
+    """The `[optimizer]` section. `groups` maps patterns of parameter names to the `Rule` for those parameters."""
 
     clip_norm: Annotated[float, Meta(ge=1e-30)] | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
