@@ -1,4 +1,8 @@
-"""A checkpoint's files: its arrays as safetensors, large ones in parts, and then a JSON file that makes them count."""
+"""Name and list a checkpoint's files.
+
+The arrays are stored as safetensors, large ones in several parts. A JSON description is written last, and a checkpoint
+counts only once that exists.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ VERSION = 2
 
 
 class Parts(TypedDict):
-    """An array that is cut into files of `rows` consecutive rows."""
+    """Describes an array that is stored as several files, each with `rows` consecutive rows."""
 
     array: str
     dtype: str
@@ -28,9 +32,9 @@ def name_of(steps: int) -> str:
 
 
 def saved_steps(folder: Folder) -> list[int]:
-    """Newest first."""
-    found = (re.fullmatch(r"step-(\d{12})\.json", entry.base_name) for entry in folder.list())
-    return sorted((int(match[1]) for match in found if match), reverse=True)
+    """Return the step counts of the complete checkpoints in a folder, newest first."""
+    matches = (re.fullmatch(r"step-(\d{12})\.json", entry.base_name) for entry in folder.list())
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def read_description(folder: Folder, steps: int) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def part_name(steps: int, array: int, number: int) -> str:
 
 
 def files_of(steps: int, description: dict[str, Any]) -> dict[str, str]:
-    """Each file of arrays and its SHA-256, the main one first."""
+    """Return the SHA-256 of each of a checkpoint's array files by name, with the main file first."""
     files = {f"{name_of(steps)}.safetensors": description["arrays_sha256"]}
     for array, parts in enumerate(description["parts"]):
         files |= {part_name(steps, array, number): checksum for number, checksum in enumerate(parts["sha256"])}

@@ -1,6 +1,6 @@
-"""A job that fails between its ETL and its first checkpoint keeps its data, and any next job may have its folder.
+"""Keep the prepared data of a job that fails before its first checkpoint, and let any next job take over its folder.
 
-Until that job has data of its own, the folder stays the failed job's, so a job that is refused changes nothing.
+The folder belongs to the failed job until the next one has data of its own, so a job that is refused changes nothing.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ from .prepared import Prepared, is_prepared, open_prepared
 from .records import PreparedRecord, StartedRecord, read_record, write_record
 from .run import CHECKPOINTS, DATA, is_finished
 
-FAILED = "failed"  # an empty file
-DATA_AGAIN = "data-again"  # where the ETL writes while the folder has prepared data
-AFTER_THE_ETL = ("[train]", "[optimizer]", "the order of [optimizer")  # how the keys begin that can't change the data
+FAILED = "failed"  # an empty marker file
+DATA_AGAIN = "data-again"  # where the ETL writes if the folder already holds prepared data
+# An identity's keys with these prefixes can't change the prepared data.
+AFTER_THE_ETL = ("[train]", "[optimizer]", "the order of [optimizer")
 
 
 def has_work(folder: Folder) -> bool:
+    """Return whether a run's folder holds checkpoints or prepared data."""
     return folder.exists(CHECKPOINTS) or is_prepared(folder.child(DATA))
 
 
@@ -38,10 +40,11 @@ def has_failed_early(folder: Folder) -> bool:
 
 @contextlib.contextmanager
 def keeping_data(folder: Folder, console: Console) -> Iterator[None]:
+    """If the block fails before the first checkpoint, mark the folder as failed and say where its data is kept."""
     try:
         yield
     except BaseException:
-        with contextlib.suppress(OSError):  # the first error is the one to show
+        with contextlib.suppress(OSError):  # Don't hide the original error.
             if not saved_steps(folder.child(CHECKPOINTS)) and not is_finished(folder):
                 folder.publish(FAILED, b"")
                 if is_prepared(folder.child(DATA)):
@@ -50,12 +53,12 @@ def keeping_data(folder: Folder, console: Console) -> Iterator[None]:
 
 
 def holds_other_data(folder: Folder, now: StartedRecord) -> bool:
-    """Whether a failed job's folder has prepared data, and the new job isn't sure to prepare the same."""
+    """Return whether a failed job's folder has prepared data that the new job may not prepare identically."""
     return is_prepared(folder.child(DATA)) and not _prepares_the_same(read_record(folder, StartedRecord), now)
 
 
 def adopt(folder: Folder, now: StartedRecord, config: Config) -> None:
-    """Give the folder to a job that has no data to replace there."""
+    """Hand the folder to a new job that doesn't need to replace any prepared data in it."""
     data = folder.child(DATA)
     if is_prepared(data) and not holds_other_data(folder, now):
         write_record(data, dataclasses.replace(read_record(data, PreparedRecord), given=config.given))
@@ -65,9 +68,10 @@ def adopt(folder: Folder, now: StartedRecord, config: Config) -> None:
 
 
 def replace_data(folder: Folder, now: StartedRecord) -> None:
-    """Give the folder to a job that has prepared its data in `DATA_AGAIN`, and move that data into place.
+    """Hand the folder to a new job that has prepared its data in `DATA_AGAIN`, and move that data into place.
 
-    Whenever this is killed, the folder's record never names one job while `data` is whole and the other's.
+    The steps are ordered so that, wherever the process is killed, the folder's record never names one job while `data`
+    holds the complete data of the other.
     """
     data = folder.child(DATA)
     check_no_link(data)
@@ -84,9 +88,9 @@ def replace_data(folder: Folder, now: StartedRecord) -> None:
 
 
 def discard_other_data(folder: Folder, used: Prepared) -> None:
-    """Once a run is finished, delete a failed job's data, which would pass for the run's own.
+    """Delete a failed job's data from a finished run's folder, where it would be mistaken for the run's own.
 
-    It compares their contents, so it keeps the run's input whatever path led to that.
+    The data is compared by content, so the run's real input is kept, whatever path it was given by.
     """
     data = folder.child(DATA)
     if is_prepared(data) and open_prepared(data).identity != used.identity:

@@ -1,4 +1,4 @@
-"""The datasets in which prepared events, and a run on them, keep every user's history."""
+"""Access the datasets of users' histories, which prepared event data and runs on events both hold."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from .run import HISTORIES, USERS, StoredRun
 
 TIMES = "times"
 
-_user_keys: dict[int, np.ndarray] = {}  # by the `id` of each run that is open
+_user_keys: dict[int, np.ndarray] = {}  # a cache, by the `id()` of each open run
 
 
 def history_sets(record: DataRecord) -> list[str]:
-    """Name the datasets that a run copies from its prepared data. A run on a table has none."""
+    """Return the names of the datasets that a run on events copies from its prepared data. Other runs have none."""
     return [name for name in (USERS, HISTORIES, TIMES) if name in record.sets]
 
 
@@ -27,7 +27,7 @@ def digest_of_sets(record: DataRecord) -> str:
 
 
 def learned_ids(run: StoredRun) -> int:
-    """Return the first item id that a run on events has not learned. Later ones were only in held-out events."""
+    """Return the first item id that a run on events has not trained on. Ids from there on were only held out."""
     events = run.config.data.events
     assert events is not None
     trained_ids = run.record.data.trained_ids
@@ -37,7 +37,7 @@ def learned_ids(run: StoredRun) -> int:
 
 
 def user_keys(run: StoredRun) -> np.ndarray:
-    """Return the rising keys of the users whose histories a run has. They are read once for each open run."""
+    """Return the sorted keys of the users whose histories a run stores. They are read once for each open run."""
     if id(run) not in _user_keys:
         _user_keys[id(run)] = run.dataset(USERS)[:]["key"]
         weakref.finalize(run, _user_keys.pop, id(run), None)

@@ -24,7 +24,11 @@ def check_file(folder: Folder, name: str, sha256: str) -> None:
 
 
 def checked_bytes(folder: Folder, name: str, sha256: str, cache: Cache) -> np.ndarray:
-    """As uint8. A large file is mapped, a remote one from a copy in the cache, so that only what is used is loaded."""
+    """Verify a file's SHA-256, and return its bytes as a uint8 array.
+
+    A large file is memory-mapped, so that only the parts in use are loaded. A large remote file is first copied into
+    the cache.
+    """
     size = folder.info(name).size or 0
     if size < MAPPED_FROM_BYTES:
         return np.frombuffer(folder.read_checked(name, sha256), np.uint8)
@@ -36,13 +40,13 @@ def checked_bytes(folder: Folder, name: str, sha256: str, cache: Cache) -> np.nd
 
     if folder.local:
         return folder.attempt("read", name, lambda: mapped(folder.path(name)))
-    roomy = dataclasses.replace(cache, size=max(cache.size, size))
-    return roomy.use(folder, DataFile(name, rows=0, bytes=size, crc32=int(sha256, 16)), mapped)
+    large_enough_cache = dataclasses.replace(cache, size=max(cache.size, size))
+    return large_enough_cache.use(folder, DataFile(name, rows=0, bytes=size, crc32=int(sha256, 16)), mapped)
 
 
 def _check(file: IO[bytes], folder: Folder, name: str, sha256: str) -> None:
     digest = hashlib.sha256()
-    while piece := file.read(PIECE_BYTES):
-        digest.update(piece)
+    while chunk := file.read(PIECE_BYTES):
+        digest.update(chunk)
     if digest.hexdigest() != sha256:
         raise folder.damaged(name, "its checksum doesn't match")

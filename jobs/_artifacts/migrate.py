@@ -1,7 +1,7 @@
-"""Turn a record that an earlier release stored into today's. No other module knows what earlier releases did.
+"""Convert records that earlier releases stored to the current format. No other module knows the earlier formats.
 
-Each function takes a record's JSON and returns it in the current version. The values below are facts about stored
-files, so they stay as they are when today's defaults change.
+Each public function takes a record's JSON and returns it in the current version. The constants below describe stored
+files, so they must not change when the current defaults do.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# The defaults under which records of version 1 were written, with what those jobs did in place of later keys.
-# Keys that can't change a job's weights, such as `device`, are left to today's defaults.
+# The defaults under which records of version 1 were written. A newer key has the value that matches what they did.
+# Keys that can't change a job's weights, such as `device`, are left to the current defaults.
 # fmt: off
 DEFAULTS_1: Json = {
     "data": {
@@ -65,7 +65,7 @@ def run(body: Json) -> Json:
 
 
 def started(body: Json, prepared_body: Json | None) -> Json:
-    """`prepared_body` is the stored record of the data that the job trains on, if that is at hand."""
+    """Migrate a `StartedRecord`. `prepared_body` is the stored record of the job's prepared data, if it exists."""
     if body["version"] > 1:
         return body
     tables: Json = {"features": {}}
@@ -75,12 +75,12 @@ def started(body: Json, prepared_body: Json | None) -> Json:
     for rule in (tables["optimizer"], *tables["optimizer"]["groups"].values()):
         rule.update(rule.pop("options"))
 
-    # The identity has a rate even where none was given, so the default rate counts as none.
+    # The identity has a learning rate even if the user gave none, so the default rate counts as not given.
     optimizer = DEFAULTS_1["optimizer"] | tables["optimizer"]
-    is_optimizer_open = optimizer == DEFAULTS_1["optimizer"] | {"learning_rate": RATES_1["adam"]}
+    is_default_optimizer = optimizer == DEFAULTS_1["optimizer"] | {"learning_rate": RATES_1["adam"]}
     has_gaps = "unknown_share" in tables["train"] and (prepared_body is None or _has_gaps(prepared_body))
     return {
-        "config": _config(tables, is_optimizer_open, has_gaps),
+        "config": _config(tables, is_default_optimizer, has_gaps),
         "given": {"features": tables["features"]},
         "parent": body["identity"]["--init-from, by its weights,"],
         "files": body["files"],
@@ -89,7 +89,11 @@ def started(body: Json, prepared_body: Json | None) -> Json:
 
 
 def checkpoint(body: Json) -> Json:
-    """Version 1 has no parts, and read its rows in one stripe. The identity of `fit` gained and lost keys."""
+    """Migrate a checkpoint's description.
+
+    Version 1 stored no arrays in parts, and read its rows in one stripe. The identity that `fit` stored then lacks one
+    current key, and has some that `fit` never used.
+    """
     identity = {key: value for key, value in body["identity"].items() if key not in KEYS_THAT_FIT_NEVER_USED}
     if "[train] seed" in identity:
         identity.setdefault("[train] portable", False)
@@ -97,21 +101,25 @@ def checkpoint(body: Json) -> Json:
 
 
 def _has_gaps(data: Json) -> bool:
-    """Data without them is of the first release. A job on it neither annealed nor hid values by default."""
+    """Return whether a data record has `gaps`, which only those of the first release lack.
+
+    By default, a job on data without them neither annealed its learning rate nor replaced ids with the unknown id.
+    """
     return "gaps" in data
 
 
 def _config_of_given(given: Json, has_gaps: bool) -> Json:
+    """Return the full config of a version 1 job, from the part that the user wrote."""
     tables = {title: dict(given.get(title, {})) for title in DEFAULTS_1}
     if tables["data"].get("events"):
         tables |= {title: defaults | tables[title] for title, defaults in EVENT_DEFAULTS_1.items()}
         tables["optimizer"] = tables["optimizer"] or EVENT_OPTIMIZER_1
-    is_optimizer_open = DEFAULTS_1["optimizer"] | tables["optimizer"] == DEFAULTS_1["optimizer"]
-    return _config(tables, is_optimizer_open, has_gaps)
+    is_default_optimizer = DEFAULTS_1["optimizer"] | tables["optimizer"] == DEFAULTS_1["optimizer"]
+    return _config(tables, is_default_optimizer, has_gaps)
 
 
 def _config(tables: Json, is_optimizer_open: bool, has_gaps: bool) -> Json:
-    """Fill in every key of a config of version 1."""
+    """Fill in every key of a version 1 config. `is_optimizer_open` means that `[optimizer]` has only defaults."""
     config = {title: defaults | tables.get(title, {}) for title, defaults in DEFAULTS_1.items()}
     data, split, optimizer, train = (config[title] for title in ("data", "split", "optimizer", "train"))
 
@@ -136,7 +144,7 @@ def _rule(rule: Json) -> Json:
 
 
 def _data(data: Json, config: Json) -> Json:
-    """Complete the record of what the ETL decided."""
+    """Add the fields that version 1 lacks to the record of the ETL's decisions."""
     settings = config["data"]
     kept_every_row = config["split"]["negatives"] == 1 and not settings["events"]
     old_rules = {"missing_words_in_text": True, "date_format_in_utc": settings["date_format"] is not None}
@@ -151,7 +159,7 @@ def _data(data: Json, config: Json) -> Json:
 
 
 def _habits(data: Json, settings: Json) -> Json:
-    """The first release knew only what its config said about how files were written."""
+    """Derive `CsvOptions` from the config, for data of the first release, which didn't store them."""
     columns = [*data["columns"], settings["label"] or ""]
     is_unicode = (settings["encoding"] or "utf").lower().startswith("utf")
     return {

@@ -1,4 +1,4 @@
-"""A job's output folder: never an existing one, and gone again if the job is refused."""
+"""Claim a job's output folder, which must be new or empty, and clean it up if the job is refused."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from .._base.errors import JobError
 from .own_files import PREPARING, TEMPORARY, discard_output, discard_prepared, is_link
 from .records import PreparedRecord, RunRecord, StartedRecord
 
-MAILBOXES = "workers"  # a folder, while there are any
+MAILBOXES = "workers"  # a subfolder that exists only while workers run
 
 
 def check_unused(folder: Folder) -> None:
+    """Raise `JobError`, saying what is there, unless the folder is absent or holds only our temporary files."""
     if folder.info().is_file:
         raise JobError(f"{folder.shown} is a file, and nothing is overwritten. Choose another --out.")
     entries = [entry.base_name for entry in folder.list() if not TEMPORARY.fullmatch(entry.base_name)]
@@ -40,7 +41,10 @@ def check_unused(folder: Folder) -> None:
 
 @contextlib.contextmanager
 def claim_folder(folder: Folder, unless: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Make the folder, which must be new or empty. If the block fails, put things back, `unless` that is a loss."""
+    """Create and lock the folder, which must be new or empty.
+
+    If the block fails, delete what the job wrote, except when `unless()` says that it is worth keeping.
+    """
     check_unused(folder)
     existed = folder.exists()
     folder.make("")
@@ -50,7 +54,7 @@ def claim_folder(folder: Folder, unless: Callable[[], bool] = lambda: False) -> 
         except BaseException:
             if unless():
                 raise
-            with contextlib.suppress(OSError):  # the first error is the one to show
+            with contextlib.suppress(OSError):  # Don't hide the original error.
                 discard_output(folder)
                 # On an object store, deleting a folder would write to its parent.
                 if not existed and not folder.is_object_store and not folder.list():
@@ -60,7 +64,7 @@ def claim_folder(folder: Folder, unless: Callable[[], bool] = lambda: False) -> 
 
 @contextlib.contextmanager
 def preparing_in(folder: Folder) -> Iterator[None]:
-    """Make a folder inside a run ready for the ETL. What a killed or failed ETL wrote goes, and users' files stay."""
+    """Create and lock a run's subfolder for the ETL. Delete what a killed or failed ETL wrote, but no user's file."""
     check_no_link(folder)
     discard_prepared(folder)
     folder.make("")
@@ -68,7 +72,7 @@ def preparing_in(folder: Folder) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(OSError):  # the first error is the one to show
+            with contextlib.suppress(OSError):  # Don't hide the original error.
                 discard_prepared(folder)
             raise
 
@@ -79,7 +83,7 @@ def check_no_link(folder: Folder) -> None:
 
 
 def exclusive(folder: Folder) -> contextlib.AbstractContextManager[bool]:
-    """Refuse a second job in a local folder. Other stores have no lock to offer."""
+    """Lock a local folder, and raise `JobError` if another job holds the lock. Other file systems have no locks."""
     return folder.locked(JobError(f"another job is running in {folder.shown}. Wait for it, or stop it."))
 
 

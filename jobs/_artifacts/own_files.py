@@ -1,4 +1,4 @@
-"""Tell the files that our jobs write from users' files. Only ours are ever deleted, and only theirs are input."""
+"""Tell the files that jobs write from users' files. Only the former are ever deleted, and only the latter are input."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from tensorspan.bridge._base.storage import Folder
 
 from .records import PreparedRecord, StartedRecord, read_record
 
-# Patterns for the names in a folder. Each gives the layout of the subfolder of that name, or None for a file.
+# Maps a regular expression for names in a folder to the layout of such a subfolder, or to None for a file.
 Layout: TypeAlias = Mapping[str, "Layout | None"]
 
-PREPARING = "preparing"  # an empty file, from the start of the ETL to its end
+PREPARING = "preparing"  # an empty marker file that exists while the ETL runs
 TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
 SCRATCH_PREFIX = ".tensorspan-scratch-"  # hidden from Spark, pyarrow and a shell's wildcards
 
-WHOLE: Layout = {}  # a folder with a random name of ours, which goes with all that is in it
+WHOLE: Layout = {}  # a folder that we gave a random name, which is deleted with all its contents
 DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": WHOLE}
 TRANSFORM: Layout = {r"features\.json|vocabulary-\d+\.arrow": None, TEMPORARY.pattern: None}
 PREPARED: Layout = {
@@ -40,12 +40,12 @@ OUTPUT: Layout = {
 
 
 def is_scratch(path: str) -> bool:
-    """Whether the path is a scratch folder of ours, or lies in one."""
+    """Return whether the path is one of our scratch folders, or lies inside one."""
     return f"/{SCRATCH_PREFIX}" in f"/{path}"
 
 
 def is_jobs_folder(path: Path) -> bool:
-    """Whether a local folder is a run, finished or not, or prepared data."""
+    """Return whether a local folder holds a run or prepared data, finished or not."""
     for kind in (StartedRecord, PreparedRecord):
         if os.path.isfile(path / kind.FILE):
             with open(path / kind.FILE, "rb") as file:
@@ -59,7 +59,7 @@ def is_link(folder: Folder) -> bool:
 
 
 def prepared_files(folder: Folder) -> Iterator[str]:
-    """The names of the prepared data's files."""
+    """Yield the paths of the prepared data's files, relative to its folder."""
     return _files(folder, _prepared_layout(folder))
 
 
@@ -69,10 +69,11 @@ def discard_output(folder: Folder) -> None:
 
 
 def discard_prepared(folder: Folder) -> None:
-    """Delete prepared data, whole or not, and its folder if nothing else is in it."""
+    """Delete prepared data, complete or not, and its folder if nothing else is in it."""
     if not is_link(folder):
         layout = _prepared_layout(folder)
-        folder.discard(PreparedRecord.FILE)  # first, so that what a kill leaves isn't taken for whole
+        # The record goes first, so that an interrupted deletion doesn't leave data that looks complete.
+        folder.discard(PreparedRecord.FILE)
         _discard_with_folder(folder, layout)
 
 
@@ -85,7 +86,7 @@ def discard_mailboxes(folder: Folder) -> None:
 
 
 def _prepared_layout(folder: Folder) -> Layout:
-    """With any further sets that the folder's record names."""
+    """Return the layout `PREPARED`, plus any other datasets that the folder's record names."""
     try:
         sets = read_record(folder, PreparedRecord).sets if folder.exists(PreparedRecord.FILE) else {}
     except DamagedError:
@@ -115,11 +116,12 @@ def _files(folder: Folder, layout: Layout) -> Iterator[str]:
         if inner is None:
             yield name
         else:
-            below = folder.child(name).files() if inner is WHOLE else _files(folder.child(name), inner)
-            yield from (f"{name}/{file}" for file in below)
+            nested = folder.child(name).files() if inner is WHOLE else _files(folder.child(name), inner)
+            yield from (f"{name}/{file}" for file in nested)
 
 
 def _entries(folder: Folder, layout: Layout) -> Iterator[tuple[str, Layout | None]]:
+    """Yield the name of each entry of the folder that matches the layout, with that entry's own layout."""
     for entry in folder.list():
         for pattern, inner in layout.items():
             if re.fullmatch(pattern, entry.base_name) and entry.is_file == (inner is None):

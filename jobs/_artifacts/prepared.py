@@ -1,4 +1,4 @@
-"""A folder of prepared data, opened without Spark."""
+"""Open a folder of prepared data without Spark, and check a config against it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Prepared:
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
-        """What tells this data from other data, under names for messages."""
+        """Return the sizes and digests that identify this data, under names that an error message can show."""
         identity = {}
         for name, dataset in self.sets.items():
             identity[f"the {name} data"] = f"{len(dataset):,} rows with digest {dataset.digest[:16]}"
@@ -39,7 +39,7 @@ def is_prepared(folder: Folder) -> bool:
 
 
 def check_cache(settings: Train) -> None:
-    """For a job that will read remote data on this machine."""
+    """Raise `JobError` if this machine can't write the cache folder through which remote data is read."""
     cache = cache_at(settings.cache, settings.cache_size)
     try:
         cache.check()
@@ -51,7 +51,7 @@ def check_cache(settings: Train) -> None:
 
 
 def open_prepared(folder: Folder, settings: Train | None = None) -> Prepared:
-    """`settings` have the cache for remote files."""
+    """Open the datasets and the transform, and compare the datasets' digests. `settings` choose the file cache."""
     settings = settings or Train()
     record = read_record(folder, PreparedRecord)
     sets = {
@@ -66,7 +66,10 @@ def open_prepared(folder: Folder, settings: Train | None = None) -> Prepared:
 
 
 def config_for(prepared: Prepared, given: ConfigLike) -> Config:
-    """The config that `prepare` had, with `given` on top. That may repeat how the data was made, but not change it."""
+    """Return the config that the data was prepared with, overridden by `given`.
+
+    `given` may repeat the settings that made the data. Raises `JobError` if it changes one.
+    """
     record = prepared.record
     before = read_config(record.given, defaults=record.config)
     new = read_config(given, defaults=record.config)
@@ -90,13 +93,14 @@ def data_tables(config: Config) -> ConfigTables:
 
 
 def _is_same_data(key: str, old: Any, new: Any) -> bool:
-    if key == "labels":  # their weights are for training alone
+    """Return whether data that was prepared with the `old` value of a key also serves for the `new` value."""
+    if key == "labels":  # A label's weight affects only training.
         old, new = ({name: label | {"weight": 1} for name, label in labels.items()} for labels in (old, new))
     return bool(set(new) <= set(old) if key == "drop" else new == old)
 
 
 def same_feature(name: str, stored: Definition | None, given: Definition) -> bool:
-    """A feature's column is its name, whether or not it says so."""
+    """Compare two definitions of a feature. One without a `column` reads the column of the feature's name."""
     return stored is not None and {"column": name} | stored == {"column": name} | given
 
 

@@ -1,6 +1,6 @@
-"""The JSON files that describe prepared data, runs and saved weights. These classes are their formats.
+"""The JSON files that describe prepared data, runs and saved weights. These dataclasses define their formats.
 
-`migrate` brings the files of earlier releases into these forms.
+`migrate` converts the files of earlier releases to these formats.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from .._config.identity import Identity, config_identity
 from . import migrate
 
 ReadType = Literal["number", "time", "category", "text", "any"]  # what a column of a text file is read as
-Environment = dict[str, str]  # what equal bits depend on, besides the data and the config
+Environment = dict[str, str]  # what bit-identical weights depend on, besides the data and the config
 
-ETL_METHOD = 2  # Raise this when a change to the ETL makes other prepared data of the same input.
+ETL_METHOD = 2  # Increase this when a change makes the ETL produce different data from the same input.
 
 
 @dataclass(frozen=True)
@@ -31,32 +31,34 @@ class Classes:
     positive: str
 
 
-AnyClasses = Classes | list[str] | None  # a multiclass label's are its values' canonical texts, in rising order
+# A multiclass label's classes are the canonical texts of its values, sorted by value.
+AnyClasses = Classes | list[str] | None
 
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """How the training data's text files were written. It settles what a later file leaves ambiguous."""
+    """How the training data's text files were written. These options decide what a later file leaves ambiguous."""
 
     decimal_marks: dict[str, str] = field(default_factory=dict)  # by column
     numbered_categories: list[str] = field(default_factory=list)  # columns of categories that were read as numbers
-    encoding: str | None = None  # unless it was one of Unicode's
+    encoding: str | None = None  # None for UTF-8, UTF-16 and UTF-32
     delimiter: str | None = None
     missing_words_in_text: bool = False  # whether words such as "NA" are missing values in a column of text too
-    date_format_in_utc: bool = False  # whether times that `date_format` reads are in UTC, and not without a zone
+    date_format_in_utc: bool = False  # whether `date_format` gives times in UTC rather than without a time zone
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the ETL decided about the training data. Later files are read by it too."""
+    """The ETL's decisions about the training data. Later files are read according to them."""
 
-    classes: AnyClasses  # of the one label
+    classes: AnyClasses  # if there is a single label
     columns: dict[str, ReadType]
-    types: dict[str, str | None]  # what a column's values are cast back to from their canonical text
+    types: dict[str, str | None]  # the Arrow type that a column's canonical texts are cast back to
     features: dict[str, dict[str, Any]]  # definitions, by name
     left_out: dict[str, str]  # the reason, by column
     habits: CsvOptions = field(default_factory=CsvOptions, kw_only=True)
-    labels: dict[str, AnyClasses] | None = field(default=None, kw_only=True)  # the classes of several labels
+    # each label's classes, if there are several
+    labels: dict[str, AnyClasses] | None = field(default=None, kw_only=True)
     splits_by_weight: bool = field(default=False, kw_only=True)  # whether a row's weight is hashed to choose its set
     trained_ids: int | None = field(default=None, kw_only=True)  # item ids from this one on are only in held-out events
 
@@ -66,7 +68,10 @@ class Recipe:
 
 @dataclass(frozen=True)
 class FeatureCoverage:
-    """A feature's share of rows without a value, and its shares of values that it doesn't know, or has just learned."""
+    """The share of rows in which a feature is missing, and the shares of its values that are unseen or new.
+
+    `unseen` values are unknown to the fitted feature. `added` values are those that a warm start has just added to it.
+    """
 
     missing: float
     unseen: float
@@ -84,16 +89,17 @@ class SetRecord:
 class DataRecord(Recipe):
     sets: dict[str, SetRecord]
     gaps: dict[str, FeatureCoverage] = field(default_factory=dict, kw_only=True)  # in the training rows, by feature
-    input_rows: int | None = field(default=None, kw_only=True)  # all that were read, if that is known
+    input_rows: int | None = field(default=None, kw_only=True)  # the number of rows read, if it is known
     method: int = field(default=ETL_METHOD, kw_only=True)
-    repeats: bool | None = field(default=None, kw_only=True)  # what the ETL took for the key of [data] events
+    # the value of `repeats` in [data] events that the ETL used
+    repeats: bool | None = field(default=None, kw_only=True)
     parent_histories: str | None = field(default=None, kw_only=True)  # the digest of the histories that these continue
     retests_parent: bool = field(default=False, kw_only=True)  # whether the parent held out some of the same events
 
 
 @dataclass(frozen=True)
 class Link:
-    """A prediction comes from `output * scale + shift`, which for a probability is a logit."""
+    """Maps a model's output to a prediction: `output * scale + shift`, which for a probability is the logit."""
 
     scale: float = 1.0
     shift: float = 0.0
@@ -116,7 +122,7 @@ class PreparedRecord(DataRecord):
 
 @dataclass(frozen=True)
 class StartedRecord:
-    """Written first, so that `--resume` can tell whether it is asked for the same job."""
+    """A run's first file, from which `--resume` can tell whether it is asked for the same job."""
 
     FILE: ClassVar[str] = "started.json"
     FORMAT: ClassVar[str] = "tensorspan.started"
@@ -126,7 +132,7 @@ class StartedRecord:
     given: ConfigTables  # what the user wrote
     parent: str | None  # the hash of the weights that a warm start begins with
     files: str | None  # a fingerprint of the local files that the job reads
-    environment: Environment | None = None  # once the workers have been surveyed
+    environment: Environment | None = None  # None until the workers have reported their environment
 
     @property
     def identity(self) -> Identity:
@@ -136,7 +142,7 @@ class StartedRecord:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """Written last: a folder that has it is a finished run."""
+    """A run's last file. A folder that has it is a finished run."""
 
     FILE: ClassVar[str] = "run.json"
     FORMAT: ClassVar[str] = "tensorspan.run"
@@ -145,7 +151,7 @@ class RunRecord:
     config: ConfigTables  # every key
     given: ConfigTables  # what the user wrote
     data: DataRecord
-    link: Link | list[Link]  # of the one label, or of each of several
+    link: Link | list[Link]  # a list if there are several labels
     identity: dict[str, str]  # of the prepared data
     best_steps: int
     weights_file_sha256: str
@@ -156,7 +162,7 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class FittedRecord:
-    """Beside the weights of a model of one's own."""
+    """Describes the saved weights of a user's own model, which `fit` trained."""
 
     FILE: ClassVar[str] = "fitted.json"
     FORMAT: ClassVar[str] = "tensorspan.fitted"
@@ -170,7 +176,7 @@ R = TypeVar("R", PreparedRecord, StartedRecord, RunRecord, FittedRecord)
 
 
 def read_record(folder: Folder, kind: type[R], data: Folder | None = None) -> R:
-    """Read a record of any release, in today's form. For a `StartedRecord`, `data` is the job's prepared data."""
+    """Read a record of any release in the current format. For a `StartedRecord`, `data` is the job's prepared data."""
     body = _read_json(folder, kind)
     try:
         if kind is PreparedRecord:
@@ -178,8 +184,8 @@ def read_record(folder: Folder, kind: type[R], data: Folder | None = None) -> R:
         elif kind is RunRecord:
             body = migrate.run(body)
         elif kind is StartedRecord:
-            of_data = _read_json(data, PreparedRecord) if data and data.exists(PreparedRecord.FILE) else None
-            body = migrate.started(body, of_data)
+            prepared_body = _read_json(data, PreparedRecord) if data and data.exists(PreparedRecord.FILE) else None
+            body = migrate.started(body, prepared_body)
         return msgspec.convert(body, kind)
     except (msgspec.ValidationError, KeyError) as error:
         raise folder.damaged(kind.FILE, error) from None

@@ -1,4 +1,4 @@
-"""Where prepared data and a run keep what belongs to the refit."""
+"""Name the files of the refit, which trains on the held-out rows too, after the metrics have been computed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from tensorspan.bridge._base.storage import Folder
 
 from .run import CHECKPOINTS
 
-REFIT = "refit"  # the set with training rows of all events
+REFIT = "refit"  # the training dataset that includes the held-out events
 REFITTED_ROWS = "refitted-rows.npz"  # in a run on a table
 
 

@@ -1,4 +1,4 @@
-"""The folder of a finished run."""
+"""Open the folder of a finished run."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ REPORT = "report.html"
 FEATURES = "features"
 CHECKPOINTS = "checkpoints"
 DATA = "data"
-USERS = "users"  # these two are datasets, in a run on events and in its prepared data
+USERS = "users"  # USERS and HISTORIES are datasets, in a run on events and in its prepared data.
 HISTORIES = "histories"
 
-Metrics = dict[str, Any]  # what metrics.json holds, which users read as it is
+Metrics = dict[str, Any]  # the contents of metrics.json, which users read directly
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class StoredRun:
 
     @functools.cached_property
     def config(self) -> Config:
-        """Without its features, whose fitted forms are in `transform`."""
+        """Return the run's config without its features, whose fitted forms are in `transform`."""
         return read_config(self.record.given | {"features": {}}, defaults=self.record.config)
 
     @functools.cached_property
@@ -59,7 +59,10 @@ class StoredRun:
         return dataset
 
     def weights(self) -> np.ndarray:
-        """The file's bytes. The config's cache was a folder of the machines that trained, so it doesn't apply."""
+        """Return the verified bytes of the weights file.
+
+        This uses the default cache, since the one in the config is a folder on the machines that trained the run.
+        """
         return checked_bytes(self.folder, WEIGHTS, self.record.weights_file_sha256, cache_at(None, None))
 
 
@@ -74,12 +77,15 @@ def open_run(folder: Folder) -> StoredRun:
 
 
 def scores_by_label(scores: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """The single numbers among a set's metrics. A run's only label is called ""."""
-    by_label = scores if all(isinstance(own, dict) for own in scores.values()) else {"": scores}
-    return {label: {key: value for key, value in own.items() if key != "confusion"} for label, own in by_label.items()}
+    """Return a set's scalar metrics by label, without the confusion matrix. A run's only label has the key ""."""
+    by_label = scores if all(isinstance(metrics, dict) for metrics in scores.values()) else {"": scores}
+    return {
+        label: {key: value for key, value in metrics.items() if key != "confusion"}
+        for label, metrics in by_label.items()
+    }
 
 
 def flat_scores(scores: dict[str, Any]) -> dict[str, float]:
-    """With several labels, they are called like `auc_click`."""
+    """Return a set's scalar metrics as one dict. With several labels, the keys look like `auc_click`."""
     by_label = scores_by_label(scores)
     return {f"{key}_{label}" if label else key: value for label in by_label for key, value in by_label[label].items()}

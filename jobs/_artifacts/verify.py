@@ -16,9 +16,9 @@ from .run import CHECKPOINTS, DATA, FEATURES, METRICS, REPORT, WEIGHTS, StoredRu
 
 
 def verify_run(run: StoredRun) -> list[str]:
-    """Raises at the first damaged file. Returns the names of those that have no checksum.
+    """Check a run's files, and raise at the first damaged one. Return the names of those that have no checksum.
 
-    Predictions need only the weights and the features, so users may have deleted the other parts.
+    Most parts may be absent: predictions need only the weights and the features, so users may have deleted the rest.
     """
     folder = run.folder
     check_file(folder, WEIGHTS, run.record.weights_file_sha256)
