@@ -1,4 +1,4 @@
-"""What one cell's text looks like: a number, a time or a word. The patterns are RE2's, and run in pyarrow."""
+"""Classify cells by whether their text is a number, a time or a word. The patterns run in pyarrow, so they are RE2."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-THOUSANDS_SEPARATORS = " '\u00a0\u202f\u2019"  # between thousands
+THOUSANDS_SEPARATORS = " '\u00a0\u202f\u2019"  # besides the dot and the comma
 SIGN = "[+\u2212-]?"
 EXPONENT = r"([eE][+-]?\d+)?"
 
@@ -18,14 +18,16 @@ Flag = TypeVar("Flag", bound=enum.IntFlag)
 
 
 class CellKind(enum.IntFlag):
+    """What a cell's text looks like. A column's flags are the union of its cells' flags."""
+
     WHOLE = enum.auto()
-    CODE = enum.auto()  # digits that a long would change: 007, or too many
+    CODE = enum.auto()  # digits that a cast to long would not preserve: 007, or too many of them
     PLAIN = enum.auto()  # any other number without a dot or a comma
-    DOT = enum.auto()  # a number only with a decimal point
-    COMMA = enum.auto()  # only with a decimal comma
+    DOT = enum.auto()  # a number only if the decimal mark is a dot
+    COMMA = enum.auto()  # a number only if the decimal mark is a comma
     DOT_OR_THOUSANDS = enum.auto()  # 1.234
     COMMA_OR_THOUSANDS = enum.auto()  # 1,234
-    BLANK = enum.auto()  # missing among numbers, and a value among words
+    BLANK = enum.auto()  # "none" or "-": a missing value among numbers, but a real value among words
     BOOLEAN = enum.auto()
     DATE = enum.auto()
     TIME = enum.auto()
@@ -37,9 +39,9 @@ class CellKind(enum.IntFlag):
 
 
 class Spelling(enum.IntFlag):
-    """Whether a number's text is the only one for its double."""
+    """How a number is written, which tells whether two different texts could become the same double."""
 
-    WHOLE = enum.auto()  # 7, and 7.0 as pandas writes it in a column with gaps
+    WHOLE = enum.auto()  # 7, or 7.0 as pandas writes it in a column with missing values
     LONG_WHOLE = enum.auto()  # the same, with more digits than a double holds
     SHORTEST = enum.auto()  # 1.25
     PHONE = enum.auto()  # +4930123
@@ -91,7 +93,7 @@ PATTERNS = {
 
 
 def kinds_of(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The `CellKind` of each cleaned value, and its `Spelling`, which is 0 for one that is no number."""
+    """Return the `CellKind` and the `Spelling` of each trimmed cell. The spelling is 0 unless the cell is a number."""
     kinds = np.full(len(cells), CellKind.TEXT.value)
     special = np.flatnonzero(_match(cells, "|".join(f"(?:{pattern})" for pattern in PATTERNS.values())))
     kinds[special] = first_matches(cells.take(special), PATTERNS, CellKind.TEXT)
@@ -105,7 +107,7 @@ def kinds_of(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def fits_a_long(cells: pa.Array) -> np.ndarray:
-    """Return whether each cell is a long as Java writes it."""
+    """Return whether each cell is a nonzero 64-bit integer, written as Java writes it."""
     in_range = pc.or_(pc.less_equal(pc.ascii_ltrim(cells, "-"), str(2**63 - 1)), pc.equal(cells, str(-(2**63))))
     is_longest = _match(cells, r"-?[1-9]\d{18}") & in_range.to_numpy(zero_copy_only=False)
     return is_longest | _match(cells, r"-?[1-9]\d{0,17}")
@@ -113,16 +115,16 @@ def fits_a_long(cells: pa.Array) -> np.ndarray:
 
 def first_matches(cells: pa.Array, patterns: Mapping[Flag, str], other: Flag) -> np.ndarray:
     """Return, for each cell, the flag of the first pattern that matches all of it."""
-    found = np.full(len(cells), int(other))
-    places = np.arange(len(cells))
+    flags = np.full(len(cells), int(other))
+    unmatched = np.arange(len(cells))
     for flag, pattern in patterns.items():
-        if not len(places):
+        if not len(unmatched):
             break
         matches = _match(cells, pattern)
-        found[places[matches]] = flag.value
-        places = places[~matches]
+        flags[unmatched[matches]] = flag.value
+        unmatched = unmatched[~matches]
         cells = cells.filter(~matches)
-    return found
+    return flags
 
 
 def _match(cells: pa.Array, pattern: str) -> np.ndarray:

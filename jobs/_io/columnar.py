@@ -1,4 +1,4 @@
-"""Read Parquet and ORC files, as pandas and daily jobs write them."""
+"""Read Parquet and ORC files, including those with nanosecond timestamps or with schemas that differ between files."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .table import ReadRequest
 
 INTEGERS = (T.ByteType(), T.ShortType(), T.IntegerType(), T.LongType())
 FLOATS = (T.FloatType(), T.DoubleType())
-LARGEST_EXACT = 2**53  # up to here, a double holds every whole number
+LARGEST_EXACT = 2**53  # A double holds every whole number up to this one.
 
 File = Path | str
 
@@ -31,7 +31,11 @@ File = Path | str
 def read_columnar(
     spark: SparkSession, located: InputFiles, format: str, request: ReadRequest
 ) -> tuple[DataFrame, list[str]]:
-    """A frame of `c0`, `c1`, ... and `place`, and the columns' names."""
+    """Return a DataFrame with the columns `c0`, `c1`, ..., and their real names.
+
+    The frame also has `place` if the request needs the rows' order. If Spark can't merge the files' schemas, the files
+    are read in groups of equal schema, and cast to common types.
+    """
     footers = read_footers(located, format)
     schemas = {file: footer.schema for file, footer in footers.items()}
     check_same_columns({file: schema.names for file, schema in schemas.items()}, request)
@@ -50,14 +54,14 @@ def read_columnar(
             check_footers(located, format)
         for file, schema in schemas.items():
             check_schema(file, schema)
-        alike: dict[pa.Schema | None, list[int]] = {}
+        files_by_schema: dict[pa.Schema | None, list[int]] = {}
         for index, file in enumerate(located.files):
-            alike.setdefault(schemas.get(file), []).append(index)
-        if len(alike) == 1:
+            files_by_schema.setdefault(schemas.get(file), []).append(index)
+        if len(files_by_schema) == 1:
             raise
         frames = {
             located.files[indices[0]]: _load(staged, format, [staged.paths[index] for index in indices])
-            for indices in alike.values()
+            for indices in files_by_schema.values()
         }
         return _union_by_name(frames, schemas, request)
     columns = [f"c{index}" for index in range(len(frame.columns))]
@@ -71,7 +75,10 @@ def _load(staged: StagedFiles, format: str, paths: list[str]) -> DataFrame:
 
 
 def _copy_in_microseconds(file: File, request: ReadRequest, target: Path) -> None:
-    """No feature reads less than a microsecond, but a column that is written back must keep all of its time."""
+    """Copy a Parquet file, with its timestamps truncated to microseconds so that Spark can read it.
+
+    No feature reads anything finer. But a passthrough column must keep its values, so truncating one raises `JobError`.
+    """
     with (
         pq.ParquetFile(file) as source,
         pq.ParquetWriter(target, source.schema_arrow, coerce_timestamps="us", allow_truncated_timestamps=True) as copy,
@@ -99,31 +106,34 @@ def _is_finer_than_microseconds(array: pa.Array) -> bool:
 def _union_by_name(
     frames: Mapping[File, DataFrame], schemas: Mapping[File, pa.Schema], request: ReadRequest
 ) -> tuple[DataFrame, list[str]]:
-    """Each frame is of files with one schema, and is under the name of the first."""
+    """Union the frames by column name, casting each column to a common type, and return what `read_columnar` does.
+
+    Each frame holds the files of one schema, and its key is the first of those files.
+    """
     names = list(dict.fromkeys(name for frame in frames.values() for name in frame.columns))
-    unread = set(request.options.drop) - request.wants.keys()  # a split or a group may use a dropped column
+    unread = set(request.options.drop) - request.wants.keys()  # The split or the group may use a dropped column.
     cells: dict[File, list] = {file: [] for file in frames}
     for name in names:
-        holders = {
+        frames_with_column = {
             file: frame
             for file, frame in frames.items()
             if name in frame.columns and name not in unread and not _is_untyped(schemas[file], name)
         }
-        type = _common_type(name, holders)
+        type = _common_type(name, frames_with_column)
         for file, frame in frames.items():
-            cells[file].append((frame[quoted(name)] if file in holders else F.lit(None)).cast(type))
+            cells[file].append((frame[quoted(name)] if file in frames_with_column else F.lit(None)).cast(type))
     columns = [f"c{index}" for index in range(len(names))]
     parts = [frame.select(*cells[file], F.expr(ROW_POSITION)).toDF(*columns, "place") for file, frame in frames.items()]
     return functools.reduce(lambda one, other: one.union(other), parts), names
 
 
 def _is_untyped(schema: pa.Schema, name: str) -> bool:
-    """As pandas writes a column without any value."""
+    """Return whether a column has the null type, which pandas writes for a column without any value."""
     return name in schema.names and pa.types.is_null(schema.field(name).type)
 
 
 def _common_type(name: str, frames: Mapping[File, DataFrame]) -> T.DataType:
-    """One that changes no value."""
+    """Return a type that holds the column's values in all frames unchanged. Raises `JobError` if there is none."""
     types = {file: frame.schema[name].dataType for file, frame in frames.items()}
     if len({type.simpleString() for type in types.values()}) < 2:
         return next(iter(types.values()), T.StringType())

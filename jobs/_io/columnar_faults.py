@@ -1,4 +1,4 @@
-"""Name the file and the column for which Spark has refused Parquet or ORC data. Its own error names neither."""
+"""Find the file and the column that made Spark refuse Parquet or ORC data, since Spark's error names neither."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from .._base.errors import JobError
 from .footers import read_footers
 from .staging import InputFiles
 
-MOST_DIGITS = 38  # of Spark's decimals
+MOST_DIGITS = 38  # the greatest precision of Spark's decimals
 
 
 def check_footers(located: InputFiles, format: str) -> None:
-    """A remote footer may be out of pyarrow's reach although it is sound, so only local ones are judged."""
+    """Raise `JobError` for a local file without a valid footer.
+
+    Remote files aren't checked, since pyarrow may be unable to reach a file that is sound.
+    """
     for file in located.files if located.local else ():
         if not read_footers(dataclasses.replace(located, files=[file]), format):
             raise JobError(
@@ -25,6 +28,7 @@ def check_footers(located: InputFiles, format: str) -> None:
 
 
 def check_schema(file: Path | str, schema: pa.Schema) -> None:
+    """Raise `JobError` for a column whose type Spark can't read, or for two names that differ only in case."""
     spellings: dict[str, str] = {}
     for field in schema:
         if substitute := _substitute(field.type):
@@ -38,7 +42,7 @@ def check_schema(file: Path | str, schema: pa.Schema) -> None:
 
 
 def _substitute(type: pa.DataType) -> str | None:
-    """A type that holds the same values, if Spark lacks this one or one inside it."""
+    """If Spark lacks this type or one nested in it, name a type that holds the same values. Else return None."""
     if pa.types.is_float16(type):
         return "float32"
     too_long = pa.types.is_decimal(type) and type.precision > MOST_DIGITS

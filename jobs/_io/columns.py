@@ -11,7 +11,7 @@ from .table import ReadRequest
 
 
 def check_same_columns(columns: Mapping[Path | str, Iterable[str]], request: ReadRequest) -> None:
-    """Refuse files that each have a column of their own, and warn of a column that only some files have."""
+    """Raise `JobError` if two files each have a column that the other lacks. Warn if one file only lacks some."""
     first_with: dict[frozenset[str], Path | str] = {}
     for file, names in columns.items():
         first_with.setdefault(frozenset(name.lower() for name in names if name not in request.options.drop), file)

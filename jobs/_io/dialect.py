@@ -1,4 +1,4 @@
-"""Work out how a delimited file is written, from its first megabyte. No Spark."""
+"""Detect a delimited file's dialect from its first megabyte, without Spark."""
 
 from __future__ import annotations
 
@@ -23,24 +23,26 @@ NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
 
 
 class Record(NamedTuple):
-    line: int  # where it starts, from 1
+    line: int  # the line on which the record starts, counted from 1
     cells: list[str]
     text: str
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a delimited file is written. Files with equal dialects can be read in one call of Spark's reader."""
+
     delimiter: str
-    escape: str  # what stands before a quote inside quotes
+    escape: str  # the character that escapes a quote inside a quoted value
     header: bool
     names: tuple[str, ...]
-    skip: int = field(compare=False)  # lines above the header, or above the data
+    skip: int = field(compare=False)  # the number of lines above the header, or above the data if there is none
     title: str = field(compare=False, default="")
-    is_padded: bool = field(compare=False, default=False)  # spaces beside the delimiters are layout, as in "a, b"
+    is_padded: bool = field(compare=False, default=False)  # whether spaces surround delimiters, as in "a, b"
 
 
 def records(lines: Iterable[str], delimiter: str, escape: str, first_line: int = 1) -> Iterator[Record]:
-    """The records that aren't blank."""
+    """Parse lines into records with trimmed cells, and skip the blank ones."""
     taken: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -65,7 +67,11 @@ def parse(lines: Iterable[str], delimiter: str, escape: str, strict: bool = Fals
 
 
 def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection[str], usual: str | None) -> Dialect:
-    """`expected` has names that the header should hold, such as the label's. The `usual` delimiter wins a tie."""
+    """Detect a file's delimiter, escape character and header from `head`, which is all of its text if `whole`.
+
+    `expected` has names that the header should hold, such as the label's. If several delimiters fit equally well, the
+    `usual` one wins.
+    """
     if "\0" in head:
         raise JobError(f"{file} has NUL characters, so it is not text. Remove them, or name its --encoding.")
     lines = io.StringIO(head, None).readlines()
@@ -74,7 +80,7 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
     skip = options.skip_rows or 0
     lines = lines[skip : None if whole else -1]
     delimiters = options.delimiter or DELIMITERS
-    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's hint
+    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's "sep=;" line
         delimiters = options.delimiter or stated[1]
         lines = lines[1:]
         skip = skip + 1
@@ -101,6 +107,7 @@ def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection
 def _with_header(
     file: str, rows: list[Record], delimiter: str, escape: str, skip: int, options: Data, expected: Collection[str]
 ) -> Dialect:
+    """Find the header among the first records, or decide that there is none, and return the finished dialect."""
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     wide_enough = (row for row in rows[:30] if len(row.cells) > 1 or width == 1)
     first = next((row for row in wide_enough if not set(expected).isdisjoint(row.cells)), None)
@@ -131,7 +138,7 @@ def _with_header(
 
 
 def check_records(file: str, lines: Iterable[str], dialect: Dialect) -> None:
-    """Raise at the first record with the wrong number of fields, or with a quote that is never closed."""
+    """Raise `JobError` at the first record with the wrong number of fields, or with a quote that is never closed."""
     rest = itertools.islice(lines, dialect.skip, None)
     line = dialect.skip + 1
     try:

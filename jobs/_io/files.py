@@ -1,4 +1,4 @@
-"""Find the files behind a path, and open them whatever their compression and encoding. No Spark."""
+"""List the local files behind a path, and open them whatever their compression and encoding, without Spark."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def is_sql(path: str) -> bool:
 
 
 def check_exists(source: object) -> None:
-    """As far as that can be known without Spark."""
+    """Raise `JobError` if a source has the wrong type, or is a local path without data. Others need Spark to check."""
     if source is None or is_dataframe(source):
         return
     if not isinstance(source, str | os.PathLike):
@@ -65,7 +65,7 @@ def check_exists(source: object) -> None:
 
 
 def fingerprint(source: object, config: Config) -> str | None:
-    """Changes when the local files that a job reads do. None if it reads anything else."""
+    """Return a hash that changes when the local files that a job reads do, or None if the job reads anything else."""
     vocabularies = [getattr(feature, "file", None) for feature in config.features.values()]
     sources = [source, config.data.valid, config.data.test, *vocabularies]
     listed = []
@@ -77,6 +77,7 @@ def fingerprint(source: object, config: Config) -> str | None:
 
 
 def _local_pattern(source: object) -> str | None:
+    """Return the source as a local path or glob, or None if it is anything else."""
     if not isinstance(source, str | os.PathLike):
         return None
     path = os.fspath(source)
@@ -84,19 +85,19 @@ def _local_pattern(source: object) -> str | None:
 
 
 def local_path(path: str) -> Path:
-    """As in Spark, every character after `file:` is itself, also %, ? and #."""
+    """Convert a path or a `file:` URI to a `Path`. As in Spark, %, ? and # in the URI are ordinary characters."""
     if path.startswith("file:"):
         return Path(re.sub(r"^file:(//[^/]*)?", "", path))
     return Path(os.path.expanduser(path))
 
 
 def list_files(path: str) -> tuple[Path, list[Path]]:
-    """The folder that the files' `key=value` folders start from, and the files that aren't empty, by name."""
+    """Return the base folder for `key=value` partitions, and the sorted, non-empty files of a path or glob."""
     given = local_path(path)
     matches = [given] if given.exists() else _matches(given)
     if not matches:
-        near = suggestion(given.name, os.listdir(given.parent)) if given.parent.is_dir() else ""
-        raise JobError(f"there is no file at {path}. {near if near.startswith('Did') else 'Check the path.'}")
+        hint = suggestion(given.name, os.listdir(given.parent)) if given.parent.is_dir() else ""
+        raise JobError(f"there is no file at {path}. {hint if hint.startswith('Did') else 'Check the path.'}")
     files = set()
     for match in matches:
         if not match.is_dir():
@@ -114,7 +115,7 @@ def list_files(path: str) -> tuple[Path, list[Path]]:
 
 
 def _matches(pattern: Path) -> list[Path]:
-    """A wildcard passes over what the walk of a folder does: hidden names, and the folders of our own jobs."""
+    """Expand a glob. Wildcards skip what `list_files` skips in a folder: hidden names, and our jobs' own folders."""
     fixed = next((index for index, part in enumerate(pattern.parts) if glob.has_magic(part)), len(pattern.parts))
     start = Path(*pattern.parts[:fixed])
     asked_for = [part for part in pattern.parts[fixed:] if part.startswith(HIDDEN_STARTS)]
@@ -137,6 +138,7 @@ def format_by_name(name: str) -> str | None:
 
 
 def format_of(file: Path) -> str:
+    """Detect a local file's format from its first bytes and its name."""
     head = read_head(file, 4096)
     if head.startswith(b"PAR1") or (head.startswith(b"ORC") and b"\0" in head):
         return "parquet" if head.startswith(b"PAR1") else "orc"
@@ -147,7 +149,7 @@ def format_of(file: Path) -> str:
 
 
 def compression_of(file: Path) -> str | None:
-    """By its content, since names lie."""
+    """Detect a file's compression from its content, since its name may be wrong. Return None if it has none."""
     with _readable(file):
         kind = filetype.archive_match(file)
     return kind.extension if kind and kind.extension in (*DECOMPRESSORS, "zip") else None
@@ -185,7 +187,7 @@ def open_text(file: Path, encoding: str, newline: str | None = None) -> Iterator
 
 
 def check_readable(file: Path) -> None:
-    """To its end, where a compressed file may be cut short."""
+    """Read a file to its end, which is where a truncated compressed file fails. Raises `JobError` if it does."""
     with open_bytes(file) as raw:
         while raw.read(HEAD_BYTES):
             pass
@@ -197,7 +199,10 @@ def read_head(file: Path, size: int = HEAD_BYTES) -> bytes:
 
 
 def encoding_of(file: Path | str, head: bytes, given: str | None, usual: str | None = None) -> str:
-    """If `head` is UTF-8, the rest isn't looked at. Only that much is at hand of a remote file, which is a `str`."""
+    """Return the `given` encoding, or detect a file's encoding from `head`, its first bytes.
+
+    If `head` is valid UTF-8, the rest isn't read. A remote file is passed as a `str`, and only its head is available.
+    """
     if given:
         return codecs.lookup(given).name.removesuffix("-sig")
     if b"\0" in head:
@@ -215,8 +220,8 @@ def encoding_of(file: Path | str, head: bytes, given: str | None, usual: str | N
 
 
 def whole_encoding(file: Path, usual: str | None = None) -> str:
-    """`usual` is the encoding that the training data had, if it wasn't UTF-8."""
-    with open_text(file, "latin-1") as lines:  # which keeps every byte, and knows all line ends
+    """Detect a file's encoding from all of its bytes. `usual` is the training data's, if that wasn't UTF-8."""
+    with open_text(file, "latin-1") as lines:  # Latin-1 keeps every byte, and text mode handles all line ends.
         encoding = narrow_encoding((line.encode("latin-1") for line in lines), usual)
     if encoding:
         return encoding
@@ -235,6 +240,7 @@ def _hidden(name: str) -> bool:
 
 @contextlib.contextmanager
 def _readable(file: Path) -> Iterator[None]:
+    """Turn errors of reading and decompression into a `JobError` that names the file."""
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:

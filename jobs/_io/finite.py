@@ -13,11 +13,15 @@ from tensorspan.bridge.internal import DictionaryColumn, as_doubles
 
 from .._base.errors import JobError
 
-LARGEST = 3e38  # of what float32 holds
+LARGEST = 3e38  # just below the largest float32
 
 
 class NumberStats(NamedTuple):
-    """The rows whose number is wrong and the least of those, and figures of the other numbers that aren't 0."""
+    """Mergeable statistics of a numeric column.
+
+    `wrong` counts the rows with an invalid number, and `example` is the smallest such number. The other fields describe
+    the valid numbers that aren't 0.
+    """
 
     wrong: int = 0
     example: str | None = None
@@ -32,19 +36,20 @@ def is_number(type: pa.DataType) -> bool:
 
 
 def summarize(column: DictionaryColumn, least: float, may_be_missing: bool = False) -> NumberStats:
+    """Compute a column's statistics. Numbers from `least` to `LARGEST` are valid, and NaN if `may_be_missing`."""
     values = as_doubles(column.values)
     counts = column.counts()
-    is_right = (values >= least) & (values <= LARGEST)
-    is_wrong = ~is_right & ~np.isnan(values) if may_be_missing else ~is_right
+    is_valid = (values >= least) & (values <= LARGEST)
+    is_wrong = ~is_valid & ~np.isnan(values) if may_be_missing else ~is_valid
     examples = column.values.filter(is_wrong).drop_null().sort()
-    used = is_right & (values != 0)
+    is_nonzero = is_valid & (values != 0)
     return NumberStats(
         wrong=int(counts[is_wrong].sum()),
         example=str(examples[0].as_py()) if len(examples) else None,
-        nonzero=int(counts[used].sum()),
-        total=float((values[used] * counts[used]).sum()),
-        lowest=float(values[used].min(initial=math.inf)),
-        highest=float(values[used].max(initial=-math.inf)),
+        nonzero=int(counts[is_nonzero].sum()),
+        total=float((values[is_nonzero] * counts[is_nonzero]).sum()),
+        lowest=float(values[is_nonzero].min(initial=math.inf)),
+        highest=float(values[is_nonzero].max(initial=-math.inf)),
     )
 
 

@@ -1,4 +1,4 @@
-"""What Parquet and ORC files say of their own columns."""
+"""Read the schemas of Parquet and ORC files from their footers, with pyarrow."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from tensorspan.bridge._base.storage import folder_at
 
 from .staging import InputFiles
 
-THREADS = 16  # a remote footer is mostly a wait
+THREADS = 16  # Reading a remote footer is mostly waiting.
 
 
 class Footer(NamedTuple):
     schema: pa.Schema
-    has_nanoseconds: bool  # which Spark refuses
+    has_nanoseconds: bool  # Spark refuses timestamps in nanoseconds.
 
 
 def read_footers(located: InputFiles, format: str) -> dict[Path | str, Footer]:
-    """Empty unless pyarrow can open all the files. Then Spark has the last word on them."""
+    """Return each file's footer. If pyarrow can't open one of them, return none, and leave the judgement to Spark."""
     describe = _of_parquet if format == "parquet" else _of_orc
     try:
         open_file = _opener(located)
@@ -34,7 +34,7 @@ def read_footers(located: InputFiles, format: str) -> dict[Path | str, Footer]:
             with open_file(str(file)) as opened:
                 return describe(opened)
 
-        first = read(located.files[0])  # a store that refuses us is asked only once
+        first = read(located.files[0])  # Read one file first, so that a store that refuses us is asked only once.
         with ThreadPoolExecutor(THREADS) as pool:
             return dict(zip(located.files, [first, *pool.map(read, located.files[1:])], strict=True))
     except (pa.ArrowException, OSError):
@@ -50,7 +50,10 @@ def _opener(located: InputFiles) -> Callable[[str], pa.NativeFile]:
 
 
 def _of_parquet(file: pa.NativeFile) -> Footer:
-    """pyarrow shows INT96, which Spark reads, as nanoseconds too. So Parquet's own types decide."""
+    """Read a Parquet footer.
+
+    pyarrow also shows INT96 timestamps, which Spark can read, as nanoseconds. So this checks Parquet's logical types.
+    """
     parquet = pq.ParquetFile(file)
     types = (json.loads(column.logical_type.to_json()) for column in parquet.schema)
     has_nanoseconds = any(type["Type"] == "Timestamp" and type["timeUnit"] == "nanoseconds" for type in types)

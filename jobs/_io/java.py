@@ -1,4 +1,4 @@
-"""Find a Java that can run Spark. As a script, it exits with 0 if there is one, and needs no other package."""
+"""Find a Java that can run Spark. Run as a script, this needs no other package, and exits with 0 if it finds one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ ADVICE = (
 
 
 def java_home() -> Path | None:
-    """The first that suits, of JAVA_HOME, the one that `make` installs in the environment, and the one on PATH."""
+    """Return the first suitable Java of: JAVA_HOME, the one that `make` installs in the environment, that on PATH."""
     installed = [Path(sys.prefix, "java", "lib", "jvm"), Path(sys.prefix, "lib", "jvm")]
     homes = [Path(home) for home in (os.environ.get("JAVA_HOME"), *installed) if home]
     for java in (*(home / "bin" / "java" for home in homes), shutil.which("java")):
@@ -27,7 +27,8 @@ def java_home() -> Path | None:
 
 
 def _suitable(java: str) -> Path | None:
-    # Trimmed runtimes lack this module, and Spark asks for it.
+    """Return the home folder of a `java` executable, or None if it can't run Spark."""
+    # Spark asks for this module, which trimmed runtimes lack.
     command = [java, "--add-modules=jdk.incubator.vector", "-XshowSettings:properties", "-version"]
     try:
         settings = subprocess.run(

@@ -1,7 +1,7 @@
-"""JSON Lines and JSON arrays.
+"""Read JSON Lines and JSON arrays.
 
-Spark reads the first value of a line, or of a whole file, and drops whatever follows it in silence. So the texts are
-also checked to be one value each.
+Spark reads the first value of a line, or of a whole file, and silently drops whatever follows it. So this module also
+checks that each line or file holds exactly one value.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .table import ReadRequest
 
 FEW_ROWS = 10
 
-# Spark's reader takes NaN and Infinity as numbers, and its function for an array's length doesn't.
+# Spark's reader accepts NaN and Infinity as numbers, but `json_array_length` doesn't, so they are replaced by 0.
 PLAIN_TEXT = r"regexp_replace(regexp_replace(value, '^\uFEFF', ''), 'NaN|[+-]?(Infinity|INF)', '0')"
 IS_BLANK = rf"{PLAIN_TEXT} RLIKE '^\\s*$'"
 IS_ONE_VALUE = f"json_array_length(concat('[', {PLAIN_TEXT}, ']')) <=> 1"
@@ -30,7 +30,10 @@ IS_ONE_VALUE = f"json_array_length(concat('[', {PLAIN_TEXT}, ']')) <=> 1"
 def load_json(
     staged: StagedFiles, starts_with_array: bool, request: ReadRequest
 ) -> tuple[DataFrame, list[str], list[str]]:
-    """Return a frame as `read_text` does, with `CORRUPT` too, its keys, and the keys whose numbers it has as text."""
+    """Load JSON files, and return the frame, the records' keys, and the keys whose numbers are kept as text.
+
+    The frame has `r0`, `r1`, ... for the keys, and `CORRUPT` and `place`.
+    """
     one_array_a_file = starts_with_array and _faulty(staged, whole_files=True).isEmpty()
     for text, path in () if one_array_a_file else _faulty(staged, whole_files=False).take(1):
         raise FaultyJson(f"{path} has a line that is not one JSON record: {text[:200]!r}. Correct it.")
@@ -45,11 +48,11 @@ def load_json(
     if not names:
         raise JobError(f"{staged.paths[0]} has no JSON records. Write one object a line, or one array of objects.")
     fields = [field for field in frame.schema if field.name != CORRUPT and field.name not in request.options.drop]
-    doubtful = _possibly_coerced_fields(frame, fields, request)
-    for field in doubtful:
+    coerced = _possibly_coerced_fields(frame, fields, request)
+    for field in coerced:
         if field.dataType == T.StringType():
             _check_not_mixed(field.name, lambda schema: read(staged.reader().schema(schema)))
-    if as_text := [field for field in doubtful if field.dataType == T.DoubleType()]:
+    if as_text := [field for field in coerced if field.dataType == T.DoubleType()]:
         retyped = [T.StructField(field.name, T.StringType()) if field in as_text else field for field in frame.schema]
         frame = read(staged.reader().schema(T.StructType(retyped)))
     corrupt = F.col(CORRUPT) if CORRUPT in frame.columns else F.lit(None).cast("string")
@@ -60,25 +63,26 @@ def load_json(
 def _possibly_coerced_fields(
     frame: DataFrame, fields: Sequence[T.StructField], request: ReadRequest
 ) -> list[T.StructField]:
-    """Where one key has values of several types, Spark makes text of lists, and doubles of long whole numbers.
+    """Return the fields whose values Spark may have coerced. The same pass checks that the files' keys agree.
 
-    This finds the keys to which that may have happened. The same pass compares the files' keys.
+    Where one key has values of several types, Spark turns lists into text, and long whole numbers into doubles.
     """
-    largest = sys.float_info.max if request.carried else 2.0**63  # a model reads larger ones as doubles anyway
-    signs = []
+    # A model reads numbers beyond the range of a long as doubles anyway.
+    largest = sys.float_info.max if request.carried else 2.0**63
+    is_suspect = []
     for field in fields:
         column = frame[quoted(field.name)]
         if field.dataType == T.StringType():
-            signs.append(column.rlike(r"^[\[{]"))
+            is_suspect.append(column.rlike(r"^[\[{]"))
         elif field.dataType == T.DoubleType():
-            signs.append(F.abs(column).between(2.0**53, largest))
+            is_suspect.append(F.abs(column).between(2.0**53, largest))
         else:
-            signs.append(F.lit(False))
-    filled = F.array(*(F.count(frame[quoted(field.name)]) for field in fields))
-    marked = F.array(*map(F.count_if, signs))
-    files = frame.groupBy("_metadata.file_path").agg(F.count("*"), filled, marked).collect()
+            is_suspect.append(F.lit(False))
+    value_counts = F.array(*(F.count(frame[quoted(field.name)]) for field in fields))
+    suspect_counts = F.array(*map(F.count_if, is_suspect))
+    files = frame.groupBy("_metadata.file_path").agg(F.count("*"), value_counts, suspect_counts).collect()
 
-    # A key may be left out of a record. But one that all of a file's records have isn't absent from another by chance.
+    # A record may omit a key. But if every record of one file has a key, another file doesn't lack it by chance.
     constant = {
         index for _, rows, counts, _ in files for index, count in enumerate(counts) if count == rows >= FEW_ROWS
     }
@@ -92,6 +96,7 @@ def _possibly_coerced_fields(
 
 
 def _check_not_mixed(name: str, read: Callable[[T.StructType], DataFrame]) -> None:
+    """Raise `JobError` if a key that Spark read as text holds a list or an object in any record."""
     nested = {"a list": T.ArrayType(T.StringType()), "an object": T.MapType(T.StringType(), T.StringType())}
     for what, type in nested.items():
         frame = read(T.StructType([T.StructField(name, type)]))
@@ -103,11 +108,11 @@ def _check_not_mixed(name: str, read: Callable[[T.StructType], DataFrame]) -> No
 
 
 class FaultyJson(JobError):
-    """Spark knows no line numbers, so for a local file `check_json` can say more."""
+    """A line is not one JSON record. Spark has no line numbers, so `check_json` can say more about a local file."""
 
 
 def check_json(file: str, lines: Iterable[str]) -> None:
-    """Raise at the first fault. A file whose first line is a lone start of an array is taken as a whole."""
+    """Raise `JobError` at the first invalid line. From a line that opens an array, the rest is parsed as one value."""
     lines = iter(lines)
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -142,5 +147,6 @@ def _fault(file: str, line: int, error: json.JSONDecodeError) -> JobError:
 
 
 def _faulty(staged: StagedFiles, whole_files: bool) -> DataFrame:
+    """Return the text and the path of each line, or whole file, that is neither blank nor exactly one JSON value."""
     texts = staged.reader().text(staged.paths, wholetext=whole_files).select("value", "_metadata.file_path")
     return texts.where(f"NOT ({IS_BLANK} OR {IS_ONE_VALUE})")

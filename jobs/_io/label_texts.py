@@ -1,4 +1,4 @@
-"""A label that names a class, as the text by which it is known."""
+"""Convert a binary label's values to the normalized texts that identify its classes, and count labels by text."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ LabelCounts = dict[str, int] | None  # None if there are more than `MOST_LABELS`
 
 
 def plain_label(text: str) -> str:
-    """In lower case, without spaces around it, and with 1.0, 1,0 and +1 as 1."""
+    """Normalize a label's text: trim it, put it in lower case, and turn 1.0, 1,0 and +1 into 1."""
     text = text.strip(" ").lower()
     return MISSING if text == "nan" else re.sub(WHOLE_NUMBER, r"\1", text)
 
 
 def is_readable(type: pa.DataType) -> bool:
-    """Spark casts a label of any other type to text."""
+    """Return whether `label_texts` reads this type directly. Spark first casts a label of any other type to text."""
     return bool(is_string(type) or pa.types.is_boolean(type) or pa.types.is_integer(type) or pa.types.is_floating(type))
 
 
@@ -39,14 +39,15 @@ def label_texts(values: pa.Array) -> list[str]:
 
 
 def count_labels(column: DictionaryColumn, texts_of: Callable[[pa.Array], list[str]]) -> LabelCounts:
-    if len(column.values) > 2 * MOST_LABELS:  # several values may have one text
+    """Count a column's rows by the text of their label, or return None if there are too many labels."""
+    if len(column.values) > 2 * MOST_LABELS:  # The margin allows for values that share a text.
         return None
     pairs = zip(texts_of(column.values), column.counts().tolist(), strict=True)
     return merge_label_counts({text: count} for text, count in pairs)
 
 
 def merge_label_counts(parts: Iterable[LabelCounts]) -> LabelCounts:
-    """The commonest come first."""
+    """Add up label counts, with the most frequent label first. Return None if there are too many labels."""
     counts: Counter[str] = Counter()
     for part in parts:
         counts.update(part)
@@ -56,7 +57,7 @@ def merge_label_counts(parts: Iterable[LabelCounts]) -> LabelCounts:
 
 
 def _as_spark_writes(number: np.floating) -> str:
-    """Stored runs have their classes in this spelling."""
+    """Format a float as Spark's cast to string does, since stored runs have their classes in that spelling."""
     if math.isinf(number):
         return "-infinity" if number < 0 else "infinity"
     if number == 0 or math.isnan(number) or 1e-3 <= abs(number) < 1e7:

@@ -1,6 +1,7 @@
-"""The type in which a command writes a text file's column that it copies to its output.
+"""Choose the output type of a text file's column that a command copies to its output.
 
-A column gets a type only if every cell is that type's own spelling of its value. So 1.10, +4930123 and 12E3 stay text.
+A column gets a type only if every cell is that type's canonical spelling of its value. So 1.10, +4930123 and 12E3 stay
+text.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ from .cell_kinds import first_matches, fits_a_long
 
 
 class LiteralForm(enum.IntFlag):
-    SHORT_WHOLE = enum.auto()  # which a double holds too
+    """The kind of literal that a cell is. A column's flags are the union of its cells' flags."""
+
+    SHORT_WHOLE = enum.auto()  # at most 15 digits, so a double also holds it exactly
     LONG_WHOLE = enum.auto()
     POINT_ZERO = enum.auto()  # 7.0
     FRACTION = enum.auto()
@@ -26,7 +29,7 @@ class LiteralForm(enum.IntFlag):
     OTHER = enum.auto()
 
 
-DATE = r"(19|[2-9]\d)\d\d-\d\d-\d\d"  # Spark refuses to write earlier times to Parquet
+DATE = r"(19|[2-9]\d)\d\d-\d\d-\d\d"  # Spark refuses to write times before 1900 to Parquet.
 TIME = DATE + r"[T ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,6}0{0,3})?)?"
 PYTHONS_EXPONENT = r"[1-9](\.\d*[1-9])?e[+-]\d\d+"
 JAVAS_EXPONENT = r"[1-9]\.(0|\d*[1-9])E-?\d+"
@@ -53,7 +56,10 @@ TYPES = {
 
 
 def exact_type(forms: LiteralForm, has_times: bool) -> str | None:
-    """Return the Spark type that changes no cell of a column with these forms, or None if only text does."""
+    """Return the Spark type that preserves every cell with these forms, or None if only text does.
+
+    `has_times` says whether the output format can store dates and timestamps.
+    """
     if not forms or (forms & TIMES and not has_times):
         return None
     return next((type for allowed, type in TYPES.items() if forms in allowed), None)
@@ -64,12 +70,13 @@ def forms_of(cells: pa.Array) -> np.ndarray:
     forms = first_matches(cells, PATTERNS, LiteralForm.OTHER)
     checks = {LiteralForm.LONG_WHOLE: fits_a_long, LiteralForm.FRACTION: _fits_a_double, TIMES: _has_a_real_date}
     for form, is_exact in checks.items():
-        places = np.flatnonzero(forms & form.value)
-        forms[places[~is_exact(cells.take(places))]] = LiteralForm.OTHER.value
+        indices = np.flatnonzero(forms & form.value)
+        forms[indices[~is_exact(cells.take(indices))]] = LiteralForm.OTHER.value
     return forms
 
 
 def _fits_a_double(cells: pa.Array) -> np.ndarray:
+    """Return whether each number keeps all its significant digits in a round trip through float64."""
     written_back = cells.cast(pa.float64()).cast(cells.type)
     return pc.equal(_significant_digits(cells), _significant_digits(written_back)).to_numpy(zero_copy_only=False)
 
@@ -80,6 +87,7 @@ def _significant_digits(numbers: pa.Array) -> pa.Array:
 
 def _has_a_real_date(cells: pa.Array) -> np.ndarray:
     dates = pc.utf8_slice_codeunits(cells, 0, len("2024-01-31"))
-    parsed = pc.strptime(dates, "%Y-%m-%d", "s", error_is_null=True)  # which takes February 30 for March 1
+    # strptime accepts February 30 as a day in March, so the date is written back and compared.
+    parsed = pc.strptime(dates, "%Y-%m-%d", "s", error_is_null=True)
     written_back = parsed.cast(pa.date32()).cast(dates.type)
     return pc.equal(dates, written_back).fill_null(False).to_numpy(zero_copy_only=False)

@@ -1,7 +1,8 @@
-"""The survey of large delimited files by pyarrow's parser, which is quicker than Spark's.
+"""Compute the `TextStats` of large delimited files with pyarrow's parser, which is faster than Spark's.
 
-Spark reads the rows afterwards, so this serves only *plain* text, which both parsers split alike: UTF-8 with no control
-character, in lines of equally many cells. Quotes stand around whole cells, and close on the line on which they open.
+Spark reads the rows afterwards, so this accepts only *plain* text, which both parsers split alike: UTF-8 with no
+control characters, and with equally many cells in each line. Quotes enclose whole cells, and close on the line on which
+they open.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ PRINTABLE = bytes(range(32, 256))
 
 
 class Stretch(NamedTuple):
-    """The lines that begin after the byte `start`, up to the one that holds `stop`. From 0, the first one too."""
+    """A byte range: the lines that begin after `start`, up to the one that holds `stop`. From 0, the first line too."""
 
     path: str
     start: int
@@ -45,7 +46,7 @@ class NotPlain(Exception):
 def plain_survey(
     spark: SparkSession, files: Sequence[Path], dialect: Dialect, request: ReadRequest
 ) -> TextStats | None:
-    """None if any of the text isn't plain."""
+    """Return the files' statistics, or None if any of their text isn't plain."""
     if dialect.delimiter not in DELIMITERS or dialect.escape != '"' or any(map(compression_of, files)):
         return None
     stretches = [
@@ -66,22 +67,22 @@ def _survey_stretches(
     numbers: Iterable[pa.RecordBatch],
     partition: int | None,
 ) -> str:
-    own = (stretches[number] for batch in numbers for number in batch.column(0).to_pylist())
+    assigned = (stretches[number] for batch in numbers for number in batch.column(0).to_pylist())
     try:
-        return survey((batch for stretch in own for batch in _parsed(stretch, dialect)), partition)
-    except (NotPlain, OSError):  # Spark's own pass then names the fault, if it is one
+        return survey((batch for stretch in assigned for batch in _parsed(stretch, dialect)), partition)
+    except (NotPlain, OSError):  # Spark's own pass then reports the fault, if there is one.
         return json.dumps(None)
 
 
 def _parsed(stretch: Stretch, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    """Batches as the survey takes them: a column of corrupt records, of which there are none, and then the cells."""
+    """Parse a byte range into batches for `survey_task`: an all-null column of corrupt records, then the cells."""
     lines = _lines(stretch)
     if not lines:
         return
     unusual = lines.translate(None, PRINTABLE + b"\n" + dialect.delimiter.encode())
     if unusual and len(unusual) != lines.count(b"\r\n"):
         raise NotPlain
-    if stretch.start and lines.startswith(codecs.BOM_UTF8):  # pyarrow would drop it
+    if stretch.start and lines.startswith(codecs.BOM_UTF8):  # pyarrow would drop these bytes.
         raise NotPlain
     if b'"' in lines and not _has_plain_quotes(lines.removeprefix(codecs.BOM_UTF8), dialect.delimiter):
         raise NotPlain

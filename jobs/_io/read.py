@@ -1,4 +1,4 @@
-"""DATA to a table: a DataFrame, a file, a folder, a glob, `table:NAME` or `sql:QUERY`."""
+"""Read a job's data source into a `Table`: a DataFrame, a file, a folder, a glob, `table:NAME` or `sql:QUERY`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def read_table(spark: SparkSession, source: DataSource, request: ReadRequest) ->
         name = source.removeprefix("table:")
         partitions = frozenset[str]()
         frame = spark.table(name)
-        with contextlib.suppress(AnalysisException):  # not every catalog can say
+        with contextlib.suppress(AnalysisException):  # Not every catalog can list a table's columns.
             partitions = frozenset(column.name for column in spark.catalog.listColumns(name) if column.isPartition)
         return _positional(frame, f"the table {name}", request, partitions)
 
@@ -46,6 +46,7 @@ def read_table(spark: SparkSession, source: DataSource, request: ReadRequest) ->
 
 
 def _positional(frame: DataFrame, source: str, request: ReadRequest, partitions: frozenset[str] = frozenset()) -> Table:
+    """Wrap a DataFrame as a `Table`, with its columns renamed by position. Raises `JobError` for a stream."""
     if frame.isStreaming:
         raise JobError(f"{source} is a stream, which has no end. Store its rows first, or use foreachBatch.")
     return Table(numbered_without_collation(frame), tuple(frame.columns), source, partitions, request.habits)
@@ -57,6 +58,6 @@ def _format(located: InputFiles) -> str:
         for file in located.files
     }
     if len(formats) > 1 or None in formats:
-        found = ", ".join(f"{file} is {format or 'unknown'}" for format, file in formats.items())
-        raise JobError(f"{located.shown} is not all of one known format: {found}. Use a glob, or --format.")
+        described = ", ".join(f"{file} is {format or 'unknown'}" for format, file in formats.items())
+        raise JobError(f"{located.shown} is not all of one known format: {described}. Use a glob, or --format.")
     return str(next(iter(formats)))

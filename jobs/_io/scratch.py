@@ -1,6 +1,7 @@
-"""A place for repaired copies of input files. Executors must see those, and they do see the job's output.
+"""Manage scratch folders for repaired copies of input files.
 
-That may be the folder that the input lies in. So scratch folders are hidden, and each job clears those of killed jobs.
+Executors must be able to read the copies, so the folders lie in the job's output, which executors can see. The input
+may lie there too. So scratch folders are hidden, and each job deletes those that killed jobs left behind.
 """
 
 from __future__ import annotations
@@ -28,20 +29,27 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 NAME = re.compile(re.escape(SCRATCH_PREFIX) + r"(?P<second>\d+)-(?P<machine>[0-9a-f]{8})-[0-9a-f]{16}")
-ABANDONED_SECONDS = 7 * 24 * 3600  # where no lock tells whether a folder's job still runs, its age has to
-INNER = ".files"  # Hadoop's `folder/*` matches a hidden folder too, and then reads what isn't hidden in it
+# If no lock can tell whether a folder's job still runs, the folder counts as abandoned at this age.
+ABANDONED_SECONDS = 7 * 24 * 3600
+# Hadoop's glob `folder/*` also matches a hidden folder, and reads what isn't hidden in it. So the files are hidden
+# twice.
+INNER = ".files"
 
-_used: set[str] = set()  # the remote ones that hold anything. Most jobs repair nothing, and never open theirs
+_used: set[str] = set()  # The remote scratch folders that hold files. Most jobs repair nothing, and never open theirs.
 
 
 def scratch_name() -> str:
-    """A new name, which says when and on which machine its folder was made."""
+    """Return a new name for a scratch folder, which says when and on which machine it was made."""
     return f"{SCRATCH_PREFIX}{int(time.time())}-{_this_machine()}-{uuid.uuid4().hex[:16]}"
 
 
 @contextlib.contextmanager
 def scratch_in(spark: SparkSession, parent: str) -> Iterator[str]:
-    """A folder below `parent`, as a path or a URI. It is the driver's own if Spark has no need or no way to share."""
+    """Yield the path or URI of a scratch folder below `parent`, and delete the folder afterwards.
+
+    A temporary folder on the driver is used instead if `parent` is local and doesn't exist, or if it is remote and
+    Spark either runs on this machine or can't reach it.
+    """
     if is_remote(parent) and not is_this_machine(spark) and is_known_to_spark(parent):
         chosen = _remote_scratch(parent)
     elif not is_remote(parent) and local_path(parent).is_dir():
@@ -54,7 +62,7 @@ def scratch_in(spark: SparkSession, parent: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def shared_folder(scratch: str) -> Iterator[tuple[Path, str]]:
-    """A new local folder to fill, and the URI at which Spark finds its files after the block."""
+    """Yield a new local folder to fill, and the URI at which Spark finds its files once the block has ended."""
     if not is_remote(scratch):
         folder = tempfile.mkdtemp(prefix="staged-", dir=scratch)
         yield Path(folder), f"file:{folder}"
@@ -72,7 +80,7 @@ def shared_folder(scratch: str) -> Iterator[tuple[Path, str]]:
 
 @contextlib.contextmanager
 def _local_scratch(parent_path: str) -> Iterator[str]:
-    """It is locked for as long as its job lives, and only this user can enter it."""
+    """Yield a new folder that only this user can enter, and that stays locked for as long as its job runs."""
     parent = folder_at(parent_path)
     with contextlib.suppress(OSError):
         _clear_abandoned(parent, os.listdir(parent.root))
@@ -102,11 +110,13 @@ def _remote_scratch(parent_uri: str) -> Iterator[str]:
 
 
 def _clear_abandoned(parent: Folder, names: Iterable[str]) -> None:
+    """Delete the scratch folders among `names` whose jobs no longer run."""
     for match in filter(None, map(NAME.fullmatch, names)):
         scratch = parent.child(match[0])
         is_old = time.time() - int(match["second"]) > ABANDONED_SECONDS
-        # A job makes the inner folder once it has its lock. A network mount may not show other machines' locks.
-        with contextlib.suppress(OSError):  # its job still runs, or it is another user's
+        # A job creates the inner folder only once it holds the lock. A network mount may not show other machines'
+        # locks.
+        with contextlib.suppress(OSError):  # Its job still runs, or it belongs to another user.
             if is_old or (match["machine"] == _this_machine() and scratch.exists(INNER)):
                 with scratch.locked(BlockingIOError()) as has_locks:
                     if is_old or has_locks:

@@ -1,4 +1,4 @@
-"""The Spark session that a job runs in."""
+"""Find or start the Spark session that a job runs in, and turn Spark's errors into `JobError`."""
 
 from __future__ import annotations
 
@@ -38,20 +38,23 @@ SHIP_ADVICE = (
 
 @contextlib.contextmanager
 def spark_for(sources: Sequence[object], master: str | None, slots: int = 1) -> Iterator[SparkSession]:
-    """A source's own session, the active one, or one that lasts for this block. Its errors become `JobError`."""
+    """Yield the session of a DataFrame in `sources`, else the active one, else a new one that ends with the block.
+
+    Spark's errors in the block become `JobError`. Without a `master`, a new session has at least `slots` task slots.
+    """
     require("spark")
     from pyspark.sql import SparkSession
 
-    own = [source.sparkSession for source in sources if is_dataframe(source)]
-    existing = own[0] if own else None
-    with contextlib.suppress(Exception):  # raises if there is none
+    sessions = [source.sparkSession for source in sources if is_dataframe(source)]
+    existing = sessions[0] if sessions else None
+    with contextlib.suppress(Exception):  # `active` raises if there is no session.
         existing = existing or SparkSession.active()
     with contextlib.ExitStack() as stack, _plain_errors():
         if existing is None:
-            tables = any(isinstance(source, str) and is_sql(source) for source in sources)
-            if threading.current_thread() is threading.main_thread():  # pyspark takes Ctrl-C over for good
+            reads_tables = any(isinstance(source, str) and is_sql(source) for source in sources)
+            if threading.current_thread() is threading.main_thread():  # pyspark never restores the Ctrl-C handler.
                 stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
-            existing = _start(master, tables, slots)
+            existing = _start(master, reads_tables, slots)
             stack.callback(existing.stop)
         elif master is not None and master != existing.conf.get("spark.master", None):
             raise JobError(
@@ -61,7 +64,10 @@ def spark_for(sources: Sequence[object], master: str | None, slots: int = 1) -> 
 
 
 def start_quickly_for(data: str | None) -> None:
-    """For a process that runs one job. A small file is read before the JVM's second compiler would pay off."""
+    """If the data is a small file, turn off the JVM's optimizing compiler, which wouldn't pay off in time.
+
+    This sets an environment variable, so it is for a process that runs only one job.
+    """
     if data and os.path.isfile(data) and os.path.getsize(data) <= SMALL_BYTES:
         os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1")
 
@@ -70,7 +76,7 @@ def end_jvm() -> None:
     """Free the memory of a JVM that this process launched. No session can start afterwards."""
     context = getattr(sys.modules.get("pyspark"), "SparkContext", None)
     if process := getattr(getattr(context, "_gateway", None), "proc", None):
-        process.stdin.close()  # it exits at the end of its input
+        process.stdin.close()  # The JVM exits when its stdin closes.
         process.wait()
 
 
@@ -78,7 +84,8 @@ def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
     from pyspark.sql import SparkSession
 
     builder = SparkSession.builder
-    if os.environ.keys() & {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"}:  # under spark-submit, whose settings stand
+    # Under spark-submit or Spark Connect, keep the settings that were given.
+    if os.environ.keys() & {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"}:
         return (builder.master(master) if master else builder).getOrCreate()
     if master and master.startswith("sc://"):
         return builder.remote(master).getOrCreate()
@@ -100,7 +107,7 @@ def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
             "PYSPARK_PYTHON": sys.executable,
         }
         environment |= {name: value for name, value in defaults.items() if name not in os.environ}
-    if tables:  # without a metastore, no table would outlive the process that made it
+    if tables:  # Without a metastore, no table would outlive the process that made it.
         builder = builder.enableHiveSupport()
         settings["spark.driver.defaultJavaOptions"] += f" -Dderby.stream.error.file={os.devnull}"
     with _launching(environment) as log:
@@ -115,7 +122,10 @@ def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
 
 @contextlib.contextmanager
 def _launching(environment: dict[str, str]) -> Iterator[IO[bytes]]:
-    """The JVM inherits these variables, and a log file in place of stderr, where even its banner would go."""
+    """Set environment variables for the JVM to inherit, and redirect its stderr to the log file that is yielded.
+
+    Otherwise even the JVM's startup banner would go to the user's stderr.
+    """
     before = {name: os.environ.get(name) for name in environment}
     path = os.environ.get("TENSORSPAN_SPARK_LOG")
     with open(path, "w+b") if path else tempfile.TemporaryFile() as log:
@@ -147,6 +157,7 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _explained(error: BaseException) -> str:
+    """Describe a Spark error: its cause, the expression that failed if Spark names it, and advice if we have any."""
     text = str(error)
     lines = [f"Spark stopped: {first_line(error)}"]
     if expression := failed_expression(text):
@@ -159,15 +170,16 @@ def _explained(error: BaseException) -> str:
 
 
 def first_line(error: BaseException) -> str:
+    """Return the most informative line of a Spark error, with the root cause if the stack trace has another."""
     text = str(error)
-    found = (
+    match = (
         re.search(r"\[(?:FAILED_READ_FILE|CANNOT_READ_FILE)[A-Z_.]*\].*", text)
         or re.search(r"^\w+Error: .*", text, re.MULTILINE)
         or re.search(r"\[[A-Z_.]{6,}\].*", text)
         or re.search(r"^: (.*)", text, re.MULTILINE)
     )
-    line = found[0].removeprefix(": ") if found else text.strip().partition("\n")[0]
-    if line.endswith(":"):  # what it announces is on the next lines
+    line = match[0].removeprefix(": ") if match else text.strip().partition("\n")[0]
+    if line.endswith(":"):  # The details follow on the next lines.
         line = " ".join(text[text.index(line) :].partition("\n\tat ")[0].split())
     stack = f"{text}\n{getattr(error, '_stackTrace', None) or ''}"
     causes = re.findall(r"^Caused by: [\w.$]+: (.+)", stack, re.MULTILINE)

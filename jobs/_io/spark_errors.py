@@ -1,10 +1,10 @@
-"""What Spark's errors leave unsaid: the expression that failed, and what a job's user can do."""
+"""Extract the failing expression from a Spark error, and suggest what the job's user can do about the error."""
 
 from __future__ import annotations
 
 import re
 
-# The first that matches applies.
+# Advice, by a pattern for the error's text. The first pattern that matches applies.
 FIXES = {
     "FILE_NOT_EXIST|FileNotFoundException": (
         "The file went away after Spark had listed it. Run the job again when nothing writes there, "
@@ -32,12 +32,12 @@ QUERY_CONTEXT = re.compile(r"^== (?:SQL|DataFrame)\b.*==\n((?:.+\n?)+)", re.MULT
 
 
 def fix_for(text: str) -> str | None:
-    """`text` is the whole of Spark's error."""
+    """Return the advice for the full text of a Spark error, or None if there is none."""
     return next((fix for pattern, fix in FIXES.items() if re.search(pattern, text)), None)
 
 
 def failed_expression(text: str) -> str | None:
-    """The SQL that Spark marks, or the line of Python that built the column."""
+    """Return the SQL that a Spark error marks, or the line of Python that built the failing column, or None."""
     context = QUERY_CONTEXT.search(text)
     if context is None:
         return None

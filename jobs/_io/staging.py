@@ -1,4 +1,4 @@
-"""Hand files to Spark under names, and in forms, that it reads correctly."""
+"""Give files to Spark under names, and in forms, that it reads correctly, using links or repaired copies if needed."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ from .scratch import shared_folder
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
-# Spark reads the largest files first. This sorts rows back as they lay.
+# Spark reads the largest files first. Sorting by this column restores the order of the files and their rows.
 ROW_POSITION = "struct(_metadata.file_path, _metadata.file_block_start, monotonically_increasing_id()) AS place"
-CORRUPT = "tensorspan_corrupt"  # the column in which Spark puts a record that doesn't fit
+CORRUPT = "tensorspan_corrupt"  # the column in which Spark puts a malformed record
 CODE = re.compile(r"[+-]?0\d.*|\+\d.*|-?\d*\.\d*0|-?[\d.]+([eE][+-]?\d+|[dDfF])")
-CODECS = ("gz", "bz2", "zst", "deflate", "lz4", "snappy", "zstd", "gzip")  # Spark goes by these suffixes
+# Spark infers compression from these suffixes.
+CODECS = ("gz", "bz2", "zst", "deflate", "lz4", "snappy", "zstd", "gzip")
 SMALL_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class InputFiles:
-    """Local files are `Path`s below `base`. Remote ones are URIs, and only Spark opens them."""
+    """The files of a data source. Local ones are `Path`s below `base`, and remote ones are URIs."""
 
     shown: str
     base: Path | str | None
@@ -46,12 +47,13 @@ class InputFiles:
 
     @property
     def partitions(self) -> frozenset[str]:
+        """Return the names of the partition columns, from the first file's `key=value` folders."""
         folders = str(self.files[0]).removeprefix(str(self.base or "")).split("/")[:-1] if self.base else []
         return frozenset(folder.partition("=")[0] for folder in folders if "=" in folder)
 
     @property
     def coded_partitions(self) -> frozenset[str]:
-        """Those with a value such as 007, which Spark would change by reading it as a number."""
+        """Return the partition columns with a value such as 007, which Spark would change by reading it as a number."""
         folders = {folder for file in self.files for folder in str(file).split("/")[:-1]}
         pairs = (folder.partition("=") for folder in folders)
         return frozenset(name for name, _, value in pairs if CODE.fullmatch(value)) & self.partitions
@@ -59,7 +61,7 @@ class InputFiles:
 
 @dataclass(frozen=True)
 class StagedFiles:
-    """`paths` has what Spark is given for each of the located files."""
+    """Files that are ready for Spark's reader. `paths` has the path to give Spark for each input file."""
 
     spark: SparkSession
     options: Mapping[str, str]
@@ -70,7 +72,7 @@ class StagedFiles:
         return self.spark.read.options(**self.options)
 
     def load(self, read: Callable[[DataFrameReader], DataFrame]) -> DataFrame:
-        """`read`, with the coded partitions as text."""
+        """Call `read` with a reader, such that the `coded_partitions` are read as text."""
         from pyspark.sql import types as T
 
         frame = read(self.reader())
@@ -81,6 +83,7 @@ class StagedFiles:
 
 
 def locate(spark: SparkSession, path: str) -> InputFiles:
+    """List the files of a path or glob. Spark lists those of a remote one."""
     if not _files.is_remote(path):
         return InputFiles(path, *_files.list_files(path))
     listed = spark.read.format("binaryFile").load(path).inputFiles()
@@ -94,7 +97,10 @@ def locate(spark: SparkSession, path: str) -> InputFiles:
 def stage(
     spark: SparkSession, located: InputFiles, scratch: str, copies: Mapping[Path | str, Callable[[Path], None]]
 ) -> StagedFiles:
-    """`copies` write repaired versions of some files."""
+    """Make the input files readable by Spark, through links or copies in `scratch` if any of them needs that.
+
+    `copies` maps each file that needs repair to a function that writes the repaired version to a given path.
+    """
     if not located.local:
         if copies:
             raise JobError(
@@ -119,7 +125,7 @@ def stage(
 
 
 def _staged(file: Path, base: Path, staged: Path, index: int, repair: Callable[[Path], None] | None) -> Path:
-    """A link or a copy below `staged`, in the `key=value` folders that the file has below `base`."""
+    """Link or copy a file into `staged`, inside the same `key=value` folders that it has below `base`."""
     codec = _files.compression_of(file)
     linked = repair is None and codec in (None, "gz", "bz2")
     folders = [part.replace(":", "%3A") for part in file.parent.relative_to(base).parts if "=" in part]
@@ -137,6 +143,7 @@ def _staged(file: Path, base: Path, staged: Path, index: int, repair: Callable[[
 
 
 def _readable_as_it_is(file: Path) -> bool:
+    """Return whether Spark reads a file correctly under its own name and with its own compression."""
     codec = _files.compression_of(file)
     suffix = file.suffix[1:]
     named_right = codec == suffix if codec else suffix not in CODECS
@@ -150,10 +157,10 @@ def quoted(name: str) -> str:
 
 
 def literal(text: str) -> str:
-    """SQL with the text's bytes, so that it needs no quoting."""
+    """Return a SQL expression for a string. It is written as hex bytes, so it needs no escaping."""
     return f"CAST(X'{text.encode().hex()}' AS STRING)"
 
 
 def literal_path(path: str) -> str:
-    """Spark takes every path for a glob."""
+    """Escape a path's wildcard characters, since Spark treats every path as a glob."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)

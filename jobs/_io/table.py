@@ -1,4 +1,4 @@
-"""Rows that a job has read."""
+"""The request that tells the readers what a job needs, and the table that they return."""
 
 from __future__ import annotations
 
@@ -28,13 +28,17 @@ DataSource: TypeAlias = "DataFrame | str | os.PathLike[str]"  # a path, a glob, 
 
 @dataclass(frozen=True)
 class PassthroughColumns:
-    """The columns that a command copies to its output: those in `names`, or all. A folder or table has no `format`."""
+    """The input columns that a command copies to its output: those in `names`, or all if that is None.
+
+    `format` is the output file's format, or None if the output is a folder or a table.
+    """
 
     format: str | None
     names: Sequence[str] | None = None
 
     @property
     def has_times(self) -> bool:
+        """Return whether the output format has types for dates and timestamps."""
         return self.format not in ("csv", "json")
 
     def includes(self, name: str) -> bool:
@@ -43,10 +47,11 @@ class PassthroughColumns:
 
 @dataclass(frozen=True)
 class ReadRequest:
-    """What a job wants of its data.
+    """How a job needs its data to be read.
 
-    `wants` says what named columns are for: "number", "time", "category", "text" or "any". Other columns are typed
-    by their look if `others` is "infer", and not at all if it is "text".
+    `wants` says what the named columns are read as: "number", "time", "category", "text" or "any". The types of other
+    columns are inferred if `others` is "infer", and stay text if it is "text". `expected` has names that a header
+    should hold.
     """
 
     options: Data
@@ -55,28 +60,31 @@ class ReadRequest:
     expected: tuple[str, ...] = ()
     wants: Mapping[str, ReadType] = field(default_factory=dict)
     others: Literal["infer", "text"] = "infer"
-    habits: CsvOptions = field(default_factory=CsvOptions)  # of the training data, for later files
-    needs_order: bool = True  # without it, files may get no `place`, which costs time and bars the route `scan`
+    habits: CsvOptions = field(default_factory=CsvOptions)  # the training data's, when reading later files
+    # If false, files may be read without the column `place`, which costs time and rules out the route `scan`.
+    needs_order: bool = True
     carried: PassthroughColumns | None = None
-    decides_types: bool = False  # of the wanted columns, as `others="infer"` does for all
+    # Whether this read decides the types of the columns in `wants`, as `others="infer"` does for all columns.
+    decides_types: bool = False
 
     @property
     def is_training(self) -> bool:
-        """Whether these are a new run's rows, and not later ones that must agree with a run's."""
+        """Return whether these rows train a new run. If not, they must be read as an existing run's rows were."""
         return self.decides_types or self.others == "infer"
 
     def cleans_column(self, name: str) -> bool:
-        """Whether a text column loses the spaces around its cells, and its words for a missing value."""
+        """Return whether a text column's cells are trimmed, and its words for a missing value become null."""
         return name in self.wants or (self.others == "infer" and name not in self.options.drop)
 
     def types_column(self, name: str) -> bool:
+        """Return whether a text column may be cast to another type."""
         return self.cleans_column(name) and self.wants.get(name) != "text"
 
     def keeps_missing_words(self, name: str) -> bool:
-        """Whether "NA", "null" and the like are values in a column that has stayed text."""
+        """Return whether "NA", "null" and the like are real values in a column that has stayed text."""
         if self.habits.missing_words_in_text:
             return False
-        if self.wants.get(name) == "category" and not self.is_training:  # training had no text here
+        if self.wants.get(name) == "category" and not self.is_training:  # It wasn't text in training.
             return False
         label = self.options.every_label.get(name)
         is_yes_or_no = label is not None and label.task == "binary" and not isinstance(label.positive, str)
@@ -85,10 +93,11 @@ class ReadRequest:
 
 @dataclass(frozen=True)
 class Table:
-    """Column `names[i]` is `c<i>` in `frame`, so that no user's text needs quoting.
+    """Rows that a job has read. The column `names[i]` is `c<i>` in `frame`, so that SQL never quotes a user's name.
 
-    From text files, `r<i>` has the cell as it was written, in a type that keeps it if the column is carried.
-    From files, `place` sorts rows as they lay there.
+    A table from text files also has `r<i>`, the cell as it was written. If the column is copied to the output, `r<i>`
+    has a type that preserves its cells. A table from files may have `place`, which sorts the rows into the files'
+    order.
     """
 
     frame: DataFrame
@@ -99,9 +108,11 @@ class Table:
     is_small: bool = False
 
     def column(self, name: str, role: str) -> str:
+        """Return the name in `frame` of the user's column `name`. Raises as `position` does."""
         return f"c{self.position(name, role)}"
 
     def position(self, name: str, role: str) -> int:
+        """Return a column's index. If it is absent or ambiguous, raise a `JobError`, in which `role` says its use."""
         if name not in self.names:
             hint = suggestion(name, self.names)
             if all(other == f"_c{index}" for index, other in enumerate(self.names)):
@@ -129,7 +140,10 @@ class Table:
 
 
 def map_partitions_json(frame: DataFrame, task: Task, is_small: bool) -> list[Any]:
-    """Run `task` on each partition, and parse its JSON. A small frame comes here, which is quicker than a worker."""
+    """Run `task` on the Arrow batches of each partition, and return its JSON results, parsed.
+
+    A small frame is processed on the driver as one partition, which is faster than starting a Python worker.
+    """
     source = feature_source(frame)
     paths = [(index,) for index in range(len(source.schema))]
     reports = [task(source.read(paths, whole=True), None)] if is_small else source.run_in_tasks(paths, task)

@@ -1,4 +1,4 @@
-"""Read delimited text and JSON Lines, as people save them."""
+"""Read delimited text and JSON files, whatever their encoding and dialect, and report malformed records."""
 
 from __future__ import annotations
 
@@ -27,15 +27,15 @@ from .table import ReadRequest
 from .text_stats import TextStats, compute_text_stats
 
 SPLIT_FROM_BYTES = 32 << 20
-END_OF_FILE = "\x1a"  # as DOS marks it
+END_OF_FILE = "\x1a"  # DOS's end-of-file mark
 
 
 class Parsing(enum.Enum):
-    """Tasks can share a file only by lines, and a quoted value may hold a line break."""
+    """How Spark parses CSV. Tasks can split a file only by lines, but a quoted value may hold a line break."""
 
     WHOLE_FILES = enum.auto()
-    LINES = enum.auto()  # once all quotes are known to close on their lines
-    UNQUOTED_LINES = enum.auto()  # a quote is left in its cell, where the survey finds it
+    LINES = enum.auto()  # if all quotes are known to close on their own lines
+    UNQUOTED_LINES = enum.auto()  # Any quote stays in its cell, where `compute_text_stats` finds it.
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,17 @@ class TextFile:
 
     @property
     def needs_copy(self) -> bool:
-        """Whether Spark can't read it as it is."""
+        """Return whether Spark needs a repaired copy of this file."""
         skip = self.dialect.skip if self.dialect else 0
         lone_returns = "\r" in self.head[:-1].replace("\r\n", "")
         return self.encoding != "utf-8" or skip > 0 or lone_returns or self.mixed_line_ends
 
 
 class TextTable(NamedTuple):
-    """`frame` has `r0`, `r1`, ... and `place`. The encoding is one that the user named, unless it is Unicode's."""
+    """Text files as read, before their columns get types. `frame` has `r0`, `r1`, ... and, if asked for, `place`.
+
+    `encoding` is the one that the user named, now or for the training data. It is None for Unicode's encodings.
+    """
 
     frame: DataFrame
     names: list[str]
@@ -66,7 +69,7 @@ class TextTable(NamedTuple):
 
 
 def read_text(spark: SparkSession, located: InputFiles, format: str, request: ReadRequest) -> TextTable:
-    """Every record has been checked."""
+    """Read CSV or JSON files, and check every record. Raises `JobError` for a malformed one."""
     try:
         return _read_text(spark, located, format, request)
     except (PySparkException, Py4JJavaError):
@@ -76,6 +79,7 @@ def read_text(spark: SparkSession, located: InputFiles, format: str, request: Re
 
 
 def _read_text(spark: SparkSession, located: InputFiles, format: str, request: ReadRequest) -> TextTable:
+    """Load and scan the files with the fastest settings, and start over whenever the scan shows that they don't fit."""
     files = [_sniff_file(spark, path, format, request) for path in located.files[: None if located.local else 1]]
     files += [replace(files[0], path=path) for path in located.files[len(files) :]]
     for file in files[:3]:
@@ -88,58 +92,59 @@ def _read_text(spark: SparkSession, located: InputFiles, format: str, request: R
     may_be_plain = is_large
     trims = request.carried is None or any(file.dialect is None or file.dialect.is_padded for file in files)
     while True:
-        found = _quick_survey(spark, located, files, request) if may_be_plain else None
-        may_be_plain = found is not None
-        if found:
+        stats = _quick_survey(spark, located, files, request) if may_be_plain else None
+        may_be_plain = stats is not None
+        if stats:
             parsing = Parsing.LINES
         else:
             parsing = Parsing.UNQUOTED_LINES if is_large and not has_quotes else Parsing.WHOLE_FILES
         frame, names, numbers_as_text = _load(spark, located, files, parsing, trims, request)
-        found = found or compute_text_stats(frame, names, request, located.is_small)
-        if not trims and (found.corrupt or "odd edges" in found.signs):  # Spark sees no quote after a space
+        stats = stats or compute_text_stats(frame, names, request, located.is_small)
+        if not trims and (stats.corrupt or "odd edges" in stats.signs):  # Spark ignores a quote after a space.
             trims = True
             continue
-        if format == "csv" and parsing is Parsing.UNQUOTED_LINES and "quotes" in found.signs:
+        if format == "csv" and parsing is Parsing.UNQUOTED_LINES and "quotes" in stats.signs:
             has_quotes = True
             continue
-        if "undecoded" in found.signs and located.local and not request.options.encoding:
-            again = [_with_whole_encoding(file, request) for file in files]
-            if again != files:
-                files = again
+        if "undecoded" in stats.signs and located.local and not request.options.encoding:
+            reencoded = [_with_whole_encoding(file, request) for file in files]
+            if reencoded != files:
+                files = reencoded
                 continue
         if located.local and (
-            found.corrupt or "undecoded" in found.signs or ("breaks" in found.signs and format == "csv")
+            stats.corrupt or "undecoded" in stats.signs or ("breaks" in stats.signs and format == "csv")
         ):
             for file in files:
                 _locate_fault(file)
-            # Spark takes a file's first line end for all of them, and so trips over records that are sound.
-            if found.corrupt and not files[0].mixed_line_ends:
+            # Spark assumes that all of a file's line ends are like the first, so mixed ones make sound records look
+            # corrupt.
+            if stats.corrupt and not files[0].mixed_line_ends:
                 files = [replace(file, mixed_line_ends=True) for file in files]
                 continue
         break
     _note_encodings(files, request)
-    if found.corrupt:
+    if stats.corrupt:
         frame, *_ = _load(spark, located, files, parsing, trims, replace(request, needs_order=True))
         text, place = frame.where(f"{CORRUPT} IS NOT NULL").select(CORRUPT, "place").take(1)[0]
         raise JobError(
-            f"{place[0]} has {found.corrupt:,} record(s) that don't fit its columns, "
+            f"{place[0]} has {stats.corrupt:,} record(s) that don't fit its columns, "
             f"such as {text[:200]!r}. Correct them."
         )
-    if "undecoded" in found.signs and not located.local and request.options.encoding is None:
+    if "undecoded" in stats.signs and not located.local and request.options.encoding is None:
         raise JobError(
             f"{located.shown} is not all UTF-8. Convert it, or pass --encoding utf-8 to keep its U+FFFD marks."
         )
-    # What these files happen to be readable as says nothing of later ones.
+    # Don't remember a detected encoding: that these files can be read with it says nothing about later ones.
     named = files if request.options.encoding else [file for file in files if file.encoding == request.habits.encoding]
     encoding = next((file.encoding for file in named if not file.encoding.startswith("utf")), None)
     delimiter = files[0].dialect.delimiter if files[0].dialect else None
-    return TextTable(frame.drop(CORRUPT), names, encoding, delimiter, found, numbers_as_text)
+    return TextTable(frame.drop(CORRUPT), names, encoding, delimiter, stats, numbers_as_text)
 
 
 def _quick_survey(
     spark: SparkSession, located: InputFiles, files: Sequence[TextFile], request: ReadRequest
 ) -> TextStats | None:
-    """None unless the files are plain text of one dialect, and hold all columns themselves."""
+    """Compute the statistics with pyarrow. Return None unless the files are plain, unpartitioned and of one dialect."""
     dialect = files[0].dialect
     if dialect is None or not located.local or located.partitions:
         return None
@@ -149,6 +154,7 @@ def _quick_survey(
 
 
 def _with_whole_encoding(file: TextFile, request: ReadRequest) -> TextFile:
+    """Detect the encoding again from the whole file, if only its head was the reason to assume UTF-8."""
     if file.encoding != UTF_8 or request.options.encoding:
         return file
     return replace(file, encoding=local_files.whole_encoding(Path(file.path), request.habits.encoding))
@@ -164,6 +170,7 @@ def _note_encodings(files: Sequence[TextFile], request: ReadRequest) -> None:
 
 
 def _sniff_file(spark: SparkSession, path: Path | str, format: str, request: ReadRequest) -> TextFile:
+    """Detect a file's encoding and, for CSV, its dialect from the start of the file."""
     if isinstance(path, Path):
         head = local_files.read_head(path)
         whole = len(head) < local_files.HEAD_BYTES
@@ -191,7 +198,7 @@ def _load(
     trims: bool,
     request: ReadRequest,
 ) -> tuple[DataFrame, list[str], list[str]]:
-    """Return what `load_json` does. If it `trims`, cells without quotes lose the spaces around them."""
+    """Load CSV or JSON files, and return what `load_json` does. If `trims`, unquoted cells lose surrounding spaces."""
     copies = {file.path: functools.partial(_copy_as_utf8, file) for file in files if file.needs_copy}
     staged = stage(spark, located, request.scratch, copies)
     if files[0].dialect is None:
@@ -205,9 +212,9 @@ def _load(
     for file, path in zip(files, staged.paths, strict=True):
         assert file.dialect
         if sorted(file.dialect.names) != sorted(files[0].dialect.names):
-            odd = sorted(set(file.dialect.names) ^ set(files[0].dialect.names))
+            different = sorted(set(file.dialect.names) ^ set(files[0].dialect.names))
             raise JobError(
-                f"{file.path} and {files[0].path} have different columns: {odd[:10]}. Give files of one table."
+                f"{file.path} and {files[0].path} have different columns: {different[:10]}. Give files of one table."
             )
         groups.setdefault(file.dialect, []).append(path)
     frames = []
@@ -229,18 +236,18 @@ def _load(
             mode="PERMISSIVE",
             columnNameOfCorruptRecord=CORRUPT,
         )
-        own = range(len(names)) if list(dialect.names) == names else map(dialect.names.index, names)
+        source_indices = range(len(names)) if list(dialect.names) == names else map(dialect.names.index, names)
         partitions = frame.columns[len(names) + 1 :]
-        cells = [f"r{index}" for index in own] + [f"CAST({quoted(name)} AS STRING)" for name in partitions]
+        cells = [f"r{index}" for index in source_indices] + [f"CAST({quoted(name)} AS STRING)" for name in partitions]
         frames.append(frame.selectExpr(*(f"{cell} AS r{index}" for index, cell in enumerate(cells)), CORRUPT, *place))
     whole_row = f"concat_ws('', {', '.join(f'r{index}' for index in range(len(names)))})"
-    starts_plainly = "ascii(r0) BETWEEN 33 AND 126"  # which spares most rows the longer test
+    starts_plainly = "ascii(r0) BETWEEN 33 AND 126"  # This cheap test spares most rows the longer one.
     filled = f"{starts_plainly} OR btrim({whole_row}, {literal(SPACES + END_OF_FILE)}) != ''"
     return functools.reduce(lambda a, b: a.union(b), frames).where(filled), names + partitions, []
 
 
 def _locate_fault(file: TextFile) -> None:
-    """Spark knows no line numbers, so a suspicious file is read once more, here."""
+    """Parse a suspicious file on the driver, to raise an error with a line number, which Spark can't give."""
     with local_files.open_text(Path(file.path), file.encoding) as lines:
         if file.dialect:
             check_records(str(file.path), lines, file.dialect)

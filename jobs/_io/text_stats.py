@@ -1,4 +1,4 @@
-"""One pass over a table of text, which finds its suspicious records and what the cells of each column look like."""
+"""Scan a table of text once, to find malformed records and to classify the cells of each column."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from .passthrough_types import forms_of
 from .staging import CORRUPT
 from .table import PassthroughColumns, ReadRequest, map_partitions_json
 
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")  # among numbers, times and booleans
+# These cells count as missing values among numbers, times and booleans.
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")
 CONTROL = r"[\x00-\x08\x0a-\x1f]"
 ODD_EDGES = rf'^[ \t]+"|^[ \t]*{CONTROL}|{CONTROL}[ \t]*$'
 SHOWN_CHARACTERS = 200
@@ -31,7 +32,7 @@ SHOWN_CHARACTERS = 200
 
 @dataclass
 class CellGroup:
-    """A column's cleaned cells of one kind and spelling, and the first of them."""
+    """The number of a column's cleaned cells that have one kind and spelling, and the first of them as an example."""
 
     kind: CellKind
     spelling: Spelling
@@ -41,11 +42,12 @@ class CellGroup:
 
 @dataclass
 class TextStats:
-    """Columns go by their positions. `unclean` ones have spaces around a cell, or a word for a missing one.
+    """Mergeable statistics of a table of text. Columns are identified by their positions.
 
-    `signs` names what any cell holds: "quotes", "breaks", "undecoded" bytes, the "guards" of formulas, or "odd edges",
-    which are control characters or a quote after spaces. `forms` has the union of the `Form`s of each column's cells,
-    if a command writes those with types.
+    `unclean` has the columns with spaces around a cell, or with a word for a missing value. `signs` names what was seen
+    in any cell: "quotes", line "breaks", "undecoded" bytes, the "guards" of formulas, or "odd edges", which are a
+    control character at either end or a quote after leading spaces. `forms` has the union of each column's
+    `LiteralForm`s, if a command writes the columns with types.
     """
 
     corrupt: int = 0
@@ -66,7 +68,7 @@ class TextStats:
         known.append(new)
 
     def to_json(self) -> dict[str, Any]:
-        cells = [[column, *asdict(found).values()] for column, known in self.cells.items() for found in known]
+        cells = [[column, *asdict(group).values()] for column, known in self.cells.items() for group in known]
         return {
             "corrupt": self.corrupt,
             "signs": list(self.signs),
@@ -86,13 +88,16 @@ class TextStats:
 
 
 def missing_words(options: Data, as_text: bool = False) -> list[str]:
-    """Return the cells that are missing, in lower case. In a column of text, "NA" may well be Namibia."""
+    """Return the lower-case cells that mean a missing value. With `as_text`, "NA" is a value: it may be Namibia."""
     usual = ("",) if as_text else MISSING
     return [*usual, *(word.lower() for word in options.missing)]
 
 
 def compute_text_stats(frame: DataFrame, names: Sequence[str], request: ReadRequest, is_small: bool) -> TextStats:
-    """`frame` has a column for each name, and `CORRUPT`. Spark checks only the columns that are read, so all are."""
+    """Scan `frame`, which has `CORRUPT` and a column `r<i>` for each name.
+
+    Spark checks only the columns that a query reads, so this reads all text columns.
+    """
     texts = [position for position, (_, type) in enumerate(frame.dtypes[: len(names)]) if type == "string"]
     columns = [f"r{position}" for position in texts] or ["r0 IS NULL"]
     task = survey_task(texts, names, request)
@@ -100,7 +105,7 @@ def compute_text_stats(frame: DataFrame, names: Sequence[str], request: ReadRequ
 
 
 def survey_task(texts: Sequence[int], names: Sequence[str], request: ReadRequest) -> Task:
-    """For batches of the corrupt records, and of the columns at the positions `texts`."""
+    """Return a task that computes statistics from batches of `CORRUPT` and the columns at the positions `texts`."""
     typed = {position for position in texts if request.types_column(names[position])}
     return functools.partial(_survey_partition, texts, typed, missing_words(request.options), request.carried)
 
@@ -125,7 +130,7 @@ def _survey_partition(
         survey.corrupt += len(corrupt) - corrupt.null_count
         if not texts:
             continue
-        # All columns' distinct values go through each step together, so that a pattern is compiled once.
+        # The distinct values of all columns are processed as one array, so that each pattern is compiled only once.
         columns = [dictionary_encoded(array.drop_null().cast(pa.large_binary())) for array in arrays]
         cells = _decoded(pa.concat_arrays([column.values for column in columns]))
         counts = np.concatenate([column.counts() for column in columns])
@@ -156,24 +161,26 @@ def _decoded(cells: pa.Array) -> pa.Array:
 
 def _signs(cells: pa.Array) -> set[str]:
     text = bytes_of(cells)[1].tobytes().decode()
-    found = {
+    is_seen = {
         "quotes": '"' in text,
         "breaks": "\n" in text,
         "undecoded": "\ufffd" in text,
         "guards": "'" in text and pc.any(pc.match_substring_regex(cells, GUARDED)).as_py(),
     }
-    return {sign for sign, is_there in found.items() if is_there}
+    return {sign for sign, is_there in is_seen.items() if is_there}
 
 
 def _count_cells(survey: TextStats, cells: pa.Array, counts: np.ndarray, positions: np.ndarray) -> None:
+    """Classify distinct cells, and add them to the statistics. Each has its row count and its column's position."""
     kinds, spellings = kinds_of(cells)
     groups = dictionary_encoded(pa.array(positions << 32 | kinds << 8 | spellings))
     assert groups.codes is not None
-    firsts = np.searchsorted(np.maximum.accumulate(groups.codes), np.arange(len(groups.values)))  # numbered as met
+    # Codes are numbered in order of first appearance, so this finds each group's first cell.
+    firsts = np.searchsorted(np.maximum.accumulate(groups.codes), np.arange(len(groups.values)))
     for first, count in zip(firsts.tolist(), groups.counts(counts).tolist(), strict=True):
         example = cells[first].as_py()[:SHOWN_CHARACTERS]
-        found = CellGroup(CellKind(int(kinds[first])), Spelling(int(spellings[first])), count, example)
-        survey.add_cells(int(positions[first]), found)
+        group = CellGroup(CellKind(int(kinds[first])), Spelling(int(spellings[first])), count, example)
+        survey.add_cells(int(positions[first]), group)
 
 
 def _to_numpy(array: pa.Array) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Give text cells their types, judging each column by all of its rows."""
+"""Infer the type of each text column from all of its rows, and build the SQL that casts it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .staging import literal
 from .table import ReadRequest
 from .text_stats import CellGroup
 
-MOSTLY = 0.9  # a column with this share of numbers, or of times, is one of those with mistakes in it
+MOSTLY = 0.9  # A column with this share of numbers, or of times, is taken to be such a column with mistakes in it.
 MARKS = {".": CellKind.DOT, ",": CellKind.COMMA}
 CORRECT_IT = (
     "Correct it, pass --missing with it if it means missing, --drop the column, or make it a category in the config: "
@@ -25,13 +25,16 @@ CORRECT_IT = (
 
 
 def cleaned(column: str, missing: Sequence[str]) -> str:
-    """Return SQL for a cell without the spaces around it, which is null if it is a `missing` word in any case."""
+    """Return SQL that trims a cell, and gives null if its lower-case text is one of the `missing` words."""
     cell = f"btrim({column}, {literal(SPACES)})"
     return f"IF(lower({cell}) IN ({', '.join(map(literal, missing))}), NULL, {cell})"
 
 
 class TypeInferrer:
-    """Types for the cleaned text columns `names` (Spark's name to the user's) of a frame, by their `cells`."""
+    """Chooses types for the cleaned text columns of a DataFrame.
+
+    `names` maps each column's name in the frame to the user's name for it, and `cells` has each column's statistics.
+    """
 
     def __init__(
         self,
@@ -50,12 +53,16 @@ class TypeInferrer:
         self._cells = cells
         numeric = [kinds for column in names if not (kinds := self._kinds(column)) & ~NUMBERS]
         self._marks = functools.reduce(operator.or_, numeric, CellKind(0)) & (CellKind.DOT | CellKind.COMMA)
-        # What `typed` has decided, by the user's names.
+        # `typed` records its decisions here, under the user's column names.
         self.decimal_marks: dict[str, str] = {}
         self.numbered_categories: list[str] = []
 
     def typed(self, column: str, want: str | None) -> str:
-        """SQL. `want` is what the column is for: a number, a time, a category, or None if that is open."""
+        """Return SQL that casts a column to its type, or just `column` if it stays text.
+
+        `want` is "number", "time" or "category", or None to infer the type. Raises `JobError` for a cell that doesn't
+        fit.
+        """
         kinds = self._kinds(column)
         if not kinds and want is None:
             return column
@@ -73,7 +80,7 @@ class TypeInferrer:
                 return self._number(column)
             numbers = self._count(column, NUMBERS | CellKind.UNIT)
             if kinds & ~NUMBERS and not kinds & CellKind.CODE and numbers >= MOSTLY * self._count(column, ~CellKind(0)):
-                return self._number(column)  # which says what is wrong
+                return self._number(column)  # This raises an error that shows a bad cell.
             if self._count(column, ANY_TIME) >= MOSTLY * self._count(column, ~CellKind(0)):
                 raise self._error(column, ~(ANY_TIME | CellKind.BLANK), f"which is not a time. {CORRECT_IT}")
         elif not self._is_training:
@@ -81,7 +88,10 @@ class TypeInferrer:
         return column
 
     def _among_new_categories(self, column: str) -> str:
-        """Training had numbers or booleans here. One cell of other text mustn't change what the rest mean."""
+        """Return SQL for a category column that had numbers or booleans in training, and now has other text too.
+
+        One cell of other text must not change what the other cells mean.
+        """
         kinds = self._kinds(column)
         if kinds & NUMBERS & ~(CellKind.WHOLE | CellKind.CODE):
             problem = (
@@ -105,7 +115,11 @@ class TypeInferrer:
         return sum(cells.count for cells in self._cells[column] if cells.kind & kinds)
 
     def _keeps_its_text(self, column: str) -> bool:
-        """Categories are read as numbers, as a Parquet file would have them, unless two texts could become one."""
+        """Return whether a category column of numbers must stay text, because two texts could become one number.
+
+        Otherwise it is read as numbers, as a Parquet file would have it. Only training data can stay text: a later file
+        follows that decision.
+        """
         name = self._names[column]
         spellings = self._spellings(column)
         is_rounded = Spelling.LONG_WHOLE | Spelling.SHORTEST in spellings
@@ -121,6 +135,7 @@ class TypeInferrer:
         return self._is_training and bool(could_merge)
 
     def _number(self, column: str) -> str:
+        """Return SQL that parses a column as long or double. Raises `JobError` if a cell is not a number."""
         kinds = self._kinds(column)
         if kinds & ~NUMBERS:
             raise self._error(column, ~(NUMBERS | CellKind.BLANK), f"which is not a plain number. {CORRECT_IT}")
@@ -136,21 +151,24 @@ class TypeInferrer:
         return _or_null(_translated(column, "\u2212," + THOUSANDS_SEPARATORS, "-"), "double")
 
     def _decimal_mark(self, column: str) -> CellKind:
-        """From the options, the column's own cells, the file's other columns, or the training data."""
+        """Choose a column's decimal mark from the options, its cells, the file's other columns or the training data.
+
+        The choice is recorded in `decimal_marks`. Raises `JobError` if the marks conflict or a cell is ambiguous.
+        """
         name = self._names[column]
         kinds = self._kinds(column)
-        own = kinds & (CellKind.DOT | CellKind.COMMA)
+        in_column = kinds & (CellKind.DOT | CellKind.COMMA)
         given = MARKS.get(self._options.decimal or "")
-        usual = MARKS.get(self._habits.decimal_marks.get(name, ""))
-        mark = given or own or self._marks or usual or CellKind(0)
-        if own and (own != mark or len(own) > 1):
+        in_training = MARKS.get(self._habits.decimal_marks.get(name, ""))
+        mark = given or in_column or self._marks or in_training or CellKind(0)
+        if in_column and (in_column != mark or len(in_column) > 1):
             problem = (
                 "and numbers with the other decimal mark were found or asked for. Use one, and name it with --decimal"
             )
-            raise self._error(column, CellKind.COMMA if own & CellKind.COMMA else CellKind.DOT, problem)
-        if usual and usual in mark:
-            mark = usual
-        elif not given and not own and (unclear := kinds & self._unclear(kinds, mark)):
+            raise self._error(column, CellKind.COMMA if in_column & CellKind.COMMA else CellKind.DOT, problem)
+        if in_training and in_training in mark:
+            mark = in_training
+        elif not given and not in_column and (unclear := kinds & self._unclear(kinds, mark)):
             problem = "which could have decimals or thousands. Name the decimal mark, with --decimal"
             raise self._error(column, unclear, problem)
         if mark == CellKind.COMMA:
@@ -160,18 +178,19 @@ class TypeInferrer:
         return mark
 
     def _unclear(self, kinds: CellKind, mark: CellKind) -> CellKind:
-        """The cells that can't be read without knowing the mark. A dot is a decimal point unless there is a sign."""
+        """Return the kinds of cells that are ambiguous under `mark`. With no hint, a dot is a decimal point."""
         if mark == CellKind.DOT:
             return CellKind(0)
         if mark == CellKind.COMMA:
             return CellKind.DOT_OR_THOUSANDS
-        # Where a comma is the decimal mark, files have another delimiter, and whole numbers look like 950 and 1.200.
+        # Files with decimal commas use another delimiter, and their whole numbers look like 950 and 1.200.
         like_thousands = self._delimiter == ";" or (self._delimiter not in (",", None) and kinds & CellKind.WHOLE)
         if like_thousands and not mark:
             return CellKind.COMMA_OR_THOUSANDS | CellKind.DOT_OR_THOUSANDS
         return CellKind.COMMA_OR_THOUSANDS
 
     def _time(self, column: str) -> str:
+        """Return SQL that parses a column as dates or timestamps. Runs a Spark job, to raise for an invalid one."""
         kinds = self._kinds(column)
         pattern = self._options.date_format
         if kinds & ~TIMES and pattern:
@@ -199,7 +218,10 @@ class TypeInferrer:
 
 
 def _by_pattern(cell: str, pattern: str, in_utc: bool) -> str:
-    """Return SQL for a date or a time, which has a zone only if the pattern does. The session's zone plays no part."""
+    """Return SQL that parses a date or a time with a datetime pattern, whatever the session's time zone.
+
+    A time has a zone only if the pattern has one, or if `in_utc` is true.
+    """
     letters = set(re.sub("'[^']*'", "", pattern))
     if not letters.isdisjoint("VzOXxZ"):
         return f"try_to_timestamp({cell}, {literal(pattern)})"

@@ -1,4 +1,4 @@
-"""From a text file's cells to the columns that a model reads, and to those that a command writes back."""
+"""Turn a text file's cells into the typed columns that a model reads, and those that a command copies to its output."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ROWS_ABOVE_A_TOTAL = 10
 
 
 def typed_columns(text: TextTable, request: ReadRequest) -> tuple[DataFrame, CsvOptions]:
-    """Add `c<i>` for each `r<i>`, as `Table` describes them."""
+    """Add a typed column `c<i>` for each `r<i>`, as `Table` describes. Also return how the files were written."""
     if request.carried is None and not request.options.keep_totals:
         text = _without_totals(text, request)
     raw = text.frame.columns
@@ -55,8 +55,8 @@ def typed_columns(text: TextTable, request: ReadRequest) -> tuple[DataFrame, Csv
 
 
 def _cell_to_read(text: TextTable, index: int, request: ReadRequest, as_text: bool) -> str:
-    """Return SQL for a cell without the spaces around it, which is null if the cell is missing."""
-    # A run that learned with the apostrophes on its formulas must get them.
+    """Return SQL for a cell as the model reads it: trimmed, and null if it is a word for a missing value."""
+    # A run that was trained with the guarding apostrophes left on its formulas must still get them.
     cell = f"r{index}" if request.habits.missing_words_in_text else _unguarded(text, index)
     if index not in text.survey.unclean or not request.cleans_column(text.names[index]):
         return cell
@@ -64,7 +64,7 @@ def _cell_to_read(text: TextTable, index: int, request: ReadRequest, as_text: bo
 
 
 def _cell_to_write(text: TextTable, index: int, request: ReadRequest, typed: str | None) -> str:
-    """Return SQL for a cell of the output. `typed` is SQL for the value that the model reads, unless that is text."""
+    """Return SQL for a cell of the output. `typed` is SQL for the value that the model reads, or None for text."""
     assert request.carried is not None
     name = text.names[index]
     is_json_string = text.delimiter is None and name not in text.numbers_as_text
@@ -72,7 +72,7 @@ def _cell_to_write(text: TextTable, index: int, request: ReadRequest, typed: str
         return _unguarded(text, index)
     if type := exact_type(LiteralForm(text.survey.forms.get(index, 0)), request.carried.has_times):
         return f"try_cast(r{index} AS {type})"
-    # To the model "9,50" is a number, and no id, so its spelling doesn't count. Its digits do.
+    # The model reads "9,50" as a number and not as an id, so its spelling needn't be kept. Its digits must be.
     has_long_digits = any(
         cells.kind == CellKind.CODE or cells.spelling in (Spelling.LONG_WHOLE, Spelling.PHONE)
         for cells in text.survey.cells.get(index, [])
@@ -83,6 +83,7 @@ def _cell_to_write(text: TextTable, index: int, request: ReadRequest, typed: str
 
 
 def _unguarded(text: TextTable, index: int) -> str:
+    """Return SQL for a CSV cell without the apostrophe that guards a formula."""
     if text.delimiter is None or "guards" not in text.survey.signs:
         return f"r{index}"
     return f"regexp_replace(r{index}, {literal(GUARDED)}, '$1')"
@@ -90,9 +91,9 @@ def _unguarded(text: TextTable, index: int) -> str:
 
 def _without_totals(text: TextTable, request: ReadRequest) -> TextTable:
     """Leave out the one row that says "Total" in a column of numbers or times, as a spreadsheet's last row does."""
-    for index, found in text.survey.cells.items():
-        totals = [cells for cells in found if cells.kind == CellKind.TOTAL]
-        others = [cells for cells in found if cells.kind != CellKind.TOTAL]
+    for index, groups in text.survey.cells.items():
+        totals = [cells for cells in groups if cells.kind == CellKind.TOTAL]
+        others = [cells for cells in groups if cells.kind != CellKind.TOTAL]
         if sum(cells.count for cells in totals) != 1 or sum(cells.count for cells in others) < ROWS_ABOVE_A_TOTAL:
             continue
         if all(cells.kind & (NUMBERS | ANY_TIME | CellKind.BLANK) for cells in others):
