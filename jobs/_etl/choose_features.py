@@ -1,4 +1,4 @@
-"""Settle a table's features: those that the config names, and inferred ones for the other columns."""
+"""Choose a table's features: those that the config names, and inferred ones for the other columns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .profile import Profile
 
 
 def candidates_of(table: Table, config: Config) -> tuple[list[str], dict[str, str]]:
-    """The columns that a feature could be inferred for, and why others are left out."""
+    """Return the columns for which a feature could be inferred, and the reason why each other one is left out."""
     used = columns_of(config.features)
     left_out = {}
     candidates = []
@@ -36,14 +36,16 @@ def candidates_of(table: Table, config: Config) -> tuple[list[str], dict[str, st
 
 
 def useless_columns(table: Table, profiles: Mapping[str, Profile], config: Config) -> dict[str, str]:
-    """Return why each of the profiled columns is left out, if it is. One that the config names never is."""
+    """Return the reason for each profiled column that is left out. A column that the config names is always kept."""
     used = columns_of(config.features)
-    inferred = {name: found for name, found in profiles.items() if name not in used}
+    inferred = {name: profile for name, profile in profiles.items() if name not in used}
     reasons = {
-        name: infer.uninformative_reason(name, table.arrow_types[name], found) for name, found in inferred.items()
+        name: infer.uninformative_reason(name, table.arrow_types[name], profile) for name, profile in inferred.items()
     }
-    copies = {name: found.copied_label for name, found in inferred.items() if found.copied_label and not reasons[name]}
-    # Where there is nothing else to learn from, the user can only have meant the copy.
+    copies = {
+        name: profile.copied_label for name, profile in inferred.items() if profile.copied_label and not reasons[name]
+    }
+    # If a copy of the label is all there is to learn from, the user must have meant to use it.
     if used or any(not reason and name not in copies for name, reason in reasons.items()):
         reasons |= {name: f"it is a copy of the label {label!r}" for name, label in copies.items()}
     return {name: reason for name, reason in reasons.items() if reason}
@@ -57,26 +59,27 @@ def expected_columns(candidates: Sequence[str], config: Config) -> list[str]:
 
 
 def warn_of_columns(profiles: Mapping[str, Profile], config: Config, console: Console) -> None:
-    settled = _configured_columns(config)
-    for name, found in profiles.items():
-        is_inferred = name not in settled
-        if found.decides_label or (found.copied_label and is_inferred):
+    """Warn of columns that leak the label, and of numbers that look like a spreadsheet's dates."""
+    configured = _configured_columns(config)
+    for name, profile in profiles.items():
+        is_inferred = name not in configured
+        if profile.decides_label or (profile.copied_label and is_inferred):
             console.warn(f"column {name!r} all but gives the label away. If it is known only afterwards, --drop it.")
-        if is_inferred and infer.looks_like_date_serials(name, found):
+        if is_inferred and infer.looks_like_date_serials(name, profile):
             console.warn(
                 f"column {name!r} is read as numbers, and they look like a spreadsheet's dates, such as "
-                f"{found.low:g}. Save them as 2024-01-31, or name the column's feature in the config."
+                f"{profile.low:g}. Save them as 2024-01-31, or name the column's feature in the config."
             )
 
 
 def choose_features(
     table: Table, profiles: Mapping[str, Profile], left_out: Mapping[str, str], config: Config
 ) -> dict[str, Feature]:
-    """Return the features of the config and of the profiled columns, by name, so that their order doesn't matter."""
-    settled = _configured_columns(config)
+    """Return the configured and the inferred features, sorted by name so that the columns' order doesn't matter."""
+    configured = _configured_columns(config)
     features = dict(config.features)
-    for name, found in profiles.items():
-        for key, feature in () if name in settled else infer.infer(name, table.arrow_types[name], found).items():
+    for name, profile in profiles.items():
+        for key, feature in () if name in configured else infer.infer(name, table.arrow_types[name], profile).items():
             while key in features or (key != name and key in table.names):
                 key += "_"
             features[key] = feature
@@ -88,5 +91,7 @@ def choose_features(
 
 
 def _configured_columns(config: Config) -> set[str]:
-    """Return those for which nothing is inferred. A column that only a cross reads still gets a feature of its own."""
-    return set(columns_of({name: own for name, own in config.features.items() if not isinstance(own, Crossed)}))
+    """Return the columns that get no inferred feature. One that only a cross reads still gets a feature of its own."""
+    return set(
+        columns_of({name: feature for name, feature in config.features.items() if not isinstance(feature, Crossed)})
+    )

@@ -1,7 +1,7 @@
-"""Decide whether equal rows are copies, which stay in one set, or separate observations that are equal by chance.
+"""Decide whether equal rows are copies, which must stay in one set, or observations that are equal by chance.
 
-A copy of a training row in the test set flatters the metrics. But where rows are equal by chance, as in a log with few
-distinct rows, keeping them together would give the test set just those labels that training never saw.
+A copy of a training row in the test set inflates the metrics. But if rows are equal by chance, as in a log with few
+distinct rows, keeping them together would give the test set only the labels that training never saw.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from .sample import SAMPLE_ROWS, sample_of
 from .sets import DataSplits, PieceRows
 from .split import TEST
 
-FEW_COPIES = 0.001  # Below this share of the rows, keeping them together can do no harm.
-FEW_DISTINCT = 10  # Rows are few if their number squared is at most this many times all rows.
-LEAST_DISAGREEMENT = 0.25  # This is a share of how often any two rows differ in their labels.
+FEW_COPIES = 0.001  # If copies are less than this share of the rows, keeping them together does no harm.
+FEW_DISTINCT = 10  # Distinct rows count as few if their number squared is at most this many times the number of rows.
+LEAST_DISAGREEMENT = 0.25  # relative to how often any two rows differ in their labels
 CHANCE_MARGIN = 1.25
 
-# A row with very many copies is common and no accident, and would tip the sets' sizes. Its copies go in blocks.
+# A row with very many copies would skew the sets' sizes, so its copies are assigned to sets in blocks.
 LEAST_BLOCK = 32
 BLOCK_SHARE = 0.005
 
@@ -39,7 +39,7 @@ def duplicate_block_size(sets: DataSplits, columns: Sequence[str], repeats: Dupl
 
 
 def _labels_disagree(sets: DataSplits, repeats: DuplicateCounts) -> bool:
-    """Copies have the same label, whereas separate observations with the same inputs often don't."""
+    """Return whether rows with equal inputs often differ in their labels, which true copies never do."""
     targets = sets.tables[0].targets
     if not targets.has_few_values:
         return False
@@ -49,19 +49,20 @@ def _labels_disagree(sets: DataSplits, repeats: DuplicateCounts) -> bool:
 
 
 def _columns_have_few_values(sets: DataSplits, columns: Sequence[str], repeats: DuplicateCounts) -> bool:
-    """Compare the repeats with those of as many rows whose columns are drawn independently of each other."""
+    """Return whether independently drawn columns with these value frequencies would repeat rows about as often."""
     sample = sample_of(sets, columns, functools.partial(_even_chances, SAMPLE_ROWS / repeats.rows))
     values = list(sample["keys"].T)
     if not sets.tables[0].targets.has_few_values:
         values += list(sample["labels"].T)
-    equality = math.prod(_chance_of_equality(np.unique(own, return_counts=True)[1]) for own in values)
-    # Each row has this many equals on average, and by Poisson's law that leaves so many distinct ones.
+    equality = math.prod(_chance_of_equality(np.unique(column, return_counts=True)[1]) for column in values)
+    # Each row has this many equal rows on average. The Poisson distribution then gives the number of distinct rows.
     equals = repeats.rows * equality
     expected_distinct = repeats.rows * -math.expm1(-equals) / equals if equals else repeats.rows
     return repeats.rows - repeats.distinct_inputs <= CHANCE_MARGIN * (repeats.rows - expected_distinct)
 
 
 def _even_chances(chance: float, rows: PieceRows) -> np.ndarray:
+    """Give the same sampling probability to every row that is in one of the three sets."""
     return chance * (rows.sets <= TEST)
 
 

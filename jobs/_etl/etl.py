@@ -1,4 +1,4 @@
-"""The Spark half of a job: read, infer, split, fit and store."""
+"""Run the Spark half of a job on a table: read it, split it, infer and fit the features, and store the datasets."""
 
 from __future__ import annotations
 
@@ -40,41 +40,43 @@ def run_etl(
     earlier: StoredRun | None,
     console: Console,
 ) -> None:
+    """Write the prepared data of `source` to `folder`. `earlier` is the parent run of a warm start, if any."""
     request = _request(config, earlier, scratch, console)
     table = read_table(spark, source, request)
-    with folder_for_pieces(spark, folder, scratch) as for_pieces:
+    with folder_for_pieces(spark, folder, scratch) as spill_folder:
         if earlier is None:
-            split, recipe, features = _with_new_recipe(table, config, for_pieces, console)
+            split, recipe, features = _with_new_recipe(table, config, spill_folder, console)
         else:
-            split, recipe, features = _with_inherited_recipe(table, earlier, config, for_pieces, console)
+            split, recipe, features = _with_inherited_recipe(table, earlier, config, spill_folder, console)
         sets, counts, config = split
         check_suited(config.model, features)
-        given = _given_tables(spark, request, recipe, config)
+        held_out_tables = _given_tables(spark, request, recipe, config)
         tables = list(sets.tables)
-        for whole_set, other in given.items():
-            taken, _ = ingest(other, features, Splitter(whole_set), config, for_pieces, console, recipe)
-            rank(taken, columns_of(features), spark, recipe.splits_by_weight)
-            tables.append(taken)
-        if given:
-            sets = DataSplits(engine_for(spark, [own.table for own in tables]), tables)
+        for whole_set, other in held_out_tables.items():
+            ingested, _ = ingest(other, features, Splitter(whole_set), config, spill_folder, console, recipe)
+            rank(ingested, columns_of(features), spark, recipe.splits_by_weight)
+            tables.append(ingested)
+        if held_out_tables:
+            sets = DataSplits(engine_for(spark, [split_table.table for split_table in tables]), tables)
             counts = counts_of(sets)
         sizes = sizes_of(sets, counts, config)
 
         training_rows = TrainingChunks(sets, table.fields)
         if earlier is None:
-            # The vocabularies of a model that retrieves are the ids that `recommend` hands back, which must not change.
+            # A retrieval model's vocabularies hold the ids that `recommend` returns, so words for missing values must
+            # not change them.
             missing = None if target_of(config).retrieves else config.data.missing
             transform = fit_chunks(spark, training_rows, features, missing)
         else:
             transform = earlier.transform._extended(training_rows)
-        for checked in (table, *given.values()):
+        for checked in (table, *held_out_tables.values()):
             check_columns(checked.fields, transform._encoder, transform._zones, spark)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
         stored, gaps = store_sets(sets, sizes, transform, earlier.transform if earlier else None, config, folder)
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
-    input_rows = sum(piece.rows for own in tables for piece in own.table.pieces)
+    input_rows = sum(piece.rows for split_table in tables for piece in split_table.table.pieces)
     record = PreparedRecord(
         **decisions, sets=stored, gaps=gaps, input_rows=input_rows, config=data_tables(config), given=config.given
     )
@@ -84,17 +86,17 @@ def run_etl(
 def _with_new_recipe(
     table: Table, config: Config, folder: Folder, console: Console
 ) -> tuple[SplitOutcome, Recipe, Features]:
-    """Choose the features on the training rows alone.
+    """Split the table, and choose the features from the training rows alone.
 
-    A row's set follows from the columns that features read. So if a column is left out, the rows are split again.
+    A row's set depends on the columns that features read. So whenever a column is left out, the rows are split again.
     """
     check_names(table, config, config.features)
     candidates, left_out = candidates_of(table, config)
     splitter = splitter_for(table, config)
-    taken, classes = ingest(table, config.features, splitter, config, folder, console, candidates=candidates)
+    ingested, classes = ingest(table, config.features, splitter, config, folder, console, candidates=candidates)
     columns = expected_columns(candidates, config)
     while True:
-        split = split_rows(table, taken, columns, config)
+        split = split_rows(table, ingested, columns, config)
         profiles = dict(zip(candidates, profile(split.sets, candidates, split.training_rows), strict=True))
         useless = useless_columns(table, profiles, config)
         left_out |= useless
@@ -111,33 +113,34 @@ def _with_new_recipe(
 def _with_inherited_recipe(
     table: Table, earlier: StoredRun, config: Config, folder: Folder, console: Console
 ) -> tuple[SplitOutcome, Recipe, Features]:
+    """Split the table for a warm start, which keeps the features of the `earlier` run."""
     recipe = earlier.record.data
     features = inherited_features(recipe)
     check_names(table, config, features)
-    taken, classes = ingest(table, features, splitter_for(table, config), config, folder, console, recipe)
-    split = split_rows(table, taken, list(columns_of(features)), config, earlier)
+    ingested, classes = ingest(table, features, splitter_for(table, config), config, folder, console, recipe)
+    split = split_rows(table, ingested, list(columns_of(features)), config, earlier)
     print_split(split, config, console)
     return split, inherit_recipe(table, recipe, classes, config), features
 
 
 def _request(config: Config, earlier: StoredRun | None, scratch: str, console: Console) -> ReadRequest:
-    of_features = feature_column_types(config.features) if earlier is None else earlier.record.data.columns
-    of_target = target_column_types(config, earlier.record.data if earlier else None)
-    # These are typed even if they are dropped.
-    of_keys: dict[str, ReadType] = {
+    feature_types = feature_column_types(config.features) if earlier is None else earlier.record.data.columns
+    target_types = target_column_types(config, earlier.record.data if earlier else None)
+    # The columns to split and group by get types even if they are dropped.
+    key_types: dict[str, ReadType] = {
         name: "any" for name in (config.split.by, config.split.time, config.data.group) if name
     }
-    wants = of_keys | of_features | of_target
-    request = ReadRequest(config.data, scratch, console, tuple(of_target), wants, needs_order=False)
+    wants = key_types | feature_types | target_types
+    request = ReadRequest(config.data, scratch, console, tuple(target_types), wants, needs_order=False)
     if earlier is None:
         return request
     return dataclasses.replace(request, others="text", habits=earlier.record.data.habits)
 
 
 def _given_tables(spark: SparkSession, request: ReadRequest, recipe: Recipe, config: Config) -> dict[int, Table]:
-    """The validation and test rows that come from data of their own, read as the training rows were."""
-    of_group: dict[str, ReadType] = {config.data.group: "any"} if config.data.group else {}
-    wants = of_group | recipe.columns | target_column_types(config, recipe)
+    """Read the separate validation and test data that the config names, in the same way as the training rows."""
+    group_types: dict[str, ReadType] = {config.data.group: "any"} if config.data.group else {}
+    wants = group_types | recipe.columns | target_column_types(config, recipe)
     request = dataclasses.replace(request, wants=wants, others="text", habits=recipe.habits)
     sources = {VALID: config.data.valid, TEST: config.data.test}
     return {key: read_table(spark, source, request) for key, source in sources.items() if source is not None}

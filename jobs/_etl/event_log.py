@@ -1,4 +1,4 @@
-"""Check a log's columns, and bring its users and times into one form for all types."""
+"""Check an event log's columns, and convert its users and times to one form, whatever their types."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from .._io.table import Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-MOST_EVENTS = 1_000_000  # of one user
+MOST_EVENTS = 1_000_000  # for one user
 DOUBLES_A_TIME = 2
 
 
 def checked_log(table: Table, events: Events) -> DataFrame:
-    """Return the columns `user`, `item` and `time`, computed once.
+    """Check the log, and return a checkpointed DataFrame of `user`, `item` and `time`.
 
-    `user` is the key that `value_keys` gives the id. `time` is an array of doubles that sorts as the time columns do.
+    `user` is the 64-bit key that `value_keys` gives the id. `time` is an array of doubles that sorts as the time
+    columns do.
     """
     names = {"user": events.user, "item": events.item}
     ids = {role: _checked_column(table, role, name) for role, name in names.items()}
@@ -31,11 +32,13 @@ def checked_log(table: Table, events: Events) -> DataFrame:
     ids |= {role: f"try_cast({column} AS BIGINT)" for role, column in fractions.items()}
     key = f"IF({ids['user']} IS NULL, NULL, xxhash64(CAST({ids['user']} AS STRING)))"
     times = [part for name in events.times for part in _as_doubles(table, name)]
-    odd = [
+    inexact_ids = [
         f"IF({column} = {ids[role]} AND abs({column}) < {2**53}, NULL, {column}) AS odd_{role}"
         for role, column in fractions.items()
     ]
-    log = table.frame.selectExpr(f"{key} AS user", f"{ids['item']} AS item", f"array({', '.join(times)}) AS time", *odd)
+    log = table.frame.selectExpr(
+        f"{key} AS user", f"{ids['item']} AS item", f"array({', '.join(times)}) AS time", *inexact_ids
+    )
     log = log.localCheckpoint()
     for role in fractions:
         for (value,) in log.select(f"odd_{role}").dropna().take(1):
@@ -48,26 +51,26 @@ def checked_log(table: Table, events: Events) -> DataFrame:
 
 
 def is_fractional(type: pa.DataType) -> bool:
-    """Tell whether a type is a float or a decimal, in which pandas and spreadsheets often hold whole numbers."""
+    """Return whether a type is a float or a decimal, in which pandas and spreadsheets often store whole numbers."""
     return is_number(type) and not pa.types.is_integer(type)
 
 
 def _checked_column(table: Table, role: str, name: str) -> str:
-    """Return the column's SQL, with null for NaN."""
+    """Check that a column's type suits its role, and return SQL for the column, with null in place of NaN."""
     column = table.column(name, f"for the events' {role}")
     type = table.arrow_types[name]
     is_time = pa.types.is_date(type) or pa.types.is_timestamp(type)
     if not (is_number(type) or (is_time if role == "time" else is_string(type))) and not table.frame.isEmpty():
         expected = "a number, a date or a timestamp" if role == "time" else "a whole number or text"
-        found = table.type_of(name).simpleString()
-        raise JobError(f"the events' {role} {name!r} of {table.source} must be {expected}, and is {found}. Cast it.")
+        actual = table.type_of(name).simpleString()
+        raise JobError(f"the events' {role} {name!r} of {table.source} must be {expected}, and is {actual}. Cast it.")
     return f"IF(isnan({column}), NULL, {column})" if pa.types.is_floating(type) else column
 
 
 def _as_doubles(table: Table, name: str) -> tuple[str, str]:
-    """Return SQL for a time's nearest double and for what that leaves over, so that nanoseconds keep their order.
+    """Return SQL for a time as two doubles, the nearest one and the remainder, so that nanoseconds keep their order.
 
-    Dates and timestamps count seconds since 1970. A later log may then have its times in another type.
+    Dates and timestamps both become seconds since 1970, so a later log may have its times in another type.
     """
     column = _checked_column(table, "time", name)
     type = table.type_of(name).simpleString()
@@ -85,6 +88,7 @@ def _as_doubles(table: Table, name: str) -> tuple[str, str]:
 
 
 def _check_counts(log: DataFrame, table: Table, events: Events) -> None:
+    """Raise `JobError` if the log is empty, if a value is missing, or if one user has too many events."""
     required = {"user": f"user {events.user!r}", "item": f"item {events.item!r}"}
     for index, name in enumerate(events.times):
         required[f"time[{index * DOUBLES_A_TIME}]"] = f"time {name!r}"

@@ -1,11 +1,11 @@
-"""Store users' histories as datasets.
+"""Store users' histories as datasets. A run is a sequence of one user's consecutive events.
 
 | set | a row is | keys |
 |---|---|---|
-| train | runs of one length, each of one user's consecutive events | `items`, padded; `run`, that length |
+| train | several runs of one length, packed together | `items`, padded; `run`, that length |
 | refit | the same, with the held-out events too | the same |
-| valid, test | a user with held-out items to find | `earlier` and `wanted`, both ragged |
-| users | a user, by rising key | `key` |
+| valid, test | a user with held-out items to predict | `earlier` and `wanted`, both ragged |
+| users | a user, in ascending order of keys | `key` |
 | histories | the same user | `items`, ragged, of all their events |
 | times | the same user | `times`, ragged, of those events; `trained`, how many are not held out |
 
@@ -30,27 +30,27 @@ from .event_split import SplitHistories
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-USERS_PER_BUCKET = 100_000  # one task packs their runs of one length
+USERS_PER_BUCKET = 100_000  # One task packs all runs of one length for a bucket of users.
 RAGGED = Tensor(ragged=True)
 
 
 def store_event_sets(
     histories: SplitHistories, transform: features.Transform, trained_ids: int, events: Events, folder: Folder
 ) -> dict[str, SetRecord]:
-    """Store all sets. Items with an id of `trained_ids` or more occur only in held-out events."""
+    """Write all the datasets. Items with an id of `trained_ids` or more occur only in held-out events."""
     by_user = _with_ids(histories.by_user, transform, events)
     by_key = by_user.orderBy("user")
     width = events.length + 1
     buckets = 1 + by_user.count() // USERS_PER_BUCKET
-    of_runs = {"items": Tensor(shape=(width,), pad=0), "run": Tensor()}
+    run_spec = {"items": Tensor(shape=(width,), pad=0), "run": Tensor()}
     if histories.has_baskets:
-        of_runs["tied"] = Tensor(shape=(width,), pad=0)
-    of_users = {"earlier": RAGGED, "wanted": RAGGED}
+        run_spec["tied"] = Tensor(shape=(width,), pad=0)
+    held_out_spec = {"earlier": RAGGED, "wanted": RAGGED}
     contents = {
-        "train": (_packed(by_user, "valid_start", width, buckets), of_runs),
-        "valid": (_held_out(by_key, "valid_start", "test_start", trained_ids, histories.repeats), of_users),
-        "test": (_held_out(by_key, "test_start", "size(items)", trained_ids, histories.repeats), of_users),
-        REFIT: (_packed(by_user, "size(items)", width, buckets), of_runs),
+        "train": (_packed(by_user, "valid_start", width, buckets), run_spec),
+        "valid": (_held_out(by_key, "valid_start", "test_start", trained_ids, histories.repeats), held_out_spec),
+        "test": (_held_out(by_key, "test_start", "size(items)", trained_ids, histories.repeats), held_out_spec),
+        REFIT: (_packed(by_user, "size(items)", width, buckets), run_spec),
         USERS: (by_key, {"key": Tensor("user")}),
         HISTORIES: (by_key, {"items": RAGGED}),
         TIMES: (histories.by_user.orderBy("user"), {"times": RAGGED, "trained": Tensor("valid_start")}),
@@ -63,16 +63,19 @@ def store_event_sets(
 
 
 def _with_ids(by_user: DataFrame, transform: features.Transform, events: Events) -> DataFrame:
-    """Replace `items` by their ids."""
-    of_any_length = features.Vocabulary("raw", sequence=True)
+    """Replace the values in the column `items` with their vocabulary ids."""
+    any_length = features.Vocabulary("raw", sequence=True)
     fitted = {"items": transform._fitted[events.item]}
-    whole = features.Transform({"items": of_any_length}, frozenset(["items"]), fitted)
+    untruncated = features.Transform({"items": any_length}, frozenset(["items"]), fitted)
     kept = ["user", "starts", "valid_start", "test_start"]
-    return whole.apply(by_user.withColumnRenamed("items", "raw"), keep=kept).localCheckpoint()
+    return untruncated.apply(by_user.withColumnRenamed("items", "raw"), keep=kept).localCheckpoint()
 
 
 def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repeats: bool) -> DataFrame:
-    """Return the users' items before the place `start`, and those to find between it and `stop`."""
+    """Return each user's items before the index `start` as `earlier`, and those from there to `stop` as `wanted`.
+
+    `start` and `stop` are SQL. Users with nothing to predict are left out.
+    """
     parts = by_user.selectExpr(
         f"slice(items, 1, {start}) AS earlier", f"slice(items, {start} + 1, {stop} - {start}) AS later"
     )
@@ -82,7 +85,10 @@ def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repea
 
 
 def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFrame:
-    """Cut each user's first `count` events into runs, from the end. Most are short, so runs of a length share rows."""
+    """Cut each user's first `count` events into runs of at most `width`, starting from the last event.
+
+    Most runs are short, so runs of equal length are packed together into rows.
+    """
     query = f"""
         WITH stops AS (
             SELECT user, posexplode(transform(

@@ -1,6 +1,6 @@
-"""Order each user's events, and hold out the last ones.
+"""Sort each user's events by time, and hold out the last ones.
 
-A basket is the events of one user at one time. They have no order, so a split never cuts through one.
+A basket is all events of one user at one time. They have no order among themselves, so a split never divides a basket.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from .parent_events import HELD_OUT, NEW, TRAINED, with_parents_events
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-LEAST_REPEATS = 0.2  # the share of events from which `repeats` is true by default
+LEAST_REPEATS = 0.2  # `repeats` defaults to true if at least this share of events repeat a user's earlier item.
 
 
 class SplitHistories(NamedTuple):
-    """`by_user` has a row for each `user`.
+    """The users' sorted and split events. `by_user` has one row for each `user`.
 
-    The arrays `items` and `times` are in the order of time, and `starts` has the place at which each event's basket
-    begins. The validation events begin at the place `valid_start`, and the test events at `test_start`.
+    The arrays `items` and `times` are sorted by time, and `starts` has the index at which each event's basket begins.
+    The validation events begin at the index `valid_start`, and the test events at `test_start`.
     """
 
     by_user: DataFrame
@@ -33,14 +33,18 @@ class SplitHistories(NamedTuple):
 
 
 def split_histories(log: DataFrame, events: Events, last: float, parent: StoredRun | None) -> SplitHistories:
-    """Hold out only events that the parent has not learned. Raises `JobError` if a set stays empty."""
+    """Sort and split each user's events, holding out only events that the `parent` run has not trained on.
+
+    Raises `JobError` if the validation set or the test set would be empty.
+    """
     if parent is None:
         distinct = log.repartition("user").distinct().selectExpr("*", f"{NEW} AS status")
     else:
         distinct = with_parents_events(log, parent, events)
     ordered = _ordered(distinct).localCheckpoint()
 
-    # With too few new events, the parent's held-out ones serve again. Training then starts from before its refit.
+    # With too few new events, the parent's held-out events are held out again. Training then starts from the parent's
+    # weights before its refit.
     is_parent_refitted = parent is not None and parent.record.refit_steps is not None
     for learned in ("known", "trained") if is_parent_refitted else ("trained",):
         by_user = _with_cuts(ordered, last, learned)
@@ -81,11 +85,11 @@ def too_few_users(last: float, valid: int, test: int, advice: str) -> JobError:
 
 
 def _ordered(events: DataFrame) -> DataFrame:
-    """Collect each user's events.
+    """Collect each user's events into arrays that are sorted by time.
 
-    `first_end`, `trained` and `known` are the places after the first basket, after the last one that the parent
-    trained on, and after the last one that it had at all. A hash of the user and the item lays a basket out, which
-    gives the model no pattern to learn.
+    `first_end`, `trained` and `known` are the indices after the first basket, after the last basket that the parent
+    trained on, and after the last one that the parent had at all. Within a basket, events are sorted by a hash of the
+    user and the item, so that the model finds no pattern to learn.
     """
     query = f"""
         WITH placed AS (
@@ -108,9 +112,10 @@ def _ordered(events: DataFrame) -> DataFrame:
 
 
 def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
-    """Add `valid_start` and `test_start`. No event before the place in the column `learned` is held out.
+    """Add `valid_start` and `test_start`. No event before the index in the column `learned` is held out.
 
-    If that leaves a user events for only one set, as one more day often does, a hash picks which of the three.
+    If a user then has only enough events for one set, as is common after one more day of data, a hash chooses whether
+    they go to training, validation or test.
     """
     share = f"greatest(int(floor((size(items) - {learned}) * {last!r}D + 1e-9)), least({learned}, 1))"
     query = f"""

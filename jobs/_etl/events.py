@@ -1,4 +1,4 @@
-"""Prepared data from a log of users, items and times."""
+"""Run the ETL on an event log of users, items and times."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def prepare_events(
     earlier: StoredRun | None,
     console: Console,
 ) -> None:
-    """Store the sets that `event_sets.py` describes. With `earlier`, they hold that run's events too."""
+    """Write the datasets that `event_sets.py` describes. In a warm start, they include the `earlier` run's events."""
     events = config.data.events
     last = config.split.last
     assert events is not None and last is not None
@@ -108,14 +108,14 @@ def _request(config: Config, events: Events, earlier: StoredRun | None, scratch:
 def _id_type(table: Table, name: str, earlier: StoredRun | None) -> str | None:
     """Return the type that holds this log's ids and the earlier run's, or None for text."""
     type = table.arrow_types[name]
-    own = None if is_string(type) else str(pa.int64() if is_fractional(type) else type)
-    if earlier is None or earlier.record.data.types[name] == own:
-        return own
-    return None if None in (own, earlier.record.data.types[name]) else str(pa.int64())
+    log_type = None if is_string(type) else str(pa.int64() if is_fractional(type) else type)
+    if earlier is None or earlier.record.data.types[name] == log_type:
+        return log_type
+    return None if None in (log_type, earlier.record.data.types[name]) else str(pa.int64())
 
 
 def _fitted(by_user: DataFrame, events: Events, earlier: StoredRun | None) -> tuple[features.Transform, int]:
-    """Fit the items' vocabulary. Also returns the first id of the items that only held-out events have."""
+    """Fit the item vocabulary. Return the transform, and the first id of the items that only held-out events have."""
 
     def items_of(lists: str) -> DataFrame:
         items = by_user.selectExpr(f"explode({lists}) AS item")

@@ -1,4 +1,4 @@
-"""Choose features for the columns that the config doesn't name."""
+"""Infer features for the columns that the config doesn't name, from their types, names and profiles."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from .._io.finite import is_number
 from .profile import Profile
 
 QUANTILES = 16
-MOST_LEVELS = 1024  # a number with so few values, each of them common, may mean something else at each
+# A numeric column also becomes a category if it has at most this many values, and they are common on average.
+MOST_LEVELS = 1024
 ROWS_A_LEVEL = 20
 EPOCH_NANOSECONDS = (6e17, 2.6e18)  # about 1989 to 2052
 DATE_SERIALS = (25_569, 55_000)  # a spreadsheet's numbers for the days of 1970 to 2050
@@ -56,7 +57,7 @@ PARTS = {"hour": 24, "weekday": 7, "month": 13}
 
 
 def unsupported_type_reason(type: pa.DataType) -> str | None:
-    """Why no feature is inferred for this type, if none is."""
+    """Return why no feature can be inferred for this type, or None if one can."""
     item = type.value_type if is_list(type) else type
     if pa.types.is_integer(item) or is_string(item) or pa.types.is_boolean(item) or holds_vectors(type):
         return None
@@ -67,14 +68,18 @@ def unsupported_type_reason(type: pa.DataType) -> str | None:
 
 
 def is_pandas_index(name: str, names: Sequence[str]) -> bool:
-    """In a CSV it has no name, or the one that pandas gives it when it reads that file and saves it again."""
+    """Return whether a column is a stored pandas index.
+
+    In a CSV file it has no name, or the name "Unnamed: 0" if pandas has read that file and saved it again.
+    """
     if name == "_c0":
-        return not all(re.fullmatch(r"_c\d+", other) for other in names)  # as they are without a header
+        # Without a header, all columns have such names.
+        return not all(re.fullmatch(r"_c\d+", other) for other in names)
     return bool(re.fullmatch(r"__index_level_\d+__|Unnamed: 0(\.\d+)?", name))
 
 
 def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str | None:
-    """Why the column can teach nothing, if it can't."""
+    """Return why a model can learn nothing from the column, or None if it may."""
     if not profile.filled:
         return "it is empty"
     if profile.uneven:
@@ -89,6 +94,7 @@ def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str 
 
 
 def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
+    """Return the features for one column, by name."""
     category = Vocabulary(
         name, min_count=2, max_size=MOST_VALUES if profile.distinct > MOST_VALUES or is_list(type) else None
     )
@@ -99,7 +105,7 @@ def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
         return {f"{name}.{part}": Identity(name, part=part, buckets=PARTS[part]) for part in parts}
     if not is_number(type) or (profile.whole and _looks_like_id(name, profile)):
         return {name: category}
-    # A number also enters as a category, so that it takes part in the pairwise terms.
+    # A number also becomes a categorical feature, so that it takes part in the pairwise interactions.
     skewed = (profile.low or 0) >= 0 and math.log2(1 + (profile.high or 0)) > profile.bits + 7
     features: dict[str, Feature] = {name: Numeric(name, scale="log" if skewed else "standardized")}
     if profile.distinct > 2 * QUANTILES:
@@ -120,6 +126,7 @@ def looks_like_date_serials(name: str, profile: Profile) -> bool:
 
 
 def _words(name: str) -> list[str]:
+    """Split a column's name into lower-case words, at separators and at changes of case."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
@@ -128,9 +135,10 @@ def _span(profile: Profile) -> float:
 
 
 def _looks_like_id(name: str, profile: Profile) -> bool:
+    """Guess from its name and its magnitude whether a column of whole numbers holds ids."""
     words = _words(name)
     joined = "".join(words)
-    # A small number called "campaign" may as well count campaigns, and it gets a category anyway.
+    # A column "campaign" with few values may be a count of campaigns, and it gets a categorical feature anyway.
     names_a_thing = joined.removesuffix("id") in ID_NAMES and (joined.endswith("id") or profile.distinct > 100)
     by_name = names_a_thing or (bool(words) and (words[-1] in ID_WORDS or words[0] == "id"))
     if profile.low and profile.high and EPOCH_NANOSECONDS[0] < profile.low <= profile.high < EPOCH_NANOSECONDS[1]:

@@ -1,4 +1,4 @@
-"""The one pass over a table: it stores the rows as pieces, and checks their labels and weights."""
+"""Make the ETL's one pass over the input, which spills the rows to scratch files and checks labels and weights."""
 
 from __future__ import annotations
 
@@ -57,9 +57,9 @@ def ingest(
     known: Recipe | None = None,
     candidates: Sequence[str] = (),
 ) -> tuple[SplitTable, dict[str, AnyClasses]]:
-    """Store the columns that the job reads, and `candidates` for features. Also return each label's classes.
+    """Spill the columns that the job reads, and the `candidates` for features. Also return each label's classes.
 
-    `known` has the classes that training has met. Training rows add theirs, and other rows keep to those.
+    `known` has the classes that training has already seen. Training rows may add classes, and other rows may not.
     """
     targets = target_columns(table, config)
     for name in columns_of(features):
@@ -69,25 +69,29 @@ def ingest(
     vectors |= {
         name for name in candidates if name not in columns_of(features) and holds_vectors(table.arrow_types[name])
     }
-    several = {input.column for input in inputs if input.multi}
-    several |= {name for name in candidates if is_list(table.arrow_types[name])} | vectors
+    multi_valued = {input.column for input in inputs if input.multi}
+    multi_valued |= {name for name in candidates if is_list(table.arrow_types[name])} | vectors
     split_by = [] if splitter.column is None else [splitter.column]
     names = tuple(dict.fromkeys([*columns_of(features), *candidates, *split_by, *targets.names]))
 
     expressions = [_expression(table, name, vectors, targets, config) for name in names]
     pieces = SpilledTable(folder, names, frozenset(vectors))
-    pieces, summary = _store_rows(table, expressions, pieces, targets, several)
+    pieces, summary = _store_rows(table, expressions, pieces, targets, multi_valued)
 
     classes = check_target(summary, table, config, console, known)
     if known is not None and splitter.whole_set in (VALID, TEST):
-        classes |= {name: own for name, own in known_classes(known, config).items() if isinstance(own, list)}
+        classes |= {
+            name: label_classes
+            for name, label_classes in known_classes(known, config).items()
+            if isinstance(label_classes, list)
+        }
     engine = engine_for(table.frame.sparkSession, [pieces])
     totals = {} if config.data.keep_totals else find_totals(engine, pieces, targets, summary.numbers)
     rows = sum(piece.rows for piece in pieces.pieces)
-    weighty_rows = summary.weights.nonzero if targets.weight else rows
-    _tell_of_rows_left_out(table, rows - weighty_rows, totals, console)
+    weighted_rows = summary.weights.nonzero if targets.weight else rows
+    _tell_of_rows_left_out(table, rows - weighted_rows, totals, console)
     targets = with_label_stats(with_classes(targets, classes), summary, totals)
-    return SplitTable(pieces, targets, splitter, weighty_rows), classes
+    return SplitTable(pieces, targets, splitter, weighted_rows), classes
 
 
 def _tell_of_rows_left_out(table: Table, weightless: int, totals: Mapping[str, float], console: Console) -> None:
@@ -101,11 +105,11 @@ def _tell_of_rows_left_out(table: Table, weightless: int, totals: Mapping[str, f
 
 
 def _expression(table: Table, name: str, vectors: set[str], targets: TargetColumns, config: Config) -> str:
-    """Return the SQL for one of the pieces' columns."""
+    """Return the SQL for one column to spill. A split column of text is parsed with `date_format`, if that is set."""
     if name == parsed_time_column(table, config):
         assert config.split.time is not None and config.data.date_format is not None
         text = table.column(config.split.time, "to split by")
-        pattern = f"CAST(X'{config.data.date_format.encode().hex()}' AS STRING)"  # The user's text stays text.
+        pattern = f"CAST(X'{config.data.date_format.encode().hex()}' AS STRING)"  # Hex bytes need no escaping.
         return f"coalesce(CAST(try_to_timestamp({text}, {pattern}) AS STRING), {text})"
     return table.column(name, "to read") if name in vectors else stored_column_sql(table, name, targets)
 
@@ -113,32 +117,38 @@ def _expression(table: Table, name: str, vectors: set[str], targets: TargetColum
 def _store_rows(
     table: Table, expressions: list[str], pieces: SpilledTable, targets: TargetColumns, several: set[str]
 ) -> tuple[SpilledTable, TargetStats]:
+    """Spill each partition as pieces. Return the spilled table, and the statistics of its labels and weights."""
     task = functools.partial(_store_partition, pieces, targets, several)
     reports = map_partitions_json(table.frame.selectExpr(*expressions), task, table.is_small)
 
-    found = [Piece._make([*sizes, RowLocation(*start)]) for report in reports for *sizes, start in report["pieces"]]
-    if not found:
+    written = [Piece._make([*sizes, RowLocation(*start)]) for report in reports for *sizes, start in report["pieces"]]
+    if not written:
         raise JobError(f"{table.source} is empty: it has columns, and no rows.")
     summaries = [report["summary"] for report in reports if report["pieces"]]
-    return replace(pieces, pieces=tuple(found)), merged_summary(summaries)
+    return replace(pieces, pieces=tuple(written)), merged_summary(summaries)
 
 
 def stored_column_sql(table: Table, name: str, targets: TargetColumns) -> str:
-    """SQL for a column. Anything can be a label, a group or the key of a split, if need be by its text."""
+    """Return SQL for a column as it is spilled.
+
+    A type that can't be hashed or read as a label is cast to text, so that any column can be a label, a group or the
+    key of a split.
+    """
     column = table.column(name, "to read")
     field = table.fields[name]
     want = next((label.want for label in targets.labels if label.name == name), None)
-    is_no_binary = want == "text" and not label_texts.is_readable(field.type)
-    if is_no_binary or (want == "category" and not class_type(field.type) and not is_string(field.type)):
+    is_unreadable_binary_label = want == "text" and not label_texts.is_readable(field.type)
+    if is_unreadable_binary_label or (want == "category" and not class_type(field.type) and not is_string(field.type)):
         return f"CAST({column} AS STRING)"
-    form = "STRING"
+    text_type = "STRING"
     while is_list(field.type):
         field = field.type.value_field
-        form = f"ARRAY<{form}>"
-    return column if _has_keys(field) else f"CAST({column} AS {form})"
+        text_type = f"ARRAY<{text_type}>"
+    return column if _has_keys(field) else f"CAST({column} AS {text_type})"
 
 
 def _has_keys(field: pa.Field) -> bool:
+    """Return whether values of this field's type can be hashed to 64-bit keys without a cast."""
     type = field.type
     if pa.types.is_null(type):
         return REFUSED not in (field.metadata or {})
@@ -154,6 +164,7 @@ def _store_partition(
     batches: Iterable[pa.RecordBatch],
     partition: int | None,
 ) -> str:
+    """Write one partition's batches as pieces, and return the pieces and their label statistics as JSON."""
     check_shared(pieces.folder, PROBE)
     stored = []
     summaries = []

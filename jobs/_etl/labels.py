@@ -1,4 +1,4 @@
-"""The columns of a row that aren't features: its labels, its weight and its group."""
+"""Check, count and encode the columns that aren't features: a row's labels, its weight and its group."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from .._io.finite import LARGEST, NumberStats, check_numbers, is_number, merge_n
 from .._io.label_texts import MISSING, LabelCounts, count_labels, label_texts, merge_label_counts
 from .._io.table import Table
 
-UNKNOWN = -1  # the code of a label that is none of the classes
+UNKNOWN = -1  # the code of a label value that is none of the known classes
 
 
 class TargetStats(NamedTuple):
-    """With an entry for each label."""
+    """Mergeable statistics of the labels and the weights. `counts` and `numbers` have an entry for each label."""
 
     counts: list[LabelCounts]
     numbers: list[NumberStats]
@@ -35,7 +35,7 @@ class TargetStats(NamedTuple):
 
 
 def merged_summary(parts: Iterable[Sequence[Any]]) -> TargetStats:
-    """Of one or more summaries, which may have come as JSON."""
+    """Merge one or more `TargetStats`, which may have been decoded from JSON as plain lists."""
     counts, numbers, weights = zip(*parts, strict=True)
     by_label = [list(zip(*entries, strict=True)) for entries in (counts, numbers)]
     return TargetStats(
@@ -46,10 +46,11 @@ def merged_summary(parts: Iterable[Sequence[Any]]) -> TargetStats:
 
 
 class LabelColumn(NamedTuple):
-    """A label, and what is known of it once its table is read.
+    """A label column, with what is known about it once its table has been read.
 
-    `classes` has their texts, and a binary label's positive one is the second. `counts` has the rows of each class or,
-    for a number with few values, of each value. `total` is the number that marks a row of totals.
+    `classes` has the classes' texts, of which the second is a binary label's positive class. `counts` has the number of
+    rows of each class or, for a numeric label with few values, of each value. `total` is the value that marks a row of
+    totals.
     """
 
     name: str
@@ -62,16 +63,16 @@ class LabelColumn(NamedTuple):
         return label_texts(values) if self.want == "text" else class_texts(values)
 
     def codes(self, column: DictionaryColumn) -> np.ndarray:
-        """Doubles: a number, or its class's place. NaN for a missing label."""
+        """Return each row's label as float64: its number, or the index of its class. A missing label is NaN."""
         if self.want == "number":
             return column.by_row(as_doubles(column.values))
-        places = {MISSING: np.nan} | {text: place for place, text in enumerate(self.classes)}
+        places = {MISSING: np.nan} | {text: index for index, text in enumerate(self.classes)}
         return column.by_row(np.array([places.get(text, UNKNOWN) for text in self.texts(column.values)], np.float64))
 
 
 @dataclass(frozen=True)
 class TargetColumns:
-    """Only one of `several` labels may be missing."""
+    """A job's label, weight and group columns. A label may be missing in a row only if there are `several`."""
 
     labels: tuple[LabelColumn, ...]
     several: bool
@@ -91,7 +92,7 @@ class TargetColumns:
         return all(label.counts for label in self.labels)
 
     def weights(self, columns: Mapping[str, DictionaryColumn], rows: int) -> np.ndarray:
-        """Return each row's weight as a double. It is 0 for a row that counts for nothing, such as one of totals."""
+        """Return each row's weight as float64. It is 0 for a row that must not count, such as a row of totals."""
         weights = np.ones(rows)
         if self.weight is not None:
             weights *= columns[self.weight].by_row(as_doubles(columns[self.weight].values))
@@ -101,7 +102,7 @@ class TargetColumns:
         return weights
 
     def summary(self, columns: Mapping[str, DictionaryColumn], rows: int) -> TargetStats:
-        """Describe the weights, and the labels of the rows that have weight."""
+        """Compute the statistics of the weights, and of the labels of the rows whose weight isn't 0."""
         summary = TargetStats([], [], NumberStats() if self.weight is None else summarize(columns[self.weight], 0))
         counted = np.flatnonzero(self.weights(columns, rows))
         for label in self.labels:
@@ -114,7 +115,10 @@ class TargetColumns:
         return summary
 
     def label_values(self, columns: Mapping[str, DictionaryColumn], rows: int) -> np.ndarray:
-        """Doubles `(n,)`, or `(n, labels)` for several, or booleans for a binary one. Without any, all are true."""
+        """Return the labels as float64 `(rows,)`, or `(rows, labels)` if there are several.
+
+        A single binary label gives booleans. Without any label, every row is true.
+        """
         codes = [label.codes(columns[label.name]) for label in self.labels]
         if self.several:
             return np.column_stack(codes)
@@ -123,7 +127,7 @@ class TargetColumns:
         return codes[0] == 1 if self.is_binary else codes[0]
 
     def values(self, columns: Mapping[str, DictionaryColumn], rows: int) -> dict[str, np.ndarray]:
-        """`label`; and if the config has them, `weight`, a double, and `group`, a 64-bit key."""
+        """Return the arrays `label` and, if the config has them, `weight` (float64) and `group` (an int64 key)."""
         values = {"label": self.label_values(columns, rows)}
         if self.weight is not None:
             values["weight"] = columns[self.weight].by_row(as_doubles(columns[self.weight].values))
@@ -133,13 +137,17 @@ class TargetColumns:
 
 
 def with_classes(targets: TargetColumns, classes: Mapping[str, AnyClasses]) -> TargetColumns:
-    """No method, since those go to executors by value, and a record's class can't once msgspec has read one."""
+    """Return `targets` with each label's `classes` filled in.
+
+    This is not a method, because `TargetColumns` is pickled by value for the executors with all that its methods refer
+    to. A record's class can't be pickled that way once msgspec has read such a record.
+    """
     labels = tuple(label._replace(classes=texts_of(classes[label.name])) for label in targets.labels)
     return replace(targets, labels=labels)
 
 
 def with_label_stats(targets: TargetColumns, summary: TargetStats, totals: Mapping[str, float]) -> TargetColumns:
-    """Give labels that have their classes their `counts` and their `total`."""
+    """Return `targets` with each label's `counts` and `total` filled in. The labels must have their `classes`."""
     labels = []
     for label, found in zip(targets.labels, summary.counts, strict=True):
         found = found or {}
@@ -157,7 +165,10 @@ def known_classes(recipe: Recipe, config: Config) -> dict[str, AnyClasses]:
 
 
 def target_column_types(config: Config, recipe: Recipe | None = None) -> dict[str, ReadType]:
-    """How files must read these columns, after those of a `recipe`. The group's goes by its feature."""
+    """Return the types to read the label and weight columns as, in agreement with `recipe` if there is one.
+
+    The group column isn't included, since its feature decides its type.
+    """
     wants: dict[str, ReadType] = {}
     if config.data.weight:
         wants[config.data.weight] = "number"
@@ -175,7 +186,7 @@ def columns_for(config: Config) -> TargetColumns:
 
 
 def target_columns(table: Table, config: Config) -> TargetColumns:
-    """Refuses a column that is missing, or of the wrong type."""
+    """Return the config's target columns. Raises `JobError` if the table lacks one, or has it with the wrong type."""
     targets = columns_for(config)
     roles = [("weight", targets.weight, True), ("group", targets.group, False)]
     roles += [("label", label.name, label.want == "number") for label in targets.labels]
@@ -184,13 +195,13 @@ def target_columns(table: Table, config: Config) -> TargetColumns:
             continue
         table.column(name, f"for the {role}")
         if needs_number and not is_number(table.arrow_types[name]):
-            found = table.type_of(name).simpleString()
-            raise JobError(f"the {role} {name!r} of {table.source} must be a number, and is {found}. Cast it.")
+            actual = table.type_of(name).simpleString()
+            raise JobError(f"the {role} {name!r} of {table.source} must be a number, and is {actual}. Cast it.")
     return targets
 
 
 def class_types(table: Table, config: Config) -> dict[str, str | None]:
-    """Of the multiclass labels."""
+    """Return the `class_type` of each multiclass label, by column."""
     labels = [label.name for label in columns_for(config).labels if label.want == "category"]
     return {name: class_type(table.arrow_types[name]) for name in labels}
 
@@ -214,9 +225,9 @@ def check_target(
         if missing and not counts:
             raise JobError(f"{where} is missing in all rows. Fill it in, or leave that label out.")
         labels = Labels(where, numbers, counts, types.get(name))
-        of_training = known.classes_of(name) if known else None
-        classes[name] = task_named(label.task).check_labels(labels, label, console, of_training)
-        if known and isinstance(of_training, list):
+        training_classes = known.classes_of(name) if known else None
+        classes[name] = task_named(label.task).check_labels(labels, label, console, training_classes)
+        if known and isinstance(training_classes, list):
             _check_type_of_classes(texts_of(classes[name]), known.types[name], where)
     return classes
 
@@ -229,7 +240,7 @@ def _check_type_of_classes(texts: Sequence[str], type: str | None, where: str) -
 
 
 def target_dtypes(config: Config) -> dict[str, str]:
-    """Those columns' dtypes in prepared data."""
+    """Return the dtypes that the label, the weight and the group have in prepared data."""
     dtypes = {"label": target_of(config).label_dtype}
     if config.data.weight:
         dtypes["weight"] = "float64"

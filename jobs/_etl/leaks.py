@@ -1,4 +1,4 @@
-"""Find the columns that are a copy of a label, with its values renamed or scaled, in a sample of the training rows."""
+"""Find label leaks in a sample of the training rows: columns that copy a label, with its values renamed or scaled."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .split import TRAIN
 
 LEAST_ROWS = 20
 LEAST_MINORITY = 5  # With fewer rows outside the commonest class, a column could match by chance.
-ROWS_A_VALUE = 3  # With fewer, any column of distinct values would match any label of distinct values.
-UNEXPLAINED = 1e-6  # This share of the variance allows for rounding, and not for noise.
+ROWS_A_VALUE = 3  # With fewer rows for each value, any column of distinct values would match any such label.
+UNEXPLAINED = 1e-6  # This share of unexplained variance allows for rounding, but not for noise.
 
 
 def copied_labels(sets: DataSplits, names: Sequence[str], training_rows: int) -> dict[str, str]:
-    """Return the label that it copies for each such column among `names`."""
+    """Map each column among `names` that copies a label to the name of that label."""
     labels = sets.tables[0].targets.labels
     if not labels or not names:
         return {}
@@ -35,17 +35,20 @@ def copied_labels(sets: DataSplits, names: Sequence[str], training_rows: int) ->
 
 
 def _chances(labels: Sequence[LabelColumn], training_rows: int, rows: PieceRows) -> np.ndarray:
-    """Draw from each class alike, so that a rare one is in the sample too."""
+    """Return sampling probabilities that draw about equally many rows of each class, so that rare ones appear too."""
     chances = np.full(rows.piece.rows, SAMPLE_ROWS / training_rows)
     for label, codes in zip(labels, rows.targets["label"].reshape(rows.piece.rows, -1).T, strict=True):
         if label.classes:
-            of_class = SAMPLE_ROWS / len(labels) / len(label.counts) / np.maximum(label.counts, 1)
-            chances = np.maximum(chances, of_class.take(np.nan_to_num(codes).astype(np.intp), mode="clip"))
+            class_chances = SAMPLE_ROWS / len(labels) / len(label.counts) / np.maximum(label.counts, 1)
+            chances = np.maximum(chances, class_chances.take(np.nan_to_num(codes).astype(np.intp), mode="clip"))
     return chances * (rows.sets == TRAIN)
 
 
 def _is_renamed(keys: np.ndarray, labels: np.ndarray) -> bool:
-    """A missing value may stand for one of the label's values, or be a gap in the copy."""
+    """Return whether a column's keys map one-to-one to the label's values.
+
+    A missing value may stand for one of the label's values, or be a gap in the copy, so both readings are tried.
+    """
     is_present = keys != 0
     has_gaps = len(keys) < 2 * is_present.sum() < 2 * len(keys)
     return _is_one_to_one(keys, labels) or (has_gaps and _is_one_to_one(keys[is_present], labels[is_present]))
@@ -59,7 +62,7 @@ def _is_one_to_one(keys: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _is_scaled(numbers: np.ndarray, labels: np.ndarray) -> bool:
-    """Check whether one is a linear function of the other, or of its logarithm."""
+    """Return whether a column or the label is a linear function of the other, or of the other's logarithm."""
     is_present = np.isfinite(numbers)
     if is_present.sum() < max(LEAST_ROWS, len(labels) / 2):
         return False
@@ -72,7 +75,10 @@ def _is_scaled(numbers: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
-    """It must hold without the outermost tenth too, since one huge row would put any two columns on a line."""
+    """Return whether `y` is a linear function of `x`.
+
+    That must also hold without the outermost tenth of the rows, since one huge outlier would correlate any two columns.
+    """
     with np.errstate(all="ignore"):
         middle = np.abs(y - np.median(y)) <= np.quantile(np.abs(y - np.median(y)), 0.9)
         if middle.sum() < 2 or len(np.unique(y[middle])) < 3:

@@ -1,4 +1,4 @@
-"""Choose the cut-offs of a split by time that names none, so that the newest rows are held out."""
+"""Choose the cut-offs for a split by time if the config gives none, so that the newest rows are held out."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ POSITION = np.dtype([("time", "f8"), ("number", "f8")])
 def newest_cut_offs(
     sets: DataSplits, type: pa.DataType, split: Split, parent: Split | None, has_test: bool
 ) -> list[CutOffLiteral]:
-    """Return the values at which the validation set and, if there are enough times, the test set begin.
+    """Return the values at which the validation set and, if there are enough distinct times, the test set begin.
 
-    Each gets about a tenth of the rows, and equal times stay together. In a warm start, no row is held out that is
-    older than the `parent`'s validation set, since the parent may have trained on it.
+    Each set gets about a tenth of the rows, and equal times stay together. In a warm start, no row older than the
+    `parent`'s validation set is held out, since the parent may have trained on it.
     """
     assert split.time is not None
     times, is_time = _sampled_times(sets)
@@ -45,7 +45,7 @@ def newest_cut_offs(
             'can be held out by time. Give later rows with --valid, or split at random with time = "" under [split].'
         )
 
-    shares = 1 - np.searchsorted(times, starts) / len(times)  # of the rows from each start on
+    shares = 1 - np.searchsorted(times, starts) / len(times)  # the share of the rows at or after each start
     if not has_test or len(starts) == 1:
         chosen = [np.abs(shares - DEFAULT_SHARE).argmin()]
     else:
@@ -55,7 +55,7 @@ def newest_cut_offs(
 
 
 def _sampled_times(sets: DataSplits) -> tuple[np.ndarray, bool]:
-    """Return the sorted positions of a sample of the rows, and whether they are times and not plain numbers."""
+    """Return a sample of the split column as sorted doubles, and whether they are times rather than plain numbers."""
     table = sets.tables[0]
     assert table.splitter.column is not None
     step = functools.partial(_positions, table.splitter.column, SAMPLE_ROWS / table.counted_rows)
@@ -66,6 +66,7 @@ def _sampled_times(sets: DataSplits) -> tuple[np.ndarray, bool]:
 
 
 def _positions(column: str, chance: float, rows: PieceRows) -> Iterator[PackedRows]:
+    """Sample a piece's values of the split column, each read both as a time and as a number."""
     values = rows.columns[column].take(sampled_indices(rows, chance * (rows.sets <= TEST))).rows()
     sample = records(POSITION, len(values), time=positions(values, True), number=positions(values, False))
     yield PackedRows(sample, np.zeros(len(sample), np.int32))

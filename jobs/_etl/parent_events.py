@@ -1,4 +1,4 @@
-"""Join a log with the events that the parent of a warm start has stored."""
+"""Merge an event log with the events that the parent run of a warm start has stored."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .event_log import DOUBLES_A_TIME
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-# An event's status: the parent has not had it, has held it out, or has trained on it.
+# An event's status says whether the parent never had it, held it out, or trained on it.
 NEW = 0
 HELD_OUT = 1
 TRAINED = 2
@@ -30,9 +30,10 @@ USERS_AT_ONCE = 1 << 13
 
 
 def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> DataFrame:
-    """Return each distinct `user`, `item` and `time` of both, with its `status`. Items become text.
+    """Return the distinct `user`, `item` and `time` of both sources, each with its `status`. Items become text.
 
-    A stored event without a time is the same as the log's first one of that user and item, if the log has one.
+    A stored event without a time counts as the same event as the log's first one of that user and item, if there is
+    one.
     """
     query = f"""
         WITH distinct_events AS (
@@ -69,7 +70,7 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
 
 @dataclass(frozen=True)
 class _EventReader:
-    """Reads a run's histories on executors, as a row for each event. `items` has the items' texts, by id."""
+    """Reads a run's histories on the executors, as one row for each event. `items` has the items' texts in id order."""
 
     users: bridge.Dataset
     histories: bridge.Dataset
@@ -85,10 +86,10 @@ class _EventReader:
     def _events_of(self, rows: slice) -> pa.RecordBatch:
         histories = self.histories[rows]
         lengths = np.diff(histories["items_offsets"])
-        places = concatenated_ranges(0, lengths)
-        if self.times is None:  # Such events keep their order, before all that have a time.
-            times = np.full((len(places), self.time_width), -np.inf)
-            times[:, 1] = places
+        positions = concatenated_ranges(0, lengths)
+        if self.times is None:  # Events without a stored time keep their order, and come before all that have one.
+            times = np.full((len(positions), self.time_width), -np.inf)
+            times[:, 1] = positions
             trained = lengths
         else:
             stored = self.times[rows]
@@ -96,11 +97,11 @@ class _EventReader:
             trained = stored["trained"]
         ids = histories["items"]
         is_item = ids >= FIRST_ID
-        time_offsets = np.arange(len(places) + 1, dtype=np.int32) * self.time_width
+        time_offsets = np.arange(len(positions) + 1, dtype=np.int32) * self.time_width
         columns = {
             "user": np.repeat(self.users[rows]["key"], lengths),
             "item": self.items.take(pa.array(ids - FIRST_ID, mask=~is_item)).cast(pa.string()),
             "time": pa.ListArray.from_arrays(time_offsets, times.ravel()),
-            "status": np.where(places < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
+            "status": np.where(positions < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
         }
         return pa.record_batch(columns).filter(is_item)

@@ -1,6 +1,7 @@
-"""A table's rows in scratch files, so that the input is computed once. Any task can read any of them.
+"""Spill a table's rows to scratch files, called pieces, so that the input is computed only once.
 
-A piece holds each column as its distinct values, their keys, and each row's place among them.
+Any task can read any piece. A piece holds each column dictionary-encoded: its distinct values, their 64-bit keys, and
+each row's index into them.
 """
 
 from __future__ import annotations
@@ -35,14 +36,19 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 PROBE = "probe"
-LOCAL_BYTES = 32 << 20  # up to this, the driver is done with the pieces sooner than Spark would have started on them
+# Up to this size, the driver processes the pieces sooner than Spark would have started its tasks.
+LOCAL_BYTES = 32 << 20
 LEAST_BUCKETS = 256
 BUCKET_BYTES = 4 << 20
 CELL_BYTES = 8
 
 
 class Piece(NamedTuple):
-    """`bytes` is the size of its rows, and `list_bytes` that of the columns that may give several values a row."""
+    """One scratch file of rows.
+
+    `bytes` is the size of its rows, and `list_bytes` the size of the columns that may give several values for a row.
+    `start` locates its first row in the input.
+    """
 
     file: str
     rows: int
@@ -53,7 +59,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class SpilledTable:
-    """Of one table, whose columns `names` they hold. Those that are read as `vectors` have keys of their own kind."""
+    """The pieces of one table, which hold the columns `names`. Those in `vectors` are keyed by `vector_keys`."""
 
     folder: Folder
     names: tuple[str, ...]
@@ -61,7 +67,7 @@ class SpilledTable:
     pieces: tuple[Piece, ...] = ()
 
     def write(self, arrays: Sequence[pa.Array]) -> tuple[str, dict[str, DictionaryColumn]]:
-        """A new piece's file, and its columns."""
+        """Write the arrays as a new piece. Return its file's name, and its dictionary-encoded columns."""
         columns = [dictionary_encoded(array) for array in arrays]
         stored = {}
         for index, column in enumerate(columns):
@@ -91,6 +97,7 @@ class SpilledTable:
 
 
 def _as_one_cell(array: pa.Array) -> pa.Array:
+    """Wrap an array as a list array of one row, so that arrays of different lengths fit in one record batch."""
     return pa.LargeListArray.from_arrays(np.array([0, len(array)]), array)
 
 
@@ -100,7 +107,7 @@ def size_of(columns: Mapping[str, pa.Array]) -> int:
 
 @dataclass(frozen=True)
 class Engine:
-    """Runs steps on pieces of this many bytes in all."""
+    """Runs steps over pieces: on the driver if their total size, `bytes`, is small, and in Spark's tasks otherwise."""
 
     session: SparkSession
     bytes: int
@@ -119,7 +126,7 @@ def engine_for(session: SparkSession, tables: Iterable[SpilledTable]) -> Engine:
 
 @contextlib.contextmanager
 def folder_for_pieces(session: SparkSession, out: Folder, scratch: str) -> Iterator[Folder]:
-    """Below the job's output, which all executors see, unless they are this machine."""
+    """Yield a temporary folder that all executors can reach: in `scratch` if they are local, and else in `out`."""
     folder = (folder_at(scratch) if is_this_machine(session) else out).child(scratch_name())
     folder.make("")
     try:

@@ -1,4 +1,4 @@
-"""Exact counts that describe each column in the training rows. Copies of a row count once."""
+"""Compute exact statistics of each column in the training rows. Copies of a row count once."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from .sets import DataSplits, PieceRows
 from .split import TRAIN
 from .uneven_vectors import uneven_sizes
 
-# A value in a piece. Its slot is twice its column, plus 1 if it is missing. `number` is NaN unless it is finite.
+# One distinct value of a piece, with its counts. `slot` is twice the column's index, plus 1 if the value is missing.
+# `number` is NaN unless the value is a number.
 VALUE = np.dtype([("key", "u8"), ("number", "f8"), ("slot", "i4"), ("rows", "u4"), ("positives", "u4")])
 
 SUMS = ("rows", "filled", "distinct", "fractions", "bits", "repeated", "repeated_positives", "impurity")
@@ -34,9 +35,11 @@ TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *LEAST, *GREATEST)] + [("col
 
 
 class Profile(NamedTuple):
-    """`low`, `high`, `whole` and `bits` (the mean binary exponent) are of the finite numbers, if there are any.
+    """Statistics of one column, from which its features are inferred.
 
-    `uneven` says where vectors differ in size, if they do, and `copied_label` names the label that the column repeats.
+    `filled` counts the rows that have a value. `low`, `high`, `whole` and `bits` (the mean binary exponent) describe
+    the finite numbers, if there are any. `uneven` says where vectors differ in size, if they do, and `copied_label`
+    names the label that the column copies.
     """
 
     rows: int
@@ -47,12 +50,13 @@ class Profile(NamedTuple):
     whole: bool
     bits: float
     decides_label: bool
-    table_rows: int = 0  # of all sets
+    table_rows: int = 0  # the number of rows in all sets
     uneven: str | None = None
     copied_label: str | None = None
 
 
 def profile(sets: DataSplits, names: Sequence[str], training_rows: int) -> list[Profile]:
+    """Return the profile of each column in `names`."""
     if not names:
         return []
     table, targets, splitter, table_rows = sets.tables[0]
@@ -76,6 +80,7 @@ def profile(sets: DataSplits, names: Sequence[str], training_rows: int) -> list[
 def _values(
     names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: int, piece: PieceRows
 ) -> list[PackedRows]:
+    """Count each column's distinct values in a piece's training rows, and assign each value to a shuffle bucket."""
     is_training = piece.sets == TRAIN
     if skips_copies:
         is_training &= piece.hashes.copies == 1
@@ -103,13 +108,13 @@ def _no_totals(columns: int) -> np.ndarray:
 
 def _totals(columns: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     totals = _no_totals(columns)
-    for run in parts:
-        _add_values(totals, run.rows)
+    for part in parts:
+        _add_values(totals, part.rows)
     yield PackedRows(totals, np.zeros(columns, np.int32))
 
 
 def _add_values(totals: np.ndarray, values: np.ndarray) -> None:
-    """`values` has all that there is of each value in it."""
+    """Add `VALUE` records to their columns' totals. `values` must hold all the records of each value in it."""
 
     def add(field: str, columns: np.ndarray, amounts: np.ndarray | None) -> None:
         totals[field] += np.bincount(columns, amounts, len(totals))
@@ -125,18 +130,21 @@ def _add_values(totals: np.ndarray, values: np.ndarray) -> None:
     add("filled", columns, rows * is_present)
     add("distinct", columns, is_present)
 
-    at = np.flatnonzero(rows > 1)
-    add("repeated", columns[at], rows[at])
-    add("repeated_positives", columns[at], positives[at])
-    add("impurity", columns[at], positives[at] / (rows[at] - 1) * (rows[at] - positives[at]))
+    indices = np.flatnonzero(rows > 1)
+    add("repeated", columns[indices], rows[indices])
+    add("repeated_positives", columns[indices], positives[indices])
+    add("impurity", columns[indices], positives[indices] / (rows[indices] - 1) * (rows[indices] - positives[indices]))
 
     numbers = values["number"][starts]
-    at = np.flatnonzero(np.isfinite(numbers))
-    add("fractions", columns[at], numbers[at] != np.rint(numbers[at]))
-    add("bits", columns[at], rows[at] * (np.frexp(1 + np.abs(numbers[at]))[1] - 1))
-    for side, own in (("positive", at[positives[at] > 0]), ("negative", at[positives[at] < rows[at]])):
-        np.minimum.at(totals[f"low_{side}"], columns[own], numbers[own])
-        np.maximum.at(totals[f"high_{side}"], columns[own], numbers[own])
+    indices = np.flatnonzero(np.isfinite(numbers))
+    add("fractions", columns[indices], numbers[indices] != np.rint(numbers[indices]))
+    add("bits", columns[indices], rows[indices] * (np.frexp(1 + np.abs(numbers[indices]))[1] - 1))
+    for side, in_class in (
+        ("positive", indices[positives[indices] > 0]),
+        ("negative", indices[positives[indices] < rows[indices]]),
+    ):
+        np.minimum.at(totals[f"low_{side}"], columns[in_class], numbers[in_class])
+        np.maximum.at(totals[f"high_{side}"], columns[in_class], numbers[in_class])
 
 
 def _profile(column: np.record) -> Profile:
@@ -155,12 +163,16 @@ def _profile(column: np.record) -> Profile:
 
 
 def _is_pure(column: np.record) -> bool:
-    """Rows that share a value should differ in label about as often as any two rows do."""
+    """Return whether the column's value all but determines a binary label.
+
+    In a column that doesn't, rows that share a value differ in their labels about as often as any two rows do.
+    """
     expected = column.repeated_positives * (1 - column.repeated_positives / max(column.repeated, 1))
     return bool(2 * column.repeated > column.rows and expected > 10 and column.impurity < 0.05 * expected)
 
 
 def _sets_classes_apart(column: np.record) -> bool:
+    """Return whether a threshold on the column separates the positive rows from the negative ones."""
     has_both = np.isfinite([column.low_positive, column.low_negative]).all()
     apart = column.high_positive < column.low_negative or column.low_positive > column.high_negative
     return bool(column.rows >= 30 and 2 * column.filled > column.rows and has_both and apart)

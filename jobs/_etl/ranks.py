@@ -1,8 +1,8 @@
-"""Give each row a rank, which is evenly spread, from its content alone.
+"""Give each row a rank: a uniformly distributed hash that depends only on the row's content.
 
-Equal rows are numbered from 1: content = xxhash64(labels, each column's key), and rank = xxhash64(content, number).
-A row's set follows from its rank. A warm start must find every row where its parent had it, so a change to this rule
-needs a field in the recipe, as `splits_by_weight` is.
+Equal rows are numbered from 1: content = xxhash64(labels, each column's key), and rank = xxhash64(content, number). A
+row's set follows from its rank. A warm start must find every row in the set where its parent had it, so a change to
+this rule needs a field in the recipe, such as `splits_by_weight`.
 """
 
 from __future__ import annotations
@@ -32,17 +32,18 @@ from tensorspan.bridge.internal import (
 from .labels import TargetColumns
 from .pieces import Engine, Piece, SpilledTable
 
-# A second hash, `inputs`, leaves the labels out if they have few values. It also keeps unlike rows apart whose first
-# hashes are equal. `first` is the first row of the piece with the same content and weight.
+# `inputs` is a second hash, which leaves out the labels if they have few values. It also tells apart different rows
+# whose `content` hashes collide. `first` is the index of the piece's first row with the same content and weight.
 ROW = np.dtype([("content", "u8"), ("inputs", "u8"), ("first", "i4"), ("copy", "i4")])
 DISTINCT = np.dtype(
     [("content", "u8"), ("inputs", "u8"), ("weight", "f8"), ("first", "i4"), ("copies", "i4"), ("piece", "i4")]
 )
-EARLIER = np.dtype([("first", "i8"), ("copies", "i8")])  # how many copies are numbered before those of a piece
+# For a row of a piece, `copies` counts the equal rows that are numbered before that piece's own.
+EARLIER = np.dtype([("first", "i8"), ("copies", "i8")])
 
 
 class RowHashSpec(NamedTuple):
-    """What the rows of a table are told apart by."""
+    """A spilled table, and the columns and targets that go into its rows' hashes."""
 
     table: SpilledTable
     columns: Sequence[str]
@@ -51,7 +52,7 @@ class RowHashSpec(NamedTuple):
 
 
 class DuplicateCounts(NamedTuple):
-    """How often a table's rows are equal. `distinct_inputs` and `repeated_inputs` disregard labels of few values."""
+    """Counts of a table's rows and its distinct rows. The two `_inputs` counts ignore labels that have few values."""
 
     rows: int
     distinct: int
@@ -60,20 +61,20 @@ class DuplicateCounts(NamedTuple):
 
 
 class RowHashes(NamedTuple):
-    """The hashes of a piece's rows. `copies` numbers equal rows, and `ties` differs for unlike rows of one rank."""
+    """The hashes of a piece's rows. `copies` numbers equal rows, and `ties` orders different rows of equal rank."""
 
     content: np.ndarray
     copies: np.ndarray
     ties: np.ndarray
 
     def shared_by(self, copies: int) -> np.ndarray:
-        """Return int64 ranks, of which so many equal rows get the same one."""
+        """Return the rows' int64 ranks, where each block of `copies` equal rows shares one rank."""
         numbers = (self.copies - 1) // copies + 1
         return hash_ints(numbers, hash_longs(self.content, seeds(len(numbers)))).view(np.int64)
 
 
 def rank_rows(engine: Engine, content: RowHashSpec) -> DuplicateCounts:
-    """Store beside each piece what `ranks_of` needs, and count the table's repeats."""
+    """Hash and number all rows, store the results beside each piece for `ranks_of`, and count the duplicates."""
     pieces = content.table.pieces
     distinct = engine.flow(list(enumerate(pieces)), functools.partial(_distinct, content, engine.buckets), DISTINCT)
     earlier = distinct.shuffled(functools.partial(_earlier_copies, len(pieces)), EARLIER)
@@ -84,6 +85,7 @@ def rank_rows(engine: Engine, content: RowHashSpec) -> DuplicateCounts:
 
 
 def ranks_of(folder: Folder, piece: Piece) -> RowHashes:
+    """Read the hashes that `rank_rows` stored for a piece."""
     rows = np.frombuffer(folder.read(f"{piece.file}.rows"), ROW)
     copies = rows["copy"].astype(np.int64)
     if folder.exists(f"{piece.file}.earlier"):
@@ -118,7 +120,7 @@ def _distinct(content: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> It
 
 
 def _hashes(content: RowHashSpec, columns: dict[str, DictionaryColumn], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's `content` and `inputs`, as uint64."""
+    """Return each row's `content` and `inputs` hashes, as uint64."""
     targets = content.targets.values(columns, rows)
     hashes = seeds(rows)
     for label in targets.pop("label").reshape(rows, -1).T:
@@ -143,18 +145,19 @@ def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 def _earlier_copies(pieces: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
-    """Tell each piece how many copies of each of its rows are numbered before its own: lighter ones, and earlier ones.
+    """For each piece's distinct rows, count the copies that are numbered first: lighter ones, then earlier pieces'.
 
-    The counts of `DuplicateCounts` go to the bucket after those of the pieces, with their field's position as `first`.
+    The results go to the bucket of their piece. The fields of `DuplicateCounts` go to one more bucket after those, with
+    each field's index as `first`.
     """
-    for run in parts:
-        order, starts = group_pairs(run.rows["content"], run.rows["inputs"])
-        repeats = _repeats(run.rows, order, starts)
+    for part in parts:
+        order, starts = group_pairs(part.rows["content"], part.rows["inputs"])
+        repeats = _repeats(part.rows, order, starts)
         counts = records(EARLIER, len(repeats), first=np.arange(len(repeats)), copies=repeats)
         yield PackedRows(counts, np.full(len(repeats), pieces, np.int32))
 
         sizes = np.diff(starts, append=len(order))
-        shared = run.rows.take(order[np.repeat(sizes > 1, sizes)])
+        shared = part.rows.take(order[np.repeat(sizes > 1, sizes)])
         sizes = sizes[sizes > 1]
         shared = shared.take(np.lexsort((shared["piece"], shared["weight"], np.repeat(np.arange(len(sizes)), sizes))))
         before = np.cumsum(shared["copies"], dtype=np.int64) - shared["copies"]
@@ -166,7 +169,7 @@ def _earlier_copies(pieces: int, parts: Iterable[PackedRows]) -> Iterator[Packed
 
 
 def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> DuplicateCounts:
-    """Count the repeats among `rows`. In that `order`, each distinct content begins at one of `starts`."""
+    """Count the duplicates among `rows`. `order` groups equal contents, and `starts` has each group's first index."""
     copies = np.add.reduceat(rows["copies"].take(order), starts, dtype=np.int64)
     inputs = rows["inputs"].take(order[starts])
     by_value = np.sort(inputs)
@@ -176,6 +179,7 @@ def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> Duplica
 
 
 def _store_earlier(table: SpilledTable, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
+    """Write each piece's counts of earlier copies beside it, and pass on the bucket of `DuplicateCounts`."""
     for index, part in each_bucket(parts):
         if index == len(table.pieces):
             yield part

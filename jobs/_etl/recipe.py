@@ -1,4 +1,4 @@
-"""Decide what a job learns from, and how it reads each column: anew, or as an earlier run did."""
+"""Build the recipe, which says what a job learns from and how each column is read, anew or from an earlier run's."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def inherit_recipe(table: Table, earlier: Recipe, classes: dict[str, AnyClasses]
 
 
 def feature_column_types(features: Mapping[str, Feature]) -> dict[str, ReadType]:
-    """What the configured features need of their columns, so that text is typed to suit."""
+    """Return the type that each configured feature needs its column of text to be read as."""
     wants: dict[str, ReadType] = {}
     for name, feature in features.items():
         if isinstance(feature, Crossed):
@@ -71,7 +71,7 @@ def feature_column_types(features: Mapping[str, Feature]) -> dict[str, ReadType]
 
 
 def _want(type: pa.DataType, configured: ReadType | None) -> ReadType:
-    """How later files must read a column, to agree with this one."""
+    """Return the type that later files must read a column as, so that they agree with the training data."""
     if is_string(type):
         return "text"
     if pa.types.is_date(type) or pa.types.is_timestamp(type):
@@ -80,6 +80,7 @@ def _want(type: pa.DataType, configured: ReadType | None) -> ReadType:
 
 
 def _value_type(type: pa.DataType) -> str | None:
+    """Return the name of the numeric or boolean type of a column or of its lists' items, or None for other types."""
     if is_list(type):
         type = type.value_type
     is_plain = pa.types.is_primitive(type) and not pa.types.is_temporal(type)
@@ -87,6 +88,7 @@ def _value_type(type: pa.DataType) -> str | None:
 
 
 def check_names(table: Table, config: Config, features: Mapping[str, Feature]) -> None:
+    """Raise `JobError` if a named column is absent, or if a feature reads a label, the weight or a dropped column."""
     data = config.data
     for name in data.drop:
         if name not in table.names:

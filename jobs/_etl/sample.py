@@ -1,4 +1,4 @@
-"""Bring a sample of a table's rows to the driver. It is drawn by the rows' ranks, so partitions don't change it."""
+"""Collect a sample of a table's rows on the driver. It is drawn by the rows' ranks, so partitioning can't change it."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from .split import uniform_draws
 
 SAMPLE_ROWS = 1024
 
-SamplingRates = Callable[[PieceRows], np.ndarray]  # Each row's probability of being drawn.
+SamplingRates = Callable[[PieceRows], np.ndarray]  # gives each row's probability of being sampled
 
 
 def sample_of(sets: DataSplits, names: Sequence[str], chances: SamplingRates) -> np.ndarray:
-    """Return a structured array in the order of ranks, whose fields have an entry for each label or column.
+    """Return the sampled rows as a structured array, sorted by `rank`.
 
-    `keys` is 0 for a missing value. `numbers` is NaN for a missing value, and for one that is no number.
+    The field `labels` has an entry for each label, and `keys` and `numbers` have one for each column in `names`. A key
+    is 0 for a missing value. A number is NaN for a value that is missing or isn't numeric.
     """
     labels = max(len(sets.tables[0].targets.labels), 1)
     shape = (len(names),)
@@ -32,17 +33,17 @@ def sample_of(sets: DataSplits, names: Sequence[str], chances: SamplingRates) ->
 
 
 def sampled_indices(rows: PieceRows, chances: np.ndarray) -> np.ndarray:
-    """Return the positions of the rows that a sample with these chances has."""
+    """Return the indices of the rows that are sampled, given each row's probability."""
     return np.flatnonzero(uniform_draws(rows.ranks, b"sample") < chances)
 
 
 def _drawn_rows(names: Sequence[str], chances: SamplingRates, dtype: np.dtype, rows: PieceRows) -> Iterator[PackedRows]:
-    places = sampled_indices(rows, chances(rows))
-    labels = rows.targets["label"].reshape(rows.piece.rows, -1)[places]
-    sample = records(dtype, len(places), rank=rows.ranks[places], labels=labels, numbers=np.nan)
+    indices = sampled_indices(rows, chances(rows))
+    labels = rows.targets["label"].reshape(rows.piece.rows, -1)[indices]
+    sample = records(dtype, len(indices), rank=rows.ranks[indices], labels=labels, numbers=np.nan)
     for index, name in enumerate(names):
-        column = rows.columns[name].take(places)
+        column = rows.columns[name].take(indices)
         sample["keys"][:, index] = column.row_keys()
         if is_number(column.values.type):
             sample["numbers"][:, index] = as_doubles(column.rows())
-    yield PackedRows(sample, np.zeros(len(places), np.int32))
+    yield PackedRows(sample, np.zeros(len(indices), np.int32))

@@ -1,4 +1,4 @@
-"""The train, valid and test sets: their rows, counted and checked."""
+"""Count and check the rows of the train, valid and test sets, and run steps over them."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ from .pieces import Engine, Piece, SpilledTable
 from .ranks import RowHashes, ranks_of
 from .split import LEFT_OUT, NAMES, NO_TIME, TEST, TRAIN, VALID, Splitter, Stratum
 
-# By set. `rows` has those with that label, and label -1 stands for all rows.
+# `rows` and `positives` have a count for each set, of the rows that have that label. Label -1 stands for all rows.
 COUNTS = np.dtype([("label", "i8"), ("rows", "i8", LEFT_OUT + 1), ("positives", "i8", LEFT_OUT + 1)])
 ALL_ROWS = -1
 RANK = np.dtype([("rank", "i8")])
 
-# The rows and the positives of each set: of all rows and then, if there are several labels, of the rows with each.
+# Each set's counts of rows and positives: first for all rows, then for each label's rows if there are several labels.
 Counts = list[dict[str, np.ndarray]]
 
 
@@ -44,7 +44,7 @@ class SetSize(NamedTuple):
 
 
 class PieceRows(NamedTuple):
-    """Of one piece."""
+    """The rows of one piece: their columns, their targets, and each row's set and hashes."""
 
     columns: dict[str, DictionaryColumn]
     targets: dict[str, np.ndarray]
@@ -58,10 +58,12 @@ class PieceRows(NamedTuple):
 
 
 class SplitTable(NamedTuple):
+    """A spilled table, with its target columns and the rule that assigns its rows to sets."""
+
     table: SpilledTable
     targets: TargetColumns
     splitter: Splitter
-    counted_rows: int  # those with a weight above 0
+    counted_rows: int  # the number of rows with a weight above 0
 
     def rows_of(self, piece: Piece) -> PieceRows:
         columns = self.table.read(piece)
@@ -74,17 +76,19 @@ class SplitTable(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSplits:
-    """The first of the tables has the training rows."""
+    """The tables whose rows make up the train, valid and test sets. The first table has the training rows."""
 
     engine: Engine
     tables: Sequence[SplitTable]
 
     def flow(self, step: Callable[[PieceRows], Iterable[PackedRows]], dtype: np.dtype) -> ShufflePipeline:
+        """Return a flow that calls `step` on the rows of each piece, and gives records of `dtype`."""
         items = [(table, piece) for table in self.tables for piece in table.table.pieces]
         return self.engine.flow(items, functools.partial(_on_rows, step), dtype)
 
     @property
     def first(self) -> DataSplits:
+        """Return these splits with only the first table."""
         return replace(self, tables=self.tables[:1])
 
     def with_splitter(self, splitter: Splitter) -> DataSplits:
@@ -100,7 +104,7 @@ def _on_rows(step: Callable[[PieceRows], Iterable[PackedRows]], item: tuple[Spli
 
 @dataclass(frozen=True)
 class TrainingChunks:
-    """The training rows, as features are fitted on them."""
+    """The training rows, in the form in which `fit_chunks` reads them to fit the features."""
 
     sets: DataSplits
     table_fields: Mapping[str, pa.Field]
@@ -122,7 +126,10 @@ def _on_training_rows(step: ChunkStep, names: Sequence[str], rows: PieceRows) ->
 
 
 def stratify_and_count(sets: DataSplits, config: Config) -> tuple[DataSplits, Counts]:
-    """Return the sets in which each part of the split has every class, if that can be, and their counts."""
+    """Count the sets' rows. If a split by rank left a set without a class, stratify that class where possible.
+
+    Returns the splits and their counts. Raises `JobError` if a row lacks its time, or if the training set is unusable.
+    """
     targets = sets.tables[0].targets
     counts = counts_of(sets)
     if without_time := counts[0]["rows"][NO_TIME]:
@@ -138,7 +145,7 @@ def stratify_and_count(sets: DataSplits, config: Config) -> tuple[DataSplits, Co
 
 
 def sizes_of(sets: DataSplits, counts: Counts, config: Config) -> dict[str, SetSize]:
-    """Return the sizes of the sets that the config asks for, and refuse a set that can't serve."""
+    """Return the sizes of the sets that the config asks for. Raises `JobError` if one is empty or lacks a class."""
     return _checked_sizes(sets.tables[0].targets, counts, NAMES if _has_test_set(config) else NAMES[:TEST])
 
 
@@ -149,9 +156,11 @@ def _checked_sizes(targets: TargetColumns, all_counts: Counts, names: Sequence[s
     for index, name in enumerate(names):
         sizes[name] = SetSize(int(counts["rows"][index]), int(counts["positives"][index]) if has_classes else None)
         _check_size(f"the {name} set", sizes[name])
-        for label, own in zip(targets.labels, by_label, strict=False):
-            positives = int(own["positives"][index]) if label.want == "text" else None
-            _check_size(f"for the label {label.name!r}, the {name} set", SetSize(int(own["rows"][index]), positives))
+        for label, label_counts in zip(targets.labels, by_label, strict=False):
+            positives = int(label_counts["positives"][index]) if label.want == "text" else None
+            _check_size(
+                f"for the label {label.name!r}, the {name} set", SetSize(int(label_counts["rows"][index]), positives)
+            )
     return sizes
 
 
@@ -162,8 +171,12 @@ def counts_of(sets: DataSplits) -> Counts:
 
 
 def _count_rows(rows: PieceRows) -> Iterator[PackedRows]:
+    """Count a piece's rows and positives in each set, as `COUNTS` records."""
+
     def counted(label: int, is_present: np.ndarray | slice, is_positive: np.ndarray | slice) -> PackedRows:
-        present, positives = (np.bincount(rows.sets[own], minlength=LEFT_OUT + 1) for own in (is_present, is_positive))
+        present, positives = (
+            np.bincount(rows.sets[selected], minlength=LEFT_OUT + 1) for selected in (is_present, is_positive)
+        )
         return PackedRows(records(COUNTS, 1, label=label, rows=present, positives=positives), np.zeros(1, np.int32))
 
     labels = rows.targets["label"]
@@ -173,20 +186,24 @@ def _count_rows(rows: PieceRows) -> Iterator[PackedRows]:
 
 
 def _lacking_strata(targets: TargetColumns, by_label: Counts, sets: int) -> list[Stratum]:
-    """Return the binary classes, and the other labels, of which chance has left one of the first `sets` no row."""
+    """Return a stratum for each binary class, and each other label, that has no row in one of the first `sets` sets."""
     lacking = []
     for index, counts in enumerate(by_label):
         rows = counts["rows"][:sets]
         positives = counts["positives"][:sets]
         if targets.labels and targets.labels[index].want == "text":
-            lacking += [Stratum(index, code) for code, own in enumerate((rows - positives, positives)) if not own.all()]
+            lacking += [
+                Stratum(index, code)
+                for code, class_rows in enumerate((rows - positives, positives))
+                if not class_rows.all()
+            ]
         elif not rows.all():
             lacking.append(Stratum(index, None))
     return lacking
 
 
 def _starts_of(stratum: Stratum, sets: DataSplits, split_off: int) -> tuple[int, ...]:
-    """Return the ranks that give each set its share of a stratum's few rows, or none if there are too few."""
+    """Return the rank cut-offs that give each set its share of a stratum's rows, or () if there are too few rows."""
     splitter = sets.tables[0].splitter
     parts = sets.first.flow(functools.partial(_ranks_in, stratum, splitter.copies), RANK).collect()
     ranks = np.unique(np.concatenate([records(RANK, 0), *(part.rows for part in parts)])["rank"])
@@ -201,6 +218,7 @@ def _ranks_in(stratum: Stratum, copies: int, rows: PieceRows) -> Iterator[Packed
 
 
 def _no_time(sets: DataSplits, config: Config, rows: int) -> JobError:
+    """Build the error for rows whose time is missing or unreadable, with an example if there is one."""
     splitter = sets.tables[0].splitter
     where = f"the split's column {config.split.time!r}"
     examples = collect_reports(sets.first.flow(functools.partial(_unreadable_time, splitter.column or ""), REPORT))

@@ -1,4 +1,4 @@
-"""Give each row a set, by its rank, its group or its time."""
+"""Assign each row to a set by its rank, its group or its time."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ TRAIN = 0
 VALID = 1
 TEST = 2
 NO_TIME = 3  # The row lacks a time to split by.
-LEFT_OUT = 4  # The row has no weight, or is a negative one that downsampling drops.
+LEFT_OUT = 4  # The row's weight is 0, or it is a negative that downsampling drops.
 
 
 class Stratum(NamedTuple):
-    """The rows in which a label has a certain value, or any value, and the ranks at which their later sets begin."""
+    """The rows in which a label has `value`, or any value if that is None.
+
+    `starts` has the ranks at which the stratum's validation rows and test rows begin.
+    """
 
     label: int
     value: int | None
@@ -39,10 +42,11 @@ class Stratum(NamedTuple):
 
 @dataclass(frozen=True)
 class Splitter:
-    """The rule that gives each row its set.
+    """The rule that assigns each row to a set.
 
-    All rows go to `whole_set` if that is given. Otherwise `starts` are the cut-offs in `column` if there are any, or
-    else `shares` are dealt out, by `column` or by rank. `copies` equal rows share a rank, and `strata` overrule it.
+    All rows go to `whole_set` if that is given. Otherwise `starts` are cut-offs in the time `column`, if there are any.
+    Otherwise the validation and test sets get their `shares` at random, by a hash of `column` or by rank. Each block of
+    `copies` equal rows shares a rank, and `strata` override the assignment by rank.
     """
 
     whole_set: int | None = None
@@ -59,6 +63,7 @@ class Splitter:
         return self.whole_set is None and self.column is None
 
     def sets(self, columns: Mapping[str, DictionaryColumn], ranks: RowHashes, labels: np.ndarray) -> np.ndarray:
+        """Return each row's set, as one of the constants from `TRAIN` to `LEFT_OUT`."""
         if self.whole_set is not None:
             sets = np.full(len(labels), self.whole_set)
         elif self.column is None:
@@ -82,13 +87,14 @@ class Splitter:
         return sets
 
     def _dealt_out(self, keys: np.ndarray) -> np.ndarray:
+        """Assign each key to a set by its hash, with the probabilities in `shares`."""
         valid, test = self.shares
         draws = uniform_draws(keys, b"split")
         return np.where(draws < test, TEST, np.where(draws < test + valid, VALID, TRAIN))
 
 
 def splitter_for(table: Table, config: Config) -> Splitter:
-    """Return the splitter of the table with the training rows. Until a split by time has cut-offs, all rows train."""
+    """Return the splitter for the main table. Until a split by time has its cut-offs, all rows are training rows."""
     split = config.split
     if config.data.valid:  # No rows are split off.
         return Splitter(TRAIN, negatives=split.negatives)
@@ -104,7 +110,7 @@ def splitter_for(table: Table, config: Config) -> Splitter:
 
 
 def parsed_time_column(table: Table, config: Config) -> str | None:
-    """Return a free name for the split's times as `date_format` reads them, if they are text and it is given."""
+    """Return an unused column name for the parsed split times, or None unless `date_format` must parse them."""
     name = config.split.time
     if name is None or config.data.date_format is None or not is_string(table.arrow_types[name]):
         return None
@@ -112,7 +118,7 @@ def parsed_time_column(table: Table, config: Config) -> str | None:
 
 
 def uniform_draws(keys: np.ndarray, purpose: bytes) -> np.ndarray:
-    """Return a number from 0 to 1 for each key."""
+    """Hash each key to a uniform number in [0, 1). Each `purpose` gives independent numbers."""
     return (hash_word(purpose, hash_longs(keys, seeds(len(keys)))) >> np.uint64(11)) / 2.0**53
 
 

@@ -1,4 +1,4 @@
-"""Split a table's rows: rank them, and then settle what the config leaves open."""
+"""Split a table's rows: rank them, then choose the time cut-offs and the handling of duplicates from the data."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class SplitOutcome(NamedTuple):
-    """A table's sets. `config` has the cut-offs, if they were chosen here."""
+    """A table's sets and their counts. `config` includes the cut-offs, if they were chosen here."""
 
     sets: DataSplits
     counts: Counts
@@ -34,7 +34,7 @@ class SplitOutcome(NamedTuple):
 
 
 def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> DuplicateCounts:
-    """Rank a table's rows by their labels, those `columns` and the split's."""
+    """Rank a table's rows by a hash of their targets, the given `columns` and the split's column."""
     split_by = [] if taken.splitter.column is None else [taken.splitter.column]
     content = RowHashSpec(taken.table, [*columns, *split_by], taken.targets, hashes_weight)
     return rank_rows(engine_for(spark, [taken.table]), content)
@@ -43,7 +43,7 @@ def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_
 def split_rows(
     table: Table, taken: SplitTable, columns: Sequence[str], config: Config, earlier: StoredRun | None = None
 ) -> SplitOutcome:
-    """Split the rows of `table`, which are `taken` in, and of which features read those `columns`."""
+    """Split the rows of `table`. `taken` is its spilled form, and `columns` are those that the features read."""
     spark = table.frame.sparkSession
     repeats = rank(taken, columns, spark, earlier is not None and earlier.record.data.splits_by_weight)
     sets = DataSplits(engine_for(spark, [taken.table]), [taken])

@@ -1,4 +1,4 @@
-"""Apply the features and store all sets, in one job."""
+"""Apply the fitted features and write all sets as datasets, in one Spark job."""
 
 from __future__ import annotations
 
@@ -44,11 +44,15 @@ def store_sets(
     config: Config,
     folder: Folder,
 ) -> tuple[dict[str, SetRecord], dict[str, FeatureCoverage]]:
-    """Also gives the training rows' gaps. `earlier` is the transform that this one extends."""
+    """Write each set as a dataset. Return the sets' records, and each feature's coverage of the training rows.
+
+    `earlier` is the transform that this one extends, in a warm start.
+    """
     inputs = Inputs(transform)
     dtypes = target_dtypes(config)
     longest = max([*transform.columns, *transform.spec], key=len)
-    aliases = {key: f"{longest}_{key}" for key in dtypes}  # which clash with no column and no feature
+    # These are longer than any column's or feature's name, so they clash with none.
+    aliases = {key: f"{longest}_{key}" for key in dtypes}
     spec = inputs.spec() | {key: bridge.Tensor(aliases[key], dtype=dtype) for key, dtype in dtypes.items()}
 
     first = sets.tables[0]
@@ -83,7 +87,7 @@ def _label_type(targets: TargetColumns) -> pa.DataType:
 
 @dataclass(frozen=True)
 class _Encoding:
-    """What a task needs. It leaves the counts of each piece's gaps beside it, in `scratch`."""
+    """Encodes pieces in a task. It writes each piece's counts of missing and unseen values beside it, in `scratch`."""
 
     encoder: Encoder
     outputs: Sequence[OutputColumn]

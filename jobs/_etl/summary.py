@@ -1,4 +1,4 @@
-"""Tell the user what the ETL made of their data."""
+"""Print what the ETL decided: the labels' classes, each column's features, and the sets' sizes."""
 
 from __future__ import annotations
 

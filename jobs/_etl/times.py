@@ -1,4 +1,4 @@
-"""The values of the column that a table is split by in time, and their order."""
+"""Parse and compare the values of the column by which a table is split in time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .._io.finite import is_number
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 MICROSECOND = datetime.timedelta(microseconds=1)
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-# A time in text is taken only where its year comes first, since 11/1/2024 could be in January or in November.
+# Text is read as a time only if its year comes first, since 11/1/2024 could be in January or in November.
 YEAR_FIRST = (
     r"^(?P<year>\d{4})(?:[-/](?P<month>0?[1-9]|1[0-2])|-?Q(?P<quarter>[1-4])|-?W(?P<week>\d\d?))"
     r"(?:[-/](?P<day>\d\d?))?"
@@ -26,18 +26,18 @@ YEAR_FIRST = (
     r" ?(?:Z|UTC|(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?$"
 )
 
-CutOffLiteral = int | float | str  # This is a cut-off as a config has it.
+CutOffLiteral = int | float | str  # a cut-off as it is written in a config
 
 
 class CutOff(NamedTuple):
-    """The value at which a set begins. A date is its days, and another time its microseconds."""
+    """The value at which a set begins. A date counts days since 1970, and any other time counts microseconds."""
 
     value: int | float
     is_time: bool
 
 
 def cut_off(written: CutOffLiteral, type: pa.DataType, name: str) -> CutOff:
-    """Read a cut-off of the config, for the column `name` of that type."""
+    """Parse a config's cut-off for the column `name`. Raises `JobError` if it doesn't suit the column's type."""
     text = str(written)
     try:
         if pa.types.is_date(type) and isinstance(written, str):
@@ -57,7 +57,7 @@ def cut_off(written: CutOffLiteral, type: pa.DataType, name: str) -> CutOff:
 
 
 def as_written(start: CutOff, type: pa.DataType) -> CutOffLiteral:
-    """Return the config's form of a cut-off."""
+    """Convert a cut-off to the form that it has in a config."""
     if not start.is_time:
         return int(start.value) if start.value % 1 == 0 else start.value
     if pa.types.is_date(type):
@@ -67,7 +67,10 @@ def as_written(start: CutOff, type: pa.DataType) -> CutOffLiteral:
 
 
 def positions(values: pa.Array, as_times: bool) -> np.ndarray:
-    """Return doubles in the values' order, with NaN for one that is missing, or is not of the kind asked for."""
+    """Convert values to doubles that sort as they do, reading them as times or as numbers.
+
+    A value that is missing, or is not of the kind asked for, becomes NaN.
+    """
     if is_string(values.type):
         texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
         return _times_in(texts) if as_times else _numbers_in(texts)
@@ -79,7 +82,7 @@ def positions(values: pa.Array, as_times: bool) -> np.ndarray:
 
 
 def has_reached(values: pa.Array, start: CutOff) -> np.ndarray:
-    """Compare exactly, also where a double couldn't hold the values."""
+    """Return whether each value is at or after the cut-off. Integers too large for a double are compared exactly."""
     if is_string(values.type) or isinstance(start.value, float) or pa.types.is_floating(values.type):
         return positions(values, start.is_time) >= start.value
     if pa.types.is_decimal(values.type):
@@ -97,7 +100,7 @@ def _numbers_in(texts: pa.Array) -> np.ndarray:
 
 
 def _times_in(texts: pa.Array) -> np.ndarray:
-    """Return microseconds. A week counts seven days from the start of its year."""
+    """Parse texts as microseconds since 1970, or NaN. Weeks are counted in sevens from January 1, not as ISO weeks."""
     parts = pc.extract_regex(texts, YEAR_FIRST)
 
     def part(name: str, default: float = 0) -> np.ndarray:

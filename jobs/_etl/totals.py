@@ -14,20 +14,20 @@ from .._io.finite import NumberStats
 from .labels import TargetColumns
 from .pieces import Engine, Piece, SpilledTable
 
-BY_CHANCE = 10  # Among so few numbers, one may well be the sum of the others.
-ROUNDING = 1e-4  # A total may be that of the numbers before they were rounded.
+BY_CHANCE = 10  # Among this few numbers, one may be the sum of the others by chance.
+ROUNDING = 1e-4  # A total may have been computed before the numbers were rounded.
 COUNT = np.dtype([("rows", "i8")])
 
 
 def find_totals(
     engine: Engine, table: SpilledTable, targets: TargetColumns, summaries: list[NumberStats]
 ) -> dict[str, float]:
-    """Return the value of each label that marks a row of totals. `summaries` has an entry for each label."""
+    """Return, by label, the value that marks a row of totals, if any does. `summaries` has an entry for each label."""
     totals = {}
     for label, numbers in zip(targets.labels, summaries, strict=True):
         largest = max(numbers.lowest, numbers.highest, key=abs)
         if numbers.nonzero > BY_CHANCE and math.isclose(2 * largest, numbers.total, rel_tol=ROUNDING):
-            # Numbers of both signs may add up to one of them by chance, but then others are about as large.
+            # Numbers of both signs may add up to one of them by chance, but then other numbers are about as large.
             count = functools.partial(_count_large, table, targets, label.name, abs(largest) / 2)
             if sum(part.rows["rows"].sum() for part in engine.flow(table.pieces, count, COUNT).collect()) == 1:
                 totals[label.name] = largest

@@ -1,4 +1,4 @@
-"""Find the columns of float arrays whose rows differ in size, and which are therefore no vectors."""
+"""Find the columns of float arrays whose rows differ in length, and so can't be used as vectors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ SIZE = np.dtype([("column", "i8"), ("piece", "i8"), ("row", "i8"), ("size", "i8"
 
 
 def uneven_sizes(engine: Engine, table: SpilledTable, names: Sequence[str]) -> dict[str, str]:
-    """For each such column, its first size and the first other one, with their rows."""
+    """Describe each uneven column by its first vector's size and the first different size, with their rows."""
     if not names:
         return {}
     flow = engine.flow(list(enumerate(table.pieces)), functools.partial(_first_sizes, table, names), SIZE)
@@ -27,13 +27,14 @@ def uneven_sizes(engine: Engine, table: SpilledTable, names: Sequence[str]) -> d
 
     uneven = {}
     for index, name in enumerate(names):
-        own = found[found["column"] == index]
-        if len(others := own[own["size"] != own["size"][:1]]):
-            uneven[name] = f"{described(own[0])}, and {described(others[0])}"
+        column_sizes = found[found["column"] == index]
+        if len(others := column_sizes[column_sizes["size"] != column_sizes["size"][:1]]):
+            uneven[name] = f"{described(column_sizes[0])}, and {described(others[0])}"
     return uneven
 
 
 def _first_sizes(table: SpilledTable, names: Sequence[str], item: tuple[int, Piece]) -> Iterator[PackedRows]:
+    """Yield, for each column of a piece, the size of its first vector and the first different size."""
     number, piece = item
     columns = table.read(piece)
     for index, name in enumerate(names):
@@ -42,5 +43,5 @@ def _first_sizes(table: SpilledTable, names: Sequence[str], item: tuple[int, Pie
         others = present[sizes[present] != sizes[present[:1]]]
         rows = np.concatenate([present[:1], others[:1]])
         if len(rows):
-            found = records(SIZE, len(rows), column=index, piece=number, row=rows, size=sizes[rows])
-            yield PackedRows(found, np.zeros(len(rows), np.int32))
+            size_records = records(SIZE, len(rows), column=index, piece=number, row=rows, size=sizes[rows])
+            yield PackedRows(size_records, np.zeros(len(rows), np.int32))
