@@ -1,4 +1,4 @@
-"""A sum of floats that is exact, and so is the same however devices share its terms."""
+"""Sum floats exactly, so that the result is the same however the terms are divided between devices."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 DIGIT_BITS = 4
-MOST_TERMS = 1 << 32 - DIGIT_BITS  # or a sum of digits would overflow
+MOST_TERMS = 1 << 32 - DIGIT_BITS  # with more terms, a sum of digits could overflow uint32
 MANTISSA_BITS = 23
-LOWEST_EXPONENT = -150  # of the last bit of a float32 whose exponent field is 0
+LOWEST_EXPONENT = -150  # a float32 is its integer mantissa times 2 ** (its exponent field + this)
 PLACES = (255 + MANTISSA_BITS) // DIGIT_BITS + 1
 
 
 def digit_sums(terms: jax.Array) -> jax.Array:
-    """Write float32 `(n,)`, none negative, in base 16, and add up each place's digits: uint32 `(PLACES,)`."""
+    """Write non-negative float32 `(n,)` in base 16, and sum the digits at each place, as uint32 `(PLACES,)`."""
     bits = jax.lax.bitcast_convert_type(terms, np.int32) & 0x7FFFFFFF
     exponent = bits >> MANTISSA_BITS
     mantissa = jnp.where(exponent > 0, bits & (1 << MANTISSA_BITS) - 1 | 1 << MANTISSA_BITS, 0)
@@ -25,6 +25,6 @@ def digit_sums(terms: jax.Array) -> jax.Array:
 
 
 def value_of(sums: jax.Array) -> jax.Array:
-    """The float32 that `digit_sums`, or several of them added up, stand for."""
+    """Convert a result of `digit_sums`, or the sum of several, to a float32."""
     exponents = DIGIT_BITS * np.arange(PLACES) + LOWEST_EXPONENT
     return jnp.ldexp(sums.astype(np.float32), exponents).sum()

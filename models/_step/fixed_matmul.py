@@ -1,7 +1,8 @@
-"""Give every matrix product on a CPU the one form whose sums have a fixed order.
+"""Rewrite every matrix product on a CPU into the one form that is summed in a fixed order.
 
-XLA hands `(m, k) @ (k, n)` to YNN, which adds the terms in one order. Other forms, such as the transposed ones that
-differentiation makes, go to Eigen, which cuts a long sum by the number of threads and by the size of the first cache.
+XLA hands `(m, k) @ (k, n)` to YNN, which always adds the terms in the same order. Other forms, such as the transposed
+products that differentiation creates, go to Eigen, which splits a long sum according to the number of threads and the
+size of the L1 cache.
 """
 
 from __future__ import annotations
@@ -21,14 +22,17 @@ Result = TypeVar("Result")
 
 
 def with_fixed_matmuls(function: Callable[..., Result], *arguments: object) -> Result:
-    """`function(*arguments)`, inside `jit`. Nothing may differentiate the result."""
+    """Call `function(*arguments)` inside `jit`, with its products rewritten. The result can't be differentiated."""
     program, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
     results = core.jaxpr_as_fun(_rewritten(program, {}))()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _rewritten(value: Any, done: dict[int, Any]) -> Any:
-    """A program, or an operation's parameter. What has no product stays the same object, which JAX lowers once."""
+    """Replace each `dot_general` in a jaxpr or in an equation's parameter. `done` caches the results by object id.
+
+    A value without a product stays the same object, so that JAX lowers it only once.
+    """
     if id(value) not in done:
         done[id(value)] = _rewritten_anew(value, done)
     return done[id(value)]
@@ -41,7 +45,7 @@ def _rewritten_anew(value: Any, done: dict[int, Any]) -> Any:
     if isinstance(value, core.ClosedJaxpr):
         inner = _rewritten(value.jaxpr, done)
         return value if inner is value.jaxpr else value.replace(jaxpr=inner)
-    if type(value) is tuple:  # the branches of a condition
+    if type(value) is tuple:  # the branches of a `cond`
         items = tuple(_rewritten(item, done) for item in value)
         return value if _are_same(items, value) else items
     return value
@@ -59,27 +63,29 @@ def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
 
 
 def _on_cpu(left: jax.Array, right: jax.Array, **params: Any) -> jax.Array:
+    """Lower a `dot_general` to a plain batched product, by transposing and reshaping its operands."""
     result = jax.eval_shape(lambda: dot_general_p.bind(left, right, **params))
     if not jnp.issubdtype(result.dtype, jnp.floating) or not left.size or not right.size:
         return dot_general_p.bind(left, right, **params)
     summed, batched = params["dimension_numbers"]
-    wide = jnp.promote_types(result.dtype, jnp.float32)  # kernels for 16 bits differ from processor to processor
+    wide = jnp.promote_types(result.dtype, jnp.float32)  # 16-bit kernels differ between processors
     rows = _grouped(left, batched[0], _others(left, *batched[0], *summed[0]), summed[0]).astype(wide)
     columns = _grouped(right, batched[1], summed[1], _others(right, *batched[1], *summed[1])).astype(wide)
     return _batched_product(rows, columns).reshape(result.shape).astype(result.dtype)
 
 
 def _batched_product(rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """`(b, m, k)` and `(b, k, n)` give `(b, m, n)`."""
+    """Multiply `(b, m, k)` by `(b, k, n)`, giving `(b, m, n)`."""
     if len(rows) == 1:
         return _matmul_with_barriers(rows[0], columns[0])[None]
-    if rows.shape[1] == 1 or columns.shape[2] == 1:  # YNN takes no vectors, and XLA's own code no batch of them
+    # YNN doesn't handle matrix-vector products, and XLA's own code doesn't handle a batch of them.
+    if rows.shape[1] == 1 or columns.shape[2] == 1:
         return (rows[..., None] * columns[:, None]).sum(axis=2)
     return _matmul_with_barriers(rows, columns)
 
 
 def _matmul_with_barriers(rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Without the barriers, XLA would fold the transposes of the factors and of the result into the product."""
+    """Multiply between barriers, so that XLA can't fold a transpose of an operand or of the result into the product."""
     barrier = jax.lax.optimization_barrier
     return barrier(barrier(rows) @ barrier(columns))
 
@@ -89,7 +95,7 @@ def _others(array: jax.Array, *axes: int) -> Axes:
 
 
 def _grouped(array: jax.Array, *groups: Axes) -> jax.Array:
-    """With one axis for each group of its axes."""
+    """Transpose and reshape an array so that each group of axes becomes one axis."""
     sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
     return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
 

@@ -1,4 +1,4 @@
-"""`Segments` for a CPU, found with NumPy. A CPU adds in the items' own order, so it needs only each item's run."""
+"""Find `Segments` with NumPy, for a CPU. A CPU sums the items in their original order, so `order` is left out."""
 
 from __future__ import annotations
 
@@ -6,44 +6,46 @@ import numpy as np
 
 from .segments import Segments
 
-MARKED_ROWS_PER_ITEM = 100  # up to here, marking all rows that occur is quicker than a sort
+MARKED_ROWS_PER_ITEM = 100  # up to this many table rows per item, a bitmap is faster than a sort
 
 
 def segments_by_key(keys: np.ndarray, end: int, size: int) -> Segments:
-    """As `find_runs`."""
+    """Group equal keys, as `find_segments` does. Keys from `end` on belong to no segment."""
     keys = np.minimum(keys, np.uint32(end))
     ranks = _ranks_by_marking(keys, end) if end <= MARKED_ROWS_PER_ITEM * len(keys) else _ranks_by_sorting(keys)
-    is_nothing = keys == end
-    found = int(ranks.max()) + 1 - is_nothing.any()
-    ranks[is_nothing] = size
+    is_padding = keys == end
+    count = int(ranks.max()) + 1 - is_padding.any()
+    ranks[is_padding] = size
     distinct = np.arange(end, end + size + 1, dtype=np.uint32)
     distinct[ranks] = keys
-    return Segments(None, ranks.astype(np.uint32), distinct[:size], np.array([found], np.uint32))
+    return Segments(None, ranks.astype(np.uint32), distinct[:size], np.array([count], np.uint32))
 
 
 def pair_representatives(by_key: Segments, lanes: int) -> np.ndarray:
-    """For each item, the position of one that stands for all with its key in its lane."""
-    runs = np.reshape(by_key.run, (lanes, -1))
-    leaders = np.arange(runs.size, dtype=np.uint32).reshape(runs.shape)
+    """For each item, return the position of one item that represents all those with its key in its lane."""
+    segments_by_lane = np.reshape(by_key.run, (lanes, -1))
+    representatives = np.arange(segments_by_lane.size, dtype=np.uint32).reshape(segments_by_lane.shape)
     last_written = np.empty(len(by_key.keys) + 1, np.uint32)
-    for own_runs, positions in zip(runs.astype(np.intp), leaders, strict=True):
-        last_written[own_runs] = positions
-        positions[:] = last_written.take(own_runs)
-    return leaders.ravel()
+    for lane_segments, positions in zip(segments_by_lane.astype(np.intp), representatives, strict=True):
+        last_written[lane_segments] = positions
+        positions[:] = last_written.take(lane_segments)
+    return representatives.ravel()
 
 
 def pairs_by_owner(keys: np.ndarray, end: int, each: int, lanes: int) -> Segments:
-    """As `find_runs` with `lanes`, but the runs are sorted only by `key // each`, and then by lane."""
-    leaders = pair_representatives(segments_by_key(keys, end, len(keys)), lanes)
-    keys = np.where(leaders == np.arange(len(keys)), keys, np.uint32(end))
+    """Group items by (lane, key), with the segments sorted only by their owner, `key // each`, and then by lane."""
+    representatives = pair_representatives(segments_by_key(keys, end, len(keys)), lanes)
+    keys = np.where(representatives == np.arange(len(keys)), keys, np.uint32(end))
     order = np.argsort((keys // np.uint32(each)).astype(np.uint16), kind="stable")
-    numbers = np.empty(len(keys), np.uint32)
-    numbers[order] = np.arange(len(keys), dtype=np.uint32)
-    return Segments(None, numbers.take(leaders), keys.take(order), np.array([np.count_nonzero(keys < end)], np.uint32))
+    new_positions = np.empty(len(keys), np.uint32)
+    new_positions[order] = np.arange(len(keys), dtype=np.uint32)
+    return Segments(
+        None, new_positions.take(representatives), keys.take(order), np.array([np.count_nonzero(keys < end)], np.uint32)
+    )
 
 
 def _ranks_by_marking(keys: np.ndarray, end: int) -> np.ndarray:
-    """How many distinct keys are below each: the bits that are set before its own."""
+    """Count the distinct keys below each key, as the bits that are set before its own in a bitmap."""
     is_marked = np.zeros(end // 32 * 32 + 32, bool)
     indices = keys.astype(np.intp)
     is_marked[indices] = True

@@ -1,4 +1,4 @@
-"""Sums over a batch whose order doesn't depend on the number of devices."""
+"""Sum over a batch in an order that doesn't depend on the number of devices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .._nn.types import PyTree
 
 
 def tree_sum(stacked: jax.Array) -> jax.Array:
-    """Add `(2^k, ...)` to `(1, ...)`: neighbours first, then their sums."""
+    """Reduce `(2^k, ...)` to `(1, ...)` by pairwise summation: neighbours first, and then their sums."""
     terms = jnp.split(stacked, len(stacked))
     while len(terms) > 1:
         terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=True)]
@@ -25,25 +25,26 @@ def over_lanes(
     numbers: jax.Array,
     read: Callable[[PyTree], PyTree],
 ) -> tuple[PyTree, PyTree]:
-    """Run `function(shared, read(lane's rows), lane's number) -> (terms, rows)` on each of a device's lanes alone.
+    """Run `function(shared, read(lane_batch), lane_index) -> (terms, rows)` separately on each lane of a device.
 
-    Returns the `terms` added by `tree_sum`, and the `rows` joined in order. A device holds consecutive lanes,
-    so its sum is a subtree of the sum over all lanes. `read` must not round.
+    Returns the `terms` added by `tree_sum`, and the `rows` concatenated in order. A device holds consecutive lanes, so
+    its sum is a subtree of the sum over all lanes. `read` must do no arithmetic that rounds.
     """
 
     def one(lane: tuple[PyTree, jax.Array]) -> PyTree:
         return call_isolated(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
 
-    cut = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
-    terms, rows = jax.lax.map(one, (cut, numbers))
+    by_lane = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
+    terms, rows = jax.lax.map(one, (by_lane, numbers))
     return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
 
 def call_isolated(function: Callable[..., PyTree], arguments: tuple[PyTree, ...], always: jax.Array) -> PyTree:
-    """`function(*arguments)`, compiled the same whatever surrounds it. `always` is true, unknown to the compiler.
+    """Call `function(*arguments)` so that XLA compiles it the same way whatever code surrounds it.
 
-    What XLA fuses decides which products are rounded before they are added, and its choice follows shapes that
-    change with the number of devices. On a CPU it drops barriers before it fuses, but never fuses across a branch.
+    XLA's fusions decide which products are rounded before they are added, and they depend on shapes that change with
+    the number of devices. On a CPU, XLA drops optimization barriers before it fuses, but it never fuses across a
+    branch. So the call goes inside a branch on `always`, which must be true without the compiler knowing that.
     """
     traced = jax.jit(function)
     barrier = jax.lax.optimization_barrier

@@ -1,4 +1,4 @@
-"""The host's first share of a step: check a batch, and list the rows of each table that it reads."""
+"""The first part of a step, on the host: check a batch, and list the rows that it reads from each table."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from .._nn.types import Model
 
 
 class Lookup(NamedTuple):
-    """How a declared table is read. Tables with equal ones, such as a linear part and its vectors, share the work."""
+    """Describes how a declared table is read.
+
+    Tables with equal descriptions, such as a model's embeddings and its linear weights, share the work of a lookup.
+    """
 
     names: tuple[str, ...]
     rows: int
@@ -23,9 +26,10 @@ class Lookup(NamedTuple):
 
 
 def rows_read(batch: Mapping[str, np.ndarray], lookup: Lookup, lanes: int) -> np.ndarray:
-    """uint32, by lane and then by entry of the batch. Raises `IndexError` for an id outside the table.
+    """List the rows that a batch looks up, as uint32, ordered by lane and then by entry of the batch.
 
-    A lookup that reads zeros and trains nothing has the table's `rows`. A lane without any gets one such.
+    Padding ids and the ids of invalid rows become `lookup.rows`, which reads zeros and trains nothing. If there are no
+    lookups, each lane gets one of those. Raises `IndexError` for an id outside the table.
     """
     by_lane = [_ids(batch, name, lookup).reshape(lanes, -1) for name in lookup.names]
     joined = by_lane[0] if len(by_lane) == 1 else np.concatenate(by_lane, axis=1)
@@ -33,7 +37,7 @@ def rows_read(batch: Mapping[str, np.ndarray], lookup: Lookup, lanes: int) -> np
 
 
 def check_batch_ids(model: Model, batch: Mapping[str, np.ndarray]) -> None:
-    """Raise `IndexError` for an id outside a declared table, which JAX would replace with another."""
+    """Raise `IndexError` for an id outside a declared table. JAX would silently read another row."""
     for table in declared_tables(model):
         rows_read(batch, Lookup(table.inputs, len(table.weight), table.padding_id, sparse=False, sharded=False), 1)
 
@@ -50,7 +54,7 @@ def _ids(batch: Mapping[str, np.ndarray], name: str, lookup: Lookup) -> np.ndarr
 
 
 def checked_batch(batch: Mapping[str, np.ndarray], lanes: int) -> dict[str, np.ndarray]:
-    """The batch with `_valid`, if it has numbers that JAX can hold, and rows that `lanes` divides."""
+    """Check that JAX can hold a batch's values and that `lanes` divides its rows, and add `_valid` if it is missing."""
     size = len(next(iter(batch.values())))
     for name, array in batch.items():
         is_text_or_time = array.dtype.kind in "OUSTmM"
@@ -69,7 +73,7 @@ def checked_batch(batch: Mapping[str, np.ndarray], lanes: int) -> dict[str, np.n
 
 
 def _check_narrowing(name: str, array: np.ndarray) -> None:
-    """Without x64, JAX would cut 64-bit integers short in silence."""
+    """Raise `IndexError` for a 64-bit integer that JAX, without x64, would silently truncate."""
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind not in "iu" or narrow == array.dtype:
         return

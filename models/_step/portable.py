@@ -1,6 +1,7 @@
-"""Hold XLA to the arithmetic that every x86-64 processor with AVX2 does alike.
+"""Restrict XLA to arithmetic that gives the same bits on every x86-64 processor with AVX2.
 
-XLA reads these settings once, when JAX starts. It ignores a limit on the instructions that only one program asks for.
+The settings go into the environment, which XLA reads once, when JAX starts. XLA ignores a limit on the instruction set
+among a single program's options.
 """
 
 from __future__ import annotations
@@ -13,14 +14,14 @@ from pathlib import Path
 
 import jaxlib.version
 
-# By default XLA adds in vectors as wide as the processor's, and refines the processor's own estimate of a root.
+# By default XLA sums with the processor's widest vectors, and computes roots from the processor's own estimates.
 XLA_FLAGS = ("--xla_cpu_max_isa=AVX2", "--xla_cpu_enable_platform_dependent_math=false")
 ONEDNN_LIMIT = "ONEDNN_MAX_CPU_ISA"  # XLA hands some work to oneDNN, which doesn't obey its flags
 LEAST_JAXLIB = (0, 10, 2)
 
 
 def is_portable() -> bool:
-    """A process has the settings from `make_portable`, or from the one that started it."""
+    """Tell whether the environment has the settings, from `make_portable` or from the parent process."""
     return set(XLA_FLAGS) <= set(_flags()) and os.environ.get(ONEDNN_LIMIT) == "AVX2"
 
 
@@ -40,7 +41,7 @@ def make_portable(has_started: bool) -> None:
             "portable comes too late: JAX has started in this process. In a new one, call "
             "models.configure(portable=True) before JAX computes anything, such as a model's first weights."
         )
-    os.environ["XLA_FLAGS"] = " ".join([*_flags(), *XLA_FLAGS])  # the last one counts
+    os.environ["XLA_FLAGS"] = " ".join([*_flags(), *XLA_FLAGS])  # the last value of a repeated flag wins
     os.environ[ONEDNN_LIMIT] = "AVX2"
 
 
@@ -52,7 +53,7 @@ def undo_portable() -> None:
 
 
 def described_processor() -> str:
-    """What Linux says of the processors. Elsewhere it is empty."""
+    """Return the text of `/proc/cpuinfo`, or an empty string where there is none."""
     try:
         return Path("/proc/cpuinfo").read_text()
     except OSError:
@@ -64,6 +65,7 @@ def _flags() -> list[str]:
 
 
 def _obstacle() -> str | None:
+    """Return the reason why the settings can't work on this machine, or None if they can."""
     if not {"avx2", "fma"} <= set(described_processor().split()):
         return "portable needs Linux on an x86-64 processor with AVX2, which this isn't. Leave it out."
     if jaxlib.version.__version_info__ < LEAST_JAXLIB:
@@ -83,9 +85,9 @@ def _has_own_settings() -> bool:
 
 
 def _has_other_xla() -> bool:
-    """Tell whether JAX would load another build of XLA, which ends the process at a flag that it doesn't know.
+    """Tell whether JAX would load another build of XLA, which would abort the process on an unknown flag.
 
-    The CUDA plugin is built with jaxlib, so it knows the flags, and they don't bear on a GPU's programs.
+    The CUDA plugin doesn't count: it is built with jaxlib, so it knows the flags, and they don't affect GPU programs.
     """
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return False

@@ -1,4 +1,4 @@
-"""Which device owns a row of a table, and where the row lies there."""
+"""Decide which device owns each row of a table, and where the row lies in that device's shard."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ Numbers = TypeVar("Numbers", np.ndarray, jax.Array)
 
 
 class RowSharding(NamedTuple):
-    """Rows are dealt out like cards: each round of `devices` rows gives one to each, and starts at a hashed one.
+    """Assigns rows to devices round-robin, with each round of `devices` rows starting at a hashed device.
 
-    Low ids are the frequent ones, and ids often have a stride, so neither ranges nor remainders would be even.
-    A row's `key` is its place among all devices' rows, laid end to end. Nothing stored depends on this.
+    Low ids are the frequent ones, and ids often have a stride, so neither ranges nor remainders would balance the load.
+    No stored format depends on this assignment.
     """
 
     rows: int
@@ -22,23 +22,28 @@ class RowSharding(NamedTuple):
 
     @property
     def each(self) -> int:
+        """The number of rows in each device's shard."""
         return -(-self.rows // self.devices)
 
     @property
     def end(self) -> int:
-        """The first key that stands for no row."""
+        """The first key past the last shard, which stands for no row."""
         return self.each * self.devices
 
     def owner(self, rows: Numbers) -> Numbers:
-        """Of uint32 row numbers."""
+        """Return the index of the device that owns each of the uint32 row ids."""
         mixed = rows // np.uint32(self.devices) * np.uint32(0x9E3779B1)
         mixed = (mixed ^ mixed >> np.uint32(15)) * np.uint32(0x85EBCA6B)
         return (rows + (mixed >> np.uint32(16))) & np.uint32(self.devices - 1)
 
     def key(self, rows: Numbers) -> Numbers:
+        """Return each row's position in the concatenation of all devices' shards."""
         return self.owner(rows) * np.uint32(self.each) + rows // np.uint32(self.devices)
 
     def in_block(self, start: int, size: int) -> np.ndarray:
-        """Each of `size` rows' place, if those are sorted by key. `devices` divides both numbers."""
+        """Return the position of each of `size` rows from `start` on, once they are sorted by key.
+
+        `devices` must divide both `start` and `size`.
+        """
         owners = self.owner(np.arange(start, start + size, dtype=np.uint32))
         return owners * np.uint32(size // self.devices) + np.arange(size, dtype=np.uint32) // np.uint32(self.devices)

@@ -1,4 +1,4 @@
-"""What an optimizer does with a table's rows, found out by tracing it."""
+"""Find out how an optimizer treats the rows of a table, by tracing it."""
 
 from __future__ import annotations
 
@@ -21,32 +21,32 @@ CALLS = frozenset({"jit", "pjit", "closed_call", "custom_jvp_call"})
 
 
 def tables_of_leaves(function: Callable[[PyTree], PyTree], params: PyTree) -> list[int | None]:
-    """For each leaf of `function(params)`, such as an optimizer's state, the table whose rows it follows.
+    """For each leaf of `function(params)`, return the index of the table whose rows it mirrors, or None.
 
-    Those are the leaves that grow when the table does, which holds for any optimizer.
+    Such a leaf, as in an optimizer's state, is recognized by growing when the table does. That works for any optimizer.
     """
 
     def shapes(sizes: Mapping[int, int]) -> list[tuple[int, ...]]:
         return [leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(function, resized(params, sizes)))]
 
     base = shapes({})
-    owners: list[int | None] = [None] * len(base)
+    table_of_leaf: list[int | None] = [None] * len(base)
     for index, table in enumerate(declared_tables(params)):
         for leaf, (before, after) in enumerate(zip(base, shapes({index: len(table.weight) + 1}), strict=True)):
             if before != after:
-                owners[leaf] = index
-    return owners
+                table_of_leaf[leaf] = index
+    return table_of_leaf
 
 
 def is_row_wise(optimizer: optax.GradientTransformation, params: PyTree, tables: Collection[int]) -> bool:
-    """Whether it is certain that a row of those tables has no effect on another, nor on any other parameter."""
+    """Tell whether it is certain that, in the optimizer, no row of `tables` affects another row or parameter."""
     params = resized(params, dict.fromkeys(tables, SENTINEL_ROWS))
     traced = jax.make_jaxpr(lambda x, state: optimizer.update(x, state, x))
     return _keeps_rows_apart(traced(params, jax.eval_shape(optimizer.init, params)).jaxpr)
 
 
 def resized(params: PyTree, sizes: Mapping[int, int]) -> PyTree:
-    """With only shapes for the declared tables whose numbers are in `sizes`, and those sizes as their rows."""
+    """Replace the declared tables whose indices are in `sizes` by abstract arrays with that many rows."""
     tables = declared_tables(params)
     for index, rows in sizes.items():
         tables[index] = jax.tree.map(lambda w, n=rows: jax.ShapeDtypeStruct((n, w.shape[1]), w.dtype), tables[index])
@@ -58,6 +58,7 @@ def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:
 
 
 def _is_harmless(equation: JaxprEqn) -> bool:
+    """Tell whether an equation is sure not to mix values along an axis of `SENTINEL_ROWS`."""
     name = equation.primitive.name
     shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
     if name in CALLS or not any(SENTINEL_ROWS in shape for shape in shapes):

@@ -1,4 +1,4 @@
-"""The settings of XLA and of the process on which equal bits and speed depend."""
+"""The settings of XLA and of the process that reproducibility and speed depend on."""
 
 from __future__ import annotations
 
@@ -30,15 +30,23 @@ _has_declined_portable = False
 
 
 def configure(*, allocator: bool = True, portable: bool | Literal["auto"] = "auto") -> None:
-    """Set this process up for training. Importing `tensorspan.models` does so too, apart from the `allocator`.
+    """Set this process up for reproducible and fast training.
 
-    It gives XLA's CPU pool at least 8 threads. Smaller pools split sums differently, so results would depend on the
-    number of cores. It warns if JAX had started with fewer before that import. With `allocator`, it also has glibc keep
-    freed blocks of up to 256 MiB, or each step would fault its scratch memory in anew. That changes speed only.
+    Importing `tensorspan.models` does the same, except for `allocator`. XLA's CPU pool gets at least 8 threads, because
+    smaller pools split sums differently, so that results would depend on the number of cores. If JAX started with fewer
+    threads before that import, this call gives a `RuntimeWarning`.
 
-    With `portable`, training on a CPU gives the same bits on any x86-64 processor with AVX2. That holds for the rest of
-    the process, and for those that it starts. "auto" turns it on wherever it can apply. True raises `RuntimeError` if
-    it is too late, or on another processor. False turns it off, if JAX hasn't computed anything yet.
+    Args:
+        allocator: Whether to have glibc keep freed blocks of up to 256 MiB, so that each step doesn't page-fault its
+            scratch memory in again. It affects only speed.
+        portable: Whether training on a CPU gives the same bits on every x86-64 processor with AVX2. That holds for the
+            rest of this process, and for those that it starts. `"auto"` turns it on wherever it can apply. False turns
+            it off, if JAX hasn't computed anything yet.
+
+    Raises:
+        RuntimeError: If `portable` is True, and JAX has already started without it, or the processor or jaxlib doesn't
+            support it.
+        ValueError: If `portable` isn't True, False or `"auto"`.
 
     Examples:
         >>> models.configure(allocator=False)  # in a process that does other work too
@@ -54,7 +62,7 @@ def configure(*, allocator: bool = True, portable: bool | Literal["auto"] = "aut
     apply_defaults()
     if allocator and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        if mallopt(M_MMAP_THRESHOLD, 256 << 20):  # refused before glibc 2.35
+        if mallopt(M_MMAP_THRESHOLD, 256 << 20):  # glibc before 2.35 refuses this threshold
             mallopt(M_TRIM_THRESHOLD, 512 << 20)
             mallopt(M_ARENA_MAX, 1)
     size = _pool_size()
@@ -68,7 +76,7 @@ def configure(*, allocator: bool = True, portable: bool | Literal["auto"] = "aut
 
 
 def apply_defaults() -> None:
-    """Put the settings that equal bits need into the environment, unless JAX has read it already."""
+    """Put the settings for reproducible results into the environment, unless JAX has already read it."""
     if _has_started():
         return
     if not _has_declined_portable and is_portable_by_default():
@@ -103,18 +111,18 @@ def advise_huge_pages(tree: PyTree) -> None:
 
 
 def on_host() -> contextlib.AbstractContextManager[object]:
-    """Inside, new arrays lie in the host's memory, where a table that is too large for one device fits."""
+    """Return a context in which new arrays go to host memory, which has room for tables too large for one device."""
     try:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+    except RuntimeError:  # JAX_PLATFORMS excludes the CPU
         return contextlib.nullcontext()
 
 
 @functools.cache
 def compiler_options(device: jax.Device, small_loops: bool = False) -> dict[str, Any]:
-    """Options for the outermost `jit`, less those that this jaxlib doesn't know.
+    """Return the compiler options for an outermost `jit` on `device`, without those that this jaxlib doesn't know.
 
-    With `small_loops`, a CPU doesn't cut a loop into tasks, since handing those over would take longer than they do.
+    With `small_loops`, a CPU doesn't split loops into parallel tasks, which would take longer to dispatch than to run.
     """
     wanted: dict[str, dict[str, Any]] = {
         # YNN's fused reductions are slow, and wrong in jaxlib 0.10.2. Its plain matrix products are fast.

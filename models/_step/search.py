@@ -1,4 +1,4 @@
-"""Each user's best items, exactly, from products in blocks of one size."""
+"""Find each user's top k items exactly, by matrix products over blocks of a fixed size."""
 
 from __future__ import annotations
 
@@ -11,23 +11,24 @@ import numpy as np
 from .runtime import compiler_options
 from .step import PRECISIONS
 
-USERS = 256
-MOST_ITEMS = 1 << 14  # in a block
-GROUP = 32
-LEAST_PAIRS = 1 << 12
+USERS = 256  # users in a block
+MOST_ITEMS = 1 << 14  # items in a block, at most
+GROUP = 32  # items in a group; see `_merge_top_k`
+LEAST_PAIRS = 1 << 12  # the smallest size that excluded (user, item) pairs are padded to
 
 
 class TopItems(NamedTuple):
-    """Each `(n, k)`, with the best first. Where too few items are left, the place is -1."""
+    """The top items' indices and scores, each `(n, k)`, best first. The index is -1 where too few items remain."""
 
     places: np.ndarray
     scores: np.ndarray
 
 
 class ItemSearch:
-    """It holds the `items`' vectors, `(count, dim)`, on the device. Of equal scores, the earlier item's wins.
+    """An exact search by dot product over `items`, `(count, dim)`, which it keeps on the device.
 
-    A user's result doesn't depend on which others are asked for, since every product has the same shape.
+    Ties go to the earlier item. A user's result doesn't depend on the other users in the call, because every product
+    has the same shape.
     """
 
     def __init__(self, items: np.ndarray, device: jax.Device) -> None:
@@ -39,29 +40,33 @@ class ItemSearch:
         self._merged = jax.jit(_merge_top_k, compiler_options=compiler_options(device))
 
     def best(self, users: np.ndarray, k: int, excluded: tuple[np.ndarray, np.ndarray]) -> TopItems:
-        """`excluded` has pairs: rows of `users`, in rising order, and places of items."""
+        """Find the top `k` items for each of `users`, `(n, dim)`.
+
+        `excluded` lists the pairs to leave out, as two arrays: indices of users, in ascending order, and of items.
+        """
         best = TopItems(np.empty((len(users), k), np.int32), np.empty((len(users), k), np.float32))
         for start in range(0, len(users), USERS):
-            own = slice(*np.searchsorted(excluded[0], [start, start + USERS]))
-            found = self._of_block(users[start : start + USERS], k, excluded[0][own] - start, excluded[1][own])
-            for whole, part in zip(best, found, strict=True):
-                whole[start : start + USERS] = np.asarray(part)[: len(users) - start]
+            span = slice(*np.searchsorted(excluded[0], [start, start + USERS]))
+            top = self._of_block(users[start : start + USERS], k, excluded[0][span] - start, excluded[1][span])
+            for output, part in zip(best, top, strict=True):
+                output[start : start + USERS] = np.asarray(part)[: len(users) - start]
         best.places[best.scores == -np.inf] = -1
         return best
 
     def _of_block(self, users: np.ndarray, k: int, rows: np.ndarray, places: np.ndarray) -> tuple[jax.Array, jax.Array]:
+        """Search all items for one block of users, leaving out the (user, item) pairs in `rows` and `places`."""
         users = np.pad(users.astype(np.float32, copy=False), [(0, USERS - len(users)), (0, 0)])
         best = np.full((USERS, k), -1, np.int32), np.full((USERS, k), -np.inf, np.float32)
         for number, block in enumerate(self._blocks):
             first = number * self._size
-            is_here = (first <= places) & (places < first + self._size)
-            cells = np.unique(rows[is_here] * self._size + (places[is_here] - first))
+            in_block = (first <= places) & (places < first + self._size)
+            cells = np.unique(rows[in_block] * self._size + (places[in_block] - first))
             best = self._merged(best, users, block, _padded(cells, USERS * self._size), first, self._count)
         return best  # type: ignore[return-value]
 
 
 def _padded(cells: np.ndarray, end: int) -> np.ndarray:
-    """To one of a few sizes, with cells from `end` on, which are dropped."""
+    """Pad `cells` to one of a few sizes, to limit recompilation. The padding starts at `end`, so a scatter drops it."""
     size = LEAST_PAIRS
     while size < len(cells):
         size *= 4
@@ -71,20 +76,24 @@ def _padded(cells: np.ndarray, end: int) -> np.ndarray:
 def _merge_top_k(
     best: tuple[jax.Array, jax.Array], users: jax.Array, block: jax.Array, excluded: jax.Array, first: int, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Sorting would cost more than the product. But the best k items lie in the k groups with the best maxima."""
+    """Score one block of items, and merge it into the top k so far.
+
+    Sorting all scores would cost more than the product. The top k items lie in the k groups with the highest maxima, so
+    only those groups are ranked.
+    """
     places, scores = best
     k = places.shape[1]
     cells = jnp.matmul(users, block, precision=PRECISIONS["float32"]).ravel()
     cells = cells.at[excluded].set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
     groups = cells.reshape(USERS, -1, GROUP)
-    numbers = first + jnp.arange(block.shape[1], dtype=jnp.int32).reshape(-1, GROUP)
+    item_indices = first + jnp.arange(block.shape[1], dtype=jnp.int32).reshape(-1, GROUP)
 
     def comparable(scores: jax.Array, places: jax.Array) -> jax.Array:
         return jnp.where(places < count, jnp.where(scores == 0, 0, scores), -jnp.inf)  # -0.0 would rank below 0.0
 
-    _, picked = jax.lax.top_k(comparable(groups, numbers).max(axis=2), min(k, len(numbers)))
-    picked = jnp.sort(picked, axis=1)
-    near = comparable(jnp.take_along_axis(groups, picked[..., None], axis=1), numbers[picked])
-    scores, order = jax.lax.top_k(jnp.concatenate([scores, near.reshape(USERS, -1)], axis=1), k)
-    places = jnp.concatenate([places, numbers[picked].reshape(USERS, -1)], axis=1)
+    _, top_groups = jax.lax.top_k(comparable(groups, item_indices).max(axis=2), min(k, len(item_indices)))
+    top_groups = jnp.sort(top_groups, axis=1)
+    candidates = comparable(jnp.take_along_axis(groups, top_groups[..., None], axis=1), item_indices[top_groups])
+    scores, order = jax.lax.top_k(jnp.concatenate([scores, candidates.reshape(USERS, -1)], axis=1), k)
+    places = jnp.concatenate([places, item_indices[top_groups].reshape(USERS, -1)], axis=1)
     return jnp.take_along_axis(places, order, axis=1), scores

@@ -1,4 +1,4 @@
-"""Find the runs of equal keys in a batch, and add up each run's values in an order that only the run decides."""
+"""Group a batch's equal keys into segments, and sum each segment in an order that depends on that segment alone."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from .._nn.types import Array
 
 
 class Segments(NamedTuple):
-    """`n` items, grouped by key. A key past the end stands for no row."""
+    """A grouping of `n` items by key. An item whose key is past the table's end belongs to no segment."""
 
-    order: Array | None  # (n,): the items' positions, by key and then by position. None if they stay as they came.
-    run: Array  # (n,): in that order, each item's run, or a number past the last
-    keys: Array  # each run's key, filled up with distinct keys past the end
-    found: Array  # (1,): how many runs there are
+    order: Array | None  # (n,): the permutation that sorts the items stably by key, or None if they keep their order
+    run: Array  # (n,): each item's segment, in that order, or an index past the last segment
+    keys: Array  # each segment's key, padded with distinct keys past the end
+    found: Array  # (1,): the number of segments
 
 
 @functools.partial(jax.jit, static_argnames=("end", "size", "lanes", "is_sorted"))
 def find_segments(keys: jax.Array, end: int, size: int, *, lanes: int = 1, is_sorted: bool = False) -> Segments:
-    """From uint32 `(n,)`, by rising key, with room for `size`. Each of `lanes` equal parts has runs of its own."""
+    """Group uint32 keys `(n,)` into at most `size` segments, in ascending order of key.
+
+    Keys from `end` on belong to no segment. Each of `lanes` equal slices of the keys gets segments of its own.
+    """
     order = None
     if not is_sorted:
         keys, order = jax.lax.sort((keys, jnp.arange(len(keys), dtype=np.uint32)), num_keys=2)
@@ -33,20 +36,20 @@ def find_segments(keys: jax.Array, end: int, size: int, *, lanes: int = 1, is_so
         lane = order // np.uint32(len(keys) // lanes)
         changes |= lane[1:] != lane[:-1]
     starts = jnp.concatenate([is_real[:1], changes & is_real[1:]])
-    started = jnp.cumsum(starts, dtype=np.uint32)
-    run = jnp.where(is_real, started - 1, np.uint32(size))
-    filler = np.uint32(end) + jnp.arange(size, dtype=np.uint32)
-    return Segments(order, run, _set_at_starts(filler, run, keys), started[-1:])
+    segments_so_far = jnp.cumsum(starts, dtype=np.uint32)
+    segment = jnp.where(is_real, segments_so_far - 1, np.uint32(size))
+    padding_keys = np.uint32(end) + jnp.arange(size, dtype=np.uint32)
+    return Segments(order, segment, _set_at_starts(padding_keys, segment, keys), segments_so_far[-1:])
 
 
 def segment_ids(runs: Segments) -> jax.Array:
-    """`runs.run`, in the items' own order."""
-    run = jnp.asarray(runs.run)
-    return run if runs.order is None else jnp.zeros_like(run).at[runs.order].set(run, unique_indices=True)
+    """Return each item's segment, in the items' original order."""
+    segment = jnp.asarray(runs.run)
+    return segment if runs.order is None else jnp.zeros_like(segment).at[runs.order].set(segment, unique_indices=True)
 
 
 def sum_segments(values: jax.Array, runs: Segments) -> jax.Array:
-    """From the items' `(n, dim)` to the runs' `(size, dim)`. It only adds, so no fusion can change a bit."""
+    """Sum the items' values `(n, dim)` by segment, to `(size, dim)`. It only adds, so no fusion can change a bit."""
     if runs.order is not None:
         values = values.at[runs.order].get(mode="promise_in_bounds", unique_indices=True)
     zeros = jnp.zeros((len(runs.keys), values.shape[1]), values.dtype)
@@ -54,25 +57,29 @@ def sum_segments(values: jax.Array, runs: Segments) -> jax.Array:
 
 
 def _sum_in_turn(zeros: jax.Array, run: jax.Array, values: jax.Array) -> jax.Array:
-    """A CPU scatters item by item. A GPU that must be deterministic would too, with a kernel for each."""
+    """Sum by scatter-add, which a CPU does item by item. A deterministic GPU would launch a kernel for each item."""
     return zeros.at[run].add(values, mode="drop")
 
 
 def sum_in_trees(zeros: jax.Array, run: jax.Array, values: jax.Array) -> jax.Array:
-    """In round r, an item adds the one 2^r places on, if that is of its segment. So the first gets all."""
+    """Sum the sorted segments of `find_segments` pairwise.
+
+    In round r, each item adds the item 2^r positions later, if that is in the same segment. A segment's first item ends
+    up with its total.
+    """
     items = len(run)
 
     def add_neighbours(round: jax.Array, sums: jax.Array) -> jax.Array:
         other = jnp.arange(items) + (1 << round)
-        is_same_run = (other < items) & (run.at[other].get(mode="clip") == run)
-        return jnp.where(is_same_run[:, None], sums + sums.at[other].get(mode="clip"), sums)
+        is_same_segment = (other < items) & (run.at[other].get(mode="clip") == run)
+        return jnp.where(is_same_segment[:, None], sums + sums.at[other].get(mode="clip"), sums)
 
     return _set_at_starts(zeros, run, jax.lax.fori_loop(0, (items - 1).bit_length(), add_neighbours, values))
 
 
 def _set_at_starts(by_run: jax.Array, run: jax.Array, by_item: jax.Array) -> jax.Array:
-    """Each run gets the entry of its first item."""
+    """Set each segment's entry in `by_run` to the entry of its first item in `by_item`."""
     size = len(by_run)
     is_start = jnp.concatenate([jnp.ones_like(run[:1], bool), run[1:] != run[:-1]]) & (run < size)
-    nowhere = jnp.arange(size, size + len(run), dtype=np.uint32)
-    return by_run.at[jnp.where(is_start, run, nowhere)].set(by_item, mode="drop", unique_indices=True)
+    out_of_bounds = jnp.arange(size, size + len(run), dtype=np.uint32)
+    return by_run.at[jnp.where(is_start, run, out_of_bounds)].set(by_item, mode="drop", unique_indices=True)

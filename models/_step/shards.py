@@ -1,6 +1,7 @@
-"""Put a state on the devices and get it back, where some tables are dealt out by row, with their optimizer state.
+"""Put a training state on the devices and read it back, with some tables and their optimizer state sharded by row.
 
-Such a table travels a block at a time. Each device brings or takes a whole block, and the devices swap its rows.
+A sharded table moves a block at a time. Each device loads or receives one whole block, and an all-to-all moves the rows
+to or from their owners.
 """
 
 from __future__ import annotations
@@ -20,7 +21,11 @@ from .row_sharding import RowSharding
 
 
 class Shards:
-    """`sizes` has the rows of each sharded leaf of a `TrainState`. Its `params` come first, and may be given alone."""
+    """The layout of a `TrainState` on the devices.
+
+    `sizes` maps the index of each sharded leaf to its number of rows. A state's `params` are its first leaves, so the
+    methods also accept those alone.
+    """
 
     def __init__(self, devices: Devices, sizes: Mapping[int, int]) -> None:
         self._devices = devices
@@ -31,6 +36,7 @@ class Shards:
         return self._devices.split if leaf in self._deals else self._devices.whole
 
     def place(self, tree: PyTree, copy: bool = False) -> PyTree:
+        """Shard or replicate each leaf on the devices. With `copy`, replicated leaves get buffers of their own."""
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
             if index in self._deals:
@@ -42,86 +48,94 @@ class Shards:
         return jax.tree.unflatten(structure, leaves)
 
     def deferred(self, tree: PyTree) -> PyTree:
-        """The tree as one device would hold it, with `LazyArray` tables, whose blocks all processes must read alike."""
+        """Replace each sharded leaf by a `LazyArray` in row order. All processes must read the same blocks together."""
         leaves, structure = jax.tree.flatten(tree)
         for index, leaf in enumerate(leaves):
-            if deal := self._deals.get(index):
-                shape = deal.rows, *leaf.shape[1:]
-                leaves[index] = LazyArray(shape, leaf.dtype, functools.partial(self._gathered, leaf, deal))
+            if sharding := self._deals.get(index):
+                shape = sharding.rows, *leaf.shape[1:]
+                leaves[index] = LazyArray(shape, leaf.dtype, functools.partial(self._gathered, leaf, sharding))
         return jax.tree.unflatten(structure, leaves)
 
     def own_blocks(self, index: int, leaf: jax.Array) -> Iterator[tuple[int, np.ndarray]]:
-        """This process's share of the leaf's `blocks_of`, with their numbers. All must run it to its end."""
-        on = self._devices
+        """Yield (block number, rows) for this process's share of a leaf's blocks. Every process must exhaust it."""
+        devices = self._devices
         size = block_rows(leaf)
         if index not in self._deals:
             for number, block in enumerate(blocks_of(leaf)):
-                if number % on.count in on.numbers:
-                    yield number, np.asarray(leaf)[block] if on.are_cpus else np.asarray(leaf[block])
+                if number % devices.count in devices.numbers:
+                    yield number, np.asarray(leaf)[block] if devices.are_cpus else np.asarray(leaf[block])
             return
-        deal = self._deals[index]
-        for start in range(0, deal.each, size):
-            swapped = on.swap(on.each(functools.partial(_span, start=start, size=size), on.split, leaf))
-            for device, by_key in zip(on.numbers, on.parts(swapped), strict=True):
-                first = start * on.count + device * size
-                by_row = np.asarray(by_key)[deal.in_block(first, size)]
-                if first < deal.rows:
-                    yield first // size, by_row[: deal.rows - first]
+        sharding = self._deals[index]
+        for start in range(0, sharding.each, size):
+            swapped = devices.swap(devices.each(functools.partial(_span, start=start, size=size), devices.split, leaf))
+            for device, by_key in zip(devices.numbers, devices.parts(swapped), strict=True):
+                first = start * devices.count + device * size
+                by_row = np.asarray(by_key)[sharding.in_block(first, size)]
+                if first < sharding.rows:
+                    yield first // size, by_row[: sharding.rows - first]
 
     def borrow(self, table: jax.Array, lookup: Lookup, rows: Array) -> jax.Array:
-        """Those rows, on every device."""
-        on = self._devices
+        """Gather `rows` of a table onto every device."""
+        devices = self._devices
         if not lookup.sharded:
-            return on.each(functools.partial(_read, deal=RowSharding(lookup.rows, 1)), on.whole, table, rows)
-        read = functools.partial(_read, deal=RowSharding(lookup.rows, on.count))
-        return on.one_of(on.each(read, on.split, table, rows, self._numbers))
+            return devices.each(functools.partial(_read, deal=RowSharding(lookup.rows, 1)), devices.whole, table, rows)
+        read = functools.partial(_read, deal=RowSharding(lookup.rows, devices.count))
+        return devices.one_of(devices.each(read, devices.split, table, rows, self._numbers))
 
     def give_back(self, table: jax.Array, lookup: Lookup, rows: Array, values: jax.Array) -> jax.Array:
-        """The table, in its own buffer, with those rows replaced."""
-        on = self._devices
+        """Write `values` to `rows` of a table, and return the table. Its buffer is donated."""
+        devices = self._devices
         if not lookup.sharded:
-            return on.each(functools.partial(_write, deal=RowSharding(lookup.rows, 1)), on.whole, table, values, rows)
-        write = functools.partial(_write, deal=RowSharding(lookup.rows, on.count))
-        return on.each(write, on.split, table, values, rows, self._numbers)
+            return devices.each(
+                functools.partial(_write, deal=RowSharding(lookup.rows, 1)), devices.whole, table, values, rows
+            )
+        write = functools.partial(_write, deal=RowSharding(lookup.rows, devices.count))
+        return devices.each(write, devices.split, table, values, rows, self._numbers)
 
     def _is_dealt(self, table: Array | LazyArray, deal: RowSharding) -> bool:
-        on = self._devices
-        return len(table) != deal.rows or (on.processes == 1 and getattr(table, "sharding", None) == on.split)
+        """Tell whether a table is already sharded."""
+        devices = self._devices
+        return len(table) != deal.rows or (devices.processes == 1 and getattr(table, "sharding", None) == devices.split)
 
     def _dealt(self, table: Array | LazyArray) -> jax.Array:
-        on = self._devices
-        deal = RowSharding(len(table), on.count)
-        size = min(block_rows(table), deal.end)
+        """Shard a table across the devices, a block at a time."""
+        devices = self._devices
+        sharding = RowSharding(len(table), devices.count)
+        size = min(block_rows(table), sharding.end)
         dtype = jax.dtypes.canonicalize_dtype(table.dtype)
-        shards = on.zeros((deal.each, *table.shape[1:]), dtype, on.split)
-        for start in range(0, deal.each, size):
-            by_key = np.zeros((len(on.local), size, *table.shape[1:]), dtype)
-            for device, block in zip(on.numbers, by_key, strict=True):
-                first = start * on.count + device * size
+        shards = devices.zeros((sharding.each, *table.shape[1:]), dtype, devices.split)
+        for start in range(0, sharding.each, size):
+            by_key = np.zeros((len(devices.local), size, *table.shape[1:]), dtype)
+            for device, block in zip(devices.numbers, by_key, strict=True):
+                first = start * devices.count + device * size
                 by_row = np.asarray(table[first : first + size])
-                block[deal.in_block(first, size)[: len(by_row)]] = by_row
-            own = on.swap(on.put_split(by_key.reshape(-1, *table.shape[1:])))
-            write = functools.partial(_with_span, start=start, size=min(size, deal.each - start))
-            shards = on.each(write, on.split, shards, own).block_until_ready()
+                block[sharding.in_block(first, size)[: len(by_row)]] = by_row
+            received = devices.swap(devices.put_split(by_key.reshape(-1, *table.shape[1:])))
+            write = functools.partial(_with_span, start=start, size=min(size, sharding.each - start))
+            shards = devices.each(write, devices.split, shards, received).block_until_ready()
         return shards
 
     def _filled(self, table: LazyArray) -> jax.Array:
-        on = self._devices
+        """Replicate a lazy table on the devices, a block at a time."""
+        devices = self._devices
         if is_one_block(table):
-            return on.put_whole(table[:].copy())
-        filled = on.zeros(table.shape, table.dtype, on.whole)
+            return devices.put_whole(table[:].copy())
+        filled = devices.zeros(table.shape, table.dtype, devices.whole)
         for block in blocks_of(table):
             write = functools.partial(_with_span, start=block.start, size=block.stop - block.start)
-            filled = on.each(write, on.whole, filled, on.put_whole(table[block])).block_until_ready()
+            filled = devices.each(write, devices.whole, filled, devices.put_whole(table[block])).block_until_ready()
         return filled
 
     def _gathered(self, shards: jax.Array, deal: RowSharding, start: int, stop: int) -> np.ndarray:
-        on = self._devices
-        first = start // on.count
-        rounds = -(-stop // on.count) - first
-        by_key = on.exchange((), on.each(functools.partial(_span, start=first, size=rounds), on.split, shards))[1]
-        places = deal.in_block(first * on.count, rounds * on.count)
-        return np.asarray(by_key)[places[start % on.count :][: stop - start]]
+        """Gather the rows from `start` to `stop` of a sharded table onto the host."""
+        devices = self._devices
+        first = start // devices.count
+        rounds = -(-stop // devices.count) - first
+        by_key = devices.exchange(
+            (), devices.each(functools.partial(_span, start=first, size=rounds), devices.split, shards)
+        )[1]
+        positions = deal.in_block(first * devices.count, rounds * devices.count)
+        return np.asarray(by_key)[positions[start % devices.count :][: stop - start]]
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -135,7 +149,7 @@ def _with_span(array: jax.Array, rows: jax.Array, start: int, size: int) -> jax.
 
 
 def _places(rows: jax.Array, device: jax.Array | int, deal: RowSharding) -> jax.Array:
-    """Where `rows` lie on that device. Those of others get distinct places past its end."""
+    """Locate `rows` in a device's shard. Rows that it doesn't own get distinct positions past the end."""
     is_own = (rows < np.uint32(deal.rows)) & (deal.owner(rows) == device)
     return jnp.where(is_own, rows // deal.devices, np.uint32(deal.each) + jnp.arange(len(rows), dtype=np.uint32))
 

@@ -1,4 +1,4 @@
-"""The programs that run the model, as pure functions for one device."""
+"""The programs that run the model and compute its gradients, as pure functions for one device."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from .segments import Segments, sum_segments
 
 DeviceBatch = dict[str, jax.Array]
 
-# Left alone, a GPU multiplies float32 matrices in TensorFloat-32, and a TPU in bfloat16.
+# By default, a GPU multiplies float32 matrices in TensorFloat-32, and a TPU in bfloat16.
 PRECISIONS = {"float32": "highest", "bfloat16": "bfloat16"}
 
 
 class LookupInputs(NamedTuple):
-    """The fields of `Found` and `Asked` that a program needs, for tables that share a lookup."""
+    """The fields of a `LookupResult` and a `LookupRequest` that a program needs."""
 
     sources: Tables
     slots: Array
@@ -40,17 +40,21 @@ class LookupInputs(NamedTuple):
 
 
 class LaneSums(NamedTuple):
-    """What all lanes add up."""
+    """The values that are summed over all lanes."""
 
     rows: jax.Array
     loss: jax.Array
-    gradients: PyTree  # of all but the declared tables
-    seen: PyTree  # by batch norm
+    gradients: PyTree  # of all parameters except the declared tables
+    seen: PyTree  # the statistics that each batch norm layer saw
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The `params` of its programs have None for the declared tables, whose rows come from the `readings`."""
+    """The model's side of a training step.
+
+    In `gradients` and `forward`, `params` has None in place of the declared tables, whose rows come from `readings`,
+    and `numbers` has the global indices of the device's lanes.
+    """
 
     roles: ParameterPartition
     loss: Loss
@@ -59,6 +63,7 @@ class Step:
     precision: str
 
     def start(self, params: PyTree) -> TrainState:
+        """Build the first state from a copy of `params`."""
         params = jax.tree.map(jnp.copy, params)
         return TrainState(params, self.optimizer.init(self.roles.trained(params)), jnp.int32(0))
 
@@ -71,7 +76,11 @@ class Step:
         readings: Sequence[LookupInputs],
         numbers: jax.Array,
     ) -> tuple[LaneSums, list[Tables]]:
-        """A device's share: terms, and the gradients of its pairs or, if it knows them, of the touched rows."""
+        """Compute one device's share of the gradients.
+
+        Returns the sums over its lanes, and the tables' gradients for each lookup. Those have one row for each pair of
+        a lane and a table row or, if the touched rows are already known, are summed by table row.
+        """
         key = jax.random.fold_in(jax.random.key(self.seed), step)
 
         def lane(
@@ -90,21 +99,23 @@ class Step:
                 return jnp.where(batch["_valid"], losses, 0).sum(), [observer.sums() for observer in observers]
 
             (loss, seen), (of_dense, of_vectors) = jax.value_and_grad(total, (0, 1), has_aux=True)(dense, vectors)
-            kept = {table: of_vectors[table] for table in self.roles.trained_tables}
-            return LaneSums(batch["_valid"].sum(dtype=jnp.float32), loss, of_dense, seen), kept
+            trained = {table: of_vectors[table] for table in self.roles.trained_tables}
+            return LaneSums(batch["_valid"].sum(dtype=jnp.float32), loss, of_dense, seen), trained
 
         with jax.default_matmul_precision(PRECISIONS[self.precision]):
             shared = self.roles.trained_without_tables(params), params, key
             slots = [reading.slots for reading in readings]
             read = _reader(readings)
-            terms, of_lookups = with_fixed_matmuls(over_lanes, lane, shared, (batch, slots), numbers, read)
+            lane_sums, of_lookups = with_fixed_matmuls(over_lanes, lane, shared, (batch, slots), numbers, read)
 
-        merged = []
+        by_lookup = []
         for lookup, (sources, _, pairs, touched) in zip(lookups, readings, strict=True):
             assert pairs is not None
             sums = {table: sum_segments(of_lookups[table], pairs) for table in sources if table in of_lookups}
-            merged.append(sum_pairs_by_row(sums, touched, None if lookup.sparse else lookup.rows) if touched else sums)
-        return terms, merged
+            by_lookup.append(
+                sum_pairs_by_row(sums, touched, None if lookup.sparse else lookup.rows) if touched else sums
+            )
+        return lane_sums, by_lookup
 
     def forward(
         self,
@@ -114,7 +125,7 @@ class Step:
         readings: Sequence[LookupInputs],
         numbers: jax.Array,
     ) -> PyTree:
-        """`function(model, rows)` for each lane's rows, joined."""
+        """Run `function(model, rows)` on each lane's rows, and concatenate the results."""
 
         def lane(dense: PyTree, rows: tuple[DeviceBatch, Tables], _: jax.Array) -> tuple[None, PyTree]:
             return None, function(self._model(dense, *rows), rows[0])
@@ -124,12 +135,14 @@ class Step:
             return with_fixed_matmuls(over_lanes, lane, params, (batch, slots), numbers, _reader(readings))[1]
 
     def losses(self, model: Model, batch: DeviceBatch, key: jax.Array | None = None) -> jax.Array:
+        """Compute each row's loss, `(n,)`, multiplied by its `_weight` if the batch has one."""
         losses = self.loss(model, batch, key)
         if losses.shape != batch["_valid"].shape:
             raise ValueError(f"the loss must return one value per row, shape (n,), not {losses.shape}.")
         return losses * batch["_weight"] if "_weight" in batch else losses
 
     def _model(self, dense: PyTree, batch: DeviceBatch, vectors: Tables) -> PyTree:
+        """Rebuild the model, with each declared table replaced by the vectors that were gathered from it."""
         by_name = []
         for index, table in enumerate(declared_tables(dense)):
             ends = list(itertools.accumulate(batch[name].size for name in table.inputs))
@@ -141,6 +154,8 @@ class Step:
 def _reader(
     readings: Sequence[LookupInputs],
 ) -> Callable[[tuple[DeviceBatch, list[Array]]], tuple[DeviceBatch, Tables]]:
+    """Make the function that gathers one lane's embedding vectors. A slot past the end reads zeros."""
+
     def read(rows: tuple[DeviceBatch, list[Array]]) -> tuple[DeviceBatch, Tables]:
         return rows[0], {
             table: source.at[slots].get(mode="fill", fill_value=0)

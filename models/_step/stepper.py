@@ -1,4 +1,4 @@
-"""Take a step: run its programs on each device, and the exchanges between them."""
+"""Drive one training step: run its programs on each device, and the collectives between them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ from .update import BatchGradients, Leaves, SparseGradients, Update, clipping_sc
 
 
 class Stepper:
-    """`lookups` has an entry for each declared table. Tables with equal ones share a route."""
+    """Holds the jitted programs of a step, and runs them in order.
+
+    `lookups` has an entry for each declared table. Tables with equal entries share one `LookupStrategy`. Tables are
+    identified by their index in `declared_tables`, and a state's leaves by their index in the flattened state.
+    """
 
     def __init__(
         self, step: Step, lookups: Sequence[Lookup], shapes: TrainState, l2: float, devices: Devices, lanes: int
@@ -32,7 +36,8 @@ class Stepper:
         self._numbers = devices.put_rows(np.arange(lanes, dtype=np.int32))
         sparse = [table for table, lookup in enumerate(lookups) if lookup.sparse]
         owners = tables_of_leaves(step.start, shapes.params) if lookups else []
-        self._weights = [owners.index(table) for table in range(len(lookups))]  # the leaf of each table itself
+        self._weights = [owners.index(table) for table in range(len(lookups))]  # the leaf of each table's weight
+        # The leaves that have a row for each row of a sparse table: its weight and its optimizer state.
         self._followers = {table: [leaf for leaf, owner in enumerate(owners) if owner == table] for table in sparse}
         sharded = [table for table in sparse if lookups[table].sharded]
         self.shards = Shards(devices, {leaf: lookups[t].rows for t in sharded for leaf in self._followers[t]})
@@ -47,34 +52,41 @@ class Stepper:
         self._tables = {lookup: [t for t, other in enumerate(lookups) if other == lookup] for lookup in lookups}
         self.routes = list(map(self._route, self._tables))
         jit = functools.partial(jax.jit, compiler_options=compiler_options(devices.local[0]))
-        in_chunks = functools.partial(
+        jit_chunked = functools.partial(
             jax.jit, static_argnames="chunk", compiler_options=compiler_options(devices.local[0], small_loops=True)
         )
         self._gradients = jit(functools.partial(step.gradients, list(self._tables)))
         self._forward = jit(step.forward, static_argnums=0)
         self._update_whole = jit(update.whole, donate_argnums=0)
-        self._update_rows = in_chunks(update.rows, donate_argnums=0)
-        self._squares = in_chunks(squares)
+        self._update_rows = jit_chunked(update.rows, donate_argnums=0)
+        self._squares = jit_chunked(squares)
         self._clipping_scale = jit(clipping_scale, static_argnames="norm")
 
     def step(self, state: TrainState, batch: Batch, asked: Sequence[LookupRequest]) -> tuple[TrainState, jax.Array]:
-        on = self._on
+        """Look up the rows, compute the gradients, reduce them across devices, and run the optimizer."""
+        devices = self._on
         flat, structure = jax.tree.flatten(state)
-        found = [route.find(own, self._read_by(route, flat)) for route, own in zip(self.routes, asked, strict=True)]
-        readings = [LookupInputs(f.sources, f.slots, a.pairs, a.touched) for f, a in zip(found, asked, strict=True)]
+        results = [
+            strategy.find(request, self._read_by(strategy, flat))
+            for strategy, request in zip(self.routes, asked, strict=True)
+        ]
+        readings = [
+            LookupInputs(result.sources, result.slots, request.pairs, request.touched)
+            for result, request in zip(results, asked, strict=True)
+        ]
         params = self._without_tables(state.params)
-        terms, sums = on.each(self._gradients, on.split, params, state.step, batch, readings, self._numbers)
+        terms, sums = devices.each(self._gradients, devices.split, params, state.step, batch, readings, self._numbers)
 
         dense: Tables = {}
         touched = {}
         chunks = {}
-        for route, own, lookups, of_pairs in zip(self.routes, found, asked, sums, strict=True):
-            if not of_pairs:  # its tables are frozen
+        for strategy, result, request, pair_gradients in zip(self.routes, results, asked, sums, strict=True):
+            if not pair_gradients:  # its tables are frozen
                 continue
-            gradients, runs = own.settle(of_pairs)
-            if route.lookup.sparse:
-                touched[route] = SparseGradients(gradients, runs)
-                chunks[route] = route.chunk(len(lookups.rows) // len(on.local))
+            gradients, segments = result.settle(pair_gradients)
+            if strategy.lookup.sparse:
+                touched[strategy] = SparseGradients(gradients, segments)
+                chunks[strategy] = strategy.chunk(len(request.rows) // len(devices.local))
             else:
                 dense |= gradients
 
@@ -82,22 +94,23 @@ class Stepper:
         if self._by_chunks:
             changed, loss = self._by_row(leaves, self._totals(terms, dense, touched, chunks), touched, chunks)
         else:
-            changed, loss = self._at_once(leaves, BatchGradients(on.exchange(terms, ())[0], dense), touched)
+            changed, loss = self._at_once(leaves, BatchGradients(devices.exchange(terms, ())[0], dense), touched)
         return jax.tree.unflatten(structure, (leaves | changed).values()), loss
 
     def forward(
         self, function: Callable[[PyTree, PyTree], PyTree], params: PyTree, batch: Batch, rows: Sequence[np.ndarray]
     ) -> PyTree:
-        """`rows` has each route's lookups."""
+        """Run `function(model, batch)` on all devices. `rows` has the looked-up row ids for each strategy."""
         leaves = jax.tree.leaves(params)
-        readings = [
-            LookupInputs(*route.read(own, self._read_by(route, leaves)))
-            for route, own in zip(self.routes, rows, strict=True)
+        lookup_inputs = [
+            LookupInputs(*strategy.read(row_ids, self._read_by(strategy, leaves)))
+            for strategy, row_ids in zip(self.routes, rows, strict=True)
         ]
         program = functools.partial(self._forward, function)
-        return self._on.each(program, self._on.split, self._without_tables(params), batch, readings, self._numbers)
+        return self._on.each(program, self._on.split, self._without_tables(params), batch, lookup_inputs, self._numbers)
 
     def _route(self, lookup: Lookup) -> LookupStrategy:
+        """Choose the lookup strategy for a table."""
         common = lookup, self._on, self._lanes, self._by_chunks
         if self._on.count == 1:
             return LookupStrategy(*common)
@@ -106,6 +119,7 @@ class Stepper:
         return AllGatherStrategy(*common, self.shards)
 
     def _read_by(self, route: LookupStrategy, leaves: Sequence[jax.Array]) -> Tables:
+        """Return the weights of the tables that a strategy reads."""
         return {table: leaves[self._weights[table]] for table in self._tables[route.lookup]}
 
     def _without_tables(self, params: PyTree) -> PyTree:
@@ -121,14 +135,15 @@ class Stepper:
         touched: dict[LookupStrategy, SparseGradients],
         chunks: dict[LookupStrategy, int],
     ) -> BatchGradients:
+        """Add up the devices' sums. With clipping, also compute the scale from the global norm of the gradients."""
         on = self._on
         if self._clip_norm is None:
             return BatchGradients(on.exchange(terms, ())[0], dense)
         of_rows = [
-            on.each(functools.partial(self._squares, chunk=chunks[route]), self._sharding(route), own)
-            for route, own in touched.items()
+            on.each(functools.partial(self._squares, chunk=chunks[strategy]), self._sharding(strategy), gradients)
+            for strategy, gradients in touched.items()
         ]
-        owned = {index: of_rows[index] for index, route in enumerate(touched) if route.is_owned}
+        owned = {index: of_rows[index] for index, strategy in enumerate(touched) if strategy.is_owned}
         terms, added = on.exchange((terms, owned), ())[0]
         totals = BatchGradients(terms, dense)
         of_rows = [added.get(index, sums) for index, sums in enumerate(of_rows)]
@@ -142,33 +157,33 @@ class Stepper:
         touched: dict[LookupStrategy, SparseGradients],
         chunks: dict[LookupStrategy, int],
     ) -> tuple[Leaves, jax.Array]:
-        """Whoever holds a touched row updates it."""
-        on = self._on
+        """Update each touched row on the devices that hold it, and then all other leaves."""
+        devices = self._on
         others = self._apart_from_sparse_tables(leaves)
         changed: Leaves = {}
-        for route, own in touched.items():
-            tables = {leaf: leaves[leaf] for table in own.gradients for leaf in self._followers[table]}
-            program = functools.partial(self._update_rows, chunk=chunks[route])
-            changed |= on.each(program, self._sharding(route), tables, own, others, totals)
-        others, loss = on.each(self._update_whole, on.whole, others, totals)
+        for strategy, sparse in touched.items():
+            tables = {leaf: leaves[leaf] for table in sparse.gradients for leaf in self._followers[table]}
+            program = functools.partial(self._update_rows, chunk=chunks[strategy])
+            changed |= devices.each(program, self._sharding(strategy), tables, sparse, others, totals)
+        others, loss = devices.each(self._update_whole, devices.whole, others, totals)
         return changed | others, loss
 
     def _at_once(
         self, leaves: Leaves, totals: BatchGradients, touched: dict[LookupStrategy, SparseGradients]
     ) -> tuple[Leaves, jax.Array]:
-        """Every device runs the optimizer on all touched rows, as if the tables had only those."""
+        """Run the optimizer on all touched rows on every device, as if the tables had only those rows."""
         rows = {
-            leaf: (route.lookup, own.runs.keys)
-            for route, own in touched.items()
-            for table in own.gradients
+            leaf: (strategy.lookup, sparse.runs.keys)
+            for strategy, sparse in touched.items()
+            for table in sparse.gradients
             for leaf in self._followers[table]
         }
-        borrowed = {leaf: self.shards.borrow(leaves[leaf], *place) for leaf, place in rows.items()}
-        gradients = {table: x for own in touched.values() for table, x in own.gradients.items()}
+        borrowed = {leaf: self.shards.borrow(leaves[leaf], *location) for leaf, location in rows.items()}
+        gradients = {table: x for sparse in touched.values() for table, x in sparse.gradients.items()}
         arguments = self._apart_from_sparse_tables(leaves) | borrowed, totals._replace(tables=totals.tables | gradients)
         changed, loss = self._on.each(self._update_whole, self._on.whole, *arguments)
-        for leaf, place in rows.items():
-            changed[leaf] = self.shards.give_back(leaves[leaf], *place, changed[leaf])
+        for leaf, location in rows.items():
+            changed[leaf] = self.shards.give_back(leaves[leaf], *location, changed[leaf])
         return changed, loss
 
     def _apart_from_sparse_tables(self, leaves: Leaves) -> Leaves:

@@ -1,7 +1,7 @@
-"""Hashes of what a loss and an optimizer compute, taken from the programs that JAX traces from them.
+"""Hash what a loss and an optimizer compute, from the jaxprs that JAX traces from them.
 
-A trace has every operation and every number that a function uses, wherever it gets them from. It has no names or line
-numbers, so equal code in another process has the same hash, as long as the libraries' versions are the same.
+A jaxpr has every operation and every constant that a function uses, wherever they come from. The hash covers no names
+or line numbers, so equal code has the same hash in another process, given the same versions of the libraries.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .step import Step
 
 
 class Traces:
-    """The arguments are those of `Trainer`. No method needs a device, or computes anything."""
+    """Hashes the parts of a training setup. It takes `Trainer`'s arguments, and only traces, so it needs no device."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Traces:
         self._shapes = jax.eval_shape(self._step.start, self._roles.params(model))
 
     def loss_sha256(self, rows: Batch) -> str:
-        """Hash the loss and its gradients. The model's static parts, and what is frozen or shared, show in these."""
+        """Hash the loss and its gradients, which also reflect the model's static, frozen and shared parts."""
 
         def gradients(params: PyTree, batch: dict[str, jax.Array]) -> PyTree:
             def total(trained: PyTree) -> jax.Array:
@@ -50,7 +50,7 @@ class Traces:
         return _sha256(gradients, self._shapes.params, rows)
 
     def optimizer_sha256(self) -> str:
-        """Hash the optimizer's first state and its update, which holds its schedule."""
+        """Hash the optimizer's `init` and its `update`, which includes its schedule."""
         optimizer = self._step.optimizer
 
         def first_and_next(params: PyTree, state: PyTree) -> PyTree:
@@ -59,7 +59,7 @@ class Traces:
         return _sha256(first_and_next, self._roles.trained(self._shapes.params), self._shapes.optimizer)
 
     def validation_loss_sha256(self, rows: Batch) -> str:
-        """Hash the loss as it is without a random key."""
+        """Hash the loss as validation computes it, without a random key."""
         return self.outputs_sha256(rows, self._step.losses)
 
     def outputs_sha256(self, rows: Batch, function: Callable[[Any, Any], PyTree] | None) -> str:
@@ -80,7 +80,7 @@ def _sha256(function: Callable[..., PyTree], *arguments: PyTree) -> str:
 
 
 def _pieces(value: Any) -> Iterator[object]:
-    """Describe a program, or an operation's parameter. JAX's own text leaves out the values of constants."""
+    """Yield a description of a jaxpr or of an equation's parameter. JAX's own text omits the values of constants."""
     if isinstance(value, core.ClosedJaxpr):
         yield from _program_pieces(value.jaxpr)
         yield from map(_array_text, value.consts)

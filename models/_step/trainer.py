@@ -1,4 +1,4 @@
-"""The training step, on all devices."""
+"""`Trainer`, the public interface to the training step."""
 
 from __future__ import annotations
 
@@ -23,25 +23,45 @@ from .runtime import advise_huge_pages
 from .step import PRECISIONS, Step
 from .stepper import Stepper
 
-# With "auto", a smaller table is updated whole: that is about as quick, and is the textbook rule.
+# With "auto", a table with fewer rows gets dense updates, which are about as fast and follow the textbook rule.
 SPARSE_FROM_ROWS = 50_000
 
 
 class StepInputs(NamedTuple):
+    """What `Trainer.prepare` returns: the batch, and a request for each lookup strategy."""
+
     batch: Batch
     asked: list[LookupRequest]
 
 
 class Trainer:
-    """The jitted training step of an Equinox model, with the same bits on any number of devices.
+    """Train an Equinox model with a jitted step that gives the same bits on any number of devices.
 
-    `loss(model, batch, key)` returns one loss per row, `(n,)`. The step minimizes their mean, each times
-    `batch["_weight"]`, over the rows where `batch["_valid"]` is true; both are optional. A batch is cut into `lanes`,
-    a power of two that the number of `devices` (default: all) divides. Under `jax.distributed`, every process makes
-    the same calls, with its own slice of each batch.
+    The step minimizes the mean loss over the rows where `batch["_valid"]` is true, with each row's loss multiplied by
+    `batch["_weight"]`. Both entries are optional. Under `jax.distributed`, every process must make the same calls, each
+    with its own slice of every batch.
 
-    Parameters whose names match a pattern in `frozen` keep their bits, and have no optimizer state. `shared` maps
-    names to those of the parameters that stand in for them. The other options are the config's `[train]` keys.
+    Args:
+        model: The model to train.
+        loss: A function `loss(model, batch, key)` that returns one loss per row, `(n,)`.
+        optimizer: Any optax transformation, such as one from `models.optimizer`.
+        lanes: The number of equal slices of a batch whose gradients are computed separately. It must be a power of two,
+            and a multiple of the number of devices.
+        seed: The seed of the random keys that `loss` gets.
+        embedding_updates: `"dense"` updates every row of a table at each step, and `"sparse"` only the rows that the
+            batch looks up. `"auto"` is sparse for tables of 50,000 rows or more, unless `embedding_l2` is set.
+        embedding_l2: The strength of an L2 penalty on all embedding tables. It needs dense updates.
+        precision: The precision of matrix products in training.
+        shard_tables: Whether to split the rows of sparsely updated tables between the devices. By default they are
+            split if the state would take more than half of a device's memory.
+        frozen: Patterns of parameter names, as for `grouped`. Matching parameters never change, and have no optimizer
+            state.
+        shared: A mapping from a parameter's name to the name of the parameter that is used in its place.
+        devices: The devices to train on. The default is all of them.
+
+    Raises:
+        ValueError: If an option is invalid or conflicts with another, if `frozen` or `shared` doesn't fit the model, or
+            if every parameter is frozen.
 
     Examples:
         >>> model = models.LR(models.FieldSpec(rows=5, ids=1), key=jax.random.key(0))
@@ -68,67 +88,116 @@ class Trainer:
         shared: Mapping[str, str] | None = None,
         devices: Sequence[jax.Device] | None = None,
     ) -> None:
-        self._devices = on = Devices(devices or jax.devices())
-        check_lanes(lanes, on.count)
+        self._devices = device_group = Devices(devices or jax.devices())
+        check_lanes(lanes, device_group.count)
         if precision not in PRECISIONS:
             raise ValueError(f"precision is 'float32' or 'bfloat16', not {precision!r}.")
         sparse_from = _sparse_from(embedding_updates, embedding_l2, shard_tables)
         self._roles = ParameterPartition(model, frozen, shared or {})
-        self._lanes = lanes // on.processes
+        self._lanes = lanes // device_group.processes
         self._step = Step(self._roles, loss, optimizer, seed, precision)
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._roles.params(model))
         self._normalizes = has_batch_norm(params) and not all(self._roles.frozen_averages)
         self.shapes: TrainState = jax.eval_shape(self._step.start, params)
-        """A state with shapes and dtypes in place of arrays, as `from_bytes` takes it."""
+        """The state with shapes and dtypes in place of its arrays. Pass it to `from_bytes` to load a state."""
 
         if shard_tables is None:
-            memory = (on.local[0].memory_stats() or {}).get("bytes_limit", np.inf)
+            memory = (device_group.local[0].memory_stats() or {}).get("bytes_limit", np.inf)
             shard_tables = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes)) > memory / 2
         lookups = []
         for table in declared_tables(params):
             rows = len(table.weight)
             sparse = rows >= sparse_from
-            sharded = sparse and shard_tables and 1 < on.count <= rows
+            sharded = sparse and shard_tables and 1 < device_group.count <= rows
             lookups.append(Lookup(table.inputs, rows, table.padding_id, sparse, sharded))
-        self._stepper = Stepper(self._step, lookups, self.shapes, embedding_l2, on, lanes)
+        self._stepper = Stepper(self._step, lookups, self.shapes, embedding_l2, device_group, lanes)
         self._shards = self._stepper.shards
 
     def init(self, model: Model) -> TrainState:
-        """The state before the first step, on the devices. It holds a copy of the model's weights."""
+        """Create the state for the first step.
+
+        Args:
+            model: The model whose weights training starts from. They are copied.
+
+        Returns:
+            The state, on the trainer's devices.
+        """
         params = self._shards.place(self._roles.params(model), copy=True)
         shardings = [self._shards.sharding(leaf) for leaf in range(len(jax.tree.leaves(self.shapes)))]
         return self.place(self._devices.each(jax.jit(self._step.start, donate_argnums=0), shardings, params))
 
     def place(self, state: TrainState) -> TrainState:
-        """A state that was loaded or built elsewhere, on the trainer's devices."""
+        """Put a state on the trainer's devices.
+
+        Args:
+            state: A state that was loaded or built elsewhere.
+
+        Returns:
+            The state in the layout that `step` takes.
+        """
         state = self._shards.place(state)
         advise_huge_pages(state)
         return state
 
     def collect(self, state: Tree) -> Tree:
-        """A state, or its `params`, as one device would hold it: for saving, hashing and comparing.
+        """Gather a state as a single device would hold it, for saving, hashing or comparing.
 
-        Sharded tables come to the host. All else is valid until that state takes a step.
+        Args:
+            state: A state on the trainer's devices, or its `params`.
+
+        Returns:
+            The same tree, with sharded tables copied to the host. The other arrays aren't copied, so they are valid
+                only until `state` takes a step.
         """
         return jax.tree.map(lambda x: whole(x) if isinstance(x, LazyArray) else x, self._deferred(state))
 
     def model(self, state: TrainState) -> PyTree:
-        """The model with the collected weights of `state`."""
+        """Rebuild the model from a state.
+
+        Args:
+            state: A state on the trainer's devices.
+
+        Returns:
+            The model with the weights of `state`, gathered as by `collect`.
+        """
         return self._roles.model(self.collect(state.params))
 
     def prepare(self, batch: Mapping[str, np.ndarray]) -> StepInputs:
-        """What needs no weights, for arrays `(n, ...)`: check ids, find touched rows, copy to the devices.
+        """Check a batch, group its embedding lookups, and copy it to the devices.
 
-        Other threads can run it ahead of the step. Raises `IndexError` for an id outside its table.
+        This needs no weights, so other threads can run it ahead of the step.
+
+        Args:
+            batch: Numeric arrays `(n, ...)` by name. The number of this process's lanes must divide `n`.
+
+        Returns:
+            The inputs for `step`.
+
+        Raises:
+            IndexError: If an id is outside its table, or an integer doesn't fit the dtype that JAX would give it.
+            TypeError: If ids aren't integers.
+            ValueError: If an entry is missing, isn't numeric or has another length, if the lanes don't divide `n`, or
+                if batch norm would get fewer than two rows in a lane.
         """
         batch = checked_batch(batch, self._lanes)
-        asked = [route.ask(rows_read(batch, route.lookup, self._lanes)) for route in self._stepper.routes]
+        requests = [strategy.ask(rows_read(batch, strategy.lookup, self._lanes)) for strategy in self._stepper.routes]
         if self._normalizes and len(next(iter(batch.values()))) < 2 * self._lanes:
             raise ValueError("batch norm needs two rows or more in each lane. Use a larger batch, or fewer lanes.")
-        return StepInputs(self._devices.put_split(batch), asked)
+        return StepInputs(self._devices.put_split(batch), requests)
 
     def step(self, state: TrainState, inputs: StepInputs) -> tuple[TrainState, jax.Array]:
-        """The next state and the batch's mean loss. The old state's buffers are reused, so it is gone."""
+        """Take one training step.
+
+        Args:
+            state: The current state. Its buffers are donated, so it can't be used afterwards.
+            inputs: The result of `prepare`.
+
+        Returns:
+            The next state, and the batch's mean loss.
+
+        Raises:
+            ValueError: If the loss doesn't return one value per row.
+        """
         return self._stepper.step(state, *inputs)
 
     def predict(
@@ -137,22 +206,49 @@ class Trainer:
         batch: Mapping[str, np.ndarray],
         function: Callable[[PyTree, PyTree], PyTree] | None = None,
     ) -> PyTree:
-        """`function(model, batch)`, by default `model(batch)`, with the weights `params`: NumPy arrays `(n, ...)`."""
+        """Run the model on a batch, without training it.
+
+        Args:
+            params: The weights, such as `state.params`.
+            batch: Numeric arrays `(n, ...)` by name.
+            function: A function `function(model, batch)` to run in place of `model(batch)`.
+
+        Returns:
+            The outputs, as NumPy arrays `(n, ...)`.
+
+        Raises:
+            IndexError: If an id is outside its table.
+            TypeError: If ids aren't integers.
+            ValueError: If the batch is malformed, as for `prepare`.
+        """
         batch = checked_batch(batch, self._lanes)
-        rows = [rows_read(batch, route.lookup, self._lanes) for route in self._stepper.routes]
+        rows = [rows_read(batch, strategy.lookup, self._lanes) for strategy in self._stepper.routes]
         outputs = self._stepper.forward(function or _call, params, self._devices.put_split(batch), rows)
         return jax.tree.map(np.asarray, outputs)
 
     def losses(self, params: PyTree, batch: Mapping[str, np.ndarray]) -> np.ndarray:
-        """`loss(model, batch, None)`, times any `_weight`, `(n,)`, in the same way."""
+        """Compute each row's loss, without training.
+
+        Args:
+            params: The weights, such as `state.params`.
+            batch: Numeric arrays `(n, ...)` by name.
+
+        Returns:
+            The values of `loss(model, batch, None)`, `(n,)`, multiplied by `batch["_weight"]` if there is one.
+
+        Raises:
+            IndexError: If an id is outside its table.
+            TypeError: If ids aren't integers.
+            ValueError: If the batch is malformed, as for `prepare`, or the loss doesn't return one value per row.
+        """
         return self.predict(params, batch, self._step.losses)
 
     def _deferred(self, state: Tree) -> Tree:
-        """As `collect`, but a sharded table comes a block at a time, when all processes read that block."""
+        """Like `collect`, but return sharded tables as `LazyArray`s. All processes must read each block together."""
         return self._shards.deferred(state)
 
     def _unplaced(self, model: Model) -> TrainState:
-        """As `init`, but `LazyArray` tables stay so. It is for optimizers whose state starts alike in all rows."""
+        """Like `init`, but leave `LazyArray` tables lazy. The optimizer's state must start equal in all rows."""
         params = self._roles.params(model)
         first_rows = self._step.start(jax.tree.map(lambda x: x[:1] if isinstance(x, LazyArray) else x, params))
         optimizer = jax.tree.map(
@@ -163,7 +259,7 @@ class Trainer:
         return TrainState(params, optimizer, first_rows.step)
 
     def _own_blocks(self, state: TrainState) -> Iterator[tuple[str, int, np.ndarray]]:
-        """This process's share of the arrays that have several blocks: each block's array, number and rows."""
+        """Yield (array name, block number, rows) for this process's share of the arrays with several blocks."""
         shapes = named_arrays(self.shapes)
         for index, (name, leaf) in enumerate(named_arrays(state).items()):
             if not is_one_block(shapes[name]):
@@ -182,6 +278,7 @@ def check_lanes(lanes: int, devices: int) -> None:
 
 
 def _sparse_from(updates: str, l2: float, shard_tables: bool | None) -> float:
+    """Check the options, and return the number of rows from which a table gets sparse updates."""
     if updates not in ("auto", "dense", "sparse"):
         raise ValueError(f"embedding_updates is 'auto', 'dense' or 'sparse', not {updates!r}.")
     if l2 and updates == "sparse":

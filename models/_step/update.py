@@ -1,6 +1,7 @@
 """The programs that run the optimizer, as pure functions for one device.
 
-They take some of a `TrainState`'s leaves, by number. A sparse table that a program isn't given has no rows there.
+They take a subset of a `TrainState`'s leaves, keyed by leaf index. A program treats a sparse table that it isn't given
+as having no rows.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ Leaves = dict[int, jax.Array]
 
 
 class BatchGradients(NamedTuple):
-    """What every device knows of a batch's gradient, as sums over its rows. The optimizer gets them times `scale`."""
+    """The gradients that all devices hold, summed over a batch's rows. The optimizer gets them times `scale`."""
 
     terms: LaneSums
     tables: Tables
@@ -38,7 +39,7 @@ class BatchGradients(NamedTuple):
 
 
 class SparseGradients(NamedTuple):
-    """The gradients of some rows of the tables that share a lookup."""
+    """The gradients of the touched rows, for the tables that share a lookup. `runs.keys` has those rows."""
 
     gradients: Tables
     runs: Segments
@@ -52,7 +53,7 @@ class Update:
     embedding_l2: float
 
     def whole(self, leaves: Leaves, totals: BatchGradients) -> tuple[Leaves, jax.Array]:
-        """Those leaves after the step, and the mean loss."""
+        """Run the optimizer on `leaves`, and return their new values and the mean loss."""
         shapes, structure = jax.tree.flatten(self.shapes)
         state = jax.tree.unflatten(
             structure, [leaves[i] if i in leaves else _without_rows(x) for i, x in enumerate(shapes)]
@@ -63,25 +64,26 @@ class Update:
             table if table.weight is None else with_weight(table, totals.tables.get(index, _without_rows(table.weight)))
             for index, table in enumerate(declared_tables(trained))
         ]
-        share = 1 / jnp.maximum(count, 1)
-        scale = share if totals.scale is None else totals.scale
+        inverse_count = 1 / jnp.maximum(count, 1)
+        scale = inverse_count if totals.scale is None else totals.scale
         gradients = jax.tree.map(lambda x: x * scale.astype(x.dtype), replace_tables(gradients, tables))
         if self.embedding_l2:
             gradients = jax.tree.map(self._penalized, gradients, trained, is_leaf=lambda x: isinstance(x, Embedding))
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        updates, opt_state = self.optimizer.update(gradients, state.optimizer, trained)
         params = eqx.combine(optax.apply_updates(trained, updates), state.params)
         averages = zip(nodes_of(params, is_averages), seen, strict=True)
-        moved = [node if sums is None else node.updated(sums, state.step) for node, sums in averages]
-        after = jax.tree.leaves(TrainState(replace_nodes(params, is_averages, moved), optimizer, state.step + 1))
-        return {index: after[index] for index in leaves}, loss * share
+        averaged = [node if sums is None else node.updated(sums, state.step) for node, sums in averages]
+        after = jax.tree.leaves(TrainState(replace_nodes(params, is_averages, averaged), opt_state, state.step + 1))
+        return {index: after[index] for index in leaves}, loss * inverse_count
 
     def rows(
         self, tables: Leaves, touched: SparseGradients, others: Leaves, totals: BatchGradients, chunk: int
     ) -> Leaves:
-        """The `tables`, with the touched rows after the step.
+        """Run the optimizer on the touched rows of `tables`, and return the updated tables.
 
-        It goes `chunk` rows at a time. So the arithmetic is one program however many rows a device has, its time
-        follows the rows that were really touched, and a CPU writes them back while they are still in its cache.
+        It works on `chunk` rows at a time, for three reasons. The arithmetic is the same program however many rows a
+        device has. The time depends on the rows that were really touched. And a CPU writes the rows back while they are
+        still in its cache.
         """
 
         def updated(rows: Leaves, gradients: Tables, others: Leaves, totals: BatchGradients) -> Leaves:
@@ -101,14 +103,15 @@ class Update:
         return jax.lax.fori_loop(0, chunks, one_chunk, tables)
 
     def _penalized(self, gradient: PyTree, table: PyTree) -> PyTree:
+        """Add the gradient of the L2 penalty to a table's gradient, except in its padding row."""
         if not isinstance(table, Embedding) or table.weight is None:
             return gradient
-        real = jnp.arange(len(table.weight))[:, None] != (-1 if table.padding_id is None else table.padding_id)
-        return with_weight(table, gradient.weight + jnp.where(real, self.embedding_l2 * table.weight, 0))
+        is_real = jnp.arange(len(table.weight))[:, None] != (-1 if table.padding_id is None else table.padding_id)
+        return with_weight(table, gradient.weight + jnp.where(is_real, self.embedding_l2 * table.weight, 0))
 
 
 def squares(touched: SparseGradients, chunk: int) -> jax.Array:
-    """`(1, places)`: the `digit_sums` of each touched row's squared gradient."""
+    """Sum the squared norms of the touched rows' gradients exactly, as `digit_sums` of shape `(1, PLACES)`."""
     if len(touched.runs.keys) > MOST_TERMS:
         raise ValueError(f"clip_norm allows a batch to touch {MOST_TERMS:,} rows of a table. Use a smaller batch.")
 
@@ -124,7 +127,10 @@ def squares(touched: SparseGradients, chunk: int) -> jax.Array:
 
 
 def clipping_scale(totals: BatchGradients, of_rows: Sequence[jax.Array], norm: float) -> jax.Array:
-    """The `scale` that leaves the mean gradient at most that long. `of_rows` are the sparse tables' `squares`."""
+    """Compute the `scale` that turns summed gradients into their mean, clipped to the global norm `norm`.
+
+    `of_rows` has the results of `squares` for the sparse tables.
+    """
     dense = jax.tree.leaves((totals.terms.gradients, totals.tables))
     total = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense) + sum(value_of(x[0]) for x in of_rows)
     return jnp.minimum(1 / jnp.maximum(totals.terms.rows[0], 1), norm / jnp.sqrt(total))
