@@ -1,4 +1,4 @@
-"""Self-attention over a sequence, in which a place sees only itself and earlier ones."""
+"""Causal self-attention, in which a position attends only to itself and to earlier positions."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from .layers import Dense, apply_dropout, branch_key, product
 
-DISTANCES = 16  # each up to 3, and then two for each doubling
-WIDENING = 4  # of the feed-forward layer
-FIRST_FADING = 0.25  # of the logit, from one distance to the next
+DISTANCES = 16  # buckets of distance: one for each distance up to 3, and then two for each doubling
+WIDENING = 4  # the feed-forward layer's width, as a multiple of `dim`
+FIRST_FADING = 0.25  # how much the initial attention bias falls from one bucket to the next
 
 
 class LayerNorm(eqx.Module):
@@ -28,7 +28,7 @@ class LayerNorm(eqx.Module):
 
 
 class CausalBlock(eqx.Module):
-    """A transformer's block, from and to `(n, length, dim)`. Each head learns a bias for how far back a place lies."""
+    """A transformer block on `(n, length, dim)`. Each head learns a bias for the distance between positions."""
 
     attention_norm: LayerNorm
     into_heads: Dense
@@ -51,7 +51,7 @@ class CausalBlock(eqx.Module):
         self.dropout = dropout
 
     def __call__(self, x: jax.Array, sequences: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
-        """Places see each other if they have the same number in `sequences`, `(n, length)`."""
+        """Apply the block. A position attends only to those with the same id in `sequences`, `(n, length)`."""
         flat = jax.lax.collapse(x, 0, 2)
         attended = self._attended(self.into_heads(self.attention_norm(flat)), sequences, branch_key(key, 0))
         flat += apply_dropout(self.from_heads(attended), self.dropout, branch_key(key, 1))
@@ -63,15 +63,16 @@ class CausalBlock(eqx.Module):
         heads = len(self.by_distance)
         width = projected.shape[1] // (3 * heads)
         queries, keys, values = projected.reshape(rows, length, 3, heads, width).transpose(2, 0, 3, 1, 4)
-        back = np.subtract.outer(np.arange(length), np.arange(length))
-        # A product, since the gradient of a gather is a scatter.
-        bias = self.by_distance @ jax.nn.one_hot(_bands(back).ravel(), DISTANCES, dtype=jnp.float32, axis=0)
+        distances = np.subtract.outer(np.arange(length), np.arange(length))
+        # This is a one-hot product and not a gather, whose gradient would be a scatter.
+        bias = self.by_distance @ jax.nn.one_hot(_bands(distances).ravel(), DISTANCES, dtype=jnp.float32, axis=0)
         logits = product(queries, keys.swapaxes(2, 3)) * width**-0.5 + bias.reshape(heads, length, length)
-        sees = (sequences[:, :, None] == sequences[:, None]) & (back >= 0)
-        weights = apply_dropout(jax.nn.softmax(jnp.where(sees[:, None], logits, -jnp.inf)), self.dropout, key)
+        mask = (sequences[:, :, None] == sequences[:, None]) & (distances >= 0)
+        weights = apply_dropout(jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf)), self.dropout, key)
         return product(weights, values).swapaxes(1, 2).reshape(rows * length, heads * width)
 
 
 def _bands(distances: np.ndarray) -> np.ndarray:
+    """Map each distance to the index of its bucket."""
     starts = [1, 2, 3, *(factor << doubling for doubling in range(1, 7) for factor in (2, 3))]
     return np.searchsorted(starts, distances, "right").astype(np.int32)

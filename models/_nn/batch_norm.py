@@ -1,4 +1,4 @@
-"""Batch normalization, by the statistics of one lane."""
+"""Batch normalization, which normalizes each lane by that lane's own statistics."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ EPSILON = 1e-5
 
 
 class Sums(NamedTuple):
-    """What a lane saw, in a form that lanes can add up."""
+    """The statistics of one lane's inputs, in a form that can be summed over lanes."""
 
     rows: jax.Array
     total: jax.Array
-    freedom: jax.Array
-    squares: jax.Array  # about the lane's own mean
+    freedom: jax.Array  # the degrees of freedom
+    squares: jax.Array  # the sum of squared deviations from the lane's own mean
 
 
 class Averages(eqx.Module):
-    """Running statistics. They are stored with the weights, and no optimizer touches them."""
+    """The running statistics. They are stored with the weights, but no optimizer updates them."""
 
     mean: jax.Array
     variance: jax.Array
@@ -35,7 +35,7 @@ class Averages(eqx.Module):
         return (x.mean(axis=0), x.var(axis=0)) if training else (self.mean, self.variance)
 
     def updated(self, seen: Sums, step: jax.Array) -> Averages:
-        # The first steps count alike, so that the initial values leave no trace.
+        # The first steps are weighted equally, so that the initial values have no effect.
         rate = jnp.where(seen.freedom > 0, jnp.maximum(MOMENTUM, 1 / (step.astype(jnp.float32) + 1)), 0)
         mean = seen.total / jnp.maximum(seen.rows, 1)
         variance = seen.squares / jnp.maximum(seen.freedom, 1)
@@ -44,7 +44,7 @@ class Averages(eqx.Module):
 
 @dataclass(eq=False)
 class Observer:
-    """Takes the place of `Averages` inside the step: it leaves padded rows out, and notes what it saw."""
+    """Replaces `Averages` inside the step, to leave out padded rows and to record the statistics of the others."""
 
     averages: Averages
     valid: jax.Array

@@ -1,4 +1,4 @@
-"""Embedding tables, and how a training step stands in for them."""
+"""Embedding tables, and the stand-ins that replace them inside a training step."""
 
 from __future__ import annotations
 
@@ -17,12 +17,23 @@ from .types import Model, PyTree
 
 
 class Embedding(eqx.Module):
-    """A table of `rows` vectors of `dim` floats, drawn with standard deviation `scale`, or the given `vectors`.
+    """A table of float32 vectors, indexed by id.
 
-    `inputs` declares the batch entries that the model looks up here, as `table(batch[name])`; several features
-    share a table by all being named. The training step then differentiates with respect to the looked-up vectors,
-    not the whole table. `padding_id`, if given, reads as zeros and is never updated. A vector longer than
-    `max_norm` is scaled down to it when read, and stays as it is in the table.
+    Args:
+        rows: The number of vectors, from 1 to 2**31 - 1.
+        dim: The width of a vector.
+        key: The random key for the initial vectors. It is required unless `vectors` is given.
+        vectors: The initial vectors, `(rows, dim)`.
+        inputs: The names of the batch entries that the model looks up here, as `table(batch[name])`. Name several to
+            share the table between features. If inputs are declared, the training step differentiates with respect to
+            the looked-up vectors, and not the whole table.
+        padding_id: An id that reads as zeros and is never updated.
+        scale: The standard deviation of random initial vectors.
+        max_norm: If given, a longer vector is scaled down to this norm when it is read. The table isn't changed.
+
+    Raises:
+        ValueError: If `rows`, `padding_id` or `max_norm` is out of range, if `vectors` has the wrong shape, or if
+            neither `key` nor `vectors` is given.
     """
 
     weight: jax.Array
@@ -61,9 +72,17 @@ class Embedding(eqx.Module):
         self.max_norm = max_norm
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
-        """Map integer ids `(...)` to vectors `(..., dim)`.
+        """Look up vectors.
 
-        An id outside the table raises `IndexError`; under `jit` it gives NaN.
+        Args:
+            ids: Integer ids of any shape `(...)`.
+
+        Returns:
+            The vectors, `(..., dim)`.
+
+        Raises:
+            IndexError: If an id is outside the table. Under `jit`, its vector is NaN instead.
+            TypeError: If the ids aren't integers.
         """
         if not isinstance(ids, jax.core.Tracer):
             check_ids(np.asarray(ids), len(self.weight), "ids")
@@ -75,7 +94,7 @@ class Embedding(eqx.Module):
 
 
 class Gathered(eqx.Module):
-    """Takes an `Embedding`'s place inside the step, and answers with vectors that were read before."""
+    """Replaces an `Embedding` inside the step, and returns vectors that were gathered beforehand."""
 
     ids: dict[str, jax.Array]
     vectors: dict[str, jax.Array]
@@ -92,7 +111,7 @@ class Gathered(eqx.Module):
 
 
 def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The `vectors` of a `Gathered`, read on the host. So the table may be a mapped file."""
+    """Look up the `vectors` for a `Gathered` with NumPy, so that the table can be a memory-mapped file."""
     vectors = {name: np.take(table.weight, batch[name], axis=0) for name in table.inputs}
     for name, rows in vectors.items():
         rows[batch[name] == table.padding_id] = 0
@@ -100,7 +119,7 @@ def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[st
 
 
 def with_vectors(model: Model, batch: Mapping[str, Any], vectors: Sequence[dict[str, jax.Array]]) -> Model:
-    """The model with a `Gathered` for each declared table."""
+    """Replace each declared table of the model by a `Gathered` that holds its looked-up vectors."""
     stand_ins = [
         Gathered({name: batch[name] for name in read}, read, table.max_norm)
         for table, read in zip(declared_tables(model), vectors, strict=True)
@@ -109,12 +128,13 @@ def with_vectors(model: Model, batch: Mapping[str, Any], vectors: Sequence[dict[
 
 
 def _capped(vectors: jax.Array, max_norm: float | None) -> jax.Array:
+    """Scale the vectors that are longer than `max_norm` down to that norm."""
     if max_norm is None:
         return vectors
     squares = jnp.square(vectors).sum(axis=-1, keepdims=True)
-    # The root never sees a short vector, whose gradient through it would be NaN at zero.
-    over = squares > max_norm**2
-    return vectors * jnp.where(over, max_norm * jax.lax.rsqrt(jnp.where(over, squares, 1)), 1)
+    # Short vectors are kept out of the square root, whose gradient at zero would be NaN.
+    is_too_long = squares > max_norm**2
+    return vectors * jnp.where(is_too_long, max_norm * jax.lax.rsqrt(jnp.where(is_too_long, squares, 1)), 1)
 
 
 def check_ids(ids: np.ndarray, rows: int, name: str) -> None:
@@ -129,12 +149,12 @@ def check_ids(ids: np.ndarray, rows: int, name: str) -> None:
 
 
 def declared_tables(model: Model) -> list[Embedding]:
-    """The model's tables that declare their inputs, in the order of the tree."""
+    """List the model's "declared" tables, which are those with `inputs`, in pytree order."""
     return nodes_of(model, _is_declared)
 
 
 def replace_tables(model: Model, replacements: Sequence[PyTree]) -> PyTree:
-    """Put `replacements` where `declared_tables(model)` stand."""
+    """Replace the model's declared tables, in the order of `declared_tables`."""
     return replace_nodes(model, _is_declared, replacements)
 
 
@@ -143,7 +163,7 @@ def with_weight(table: Embedding, weight: jax.Array | None) -> Embedding:
 
 
 def without_tables(model: Model) -> PyTree:
-    """The model with None for the weights of `declared_tables(model)`."""
+    """Replace the weight of each declared table by None."""
     return replace_tables(model, [with_weight(table, None) for table in declared_tables(model)])
 
 

@@ -1,4 +1,4 @@
-"""Dense parts that models share. They take whole batches."""
+"""The dense layers that the models share. They take whole batches, and need no `vmap`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .batch_norm import BatchNorm
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`. Under `jax.default_matmul_precision("bfloat16")` the factors are rounded, on any device."""
+    """Compute `a @ b`. If the default matmul precision is bfloat16, round the operands to it on any device."""
     if jax.default_matmul_precision.value != "bfloat16":
         return a @ b
     return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
@@ -34,7 +34,7 @@ affine.defvjp(lambda x, weight, bias: (product(x, weight) + bias, (x, weight)), 
 
 
 class Dense(eqx.Module):
-    """`x @ weight + bias`, from `(n, inputs)` to `(n, outputs)`, with Xavier weights."""
+    """A linear layer, `x @ weight + bias`, from `(n, inputs)` to `(n, outputs)`, with Xavier initialization."""
 
     weight: jax.Array
     bias: jax.Array
@@ -48,10 +48,18 @@ class Dense(eqx.Module):
 
 
 class MLP(eqx.Module):
-    """From `(n, inputs)` to `(n, outputs)`: the `hidden` layers, and a linear head unless `outputs` is None.
+    """A multilayer perceptron. Each hidden layer is linear, then optional batch norm, ReLU and dropout.
 
-    A hidden layer is linear, batch norm if asked for, ReLU and dropout. A call with a `key` is one in training,
-    with dropout and the batch's own statistics; `Trainer` keeps their running averages for the other calls.
+    Args:
+        inputs: The width of the input.
+        hidden: The widths of the hidden layers.
+        outputs: The width of a final linear layer, or None for no such layer.
+        key: The random key for the initial weights.
+        dropout: The fraction of hidden units that are dropped in training.
+        batch_norm: Whether the hidden layers have batch normalization.
+
+    Raises:
+        ValueError: If `dropout` isn't at least 0 and below 1.
     """
 
     layers: tuple[Dense, ...]
@@ -81,6 +89,16 @@ class MLP(eqx.Module):
         self.outputs = widths[-1]
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """Apply the layers.
+
+        Args:
+            x: The inputs, `(n, inputs)`.
+            key: A random key, which selects training mode: dropout is on, and batch norm uses the batch's statistics.
+                Without a key, batch norm uses the running averages that `Trainer` maintains.
+
+        Returns:
+            The outputs, `(n, outputs)`, or the last hidden layer's if `outputs` is None.
+        """
         for i, layer in enumerate(self.layers):
             x = layer(x)
             x = jax.nn.relu(self.norms[i](x, training=key is not None) if self.norms else x)
@@ -89,7 +107,11 @@ class MLP(eqx.Module):
 
 
 def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:
-    """The mask is a keyed hash of each place, which XLA fuses. Threefry's loop would take a fifth of a CPU's step."""
+    """Apply dropout, unless `key` is None.
+
+    The mask is a keyed hash of each position, which XLA can fuse. Threefry's loop would take a fifth of a step on a
+    CPU.
+    """
     if key is None or not rate:
         return x
     first, second = jax.random.bits(key, (2,), jnp.uint32)
@@ -100,14 +122,14 @@ def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array
 
 
 def branch_key(key: jax.Array | None, branch: int) -> jax.Array | None:
-    """A key for one of a model's branches, in training."""
+    """Derive the key for one branch of a model. Outside training, `key` and the result are None."""
     return None if key is None else jax.random.fold_in(key, branch)
 
 
 def pairwise_interactions(vectors: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-    """The sum of dot products over all pairs of fields, from `(n, fields, dim)` to `(n,)`, in linear time.
+    """Sum the dot products of all pairs of fields, from `(n, fields, dim)` to `(n,)`, in linear time.
 
-    With `weights` `(dim, outputs)`, a weighted sum for each output, `(n, outputs)`.
+    With `weights`, `(dim, outputs)`, each output weights the dimensions differently, and the result is `(n, outputs)`.
     """
     by_dimension = jnp.square(vectors.sum(axis=1)) - jnp.square(vectors).sum(axis=1)
     return 0.5 * (by_dimension.sum(axis=1) if weights is None else by_dimension @ weights)

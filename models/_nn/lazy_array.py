@@ -1,4 +1,4 @@
-"""Arrays that are made a block of rows at a time, because no process should hold them whole."""
+"""Arrays that are produced a block of rows at a time, so that no process has to hold them whole."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import numpy as np
 from .types import Array
 
 BLOCK_BYTES = 16 << 20
-LEAST_BLOCK_ROWS = 4096  # so that any number of devices divides it
+LEAST_BLOCK_ROWS = 4096  # large, so that the number of devices, a power of two, divides it
 
 
 @dataclass(frozen=True, eq=False)
 class LazyArray:
-    """`read(start, stop)` gives those rows. It is quickest for the spans of `blocks_of`."""
+    """An array whose rows come from `read(start, stop)`. Reading is fastest for the slices of `blocks_of`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -35,7 +35,7 @@ class LazyArray:
 
 
 def block_rows(array: Array | LazyArray) -> int:
-    """A power of two, which follows from the shape of a row alone."""
+    """Return the number of rows in a block: a power of two that depends only on the size of a row."""
     row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
     return 1 << max(BLOCK_BYTES // row_bytes, LEAST_BLOCK_ROWS).bit_length() - 1
 
@@ -50,6 +50,7 @@ def blocks_of(array: Array | LazyArray) -> Iterator[slice]:
 
 
 def whole(array: LazyArray) -> np.ndarray:
+    """Read all of a lazy array into memory."""
     rows = np.empty(array.shape, array.dtype)
     for block in blocks_of(array):
         rows[block] = array[block]
@@ -57,5 +58,5 @@ def whole(array: LazyArray) -> np.ndarray:
 
 
 def repeated(row: np.ndarray, rows: int) -> LazyArray:
-    """`row` has the shape `(1, ...)`."""
+    """Make a lazy array of `rows` copies of `row`, which has the shape `(1, ...)`."""
     return LazyArray((rows, *row.shape[1:]), row.dtype, lambda start, stop: row.repeat(stop - start, axis=0))

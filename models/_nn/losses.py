@@ -1,4 +1,4 @@
-"""Losses in the form that `Trainer` takes: `(model, batch, key)` to one value per row."""
+"""Losses in the form that `Trainer` takes: functions of `(model, batch, key)` that return one value per row."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from .types import Model
 
 
 def binary_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """Cross-entropy `(n,)` of the model's logits against `batch["label"]`, which holds 0 and 1.
+    """Compute the binary cross-entropy of a model's logits.
+
+    Args:
+        model: A model whose `model(batch, key=key)` returns logits `(n,)`.
+        batch: The model's inputs, and `label`, `(n,)`, which holds 0 or 1.
+        key: A random key in training, and otherwise None.
+
+    Returns:
+        The loss of each row, `(n,)`.
 
     Examples:
         >>> model = models.LR(models.FieldSpec(rows=5, ids=1), key=jax.random.key(0))  # it starts at a logit of 0
@@ -24,7 +32,15 @@ def binary_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | N
 
 
 def multiclass_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """Cross-entropy `(n,)` of the model's logits `(n, classes)` against `batch["label"]`, each row's class from 0.
+    """Compute the softmax cross-entropy of a model's logits.
+
+    Args:
+        model: A model whose `model(batch, key=key)` returns logits `(n, classes)`.
+        batch: The model's inputs, and `label`, `(n,)`, which holds each row's class, counted from 0.
+        key: A random key in training, and otherwise None.
+
+    Returns:
+        The loss of each row, `(n,)`. It is NaN where the label is out of range.
 
     Examples:
         >>> model = models.LR(models.FieldSpec(rows=5, ids=1, outputs=4), key=jax.random.key(0))
@@ -33,13 +49,21 @@ def multiclass_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array
         1.3863
     """
     logits = model(batch, key=key)
-    # A mask, since the gradient of a gather is a scatter. A label that is no class gives NaN.
+    # This is a mask and not a gather, whose gradient would be a scatter.
     is_label = jax.nn.one_hot(batch["label"].astype(jnp.int32), logits.shape[1], dtype=logits.dtype)
     return jax.nn.logsumexp(logits, axis=1) - (logits * is_label).sum(axis=1) / is_label.sum(axis=1)
 
 
 def squared_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """The squared difference `(n,)` between the model's output and `batch["label"]`.
+    """Compute the squared error of a model's outputs.
+
+    Args:
+        model: A model whose `model(batch, key=key)` returns predictions `(n,)`.
+        batch: The model's inputs, and `label`, `(n,)`.
+        key: A random key in training, and otherwise None.
+
+    Returns:
+        The loss of each row, `(n,)`.
 
     Examples:
         >>> model = models.LR(models.FieldSpec(rows=5, ids=1), key=jax.random.key(0))  # it starts at 0
@@ -51,12 +75,20 @@ def squared_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | 
 
 
 def in_batch_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """Softmax cross-entropy `(n,)` of picking each row's own item among those of all `n` rows, by `model.towers`.
+    """Compute the softmax cross-entropy of each row's item, with the other rows' items as negatives.
 
-    In a `Trainer` those rows are one lane's, so a row has `batch_size / lanes - 1` negatives on any number of
-    devices. The batch may have, each `(n,)`: `label`, where a 0 makes the row only a negative for others; `_item`,
-    an integer that is equal for equal items, which are then no negatives for each other; and `_item_share`, how
-    often each item occurs, without which popular items are ranked too low.
+    In a `Trainer` the rows are those of one lane, so each has `batch_size / lanes - 1` negatives on any number of
+    devices.
+
+    Args:
+        model: A model whose `model.towers(batch, key=key)` returns user and item vectors, each `(n, dim)`.
+        batch: The model's inputs, and up to three optional entries, each `(n,)`. A `label` of 0 makes a row serve only
+            as a negative for the others. `_item` is an integer id, which keeps rows with the same item from being each
+            other's negatives. `_item_share` is each item's frequency, without which popular items are ranked too low.
+        key: A random key in training, and otherwise None.
+
+    Returns:
+        The loss of each row, `(n,)`.
 
     Examples:
         >>> model = models.TwoTower(models.FieldSpec(rows=5, ids=2), item=models.Side([1]), key=jax.random.key(0))
@@ -66,11 +98,11 @@ def in_batch_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array |
     """
     users, items = model.towers(batch, key=key)
     logits = users @ items.T
-    own = jnp.eye(len(users), dtype=bool)
+    eye = jnp.eye(len(users), dtype=bool)
     if "_item_share" in batch:
         logits -= jnp.log(batch["_item_share"])
-    rivals = batch["_item"][:, None] != batch["_item"] if "_item" in batch else ~own
+    others = batch["_item"][:, None] != batch["_item"] if "_item" in batch else ~eye
     if "_valid" in batch:
-        rivals &= batch["_valid"]
-    losses = jax.nn.logsumexp(jnp.where(own | rivals, logits, -jnp.inf), axis=1) - jnp.where(own, logits, 0).sum(axis=1)
+        others &= batch["_valid"]
+    losses = jax.nn.logsumexp(jnp.where(eye | others, logits, -jnp.inf), axis=1) - jnp.where(eye, logits, 0).sum(axis=1)
     return losses * batch["label"] if "label" in batch else losses

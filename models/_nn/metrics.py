@@ -1,4 +1,4 @@
-"""Exact metrics over all rows, in float64 on the host. `weights` `(n,)` count a row that many times."""
+"""Exact metrics over all rows, computed in float64 on the host. A row of weight w counts as w rows."""
 
 from __future__ import annotations
 
@@ -11,9 +11,18 @@ SCORES_AT_ONCE = 1 << 23
 
 
 def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The area under the ROC curve of `scores` `(n,)` for 0/1 `labels` `(n,)`. A tie counts half.
+    """Compute the area under the ROC curve. A tie between a positive and a negative counts half.
 
-    NaN if one class is absent or a score is NaN.
+    Args:
+        labels: The labels, 0 or 1, `(n,)`.
+        scores: The scores, `(n,)`.
+        weights: How many times each row counts, `(n,)`.
+
+    Returns:
+        The area, or NaN if a class is absent or a score is NaN.
+
+    Raises:
+        ValueError: If the shapes differ, a label isn't 0 or 1, or a weight is negative or not finite.
 
     Examples:
         >>> models.auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4])
@@ -23,9 +32,19 @@ def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) 
 
 
 def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The mean of the AUC within each of `groups` `(n,)`, weighted by its rows, over the groups with both classes.
+    """Compute the AUC within each group, and average it over the groups that have both classes.
 
-    NaN if there is no such group, or a score is NaN.
+    Args:
+        labels: The labels, 0 or 1, `(n,)`.
+        scores: The scores, `(n,)`.
+        groups: Each row's group, `(n,)`.
+        weights: How many times each row counts, `(n,)`.
+
+    Returns:
+        The mean, with each group weighted by its rows. It is NaN if no group has both classes, or a score is NaN.
+
+    Raises:
+        ValueError: If the shapes differ, a label isn't 0 or 1, or a weight is negative or not finite.
 
     Examples:
         >>> models.group_auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4], groups=[7, 7, 8, 8])
@@ -36,18 +55,31 @@ def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: 
         raise ValueError(f"groups must have the labels' shape {values.shape}, not {np.shape(groups)}.")
     if not len(values) or np.isnan(values).any():
         return float("nan")
-    hits, misses, starts = _by_score(positive, values, weights, np.asarray(groups))
-    below = np.cumsum(misses) - misses
+    positives, negatives, starts = _by_score(positive, values, weights, np.asarray(groups))
+    below = np.cumsum(negatives) - negatives
     below -= np.repeat(below[starts], np.diff(starts, append=len(below)))
-    wins, hits, misses = (np.add.reduceat(x, starts) for x in (hits * (below + misses / 2), hits, misses))
-    if not (both := (hits > 0) & (misses > 0)).any():
+    wins, positives, negatives = (
+        np.add.reduceat(x, starts) for x in (positives * (below + negatives / 2), positives, negatives)
+    )
+    if not (has_both := (positives > 0) & (negatives > 0)).any():
         return float("nan")
-    sizes = (hits + misses)[both]
-    return float((wins[both] / (hits * misses)[both] * (sizes / sizes.sum())).sum())
+    sizes = (positives + negatives)[has_both]
+    return float((wins[has_both] / (positives * negatives)[has_both] * (sizes / sizes.sum())).sum())
 
 
 def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The area under the precision-recall curve, as average precision, for `labels` and `scores`, each `(n,)`.
+    """Compute the area under the precision-recall curve, as average precision.
+
+    Args:
+        labels: The labels, 0 or 1, `(n,)`.
+        scores: The scores, `(n,)`.
+        weights: How many times each row counts, `(n,)`.
+
+    Returns:
+        The area, or NaN if there is no positive row or a score is NaN.
+
+    Raises:
+        ValueError: If the shapes differ, a label isn't 0 or 1, or a weight is negative or not finite.
 
     Examples:
         >>> models.pr_auc([1, 0], [0.1, 0.9])
@@ -57,12 +89,23 @@ def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = Non
     if not weights[positive].any() or np.isnan(values).any():
         return float("nan")
     hits, misses, _ = _by_score(positive, -values, weights, np.zeros(len(values), np.int8))
-    found = hits > 0
-    return float(np.average(np.cumsum(hits)[found] / np.cumsum(hits + misses)[found], weights=hits[found]))
+    has_hits = hits > 0
+    return float(np.average(np.cumsum(hits)[has_hits] / np.cumsum(hits + misses)[has_hits], weights=hits[has_hits]))
 
 
 def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> float:
-    """The mean cross-entropy of `logits` `(n,)` for 0/1 `labels` `(n,)`. Nothing is clipped.
+    """Compute the mean binary cross-entropy of logits, without clipping them.
+
+    Args:
+        labels: The labels, 0 or 1, `(n,)`.
+        logits: The logits, `(n,)`.
+        weights: How many times each row counts, `(n,)`.
+
+    Returns:
+        The weighted mean.
+
+    Raises:
+        ValueError: If the shapes differ, a label isn't 0 or 1, or a weight is negative or not finite.
 
     Examples:
         >>> round(models.log_loss([0, 1], logits=[0, 0]), 4)  # the log of 2
@@ -76,9 +119,22 @@ def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = N
 def recall_at(
     ks: Sequence[int], users: ArrayLike, items: ArrayLike, wanted: ArrayLike, weights: ArrayLike | None = None
 ) -> list[float]:
-    """For each k, the share of `users` `(n, dim)` whose item, `items[wanted]`, is among the top k by dot product.
+    """Compute the fraction of users whose wanted item is among their top k by dot product.
 
-    `items` is `(candidates, dim)`, and `wanted` int `(n,)`. An item that ties with the wanted one ranks above it.
+    An item that ties with the wanted one ranks above it.
+
+    Args:
+        ks: The values of k.
+        users: The users' vectors, `(n, dim)`.
+        items: The items' vectors, `(candidates, dim)`.
+        wanted: The index in `items` of each user's wanted item, `(n,)`.
+        weights: How many times each user counts, `(n,)`.
+
+    Returns:
+        The recall for each k. All are NaN if there are no users, or if a vector has a NaN.
+
+    Raises:
+        ValueError: If the shapes don't match, an index is outside `items`, or a weight is negative or not finite.
 
     Examples:
         >>> models.recall_at([1, 2], users=[[1, 0], [0, 1]], items=[[1, 0], [0, 1]], wanted=[0, 0])
@@ -101,14 +157,14 @@ def recall_at(
 
 
 def ranks_among(users: np.ndarray, items: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each user, how many items score at least as high as `items[wanted]`. All are NaN if a vector has one."""
+    """For each user, count the items that score at least as high as `items[wanted]`. Any NaN makes all counts NaN."""
     items = items.astype(np.float64, copy=False)
     ranks = np.full(len(users), np.nan)
     if np.isnan(users).any() or np.isnan(items).any():
         return ranks
-    together = max(SCORES_AT_ONCE // max(len(items), 1), 1)
-    for start in range(0, len(users), together):
-        part = slice(start, start + together)
+    users_at_once = max(SCORES_AT_ONCE // max(len(items), 1), 1)
+    for start in range(0, len(users), users_at_once):
+        part = slice(start, start + users_at_once)
         scores = users[part] @ items.T
         ranks[part] = (scores >= np.take_along_axis(scores, wanted[part, None], axis=1)).sum(axis=1)
     return ranks
@@ -117,7 +173,10 @@ def ranks_among(users: np.ndarray, items: np.ndarray, wanted: np.ndarray) -> np.
 def _by_score(
     positive: np.ndarray, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positives' and the negatives' weight at each group's distinct scores, rising, and where groups start."""
+    """Sum the weights of the positives and of the negatives at each distinct (group, score), in ascending order.
+
+    The third result has the index at which each group starts.
+    """
     order = np.lexsort((values, groups))
     positive = positive[order]
     values = values[order]
@@ -125,8 +184,8 @@ def _by_score(
     groups = groups[order]
     new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
     starts = np.flatnonzero(new_group | np.concatenate([[True], values[1:] != values[:-1]]))
-    hits, misses = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
-    return hits, misses, np.flatnonzero(new_group[starts])
+    positives, negatives = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
+    return positives, negatives, np.flatnonzero(new_group[starts])
 
 
 def _checked(

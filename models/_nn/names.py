@@ -1,4 +1,4 @@
-"""The parts of a tree: arrays by path name, such as `deep.layers.0.weight`, and modules by kind."""
+"""Address the parts of a pytree: arrays by path name, such as `deep.layers.0.weight`, and modules by a predicate."""
 
 from __future__ import annotations
 
@@ -24,23 +24,26 @@ def map_named(function: Callable[[str, jax.Array], object], tree: Tree) -> Tree:
 
 
 def first_matches(tree: PyTree, patterns: Sequence[str]) -> list[int]:
-    """For each leaf, the index of the first pattern that matches it, or `len(patterns)`."""
+    """For each leaf, return the index of the first pattern that matches its name, or `len(patterns)` if none does.
+
+    Raises `ValueError` for a pattern that is no leaf's first match.
+    """
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
-    found = [
+    first = [
         next((i for i, p in enumerate(patterns) if fnmatchcase(name, p) or fnmatchcase(name, p + ".*")), len(patterns))
         for name in names
     ]
     for index, pattern in enumerate(patterns):
-        if index not in found:
+        if index not in first:
             raise ValueError(
                 f"the pattern {pattern!r} matches no parameter that isn't frozen or taken by an earlier pattern. "
                 f"The parameters are: {', '.join(names[:50])}{', ...' if len(names) > 50 else '.'}"
             )
-    return found
+    return first
 
 
 def only(tree: PyTree, keep: Sequence[bool]) -> PyTree:
-    """The tree with None for the leaves that aren't kept."""
+    """Replace the leaves whose entry in `keep` is false by None."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
 
@@ -50,7 +53,7 @@ def nodes_of(tree: PyTree, wanted: Callable[[object], bool]) -> list[PyTree]:
 
 
 def replace_nodes(tree: PyTree, wanted: Callable[[object], bool], replacements: Sequence[PyTree]) -> PyTree:
-    """Put `replacements` where `nodes_of(tree, wanted)` stand."""
+    """Replace the nodes that `nodes_of(tree, wanted)` lists, in that order."""
     remaining = iter(replacements)
     return jax.tree.map(lambda node: next(remaining) if wanted(node) else node, tree, is_leaf=wanted)
 

@@ -1,4 +1,4 @@
-"""Vectors for numbers, by piecewise-linear encoding (Gorishniy et al., 2022, arXiv:2203.05556)."""
+"""Embed numbers by piecewise-linear encoding (Gorishniy et al., 2022, arXiv:2203.05556)."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from .layers import product
 
 
 class PiecewiseLinear(eqx.Module):
-    """From positions `(n, columns)`, each from 0 to 1 or else negative for a missing one, to `(n, columns, dim)`.
+    """Embeds positions `(n, columns)` as `(n, columns, dim)`. A position is from 0 to 1, or negative if missing.
 
-    Each column is cut into its `pieces`. A vector is the sum of the pieces' own, each by how far the position is
-    through it. Those shares are centred, so that an average number adds as little as an unknown category does.
+    Each column's range is cut into `pieces` equal pieces, each with a vector. The embedding is the sum of those
+    vectors, each weighted by how far the position has passed through its piece. The weights are centred, so that an
+    average number contributes as little as an unknown category does.
     """
 
-    weight: jax.Array  # (columns, most pieces + 1, dim); the last is for a missing number
+    weight: jax.Array  # (columns, max(pieces) + 1, dim); a column's last vector is for a missing number
     pieces: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, pieces: Sequence[int], dim: int, scale: float, *, key: jax.Array) -> None:
@@ -31,7 +32,7 @@ class PiecewiseLinear(eqx.Module):
         starts = np.arange(max(self.pieces) + 1, dtype=np.float32)
         means = np.maximum(1 - (starts + 0.5) / pieces, 0)
         positions = positions.T[..., None]
-        # Near pieces move together, so without this factor a column with more of them would learn faster.
+        # Neighbouring pieces get similar updates, so without the last factor a column with more would learn faster.
         shares = (jnp.clip(positions * pieces - starts, 0, 1) - means) * np.sqrt(4 / pieces)
         shares = jnp.where(positions < 0, (starts == starts[-1]).astype(np.float32), shares)
         return product(shares, self.weight).swapaxes(0, 1)

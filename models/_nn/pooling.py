@@ -1,4 +1,4 @@
-"""From several vectors a row to one, without regard to their order."""
+"""Pool each row's bag of vectors into one vector, regardless of their order."""
 
 from __future__ import annotations
 
@@ -18,10 +18,20 @@ COMBINERS = ("sum", "mean", "sqrtn")
 def pool(
     vectors: ArrayLike, combiner: str = "mean", *, weights: ArrayLike | None = None, mask: ArrayLike | None = None
 ) -> jax.Array:
-    """Combine vectors `(..., length, dim)` to `(..., dim)`, by `weights` and a boolean `mask`, each `(..., length)`.
+    """Pool each bag of vectors into one vector.
 
-    `"sum"` is the weighted sum; `"mean"` divides it by the weights' sum, and `"sqrtn"` by the root of their
-    squares' sum. Where `mask` is false, neither vector nor weight counts, whatever it is. An empty bag gives zeros.
+    Args:
+        vectors: The bags, `(..., length, dim)`.
+        combiner: `"sum"` gives the weighted sum. `"mean"` divides that by the sum of the weights, and `"sqrtn"` by the
+            square root of the sum of their squares.
+        weights: A weight for each vector, `(..., length)`. The default is 1.
+        mask: Booleans `(..., length)`. Where it is false, the vector and its weight are ignored, whatever they hold.
+
+    Returns:
+        The pooled vectors, `(..., dim)`. An empty bag gives zeros.
+
+    Raises:
+        ValueError: If the combiner is unknown, or the shapes don't match.
 
     Examples:
         >>> models.pool([[1.0, 2.0], [3.0, 4.0], [9.0, 9.0]], "mean", mask=[True, True, False]).tolist()
@@ -37,15 +47,21 @@ def pool(
     if combiner == "sum":
         return total
     norm = (weights if combiner == "mean" else jnp.square(weights)).sum(axis=-2)
-    safe = jnp.where(norm == 0, 1, norm)
-    return jnp.where(norm == 0, 0, total / (safe if combiner == "mean" else jnp.sqrt(safe)))
+    nonzero_norm = jnp.where(norm == 0, 1, norm)
+    return jnp.where(norm == 0, 0, total / (nonzero_norm if combiner == "mean" else jnp.sqrt(nonzero_norm)))
 
 
 class AttentionPool(eqx.Module):
-    """Weighs a history by how each item bears on a candidate (Zhou et al., 2018, arXiv:1706.06978).
+    """Pool a history by each item's relevance to a candidate (Zhou et al., 2018, arXiv:1706.06978).
 
-    An item's weight is an MLP of `[item, candidate, item - candidate, item * candidate]`. With `softmax` the
-    weights of a row add up to 1; without, as in the paper, their sum tells how strong the interest is.
+    An item's weight is the output of an MLP on `[item, candidate, item - candidate, item * candidate]`.
+
+    Args:
+        dim: The width of the vectors.
+        hidden: The widths of the MLP's hidden layers.
+        key: The random key for the initial weights.
+        softmax: Whether to normalize a row's weights to sum to 1. The paper doesn't, so that their sum expresses the
+            strength of the interest.
     """
 
     scorer: MLP
@@ -56,7 +72,19 @@ class AttentionPool(eqx.Module):
         self.softmax = softmax
 
     def __call__(self, history: ArrayLike, candidate: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
-        """`(n, dim)`, from `(n, length, dim)`, `(n, dim)` and a boolean `(n, length)`. An empty history gives zeros."""
+        """Compute the weighted sum of each history.
+
+        Args:
+            history: The items' vectors, `(n, length, dim)`.
+            candidate: The candidates' vectors, `(n, dim)`.
+            mask: Booleans `(n, length)`, which are false for padding.
+
+        Returns:
+            The pooled vectors, `(n, dim)`. An empty history gives zeros.
+
+        Raises:
+            ValueError: If the shapes don't match.
+        """
         history = jnp.asarray(history)
         candidate = jnp.asarray(candidate)
         if history.ndim != 3 or candidate.shape != history.shape[::2]:
@@ -66,8 +94,8 @@ class AttentionPool(eqx.Module):
             )
         mask = _per_vector("mask", mask, history, bool)
         items = jnp.where(mask, history, 0)
-        against = jnp.broadcast_to(candidate[:, None], history.shape)
-        pairs = jnp.concatenate([items, against, items - against, items * against], axis=2)
+        candidates = jnp.broadcast_to(candidate[:, None], history.shape)
+        pairs = jnp.concatenate([items, candidates, items - candidates, items * candidates], axis=2)
         weights = self.scorer(jax.lax.collapse(pairs, 0, 2)).reshape(mask.shape)
         if self.softmax:
             weights = jax.nn.softmax(jnp.where(mask, weights, jnp.finfo(weights.dtype).min), axis=1)
@@ -75,6 +103,7 @@ class AttentionPool(eqx.Module):
 
 
 def _per_vector(name: str, given: ArrayLike | None, vectors: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Check that `given`, by default ones, has one value for each vector, and return it as `(..., length, 1)`."""
     array = jnp.ones(vectors.shape[:-1], dtype) if given is None else jnp.asarray(given, dtype)
     if vectors.ndim < 2 or array.shape != vectors.shape[:-1]:
         raise ValueError(

@@ -12,7 +12,7 @@ from .types import PyTree
 
 
 class TanhCell(eqx.Module):
-    """The plain RNN's cell, named like Equinox's two."""
+    """The cell of a plain RNN. Its attributes are named like those of Equinox's LSTM and GRU cells."""
 
     weight_ih: jax.Array
     weight_hh: jax.Array
@@ -35,9 +35,18 @@ CELLS: dict[str, type[Cell]] = {"rnn": TanhCell, "lstm": eqx.nn.LSTMCell, "gru":
 
 
 class Recurrent(eqx.Module):
-    """A plain `"rnn"`, an `"lstm"` or a `"gru"` from `inputs` to `hidden` numbers, with PyTorch's equations.
+    """A recurrent layer over padded sequences, with PyTorch's equations.
 
-    A `bidirectional` one has a second cell, which starts at each row's real end; its numbers follow the first's.
+    Args:
+        inputs: The width of the input at each position.
+        hidden: The width of the state.
+        cell: `"rnn"`, `"lstm"` or `"gru"`.
+        key: The random key for the initial weights.
+        bidirectional: Whether a second cell runs backwards from each row's last real position. Its outputs are
+            concatenated after the first cell's.
+
+    Raises:
+        ValueError: If `cell` is unknown.
     """
 
     forward: Cell
@@ -49,16 +58,25 @@ class Recurrent(eqx.Module):
     ) -> None:
         if cell not in CELLS:
             raise ValueError(f"cell is 'rnn', 'lstm' or 'gru', not {cell!r}.")
-        first, second = jax.random.split(key)
-        self.forward = CELLS[cell](inputs, hidden, key=first)
+        forward_key, backward_key = jax.random.split(key)
+        self.forward = CELLS[cell](inputs, hidden, key=forward_key)
         self.hidden = hidden
-        self.backward = CELLS[cell](inputs, hidden, key=second) if bidirectional else None
+        self.backward = CELLS[cell](inputs, hidden, key=backward_key) if bidirectional else None
 
     def __call__(self, x: ArrayLike, lengths: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
-        """Outputs `(n, length, width)` and last states `(n, width)`, from `(n, length, inputs)` and int `(n,)`.
+        """Run the layer over a batch of sequences.
 
-        `width` is `hidden`, or twice that. Outputs past a row's length are zeros, and what `x` holds there changes
-        no output and no gradient. A length outside `0..length` raises `ValueError`; under `jit` it gives NaN.
+        Args:
+            x: The sequences, `(n, length, inputs)`. Values past a row's length affect no output and no gradient.
+            lengths: Each row's length, as integers `(n,)`. By default no row is padded.
+
+        Returns:
+            The outputs, `(n, length, width)`, and the last states, `(n, width)`. `width` is `hidden`, or twice that if
+                the layer is bidirectional. Outputs past a row's length are zeros.
+
+        Raises:
+            ValueError: If a shape is wrong, or a length is outside `0..length`. Under `jit`, such a length gives NaN
+                instead.
         """
         x = jnp.asarray(x)
         inputs = self.forward.weight_ih.shape[1]
@@ -70,8 +88,8 @@ class Recurrent(eqx.Module):
         if not isinstance(wrong, jax.core.Tracer) and wrong.any():
             row = int(wrong.argmax())
             raise ValueError(f"row {row} has the length {lengths[row]}, and the sequences have {x.shape[1]} places.")
-        real = (jnp.arange(x.shape[1])[:, None] < lengths)[..., None]
-        steps = jnp.where(real, x.swapaxes(0, 1), 0), real
+        is_real = (jnp.arange(x.shape[1])[:, None] < lengths)[..., None]
+        steps = jnp.where(is_real, x.swapaxes(0, 1), 0), is_real
         passes = [self._scan(self.forward, steps, False)]
         if self.backward is not None:
             passes.append(self._scan(self.backward, steps, True))
@@ -80,7 +98,7 @@ class Recurrent(eqx.Module):
         return outputs.swapaxes(0, 1), last
 
     def _scan(self, cell: Cell, steps: tuple[jax.Array, jax.Array], reverse: bool) -> tuple[jax.Array, jax.Array]:
-        """The state stands still over padding, so a reversed pass meets a row's last item with a state of zeros."""
+        """Run one cell over the steps. Padding keeps the state, so a reverse pass reaches the last item with zeros."""
 
         def advance(state: PyTree, step: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
             x, real = step

@@ -1,4 +1,4 @@
-"""A softmax over a catalogue, estimated from a sample of it."""
+"""The sampled softmax, which estimates a softmax over all items from a sample of them."""
 
 from __future__ import annotations
 
@@ -14,23 +14,32 @@ from .types import Model
 def sampled_softmax(
     users: jax.Array, own: jax.Array, negatives: jax.Array, are_equal: jax.Array, expected: jax.Array
 ) -> jax.Array:
-    """Cross-entropy `(n,)` of each user's `own` item, both `(n, dim)`, against all `negatives`, `(m, dim)`.
+    """Compute the cross-entropy `(n,)` of each user's true item against the sampled negatives.
 
-    A negative counts once over `expected`, `(m,)`, how often such a draw would hold it, and not at all if that is 0 or
-    where `are_equal`, `(n, m)`. So their sum estimates the catalogue's, and equals it if each item comes once.
+    `users` and the true items, `own`, are `(n, dim)`, and `negatives` is `(m, dim)`. Each negative is weighted by 1 /
+    `expected`, `(m,)`, its expected count in such a sample. It is ignored where that count is 0, or where `are_equal`,
+    `(n, m)`, says that it is the true item. The sum over the negatives thus estimates the sum over all items, and
+    equals it if the sample holds each item once.
     """
     is_drawn = expected > 0
     logits = affine(users, negatives.T, -jnp.log(jnp.where(is_drawn, expected, 1)))
     logits = jnp.where(is_drawn & ~are_equal, logits, -jnp.inf)
-    of_own = (users * own).sum(axis=1)
-    top = jax.lax.stop_gradient(jnp.maximum(logits.max(axis=1), of_own))
-    return jnp.log(jnp.exp(of_own - top) + jnp.exp(logits - top[:, None]).sum(axis=1)) + top - of_own
+    true_logits = (users * own).sum(axis=1)
+    max_logits = jax.lax.stop_gradient(jnp.maximum(logits.max(axis=1), true_logits))
+    return (
+        jnp.log(jnp.exp(true_logits - max_logits) + jnp.exp(logits - max_logits[:, None]).sum(axis=1))
+        + max_logits
+        - true_logits
+    )
 
 
 def sampled_rows_loss(count: int, model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """For two towers, on a lane whose last `count` rows only bring the negatives. They need `_item` and `_expected`."""
+    """Compute the sampled softmax of a two-tower model, on a lane whose last `count` rows only supply the negatives.
+
+    The batch needs `_item`, the items' ids, and `_expected`, the negatives' expected counts.
+    """
     users, items = model.towers(batch, key=key)
     are_equal = batch["_item"][:-count, None] == batch["_item"][-count:]
     losses = sampled_softmax(users[:-count], items[:-count], items[-count:], are_equal, batch["_expected"][-count:])
-    # The step's mean is over the negatives' rows too.
+    # The losses are scaled up because the step's mean also counts the negatives' rows.
     return jnp.pad(losses * (len(users) / len(losses)), (0, count)) * batch["label"]

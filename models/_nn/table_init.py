@@ -1,4 +1,4 @@
-"""A table's first values, for any span of its rows."""
+"""Draw a table's initial values, either at once or lazily for any range of its rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _is_deferred = contextvars.ContextVar("is_deferred", default=False)
 
 @contextlib.contextmanager
 def lazy_tables() -> Iterator[None]:
-    """Inside, a new `Embedding` that declares its inputs leaves the drawing of its vectors to `Trainer.init`."""
+    """Within this context, a new `Embedding` with declared inputs draws its vectors only in `Trainer.init`."""
     token = _is_deferred.set(True)
     try:
         yield
@@ -27,6 +27,7 @@ def lazy_tables() -> Iterator[None]:
 
 
 def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: bool) -> jax.Array | LazyArray:
+    """Draw a normal `(rows, dim)` table. Within `lazy_tables`, and with `may_defer`, return it as a `LazyArray`."""
     if not (may_defer and _is_deferred.get()):
         return jax.random.normal(key, (rows, dim), jnp.float32) * scale
 
@@ -39,7 +40,10 @@ def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: boo
 
 
 def _bits_from(key: jax.Array, bit_width: int, shape: tuple[int, ...]) -> jax.Array:
-    """JAX's bits at a place are a hash of the key and that place, so a span of them needs none before it."""
+    """Generate threefry's bits from the offset that the key's last two words hold.
+
+    JAX's random bits at a position are a hash of the key and that position, so earlier bits needn't be generated.
+    """
     first, second, skipped_high, skipped_low = key
     low = skipped_low + jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
     high = skipped_high + (low < skipped_low)
