@@ -15,9 +15,14 @@ from .fields import Fields, FieldSpec, concat_features
 
 
 class DCNv2(Body):
-    """`cross_layers` of `x = x0 * (x W + b) + x` beside an `MLP`, which gets `hidden` and `options`.
+    """A cross network in parallel with an `MLP`, under one linear head. It maps a batch to logits `(n,)`.
 
-    It maps a batch of `spec` to logits `(n,)`, by one linear head over both.
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        cross_layers: The number of cross layers, each of which computes `x = x0 * (x W + b) + x`.
+        hidden: The widths of the MLP's layers.
+        **options: `dropout` and `batch_norm`, as for `MLP`.
     """
 
     cross: tuple[Dense, ...]
@@ -35,13 +40,13 @@ class DCNv2(Body):
     ) -> None:
         fields_key, deep_key, head_key, *cross_keys = jax.random.split(key, 3 + cross_layers)
         self.fields = Fields(spec, key=fields_key, linear=False)
-        self.cross = tuple(Dense(spec.width, spec.width, key=own) for own in cross_keys)
+        self.cross = tuple(Dense(spec.width, spec.width, key=layer_key) for layer_key in cross_keys)
         self.deep = MLP(spec.width, hidden, None, key=deep_key, **options)
         self.head = Dense(spec.width + self.deep.outputs, self.fields.head.width, key=head_key)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
-        x = first = concat_features(self.fields.vectors(batch), batch["numbers"])
+        x = x0 = concat_features(self.fields.vectors(batch), batch["numbers"])
         for layer in self.cross:
-            x = first * layer(x) + x
-        both = jnp.concatenate([x, self.deep(first, key=key)], axis=1)
+            x = x0 * layer(x) + x
+        both = jnp.concatenate([x, self.deep(x0, key=key)], axis=1)
         return self.fields.head.shaped(self.head(both))

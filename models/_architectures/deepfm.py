@@ -12,7 +12,14 @@ from .wide_deep import WideDeep
 
 
 class DeepFM(WideDeep):
-    """`WideDeep`, plus the dot products of all pairs of fields. It maps a batch of `spec` to logits `(n,)`."""
+    """`WideDeep` plus the dot products of all pairs of fields. It maps a batch to logits `(n,)`.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        hidden: The widths of the MLP's hidden layers.
+        **options: `dropout` and `batch_norm`, as for `MLP`.
+    """
 
     _adds_pairs: ClassVar[bool] = True
 

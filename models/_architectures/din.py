@@ -14,9 +14,18 @@ from .fields import Fields, FieldSpec, concat_features
 
 
 class DIN(Body):
-    """An `MLP`, with `hidden` and `options`, over fields of which some are histories that are pooled by attention.
+    """An `MLP` over fields that include histories pooled by attention. It maps a batch to logits `(n,)`.
 
-    It maps a batch of `spec` to logits `(n,)`. The activation is ReLU, where the paper has Dice.
+    The activation is ReLU, whereas the paper uses Dice.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        hidden: The widths of the MLP's hidden layers.
+        **options: `dropout` and `batch_norm`, as for `MLP`.
+
+    Raises:
+        ValueError: If the spec has no bag with the combiner `attention`.
     """
 
     deep: MLP

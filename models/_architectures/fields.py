@@ -1,4 +1,4 @@
-"""The input side that the built-in models share: a vector for each field, and the linear part."""
+"""The input layer that the built-in models share: an embedding for each field, and the linear part."""
 
 from __future__ import annotations
 
@@ -20,17 +20,24 @@ from .._nn.recurrent import CELLS, Recurrent
 from .._nn.types import Array, Batch
 
 POOLINGS = (*COMBINERS, *CELLS, *(f"bi{cell}" for cell in CELLS), "attention")
-NUMBERS_BRANCH = 1 << 30  # of the key, beyond those of any bags
+NUMBERS_BRANCH = 1 << 30  # folded into the key for the numbers; larger than any value folded in for a bag
 
 
 @dataclass(frozen=True)
 class Bag:
-    """A field of several ids, `batch[name]`, int `(n, length)`, padded at the end with 0.
+    """A field with several ids in each row, which are pooled into one vector.
 
-    `combiner` is `sum`, `mean` or `sqrtn`; the last state of an `rnn`, `lstm` or `gru`; the sum of both
-    directions' for `birnn`, `bilstm` or `bigru`; or `attention` against the field at the index `candidate`.
-    `weights` names the batch's float32 `(n, length)` that weighs the ids. `table` is `(name, rows, dim)` of a
-    table of its own, which bags with the same one share.
+    Args:
+        name: The batch entry that holds the ids, as integers `(n, length)`, padded at the end with 0.
+        combiner: How to pool. `sum`, `mean` and `sqrtn` are as for `pool`. `rnn`, `lstm` and `gru` take the last state
+            of that layer, and `birnn`, `bilstm` and `bigru` add the last states of both directions. `attention` uses an
+            `AttentionPool`.
+        weights: The batch entry that holds a weight for each id, as float32 `(n, length)`.
+        table: The `(name, rows, dim)` of a separate table for this bag. Bags that give the same one share it.
+        candidate: For `attention`, the index of the field that the items are compared with.
+
+    Raises:
+        ValueError: If the combiner is unknown.
     """
 
     name: str
@@ -47,17 +54,28 @@ class Bag:
 
 @dataclass(frozen=True)
 class FieldSpec:
-    """The batches that a built-in model takes, and how it embeds them.
+    """Describes the batches that a built-in model takes, and how the model embeds them.
 
-    A batch holds `ids`, int `(n, ids)`, `numbers`, float32 `(n, numbers)`, and an entry for each of `bags`. The
-    fields are the columns of `ids`, and then the bags. They index one table of `rows` vectors of `dim` floats, so
-    each has its own range of ids; id 0 is padding. `scale` and `max_norm` are as for `Embedding`.
+    A batch holds `ids`, integers `(n, ids)`, `numbers`, float32 `(n, numbers)`, and an entry for each bag. The fields
+    are, in order, the columns of `ids`, the bags, the `projected` spans and the `piecewise` numbers. The ids of all
+    fields index one table, so each field needs its own range of ids. Id 0 is padding.
 
-    Numbers go to the linear part and the dense layers. Some are fields too, after the bags: each of `projected`, a
-    span `(start, stop)` of the numbers, through a matrix; and then each of `piecewise`, `(index, pieces)` of a number
-    from 0 to 1, or -1 if it is missing, through a vector for each of its equally long pieces.
+    Args:
+        rows: The number of rows in the table.
+        ids: The number of columns in `batch["ids"]`.
+        numbers: The number of columns in `batch["numbers"]`. They feed the linear part and the dense layers.
+        bags: The fields with several ids in each row.
+        dim: The width of each field's vector.
+        scale: The standard deviation of the initial vectors.
+        max_norm: The limit on the norm of a looked-up vector, as for `Embedding`.
+        outputs: If given, a model returns `(n, outputs)` in place of `(n,)`.
+        projected: Spans `(start, stop)` of the numbers. A learned matrix turns each span into a field.
+        piecewise: Pairs `(index, pieces)`. Each turns one number into a field, with a learned vector for each of
+            `pieces` equal parts of its range. The number must be from 0 to 1, or -1 if it is missing.
 
-    With `outputs`, a model gives that many numbers for each row, `(n, outputs)`, in place of `(n,)`.
+    Raises:
+        ValueError: If `projected`, `piecewise` or `outputs` is out of range, or an attention bag has no valid
+            candidate.
     """
 
     rows: int
@@ -94,11 +112,12 @@ class FieldSpec:
 
     @property
     def fields(self) -> int:
+        """The number of fields."""
         return self.ids + len(self.bags) + len(self.projected) + len(self.piecewise)
 
     @property
     def width(self) -> int:
-        """Of all fields' vectors and the numbers, side by side."""
+        """The width of all fields' vectors and the numbers, concatenated."""
         return self.fields * self.dim + self.numbers
 
 
@@ -113,22 +132,27 @@ class Head(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one row's output."""
+        """The shape of one row's output."""
         return () if self.outputs is None else (self.outputs,)
 
     def shaped(self, x: jax.Array) -> jax.Array:
-        """From `(..., width)` to `(..., *shape)`."""
+        """Reshape `(..., width)` to `(..., *shape)`."""
         return x[..., 0] if self.outputs is None else x
 
 
 class OwnTable(eqx.Module):
+    """A bag's separate table, with its linear weights and its projection to the spec's `dim`."""
+
     embedding: Embedding | None
     linear: Embedding | None
     projection: jax.Array | None
 
 
 class Fields(eqx.Module):
-    """A model leaves out the `vectors` or the `linear` part if it has no use for them. Some add `pairs`."""
+    """Holds a model's embedding tables and its linear part.
+
+    A model turns `vectors` or `linear` off if it doesn't use them, and turns `pairs` on if it calls that method.
+    """
 
     embedding: Embedding | None
     linear: Embedding | None
@@ -160,9 +184,9 @@ class Fields(eqx.Module):
         for index, table in enumerate(dict.fromkeys(bag.table for bag in spec.bags if bag.table)):
             name, rows, dim = table
             table_key, projection_key = jax.random.split(jax.random.fold_in(key, index))
-            own, own_linear = tables(rows, dim, [bag.name for bag in spec.bags if bag.table == table], table_key)
+            bag_table, bag_linear = tables(rows, dim, [bag.name for bag in spec.bags if bag.table == table], table_key)
             projection = jax.nn.initializers.glorot_uniform()(projection_key, (dim, spec.dim), jnp.float32)
-            self.tables[name] = OwnTable(own, own_linear, projection if vectors else None)
+            self.tables[name] = OwnTable(bag_table, bag_linear, projection if vectors else None)
         self.pools = {
             bag.name: _learned_pool(bag.combiner, spec.dim, jax.random.fold_in(key, len(spec.bags) + index))
             for index, bag in enumerate(spec.bags)
@@ -174,8 +198,8 @@ class Fields(eqx.Module):
             self.pair_weights = jax.random.normal(pairs_key, (spec.dim, spec.outputs), jnp.float32)
         pieces_key, *span_keys = jax.random.split(jax.random.fold_in(key, NUMBERS_BRANCH), 1 + len(spec.projected))
         self.projections = tuple(
-            jax.random.normal(own, (stop - start, spec.dim), jnp.float32) * (spec.scale / (stop - start) ** 0.5)
-            for own, (start, stop) in zip(span_keys, spec.projected, strict=True)
+            jax.random.normal(span_key, (stop - start, spec.dim), jnp.float32) * (spec.scale / (stop - start) ** 0.5)
+            for span_key, (start, stop) in zip(span_keys, spec.projected, strict=True)
             if vectors
         )
         self.piecewise = None
@@ -187,29 +211,29 @@ class Fields(eqx.Module):
         return Head(self.spec.outputs)
 
     def vectors(self, batch: Batch) -> jax.Array:
-        """`(n, fields, dim)`."""
+        """Embed every field, as `(n, fields, dim)`."""
         assert self.embedding is not None
-        plain = self.embedding(batch["ids"])
+        id_vectors = self.embedding(batch["ids"])
         bags = dict(enumerate(self.spec.bags, self.spec.ids))
         pooled: dict[int, jax.Array] = {}
         # Attention comes last, since its candidate may be another bag.
         for field, bag in sorted(bags.items(), key=lambda item: item[1].combiner == "attention"):
             items = self._items(bag, batch)
             mask = batch[bag.name] != 0
-            learned = self.pools.get(bag.name)
-            if isinstance(learned, AttentionPool):
-                candidate = pooled[bag.candidate] if bag.candidate in pooled else plain[:, bag.candidate]
-                items = learned(items, candidate, mask=mask)
-            elif learned is not None:
-                _, last = learned(items, mask.sum(axis=1))
+            learned_pool = self.pools.get(bag.name)
+            if isinstance(learned_pool, AttentionPool):
+                candidate = pooled[bag.candidate] if bag.candidate in pooled else id_vectors[:, bag.candidate]
+                items = learned_pool(items, candidate, mask=mask)
+            elif learned_pool is not None:
+                _, last = learned_pool(items, mask.sum(axis=1))
                 directions = jnp.split(last, last.shape[1] // self.spec.dim, axis=1)
                 items = jnp.asarray(sum(directions))
             pooled[field] = items
-        of_bags = [pooled[field][:, None] for field in bags]
-        return jnp.concatenate([plain, *of_bags, *self._of_numbers(batch["numbers"])], axis=1)
+        bag_vectors = [pooled[field][:, None] for field in bags]
+        return jnp.concatenate([id_vectors, *bag_vectors, *self._of_numbers(batch["numbers"])], axis=1)
 
     def _of_numbers(self, numbers: Array) -> list[jax.Array]:
-        """Each is `(n, some fields, dim)`."""
+        """Embed the projected and the piecewise numbers. Each array in the result is `(n, some fields, dim)`."""
         numbers = jnp.asarray(numbers)
         spans = zip(self.spec.projected, self.projections, strict=True)
         fields = [product(numbers[:, start:stop], projection)[:, None] for (start, stop), projection in spans]
@@ -218,7 +242,7 @@ class Fields(eqx.Module):
         return fields
 
     def wide(self, batch: Batch) -> jax.Array:
-        """The linear part, in the head's shape. It takes the mean of a bag whose pooling is learned."""
+        """Compute the linear part, in the head's shape. A bag with learned pooling contributes its mean here."""
         assert self.linear is not None and self.linear_numbers is not None
         total = self.head.shaped(self.linear(batch["ids"])).sum(axis=1) + batch["numbers"] @ self.linear_numbers
         for bag in self.spec.bags:
@@ -229,20 +253,20 @@ class Fields(eqx.Module):
         return total
 
     def pairs(self, vectors: jax.Array) -> jax.Array:
-        """The dot products of all pairs of fields, in the head's shape. Each output weighs the dimensions anew."""
+        """Sum the dot products of all pairs of fields, in the head's shape. Each output has its own weights."""
         return pairwise_interactions(vectors, self.pair_weights)
 
     def _items(self, bag: Bag, batch: Batch) -> jax.Array:
-        """A bag's vectors: `(n, dim)` if its combiner is a plain one, and else `(n, length, dim)`."""
-        own = self.tables[bag.table[0]] if bag.table else None
-        table = own.embedding if own else self.embedding
+        """Embed a bag: pooled to `(n, dim)` for sum, mean and sqrtn, and otherwise as `(n, length, dim)`."""
+        separate = self.tables[bag.table[0]] if bag.table else None
+        table = separate.embedding if separate else self.embedding
         assert table is not None
         items = table(batch[bag.name])
         if bag.combiner in COMBINERS:
             items = _pooled(items, bag.combiner, bag, batch)
         elif bag.weights:
             items = items * batch[bag.weights][..., None]
-        return items if own is None or own.projection is None else items @ own.projection
+        return items if separate is None or separate.projection is None else items @ separate.projection
 
 
 def _pooled(items: jax.Array, combiner: str, bag: Bag, batch: Batch) -> jax.Array:
@@ -251,13 +275,18 @@ def _pooled(items: jax.Array, combiner: str, bag: Bag, batch: Batch) -> jax.Arra
 
 
 def concat_features(vectors: jax.Array, numbers: Array) -> jax.Array:
-    """`(n, fields * dim + numbers)`, from `(n, fields, dim)` and `(n, numbers)`."""
+    """Concatenate vectors `(n, fields, dim)` and numbers `(n, numbers)` to `(n, fields * dim + numbers)`."""
     return jnp.concatenate([jax.lax.collapse(vectors, 1), numbers], axis=1)
 
 
 @dataclass(frozen=True)
 class Side:
-    """Some of a batch's inputs, such as the user's: indices of its `fields`, and of its `numbers`."""
+    """A subset of a batch's inputs, such as those that describe the user.
+
+    Args:
+        fields: Indices of fields, in the order that `FieldSpec` gives them.
+        numbers: Indices of columns of `batch["numbers"]`.
+    """
 
     fields: Sequence[int] = ()
     numbers: Sequence[int] = ()
@@ -272,13 +301,14 @@ class Side:
         return len(self.fields) * spec.dim + len(self.numbers)
 
     def _pick(self, vectors: jax.Array, numbers: Array) -> jax.Array:
-        # Slices, since the gradient of a gather is a scatter.
-        of_fields = [jax.lax.collapse(vectors[:, run], 1) for run in _runs(self.fields)]
-        return jnp.concatenate([*of_fields, *(numbers[:, run] for run in _runs(self.numbers))], axis=1)
+        """Select this side's vectors and numbers, and concatenate them to `(n, width)`."""
+        # These are slices and not a gather, whose gradient would be a scatter.
+        field_vectors = [jax.lax.collapse(vectors[:, run], 1) for run in _runs(self.fields)]
+        return jnp.concatenate([*field_vectors, *(numbers[:, run] for run in _runs(self.numbers))], axis=1)
 
 
 def _runs(indices: Sequence[int]) -> list[slice]:
-    """The same indices, in as few slices as their order allows."""
+    """Express the indices as the fewest slices that keep their order."""
     runs: list[slice] = []
     for index in indices:
         start = runs.pop().start if runs and runs[-1].stop == index else index

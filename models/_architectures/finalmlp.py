@@ -17,7 +17,7 @@ from .fields import Fields, FieldSpec, Side, concat_features
 
 
 class Gate(eqx.Module):
-    """Factors from 0 to 2 for a stream's inputs: from a side of the batch, or without one from a learned vector."""
+    """Computes a factor from 0 to 2 for each input of a stream, from `side` or, if that is empty, a learned vector."""
 
     mlp: MLP
     context: jax.Array | None
@@ -34,16 +34,27 @@ class Gate(eqx.Module):
 
 
 class FinalMLP(Body):
-    """Two gated `MLP`s, of `hidden` and `second_hidden`, both with `options`, fused by `heads` bilinear forms.
+    """Two gated `MLP` streams, fused by bilinear forms. It maps a batch to logits `(n,)`.
 
-    The first's gate looks at the `user`, and the second's at the `item`, through `gate_hidden`. It maps a batch of
-    `spec` to logits `(n,)`.
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        user: The inputs of the first stream's gate. Without them, the gate reads a learned vector.
+        item: The inputs of the second stream's gate, with the same default.
+        hidden: The widths of the first stream's layers.
+        second_hidden: The widths of the second stream's layers.
+        gate_hidden: The widths of each gate's hidden layers.
+        heads: The number of bilinear forms.
+        **options: `dropout` and `batch_norm` for both streams, as for `MLP`.
+
+    Raises:
+        ValueError: If `heads` doesn't divide the last width of both streams, or a side doesn't fit the spec.
     """
 
     gates: tuple[Gate, Gate]
     streams: tuple[MLP, MLP]
     head: Dense
-    bilinear: jax.Array  # (heads, first's share, second's share), for each output if there are several
+    bilinear: jax.Array  # (heads, first width / heads, second width / heads), after an axis of outputs if any
 
     def __init__(
         self,
@@ -60,18 +71,18 @@ class FinalMLP(Body):
     ) -> None:
         keys = iter(jax.random.split(key, 7))
         self.fields = Fields(spec, key=next(keys), linear=False)
-        first, second = (Gate(spec, side or Side(), gate_hidden, next(keys)) for side in (user, item))
+        user_gate, item_gate = (Gate(spec, side or Side(), gate_hidden, next(keys)) for side in (user, item))
         one, other = (MLP(spec.width, widths, None, key=next(keys), **options) for widths in (hidden, second_hidden))
         if one.outputs % heads or other.outputs % heads:
             raise ValueError(
                 f"heads = {heads} must divide both streams' last widths, {one.outputs} and {other.outputs}."
             )
-        self.gates = (first, second)
+        self.gates = (user_gate, item_gate)
         self.streams = (one, other)
         self.head = Dense(one.outputs + other.outputs, self.fields.head.width, key=next(keys))
         shape = (heads, one.outputs // heads, other.outputs // heads)
-        drawn = jax.random.normal(next(keys), (*self.fields.head.shape, *shape), jnp.float32)
-        self.bilinear = drawn * (2 / math.prod(shape)) ** 0.5
+        noise = jax.random.normal(next(keys), (*self.fields.head.shape, *shape), jnp.float32)
+        self.bilinear = noise * (2 / math.prod(shape)) ** 0.5
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)

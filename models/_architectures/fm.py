@@ -11,7 +11,12 @@ from .fields import Fields, FieldSpec
 
 
 class FM(Body):
-    """`LR`, plus the dot products of all pairs of fields. It maps a batch of `spec` to logits `(n,)`."""
+    """A factorization machine: `LR` plus the dot products of all pairs of fields. It maps a batch to logits `(n,)`.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+    """
 
     bias: jax.Array
 

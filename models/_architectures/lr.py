@@ -11,7 +11,12 @@ from .fields import Fields, FieldSpec
 
 
 class LR(Body):
-    """A bias, and a weight for each id and each number. It maps a batch of `spec` to logits `(n,)`."""
+    """A linear model with a bias and a weight for each id and each number. It maps a batch to logits `(n,)`.
+
+    Args:
+        spec: The layout of the batches.
+        key: A random key, as for the other models. All weights start at zero.
+    """
 
     bias: jax.Array
 

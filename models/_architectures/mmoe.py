@@ -15,10 +15,21 @@ from .fields import Fields, FieldSpec, concat_features
 
 
 class MMoE(Body):
-    """`experts` `MLP`s of `hidden`, which each task mixes by a gate of its own, for its `MLP` of `tower_hidden`.
+    """A mixture of `MLP` experts, with a gate and a tower for each task.
 
-    `tasks` has how many of the spec's outputs each task takes; by default each takes one. All `MLP`s get `options`.
-    Unlike in the paper, a linear part is added. It maps a batch of `spec` to logits `(n,)` or `(n, outputs)`.
+    It maps a batch to logits `(n,)` or `(n, outputs)`. Unlike the paper's model, it adds a linear part.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        tasks: How many of the spec's outputs each task takes. By default each takes one.
+        experts: The number of experts.
+        hidden: The widths of each expert's layers.
+        tower_hidden: The widths of each tower's hidden layers.
+        **options: `dropout` and `batch_norm` for the experts and the towers, as for `MLP`.
+
+    Raises:
+        ValueError: If `tasks` doesn't divide up the spec's outputs, if there is no expert, or if `hidden` is empty.
 
     Examples:
         >>> model = models.MMoE(models.FieldSpec(rows=5, ids=1, outputs=4), tasks=[1, 3], key=jax.random.key(0))
@@ -55,9 +66,11 @@ class MMoE(Body):
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         x = concat_features(self.fields.vectors(batch), batch["numbers"])
-        views = jnp.stack([expert(x, key=branch_key(key, index)) for index, expert in enumerate(self.experts)], axis=1)
+        by_expert = jnp.stack(
+            [expert(x, key=branch_key(key, index)) for index, expert in enumerate(self.experts)], axis=1
+        )
         outputs = []
         for index, (gate, tower) in enumerate(zip(self.gates, self.towers, strict=True), len(self.experts)):
-            mixed = (jax.nn.softmax(gate(x))[..., None] * views).sum(axis=1)
+            mixed = (jax.nn.softmax(gate(x))[..., None] * by_expert).sum(axis=1)
             outputs.append(tower(mixed, key=branch_key(key, index)))
         return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(outputs, axis=1))

@@ -17,11 +17,23 @@ from .fields import Fields, FieldSpec
 
 
 class SASRec(Body):
-    """`blocks` of self-attention over a history, the spec's one bag, to score an item, its one column of `ids`.
+    """Scores an item by causal self-attention over the user's history. It maps a batch to scores `(n,)`.
 
-    It maps a batch to scores `(n,)`: the dot product of the last place's state and the item's embedding. Unlike in the
-    paper, a learned vector opens each history, so that an empty one has a state, and attention has a bias for each
-    distance in place of positions' embeddings, so that several short histories can share a row in training.
+    A score is the dot product of the state after the last item of the history and the item's embedding. The model
+    differs from the paper's in two ways. A learned vector starts each history, so that an empty one has a state. And
+    attention has a bias for each distance in place of position embeddings, so that several short histories can share a
+    row in training.
+
+    Args:
+        spec: The layout of the batches: one column of `ids` for the item, and one bag for the history.
+        key: The random key for the initial weights.
+        blocks: The number of transformer blocks.
+        heads: The number of attention heads.
+        dropout: The dropout rate in training.
+
+    Raises:
+        ValueError: If the spec has other inputs, `outputs` or a separate table for the bag, or if `heads` doesn't
+            divide its `dim`.
 
     Examples:
         >>> spec = models.FieldSpec(rows=9, ids=1, bags=[models.Bag("history")])
@@ -45,12 +57,20 @@ class SASRec(Body):
         fields_key, opening_key, *block_keys = jax.random.split(key, 2 + blocks)
         self.fields = Fields(spec, key=fields_key, linear=False)
         self.opening = spec.scale * jax.random.normal(opening_key, (spec.dim,), jnp.float32)
-        self.blocks = tuple(CausalBlock(spec.dim, heads, dropout, key=own) for own in block_keys)
+        self.blocks = tuple(CausalBlock(spec.dim, heads, dropout, key=block_key) for block_key in block_keys)
         self.norm = LayerNorm(spec.dim)
         self.dropout = dropout
 
     def towers(self, batch: Batch, *, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        """The users' and the items' vectors, each `(n, dim)`, whose dot product is the score."""
+        """Compute the user and item vectors whose dot product is the score.
+
+        Args:
+            batch: The arrays that the spec describes.
+            key: A random key in training, and otherwise None.
+
+        Returns:
+            The users' vectors and the items' vectors, each `(n, dim)`.
+        """
         assert self.fields.embedding is not None
         history = batch[self.fields.spec.bags[0].name]
         vectors = jnp.pad(self.fields.embedding(history), [(0, 0), (0, 1), (0, 0)])
@@ -63,9 +83,9 @@ class SASRec(Body):
         return (user * item).sum(axis=1)
 
     def _states(self, vectors: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
-        """For each place of `(n, length, dim)`, from the earlier ones that have the same number in `sequences`."""
-        opens = sequences != jnp.pad(sequences[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
-        x = jnp.where(opens[..., None], self.opening, jnp.roll(vectors, 1, axis=1))
+        """Compute each position's state, `(n, length, dim)`, from the earlier items with its id in `sequences`."""
+        is_start = sequences != jnp.pad(sequences[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
+        x = jnp.where(is_start[..., None], self.opening, jnp.roll(vectors, 1, axis=1))
         x = apply_dropout(x * self.fields.spec.dim**0.5, self.dropout, branch_key(key, 0))
         for index, block in enumerate(self.blocks, 1):
             x = block(x, sequences, key=branch_key(key, index))
@@ -73,22 +93,20 @@ class SASRec(Body):
 
 
 def all_positions_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """The mean over each row's places of the loss of predicting the item there from the earlier ones.
+    """Compute the sampled softmax loss of predicting each item from the earlier ones, averaged over a row's positions.
 
-    The bag has each row's items, whose histories `_sequences` numbers, and then its share of the lane's negatives, with
-    their `_expected`.
-
-    With `_basket_starts`, each item is predicted from the items before that place only, so that simultaneous events
-    don't see each other.
+    In each row, the bag holds the items and then the row's share of the lane's negatives. `_sequences` says which
+    history each item belongs to, and `_expected` has the negatives' expected counts. With `_basket_starts`, an item is
+    predicted only from the items before the start of its basket, so that simultaneous events don't see each other.
     """
     assert model.fields.embedding is not None
     ids = batch[model.fields.spec.bags[0].name]
     vectors = model.fields.embedding(ids)
     length = batch["_sequences"].shape[1]
     states = model._states(vectors[:, :length], batch["_sequences"], key)
-    if "_basket_starts" in batch:  # A product, since the gradient of a gather is a scatter.
+    if "_basket_starts" in batch:  # This is a one-hot product and not a gather, whose gradient would be a scatter.
         states = product(jax.nn.one_hot(batch["_basket_starts"], length, dtype=states.dtype), states)
-    users, own, negatives = (jax.lax.collapse(x, 0, 2) for x in (states, vectors[:, :length], vectors[:, length:]))
+    users, targets, negatives = (jax.lax.collapse(x, 0, 2) for x in (states, vectors[:, :length], vectors[:, length:]))
     are_equal = ids[:, :length].reshape(-1, 1) == ids[:, length:].ravel()
-    losses = sampled_softmax(users, own, negatives, are_equal, batch["_expected"].ravel())
+    losses = sampled_softmax(users, targets, negatives, are_equal, batch["_expected"].ravel())
     return jnp.where(ids[:, :length] != 0, losses.reshape(-1, length), 0).mean(axis=1)

@@ -16,10 +16,22 @@ from .fields import Fields, FieldSpec, Side
 
 
 class TwoTower(Body):
-    """An `MLP` over the `item`'s inputs, and one over all others, the user's, both with `hidden` and `options`.
+    """A retrieval model with one `MLP` for the item's inputs, and one for all other inputs, the user's.
 
-    It maps a batch of `spec` to scores `(n,)`: the cosine of the two towers' vectors, over `temperature`.
-    Train it with `in_batch_loss`.
+    It maps a batch to scores `(n,)`: the cosine of the two towers' vectors, divided by `temperature`. Train it with
+    `in_batch_loss`.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        item: The inputs that describe the item.
+        hidden: The widths of each tower's hidden layers.
+        temperature: The divisor of the cosine.
+        **options: `dropout` and `batch_norm` for both towers, as for `MLP`.
+
+    Raises:
+        ValueError: If the spec has `outputs`, if `item` doesn't fit the spec or leaves a tower without inputs, or if a
+            bag attends to a candidate in the other tower.
     """
 
     user: MLP
@@ -56,7 +68,15 @@ class TwoTower(Body):
         self.temperature = temperature
 
     def towers(self, batch: Batch, *, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        """The users' and the items' vectors, each `(n, dim)`, whose dot product is the score."""
+        """Compute the user and item vectors whose dot product is the score.
+
+        Args:
+            batch: The arrays that the spec describes.
+            key: A random key in training, and otherwise None.
+
+        Returns:
+            The users' vectors and the items' vectors, each `(n, dim)`.
+        """
         vectors = self.fields.vectors(batch)
         user, item = (
             tower(self.sides[i]._pick(vectors, batch["numbers"]), key=branch_key(key, i))

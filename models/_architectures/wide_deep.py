@@ -14,9 +14,15 @@ from .fields import Fields, FieldSpec, concat_features
 
 
 class WideDeep(Body):
-    """The sum of a linear model and an `MLP`, which gets `hidden` and `options`.
+    """The sum of a linear model and an `MLP`. It maps a batch to logits `(n,)`.
 
-    It maps a batch of `spec` to logits `(n,)`. Crosses for the wide part are features like any other.
+    To give the wide part feature crosses, add them to the batch as ordinary fields.
+
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        hidden: The widths of the MLP's hidden layers.
+        **options: `dropout` and `batch_norm`, as for `MLP`.
     """
 
     deep: MLP

@@ -16,13 +16,21 @@ from .fields import Fields, FieldSpec, concat_features
 
 
 class XDeepFM(Body):
-    """A linear model, an `MLP` with `hidden` and `options`, and a compressed interaction network, added up.
+    """The sum of a linear model, an `MLP` and a compressed interaction network. It maps a batch to logits `(n,)`.
 
-    That network's layers have `cin` maps each: weighted sums of the elementwise products of the layer before with
-    the fields. It maps a batch of `spec` to logits `(n,)`.
+    Args:
+        spec: The layout of the batches.
+        key: The random key for the initial weights.
+        cin: The number of feature maps in each layer of the interaction network. A map is a weighted sum of the
+            elementwise products of the previous layer's maps with the fields.
+        hidden: The widths of the MLP's hidden layers.
+        **options: `dropout` and `batch_norm`, as for `MLP`.
+
+    Raises:
+        ValueError: If the spec has no fields, or `cin` is empty.
     """
 
-    cin: tuple[jax.Array, ...]  # (maps before * fields, maps)
+    cin: tuple[jax.Array, ...]  # each (previous layer's maps * fields, maps)
     cin_head: jax.Array
     deep: MLP
 
@@ -42,15 +50,17 @@ class XDeepFM(Body):
         shapes = pairwise([spec.fields, *cin])
         self.fields = Fields(spec, key=fields_key)
         self.deep = MLP(spec.width, hidden, self.fields.head.width, key=deep_key, **options)
-        self.cin = tuple(draw(own, (a * spec.fields, b)) for own, (a, b) in zip(cin_keys, shapes, strict=True))
+        self.cin = tuple(
+            draw(layer_key, (a * spec.fields, b)) for layer_key, (a, b) in zip(cin_keys, shapes, strict=True)
+        )
         self.cin_head = draw(head_key, (sum(cin), self.fields.head.width))
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)
         pooled = []
-        maps = first = vectors.swapaxes(1, 2)
+        maps = x0 = vectors.swapaxes(1, 2)
         for weight in self.cin:
-            maps = product(jax.lax.collapse(maps[..., None] * first[:, :, None], 2), weight)
+            maps = product(jax.lax.collapse(maps[..., None] * x0[:, :, None], 2), weight)
             pooled.append(maps.sum(axis=1))
         deep = self.deep(concat_features(vectors, batch["numbers"]), key=key)
         return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(pooled, axis=1) @ self.cin_head + deep)
