@@ -35,7 +35,7 @@ from ._step.runtime import apply_defaults as _apply_defaults
 from ._step.runtime import configure
 from ._step.trainer import Trainer
 
-# XLA reads its settings when JAX starts, and drawing a model's first weights already starts it.
+# XLA reads its settings when JAX starts, and initializing a model's weights already starts it.
 _apply_defaults()
 
 __all__ = [

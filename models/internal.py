@@ -1,4 +1,4 @@
-"""What `tensorspan.jobs` needs of the models, besides the public names. Users get no promise on these."""
+"""The private names that `tensorspan.jobs` imports from `models`. They may change in any release."""
 
 from ._architectures.body import Body, body_class
 from ._architectures.sasrec import all_positions_loss

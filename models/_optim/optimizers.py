@@ -1,4 +1,4 @@
-"""Optimizers by name, and by group of parameters."""
+"""Build optimizers by name, and give groups of parameters their own optimizers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .rules import RULES
 
 
 class Rate(NamedTuple):
-    """The schedule's step, and the factor that plateaus have left on the rate."""
+    """The state of the learning rate: the schedule's step, and the factor by which plateaus have reduced the rate."""
 
     steps: ArrayLike
     scale: ArrayLike
@@ -37,11 +37,21 @@ def optimizer(
     clip_norm: float | None = None,
     **options: object,
 ) -> optax.GradientTransformation:
-    """sgd, momentum, adagrad, adagrad_da, adadelta, adam, adamax, nadam, rmsprop or ftrl, as an optax transformation.
+    """Build an optimizer by name.
 
-    `learning_rate` is a number or a function of the step. `clip_norm` first scales the gradients down to that
-    global norm. `weight_decay` takes `rate * weight_decay * w` off each weight, apart from the loss.
-    docs/training.md has each rule's `options`. Raises `ValueError` for an unknown name or option.
+    Args:
+        name: One of sgd, momentum, adagrad, adagrad_da, adadelta, adam, adamax, nadam, rmsprop and ftrl.
+        learning_rate: A number, or a function of the step.
+        weight_decay: Decoupled weight decay. Each step subtracts `rate * weight_decay * w` from each weight `w`.
+        clip_norm: If given, the gradients are first clipped to this global norm.
+        **options: The options of the update rule, such as Adam's `b1`. docs/training.md lists them.
+
+    Returns:
+        An optax transformation.
+
+    Raises:
+        ValueError: If the name or an option is unknown, if an option's value is invalid, or if ftrl or adagrad_da is
+            given a `weight_decay`.
 
     Examples:
         >>> sgd = models.optimizer("sgd", 0.25, clip_norm=2)
@@ -64,10 +74,10 @@ def optimizer(
     def update(gradients: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
         steps, scale = state.rate
         rate = (learning_rate(steps) if callable(learning_rate) else learning_rate) * scale
-        updates, inner = rule.make(rate, **options).update(gradients, state.rule, params)
+        updates, rule_state = rule.make(rate, **options).update(gradients, state.rule, params)
         if weight_decay:
             updates = jax.tree.map(lambda u, w: u - rate * weight_decay * w, updates, params)
-        return updates, State(Rate(optax.safe_increment(steps), scale), inner)
+        return updates, State(Rate(optax.safe_increment(steps), scale), rule_state)
 
     return _clipped(optax.GradientTransformation(init, update), clip_norm)
 
@@ -88,10 +98,16 @@ def grouped(
     *,
     clip_norm: float | None = None,
 ) -> optax.GradientTransformation:
-    """An optimizer for each pattern of parameter names, and `default` for the rest.
+    """Combine optimizers, so that each updates its own group of parameters.
 
-    A pattern is a glob, such as `"*linear*"`, or the start of a path, such as `"deep.layers.0"`. The first that
-    matches wins, and one that gets no parameter raises `ValueError`. `clip_norm` is over all groups together.
+    Args:
+        default: The optimizer for the parameters that no pattern matches.
+        groups: An optimizer for each pattern of parameter names. A pattern is a glob, such as `"*linear*"`, or the
+            start of a path, such as `"deep.layers.0"`. The first pattern that matches wins.
+        clip_norm: If given, the gradients of all groups together are first clipped to this global norm.
+
+    Returns:
+        An optax transformation. Its `init` raises `ValueError` if a pattern gets no parameter.
 
     Examples:
         >>> both = models.grouped(models.optimizer("sgd", 1.0), {"bias": models.optimizer("sgd", 0.5)})
@@ -104,15 +120,17 @@ def grouped(
 
     def parts(tree: PyTree) -> list[PyTree]:
         owners = first_matches(tree, list(groups))
-        return [only(tree, [owner == index for owner in owners]) for index in range(len(rules))]
+        return [only(tree, [group == index for group in owners]) for index in range(len(rules))]
 
     def init(params: PyTree) -> list[PyTree]:
         return [rule.init(part) for rule, part in zip(rules, parts(params), strict=True)]
 
     def update(gradients: PyTree, state: list[PyTree], params: PyTree = None) -> tuple[PyTree, list[PyTree]]:
         weights = [None] * len(rules) if params is None else parts(params)
-        results = [rule.update(*own) for rule, *own in zip(rules, parts(gradients), state, weights, strict=True)]
-        return eqx.combine(*(updates for updates, _ in results)), [inner for _, inner in results]
+        results = [
+            rule.update(*arguments) for rule, *arguments in zip(rules, parts(gradients), state, weights, strict=True)
+        ]
+        return eqx.combine(*(updates for updates, _ in results)), [group_state for _, group_state in results]
 
     return _clipped(optax.GradientTransformation(init, update), clip_norm)
 
@@ -124,7 +142,10 @@ def change_rates(state: Tree, change: Callable[[Rate], Rate]) -> Tree:
 
 @dataclass(frozen=True)
 class Clipping:
-    """The `update` of an optimizer that clips. A step whose rows lie on several devices works the norm out itself."""
+    """An optax `update` that clips the gradients to a global norm, and then runs `inner`.
+
+    It is a class so that the step can recognize it, and compute the norm itself when rows lie on several devices.
+    """
 
     inner: optax.GradientTransformation
     norm: float
@@ -135,5 +156,5 @@ class Clipping:
 
 
 def _clipped(inner: optax.GradientTransformation, norm: float | None) -> optax.GradientTransformation:
-    """Unlike a chain, this leaves the state's layout as it is, so clipping can be turned on for a warm start."""
+    """Add clipping to an optimizer. Unlike `optax.chain`, this keeps the state's layout, so a warm start can add it."""
     return inner if norm is None else optax.GradientTransformation(inner.init, Clipping(inner, norm))

@@ -1,4 +1,4 @@
-"""The update rules by name."""
+"""The table of update rules, by name."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from . import sparsifying
 
 @dataclass(frozen=True)
 class Rule:
-    """`make(learning_rate, **options)` gives the rule. The fields of its state are stored under their names."""
+    """An update rule, which `make(learning_rate, **options)` builds. Checkpoints store its state's fields by name."""
 
     make: Callable[..., optax.GradientTransformation]
-    default_rate: float = 1e-3  # for a config that names none
-    recomputes_weights: bool = False  # from its own sums, which would undo a decay
+    default_rate: float = 1e-3  # used when the config gives no learning rate
+    recomputes_weights: bool = False  # whether it derives the weights from its state, undoing any weight decay
 
     @property
     def options(self) -> dict[str, object]:
-        """With their defaults."""
+        """The options that a user may set, with their defaults."""
         parameters = list(inspect.signature(self.make).parameters.values())[1:]
         return {p.name: p.default for p in parameters if not p.name.endswith(("dtype", "mask"))}
 

@@ -1,6 +1,6 @@
 """FTRL and Adagrad dual averaging, as TensorFlow's kernels compute them.
 
-Both work each weight out anew from their sums, and their L1 term makes weights exactly zero.
+Both recompute each weight from their accumulators at every step, and their L1 term makes weights exactly zero.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def ftrl(
     learning_rate_power: float = -0.5,
     initial_accumulator_value: float = 0.1,
 ) -> optax.GradientTransformation:
-    """FTRL-Proximal (McMahan et al., 2013). With p = -learning_rate_power:
+    """Build FTRL-Proximal (McMahan et al., 2013). With p = -learning_rate_power:
 
     n' = n + g^2
     z' = z + g + 2 l2_shrinkage w - (n'^p - n^p) w / rate
@@ -54,8 +54,8 @@ def ftrl(
         squares = n + g * g
         linear = z + g + 2 * l2_shrinkage * w - (power(squares) - power(n)) / learning_rate * w
         weight = _ratio(-_shrink(linear, l1), (power(squares) + beta) / learning_rate + 2 * l2)
-        moves = learning_rate > 0  # a warm-up may start at zero
-        return jnp.where(moves, weight - w, 0), jnp.where(moves, linear, z), jnp.where(moves, squares, n)
+        has_rate = learning_rate > 0  # a warm-up may start at a rate of zero
+        return jnp.where(has_rate, weight - w, 0), jnp.where(has_rate, linear, z), jnp.where(has_rate, squares, n)
 
     def update(gradients: PyTree, state: FtrlState, params: PyTree) -> tuple[PyTree, FtrlState]:
         updates, *slots = _map_to_three(one, gradients, params, *state)
@@ -67,7 +67,7 @@ def ftrl(
 def adagrad_da(
     learning_rate: float | jax.Array, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
 ) -> optax.GradientTransformation:
-    """Adagrad's dual averaging (Duchi et al., 2011). At step t, from 1:
+    """Build Adagrad dual averaging (Duchi et al., 2011). At step t, counted from 1:
 
     s' = s + g
     n' = n + g^2
@@ -96,6 +96,7 @@ def adagrad_da(
 
 
 def _shrink(x: jax.Array, amount: float | jax.Array) -> jax.Array:
+    """Apply soft thresholding: move `x` towards zero by `amount`, and stop at zero."""
     return x - jnp.clip(x, -amount, amount)
 
 
@@ -108,6 +109,7 @@ def _filled(params: PyTree, value: float) -> PyTree:
 
 
 def _map_to_three(function: Callable[..., tuple[jax.Array, ...]], *trees: PyTree) -> list[PyTree]:
+    """Map a function with three results over the leaves of `trees`, and return three trees."""
     structure = jax.tree.structure(trees[0])
     results = [function(*leaves) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
     return [jax.tree.unflatten(structure, [result[index] for result in results]) for index in range(3)]

@@ -1,4 +1,4 @@
-"""A model's parameters by name: listed, read, replaced, frozen and shared."""
+"""List, replace, freeze and share a model's parameters by name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,13 @@ from .._nn.types import Model, PyTree, Tree
 
 
 def parameters(model: Model) -> dict[str, jax.Array]:
-    """The model's float arrays by path name, such as `deep.layers.0.weight`: its attributes, indices and keys.
+    """List a model's parameters by name.
+
+    Args:
+        model: An Equinox model, or any other pytree.
+
+    Returns:
+        Its float arrays by path. A path joins attributes, indices and keys with dots, as in `deep.layers.0.weight`.
 
     Examples:
         >>> list(models.parameters(models.MLP(4, [8], key=jax.random.key(0))))
@@ -30,7 +36,17 @@ def parameters(model: Model) -> dict[str, jax.Array]:
 
 
 def with_parameters(model: Tree, values: Mapping[str, ArrayLike]) -> Tree:
-    """The model with those parameters replaced. Raises `ValueError` for an unknown name or another shape.
+    """Replace some of a model's parameters.
+
+    Args:
+        model: The model, which is left unchanged.
+        values: The new values, by the names that `parameters` gives. Each is cast to its parameter's dtype.
+
+    Returns:
+        A model with the new values.
+
+    Raises:
+        ValueError: If a name is unknown, or a value has the wrong shape.
 
     Examples:
         >>> model = models.MLP(4, [8], key=jax.random.key(0))
@@ -47,29 +63,34 @@ def with_parameters(model: Tree, values: Mapping[str, ArrayLike]) -> Tree:
 
 @dataclass(frozen=True)
 class Tie:
+    """A placeholder for a shared parameter, which takes the value of the parameter named `source`."""
+
     source: str
 
 
 class ParameterPartition:
-    """What is kept of a model in a `TrainState`, and which of that an optimizer changes."""
+    """Splits a model into its static part and the parameters that a `TrainState` holds, and marks the trained ones.
+
+    Frozen parameters and batch norm's running statistics are held but not trained. A shared parameter is held once.
+    """
 
     def __init__(self, model: Model, frozen: Sequence[str], shared: Mapping[str, str]) -> None:
         self._ties = _ties(model, shared)
         self._static = eqx.filter(self._tied(model), _is_parameter, inverse=True)
         params = self.params(model)
         patterns = [frozen] if isinstance(frozen, str) else list(frozen)
-        free = [match == len(patterns) for match in first_matches(params, patterns)]
-        flags = jax.tree.unflatten(jax.tree.structure(params), free)
+        is_unfrozen = [match == len(patterns) for match in first_matches(params, patterns)]
+        flags = jax.tree.unflatten(jax.tree.structure(params), is_unfrozen)
         averages = nodes_of(flags, is_averages)
         self.frozen_averages = [not (node.mean and node.variance) for node in averages]
-        cleared = [jax.tree.map(lambda _: False, node) for node in averages]
-        self._trained = jax.tree.leaves(replace_nodes(flags, is_averages, cleared))
+        untrained_averages = [jax.tree.map(lambda _: False, node) for node in averages]
+        self._trained = jax.tree.leaves(replace_nodes(flags, is_averages, untrained_averages))
         if not any(self._trained):
             raise ValueError("the model has no parameter that isn't frozen, so there is nothing to train.")
         tables = declared_tables(self.trained(params))
         self.trained_tables = [index for index, table in enumerate(tables) if table.weight is not None]
-        kept = jax.tree.unflatten(jax.tree.structure(params), self._trained)
-        self._trained_without_tables = jax.tree.leaves(without_tables(kept))
+        is_trained = jax.tree.unflatten(jax.tree.structure(params), self._trained)
+        self._trained_without_tables = jax.tree.leaves(without_tables(is_trained))
 
     def params(self, model: Model) -> PyTree:
         return eqx.filter(self._tied(model), _is_parameter)
@@ -78,10 +99,11 @@ class ParameterPartition:
         return only(params, self._trained)
 
     def trained_without_tables(self, params: PyTree) -> PyTree:
-        """Of `without_tables(params)`."""
+        """Select the trained leaves from a result of `without_tables(params)`."""
         return only(params, self._trained_without_tables)
 
     def model(self, params: PyTree) -> PyTree:
+        """Rebuild the model from its parameters, and fill in the shared ones."""
         model = eqx.combine(params, self._static)
         arrays = named_arrays(params) if self._ties else {}
         return jax.tree.map(lambda leaf: arrays[leaf.source] if isinstance(leaf, Tie) else leaf, model)
@@ -91,9 +113,9 @@ class ParameterPartition:
 
 
 def _ties(model: Model, shared: Mapping[str, str]) -> dict[str, str]:
-    """From each copy's name to its source's. A name in `shared` may also stand for all parameters under it."""
+    """Map the name of each shared parameter to its source's. A name in `shared` may be a prefix of several."""
     known = parameters(model)
-    plain = parameters(without_tables(model))
+    shareable = parameters(without_tables(model))
     ties: dict[str, str] = {}
     for copy, source in shared.items():
         names = [name for name in known if name == copy or name.startswith(copy + ".")] or [copy]
@@ -101,7 +123,7 @@ def _ties(model: Model, shared: Mapping[str, str]) -> dict[str, str]:
     for copy, source in ties.items():
         for name in (copy, source):
             _check_known(name, known)
-            if name not in plain:
+            if name not in shareable:
                 raise ValueError(f"{name!r} is a table that declares inputs. To share it, name them all on one table.")
         if source in ties or known[copy].shape != known[source].shape:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Training state that a user can hold: read, set, clone, compare and average."""
+"""The training state, which a user can read, set, clone, compare and average."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from .weights import check_alike, weights_sha256
 
 
 class Slice(NamedTuple):
-    """`vector[start:stop]` is the array `name`, flattened.
+    """Says that `vector[start:stop]` of `TrainState.to_vector()` is the flattened array `name`.
 
-    `slot` is `"value"` for the `parameter` itself, or the optimizer's name for what it keeps of it, such as
-    `"mu"`. Counters belong to no parameter.
+    `slot` is `"value"` for the `parameter` itself, or else the name of the optimizer's field for it, such as `"mu"`.
+    For a counter, `parameter` is None.
     """
 
     name: str
@@ -31,27 +31,37 @@ class Slice(NamedTuple):
 
 
 class TrainState(NamedTuple):
-    """What a step changes: the model's float arrays, the optimizer's state, and an int32 count of steps."""
+    """Everything that a training step changes.
+
+    Attributes:
+        params: The model's float arrays.
+        optimizer: The optimizer's state.
+        step: The number of steps taken, as an int32 scalar.
+    """
 
     params: PyTree
     optimizer: PyTree
     step: jax.Array
 
     def layout(self) -> list[Slice]:
-        """Which slice of `to_vector()` belongs to which parameter and slot."""
+        """Describe which part of `to_vector()` holds which array.
+
+        Returns:
+            A slice for each array, in order, with its `name`, `parameter`, `slot`, `start`, `stop` and `shape`.
+        """
         parameters = sorted(named_arrays(self.params), key=len, reverse=True)
         slices = []
         stop = 0
         for name, array in named_arrays(self).items():
             parameter = next((p for p in parameters if name.endswith("." + p)), None)
-            above = name.removesuffix(f".{parameter}") if parameter else name
+            prefix = name.removesuffix(f".{parameter}") if parameter else name
             start = stop
             stop = stop + array.size
             slices.append(
                 Slice(
                     name,
                     parameter,
-                    "value" if above == "params" else above.rpartition(".")[2],
+                    "value" if prefix == "params" else prefix.rpartition(".")[2],
                     start,
                     stop,
                     array.shape,
@@ -60,11 +70,25 @@ class TrainState(NamedTuple):
         return slices
 
     def to_vector(self) -> np.ndarray:
-        """Everything as float64 `(size,)`, which holds each float32 weight and int32 counter exactly."""
+        """Flatten the whole state into one vector.
+
+        Returns:
+            A float64 array `(size,)`, which represents each float32 weight and int32 counter exactly.
+        """
         return np.concatenate([np.ravel(np.asarray(array)) for array in named_arrays(self).values()], dtype=np.float64)
 
     def with_vector(self, vector: ArrayLike) -> TrainState:
-        """A state like this one with those values. Raises `ValueError` for a wrong length or an inexact counter."""
+        """Build a state from a vector, as the inverse of `to_vector`.
+
+        Args:
+            vector: The values, `(size,)`, in the order of `layout()`.
+
+        Returns:
+            A state with this one's structure, dtypes and devices, and the vector's values.
+
+        Raises:
+            ValueError: If the vector has the wrong shape, or doesn't represent a counter exactly.
+        """
         vector = np.asarray(vector)
         slices = {part.name: part for part in self.layout()}
         size = max(part.stop for part in slices.values())
@@ -76,24 +100,45 @@ class TrainState(NamedTuple):
             with np.errstate(invalid="ignore"):
                 new = given.astype(old.dtype)
             if not jnp.issubdtype(old.dtype, jnp.inexact):
-                coarse = given.dtype.kind == "f" and (np.spacing(np.abs(given)) > 1).any()
-                if coarse or (new != given).any():
+                is_too_coarse = given.dtype.kind == "f" and (np.spacing(np.abs(given)) > 1).any()
+                if is_too_coarse or (new != given).any():
                     raise ValueError(f"{name!r} is a counter, and {given} as {given.dtype} is no exact {old.dtype}.")
             return _placed(new, old)
 
         return TrainState(*map_named(read, self))
 
     def clone(self) -> TrainState:
-        """A copy that survives this state's next step."""
+        """Copy the state.
+
+        Returns:
+            A copy that stays valid after `Trainer.step` has consumed this state.
+        """
         return TrainState(*jax.tree.map(jnp.copy, self))
 
     def equals(self, other: TrainState) -> bool:
-        """Whether every array has the same name, shape and bits."""
+        """Compare two states bit for bit.
+
+        Args:
+            other: The state to compare with.
+
+        Returns:
+            Whether all arrays have the same names, dtypes, shapes and bits.
+        """
         return weights_sha256(self) == weights_sha256(other)
 
     @staticmethod
     def average(states: Sequence[TrainState]) -> TrainState:
-        """The mean of replicas, added in float64 in the order given. Their counters must be equal."""
+        """Average the states of several replicas.
+
+        Args:
+            states: The states. Their float arrays are summed in float64, in this order.
+
+        Returns:
+            The mean state.
+
+        Raises:
+            ValueError: If there are no states, or if their names, shapes, dtypes or counters differ.
+        """
         if not states:
             raise ValueError("there are no states to average.")
         replicas = [named_arrays(state) for state in states]

@@ -1,4 +1,4 @@
-"""The arrays of a model or a training state, to and from safetensors."""
+"""Convert the arrays of a model or a training state to and from safetensors."""
 
 from __future__ import annotations
 
@@ -16,20 +16,27 @@ from .._nn.lazy_array import LazyArray, blocks_of
 from .._nn.names import map_named, named_arrays
 from .._nn.types import Array, PyTree, Tree
 
-NAMED_CODES = {"BOOL": "bool", "BF16": "bfloat16"}  # the others are a letter and the bits, such as F32
+NAMED_CODES = {"BOOL": "bool", "BF16": "bfloat16"}  # other codes are a letter and a bit width, such as F32
 
 
 def to_chunks(tree: PyTree) -> Iterator[memoryview]:
-    """The arrays of a model or a `TrainState` as a safetensors file, in pieces to write one after another.
+    """Serialize a tree's arrays in the safetensors format.
 
-    On a CPU the pieces are the arrays' own memory, where `safetensors.numpy.save` would copy all of it twice.
+    On a CPU the chunks are views of the arrays' memory, whereas `safetensors.numpy.save` would copy all of it twice.
+
+    Args:
+        tree: A model, a `TrainState` or any other pytree.
+
+    Yields:
+        The chunks of the file, to be written one after another.
 
     Examples:
         >>> import safetensors.numpy
         >>> safetensors.numpy.load(b"".join(models.to_chunks({"w": np.float32([1, 2])})))
         {'w': array([1., 2.], dtype=float32)}
     """
-    arrays = dict(sorted(named_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize))  # keeps them aligned
+    # The widest dtypes come first, so that every array is aligned.
+    arrays = dict(sorted(named_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize))
     header = {}
     end = 0
     for name, array in arrays.items():
@@ -46,7 +53,17 @@ def to_chunks(tree: PyTree) -> Iterator[memoryview]:
 
 
 def from_bytes(like: Tree, data: bytes) -> Tree:
-    """The tree `like`, with the arrays of a safetensors file. Raises `ValueError` if they don't fit.
+    """Load the arrays of a safetensors file into a tree.
+
+    Args:
+        like: A tree with the expected names, shapes and dtypes, such as a model or `Trainer.shapes`.
+        data: The file's content.
+
+    Returns:
+        The tree `like`, with the file's arrays in place of its own.
+
+    Raises:
+        ValueError: If the file's names, shapes or dtypes differ from the tree's.
 
     Examples:
         >>> data = b"".join(models.to_chunks({"w": np.float32([1, 2])}))
@@ -59,7 +76,7 @@ def from_bytes(like: Tree, data: bytes) -> Tree:
 
 
 def views_of(data: np.ndarray) -> dict[str, np.ndarray]:
-    """The arrays inside the bytes of a file that `to_chunks` wrote. The library would copy them."""
+    """Return views of the arrays in the bytes of a file that `to_chunks` wrote. safetensors would copy them."""
     header_end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:header_end].tobytes())
     body = data[header_end:]
@@ -72,7 +89,7 @@ def _code(dtype: np.dtype) -> str:
 
 
 def _array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
-    """`safetensors.numpy` knows only NumPy's own dtypes."""
+    """Decode one safetensors entry. `safetensors.numpy` isn't used, because it knows only NumPy's own dtypes."""
     name, tensor = entry
     code = tensor["dtype"]
     dtype = NAMED_CODES.get(code) or f"{code[0].lower()}{int(code[1:]) // 8}"
@@ -80,6 +97,7 @@ def _array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
 
 
 def check_alike(one: Mapping[str, Array | LazyArray], other: Mapping[str, Array], here: str, there: str) -> None:
+    """Raise `ValueError` if the arrays' names, dtypes or shapes differ. `here` and `there` label the two sides."""
     for name in sorted(one.keys() | other.keys()):
         a, b = (f"{d[name].dtype} {d[name].shape}" if name in d else "absent" for d in (one, other))
         if a != b:
@@ -87,7 +105,13 @@ def check_alike(one: Mapping[str, Array | LazyArray], other: Mapping[str, Array]
 
 
 def weights_sha256(tree: PyTree) -> str:
-    """A hash of every array's name, dtype, shape and bits.
+    """Hash a tree's arrays.
+
+    Args:
+        tree: A model, a `TrainState` or any other pytree.
+
+    Returns:
+        The SHA-256 of every array's name, dtype, shape and bits, in hexadecimal.
 
     Examples:
         >>> models.weights_sha256({"w": np.float32([0.0])}) == models.weights_sha256({"w": np.float32([-0.0])})
