@@ -1,4 +1,4 @@
-"""The driver's side of `--workers`: check the cluster, run the barrier stage, and restart it."""
+"""The driver's side of `--workers`: check the cluster, run the barrier stage, and restart it after a failure."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from .gpus import check_gpus_not_shared
 from .relay import PAUSE_SECONDS, Listener
 from .reports import ProbeResult, WorkerAddress, WorkerReport
 
-SLOT_SECONDS = 60  # for executors to register
+SLOT_SECONDS = 60  # how long to wait for executors to register
 CANCEL_SECONDS = 30
 SLOT_ADVICE = "Use fewer workers, or give the job more executors, cores or GPUs."
 
@@ -63,7 +63,10 @@ class Cluster:
     settings: Train
 
     def survey(self, folder: Folder, reads_remotely: bool, console: Console) -> Environment:
-        """Refuse a cluster that can't train into `folder`. Returns the first worker's environment."""
+        """Probe the workers, and return the first one's environment.
+
+        Raises `JobError` if they can't train together into `folder`.
+        """
         if not self._local and self._is_enabled("spark.dynamicAllocation.enabled"):
             raise JobError(
                 "--workers runs a barrier stage, which can't go with dynamic allocation. Pass --conf "
@@ -104,13 +107,14 @@ class Cluster:
         console: Console,
         stops: StopRule | None,
     ) -> None:
+        """Train on the prepared data in the workers, which write the run to `folder`."""
         work = functools.partial(
             worker.train, prepared.folder, folder, config.given, config.tables, earlier.folder if earlier else None
         )
         self._with_restarts(work, folder, lambda: is_finished(folder), console, stops)
 
     def fit(self, job: Pickled, folder: Folder, console: Console, stops: StopRule | None) -> None:
-        """Train an `OwnModel`, whose checkpoints go to `folder`."""
+        """Train a user's own model in the workers, which write its checkpoints to `folder`."""
         self._with_restarts(functools.partial(worker.fit, job, folder), folder, None, console, stops)
 
     def _with_restarts(
@@ -121,13 +125,17 @@ class Cluster:
         console: Console,
         stops: StopRule | None,
     ) -> None:
-        """Without `is_done`, the work is done once all workers end well."""
-        for left in reversed(range(self.settings.restarts + 1)):
+        """Run `work` in all workers, and restart it after a failure, up to `settings.restarts` times.
+
+        `is_done` tells whether the work is complete. Without it, the work is complete once all workers exit cleanly. An
+        error that a worker reports through `Relay.refuse` is raised without a restart.
+        """
+        for restarts_left in reversed(range(self.settings.restarts + 1)):
             with _mailbox(folder) as mailbox:
                 listener = Listener(mailbox, console, stops)
-                order = functools.partial(worker.run_distributed, work, mailbox, self.settings, stops is not None)
+                command = functools.partial(worker.run_distributed, work, mailbox, self.settings, stops is not None)
                 try:
-                    self._stage(order, listener)
+                    self._stage(command, listener)
                     if is_done is None:
                         return
                     problem = f"the workers ended, and the driver sees no run in {folder.shown}"
@@ -137,7 +145,7 @@ class Cluster:
                     return
                 if refusal := listener.refusal():
                     raise JobError(refusal)
-            if not left:
+            if not restarts_left:
                 raise JobError(f"{problem}. No restart is left, and --resume goes on from the last checkpoint.")
             console.warn(f"{problem}. Restarting from the last checkpoint.")
 
@@ -158,7 +166,10 @@ class Cluster:
             time.sleep(PAUSE_SECONDS)
 
     def _stage(self, order: Callable[[WorkerAddress], ProbeResult], listener: Listener) -> list[WorkerReport]:
-        """The reports of all workers, by rank."""
+        """Run `order` in every worker as one barrier stage, and return the workers' reports in order of rank.
+
+        Raises `StageFailed` if the stage fails, or if it makes no progress for `worker_timeout` seconds.
+        """
         self._await_slots()
         read_order = send_to_tasks(pickle.dumps(order), self.spark)
         secured_by = next(filter(self._is_enabled, SECURITY_SETTINGS), None)
@@ -175,12 +186,13 @@ class Cluster:
                     )
         listener.poll()
         if error := job.exception():
-            found = re.search(supervisor.FAILURE_MARKER + "((?:[0-9a-f]{2})+)", str(error))
-            raise StageFailed(bytes.fromhex(found[1]).decode() if found else first_line(error))
+            marked = re.search(supervisor.FAILURE_MARKER + "((?:[0-9a-f]{2})+)", str(error))
+            raise StageFailed(bytes.fromhex(marked[1]).decode() if marked else first_line(error))
         return sorted((json.loads(row.report) for row in job.result()), key=lambda report: report["rank"])
 
 
 def _check_worker(report: WorkerReport, mailbox: Folder, folder: Folder, console: Console) -> None:
+    """Raise `JobError` if a probed worker can't train, and warn if it won't use the GPU that Spark gave it."""
     if report["missing"]:
         raise JobError(f"{_who(report)} lacks {', '.join(report['missing'])} in {report['python']}. {SHIP_ADVICE}")
     if not mailbox.exists(f"worker-{report['rank']}"):
@@ -209,7 +221,7 @@ def _who(report: WorkerReport) -> str:
 
 @contextlib.contextmanager
 def _mailbox(folder: Folder) -> Iterator[Folder]:
-    """One for each stage, so that no worker of an earlier one is heard."""
+    """Create a temporary folder for messages. Each stage gets its own, so that it never reads an earlier stage's."""
     mailbox = folder.child(f"{MAILBOXES}/{uuid.uuid4().hex}")
     mailbox.make("")
     try:
@@ -220,7 +232,7 @@ def _mailbox(folder: Folder) -> Iterator[Folder]:
 
 @contextlib.contextmanager
 def _running(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
-    """Collect the frame in a thread, and cancel that when the block ends."""
+    """Collect the DataFrame in a background thread, and cancel its Spark job when the block ends."""
     tag = f"tensorspan-{uuid.uuid4().hex}"
     connect = is_connect(spark)
     job: Future[list[Row]] = Future()

@@ -1,4 +1,4 @@
-"""Workers' messages, and the driver's answers, as files in the run's folder. A running Spark task has no other way."""
+"""Pass messages between workers and the driver as files in the run's folder. A running task has no other channel."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .._base.epochs import Epoch, StopRule
 STATUS = "status.json"
 PAUSE_SECONDS = 0.5
 ANSWER_SECONDS = 0.1
-REWRITE_SECONDS = 1.25  # Google Cloud Storage allows one write a second to a name
+REWRITE_SECONDS = 1.25  # Google Cloud Storage allows one write a second to an object
 
 
 class Relay(Console):
-    """A worker's console. All workers say the same, so only the first one's words are sent."""
+    """A worker's console, which forwards to the driver. All workers print the same, so only rank 0's output is sent."""
 
     def __init__(self, mailbox: Folder, rank: int) -> None:
         super().__init__(False)
@@ -48,7 +48,7 @@ class Relay(Console):
         self._status = self._status | {"progress": [title, done, total, note]}
 
     def stops(self, epoch: Epoch) -> bool:
-        """Wait for what the driver's callbacks say."""
+        """Send an epoch's results to the driver, and wait for its callbacks to decide whether to stop."""
         self._status = self._status | {"epoch": epoch}
         name = _answer_name(epoch)
         while not self._mailbox.exists(name):
@@ -56,10 +56,11 @@ class Relay(Console):
         return bool(json.loads(self._mailbox.read(name)))
 
     def refuse(self, message: str) -> None:
-        """Report what another attempt wouldn't put right."""
+        """Report an error that a restart wouldn't fix."""
         self._mailbox.publish(f"error-{self._rank}", message.encode())
 
     def _send(self) -> None:
+        """On rank 0, publish the status whenever it changes, until the relay is closed."""
         sent = None
         is_last = self._rank != 0
         while not is_last:
@@ -74,7 +75,7 @@ class Relay(Console):
 
 
 class Listener:
-    """The driver's end. `heard` is when the workers last got anywhere."""
+    """The driver's end of a `Relay`. `heard` is the time at which the workers last made progress."""
 
     def __init__(self, mailbox: Folder, console: Console, stops: StopRule | None = None) -> None:
         self._mailbox = mailbox
@@ -84,9 +85,10 @@ class Listener:
         self._status: dict[str, Any] = {"lines": [], "progress": None}
 
     def poll(self) -> None:
+        """Show the workers' new output, and run the callbacks if an epoch has ended."""
         try:
             status = json.loads(self._mailbox.read(STATUS))
-        except (OSError, ValueError):  # not there yet
+        except (OSError, ValueError):  # the status hasn't been written yet
             return
         if status != self._status:
             for kind, text in status["lines"][len(self._status["lines"]) :]:
@@ -100,6 +102,7 @@ class Listener:
             self.heard = time.monotonic()
 
     def refusal(self) -> str | None:
+        """Return an error that a worker reported through `Relay.refuse`, if there is one."""
         names = sorted(entry.base_name for entry in self._mailbox.list() if entry.base_name.startswith("error-"))
         return self._mailbox.read(names[0]).decode() if names else None
 

@@ -1,4 +1,4 @@
-"""What the driver and a worker tell each other about that worker."""
+"""The records that describe a worker to the driver and to the worker itself."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class WorkerAddress(TypedDict):
 
 
 class ProbeResult(TypedDict):
-    """What a worker would train on, or the `error` that says why it can't."""
+    """The hardware and environment that a worker would train on, or an `error` that says why it can't."""
 
     error: NotRequired[str]
     environment: NotRequired[dict[str, str]]
@@ -25,5 +25,5 @@ class ProbeResult(TypedDict):
 class WorkerReport(WorkerAddress, ProbeResult):
     python: str
     executor: str
-    missing: list[str]  # packages
-    gpus: list[str]  # that Spark assigned
+    missing: list[str]  # the required packages that aren't installed
+    gpus: list[str]  # the GPUs that Spark assigned to the task

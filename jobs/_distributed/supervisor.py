@@ -1,7 +1,8 @@
-"""A barrier task, which starts a worker and outlives it.
+"""The barrier task, which starts a worker process and reports how it ended.
 
-`jax.distributed` starts once in a process, and Spark reuses its Python workers, so each task runs a fresh one.
-This file is sent to the executors by value, and so can say that they lack tensorspan. It imports none of it.
+`jax.distributed` can start only once in a process, and Spark reuses its Python workers, so each task starts a new
+process. This module is pickled by value and imports nothing from tensorspan, so it can report that an executor lacks
+the package.
 """
 
 from __future__ import annotations
@@ -32,7 +33,10 @@ LOOPBACK = "127.0.0.0/8"
 def supervise(
     read_order: Callable[[], bytes], listen: str | None, secured_by: str | None, batches: object
 ) -> Iterator[pa.RecordBatch]:
-    """Yields the worker's report as JSON. `read_order` gives a pickled function of the worker's place."""
+    """Agree on a coordinator with the other tasks, run a worker, and yield its report as one row of JSON.
+
+    `read_order` returns the pickled function that the worker calls with its `WorkerAddress`.
+    """
     from pyspark import BarrierTaskContext
 
     context = BarrierTaskContext.get()
@@ -41,23 +45,23 @@ def supervise(
     executor = tasks[rank].address
     network = network_for([task.address for task in tasks], listen, secured_by)
     family, host = own_address(executor, network)
-    with socket.create_server((host, 0), family=family) as probe:  # held until all have one, so no other takes it
-        in_url = f"[{host}]" if family == socket.AF_INET6 else host
-        coordinator = context.allGather(f"{in_url}:{probe.getsockname()[1]}")[0]
+    with socket.create_server((host, 0), family=family) as probe:  # reserves the port until all have one
+        url_host = f"[{host}]" if family == socket.AF_INET6 else host
+        coordinator = context.allGather(f"{url_host}:{probe.getsockname()[1]}")[0]
     gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
-    place = {"rank": rank, "size": len(tasks), "host": host, "coordinator": coordinator}
-    report: dict[str, Any] = place | {"python": sys.executable, "executor": executor}
+    address = {"rank": rank, "size": len(tasks), "host": host, "coordinator": coordinator}
+    report: dict[str, Any] = address | {"python": sys.executable, "executor": executor}
     report["missing"] = [name for name in NEEDED if importlib.util.find_spec(name) is None]
     if not report["missing"]:
-        report |= _run(read_order(), place, worker_environment(os.environ, gpus))
+        report |= _run(read_order(), address, worker_environment(os.environ, gpus))
     yield pa.record_batch([pa.array([json.dumps(report | {"gpus": list(gpus)})])], names=["report"])
 
 
 def network_for(executors: Sequence[str], listen: str | None, secured_by: str | None) -> str | None:
-    """Choose the network that workers listen on. None means their executors' addresses.
+    """Choose the network that the workers listen on. None means that each uses its executor's address.
 
-    `secured_by` is the setting with which Spark protects its own traffic, if it does. Workers can't do the same, so
-    they then stay on one machine's loopback, unless `listen` names a network.
+    `secured_by` names the setting with which Spark protects its own traffic, if there is one. Workers can't protect
+    theirs, so they must then stay on one machine's loopback interface, unless `listen` names a network.
     """
     if listen is not None or secured_by is None:
         return listen
@@ -76,7 +80,7 @@ def _host_name(executor: str) -> str:
 
 
 def own_address(executor: str, network: str | None) -> tuple[socket.AddressFamily, str]:
-    """This machine's address in `network`, or else that of the `executor`, which Spark writes as `host:port`."""
+    """Return this machine's address in `network` or, without one, that of `executor`, which is Spark's `host:port`."""
     name = _host_name(executor)
     if network is None:
         family, *_, address = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), key=lambda found: found[0])
@@ -92,14 +96,16 @@ def own_address(executor: str, network: str | None) -> tuple[socket.AddressFamil
 
 
 def worker_environment(inherited: Mapping[str, str], gpus: Sequence[str]) -> dict[str, str]:
+    """Build the worker's environment, with this process's import path and only the GPUs that Spark assigned."""
     environment = dict(inherited, PYTHONPATH=os.pathsep.join(sys.path))
-    if gpus:  # Spark's addresses count among the GPUs that its executor sees
+    if gpus:  # Spark's GPU addresses are indices into the GPUs that the executor sees
         visible = dict(enumerate(filter(None, inherited.get("CUDA_VISIBLE_DEVICES", "").split(","))))
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.get(int(a), a) if a.isdigit() else a for a in gpus)
     return environment
 
 
 def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    """Run `order` in a new worker process, and return its result. If it fails, raise an error with the cause."""
     with tempfile.TemporaryDirectory(prefix="tensorspan-") as folder, open(Path(folder, "log"), "w+b") as log:
         result = Path(folder, "result")
         command = [sys.executable, "-m", "tensorspan.jobs._distributed.worker", str(result)]
@@ -108,7 +114,7 @@ def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> di
         ) as child:
             try:
                 assert child.stdin is not None
-                # The pipe stays open: its end tells the worker that this process is gone.
+                # The pipe stays open, so that end-of-file tells the worker that this process has died.
                 with open(child.stdin.fileno(), "wb", closefd=False) as pipe:
                     pickle.dump((order, place), pipe)
                 child.wait()
@@ -121,14 +127,14 @@ def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> di
         log.seek(0)
         text = log.read().decode(errors="replace")
     print(text, file=sys.stderr)  # into the executor's log
-    how = f"was killed by signal {-child.returncode}" if child.returncode < 0 else f"exited with {child.returncode}"
-    last = text[-LOG_BYTES:].strip().rpartition("\n")[2]
-    message = f"worker {place['rank']} on {place['host']} {how}"
-    if last and child.returncode != -9:  # after SIGKILL the last line is no cause
-        message += f": {last}"
+    outcome = f"was killed by signal {-child.returncode}" if child.returncode < 0 else f"exited with {child.returncode}"
+    last_line = text[-LOG_BYTES:].strip().rpartition("\n")[2]
+    message = f"worker {place['rank']} on {place['host']} {outcome}"
+    if last_line and child.returncode != -9:  # after SIGKILL, the log's last line isn't the cause
+        message += f": {last_line}"
     raise _failure(message)
 
 
 def _failure(message: str) -> RuntimeError:
-    """The driver finds it again in Spark's stack trace."""
+    """Make an error whose message is marked and hex-encoded, so that the driver can find it in Spark's stack trace."""
     return RuntimeError(FAILURE_MARKER + message.encode().hex())

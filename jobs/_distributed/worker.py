@@ -1,4 +1,4 @@
-"""The process that a barrier task starts, and the things that it can be told to do."""
+"""The process that a barrier task starts, and the commands that the driver can have it run."""
 
 from __future__ import annotations
 
@@ -29,23 +29,18 @@ from .relay import Relay
 from .reports import ProbeResult, WorkerAddress
 
 PR_SET_PDEATHSIG = 1
-PROGRAMMING_ERRORS = (
-    AttributeError,
-    ImportError,
-    LookupError,
-    NameError,
-    TypeError,
-)  # a lost worker raises none of these
+# Losing a worker causes none of these, so a restart wouldn't help.
+PROGRAMMING_ERRORS = (AttributeError, ImportError, LookupError, NameError, TypeError)
 
 Work = Callable[[Console, StopRule | None], None]
 
 
 def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerAddress) -> ProbeResult:
-    """What this worker would train on, and whether it shares the driver's `mailbox`."""
+    """Report what this worker would train on. If it can see the driver's `mailbox`, leave a file there as proof."""
     from .._training.hardware import check_portable, devices_of, environment, set_up
     from .distributed import check_tls
 
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers that share a GPU must live to be told so
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # so workers on a shared GPU survive to report it
     with contextlib.suppress(OSError):
         if mailbox.exists("driver"):
             mailbox.publish(f"worker-{place['rank']}", b"")
@@ -53,14 +48,14 @@ def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Worker
         check_tls()
         set_up(settings, allocator=False)
         devices = devices_of(settings.device)
-        found = environment(settings.device)
-        check_portable(settings, found, Console(False))
+        worker_environment = environment(settings.device)
+        check_portable(settings, worker_environment, Console(False))
         if reads_remotely:
             check_cache(settings)
     except JobError as error:
         return {"error": str(error)}
     return {
-        "environment": found,
+        "environment": worker_environment,
         "devices": len(devices),
         "platform": devices[0].platform,
         "visible": list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))),
@@ -70,6 +65,7 @@ def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Worker
 def run_distributed(
     work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, place: WorkerAddress
 ) -> ProbeResult:
+    """Connect to the other workers and run `work`, with its output relayed to the driver."""
     from tensorspan import models
 
     from .distributed import connected
@@ -79,7 +75,7 @@ def run_distributed(
         try:
             work(console, console.stops if has_callbacks else None)
         except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
-            console.refuse(str(error))  # now, before the other workers fail for want of this one
+            console.refuse(str(error))  # at once, before the other workers fail because this one is gone
             raise
     return {}
 
@@ -100,7 +96,7 @@ def train(
 
 
 def fit(job: Pickled, out: Folder, console: Console, stops: StopRule | None) -> None:
-    """The parcel is opened only now: its arrays start JAX, which must have joined the others first."""
+    """Train a user's own model. `job` is unpickled this late because its arrays start JAX, which must connect first."""
     try:
         job.open().train(out, console, stops)
     except PROGRAMMING_ERRORS as error:
@@ -108,12 +104,15 @@ def fit(job: Pickled, out: Folder, console: Console, stops: StopRule | None) -> 
 
 
 def main() -> None:
-    if sys.platform == "linux":  # this works even on a process that is stopped
+    """Read a command from standard input, run it, and write its result as JSON to the file in the first argument."""
+    # The worker must die with its supervisor. On Linux the kernel kills it, even if it is stopped. On any system, the
+    # thread below exits once standard input closes.
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    order, place = pickle.load(sys.stdin.buffer)
+    command, address = pickle.load(sys.stdin.buffer)
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     try:
-        Path(sys.argv[1]).write_text(json.dumps(pickle.loads(order)(place)))
+        Path(sys.argv[1]).write_text(json.dumps(pickle.loads(command)(address)))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # an orderly exit would wait for the other workers
