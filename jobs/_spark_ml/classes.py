@@ -15,7 +15,7 @@ ML_ATTR = "ml_attr"
 
 
 def declared_classes(label: StructField) -> int | None:
-    """Read the number of classes from a label's metadata, as `StringIndexer` writes it. None if it has none."""
+    """Read the number of classes from a label's metadata, as `StringIndexer` writes it, or return None."""
     attribute = label.metadata.get(ML_ATTR, {})
     if attribute.get("type") == "binary":
         return 2
@@ -27,7 +27,7 @@ def declared_classes(label: StructField) -> int | None:
 
 
 def prediction_metadata(classes: int | None) -> dict[str, Any]:
-    """Describe a column of predicted classes or, without `classes`, of predicted numbers."""
+    """Build the metadata for a column of predicted classes or, without `classes`, of predicted numbers."""
     if classes is None:
         return {ML_ATTR: {}}
     return {ML_ATTR: {"type": "nominal", "num_vals": classes}}

@@ -1,4 +1,4 @@
-"""Fit several stages to one DataFrame, and prepare it once for all that read it alike."""
+"""Fit several stages to one DataFrame, and prepare the data once for all stages with the same data settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from .work import shared_parent, work_folder
 
 
 class FitIterator(Iterator[tuple[int, Run]]):
-    """Each stage's index and its run. Threads may ask at once, and wait their turn, since one job uses all cores."""
+    """Trains the stages one by one, and yields each one's index and run.
+
+    Several threads may call `next` at once. They take turns, because one job already uses all cores.
+    """
 
     def __init__(self, stages: Sequence[StageParams], frame: DataFrame) -> None:
         self._stages = stages
@@ -46,6 +49,7 @@ class FitIterator(Iterator[tuple[int, Run]]):
                     self._data = None
 
     def _trained(self, stage: StageParams) -> Run:
+        """Train one stage. The data is prepared first, unless the previous stage's can be reused."""
         parent = shared_parent(self._frame.sparkSession, stage._given("workDir"))
         settings = {title: keys for title, keys in stage._training_config().items() if title not in DATA_SECTIONS}
         with spark_for([self._frame], None):
@@ -53,7 +57,7 @@ class FitIterator(Iterator[tuple[int, Run]]):
         if self._data is None:
             with spark_for([self._frame], None):
                 rows, sections = training_rows(stage, self._frame)
-            check_config(read_config(sections, settings))  # before the wait
+            check_config(read_config(sections, settings))  # so that a bad config fails before the slow ETL
             path = work_folder(parent)
             prepare(rows, path, sections, progress=False)
             self._data = path

@@ -1,4 +1,4 @@
-"""The Params of the Spark ML stages, and the config that they stand for."""
+"""The Params of the Spark ML stages, and their translation to a job's config."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _checked_config(value: Any) -> ConfigTables:
 
 
 class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol, HasMaxIter, HasSeed):
-    """Each has a getter and a setter, such as `setLearningRate`."""
+    """The Params that all stages share. Each has a getter and a setter, such as `setLearningRate`."""
 
     featuresCol = _param("featuresCol", "a column of vectors, or a list of columns of any types", _names)
     config = _param("config", "a job's config, which the other Params override", _checked_config)
@@ -76,13 +76,24 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
         self.setParams(**params)
 
     def setParams(self, **params: Any) -> Self:
-        """Set several at once. None leaves one as it is."""
+        """Set several Params at once.
+
+        Args:
+            **params: The values, by the Params' names. None leaves a Param unchanged.
+
+        Returns:
+            This stage.
+
+        Raises:
+            TypeError: If a name is unknown, or a value has the wrong type.
+        """
         known = [param.name for param in self.params]
         for name in params.keys() - known:
             raise TypeError(f"{type(self).__name__} has no Param {name!r}. {suggestion(name, known)}")
         return self._set(**{name: value for name, value in params.items() if value is not None})
 
     def __getattr__(self, attribute: str) -> Any:
+        """Provide the getter and the setter of each Param."""
         match = re.fullmatch("(get|set)([A-Z])(.*)", attribute)
         name = match[2].lower() + match[3] if match else ""
         if not match or not self.hasParam(name):
@@ -92,17 +103,17 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
         return lambda value: self._set(**{name: value})
 
     def _given(self, name: str) -> Any:
-        """None, unless it was set."""
+        """Return a Param's value if it was set explicitly, and otherwise None."""
         return self.getOrDefault(name) if self.isSet(name) else None
 
     def _training_config(self) -> ConfigTables:
-        """`config`, with the Params that were set on top."""
-        written = read_config(self.getOrDefault("config"))
+        """Return the Param `config`, overridden by the other Params that were set."""
+        config = read_config(self.getOrDefault("config"))
         overrides: ConfigTables = {}
         for name, (section, key) in CONFIG_KEYS.items():
             if (value := self._given(name)) is not None:
                 overrides.setdefault(section, {})[key] = value
-        return read_config(written.given, overrides).given
+        return read_config(config.given, overrides).given
 
 
 class ClassifierParams(StageParams, HasProbabilityCol, HasRawPredictionCol, HasThresholds):

@@ -1,4 +1,4 @@
-"""From a stage's Params and a DataFrame to what `prepare` takes."""
+"""Turn a stage's Params and a DataFrame into the arguments of `prepare`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .params import ClassifierParams, StageParams
 
 DATA_SECTIONS = ("data", "split", "features")
 
-# Keys of [data] that a stage decides itself, and the Param to set in their place.
+# The keys of [data] that a stage's config may not have, and what to use in place of each.
 RESERVED_DATA_KEYS = {
     "label": "labelCol",
     "labels": "labelCol",
@@ -36,7 +36,7 @@ RESERVED_DATA_KEYS = {
 
 
 def data_settings(stage: StageParams) -> dict[str, Any]:
-    """All that the prepared data depends on, besides the rows."""
+    """Collect all settings that the prepared data depends on."""
     config = stage.getOrDefault("config")
     names = ("featuresCol", "labelCol", "weightCol", "validationIndicatorCol", "workDir")
     params = {name: stage.getOrDefault(name) for name in names if stage.isDefined(name)}
@@ -44,7 +44,7 @@ def data_settings(stage: StageParams) -> dict[str, Any]:
 
 
 def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, ConfigTables]:
-    """Only the columns that the Params name, and the sections of the config that are about those."""
+    """Select the columns that training needs, and build the config's data, split and features sections for them."""
     config = read_config(stage.getOrDefault("config"))
     for key in config.given.get("data", {}).keys() & RESERVED_DATA_KEYS.keys():
         raise JobError(f"a stage's config takes no [data] {key}. Use {RESERVED_DATA_KEYS[key]} instead.")
@@ -72,7 +72,7 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Conf
         columns[indicator] = columns[indicator].cast("int")
         split = split | {"time": indicator, "valid": 1}
     elif config.split.time is None:
-        split = {"test": 0} | split  # Spark's users hold rows out themselves
+        split = {"test": 0} | split  # Spark ML users hold out their own test set
     sections = {"data": config.given.get("data", {}) | data, "split": split, "features": config.given["features"]}
     return table.frame.select(*columns.values()).toDF(*columns), sections
 
@@ -93,16 +93,17 @@ def check_stage_thresholds(stage: StageParams, frame: DataFrame) -> None:
 
 
 def _feature_names(stage: StageParams, config: Config, table: Table) -> list[str]:
-    of_config = columns_of(config.features)
+    """List the feature columns: those in `featuresCol`, and then those that the config's features read."""
+    config_columns = columns_of(config.features)
     if not stage.isSet("featuresCol") and "features" not in table.names:
-        if of_config:
-            return list(of_config)
+        if config_columns:
+            return list(config_columns)
         raise JobError(
             "the DataFrame has no column 'features'. Name a vector, or a list of plain columns, with featuresCol, as "
             f"in featuresCol={[name for name in table.names if name != stage.getLabelCol()][:3]}."
         )
-    named = stage.getOrDefault("featuresCol")
-    return list(dict.fromkeys([*([named] if isinstance(named, str) else named), *of_config]))
+    features_col = stage.getOrDefault("featuresCol")
+    return list(dict.fromkeys([*([features_col] if isinstance(features_col, str) else features_col), *config_columns]))
 
 
 def _column(table: Table, name: str, role: str) -> Column:
@@ -120,13 +121,13 @@ def _count_classes(table: Table, label: str) -> int:
     highest, wrong = table.frame.select(F.max(value), F.min(F.when(~is_class, value))).collect()[0]
     if wrong is not None:
         raise JobError(f"the label {label!r} holds {wrong:g}, and a class is 0, 1, 2, up to {MOST_LABELS - 1}. {fix}")
-    found = int(highest or 0) + 1
+    observed = int(highest or 0) + 1
     declared = label_classes(table, label)
-    if declared is not None and found > declared:
+    if declared is not None and observed > declared:
         raise JobError(
             f"the label {label!r} holds {highest:g}, and its metadata counts {declared} classes. Index it again."
         )
-    return max(declared or found, 2)
+    return max(declared or observed, 2)
 
 
 def _check_indicator(table: Table, indicator: str, split: dict[str, Any]) -> None:

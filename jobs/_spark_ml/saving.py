@@ -1,4 +1,4 @@
-"""A fitted stage on disk: Spark's own `metadata`, and beside it the run, which `jobs.load` opens without Spark."""
+"""Save and load a fitted stage: Spark's `metadata`, and next to it the run, which `jobs.load` opens without Spark."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class ModelWriter(DefaultParamsWriter):
         super().save(path)
 
     def saveImpl(self, path: str) -> None:
-        stage = _resolve_spark_path(self.sparkSession, path)
+        folder = _resolve_spark_path(self.sparkSession, path)
         extra = {VERSION_KEY: VERSION, "numClasses": self.instance._declared_classes}
         DefaultParamsWriter.saveMetadata(self.instance, path, _context(self), extra)
-        if not stage.exists("metadata"):
+        if not folder.exists("metadata"):
             raise JobError(f"Spark wrote {path} where this process doesn't see it. Save to a path that both share.")
-        if stage.local:
-            apply_umask(Path(stage.root))
-        _copy(self.instance._files, stage.child(RUN))
+        if folder.local:
+            apply_umask(Path(folder.root))
+        _copy(self.instance._files, folder.child(RUN))
 
 
 class ModelReader(DefaultParamsReader[Any]):
@@ -64,23 +64,23 @@ class ModelReader(DefaultParamsReader[Any]):
 
 
 def _context(user: ModelWriter | ModelReader) -> Any:
-    """Spark 3 wants its context, and Connect has none."""
+    """Return what Spark's metadata calls take: a `SparkContext`, which Spark 3 needs, or on Connect the session."""
     return user.sparkSession if is_connect(user.sparkSession) else user.sc
 
 
 def _resolve_spark_path(spark: SparkSession, path: str) -> Folder:
-    """To Spark, a path without a scheme is on Hadoop's default file system."""
+    """Resolve a path as Spark does: one without a scheme is on Hadoop's default file system."""
     if is_connect(spark) or "://" in path:
         return folder_at(path)
     context: Any = spark.sparkContext
-    given = context._jvm.org.apache.hadoop.fs.Path(path)
-    qualified = given.getFileSystem(context._jsc.hadoopConfiguration()).makeQualified(given)
+    hadoop_path = context._jvm.org.apache.hadoop.fs.Path(path)
+    qualified = hadoop_path.getFileSystem(context._jsc.hadoopConfiguration()).makeQualified(hadoop_path)
     uri = qualified.toUri()
     return folder_at(uri.getPath() if uri.getScheme() == "file" else qualified.toString())
 
 
 def _copy(source: Folder, copy: Folder) -> None:
-    """The run's record goes last, so that a copy that fails is never taken for a finished run."""
+    """Copy a run's files. Its record goes last, so that a failed copy is never mistaken for a finished run."""
     for name in source.files():
         if name != RunRecord.FILE:
             copy.copy_from(source, name)

@@ -1,4 +1,4 @@
-"""Add a run's results as the columns that Spark's evaluators read."""
+"""Add a run's predictions to a DataFrame, as the columns that Spark's evaluators read."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from .rows import table_of
 if TYPE_CHECKING:
     from .._inference.scorer import Scorer
 
-PREDICTION_PARAM = "predictionCol"  # the others are vectors
+PREDICTION_PARAM = "predictionCol"  # the only output that is a number; the others are vectors
 
 
 class Classes(NamedTuple):
-    """How many classes a classifier has, and the Param `thresholds` if it is set."""
+    """A classifier's number of classes, and its Param `thresholds` if that is set."""
 
     size: int
     thresholds: list[float] | None
@@ -39,7 +39,11 @@ class Classes(NamedTuple):
 def add_prediction_columns(
     run: StoredRun, frame: DataFrame, outputs: Mapping[str, str], classes: Classes | None
 ) -> DataFrame:
-    """`outputs` has a column's name by its Param. As in Spark, one with an empty name is left out."""
+    """Score a DataFrame on the executors, and append the output columns.
+
+    `outputs` maps each output Param to its column's name. As in Spark, a column with an empty name is left out.
+    `classes` is None for a regressor.
+    """
     outputs = {param: name for param, name in outputs.items() if name}
     if not outputs:
         return frame
@@ -77,6 +81,7 @@ def _results(
     start: RowLocation,
     gaps: CoverageCounter | None,
 ) -> list[pa.Array]:
+    """Score one batch, and return an array for each of the output Params in `params`."""
     target = scorer.target
     outputs = scorer.forward(target.inputs.batch(scorer.stored(columns, start))).astype(np.float64)
     if classes is None:
@@ -98,13 +103,17 @@ def _results(
 
 
 def _binary_outputs(target: Target, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the raw predictions and the probabilities of a binary classifier, each `(n, 2)`."""
     margins = linear(target.link, outputs)
     positive = target.values(outputs)
     return np.column_stack([-margins, margins]), np.column_stack([1 - positive, positive])
 
 
 def _multiclass_outputs(target: Multiclass, outputs: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """A class's place is its number. One that the training rows lacked has the probability 0."""
+    """Return the logits and the probabilities, each `(n, size)`, with class i in column i.
+
+    A class that the training rows lacked gets the probability 0.
+    """
     logits = np.full((len(outputs), size), -np.inf)
     logits[:, target.class_values.to_numpy().astype(np.intp)] = outputs
     return logits, target.values(logits)

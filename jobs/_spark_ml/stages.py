@@ -1,4 +1,4 @@
-"""What the classifier and the regressor share."""
+"""The base classes of the Spark ML estimators and of their models."""
 
 from __future__ import annotations
 
@@ -23,27 +23,42 @@ from .scoring import Classes, add_prediction_columns
 
 
 class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
-    _OUTPUTS: ClassVar[tuple[str, ...]]  # the Params that name its columns
+    _OUTPUTS: ClassVar[tuple[str, ...]]  # the Params that name the output columns
 
     _run: Run | None = None
-    _files: Folder  # the run's, or a copy of them
-    _declared_classes: int | None = None  # how many classes the label's metadata counted, if it did
+    _files: Folder  # the run's folder, or a copy of it
+    _declared_classes: int | None = None  # the number of classes in the label's metadata, if it had one
 
     @property
     def run(self) -> Run:
-        """The run behind it, with its `metrics`, `importance` and `export`."""
+        """The training run behind this model, with its `metrics`, `importance` and `export`.
+
+        Raises:
+            JobError: If the model came from neither `fit` nor `load`, and so has no weights.
+        """
         if self._run is None:
             raise JobError(f"this {type(self).__name__} has no weights. Get one from fit, or from load.")
         return self._run
 
     def write(self) -> ModelWriter:
-        """Spark's writer, as for any model."""
+        """Create a writer, as for any Spark ML model.
+
+        Returns:
+            An `MLWriter` that saves the Params and the run.
+
+        Raises:
+            JobError: If the model has no weights.
+        """
         assert self.run
         return ModelWriter(self)
 
     @classmethod
     def read(cls) -> ModelReader:
-        """Spark's reader, as for any model."""
+        """Create a reader, as for any Spark ML model.
+
+        Returns:
+            An `MLReader` that loads a saved model of this class.
+        """
         return ModelReader(cls)  # type: ignore[arg-type]  # it needs only the class's name and constructor
 
     def _attach(self, run: Run, files: Folder) -> Self:
@@ -56,7 +71,7 @@ class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
         return add_prediction_columns(self.run._stored, dataset, outputs, self._classes())
 
     def _classes(self) -> Classes | None:
-        """A regressor has none."""
+        """Return a classifier's classes, or None for a regressor."""
         return None
 
 
@@ -67,7 +82,16 @@ class StageEstimator(StageParams, Estimator[M], DefaultParamsReadable[Any], Defa
     _MODEL: type[M]
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[dict[Param[Any], Any]]) -> Iterator[tuple[int, M]]:
-        """As in Spark, but the data is prepared once for all settings of the model and of its training."""
+        """Fit a model for each map of Params. Maps with the same data settings share one preparation of the data.
+
+        Args:
+            dataset: The training rows.
+            paramMaps: The Params to override in each fit.
+
+        Returns:
+            A thread-safe iterator of `(index, model)`, in any order, where `index` is a position in `paramMaps`. Each
+                model is trained when it is requested, which raises `JobError` for bad data or settings.
+        """
         stages = [self.copy(paramMap) for paramMap in paramMaps]
 
         def with_model(index: int, run: Run) -> tuple[int, M]:
