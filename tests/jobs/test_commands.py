@@ -65,7 +65,6 @@ def test_mistakes_that_need_no_spark_exit_with_2_and_one_message(trained, tmp_pa
     assert not out.exists() and (trained / "run" / "metrics.json").read_bytes() == before
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "label", "message"),
     [
@@ -74,10 +73,17 @@ def test_mistakes_that_need_no_spark_exit_with_2_and_one_message(trained, tmp_pa
         ("x,y\n", "y", "is empty"),
     ],
 )
-def test_mistakes_in_the_data_exit_with_2_and_one_message(tmp_path, text, label, message):
+def test_mistakes_in_the_data_are_named_and_leave_no_folder(spark, tmp_path, text, label, message):
     (tmp_path / "in.csv").write_text(text)
-    refused(message, "train", tmp_path / "in.csv", "--label", label, "--out", tmp_path / "run")
+    with pytest.raises(jobs.JobError, match=message):
+        jobs.train(tmp_path / "in.csv", tmp_path / "run", {"data": {"label": label}})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_mistake_in_the_data_exits_with_2_and_one_message(tmp_path):
+    (tmp_path / "in.csv").write_text("x,clicked\n1,0\n")
+    refused("Did you mean 'clicked'", "train", tmp_path / "in.csv", "--label", "clickd", "--out", tmp_path / "run")
 
 
 def without(folder, package):

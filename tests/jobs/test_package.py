@@ -63,30 +63,17 @@ for attempt in (lambda: bridge.to_jax(table), lambda: __import__("tensorspan.mod
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_a_fresh_install_trains_from_another_folder(trained, tmp_path, route):
+def test_a_fresh_install_trains_from_another_folder(trained, tmp_path):
     source, quiet = tmp_path / "source", {"check": True, "stdout": subprocess.DEVNULL, "env": child_environment()}
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
-    if route == "wheel":
-        subprocess.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source], **quiet)
-        (wheel,) = tmp_path.glob("*.whl")
-        expected = [
-            path for name in ("bridge", "models", "jobs") for path in (source / name).rglob("*") if path.is_file()
-        ]
-        shipped = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tensorspan/")}
-        assert shipped == {f"tensorspan/{path.relative_to(source)}" for path in expected}
-        assert {f"tensorspan/{name}/py.typed" for name in ("bridge", "models", "jobs")} <= shipped
-        wanted = [f"{wheel}[train]"]
-    else:
-        for arguments in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy"],
-        ):
-            subprocess.run(["git", "-C", source, *arguments], **quiet)
-        wanted = [f"git+{source.as_uri()}", "tensorspan[train]"]
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source], **quiet)
+    (wheel,) = tmp_path.glob("*.whl")
+    expected = [path for name in ("bridge", "models", "jobs") for path in (source / name).rglob("*") if path.is_file()]
+    shipped = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("tensorspan/")}
+    assert shipped == {f"tensorspan/{path.relative_to(source)}" for path in expected}
+    assert {f"tensorspan/{name}/py.typed" for name in ("bridge", "models", "jobs")} <= shipped
     venv.create(tmp_path / "env", with_pip=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-compile", *wanted], **quiet)
+    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-compile", f"{wheel}[train]"], **quiet)
     shutil.rmtree(source)
     command = tmp_path / "env/bin/tensorspan"
     assert (

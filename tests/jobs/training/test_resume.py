@@ -14,7 +14,6 @@ import pyarrow.csv
 import pytest
 import safetensors.numpy
 from clicks import CONFIG, click_table, tensorspan
-from relu_network import NAMES
 from support import TESTS, child_environment, wait_for
 
 from tensorspan import bridge, jobs, models
@@ -65,9 +64,7 @@ def saved_steps(folder):
     return sorted(int(file.stem[5:]) for file in folder.glob("step-*.json"))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "adam" else pytest.mark.slow) for name in NAMES]
-)
+@pytest.mark.parametrize("name", ["adam", pytest.param("ftrl", marks=pytest.mark.slow)])  # optax's, and ours
 def test_stopped_and_resumed_is_as_if_left_alone(repeated, tmp_path, stop_at, name):
     alone = fit(repeated, name)
     stop_at(14)

@@ -39,7 +39,8 @@ def test_a_step_agrees_with_the_cpus(devices, name):
 
     expected = step(jax.devices("cpu")[:1])
     np.testing.assert_allclose(step(devices, embedding_updates="sparse"), expected, rtol=1e-3, atol=1e-5)
-    assert 0 <= np.abs(step(devices, precision="bfloat16") - expected).mean() < 1e-3
+    rounding = np.abs(step(devices, precision="bfloat16") - expected).mean()
+    assert rounding < 1e-3 and (rounding > 0 or name in ("lr", "fm"))  # those two have no dense layer
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
