@@ -149,6 +149,6 @@ def test_a_stored_run_on_events_of_version_2_recommends_what_it_did():
 def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
     stored = FIXTURES / name
     shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
-    resumed = jobs.train(stored / "data", tmp_path / "run", resume=True)
+    resumed = jobs.train(stored / "data", tmp_path / "run", jobs.load(stored).config, resume=True)
     assert resumed.recommend({"user": [99]}, k=2)["item"] == jobs.load(stored).recommend({"user": [99]}, k=2)["item"]
     verify_run(resumed._stored)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.ragged import concatenate
 from .._base import html as _html
-from .._base.errors import FeatureError, RowLocation
+from .._base.errors import FeatureError, RowLocation, suggestion
 from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, folder_at
 from .._convert.layout import Arrays, Column, Layout, Output
@@ -139,7 +139,10 @@ class Transform:
 
         Raises:
             FeatureError: If a column is missing or unsuitable for its feature.
+            TypeError: If `frame` is not a Spark DataFrame.
         """
+        if not is_dataframe(frame):
+            raise TypeError(f"a transform is extended by a Spark DataFrame, not by a {type(frame).__name__}.")
         return self._extended(FrameChunks(frame))
 
     def _extended(self, chunks: Chunks) -> Transform:
@@ -191,9 +194,10 @@ class Transform:
             A table of each `id` and its `value` as canonical text, or as bytes if some value isn't UTF-8.
 
         Raises:
-            FeatureError: If the feature has no vocabulary.
-            KeyError: If there is no such feature.
+            FeatureError: If there is no such feature, or it has no vocabulary.
         """
+        if name not in self.features:
+            raise FeatureError(f"there is no feature {name!r}. {suggestion(name, self.features)}")
         table = self._fitted.get(self._encoder.owner(name))
         if not isinstance(table, pa.Table):
             raise FeatureError(f"feature {name!r} has no vocabulary.")

@@ -77,6 +77,8 @@ def config_for(prepared: Prepared, given: ConfigLike) -> Config:
         for key in new.given.get(title, {}).keys() - {"path"}:
             old = before.tables[title][key]
             value = new.tables[title][key]
+            if key == "events" and old and value:  # A config may leave `repeats` open, or name what the ETL chose.
+                old, value = (_with_repeats(events, record.repeats) for events in (old, value))
             if not _is_same_data(key, old, value):
                 raise _contradiction(f"[{title}] {key}", old, value)
     for name, definition in new.given["features"].items():
@@ -90,6 +92,10 @@ def config_for(prepared: Prepared, given: ConfigLike) -> Config:
 def data_tables(config: Config) -> ConfigTables:
     """Return the part of a config that prepared data stores in full."""
     return {title: config.tables[title] for title in ("data", "split")}
+
+
+def _with_repeats(events: dict[str, Any], chosen: bool | None) -> dict[str, Any]:
+    return events | {"repeats": chosen} if events["repeats"] is None else events
 
 
 def _is_same_data(key: str, old: Any, new: Any) -> bool:

@@ -80,8 +80,13 @@ def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
     That must also hold without the outermost tenth of the rows, since one huge outlier would correlate any two columns.
     """
     with np.errstate(all="ignore"):
-        middle = np.abs(y - np.median(y)) <= np.quantile(np.abs(y - np.median(y)), 0.9)
-        if middle.sum() < 2 or len(np.unique(y[middle])) < 3:
+        if not _unexplained_share(x, y) <= UNEXPLAINED:
             return False
-        unexplained = [1 - np.corrcoef(x[rows], y[rows])[0, 1] ** 2 for rows in (slice(None), middle)]
-    return bool(unexplained[0] <= UNEXPLAINED and unexplained[1] <= 100 * UNEXPLAINED)
+        distances = np.abs(y - np.median(y))
+        middle = distances <= np.quantile(distances, 0.9)
+        return len(np.unique(y[middle])) >= 3 and _unexplained_share(x[middle], y[middle]) <= 100 * UNEXPLAINED
+
+
+def _unexplained_share(x: np.ndarray, y: np.ndarray) -> float:
+    """Return the share of the variance of `y` that a line through `x` leaves. It is NaN if either is constant."""
+    return float(1 - np.corrcoef(x, y)[0, 1] ** 2)

@@ -48,8 +48,8 @@ def cut_off(written: CutOffLiteral, type: pa.DataType, name: str) -> CutOff:
                 return CutOff((time.replace(tzinfo=time.tzinfo or datetime.UTC) - EPOCH) // MICROSECOND, True)
         elif (is_number(type) or is_string(type)) and re.match(NUMBER, text):
             return CutOff(int(text) if text.lstrip("+-").isdigit() else float(text), False)
-        elif is_string(type) and re.match(YEAR_FIRST, text):
-            return CutOff(float(_times_in(pa.array([text]))[0]), True)
+        elif is_string(type) and not np.isnan(microseconds := _times_in(pa.array([text]))[0]):
+            return CutOff(float(microseconds), True)
     except ValueError:
         pass
     expected = "a number, or a time such as 2024-01-31" if is_string(type) else "a value of that type"
@@ -100,7 +100,7 @@ def _numbers_in(texts: pa.Array) -> np.ndarray:
 
 
 def _times_in(texts: pa.Array) -> np.ndarray:
-    """Parse texts as microseconds since 1970, or NaN. Weeks are counted in sevens from January 1, not as ISO weeks."""
+    """Parse texts as microseconds since 1970, or as NaN where they are no time. Weeks are those of ISO 8601."""
     parts = pc.extract_regex(texts, YEAR_FIRST)
 
     def part(name: str, default: float = 0) -> np.ndarray:
@@ -108,10 +108,20 @@ def _times_in(texts: pa.Array) -> np.ndarray:
         return pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64()).fill_null(default).to_numpy()
 
     months = (part("year") - 1970) * 12 + (part("month", 1) - 1) + 3 * (part("quarter", 1) - 1)
-    days = months.astype(np.int64).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
-    days = days + (part("day", 1) - 1) + 7 * (part("week", 1) - 1)
+    first_day, next_month = (_first_days(months + later) for later in (0, 1))
+    is_week = part("week") > 0
+    first_monday = first_day + 3 - (first_day + 6) % 7  # Week 1 has January 4, and 1970 began on a Thursday.
+    days = np.where(is_week, first_monday + 7 * (part("week") - 1), first_day) + (part("day", 1) - 1)
+    is_valid = parts.is_valid().to_numpy(zero_copy_only=False) & (part("week", 1) >= 1) & (part("week") <= 53)
+    is_valid &= (part("day", 1) >= 1) & (part("day", 1) <= np.where(is_week, 7, next_month - first_day))
+    is_valid &= (part("hour") <= 24) & (part("minute") < 60) & (part("second") < 61)
     is_west = pc.equal(pc.struct_field(parts, "sign"), "-").fill_null(False).to_numpy(zero_copy_only=False)
     zone = np.where(is_west, -1, 1) * (60 * part("zone_hour") + part("zone_minute"))
     minutes = (days * 24 + part("hour")) * 60 + part("minute") - zone
     microseconds = minutes * 60e6 + np.rint(part("second") * 1e6)
-    return np.where(parts.is_valid().to_numpy(zero_copy_only=False), microseconds, np.nan)
+    return np.where(is_valid, microseconds, np.nan)
+
+
+def _first_days(months: np.ndarray) -> np.ndarray:
+    """Convert months since 1970 to the days since 1970 on which they begin."""
+    return months.astype(np.int64).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)

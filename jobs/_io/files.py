@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import codecs
 import contextlib
+import errno
 import functools
 import glob
 import gzip
@@ -107,6 +108,8 @@ def list_files(path: str) -> tuple[Path, list[Path]]:
                 raise JobError(f"{folder} is a Delta table, whose files include deleted rows. Give it as table:NAME.")
             folders[:] = [name for name in folders if not _hidden(name) and not is_jobs_folder(Path(folder, name))]
             files |= {Path(folder, name) for name in names if not _hidden(name)}
+    for file in sorted(file for file in files if not file.exists()):
+        raise JobError(f"{file} is a link to a file that is missing. Restore that file, or remove the link.")
     filled = sorted(Path(os.path.abspath(file)) for file in files if file.stat().st_size)
     if not filled:
         raise JobError(f"{path} is empty. Give data with a row for each example.")
@@ -244,4 +247,6 @@ def _readable(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:  # The caller was writing a repaired copy.
+            raise JobError(f"there is no room for a repaired copy of {file}. Free some space beside --out.") from None
         raise JobError(f"can't read {file}: {error}. If it is cut short or damaged, fetch it again.") from None

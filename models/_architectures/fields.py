@@ -102,6 +102,9 @@ class FieldSpec:
             )
         if self.outputs is not None and self.outputs < 1:
             raise ValueError(f"outputs must be None or at least 1, not {self.outputs}.")
+        tables = {bag.table for bag in self.bags if bag.table}
+        if len({name for name, _, _ in tables}) < len(tables):
+            raise ValueError(f"bags that share a table must give it the same rows and dim, and have {sorted(tables)}.")
         attending = [self.ids + index for index, bag in enumerate(self.bags) if bag.combiner == "attention"]
         for bag in (self.bags[index - self.ids] for index in attending):
             if bag.candidate not in range(self.ids + len(self.bags)) or bag.candidate in attending:

@@ -52,7 +52,9 @@ class SASRec(Body):
     ) -> None:
         if (spec.ids, len(spec.bags), spec.numbers, spec.outputs) != (1, 1, 0, None) or spec.bags[0].table:
             raise ValueError("SASRec takes one column of ids and one bag in the same table, and gives one score.")
-        if spec.dim % heads:
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        if heads < 1 or spec.dim % heads:
             raise ValueError(f"heads = {heads} must divide the embeddings' width, {spec.dim}.")
         fields_key, opening_key, *block_keys = jax.random.split(key, 2 + blocks)
         self.fields = Fields(spec, key=fields_key, linear=False)

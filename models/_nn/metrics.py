@@ -151,9 +151,10 @@ def recall_at(
     if ((wanted < 0) | (wanted >= len(items))).any():
         raise ValueError(f"wanted must hold rows of items, 0 to {len(items) - 1}.")
     ranks = ranks_among(users, items, wanted)
-    if not len(ranks) or np.isnan(ranks).any():
+    user_weights = _weights(weights, len(users))
+    if not user_weights.any() or np.isnan(ranks).any():
         return [float("nan")] * len(ks)
-    return [float(np.average(ranks <= k, weights=_weights(weights, len(users)))) for k in ks]
+    return [float(np.average(ranks <= k, weights=user_weights)) for k in ks]
 
 
 def ranks_among(users: np.ndarray, items: np.ndarray, wanted: np.ndarray) -> np.ndarray:

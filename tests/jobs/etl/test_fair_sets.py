@@ -95,6 +95,12 @@ def test_text_is_ordered_as_the_numbers_or_times_in_it(texts, start):
     assert (np.diff(positions(pa.array(texts), start.is_time)) > 0).all()
 
 
+def test_a_text_time_is_the_calendars_or_none():
+    texts = ["2021-W01-1", "2020-W53-7", "2024-02-29 23:59", "2023-02-29", "2024-01-00", "2024-W54", "2024-01-01 25:00"]
+    expected = np.array(["2021-01-04", "2021-01-03", "2024-02-29T23:59"], "datetime64[us]").astype(np.int64)
+    np.testing.assert_array_equal(positions(pa.array(texts), True), [*expected, *[np.nan] * 4])
+
+
 def test_text_in_another_order_than_the_years_needs_its_pattern(spark, tmp_path):
     months = np.arange(360) % 12 + 1
     columns = {"x": months, "day": [f"{month}/1/2024" for month in months], "y": np.arange(360) % 5 == 0}
