@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST ?= -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-oldest matrix lint docs benchmarks java s3 jars hadoop
+.PHONY: demo test test-slow test-extended test-oldest matrix lint docs benchmarks java s3 jars hadoop
 
 demo: java
 	@$(BIN)/python scripts/demo.py
@@ -13,7 +13,11 @@ test: $(VENV)/.test java
 	$(BIN)/pytest $(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.peers $(VENV)/spark.jsa s3 hadoop
-	$(BIN)/pytest $(PYTEST) -m slow
+	$(BIN)/pytest $(PYTEST) -m "slow and not extended"
+
+# Too slow for every change. Run these after a change to the step, to workers or to YARN.
+test-extended: $(VENV)/.peers $(VENV)/spark.jsa s3 hadoop
+	$(BIN)/pytest $(PYTEST) -m extended
 
 # The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
 test-oldest: .venv-oldest/.ready jars s3

@@ -110,6 +110,7 @@ def workers_of(process):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_four_and_eight_workers_give_one_workers_bits_across_kills_and_a_damaged_part(alone, tmp_path):
     checkpoints = tmp_path / "run" / "checkpoints"
     (tmp_path / "job.toml").write_text(CONFIG + "restarts = 0")

@@ -150,6 +150,7 @@ def test_where_spark_encrypts_workers_on_two_machines_need_listen(cluster, train
 
 
 @pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 comes without the Connect server")
+@pytest.mark.extended
 def test_four_workers_train_through_spark_connect(cluster, trained, alone, tmp_path):
     driver, _ = cluster
     (tmp_path / "job.toml").write_text(CONFIG)

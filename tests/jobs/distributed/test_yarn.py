@@ -83,6 +83,7 @@ def drivers_output(hadoop):
     return "".join(path.read_text() for path in sorted(hadoop.conf.parent.glob("**/container_*_000001/stdout")))
 
 
+@pytest.mark.extended
 def test_the_manuals_command_trains_loses_its_driver_and_resumes(hadoop, gateway, tmp_path):
     text = pa.BufferOutputStream()
     pyarrow.csv.write_csv(click_table(), text)
@@ -107,6 +108,7 @@ def test_the_manuals_command_trains_loses_its_driver_and_resumes(hadoop, gateway
     assert "finished already" in drivers_output(hadoop)
 
 
+@pytest.mark.extended
 def test_input_that_needs_repair_reaches_executors_through_a_remote_out(hadoop, gateway, tmp_path):
     (tmp_path / "saved.csv").write_text("city,y\n" + "köln,1\nrome,0\nrome,1\n" * 100, encoding="utf-16")
     submit = f"spark-submit --master yarn --num-executors 1 --conf spark.driver.host=127.0.0.1 {SCRIPTS}/"
@@ -124,6 +126,7 @@ def test_input_that_needs_repair_reaches_executors_through_a_remote_out(hadoop, 
     assert sorted(transform.vocabulary("city")["value"].to_pylist()) == ["köln", "rome"]
 
 
+@pytest.mark.extended
 def test_parquet_files_on_hdfs_are_widened_like_local_ones(hadoop, spark, tmp_path):
     days = folder_at(on_hdfs(hadoop, "/data/days"))
     for name, type in (("monday", pa.int32()), ("tuesday", pa.int64())):

@@ -42,6 +42,7 @@ def test_a_caller_too_late_to_size_the_pool_is_told():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs taskset")
 @pytest.mark.slow
+@pytest.mark.extended
 def test_every_model_has_the_same_bits_on_one_core_and_on_two_devices_with_sharded_tables():
     code = """
         import zoo
