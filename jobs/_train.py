@@ -23,7 +23,7 @@ from ._artifacts.failed import (
 from ._artifacts.output import check_not_half_prepared, check_unused, claim_folder, exclusive, preparing_in
 from ._artifacts.own_files import discard_prepared
 from ._artifacts.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
-from ._artifacts.records import ETL_METHOD, Environment, StartedRecord, read_record, write_record
+from ._artifacts.records import ETL_METHOD, Environment, PreparedRecord, StartedRecord, read_record, write_record
 from ._artifacts.run import DATA, StoredRun, is_finished, open_run
 from ._assembly.architectures import ignored_keys
 from ._assembly.checks import check_config
@@ -282,12 +282,14 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
 
 def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
     """Read the record that the job to resume wrote when it started, with its config's defaults filled in."""
-    from ._training.defaults import with_static_defaults
+    from ._training.defaults import with_etl_choices, with_static_defaults
 
-    started = read_record(folder, StartedRecord, data.folder if isinstance(data, Prepared) else folder.child(DATA))
-    return dataclasses.replace(
-        started, config=with_static_defaults(read_config(started.given, defaults=started.config)).tables
-    )
+    data_folder = data.folder if isinstance(data, Prepared) else folder.child(DATA)
+    started = read_record(folder, StartedRecord, data_folder)
+    config = with_static_defaults(read_config(started.given, defaults=started.config))
+    if is_prepared(data_folder):  # The resuming config may name what the ETL chose, as `run.config` does.
+        config = with_etl_choices(config, read_record(data_folder, PreparedRecord))
+    return dataclasses.replace(started, config=config.tables)
 
 
 def _completed(config: Config, before: StartedRecord | None) -> Config:

@@ -134,7 +134,7 @@ def test_a_stored_run_of_version_2_predicts_and_resumes(tmp_path):
     assert found["probability"][0] == pytest.approx([0.36945059, 0.26787363, 0.36267578], rel=1e-5)
     assert run.config["split"] == {"time": "day", "valid": "2024-01-09", "test": "2024-01-10", "negatives": 1}
     shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
-    resumed = jobs.train(stored / "data", tmp_path / "run", resume=True)
+    resumed = jobs.train(stored / "data", tmp_path / "run", run.config, resume=True)
     assert resumed.metrics["weights_sha256"] == run.metrics["weights_sha256"]
 
 
@@ -150,5 +150,5 @@ def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
     stored = FIXTURES / name
     shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
     resumed = jobs.train(stored / "data", tmp_path / "run", jobs.load(stored).config, resume=True)
-    assert resumed.recommend({"user": [99]}, k=2)["item"] == jobs.load(stored).recommend({"user": [99]}, k=2)["item"]
+    assert resumed.recommend({"user": [3]}, k=2)["item"] == jobs.load(stored).recommend({"user": [3]}, k=2)["item"]
     verify_run(resumed._stored)

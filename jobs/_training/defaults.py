@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._artifacts.prepared import Prepared
+from .._artifacts.records import PreparedRecord
 from .._assembly.architectures import uses_setting
 from .._assembly.optimizer import rule_defaults
 from .._assembly.targets.registry import target_of
@@ -24,15 +25,22 @@ def with_static_defaults(config: Config) -> Config:
 
 def with_data_defaults(config: Config, prepared: Prepared) -> Config:
     """Return the config with what the ETL decided, and with the defaults that follow from the size of the data."""
-    tables = config.tables
-    tables["split"] = prepared.record.config["split"]
-    if config.data.events and config.data.events.repeats is None:
-        tables["data"]["events"]["repeats"] = prepared.record.repeats
+    tables = with_etl_choices(config, prepared.record).tables
     if config.data.events and "refit" not in prepared.sets:
         tables["train"]["refit"] = False
     tables["train"]["batch_size"] = _batch_size(len(prepared.sets["train"]), config)
     if config.train.sampled_negatives is None:
         tables["train"]["sampled_negatives"] = target_of(config).default_negatives(config, prepared.transform)
+    return config.with_defaults(tables)
+
+
+def with_etl_choices(config: Config, record: PreparedRecord) -> Config:
+    """Return the config with the cut-offs and the `repeats` that the ETL chose, where it left them open."""
+    tables = config.tables
+    if config.split.time and config.split.valid is None:
+        tables["split"] = record.config["split"]
+    if config.data.events and config.data.events.repeats is None:
+        tables["data"]["events"]["repeats"] = record.repeats
     return config.with_defaults(tables)
 
 
