@@ -8,14 +8,15 @@ from ._nn.lazy_array import LazyArray, block_rows, is_one_block
 from ._nn.metrics import ranks_among
 from ._nn.names import map_named, named_arrays
 from ._nn.sampled import sampled_rows_loss
-from ._nn.table_init import lazy_tables
+from ._nn.table_init import lazy_tables, on_host
 from ._nn.types import Array, Batch, Loss, Model, PyTree
 from ._optim.optimizers import Rate, change_rates
 from ._optim.rules import RULES
-from ._state.weights import check_alike, views_of
+from ._state.weights import check_alike, views_of, with_arrays
 from ._step.lookups import check_batch_ids, checked_batch
 from ._step.portable import described_processor, is_portable, is_portable_by_default
-from ._step.runtime import compiler_options, on_host
+from ._step.predictor import Predictor
+from ._step.runtime import compiler_options
 from ._step.search import ItemSearch, TopItems
 from ._step.step import PRECISIONS
 from ._step.traces import Traces
@@ -31,6 +32,7 @@ __all__ = [
     "LazyArray",
     "Loss",
     "Model",
+    "Predictor",
     "PyTree",
     "Rate",
     "StepInputs",
@@ -59,6 +61,7 @@ __all__ = [
     "ranks_among",
     "sampled_rows_loss",
     "views_of",
+    "with_arrays",
     "with_vectors",
     "without_tables",
 ]

@@ -18,12 +18,23 @@ _is_deferred = contextvars.ContextVar("is_deferred", default=False)
 
 @contextlib.contextmanager
 def lazy_tables() -> Iterator[None]:
-    """Within this context, a new `Embedding` with declared inputs draws its vectors only in `Trainer.init`."""
+    """Build a model in this context if its tables may be too large for one device.
+
+    A new `Embedding` with declared inputs draws its vectors only in `Trainer.init`. Other arrays go to host memory.
+    """
     token = _is_deferred.set(True)
     try:
-        yield
+        with on_host():
+            yield
     finally:
         _is_deferred.reset(token)
+
+
+def on_host() -> contextlib.AbstractContextManager[object]:
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS excludes the CPU
+        return contextlib.nullcontext()
 
 
 def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: bool) -> jax.Array | LazyArray:

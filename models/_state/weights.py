@@ -72,7 +72,16 @@ def from_bytes(like: Tree, data: bytes) -> Tree:
     """
     stored = dict(map(_array, safetensors.deserialize(data)))
     check_alike(stored, named_arrays(like), "in the file", "in the model")
-    return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)
+    return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)  # `pop` frees each array once it is copied
+
+
+def with_arrays(like: Tree, arrays: Mapping[str, Array | LazyArray], source: str = "the file") -> Tree:
+    """Put `arrays` into the tree `like` by name, without copying them.
+
+    Raises `ValueError` if a name, dtype or shape differs. `source` says in its message where the arrays are from.
+    """
+    check_alike(arrays, named_arrays(like), f"in {source}", "in the model")
+    return map_named(lambda name, _: arrays[name], like)
 
 
 def views_of(data: np.ndarray) -> dict[str, np.ndarray]:

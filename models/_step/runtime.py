@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -108,14 +107,6 @@ def advise_huge_pages(tree: PyTree) -> None:
             stop = address + shard.data.nbytes
             for advice in (MADV_HUGEPAGE, MADV_COLLAPSE):  # a kernel may decline; that costs only speed
                 madvise(ctypes.c_void_p(start), ctypes.c_size_t((stop - start) // HUGE_PAGE * HUGE_PAGE), advice)
-
-
-def on_host() -> contextlib.AbstractContextManager[object]:
-    """Return a context in which new arrays go to host memory, which has room for tables too large for one device."""
-    try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:  # JAX_PLATFORMS excludes the CPU
-        return contextlib.nullcontext()
 
 
 @functools.cache

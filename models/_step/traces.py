@@ -19,6 +19,7 @@ from jax.extend import core
 
 from .._nn.types import Batch, Loss, Model, PyTree
 from .._state.parameters import ParameterPartition
+from .lookups import checked_batch
 from .step import Step
 
 
@@ -37,7 +38,7 @@ class Traces:
         self._step = Step(self._roles, loss, optimizer, seed=0, precision="float32")
         self._shapes = jax.eval_shape(self._step.start, self._roles.params(model))
 
-    def loss_sha256(self, rows: Batch) -> str:
+    def loss_sha256(self, rows: Mapping[str, np.ndarray]) -> str:
         """Hash the loss and its gradients, which also reflect the model's static, frozen and shared parts."""
 
         def gradients(params: PyTree, batch: dict[str, jax.Array]) -> PyTree:
@@ -47,7 +48,7 @@ class Traces:
 
             return jax.value_and_grad(total)(self._roles.trained(params))
 
-        return _sha256(gradients, self._shapes.params, rows)
+        return _sha256(gradients, self._shapes.params, checked_batch(rows, lanes=1))
 
     def optimizer_sha256(self) -> str:
         """Hash the optimizer's `init` and its `update`, which includes its schedule."""
@@ -58,18 +59,18 @@ class Traces:
 
         return _sha256(first_and_next, self._roles.trained(self._shapes.params), self._shapes.optimizer)
 
-    def validation_loss_sha256(self, rows: Batch) -> str:
+    def validation_loss_sha256(self, rows: Mapping[str, np.ndarray]) -> str:
         """Hash the loss as validation computes it, without a random key."""
         return self.outputs_sha256(rows, self._step.losses)
 
-    def outputs_sha256(self, rows: Batch, function: Callable[[Any, Any], PyTree] | None) -> str:
+    def outputs_sha256(self, rows: Mapping[str, np.ndarray], function: Callable[[Any, Any], PyTree] | None) -> str:
         """Hash `function(model, rows)`, by default `model(rows)`."""
 
         def outputs(params: PyTree, batch: Batch) -> PyTree:
             model = self._roles.model(params)
             return function(model, batch) if function else model(batch)
 
-        return _sha256(outputs, self._shapes.params, rows)
+        return _sha256(outputs, self._shapes.params, checked_batch(rows, lanes=1))
 
 
 def _sha256(function: Callable[..., PyTree], *arguments: PyTree) -> str:
