@@ -87,11 +87,12 @@ class ClassicRoute(PublicRoute):
     """Runs jobs on classic Spark's RDD of Arrow batches. Finished partitions wait in the driver's JVM until read."""
 
     def batches(self) -> BatchStream:
-        with explain_limit_errors(), self._query.job_threads() as threads:
-            rdd, partitions = threads.run(self._rdd)  # An adaptive plan runs its shuffles here.
+        with explain_limit_errors():
+            rdd, partitions = self._query.run_job(self._rdd)  # An adaptive plan runs its shuffles here.
             job = functools.partial(self._job, rdd)
-            for message in messages_in_order(self._query, threads, job, partitions):
-                yield pa.ipc.read_record_batch(message, self._query.schema)
+            with contextlib.closing(messages_in_order(self._query, job, partitions)) as messages:
+                for message in messages:
+                    yield pa.ipc.read_record_batch(message, self._query.schema)
 
     def _rdd(self) -> tuple[JavaObject, int]:
         rdd = self._frame._jdf.toArrowBatchRdd().toJavaRDD()

@@ -56,27 +56,23 @@ class BulkRoute:
         self._open_inbox().close()
 
     def batches(self) -> BatchStream:
-        with (
-            contextlib.closing(self._open_inbox()) as inbox,
-            explain_limit_errors(),
-            self._query.job_threads() as threads,
-        ):
+        with contextlib.closing(self._open_inbox()) as inbox, explain_limit_errors():
             # An adaptive plan runs its shuffles here.
-            started = threads.run(self._bulk.start, inbox.port, inbox.greeting, inbox.answer)
-            partitions, offset, limit, estimate = map(int, started.split())
-            limited = limit >= 0
+            started = self._query.run_job(self._bulk.start, inbox.port, inbox.greeting, inbox.answer)
+            partitions, offset, limit, estimated_bytes = map(int, started.split())
+            has_limit = limit >= 0
             job = functools.partial(self._job, inbox)
             messages = messages_in_order(
-                self._query, threads, job, partitions, cautious=limited, small=estimate < SMALL_BYTES
+                self._query, job, partitions, has_limit=has_limit, is_small=estimated_bytes < SMALL_BYTES
             )
-            yield from slice_batches(self._decoded(messages), offset, limit if limited else None)
+            with contextlib.closing(messages):
+                yield from slice_batches(self._decoded(messages), offset, limit if has_limit else None)
 
     def run_in_tasks(self, task: Task) -> list[str]:
-        with self._query.job_threads() as threads, self._declining_unloaded():
-            messages: pyspark.RDD[bytes] = pyspark.RDD(
-                threads.run(self._bulk.messages), self._query.context, NoOpSerializer()
-            )
-            return run_on_rdd(threads, messages, functools.partial(_decode_all, self._decoder), task)
+        with self._declining_unloaded():
+            java_rdd = self._query.run_job(self._bulk.messages)
+            messages: pyspark.RDD[bytes] = pyspark.RDD(java_rdd, self._query.context, NoOpSerializer())
+            return run_on_rdd(self._query, messages, functools.partial(_decode_all, self._decoder), task)
 
     def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         raise Declined("its rows can't go back into a DataFrame")

@@ -6,20 +6,20 @@ No task ever waits for the reader. One that did would hold a core that the reade
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
 
 import pyarrow as pa
 
 from .._base.errors import ConversionError
 from .._base.ship import executor_errors
-from .query import MOST_JOBS, JobThreads, Query
+from .query import MAX_JOBS, Query
 
 JOB_BYTES = 16 << 20  # Small partitions share a job up to this size, since each job has a fixed cost.
-FIRST_TASKS = 4
-SMALL_WIDTH = 16
-MOST_PARTITIONS = 256
+MAX_FIRST_TASKS = 4
+SMALL_RESULT_PARTITIONS = 16  # The first job of a result that is estimated to be small takes this many partitions.
+MAX_PARTITIONS_PER_JOB = 256
 LIMITS = {
     "maxResultSize": "spark.driver.maxResultSize",
     "OversizedAllocation": "2 GiB for a batch of spark.sql.execution.arrow.maxRecordsPerBatch rows",
@@ -32,56 +32,72 @@ Job = Callable[[range], Iterable[pa.Buffer]]
 
 
 def messages_in_order(
-    query: Query, threads: JobThreads, job: Job, partitions: int, *, cautious: bool = False, small: bool = False
+    query: Query, job: Job, partitions: int, *, has_limit: bool = False, is_small: bool = False
 ) -> Generator[pa.Buffer, None, None]:
-    """Yield the messages of all partitions in order, and size later jobs by the largest partition seen so far.
+    """Yield the messages of all partitions in order.
 
-    With `cautious`, the first partition runs alone, for a reader that may need no other. `small` says that Spark
-    estimates the result to be small.
+    `has_limit` says that the reader may need only the first partition, and `is_small` that Spark estimates the result
+    to be small.
     """
-    cores = query.context.defaultParallelism
-    heap = getattr(query.context._jvm, "java.lang.Runtime").getRuntime().maxMemory()
-    running: deque[tuple[range, Future[Iterable[pa.Buffer]]]] = deque()
-    per_job, most_running = _first_jobs(min(cores, FIRST_TASKS), cautious, query.read_whole, small)
-    max_per_job = MOST_PARTITIONS
-    started = 0
-    largest_partition = 1
-    while running or started < partitions:
-        while started < partitions and len(running) < most_running:
-            job_partitions = range(started, min(started + per_job, partitions))
-            running.append((job_partitions, threads.submit(job, job_partitions)))
-            started = job_partitions.stop
-        job_partitions, future = running.popleft()
+    sizing = _JobSizing(query, has_limit, is_small)
+    unread: deque[range] = deque()  # the partitions of each job that has started and has not been read
+
+    def calls_from(start: int) -> Iterator[Callable[[], Iterable[pa.Buffer]]]:
+        while start < partitions:
+            job_partitions = range(start, min(start + sizing.partitions_per_job, partitions))
+            unread.append(job_partitions)
+            yield functools.partial(job, job_partitions)
+            start = job_partitions.stop
+
+    first_partition = 0
+    while True:
         try:
-            messages = threads.result(future)
+            with contextlib.closing(query.run_jobs(calls_from(first_partition), lambda: sizing.concurrency)) as results:
+                for messages in results:
+                    size = 0
+                    for message in messages:
+                        size += message.size
+                        yield message
+                    sizing.update(size // len(unread.popleft()))
+            return
         except Exception as error:
-            if len(job_partitions) == 1 or "maxResultSize" not in str(error):
+            if "maxResultSize" not in str(error) or len(unread[0]) == 1:
                 raise
-            # Small partitions were followed by large ones. Start again from this job, with one partition per job.
-            threads.stop()
-            running.clear()
-            started = job_partitions.start
-            per_job = max_per_job = 1
-            continue
-        size = 0
-        for message in messages:
-            size += message.size
-            yield message
-        largest_partition = max(largest_partition, size // len(job_partitions))
-        per_job = max(1, min(2 * per_job, JOB_BYTES // largest_partition, max_per_job))
-        most_running = max(2, min(cores + 1, MOST_JOBS, heap // (4 * largest_partition * per_job)))
+        # Small partitions were followed by large ones. Start again from the failed job, with one partition per job.
+        first_partition = unread[0].start
+        unread.clear()
+        sizing.partitions_per_job = sizing.max_partitions_per_job = 1
 
 
-def _first_jobs(tasks: int, cautious: bool, read_whole: bool, small: bool) -> tuple[int, int]:
-    """Return the partitions per job and the number of concurrent jobs to use until a partition's size is known.
+class _JobSizing:
+    """Chooses how many partitions a job takes, and how many jobs run at once, by the largest partition so far."""
 
-    One job is cheaper than several, but gives no row until its slowest partition has finished.
-    """
-    if cautious:
-        return 1, 1
-    if not read_whole:
-        return 1, tasks + 1
-    return (SMALL_WIDTH, 1) if small else (tasks, 2)
+    def __init__(self, query: Query, has_limit: bool, is_small: bool) -> None:
+        self._cores = query.context.defaultParallelism
+        self._heap_bytes = getattr(query.context._jvm, "java.lang.Runtime").getRuntime().maxMemory()
+        self._largest_partition = 1
+        self.max_partitions_per_job = MAX_PARTITIONS_PER_JOB
+        tasks = min(self._cores, MAX_FIRST_TASKS)
+        # One job is cheaper than several, but gives no row until its slowest partition has finished.
+        if has_limit:
+            self.partitions_per_job, self.concurrency = 1, 1
+        elif not query.read_whole:
+            self.partitions_per_job, self.concurrency = 1, tasks + 1
+        elif is_small:
+            self.partitions_per_job, self.concurrency = SMALL_RESULT_PARTITIONS, 1
+        else:
+            self.partitions_per_job, self.concurrency = tasks, 2
+
+    def update(self, partition_bytes: int) -> None:
+        """Take account of a finished job, whose partitions had this average size."""
+        self._largest_partition = max(self._largest_partition, partition_bytes)
+        partitions_that_fit = JOB_BYTES // self._largest_partition
+        self.partitions_per_job = max(
+            1, min(2 * self.partitions_per_job, partitions_that_fit, self.max_partitions_per_job)
+        )
+        # Finished jobs wait in the driver's JVM, and may take a quarter of its heap.
+        jobs_that_fit = self._heap_bytes // (4 * self._largest_partition * self.partitions_per_job)
+        self.concurrency = max(2, min(self._cores + 1, MAX_JOBS, jobs_that_fit))
 
 
 @contextlib.contextmanager

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 import pyspark
 
 from .._base.errors import Declined
+from .._base.prefetch import read_ahead
 from .._base.spark import is_connect, is_known_version
 
 if TYPE_CHECKING:
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"
-MOST_JOBS = 64
-POLL_SECONDS = 0.02
+MAX_JOBS = 64
 
 
 def uses_large_types(frame: DataFrame) -> bool:
@@ -46,6 +45,7 @@ class Query:
         self.session = frame.sparkSession
         self.tag = f"tensorspan-{uuid.uuid4().hex}"
         self._cancelled = threading.Event()
+        self._thread_state = threading.local()
         if is_connect(self.session):
             self.connect_tags = {*self.session.getTags(), self.tag}
         elif is_known_version():
@@ -64,23 +64,44 @@ class Query:
     def cancel(self) -> None:
         """Make the reading thread stop. Any thread may call this."""
         self._cancelled.set()
-        if is_connect(self.session):
-            with contextlib.suppress(Exception):  # the session may be gone
+        # The garbage collector may call this in the middle of a py4j call, so it needs another thread's connection.
+        canceller = threading.Thread(target=self.cancel_jobs, name="tensorspan-cancel")
+        canceller.start()
+        canceller.join()
+
+    def cancel_jobs(self) -> None:
+        """Cancel the Spark jobs that are running now. One that is about to start needs another call."""
+        with contextlib.suppress(Exception):  # The session may be gone.
+            if is_connect(self.session):
                 self.session.interruptTag(self.tag)
+            elif is_known_version():
+                self.context.cancelJobsWithTag(self.tag)
 
     def check_cancelled(self) -> None:
         if self._cancelled.is_set():
             raise InterruptedError("the conversion was cancelled")
 
-    @contextlib.contextmanager
-    def job_threads(self) -> Iterator[JobThreads]:
-        """Yield threads for calls that run jobs on classic Spark. Leaving the block cancels the unfinished jobs."""
-        with ThreadPoolExecutor(MOST_JOBS, "tensorspan-job", self._enter_thread) as pool:
-            threads = JobThreads(self, pool)
-            try:
-                yield threads
-            finally:
-                threads.stop()
+    def run_jobs(self, calls: Iterable[Callable[[], T]], concurrency: Callable[[], int]) -> Generator[T, None, None]:
+        """Yield the results of calls that run jobs on classic Spark, while `concurrency()` of them run ahead.
+
+        Closing the generator, or pressing Ctrl-C, cancels the unfinished jobs.
+        """
+        streams = (map(self._call_in_job_thread, [call]) for call in calls)
+        return read_ahead(streams, threads=MAX_JOBS, window=concurrency, cancel=self.cancel_jobs)
+
+    def run_job(self, call: Callable[..., T], *arguments: object) -> T:
+        [result] = self.run_jobs([functools.partial(call, *arguments)], concurrency=lambda: 1)
+        return result
+
+    def _call_in_job_thread(self, call: Callable[[], T]) -> T:
+        self.check_cancelled()
+        if not hasattr(self._thread_state, "is_set_up"):
+            self._set_up_thread()
+            self._thread_state.is_set_up = True
+        try:
+            return call()
+        finally:
+            self.check_cancelled()  # A cancelled job's own error must not make the next route start.
 
     def _job_properties(self) -> JavaObject:
         # Executors read the session's SQL settings from these properties, which Spark fills only in an action.
@@ -93,45 +114,9 @@ class Query:
     def _scala_context(self) -> JavaObject:
         return self.context._jsc.sc()
 
-    def _enter_thread(self) -> None:
+    def _set_up_thread(self) -> None:
         """Give a new thread the caller's session and job properties, and the query's tag."""
         getattr(self.context._jvm, "org.apache.spark.sql.SparkSession").setActiveSession(self.session._jsparkSession)
         self._scala_context.setLocalProperties(self._properties.clone())
         self.context.addJobTag(self.tag)
         self.context.setInterruptOnCancel(True)
-
-
-class JobThreads:
-    """Runs blocking JVM calls in other threads, so that the reader can still cancel them."""
-
-    def __init__(self, query: Query, pool: ThreadPoolExecutor) -> None:
-        self._query = query
-        self._pool = pool
-        self._running: set[Future[Any]] = set()
-
-    def submit(self, call: Callable[..., T], *arguments: object) -> Future[T]:
-        future = self._pool.submit(call, *arguments)
-        self._running.add(future)
-        return future
-
-    def result(self, future: Future[T]) -> T:
-        """Wait for a call's result. Raises `InterruptedError` if the query is cancelled in the meantime."""
-        while not wait([future], POLL_SECONDS).done:
-            self._query.check_cancelled()
-        self._running.discard(future)
-        return future.result()
-
-    def run(self, call: Callable[..., T], *arguments: object) -> T:
-        return self.result(self.submit(call, *arguments))
-
-    def stop(self) -> None:
-        # A job may reach the scheduler just after a cancellation, so repeat until all have ended.
-        while not _all_done(self._running):
-            with contextlib.suppress(Exception):  # the session may be gone
-                self._query.context.cancelJobsWithTag(self._query.tag)
-            wait(self._running, POLL_SECONDS)
-        self._running.clear()
-
-
-def _all_done(futures: Iterable[Future[Any]]) -> bool:
-    return all(future.done() for future in futures)

@@ -10,16 +10,16 @@ import pyarrow as pa
 from pyspark import RDD, TaskContext
 
 from .._base.ship import executor_errors, ship_task
-from .query import JobThreads
+from .query import Query
 from .route import Task
 
 Reader = Callable[[Iterable[Any]], Iterable[pa.RecordBatch]]  # turns a partition's elements into batches
 
 
-def run_on_rdd(threads: JobThreads, rdd: RDD, reader: Reader, task: Task) -> list[str]:
+def run_on_rdd(query: Query, rdd: RDD, reader: Reader, task: Task) -> list[str]:
     reports = rdd.mapPartitions(ship_task(functools.partial(_report, reader, task)))
     with executor_errors():
-        return list(threads.run(reports.collect))
+        return list(query.run_job(reports.collect))
 
 
 def _report(reader: Reader, task: Task, elements: Iterable[Any]) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from .._base.errors import ConversionError, Declined
+from .._base.prefetch import read_ahead
 from .._base.ship import ship_task
 from .jvm import classes_of, decline_on_error
 from .parquet.files import Reader, read_partition
@@ -22,7 +24,6 @@ from .parquet.plan import Scan, Split, plan_scan
 from .parquet.stores import Stores
 from .query import Query
 from .rdd_tasks import run_on_rdd
-from .read_ahead import read_ahead
 from .route import BatchStream, Mapper, Task
 
 MOST_THREADS = 8  # A single thread converts what these read, so more of them would only wait for it.
@@ -52,10 +53,15 @@ class ScanRoute:
         pieces = list(self._pieces())  # This checks every footer before the first row is yielded.
         if self._query.read_whole:
             last = min(math.ceil(len(pieces) / 4), 2 * self._threads)
-            pieces[-last:] = [functools.partial(_with_memory_release, piece) for piece in pieces[-last:]]
-        for batch in read_ahead(pieces, self._threads, self._threads * AHEAD_BYTES_PER_THREAD):
-            self._query.check_cancelled()
-            yield batch
+            pieces[-last:] = map(_with_memory_release, pieces[-last:])
+        capacity = self._threads * AHEAD_BYTES_PER_THREAD
+        batches = read_ahead(
+            pieces, threads=self._threads, capacity=capacity, size_of=pa.RecordBatch.get_total_buffer_size
+        )
+        with contextlib.closing(batches):
+            for batch in batches:
+                self._query.check_cancelled()
+                yield batch
 
     def run_in_tasks(self, task: Task) -> list[str]:
         self.check()
@@ -64,8 +70,7 @@ class ScanRoute:
         # Splits are sent as plain tuples, because executors may lack the class.
         plain = [list(map(tuple, splits)) for splits in self._partitions]
         partitions = self._query.context.parallelize(plain, len(plain))
-        with self._query.job_threads() as threads:
-            return run_on_rdd(threads, partitions, functools.partial(read_partition, self._scan, self._stores), task)
+        return run_on_rdd(self._query, partitions, functools.partial(read_partition, self._scan, self._stores), task)
 
     def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         if any(map(_needs_value_check, self._scan.stored.types)):
@@ -86,8 +91,8 @@ class ScanRoute:
         with ThreadPoolExecutor(self._threads, "tensorspan-scan") as pool:
             return list(pool.map(of, self._splits))
 
-    def _pieces(self) -> Iterator[Callable[[], Iterator[pa.RecordBatch]]]:
-        """Yield a function for each unit of a thread's work, which reads about `PIECE_BYTES` of one split."""
+    def _pieces(self) -> Iterator[Iterator[pa.RecordBatch]]:
+        """Yield a lazy stream for each unit of a thread's work, which reads about `PIECE_BYTES` of one split."""
         for split, groups in zip(self._splits, self._row_groups(), strict=True):
             piece: list[int] = []
             size = 0
@@ -95,7 +100,7 @@ class ScanRoute:
                 piece.append(number)
                 size += group_bytes
                 if size >= PIECE_BYTES or number == groups[-1][0]:
-                    yield functools.partial(self._reader.batches, split, piece)
+                    yield self._reader.batches(split, piece)
                     piece = []
                     size = 0
 
@@ -117,13 +122,13 @@ def _needs_value_check(type: pa.DataType) -> bool:
     return pa.types.is_temporal(type) or pa.types.is_decimal(type) or any(map(_needs_value_check, inner))
 
 
-def _with_memory_release(piece: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+def _with_memory_release(piece: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Read a piece, and release Arrow's unused memory after each batch.
 
     Arrow normally keeps freed memory for reuse, which is faster. Near the end of a read, that memory would come on top
     of the whole result.
     """
-    for batch in piece():
+    for batch in piece:
         pa.default_memory_pool().release_unused()
         yield batch
 

@@ -2,7 +2,6 @@ import concurrent.futures
 import itertools
 import multiprocessing
 import pickle
-import threading
 import tracemalloc
 
 import numpy as np
@@ -138,32 +137,6 @@ def test_start_does_not_read_what_it_skips(tmp_path):
 def test_wrong_options_are_refused_at_the_call(dataset, options):
     with pytest.raises(ValueError):
         dataset.batches(64, **options)
-
-
-def test_prefetch_runs_ahead_ends_cleanly_and_passes_errors_on():
-    made, closed, ahead = [], [], threading.Event()
-
-    def source():
-        try:
-            for number in itertools.count():
-                made.append(number)
-                if number == 2:
-                    ahead.set()
-                yield 1 // (5 - number)
-        finally:
-            closed.append(True)
-
-    items = bridge.prefetch(source(), depth=2)
-    next(items)
-    assert ahead.wait(30)
-    items.close()
-    assert (
-        made == [0, 1, 2] and closed and "tensorspan-prefetch" not in [thread.name for thread in threading.enumerate()]
-    )
-    items = bridge.prefetch(source())
-    assert [next(items) for _ in range(5)] == [0, 0, 0, 0, 1]
-    with pytest.raises(ZeroDivisionError):
-        next(items)
 
 
 def test_a_dataset_can_be_sent_to_another_process(dataset):
