@@ -1,18 +1,14 @@
-"""Show progress in the form that suits a notebook, a terminal or a log.
-
-tqdm is used only in a terminal: its notebook widget needs ipywidgets, and in a log it would write carriage returns.
-"""
+"""Show progress with tqdm: as a bar in a terminal or a notebook, and as an occasional line in a log."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import html
+import functools
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -21,9 +17,9 @@ if TYPE_CHECKING:
 
 # The delay before the first update and between updates, in a notebook and in a log.
 NOTEBOOK_SECONDS = 1
-LINE_SECONDS = 30
+LOG_SECONDS = 30
 
-_watched = contextvars.ContextVar("watched", default=False)
+_in_spark_progress = contextvars.ContextVar("in_spark_progress", default=False)
 
 
 def in_notebook() -> bool:
@@ -36,47 +32,28 @@ def should_show_progress(progress: bool | None) -> bool:
     return in_notebook() if progress is None else progress
 
 
-class Bar:
-    """A progress bar, or a plain counter if there is no `total`. Closing it erases it, except in a log."""
+def progress_bar(title: str, unit: str, done: int = 0, total: int | None = None, layout: str | None = None) -> tqdm:
+    """Return a tqdm bar on stderr, or a plain counter if there is no `total`. Closing it erases it, except in a log.
 
-    def __init__(self, title: str, unit: str, done: int = 0, total: int | None = None) -> None:
-        self.title = title
-        self._unit = unit
-        self._total = total
-        self._notebook = in_notebook()
-        self._pause = NOTEBOOK_SECONDS if self._notebook else LINE_SECONDS
-        self._due = time.monotonic() + self._pause
-        self._handle = None
-        self._terminal = None
-        if not self._notebook and sys.stderr.isatty():
-            self._terminal = tqdm(desc=title, initial=done, total=total, unit=f" {unit}", leave=False)
+    A notebook gets the text bar too, because tqdm's widget needs ipywidgets.
+    """
+    bar = functools.partial(
+        tqdm, desc=title, unit=f" {unit}", initial=done, total=total, bar_format=layout, leave=False
+    )
+    if in_notebook():
+        return bar(delay=NOTEBOOK_SECONDS, mininterval=NOTEBOOK_SECONDS / 2, miniters=0)
+    if sys.stderr.isatty():
+        return bar()
+    # Position 0 keeps tqdm from moving the cursor when another bar is open.
+    return bar(file=_LogLines(), delay=LOG_SECONDS, mininterval=LOG_SECONDS, miniters=0, position=0)
 
-    def show(self, done: int, note: str = "") -> None:
-        if self._terminal is not None:
-            self._terminal.set_postfix_str(note, refresh=False)
-            self._terminal.update(done - self._terminal.n)
-        elif time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._pause
-            text = f"{self.title}  {done:,}{f'/{self._total:,}' if self._total else ''} {self._unit}  {note}".rstrip()
-            if self._notebook:
-                extent = f' value="{done}" max="{self._total}"' if self._total else ""
-                self._display({"text/html": f"<progress{extent}></progress> {html.escape(text)}", "text/plain": text})
-            else:
-                print(text, file=sys.stderr, flush=True)
 
-    def close(self) -> None:
-        if self._terminal is not None:
-            self._terminal.close()
-        if self._handle is not None:
-            self._display({"text/plain": ""})
+class _LogLines:
+    """A file for tqdm that prints each update on a line of its own, without carriage returns."""
 
-    def _display(self, forms: dict[str, str]) -> None:
-        from IPython.display import DisplayHandle  # Only a notebook is sure to have IPython.
-
-        first = self._handle is None
-        handle: Any = DisplayHandle() if first else self._handle
-        (handle.display if first else handle.update)(forms, raw=True)
-        self._handle = handle
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -85,18 +62,10 @@ def row_counter(progress: bool | None) -> Iterator[Callable[[int], object]]:
     if not should_show_progress(progress):
         yield lambda rows: None
         return
-    bar = Bar("converted", "rows")
-    done = 0
-
-    def add(rows: int) -> None:
-        nonlocal done
-        done += rows
-        bar.show(done)
-
-    with contextlib.closing(bar):
-        yield add
+    with progress_bar("converted", "rows") as bar:
+        yield bar.update
     if progress:
-        print(f"converted {done:,} rows", file=sys.stderr, flush=True)
+        print(f"converted {bar.n:,} rows", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -105,34 +74,36 @@ def spark_progress(title: str, spark: SparkSession | None, show: bool = True) ->
 
     When these blocks are nested, only the outermost one has any effect.
     """
-    token = _watched.set(True)
-    done = threading.Event()
-
-    def watch() -> None:
-        start = time.monotonic()
-        with contextlib.closing(Bar(title, "seconds")) as bar:
-            while not done.wait(NOTEBOOK_SECONDS):
-                bar.show(round(time.monotonic() - start), _tasks(spark))
-
-    # The copied context tells the kernel which cell the thread writes to.
-    watcher = threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True)
-    if watching := show and token.old_value is not True and in_notebook():
-        watcher.start()
-    try:
+    is_outermost = not _in_spark_progress.get()
+    with contextlib.ExitStack() as stack:
+        stack.callback(_in_spark_progress.reset, _in_spark_progress.set(True))
+        if show and is_outermost and in_notebook():
+            done = threading.Event()
+            # The copied context tells the kernel which cell the thread writes to.
+            context = contextvars.copy_context()
+            watcher = threading.Thread(target=context.run, args=(_watch_stages, title, spark, done), daemon=True)
+            watcher.start()
+            stack.callback(watcher.join)
+            stack.callback(done.set)
         yield
-    finally:
-        _watched.reset(token)
-        done.set()
-        if watching:
-            watcher.join()
 
 
-def _tasks(spark: SparkSession | None) -> str:
+def _watch_stages(title: str, spark: SparkSession | None, done: threading.Event) -> None:
+    with progress_bar(title, "", layout="{desc}: {elapsed}{postfix}") as bar:
+        while not done.wait(NOTEBOOK_SECONDS):
+            bar.set_postfix_str(_describe_tasks(spark), refresh=False)
+            bar.update()
+
+
+def _describe_tasks(spark: SparkSession | None) -> str:
     """Describe the running stages, as in "3/8 tasks", or return an empty string."""
     if spark is None:
         return ""
     with contextlib.suppress(Exception):  # Spark Connect has no status tracker.
         tracker = spark.sparkContext.statusTracker()
-        if stages := list(filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))):
-            return f"{sum(s.numCompletedTasks for s in stages):,}/{sum(s.numTasks for s in stages):,} tasks"
+        stages = [stage for stage in map(tracker.getStageInfo, tracker.getActiveStageIds()) if stage]
+        if stages:
+            completed = sum(stage.numCompletedTasks for stage in stages)
+            total = sum(stage.numTasks for stage in stages)
+            return f"{completed:,}/{total:,} tasks"
     return ""

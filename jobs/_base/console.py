@@ -6,17 +6,21 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tensorspan.bridge._base.progress import Bar, should_show_progress
+from tqdm import tqdm
+
+from tensorspan.bridge._base.progress import progress_bar, should_show_progress
 
 
 def formatted(metric: float) -> str:
-    return f"{metric:,}" if isinstance(metric, int) else f"{metric:.4f}" if abs(metric) >= 1e-3 else f"{metric:.3g}"
+    if isinstance(metric, int):
+        return f"{metric:,}"
+    return f"{metric:.4f}" if abs(metric) >= 1e-3 else f"{metric:.3g}"
 
 
 class Console:
     def __init__(self, progress: bool | None) -> None:
         self.shows = should_show_progress(progress)
-        self._bar: Bar | None = None
+        self._bar: tqdm | None = None
 
     def say(self, text: str) -> None:
         self.clear()
@@ -48,10 +52,11 @@ class Console:
         """Show or update the progress bar, which stays until something else is shown."""
         if not self.shows:
             return
-        if self._bar is None or self._bar.title != title:
+        if self._bar is None or self._bar.desc != title:
             self.clear()
-            self._bar = Bar(title, "batches", done, total)
-        self._bar.show(done, note)
+            self._bar = progress_bar(title, "batches", done, total)
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
 
     def clear(self) -> None:
         if self._bar is not None:
