@@ -6,8 +6,9 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,13 @@ import pyarrow as pa
 from ._base.errors import ConversionError, RowLocation
 from ._base.spark import is_dataframe
 from ._base.user_code import Pickled, once_per_process, pickle_for_tasks
-from ._convert.layout import check_batching
+from ._convert.layout import Arrays, check_batching
 from ._convert.leaf import Defaults
 from ._convert.plan import Plan, make_plan
 from ._convert.rebatch import UnpaddedBatch, unpadded_batches
 from ._convert.results import can_return, result_batch
 from ._convert.spec import Spec
+from ._sources.opening import feature_source
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -93,8 +95,37 @@ def map_batches(
     added = _parsed(df, returns)
     declared = arrow_schema(added, tensor_forms=False)
     _check_results(df.columns, added, declared)
-    task = _Task(pickle_for_tasks((function, setup), df.sparkSession), plan, declared, int(batch_size))
+    apply = functools.partial(_apply_to_arrays, plan, declared, int(batch_size))
+    task = _PartitionTask(pickle_for_tasks((function, setup), df.sparkSession), apply)
     return append_columns(source, range(len(df.columns)), plan.paths, task, added).toDF(*df.columns, *added.names)
+
+
+def map_arrow_batches(
+    frame: DataFrame,
+    kept: Sequence[int],
+    read: Sequence[int],
+    function: Callable[..., Iterator[pa.RecordBatch]],
+    returns: StructType,
+    *,
+    setup: Callable[[], object] | None = None,
+    setup_key: Hashable | None = None,
+) -> DataFrame:
+    """Do as `map_batches` does, for a function that takes and yields Arrow batches, as features need.
+
+    Args:
+        frame: The Spark DataFrame to read.
+        kept: The positions of the columns that pass through. The result calls them `k<i>`.
+        read: The positions of the columns that `function` gets.
+        function: Called for each partition that has rows, as `function(batches, partition)`, or with `state` first if
+            there is a `setup`. It yields the results for the same rows in the same order, in batches of any size.
+        returns: The types of those results. The result calls them `r<i>`.
+        setup: A function that runs once in each Python worker. Its result is `state`.
+        setup_key: Calls that pass the same key share their `state`.
+    """
+    from ._sources.append_columns import append_columns
+
+    task = _PartitionTask(pickle_for_tasks((function, setup), frame.sparkSession), operator.call, setup_key)
+    return append_columns(feature_source(frame), kept, [(position,) for position in read], task, returns)
 
 
 def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
@@ -127,32 +158,43 @@ def _check_results(columns: Sequence[str], added: StructType, declared: pa.Schem
 
 
 @dataclass(frozen=True)
-class _Task:
-    """Converts one partition to padded batches, and calls the user's function on each."""
+class _PartitionTask:
+    """Loads a function and its state on an executor, and runs `apply(function, batches, partition)` on its GPU."""
 
-    code: Pickled
-    plan: Plan
-    declared: pa.Schema
-    size: int
+    code: Pickled  # the function and its `setup`
+    apply: Callable[..., Iterator[pa.RecordBatch]]
+    setup_key: Hashable | None = None
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from pyspark import TaskContext
 
         context = TaskContext.get()
         assert context is not None
-        partition = context.partitionId()
         gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
-        remaining = unpadded_batches(batches, self.plan, self.size, partition)
+        remaining = filter(len, batches)
         first = next(remaining, None)
         if first is None:  # An empty partition skips `setup`, which may load a model.
             return
         with _on_gpu(gpus):
             function, setup = self.code.open_once()
             if setup is not None:
-                function = functools.partial(function, once_per_process((self.code.key, *gpus), setup))
-            for cut in itertools.chain([first], remaining):
-                results = function(_round_up_widths(cut).arrays(self.plan.layout, self.size))
-                yield result_batch(results, self.declared, self.size, cut.rows, RowLocation(cut.first_row, partition))
+                state = once_per_process((self.setup_key or self.code.key, *gpus), setup)
+                function = functools.partial(function, state)
+            yield from self.apply(function, itertools.chain([first], remaining), context.partitionId())
+
+
+def _apply_to_arrays(
+    plan: Plan,
+    declared: pa.Schema,
+    batch_size: int,
+    function: Callable[[Arrays], Any],
+    batches: Iterable[pa.RecordBatch],
+    partition: int,
+) -> Iterator[pa.RecordBatch]:
+    """Convert a partition to padded batches of arrays, call `function` on each, and convert its results to Arrow."""
+    for batch in unpadded_batches(batches, plan, batch_size, partition):
+        results = function(_round_up_widths(batch).arrays(plan.layout, batch_size))
+        yield result_batch(results, declared, batch_size, batch.rows, RowLocation(batch.first_row, partition))
 
 
 def _round_up_widths(cut: UnpaddedBatch) -> UnpaddedBatch:
@@ -178,4 +220,11 @@ def _on_gpu(addresses: Sequence[str]) -> contextlib.AbstractContextManager[objec
         return contextlib.nullcontext()
     jax = importlib.import_module("jax")
     devices = jax.local_devices()
-    return jax.default_device(devices[int(addresses[0])] if devices[0].platform == "gpu" else None)
+    if devices[0].platform != "gpu":
+        return contextlib.nullcontext()
+    if int(addresses[0]) >= len(devices):
+        raise RuntimeError(
+            f"Spark assigned GPU {addresses[0]}, and JAX sees only {len(devices)}. Let the executor's discovery script "
+            "and CUDA_VISIBLE_DEVICES agree."
+        )
+    return jax.default_device(devices[int(addresses[0])])

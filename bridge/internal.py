@@ -25,6 +25,7 @@ from ._exchange.packed import (
 )
 from ._exchange.pipeline import ShufflePipeline, collect_reports
 from ._exchange.start import pipeline_from_items
+from ._map_batches import map_arrow_batches
 from ._sources.opening import append_feature_columns, feature_source
 from ._sources.route import Task
 from .features._batches import encoded_batches, to_arrow
@@ -94,6 +95,7 @@ __all__ = [
     "in_chunks",
     "is_list",
     "is_string",
+    "map_arrow_batches",
     "mix",
     "ml_kind",
     "offsets_of",

@@ -98,7 +98,10 @@ def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[A
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         try:
             yield from function(batches)
-        except (ConversionError, DatasetError, Declined, FeatureError) as error:
+        except Exception as error:
+            # Errors are matched by name, because an installed tensorspan has other classes than those sent by value.
+            if type(error).__name__ not in ERRORS or not type(error).__module__.startswith(PACKAGE):
+                raise
             # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
             raise RuntimeError(
                 f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"
