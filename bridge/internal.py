@@ -4,14 +4,13 @@ from ._arrow.dictionary import DictionaryColumn, dictionary_encoded, in_chunks
 from ._arrow.lists import bytes_of, decoded, is_string, unnested
 from ._arrow.ragged import Ragged, concatenated_ranges, offsets_of
 from ._arrow.schema import REFUSED, is_list, ml_kind
+from ._base.cache import Cache, DataFile, cache_at
+from ._base.storage import Folder
 from ._convert.layout import Column as OutputColumn
 from ._convert.spec import Spec
-from ._datasets.cache import Cache, cache_at
 from ._datasets.manifest import NAME as MANIFEST
-from ._datasets.manifest import DataFile
 from ._datasets.order import BatchRows, EpochOrder
 from ._datasets.ranked import RANKED, RankedWriter
-from ._datasets.write import check_shared
 from ._exchange.packed import (
     REPORT,
     PackedRows,
@@ -112,3 +111,5 @@ __all__ = [
     "vector_keys",
     "vector_sizes",
 ]
+
+check_shared = Folder.check_shared

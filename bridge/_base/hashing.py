@@ -80,6 +80,13 @@ def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
     return _avalanche(hashes)
 
 
+def mix(x: np.ndarray) -> np.ndarray:
+    """Scramble uint64 values with the finalizer of SplitMix64."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
 def _at_every_byte(data: np.ndarray, size: int) -> np.ndarray:
     """Return an overlapping view whose element `i` is the unsigned integer of `size` bytes that starts at byte `i`."""
     return np.ndarray(max(len(data) - size + 1, 0), f"<u{size}", data, strides=(1,))

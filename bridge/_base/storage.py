@@ -9,6 +9,7 @@ import json
 import os
 import posixpath
 import re
+import socket
 import sys
 import time
 import uuid
@@ -90,6 +91,14 @@ class Folder:
     def check_writable(self) -> None:
         if self.unwritable:
             raise DatasetError(f"can't write to {self.shown}: {self.unwritable}")
+
+    def check_shared(self, probe: str) -> None:
+        """Raise `DatasetError` unless this executor sees the file `probe`, which the driver has created."""
+        if not self.exists(probe):
+            raise DatasetError(
+                f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {self.shown}.\n"
+                "Give a path that all machines share, such as a network mount or s3://bucket/path."
+            )
 
     def files(self) -> Iterator[str]:
         """Yield the relative paths of all files in this folder and below it."""

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from .._arrow.ragged import Ragged
+from .._base.cache import DataFile
 from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.layout import Column, Layout
 from .checksum import as_bytes, crc32_function
-from .manifest import DataFile
 
 
 def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]) -> DataFile:

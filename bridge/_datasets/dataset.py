@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._base.cache import Cache, cache_at
 from .._base.html import table
 from .._base.prefetch import prefetch as run_ahead
 from .._base.storage import Folder
 from .._convert.layout import Arrays, Outlier, check_batching
-from .cache import Cache, cache_at
 from .concatenation import Member, single_member
 from .manifest import Manifest
 from .order import BatchRows, EpochOrder

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._base.cache import DataFile
 from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.layout import Column, Layout, Output
@@ -15,13 +16,6 @@ FORMAT = "tensorspan.dataset"
 VERSION = 1
 WRITE_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 FILE_PATH = re.compile(WRITE_FOLDER.pattern + r"/[0-9a-f-]+\.arrow")
-
-
-class DataFile(NamedTuple):
-    path: str
-    rows: int
-    bytes: int
-    crc32: int
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
+from .._base.cache import cache_at
 from .._base.errors import DatasetError
 from .._base.storage import FileSystem, Folder, folder_at
-from .cache import cache_at
 from .concatenation import join, single_member
 from .dataset import Dataset
 from .manifest import NAME, read_manifest

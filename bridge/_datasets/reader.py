@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .._arrow.ragged import Ragged, concatenate, offsets_of
-from .cache import Cache
+from .._base.cache import Cache
 from .concatenation import Member
 from .datafile import map_file
 from .gather import addresses_of, gather

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._base.cache import DataFile
 from .._base.errors import DatasetError, RowLocation
 from .._base.storage import Folder, json_sha256
 from .._convert.extract import uneven_lengths_error
 from .._convert.layout import Extent, Extents, Layout, merge_extents
 from .checksum import combine_checksums, stream_checksums
-from .manifest import DataFile, Manifest, layout_to_json
+from .manifest import Manifest, layout_to_json
 from .write import PROBE
 
 

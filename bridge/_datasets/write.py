@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import socket
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged, as_ragged, concatenate
-from .._base.errors import DatasetError
+from .._base.cache import DataFile
 from .._base.storage import Folder
 from .._convert.convert import Converter
 from .._convert.layout import Extents, Layout, merge_extents
 from .._convert.plan import Plan
 from .checksum import combine_checksums, stream_checksums
 from .datafile import write_file
-from .manifest import DataFile
 
 FILE_BYTES = 16 << 20  # A file is closed once it has this many bytes.
 PROBE = "probe"
@@ -26,7 +24,7 @@ PROBE = "probe"
 
 def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: Plan, folder: Folder, into: str) -> str:
     """Convert and write a partition, and return a JSON report."""
-    check_shared(folder, f"{into}/{PROBE}")
+    folder.check_shared(f"{into}/{PROBE}")
     converter = Converter(plan, keeps_all=True, partition=partition)
     report = write_files(_grouped(converter.convert(batches)), partition or 0, plan.layout, folder, into)
     for column, levels in converter.even.items():
@@ -50,15 +48,6 @@ def write_files(
         rows += data[0].rows
     extent_rows = [[*key, *extent] for key, extent in extents.items()]
     return {"partition": number, "files": files, "sums": sums, "extents": extent_rows, "even": []}
-
-
-def check_shared(folder: Folder, probe: str) -> None:
-    """Raise `DatasetError` unless this executor sees the file `probe`, which the driver has created."""
-    if not folder.exists(probe):
-        raise DatasetError(
-            f"the executor on {socket.gethostname()} doesn't see the folder that the driver made in {folder.shown}.\n"
-            "Give a path that all machines share, such as a network mount or s3://bucket/path."
-        )
 
 
 def _grouped(pieces: Iterable[list[Part]]) -> Iterator[list[Ragged]]:

@@ -6,10 +6,10 @@ import pytest
 from support import free_port, run_python
 
 from tensorspan import bridge
+from tensorspan.bridge._base.cache import cache_at
 from tensorspan.bridge._base.storage import folder_at
 from tensorspan.bridge._base.stores.hadoop import Settings
 from tensorspan.bridge._base.stores.s3 import BucketSettings
-from tensorspan.bridge._datasets.cache import cache_at
 from tensorspan.jobs._io.files import local_path
 
 slow = pytest.mark.slow

@@ -12,18 +12,26 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from .._base.errors import DatasetError
-from .._base.storage import Folder
-from .manifest import DataFile
+from .errors import DatasetError
+from .storage import Folder
 
 T = TypeVar("T")
 
 DEFAULT_SIZE = 16 << 30
 CACHE_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(arrow|part)")
+
+
+class DataFile(NamedTuple):
+    """A stored file, by its path inside its folder. All four fields together identify a cached copy."""
+
+    path: str
+    rows: int
+    bytes: int
+    crc32: int
 
 
 @dataclass(frozen=True)
