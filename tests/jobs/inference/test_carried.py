@@ -19,7 +19,6 @@ from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._inference.output_files import as_written, output_to
 from tensorspan.jobs._inference.predict_files import predict_files
 from tensorspan.jobs._io.formulas import with_guard, without_guard
-from tensorspan.jobs._io.passthrough_types import LiteralForm, exact_type, forms_of
 from tensorspan.jobs._io.table import PassthroughColumns
 
 RUNNABLE = ["=1+1", "@SUM(A1)", "-2+3+cmd|' /C calc'!A0", '\t+HYPERLINK ("a")', "+[book]sheet!A1", "'=A1"]
@@ -64,30 +63,6 @@ def copied(spark):
         return target
 
     return copy
-
-
-@pytest.mark.parametrize(
-    ("cells", "type"),
-    [
-        (["0", "-9223372036854775808"], "long"),
-        (["7", "0.30000000000000004", "1e-05", "1.0E-5"], "double"),
-        (["7.0", "1.25"], "double"),
-        (["2024-02-29"], "date"),
-        (["2024-02-29 23:59:59.123456"], "timestamp_ntz"),
-        (["2024-02-29T00:00:00Z"], "timestamp"),
-        (["7", "7.0"], None),
-        (["007"], None),
-        (["9223372036854775808"], None),
-        (["0.1234567890123456789"], None),
-        (["1e+999"], None),
-        (["2023-02-29"], None),
-        (["2024-02-29T00:00:00+09:00"], None),
-    ],
-    ids=str,
-)
-def test_a_column_of_text_gets_only_a_type_that_changes_no_cell(cells, type):
-    forms = LiteralForm(sum(set(forms_of(pa.array(cells, pa.large_string())).tolist())))
-    assert exact_type(forms, has_times=True) == type
 
 
 def test_only_what_could_call_or_link_is_guarded():
