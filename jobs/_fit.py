@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tensorspan import models
     from tensorspan.models.internal import Batch, Loss, Model
 
-    from ._training.fit_job import FitJob
+    from ._training.fit_validation import FitJob
 
 LOSS = "loss"
 
@@ -105,7 +105,7 @@ def fit(
     """
     require("train")
     from ._training.fit_identity import with_identity
-    from ._training.fit_job import FitJob, Validation
+    from ._training.fit_validation import FitJob, Validation
     from ._training.hardware import check_portable, check_workers, environment, set_up
     from ._training.process_group import ProcessGroup
 

@@ -12,8 +12,6 @@ from ._artifacts.output import check_unused, claim_folder
 from ._artifacts.own_files import PREPARING
 from ._artifacts.prepared import open_prepared
 from ._artifacts.run import StoredRun
-from ._assembly.checks import check_config
-from ._assembly.inheritance import inherited_config, warn_of_new_rows
 from ._assembly.long_rows import check_long_rows
 from ._base.console import Console
 from ._base.errors import JobError
@@ -24,6 +22,8 @@ from ._io.scratch import scratch_in
 from ._io.session import spark_for
 from ._io.table import DataSource
 from ._run import Run, stored_run
+from ._tasks.checks import check_config
+from ._tasks.inheritance import inherited_config, warn_of_new_rows
 
 
 def prepare(

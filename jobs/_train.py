@@ -26,8 +26,6 @@ from ._artifacts.prepared import Prepared, check_cache, config_for, is_prepared,
 from ._artifacts.records import ETL_METHOD, Environment, PreparedRecord, StartedRecord, read_record, write_record
 from ._artifacts.run import DATA, StoredRun, is_finished, open_run
 from ._assembly.architectures import ignored_keys
-from ._assembly.checks import check_config
-from ._assembly.inheritance import inherited_config, warn_of_new_rows
 from ._base.console import Console
 from ._base.epochs import Callback, StopRule, stop_rule
 from ._base.errors import require
@@ -39,6 +37,8 @@ from ._io.table import DataSource
 from ._io.yarn import report_to_yarn
 from ._prepare import checked_source, prepare_into
 from ._run import Run, stored_run
+from ._tasks.checks import check_config
+from ._tasks.inheritance import inherited_config, warn_of_new_rows
 
 TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console, StopRule | None], None]
 
@@ -177,8 +177,8 @@ class Job:
 
     def _here(self, config: Config, reads_remotely: bool) -> tuple[Environment, TrainRun]:
         """Set up JAX in this process. Return its environment, and the function that trains here."""
+        from ._tasks.training import train_run
         from ._training.hardware import check_devices, check_portable, devices_of, environment, set_up
-        from ._training.training import train_run
 
         if reads_remotely:
             check_cache(config.train)
@@ -211,7 +211,7 @@ class Job:
 
     def _fill_in(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
         """Fill in the defaults that depend on the data, and store them for a job that resumes this one."""
-        from ._training.defaults import with_data_defaults
+        from ._tasks.defaults import with_data_defaults
 
         config = with_data_defaults(config, data)
         tables = started.config | {"train": config.tables["train"]}
@@ -282,7 +282,7 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
 
 def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
     """Read the record that the job to resume wrote when it started, with its config's defaults filled in."""
-    from ._training.defaults import with_etl_choices, with_static_defaults
+    from ._tasks.defaults import with_etl_choices, with_static_defaults
 
     data_folder = data.folder if isinstance(data, Prepared) else folder.child(DATA)
     started = read_record(folder, StartedRecord, data_folder)
@@ -294,7 +294,7 @@ def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
 
 def _completed(config: Config, before: StartedRecord | None) -> Config:
     """Fill in the config's defaults. A resumed job keeps the defaults that it started with."""
-    from ._training.defaults import with_static_defaults
+    from ._tasks.defaults import with_static_defaults
 
     if before:
         config = config.with_defaults(resumed_tables(config, before.config, before.given))

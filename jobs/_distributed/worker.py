@@ -89,7 +89,7 @@ def train(
     console: Console,
     stops: StopRule | None,
 ) -> None:
-    from .._training.training import train_run
+    from .._tasks.training import train_run
 
     config = read_config(given, defaults=tables)
     train_run(open_prepared(data, config.train), out, config, open_run(earlier) if earlier else None, console, stops)

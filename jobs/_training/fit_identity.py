@@ -16,7 +16,7 @@ from tensorspan.models.internal import Batch, Traces, checked_batch
 from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._base.console import Console
 from .._config.identity import Identity, check_same, section_identity
-from .fit_job import FitJob
+from .fit_validation import FitJob
 from .hardware import versions
 
 HASH_DIGITS = 16

@@ -23,10 +23,10 @@ from .._artifacts.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics, Stored
 from .._assembly.targets.target import Monitor, Target
 from .._base.console import Console, formatted
 from .._report.report import report
+from .._tasks.refitted_rows import RefittedRows, refitted_rows_file
 from .array_files import write_arrays
 from .checkpoints import Progress
 from .hardware import environment
-from .refitted_rows import RefittedRows, refitted_rows_file
 
 UNPRINTED = ("pr_auc", "predicted_over_observed")
 

@@ -15,8 +15,8 @@ from tensorspan.jobs._artifacts.prepared import open_prepared
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._recommending.catalogue import keys_of
 from tensorspan.jobs._run import stored_run
-from tensorspan.jobs._training.parent_state import parent_state
-from tensorspan.jobs._training.refit import _FewerNegatives
+from tensorspan.jobs._tasks.downsampled import _FewerNegatives
+from tensorspan.jobs._tasks.parent_state import parent_state
 
 JOURNEYS = journeys()
 STORED = Path(__file__).parents[2] / "fixtures" / "events-1"

@@ -10,7 +10,7 @@ from outcomes import outcome_table
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
-from tensorspan.jobs._assembly.inheritance import inherited_config
+from tensorspan.jobs._tasks.inheritance import inherited_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:this run is no better", "ignore:these rows are unlike")
 

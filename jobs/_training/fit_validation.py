@@ -24,11 +24,11 @@ from .._base.epochs import StopRule
 from .._base.errors import JobError
 from .._config.identity import Identity
 from .._config.settings import Train
+from .._tasks.training import trainer_for
 from .checkpoints import Checkpoints, Progress
 from .loop import Loop, batch_size_for
 from .process_group import ProcessGroup
 from .sharded_map import for_each_row
-from .training import trainer_for
 
 STRIPES = 1  # A user's rows may be sorted, so with more stripes a lane would see only rows of one kind.
 

@@ -23,25 +23,25 @@ from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
 from .._assembly.targets.next_items import NextItems
-from .._assembly.targets.registry import target_of
 from .._assembly.targets.target import StepContext, Target, map_training_sample
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
 from .._config.config import Config
 from .._config.settings import Train
-from .checkpoints import Checkpoints, Progress
-from .evaluator import Evaluator
-from .event_evaluator import EventEvaluator
-from .hardware import devices_of, environment
-from .id_dropout import IdDropout
-from .loop import Loop
+from .._training.checkpoints import Checkpoints, Progress
+from .._training.evaluator import Evaluator
+from .._training.event_evaluator import EventEvaluator
+from .._training.hardware import devices_of, environment
+from .._training.id_dropout import IdDropout
+from .._training.loop import Loop
+from .._training.process_group import ProcessGroup
+from .._training.results import WeightsFile, metrics_of, print_comparison, print_results, write_run, write_weights
+from .._training.warm_start import warm_start_state
+from .downsampled import check_refit, refit_config, refit_rows
 from .parent_state import ParentState, parent_state
-from .process_group import ProcessGroup
-from .refit import check_refit, refit_config, refit_rows
 from .refitted_rows import RefittedRows
-from .results import WeightsFile, metrics_of, print_comparison, print_results, write_run, write_weights
-from .warm_start import warm_start_state
+from .registry import target_of
 
 
 def trainer_for(

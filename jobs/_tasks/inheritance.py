@@ -5,12 +5,12 @@ from __future__ import annotations
 from .._artifacts.prepared import Prepared, same_feature
 from .._artifacts.records import AnyClasses
 from .._artifacts.run import StoredRun
+from .._assembly.architectures import SHAPE_NEUTRAL_KEYS, architecture_of
+from .._assembly.drift import warn_of_drift
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, ConfigTables, merged_layers, read_config
 from .._config.identity import section_identity
-from .architectures import SHAPE_NEUTRAL_KEYS, architecture_of
-from .drift import warn_of_drift
 
 # The other keys of [data] describe where the old rows were and how their files were written, so they don't carry over.
 INHERITED_DATA_KEYS = (

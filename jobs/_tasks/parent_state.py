@@ -11,11 +11,11 @@ from .._artifacts.prepared import Prepared
 from .._artifacts.refit import refit_checkpoints
 from .._artifacts.run import CHECKPOINTS, StoredRun
 from .._assembly.targets.next_items import NextItems
-from .._assembly.targets.registry import stored_target
 from .._assembly.targets.target import Target
 from .._base.console import Console
 from .._base.errors import JobError
 from .refitted_rows import RefittedRows, read_refitted_rows
+from .registry import stored_target
 
 SAMPLE_ROWS = 4096
 MOST_COINCIDENCES = 0.01  # the share of held-out rows that may match an earlier refit's rows by chance

@@ -1,0 +1,55 @@
+"""Fill in the settings whose default depends on the optimizer, on the target or on the prepared data."""
+
+from __future__ import annotations
+
+from .._artifacts.prepared import Prepared
+from .._artifacts.records import PreparedRecord
+from .._assembly.architectures import uses_setting
+from .._assembly.optimizer import rule_defaults
+from .._base.errors import JobError
+from .._config.config import Config
+from .._training.loop import batch_size_for
+from .registry import target_of
+
+
+def with_static_defaults(config: Config) -> Config:
+    """Return the config with the defaults that need no data: the optimizer's own, and the metric to monitor."""
+    tables = config.tables
+    optimizer = tables["optimizer"]
+    for table, rule in zip(optimizer["groups"].values(), config.optimizer.groups.values(), strict=True):
+        table.update(rule_defaults(rule))
+    optimizer.update(rule_defaults(config.optimizer))
+    tables["train"]["monitor"] = config.train.monitor or next(iter(target_of(config).monitors))
+    return config.with_defaults(tables)
+
+
+def with_data_defaults(config: Config, prepared: Prepared) -> Config:
+    """Return the config with what the ETL decided, and with the defaults that follow from the size of the data."""
+    tables = with_etl_choices(config, prepared.record).tables
+    if config.data.events and "refit" not in prepared.sets:
+        tables["train"]["refit"] = False
+    tables["train"]["batch_size"] = _batch_size(len(prepared.sets["train"]), config)
+    if config.train.sampled_negatives is None:
+        tables["train"]["sampled_negatives"] = target_of(config).default_negatives(config, prepared.transform)
+    return config.with_defaults(tables)
+
+
+def with_etl_choices(config: Config, record: PreparedRecord) -> Config:
+    """Return the config with the cut-offs and the `repeats` that the ETL chose, where it left them open."""
+    tables = config.tables
+    if config.split.time and config.split.valid is None:
+        tables["split"] = record.config["split"]
+    if config.data.events and config.data.events.repeats is None:
+        tables["data"]["events"]["repeats"] = record.repeats
+    return config.with_defaults(tables)
+
+
+def _batch_size(rows: int, config: Config) -> int:
+    target = target_of(config)
+    lanes = config.train.lanes
+    uses_batch_norm = config.model.batch_norm and uses_setting(config.model, "batch_norm")
+    rows_interact = target.compares_rows or uses_batch_norm
+    batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
+    if rows_interact and batch_size < 2 * lanes:
+        raise JobError(f"this model needs two rows or more in each of {lanes} lanes. Raise batch_size.")
+    return batch_size
