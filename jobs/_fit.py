@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,34 +11,29 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorspan import bridge
 from tensorspan.bridge._base.errors import suggestion
-from tensorspan.bridge._base.spark import is_local_master
 from tensorspan.bridge._base.storage import Folder, folder_at
-from tensorspan.bridge._base.user_code import pickle_for_tasks
 
 from ._artifacts.output import MAILBOXES, check_unused
 from ._assembly.targets.target import Monitor
 from ._base.console import Console
-from ._base.epochs import Callback, StopRule, stop_rule
+from ._base.epochs import Callback, stop_rule
 from ._base.errors import JobError, require
 from ._config.config import as_json
 from ._config.sections import read_section
 from ._config.settings import Train
 from ._fitted import Fitted
-from ._io.session import spark_for
 
 if TYPE_CHECKING:
     import optax
 
     from tensorspan import models
-    from tensorspan.models.internal import Batch, Loss, Model
-
-    from ._training.fit_validation import FitJob
+    from tensorspan.models.internal import Batch, Loss, PyTree
 
 LOSS = "loss"
 
 
 def fit(
-    model: Model,
+    model: PyTree,
     loss: Loss,
     dataset: bridge.Dataset,
     optimizer: optax.GradientTransformation,
@@ -104,13 +99,18 @@ def fit(
         3.0
     """
     require("train")
+    from tensorspan.models.internal import has_batch_norm
+
+    from ._distributed.runner import runner_for
     from ._training.fit_identity import with_identity
-    from ._training.fit_validation import FitJob, Validation
-    from ._training.hardware import check_portable, check_workers, environment, set_up
+    from ._training.fit_validation import Validation
+    from ._training.hardware import check_workers, set_up
+    from ._training.job import TrainingJob, batch_size_for
+    from ._training.loop import load_trained, train_model
     from ._training.process_group import ProcessGroup
 
     train = _settings(settings)
-    stops = stop_rule(callbacks)
+    should_stop = stop_rule(callbacks)
     check_workers(train.lanes, workers)
     if resume and out is None:
         raise JobError("resume needs `out`.")
@@ -124,19 +124,38 @@ def fit(
         raise JobError("under jax.distributed, fit needs an `out` that all processes share, and starts no workers.")
 
     validation = Validation(valid, metrics, label, forward) if valid else None
-    job = FitJob(model, loss, dataset, optimizer, validation, monitor, frozen, shared, state, train)
+    job = TrainingJob(
+        model=model,
+        loss=loss,
+        optimizer=optimizer,
+        dataset=dataset,
+        batch_size=batch_size_for(len(dataset), train, rows_interact=has_batch_norm(model)),
+        settings=train,
+        monitor=monitor,
+        initial_state=functools.partial(_initial_state, model, state),
+        validate=validation.scores if validation else None,
+        frozen=frozen,
+        shared=shared,
+    )
     console = Console(progress)
     with _checkpoint_folder(out, resume) as folder, contextlib.ExitStack() as stack:
         stack.callback(console.clear)
-        if out is not None:
-            job = with_identity(job, folder, "portable" in settings, console)
-        if workers == 1:
-            check_portable(job.settings, environment(train.device), console)
-            trainer, best, training_progress = job.train(folder, console, stops)
-        else:
-            _on_workers(job, folder, out is None, workers, master, console, stops)
-            trainer, best, training_progress = job.trained(folder, console)
+        if out is not None:  # Nothing can resume temporary checkpoints, so they need no identity.
+            start = model if state is None else state
+            job = with_identity(job, start, validation, folder, "portable" in settings, console)
+        if workers > 1:
+            job.build_trainer(on_cpu=True)  # This reports invalid arguments before Spark starts.
+        with runner_for(job.settings, workers, master) as runner:
+            if out is None and not runner.is_local:
+                raise JobError("workers on a cluster write their checkpoints to `out`. Name a folder that all share.")
+            runner.check(folder, reads_remotely=False, console=console)  # Each dataset has a cache of its own.
+            trained = runner.run(functools.partial(train_model, job, folder), folder, console, should_stop)
+        trainer, best, training_progress = trained or load_trained(job, folder, console)
     return Fitted(trainer.model(best), trainer.collect(best), training_progress.history)
+
+
+def _initial_state(model: PyTree, state: models.TrainState | None, trainer: models.Trainer) -> models.TrainState:
+    return trainer.init(model) if state is None else trainer.place(state.clone())
 
 
 def _settings(given: Mapping[str, object]) -> Train:
@@ -185,26 +204,3 @@ def _checkpoint_folder(out: str | os.PathLike[str] | None, resume: bool) -> Iter
         ):
             check_unused(folder)
         yield folder
-
-
-def _on_workers(
-    job: FitJob,
-    folder: Folder,
-    is_temporary: bool,
-    workers: int,
-    master: str | None,
-    console: Console,
-    stops: StopRule | None,
-) -> None:
-    """Train in Spark's tasks. The result is left as checkpoints in `folder`."""
-    # Building the trainer here reports invalid arguments before Spark starts.
-    job.trainer(dataclasses.replace(job.settings, device="cpu"))
-    with spark_for([], master, workers) as spark:
-        from ._distributed.cluster import Cluster
-
-        if is_temporary and not is_local_master(spark):
-            raise JobError("workers on a cluster write their checkpoints to `out`. Name a folder that all share.")
-        cluster = Cluster(spark, workers, job.settings)
-        # Each dataset has its own cache, so the workers need no check of the job's.
-        cluster.survey(folder, reads_remotely=False, console=console)
-        cluster.fit(pickle_for_tasks(job), folder, console, stops)

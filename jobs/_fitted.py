@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from tensorspan import models
-    from tensorspan.models.internal import Batch, Model
+    from tensorspan.models.internal import Batch, PyTree
 
 
 class Fitted(NamedTuple):
@@ -33,7 +33,7 @@ class Fitted(NamedTuple):
         history: A dict for each epoch, with the keys `epoch`, `train_loss` and `valid`.
     """
 
-    model: Model
+    model: PyTree
     state: models.TrainState | None
     history: list[dict[str, Any]]
 
@@ -88,7 +88,7 @@ class Fitted(NamedTuple):
             write_record(folder, FittedRecord(write_arrays(folder, WEIGHTS, self.model), self.history))
 
     @staticmethod
-    def load(path: str | os.PathLike[str], like: Model) -> Fitted:
+    def load(path: str | os.PathLike[str], like: PyTree) -> Fitted:
         """Load the weights and the history that `save` wrote.
 
         Args:
@@ -105,7 +105,7 @@ class Fitted(NamedTuple):
         require("train")
         import jax.numpy as jnp
 
-        from tensorspan.models.internal import check_alike, map_named, named_arrays, views_of
+        from tensorspan.models.internal import views_of, with_arrays
 
         folder = folder_at(path)
         if isinstance(like, type):
@@ -117,7 +117,7 @@ class Fitted(NamedTuple):
         record = read_record(folder, FittedRecord)
         arrays = views_of(checked_bytes(folder, WEIGHTS, record.weights_file_sha256, cache_at(None, None)))
         try:
-            check_alike(arrays, named_arrays(like), f"in {folder.shown}", "in the model")
+            model = with_arrays(like, {name: jnp.array(array) for name, array in arrays.items()}, folder.shown)
         except ValueError as error:
             raise JobError(f"{error} Make the model as it was made for training.") from None
-        return Fitted(map_named(lambda name, _: jnp.array(arrays[name]), like), None, record.history)
+        return Fitted(model, None, record.history)

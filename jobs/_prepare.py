@@ -24,6 +24,7 @@ from ._io.table import DataSource
 from ._run import Run, stored_run
 from ._tasks.checks import check_config
 from ._tasks.inheritance import inherited_config, warn_of_new_rows
+from ._tasks.registry import task_of
 
 
 def prepare(
@@ -106,9 +107,5 @@ def prepare_into(
         scratch_in(spark, folder.root if folder.local else folder.shown) as scratch,
         spark_progress("preparing", spark, console.shows),
     ):
-        from ._etl.etl import run_etl
-        from ._etl.events import prepare_events
-
-        etl = prepare_events if config.data.events else run_etl
-        etl(spark, source, folder, scratch, config, earlier, console)
+        task_of(config).prepare(spark, source, folder, scratch, earlier, console)
     folder.discard(PREPARING)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tensorspan.bridge._base.storage import Folder, folder_at
 
@@ -22,7 +24,7 @@ from ._artifacts.failed import (
 )
 from ._artifacts.output import check_not_half_prepared, check_unused, claim_folder, exclusive, preparing_in
 from ._artifacts.own_files import discard_prepared
-from ._artifacts.prepared import Prepared, check_cache, config_for, is_prepared, open_prepared
+from ._artifacts.prepared import Prepared, config_for, is_prepared, open_prepared
 from ._artifacts.records import ETL_METHOD, Environment, PreparedRecord, StartedRecord, read_record, write_record
 from ._artifacts.run import DATA, StoredRun, is_finished, open_run
 from ._assembly.architectures import ignored_keys
@@ -32,7 +34,7 @@ from ._base.errors import require
 from ._config.config import Config, ConfigLike, merged_layers, read_config
 from ._config.identity import check_same, resumed_tables
 from ._io.files import fingerprint, is_sql
-from ._io.session import end_jvm, spark_for
+from ._io.session import end_jvm
 from ._io.table import DataSource
 from ._io.yarn import report_to_yarn
 from ._prepare import checked_source, prepare_into
@@ -40,7 +42,9 @@ from ._run import Run, stored_run
 from ._tasks.checks import check_config
 from ._tasks.inheritance import inherited_config, warn_of_new_rows
 
-TrainRun = Callable[[Prepared, Folder, Config, StoredRun | None, Console, StopRule | None], None]
+if TYPE_CHECKING:
+    from ._distributed.cluster import Cluster
+    from ._distributed.runner import ThisProcess
 
 
 def train(
@@ -89,7 +93,7 @@ def train(
         >>> bool(low < high)
         True
     """
-    job = Job(folder_at(out), master, workers, Console(progress), own_process=False, stops=stop_rule(callbacks))
+    job = Job(folder_at(out), master, workers, Console(progress), own_process=False, should_stop=stop_rule(callbacks))
     return job.run(source, config, resume, init_from)
 
 
@@ -105,7 +109,7 @@ class Job:
     workers: int
     console: Console
     own_process: bool
-    stops: StopRule | None = None
+    should_stop: StopRule | None = None
 
     def run(
         self, source: DataSource | None, given: ConfigLike, resume: bool, init_from: Run | str | os.PathLike[str] | None
@@ -140,11 +144,9 @@ class Job:
                 adopt(folder, record, config)
             elif is_new:
                 write_record(folder, record)
-            reads_remotely = not (data.folder if isinstance(data, Prepared) else folder).local
-            if self.workers == 1:
-                environment, train_run = self._here(config, reads_remotely)
-            else:
-                environment, train_run = self._on_workers(data, config, reads_remotely, stack)
+            runner = stack.enter_context(self._runner(data, config))
+            data_folder = data.folder if isinstance(data, Prepared) else folder.child(DATA)
+            environment = runner.check(folder, reads_remotely=not data_folder.local, console=self.console)
             if not isinstance(data, Prepared):
                 unchanged = retried or (
                     resumed_record is not None and record.files is not None and resumed_record.files == record.files
@@ -161,7 +163,7 @@ class Job:
                 if earlier:
                     warn_of_new_rows(earlier, data, self.console)
                 config = self._fill_in(config, data, started)
-                train_run(open_prepared(data.folder, config.train), folder, config, earlier, self.console, self.stops)
+                self._train(runner, data, config, earlier)
             if data.folder.root != folder.path(DATA):
                 discard_other_data(folder, data)
         return Run(folder)
@@ -175,28 +177,21 @@ class Job:
         if ignored := ignored_keys(config.model):
             self.console.warn(f"{config.model.name} has no use for [model] {', '.join(ignored)}.")
 
-    def _here(self, config: Config, reads_remotely: bool) -> tuple[Environment, TrainRun]:
-        """Set up JAX in this process. Return its environment, and the function that trains here."""
+    def _runner(
+        self, data: DataSource | Prepared, config: Config
+    ) -> contextlib.AbstractContextManager[ThisProcess | Cluster]:
+        from ._distributed.runner import runner_for
+        from ._training.hardware import set_up
+
+        if self.workers == 1:
+            set_up(config.train, allocator=self.own_process)
+        return runner_for(config.train, self.workers, self.master, [data, config.data.valid, config.data.test])
+
+    def _train(self, runner: ThisProcess | Cluster, data: Prepared, config: Config, earlier: StoredRun | None) -> None:
         from ._tasks.training import train_run
-        from ._training.hardware import check_devices, check_portable, devices_of, environment, set_up
 
-        if reads_remotely:
-            check_cache(config.train)
-        set_up(config.train, allocator=self.own_process)
-        check_devices(config.train.lanes, len(devices_of(config.train.device)))
-        local_environment = environment(config.train.device)
-        check_portable(config.train, local_environment, self.console)
-        return local_environment, train_run
-
-    def _on_workers(
-        self, data: DataSource | Prepared, config: Config, reads_remotely: bool, stack: contextlib.ExitStack
-    ) -> tuple[Environment, TrainRun]:
-        """Get a Spark session and check its workers. Return their environment, and the function that trains there."""
-        spark = stack.enter_context(spark_for([data, config.data.valid, config.data.test], self.master, self.workers))
-        from ._distributed.cluster import Cluster
-
-        cluster = Cluster(spark, self.workers, config.train)
-        return cluster.survey(self.folder, reads_remotely, self.console), cluster.train_run
+        work = functools.partial(train_run, data.folder, self.folder, config, earlier.folder if earlier else None)
+        runner.run(work, self.folder, self.console, self.should_stop, is_done=lambda: is_finished(self.folder))
 
     def _with_environment(self, started: StartedRecord, environment: Environment) -> StartedRecord:
         """Store the environment in the job's record, or warn if a resumed job started in another one."""

@@ -19,17 +19,14 @@ from pyspark.sql import DataFrame, Row, SparkSession
 from tensorspan.bridge._base.ship import ship_by_value
 from tensorspan.bridge._base.spark import is_connect, is_local_master, task_slots
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge._base.user_code import Pickled, send_to_tasks
+from tensorspan.bridge._base.user_code import pickle_for_tasks, send_to_tasks
 
 from .._artifacts.output import MAILBOXES
 from .._artifacts.own_files import discard_mailboxes
-from .._artifacts.prepared import Prepared
 from .._artifacts.records import Environment
-from .._artifacts.run import StoredRun, is_finished
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
-from .._config.config import Config
 from .._config.settings import Train
 from .._io.session import SHIP_ADVICE, first_line
 from .._training.hardware import check_devices
@@ -62,12 +59,12 @@ class Cluster:
     workers: int
     settings: Train
 
-    def survey(self, folder: Folder, reads_remotely: bool, console: Console) -> Environment:
+    def check(self, folder: Folder, reads_remotely: bool, console: Console) -> Environment:
         """Probe the workers, and return the first one's environment.
 
         Raises `JobError` if they can't train together into `folder`.
         """
-        if not self._local and self._is_enabled("spark.dynamicAllocation.enabled"):
+        if not self.is_local and self._is_enabled("spark.dynamicAllocation.enabled"):
             raise JobError(
                 "--workers runs a barrier stage, which can't go with dynamic allocation. Pass --conf "
                 "spark.dynamicAllocation.enabled=false, and a fixed number of executors."
@@ -76,7 +73,7 @@ class Cluster:
             mailbox.publish("driver", b"")
             try:
                 reports = self._stage(
-                    functools.partial(worker.survey, mailbox, self.settings, reads_remotely), Listener(mailbox, console)
+                    functools.partial(worker.probe, mailbox, self.settings, reads_remotely), Listener(mailbox, console)
                 )
             except StageFailed as failure:
                 raise JobError(f"the workers didn't start: {failure}{_advice(str(failure))}") from None
@@ -98,42 +95,26 @@ class Cluster:
                 )
         return dict(first)
 
-    def train_run(
+    def run(
         self,
-        prepared: Prepared,
+        work: Callable[[Console, StopRule | None], object],
         folder: Folder,
-        config: Config,
-        earlier: StoredRun | None,
         console: Console,
-        stops: StopRule | None,
-    ) -> None:
-        """Train on the prepared data in the workers, which write the run to `folder`."""
-        work = functools.partial(
-            worker.train, prepared.folder, folder, config.given, config.tables, earlier.folder if earlier else None
-        )
-        self._with_restarts(work, folder, lambda: is_finished(folder), console, stops)
-
-    def fit(self, job: Pickled, folder: Folder, console: Console, stops: StopRule | None) -> None:
-        """Train a user's own model in the workers, which write its checkpoints to `folder`."""
-        self._with_restarts(functools.partial(worker.fit, job, folder), folder, None, console, stops)
-
-    def _with_restarts(
-        self,
-        work: worker.Work,
-        folder: Folder,
-        is_done: Callable[[], bool] | None,
-        console: Console,
-        stops: StopRule | None,
+        should_stop: StopRule | None,
+        is_done: Callable[[], bool] | None = None,
     ) -> None:
         """Run `work` in all workers, and restart it after a failure, up to `settings.restarts` times.
 
-        `is_done` tells whether the work is complete. Without it, the work is complete once all workers exit cleanly. An
-        error that a worker reports through `Relay.refuse` is raised without a restart.
+        The work must leave its results in `folder`. `is_done` tells whether it is complete, which by default it is once
+        all workers exit cleanly. An error that a worker reports through `Relay.refuse` is raised without a restart.
         """
+        pickled_work = pickle_for_tasks(work)
         for restarts_left in reversed(range(self.settings.restarts + 1)):
             with _mailbox(folder) as mailbox:
-                listener = Listener(mailbox, console, stops)
-                command = functools.partial(worker.run_distributed, work, mailbox, self.settings, stops is not None)
+                listener = Listener(mailbox, console, should_stop)
+                command = functools.partial(
+                    worker.run_distributed, pickled_work, mailbox, self.settings, should_stop is not None
+                )
                 try:
                     self._stage(command, listener)
                     if is_done is None:
@@ -150,14 +131,14 @@ class Cluster:
             console.warn(f"{problem}. Restarting from the last checkpoint.")
 
     @property
-    def _local(self) -> bool:
+    def is_local(self) -> bool:
         return is_local_master(self.spark)
 
     def _is_enabled(self, setting: str) -> bool:
         return str(self.spark.conf.get(setting, "false")).strip().lower() == "true"
 
     def _await_slots(self) -> None:
-        deadline = time.monotonic() + (0 if self._local else min(SLOT_SECONDS, self.settings.worker_timeout))
+        deadline = time.monotonic() + (0 if self.is_local else min(SLOT_SECONDS, self.settings.worker_timeout))
         while (slots := task_slots(self.spark)) is not None and slots < self.workers:
             if time.monotonic() >= deadline:
                 raise JobError(

@@ -11,19 +11,15 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge._base.user_code import Pickled
 
-from .._artifacts.prepared import check_cache, open_prepared
-from .._artifacts.run import open_run
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
-from .._config.config import ConfigTables, read_config
 from .._config.settings import Train
 from .relay import Relay
 from .reports import ProbeResult, WorkerAddress
@@ -32,12 +28,10 @@ PR_SET_PDEATHSIG = 1
 # Losing a worker causes none of these, so a restart wouldn't help.
 PROGRAMMING_ERRORS = (AttributeError, ImportError, LookupError, NameError, TypeError)
 
-Work = Callable[[Console, StopRule | None], None]
 
-
-def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerAddress) -> ProbeResult:
+def probe(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerAddress) -> ProbeResult:
     """Report what this worker would train on. If it can see the driver's `mailbox`, leave a file there as proof."""
-    from .._training.hardware import check_portable, devices_of, environment, set_up
+    from .._training.hardware import checked_environment, devices_of, set_up
     from .distributed import check_tls
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # so workers on a shared GPU survive to report it
@@ -48,14 +42,11 @@ def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Worker
         check_tls()
         set_up(settings, allocator=False)
         devices = devices_of(settings.device)
-        worker_environment = environment(settings.device)
-        check_portable(settings, worker_environment, Console(False))
-        if reads_remotely:
-            check_cache(settings)
+        environment = checked_environment(settings, reads_remotely, Console(False))
     except JobError as error:
         return {"error": str(error)}
     return {
-        "environment": worker_environment,
+        "environment": environment,
         "devices": len(devices),
         "platform": devices[0].platform,
         "visible": list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))),
@@ -63,7 +54,7 @@ def survey(mailbox: Folder, settings: Train, reads_remotely: bool, place: Worker
 
 
 def run_distributed(
-    work: Work, mailbox: Folder, settings: Train, has_callbacks: bool, place: WorkerAddress
+    work: Pickled, mailbox: Folder, settings: Train, has_callbacks: bool, place: WorkerAddress
 ) -> ProbeResult:
     """Connect to the other workers and run `work`, with its output relayed to the driver."""
     from tensorspan import models
@@ -73,32 +64,17 @@ def run_distributed(
     models.configure(portable=settings.portable)
     with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=settings.worker_timeout):
         try:
-            work(console, console.stops if has_callbacks else None)
+            _run_work(work, console, console.stops if has_callbacks else None)
         except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
             console.refuse(str(error))  # at once, before the other workers fail because this one is gone
             raise
     return {}
 
 
-def train(
-    data: Folder,
-    out: Folder,
-    given: ConfigTables,
-    tables: ConfigTables,
-    earlier: Folder | None,
-    console: Console,
-    stops: StopRule | None,
-) -> None:
-    from .._tasks.training import train_run
-
-    config = read_config(given, defaults=tables)
-    train_run(open_prepared(data, config.train), out, config, open_run(earlier) if earlier else None, console, stops)
-
-
-def fit(job: Pickled, out: Folder, console: Console, stops: StopRule | None) -> None:
-    """Train a user's own model. `job` is unpickled this late because its arrays start JAX, which must connect first."""
+def _run_work(work: Pickled, console: Console, should_stop: StopRule | None) -> None:
+    """Unpickle the work and run it. Its arrays may start JAX, so the workers must already be connected."""
     try:
-        job.open().train(out, console, stops)
+        work.open()(console, should_stop)
     except PROGRAMMING_ERRORS as error:
         raise JobError(f"a worker can't train this model:\n{traceback.format_exc(limit=-3).rstrip()}") from error
 

@@ -13,7 +13,7 @@ from .._artifacts.prepared import data_tables
 from .._artifacts.records import PreparedRecord, ReadType, Recipe, write_record
 from .._artifacts.run import FEATURES, StoredRun
 from .._assembly.inputs import check_suited
-from .._assembly.targets.registry import target_of
+from .._assembly.targets.target import Target
 from .._base.console import Console
 from .._config.config import Config
 from .._io.read import read_table
@@ -37,6 +37,7 @@ def run_etl(
     folder: Folder,
     scratch: str,
     config: Config,
+    target: type[Target],
     earlier: StoredRun | None,
     console: Console,
 ) -> None:
@@ -65,14 +66,15 @@ def run_etl(
         if earlier is None:
             # A retrieval model's vocabularies hold the ids that `recommend` returns, so words for missing values must
             # not change them.
-            missing = None if target_of(config).retrieves else config.data.missing
+            missing = None if target.retrieves else config.data.missing
             transform = fit_chunks(spark, training_rows, features, missing)
         else:
             transform = earlier.transform._extended(training_rows)
         for checked in (table, *held_out_tables.values()):
             check_columns(checked.fields, transform._encoder, transform._zones, spark)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
-        stored, gaps = store_sets(sets, sizes, transform, earlier.transform if earlier else None, config, folder)
+        earlier_transform = earlier.transform if earlier else None
+        stored, gaps = store_sets(sets, sizes, transform, earlier_transform, config, target.label_dtype, folder)
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}

@@ -12,7 +12,6 @@ import pyarrow as pa
 from tensorspan.bridge.internal import DictionaryColumn, as_doubles, dictionary_encoded
 
 from .._artifacts.records import AnyClasses, Classes, ReadType, Recipe
-from .._assembly.targets.registry import target_of
 from .._assembly.targets.target import Labels, LabelWant
 from .._assembly.targets.tasks import task_named
 from .._base.console import Console
@@ -239,9 +238,9 @@ def _check_type_of_classes(texts: Sequence[str], type: str | None, where: str) -
         raise JobError(f"{where} has a class that is no {type}, as those of training are: {error}. Cast it.") from None
 
 
-def target_dtypes(config: Config) -> dict[str, str]:
+def target_dtypes(config: Config, label_dtype: str) -> dict[str, str]:
     """Return the dtypes that the label, the weight and the group have in prepared data."""
-    dtypes = {"label": target_of(config).label_dtype}
+    dtypes = {"label": label_dtype}
     if config.data.weight:
         dtypes["weight"] = "float64"
     if config.data.group:

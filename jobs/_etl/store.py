@@ -42,6 +42,7 @@ def store_sets(
     transform: Transform,
     earlier: Transform | None,
     config: Config,
+    label_dtype: str,
     folder: Folder,
 ) -> tuple[dict[str, SetRecord], dict[str, FeatureCoverage]]:
     """Write each set as a dataset. Return the sets' records, and each feature's coverage of the training rows.
@@ -49,7 +50,7 @@ def store_sets(
     `earlier` is the transform that this one extends, in a warm start.
     """
     inputs = Inputs(transform)
-    dtypes = target_dtypes(config)
+    dtypes = target_dtypes(config, label_dtype)
     longest = max([*transform.columns, *transform.spec], key=len)
     # These are longer than any column's or feature's name, so they clash with none.
     aliases = {key: f"{longest}_{key}" for key in dtypes}

@@ -1,4 +1,4 @@
-"""Fill in the settings whose default depends on the optimizer, on the target or on the prepared data."""
+"""Fill in the settings whose default depends on the optimizer, on the task or on the prepared data."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from .._assembly.architectures import uses_setting
 from .._assembly.optimizer import rule_defaults
 from .._base.errors import JobError
 from .._config.config import Config
-from .._training.loop import batch_size_for
-from .registry import target_of
+from .._training.job import batch_size_for
+from .registry import task_of
 
 
 def with_static_defaults(config: Config) -> Config:
@@ -19,33 +19,29 @@ def with_static_defaults(config: Config) -> Config:
     for table, rule in zip(optimizer["groups"].values(), config.optimizer.groups.values(), strict=True):
         table.update(rule_defaults(rule))
     optimizer.update(rule_defaults(config.optimizer))
-    tables["train"]["monitor"] = config.train.monitor or next(iter(target_of(config).monitors))
+    tables["train"]["monitor"] = config.train.monitor or next(iter(task_of(config).target_class.monitors))
     return config.with_defaults(tables)
 
 
 def with_data_defaults(config: Config, prepared: Prepared) -> Config:
     """Return the config with what the ETL decided, and with the defaults that follow from the size of the data."""
-    tables = with_etl_choices(config, prepared.record).tables
-    if config.data.events and "refit" not in prepared.sets:
+    task = task_of(config)
+    tables = task.tables_with_etl_choices(prepared.record)
+    if not task.can_refit(prepared):
         tables["train"]["refit"] = False
     tables["train"]["batch_size"] = _batch_size(len(prepared.sets["train"]), config)
     if config.train.sampled_negatives is None:
-        tables["train"]["sampled_negatives"] = target_of(config).default_negatives(config, prepared.transform)
+        tables["train"]["sampled_negatives"] = task.target_class.default_negatives(config, prepared.transform)
     return config.with_defaults(tables)
 
 
 def with_etl_choices(config: Config, record: PreparedRecord) -> Config:
-    """Return the config with the cut-offs and the `repeats` that the ETL chose, where it left them open."""
-    tables = config.tables
-    if config.split.time and config.split.valid is None:
-        tables["split"] = record.config["split"]
-    if config.data.events and config.data.events.repeats is None:
-        tables["data"]["events"]["repeats"] = record.repeats
-    return config.with_defaults(tables)
+    """Return the config with the values that the ETL chose where it left them open, such as a split's cut-offs."""
+    return config.with_defaults(task_of(config).tables_with_etl_choices(record))
 
 
 def _batch_size(rows: int, config: Config) -> int:
-    target = target_of(config)
+    target = task_of(config).target_class
     lanes = config.train.lanes
     uses_batch_norm = config.model.batch_norm and uses_setting(config.model, "batch_norm")
     rows_interact = target.compares_rows or uses_batch_norm

@@ -11,6 +11,7 @@ from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, ConfigTables, merged_layers, read_config
 from .._config.identity import section_identity
+from .registry import task_of
 
 # The other keys of [data] describe where the old rows were and how their files were written, so they don't carry over.
 INHERITED_DATA_KEYS = (
@@ -67,14 +68,13 @@ def warn_of_new_rows(earlier: StoredRun, prepared: Prepared, console: Console) -
 
 def _check_same_shape(earlier: StoredRun, config: Config) -> None:
     """Reject a config that changes the labels, the task, the model or a key that decides the weights' shapes."""
-    old = section_identity("model", earlier.config.model) | section_identity("data", earlier.config.data)
-    new = section_identity("model", config.model) | section_identity("data", config.data)
+    old = task_of(earlier.config).fixed_data_settings()
+    new = task_of(config).fixed_data_settings()
     shape_keys = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPE_NEUTRAL_KEYS]
-    for settings, data in ((old, earlier.config.data), (new, config.data)):
-        settings["[data] labels"] = {name: label.task for name, label in data.labels.items()}
-        if data.events:
-            del settings["[data] events"]["repeats"]
-    for key in ("[data] label", "[data] labels", "[data] events", "[data] task", "[model] name", *shape_keys):
+    fixed_keys = [*old, "[model] name", *shape_keys]
+    old |= section_identity("model", earlier.config.model)
+    new |= section_identity("model", config.model)
+    for key in fixed_keys:
         if old[key] != new[key]:
             raise JobError(
                 f"{earlier.folder.shown} has {key} = {old[key]!r}, so a run from it can't have {new[key]!r}. "

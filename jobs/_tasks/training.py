@@ -1,216 +1,193 @@
-"""Train a model on prepared data. This is the JAX half of a job."""
+"""Build a task's model, train it as `fit` trains a user's own, and write the run. This is the JAX half of a job."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
 
 import equinox as eqx
-import jax
 import numpy as np
-import optax
 
 from tensorspan import bridge, models
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Loss, Model, Rate, change_rates, lazy_tables, on_host
+from tensorspan.models.internal import PyTree, Rate, change_rates, lazy_tables
 
-from .._artifacts.prepared import Prepared
+from .._artifacts.prepared import Prepared, open_prepared
 from .._artifacts.refit import refit_checkpoints
-from .._artifacts.run import CHECKPOINTS, StoredRun
+from .._artifacts.run import CHECKPOINTS, open_run
 from .._assembly.inputs import Arrays, Inputs
 from .._assembly.long_rows import check_long_rows
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
-from .._assembly.targets.next_items import NextItems
-from .._assembly.targets.target import StepContext, Target, map_training_sample
+from .._assembly.targets.target import Scores, StepContext, Target, map_training_sample
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
 from .._config.config import Config
-from .._config.settings import Train
 from .._training.checkpoints import Checkpoints, Progress
-from .._training.evaluator import Evaluator
-from .._training.event_evaluator import EventEvaluator
-from .._training.hardware import devices_of, environment
 from .._training.id_dropout import IdDropout
-from .._training.loop import Loop
+from .._training.job import InitialState, TrainingJob
+from .._training.loop import train_model
 from .._training.process_group import ProcessGroup
 from .._training.results import WeightsFile, metrics_of, print_comparison, print_results, write_run, write_weights
 from .._training.warm_start import warm_start_state
-from .downsampled import check_refit, refit_config, refit_rows
-from .parent_state import ParentState, parent_state
-from .refitted_rows import RefittedRows
-from .registry import target_of
-
-
-def trainer_for(
-    model: Model,
-    loss: Loss,
-    optimizer: optax.GradientTransformation,
-    settings: Train,
-    frozen: Sequence[str],
-    shared: Mapping[str, str] | None = None,
-) -> models.Trainer:
-    can_shard = settings.embedding_updates != "dense" and not settings.embedding_l2
-    return models.Trainer(
-        model,
-        loss,
-        optimizer,
-        lanes=settings.lanes,
-        seed=settings.seed,
-        embedding_updates=settings.embedding_updates,
-        embedding_l2=settings.embedding_l2,
-        precision=settings.precision,
-        shard_tables=can_shard if settings.shard_tables is None else settings.shard_tables,
-        frozen=frozen,
-        shared=shared,
-        devices=devices_of(settings.device),
-    )
+from .parent_state import parent_state
+from .registry import task_of
+from .task import ParentState, Task
 
 
 def train_run(
-    prepared: Prepared,
+    data_folder: Folder,
     folder: Folder,
     config: Config,
-    earlier: StoredRun | None,
+    parent_folder: Folder | None,
     console: Console,
-    stops: StopRule | None,
+    should_stop: StopRule | None,
 ) -> None:
-    """Train, evaluate, refit if the config asks, and write the run into `folder`. Every worker calls this.
+    """Train on prepared data, evaluate, refit if the config asks, and write the run into `folder`.
 
-    The config must have every default filled in.
+    Every worker calls this. The config must have every default filled in. `parent_folder` has the run that a warm
+    start begins from.
     """
-    check_long_rows(prepared, console)
-    check_refit(prepared, config)
-    group = ProcessGroup()
-    training_rows = prepared.sets["train"]
-    target = target_of(config)(config, Inputs(prepared.transform), prepared.record)
-    origin = parent_state(earlier, prepared, console) if earlier else None
-    parent = origin.target if origin else None
-    target.scale_weights(training_rows)
-    target.start(training_rows, lambda: map_training_sample(training_rows, lambda stored: stored["label"]), parent)
-    checkpoints = Checkpoints(folder.child(CHECKPOINTS), prepared.identity, config.train, console)
-    loop = _loop(prepared, training_rows, target, config, checkpoints, console)
-    trainer = loop.trainer
-    _announce(trainer, config, group, console)
+    task = task_of(config)
+    prepared = open_prepared(data_folder, config.train)
+    _check_data(task, prepared, console)
+    parent = parent_state(open_run(parent_folder), prepared, console) if parent_folder else None
+    target = _fitted_target(task, prepared, parent)
+    rows = prepared.sets["train"]
 
-    evaluator = _evaluator_for(trainer, target, prepared, group, console)
-    loop = dataclasses.replace(loop, validate=evaluator.validate, stops=stops)
-    best, progress = loop.run(lambda: _first_state(trainer, target, origin, console))
+    def validate(trainer: models.Trainer, params: PyTree, console: Console) -> Scores:
+        return task.evaluator(trainer, target, prepared, console).validate(params)
+
+    initial_state = functools.partial(_initial_state, target, parent, console)
+    job = _training_job(config, target, prepared, rows, initial_state)
+    job = dataclasses.replace(job, validate=validate, model_name=config.model.name)
+    trainer, best, progress = train_model(job, folder.child(CHECKPOINTS), console, should_stop)
+
+    evaluator = task.evaluator(trainer, target, prepared, console)
     final_metrics = evaluator.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
-    weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params), group.rank)
+    weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params))
     del best  # Free this state first, so that memory never holds it together with the parent's.
-    if parent is not None:
-        final_metrics |= evaluator.against(parent, _first_state(trainer, target, origin, console).params, final_metrics)
+    if parent:
+        final_metrics |= evaluator.against(parent.target, initial_state(trainer).params, final_metrics)
 
-    refit = None
+    checkpoints = Checkpoints(folder.child(CHECKPOINTS), job.identity, config.train, console)
+    refit_progress = None
     if weights is None:
-        weights, refit = _refit(prepared, folder, target, checkpoints, progress, console)
-    if group.rank != 0:
+        weights, refit_progress = _refit(task, target, prepared, folder, checkpoints, progress, console)
+    if ProcessGroup().rank != 0:
         return
-    refitted = origin.refitted if origin else []
-    if refit and not config.data.events:
-        refitted = [*refitted, RefittedRows.of(prepared)]
-    metrics = metrics_of(progress, len(training_rows), final_metrics, weights, refit)
-    write_run(folder, prepared, target, progress.best_steps, weights, metrics, refitted)
+    metrics = metrics_of(progress, len(rows), final_metrics, weights, refit_progress)
+    task_files = task.files_for_warm_starts(prepared, parent)
+    write_run(folder, prepared, target, progress.best_steps, weights, metrics, task_files)
     checkpoints.keep_only({progress.best_steps})  # --init-from starts from this checkpoint, or from the refit's.
     print_results(folder, metrics, console)
-    if earlier is not None:
-        print_comparison(earlier, target.monitor, metrics, console)
+    if parent:
+        print_comparison(parent.run, target.monitor, metrics, console)
 
 
-def _loop(
+def _check_data(task: Task, prepared: Prepared, console: Console) -> None:
+    check_long_rows(prepared, console)
+    if task.config.train.refit and not task.can_refit(prepared):
+        raise JobError(
+            f"{prepared.folder.shown} has no rows for a refit. Prepare it again, or set refit = false under [train]."
+        )
+
+
+def _fitted_target(task: Task, prepared: Prepared, parent: ParentState | None) -> Target:
+    """Build the task's target, and fit what it takes from the training rows, such as its link."""
+    rows = prepared.sets["train"]
+    target = task.target_class(task.config, Inputs(prepared.transform), prepared.record)
+    target.scale_weights(rows)
+    sample_labels = functools.partial(map_training_sample, rows, lambda stored: stored["label"])
+    target.start(rows, sample_labels, parent.target if parent else None)
+    return target
+
+
+def _training_job(
+    config: Config,
+    target: Target,
     prepared: Prepared,
     rows: bridge.Dataset,
-    target: Target,
-    config: Config,
-    checkpoints: Checkpoints,
-    console: Console,
+    initial_state: InitialState,
     earlier_steps: int = 0,
-) -> Loop:
-    """Set up a loop over `rows`, without validation. Its random draws continue from step `earlier_steps`."""
+) -> TrainingJob:
+    """Describe a training on `rows`, without validation. Its random draws continue from step `earlier_steps`."""
     settings = config.train
     assert settings.batch_size is not None
     group = ProcessGroup()
     lanes_per_worker = settings.lanes // group.size
-    lanes = range(group.rank * lanes_per_worker, (group.rank + 1) * lanes_per_worker)
-    unknowns = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, group.rank)
+    own_lanes = range(group.rank * lanes_per_worker, (group.rank + 1) * lanes_per_worker)
+    id_dropout = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, group.rank)
 
     def to_batch(stored: Arrays, step: int) -> Arrays:
-        turn = StepContext(earlier_steps + step, lanes)
-        return unknowns.hidden(target.training_batch(stored, turn), turn.step)
+        context = StepContext(earlier_steps + step, own_lanes)
+        return id_dropout.hidden(target.training_batch(stored, context), context.step)
 
-    optimizer = build_optimizer(config.optimizer, settings.epochs, math.ceil(len(rows) / settings.batch_size))
-    return Loop(
-        trainer=_trainer(config, target, optimizer),
+    try:
+        model_shapes = eqx.filter_eval_shape(build_model, target)  # This allocates no weights.
+    except ValueError as error:
+        raise JobError(str(error)) from None
+    return TrainingJob(
+        model=model_shapes,
+        loss=target.loss(),
+        optimizer=build_optimizer(config.optimizer, settings.epochs, math.ceil(len(rows) / settings.batch_size)),
         dataset=rows,
         batch_size=settings.batch_size,
+        settings=settings,
+        monitor=target.monitor,
+        initial_state=initial_state,
+        frozen=config.optimizer.frozen,
+        identity=prepared.identity,
         stripes=settings.lanes,
         to_batch=to_batch,
-        validate=None,
-        monitor=target.monitor,
-        settings=settings,
-        checkpoints=checkpoints,
-        team=group,
-        console=console,
     )
 
 
-def _refit(
-    prepared: Prepared, folder: Folder, target: Target, judged: Checkpoints, progress: Progress, console: Console
-) -> tuple[WeightsFile, Progress]:
-    """Train on all rows from the best checkpoint in `judged`, which are the main loop's, and write the weights."""
-    rows, target = refit_rows(prepared, target)
-    config = refit_config(target.config, progress.best_epoch, len(rows))
-    checkpoints = Checkpoints(refit_checkpoints(folder, progress.best_steps), prepared.identity, config.train, console)
-    loop = _loop(prepared, rows, target, config, checkpoints, console, progress.best_steps)
-    trainer = loop.trainer
+def _initial_state(
+    target: Target, parent: ParentState | None, console: Console, trainer: models.Trainer
+) -> models.TrainState:
+    """Return the training state of a new model or, in a warm start, the parent's."""
+    with lazy_tables():
+        model = build_model(target)
+    if parent is None:
+        return trainer.init(model)
+    checkpoints = Checkpoints(parent.checkpoints, {}, target.config.train, console)
+    return warm_start_state(parent.run, parent.target, checkpoints, parent.steps, trainer, model, target)
 
-    def start() -> models.TrainState:
-        state = judged.load(trainer, progress.best_steps)
+
+def _refit(
+    task: Task,
+    target: Target,
+    prepared: Prepared,
+    folder: Folder,
+    checkpoints: Checkpoints,
+    progress: Progress,
+    console: Console,
+) -> tuple[WeightsFile, Progress]:
+    """Train on all rows, from the best epoch of the main training's `checkpoints`, and write the weights."""
+
+    def best_state(trainer: models.Trainer) -> models.TrainState:
+        state = checkpoints.load(trainer, progress.best_steps)
         restarted = change_rates(state.optimizer, lambda rate: Rate(np.int32(0), rate.scale))
         return trainer.place(state._replace(optimizer=restarted))
 
-    state, refit = dataclasses.replace(loop, epoch_name="refit epoch").run(start)
-    if loop.team.rank == 0:
-        checkpoints.keep_only({refit.steps})
-    return write_weights(folder, trainer._deferred(state.params), loop.team.rank), refit
+    rows, target = task.refit_data(prepared, target)
+    config = _refit_config(task, progress.best_epoch, len(rows))
+    job = _training_job(config, target, prepared, rows, best_state, earlier_steps=progress.best_steps)
+    job = dataclasses.replace(job, epoch_name="refit epoch")
+    refit_folder = refit_checkpoints(folder, progress.best_steps)
+    trainer, state, refit_progress = train_model(job, refit_folder, console, should_stop=None)
+    if ProcessGroup().rank == 0:
+        Checkpoints(refit_folder, job.identity, config.train, console).keep_only({refit_progress.steps})
+    return write_weights(folder, trainer._deferred(state.params)), refit_progress
 
 
-def _evaluator_for(
-    trainer: models.Trainer, target: Target, prepared: Prepared, team: ProcessGroup, console: Console
-) -> Evaluator:
-    if isinstance(target, NextItems):
-        return EventEvaluator(trainer, target, prepared, team, console)
-    return Evaluator(trainer, target, prepared, team, console)
-
-
-def _trainer(config: Config, target: Target, optimizer: optax.GradientTransformation) -> models.Trainer:
-    """Build the trainer from the model's shapes alone, without allocating its weights."""
-    try:
-        shapes = eqx.filter_eval_shape(build_model, target)
-        return trainer_for(shapes, target.loss(), optimizer, config.train, config.optimizer.frozen)
-    except ValueError as error:
-        raise JobError(str(error)) from None
-
-
-def _announce(trainer: models.Trainer, config: Config, team: ProcessGroup, console: Console) -> None:
-    weights = sum(array.size for array in jax.tree.leaves(trainer.shapes.params))
-    device = config.train.device
-    hardware = f"{len(devices_of(device))} x {environment(device)['device']}"
-    if team.size > 1:
-        hardware += f", in {team.size} workers"
-    console.say(f"training {config.model.name}, {weights:,} weights, on {hardware}")
-
-
-def _first_state(
-    trainer: models.Trainer, target: Target, origin: ParentState | None, console: Console
-) -> models.TrainState:
-    """Return the initial training state: a new model's, or in a warm start the parent's."""
-    with on_host(), lazy_tables():
-        model = build_model(target)
-    if origin is None:
-        return trainer.init(model)
-    checkpoints = Checkpoints(origin.checkpoints, {}, target.config.train, console)
-    return warm_start_state(origin.run, checkpoints, origin.steps, trainer, model, target)
+def _refit_config(task: Task, best_epoch: int, rows: int) -> Config:
+    """Return the config of a training that has no early stopping, no plateaus and no warm-up."""
+    config = task.config
+    assert config.train.batch_size is not None
+    epochs = task.refit_epochs(best_epoch, steps_per_epoch=math.ceil(rows / config.train.batch_size))
+    train = dataclasses.replace(config.train, epochs=epochs, patience=0, plateau_factor=None)
+    return dataclasses.replace(config, train=train, optimizer=dataclasses.replace(config.optimizer, warmup_steps=0))

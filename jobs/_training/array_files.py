@@ -72,7 +72,7 @@ class SavedArrays:
 def _detached(view: np.ndarray) -> np.ndarray | LazyArray:
     """Copy an array out of its mapped file, because JAX may keep a NumPy array's memory as its own.
 
-    A large array, which only format version 1 has in this file, is copied lazily.
+    A large array is copied lazily.
     """
     if is_one_block(view):
         return view.copy()

@@ -15,7 +15,7 @@ from tensorspan.bridge import DatasetError
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import cache_at
-from tensorspan.models.internal import LazyArray, block_rows, check_alike, is_one_block, map_named, named_arrays
+from tensorspan.models.internal import LazyArray, block_rows, is_one_block, named_arrays, with_arrays
 
 from .._artifacts.checkpoint_files import (
     FORMAT,
@@ -120,10 +120,10 @@ class Checkpoints:
     def load(self, trainer: models.Trainer, steps: int) -> models.TrainState:
         saved = self.open(steps)
         try:
-            check_alike(saved.arrays, named_arrays(trainer.shapes), "in the file", "in the model")
+            state = with_arrays(trainer.shapes, saved.arrays)
         except ValueError as error:
             raise JobError(f"{self.folder.shown} is of another model or optimizer: {error}") from None
-        return self.placed(trainer, map_named(lambda name, _: saved.arrays[name], trainer.shapes), saved)
+        return self.placed(trainer, state, saved)
 
     def resume(self, trainer: models.Trainer) -> tuple[models.TrainState, Progress] | None:
         """Load the newest undamaged checkpoint, or return None if there is none."""

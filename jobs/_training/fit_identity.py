@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from tensorspan import bridge, models
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Batch, Traces, checked_batch
+from tensorspan.models.internal import Batch, PyTree, Traces
 
 from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._base.console import Console
 from .._config.identity import Identity, check_same, section_identity
-from .fit_validation import FitJob
+from .fit_validation import Validation
 from .hardware import versions
+from .job import TrainingJob
 
 HASH_DIGITS = 16
 JOB_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
@@ -25,17 +26,25 @@ PORTABLE = "[train] portable"
 VERSIONS = "the versions that traced the code"
 
 
-def with_identity(job: FitJob, folder: Folder, names_portable: bool, console: Console) -> FitJob:
+def with_identity(
+    job: TrainingJob,
+    start: PyTree,
+    validation: Validation | None,
+    folder: Folder,
+    names_portable: bool,
+    console: Console,
+) -> TrainingJob:
     """Give the job the identity that its checkpoints store. Raises `JobError` if `folder` holds another job's.
 
+    `start` is the model or the state that training starts from.
     Unless the caller set `portable`, which `names_portable` says, a resumed job keeps the stored value.
     """
     stored = _stored_identity(folder)
     if stored is not None and not names_portable:
         settings = dataclasses.replace(job.settings, portable=stored[PORTABLE])
         job = dataclasses.replace(job, settings=settings)
-    identity = _data_identity(job)
-    code = _code_identity(job)
+    identity = _data_identity(job, start, validation)
+    code = _code_identity(job, validation)
     if stored is None:
         return dataclasses.replace(job, identity=identity | code | {VERSIONS: versions()})
 
@@ -63,15 +72,14 @@ def _stored_identity(folder: Folder) -> Identity | None:
     return None
 
 
-def _data_identity(job: FitJob) -> Identity:
+def _data_identity(job: TrainingJob, start: PyTree, validation: Validation | None) -> Identity:
     """Identify the job's settings, datasets and initial weights."""
-    start = job.model if job.first_state is None else job.first_state
     identity = section_identity("train", job.settings)
     for key in JOB_KEYS:
         del identity[f"[train] {key}"]
     identity |= {
         "the dataset's digest": job.dataset.digest,
-        "the validation set's digest": job.validation.rows.digest if job.validation else None,
+        "the validation set's digest": validation.rows.digest if validation else None,
         "the hash of the first weights": models.weights_sha256(start),
     }
     if job.monitor.best == "highest":
@@ -79,16 +87,16 @@ def _data_identity(job: FitJob) -> Identity:
     return identity
 
 
-def _code_identity(job: FitJob) -> Identity:
+def _code_identity(job: TrainingJob, validation: Validation | None) -> Identity:
     """Hash the traced programs of the loss and the optimizer, and whatever picks the best epoch."""
     traces = Traces(job.model, job.loss, job.optimizer, job.frozen, job.shared)
 
     def first_lane(dataset: bridge.Dataset) -> Batch:
         batches = dataset.batches(job.batch_size // job.settings.lanes, last="pad", prefetch=0)
-        return checked_batch(next(batches), lanes=1)
+        return next(batches)
 
     monitored = []
-    if validation := job.validation:
+    if validation:
         rows = first_lane(validation.rows)
         if metric := validation.metrics.get(job.monitor.metric):
             monitored = [traces.outputs_sha256(rows, validation.forward), validation.label, *_described(metric)]

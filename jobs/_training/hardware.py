@@ -11,6 +11,7 @@ import jax
 from tensorspan import models
 from tensorspan.models.internal import check_lanes, described_processor, is_portable, is_portable_by_default
 
+from .._artifacts.prepared import check_cache
 from .._artifacts.records import Environment
 from .._base.console import Console
 from .._base.errors import JobError
@@ -26,6 +27,15 @@ def set_up(settings: Train, *, allocator: bool) -> None:
         models.configure(allocator=allocator, portable=settings.portable)
     except RuntimeError as error:
         raise JobError(f"[train] {error}") from None
+
+
+def checked_environment(settings: Train, reads_remotely: bool, console: Console) -> Environment:
+    """Check that this process can train with these settings, and return its environment."""
+    if reads_remotely:
+        check_cache(settings)
+    found = environment(settings.device)
+    check_portable(settings, found, console)
+    return found
 
 
 def check_portable(settings: Train, found: Environment, console: Console) -> None:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
+from collections.abc import Generator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from tensorspan import bridge, models
+from tensorspan import models
+from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import EpochOrder
-from tensorspan.models.internal import PyTree, Rate, StepInputs, change_rates
+from tensorspan.models.internal import Rate, StepInputs, change_rates
 
+from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._artifacts.run import flat_scores
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Monitor, Scores
+from .._assembly.targets.target import Scores
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
-from .._config.settings import Train
 from .checkpoints import Checkpoints, Progress
+from .hardware import devices_of, environment
+from .job import TrainingJob
 from .prefetch import prefetch_batches
 from .process_group import ProcessGroup
 from .signals import deferred_signals
@@ -33,62 +36,54 @@ BLOCKS_FROM_ROWS = 1 << 24
 BLOCK_ROWS = 1 << 20
 BLOCKS = 8
 
-# The default batch gives a lane at least this many rows, if they serve as batch-norm statistics or as negatives.
-LANE_ROWS = 32
 CLOCK_STEPS = 32  # Several workers ask the first one's clock whether a checkpoint is due once in this many steps.
 
 
-def batch_size_for(rows: int, settings: Train, rows_interact: bool, most: int = 4096) -> int:
-    """Return the configured batch size, or else a power of two from 32 to `most` that leaves an epoch 128 steps.
-
-    The default is raised if needed, to give each lane one row, or `LANE_ROWS` rows if `rows_interact`.
-    """
-    if settings.batch_size:
-        return settings.batch_size
-    power_of_two = 1 << (max(rows // 128, 1).bit_length() - 1)
-    usual = min(max(power_of_two, 32), most)
-    least = settings.lanes * (LANE_ROWS if rows_interact else 1)
-    return max(usual, least)
-
-
-@dataclass
-class Loop:
-    """The training loop that `train` and `fit` share.
-
-    `validate` computes the metrics of some weights, and `monitor` names the one that picks the best epoch. If `stripes`
-    equals the number of lanes, each worker reads only its own part of `dataset`, which suits rows that are stored in
-    random order.
-    """
+class Trained(NamedTuple):
+    """The result of a training. `state` is that of the best epoch."""
 
     trainer: models.Trainer
-    dataset: bridge.Dataset
-    batch_size: int
-    stripes: int
-    to_batch: Callable[[Arrays, int], Arrays]  # makes a batch from stored rows and the step's number
-    validate: Callable[[PyTree], Scores] | None
-    monitor: Monitor
-    settings: Train
-    checkpoints: Checkpoints
-    team: ProcessGroup
-    console: Console
-    stops: StopRule | None = None  # called only on the first worker
-    epoch_name: str = "epoch"  # what printed lines call an epoch
-    _compiled: bool = field(default=False, init=False)
+    state: models.TrainState
+    progress: Progress
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.dataset) / self.batch_size)
 
-    def run(self, start: Callable[[], models.TrainState]) -> tuple[models.TrainState, Progress]:
-        """Train from the newest checkpoint, or else from `start()`. Return the best epoch's state, and the progress."""
-        state, progress = self.checkpoints.resume(self.trainer) or (start(), Progress(stripes=self.stripes))
-        if progress.steps:
-            self.console.say(f"resuming after step {progress.steps:,}")
+def train_model(job: TrainingJob, folder: Folder, console: Console, should_stop: StopRule | None) -> Trained:
+    """Train from the newest checkpoint in `folder`, or else from the job's initial state. Every worker calls this.
+
+    `should_stop` is called after each epoch, and only on the first worker.
+    """
+    return _Loop(job, folder, console, should_stop).run()
+
+
+def load_trained(job: TrainingJob, folder: Folder, console: Console) -> Trained:
+    """Load what `train_model` returned in the workers from their checkpoints. The CPU stands in for their devices."""
+    trainer = job.build_trainer(on_cpu=True)
+    progress = Progress(**read_description(folder, max(saved_steps(folder)))["progress"])
+    checkpoints = Checkpoints(folder, job.identity, job.settings, console)
+    return Trained(trainer, checkpoints.load(trainer, progress.best_steps), progress)
+
+
+class _Loop:
+    def __init__(self, job: TrainingJob, folder: Folder, console: Console, should_stop: StopRule | None) -> None:
+        self.job = job
+        self.settings = job.settings
+        self.console = console
+        self.should_stop = should_stop
+        self.trainer = job.build_trainer()
+        self.checkpoints = Checkpoints(folder, job.identity, job.settings, console)
+        self.group = ProcessGroup()
+        self.steps_per_epoch = math.ceil(len(job.dataset) / job.batch_size)
+        self._compiled = False
+
+    def run(self) -> Trained:
+        if self.job.model_name:
+            self._announce()
+        state, progress = self._resume_or_start()
         if self.settings.plateau_factor and not _has_rate(state):
             raise JobError("plateau_factor needs an optimizer from models.optimizer, whose rate can be changed.")
 
         # One of several workers can't write a checkpoint alone, so there a signal just ends the process.
-        with deferred_signals(enabled=self.team.size == 1) as signals:
+        with deferred_signals(enabled=self.group.size == 1) as signals:
             while not signals and not self._is_stopped(progress) and not self._finished(progress):
                 state = self._train_epoch(state, progress, signals)
                 if progress.batch == self.steps_per_epoch and not signals:
@@ -100,21 +95,37 @@ class Loop:
             raise KeyboardInterrupt
 
         if progress.best_steps == progress.steps:
-            return state, progress
+            return Trained(self.trainer, state, progress)
         self.console.say(f"keeping the weights of epoch {progress.best_epoch}")
         del state  # Free this state first, so that memory never holds two.
-        return self.checkpoints.load(self.trainer, progress.best_steps), progress
+        return Trained(self.trainer, self.checkpoints.load(self.trainer, progress.best_steps), progress)
+
+    def _announce(self) -> None:
+        weights = sum(array.size for array in jax.tree.leaves(self.trainer.shapes.params))
+        device = self.settings.device
+        hardware = f"{len(devices_of(device))} x {environment(device)['device']}"
+        if self.group.size > 1:
+            hardware += f", in {self.group.size} workers"
+        self.console.say(f"training {self.job.model_name}, {weights:,} weights, on {hardware}")
+
+    def _resume_or_start(self) -> tuple[models.TrainState, Progress]:
+        resumed = self.checkpoints.resume(self.trainer)
+        if resumed is None:
+            return self.job.initial_state(self.trainer), Progress(stripes=self.job.stripes)
+        state, progress = resumed
+        self.console.say(f"resuming after step {progress.steps:,}")
+        return state, progress
 
     def _is_stopped(self, progress: Progress) -> bool:
         """Call the callbacks at the end of an epoch, and return whether one asks to stop.
 
         This happens after the epoch is saved, so an error in a callback loses nothing, and again on resuming there.
         """
-        if self.stops is None or progress.batch or not progress.history:
+        if self.should_stop is None or progress.batch or not progress.history:
             return False
         self.console.clear()
         epoch = progress.history[-1] | {"steps": progress.steps, "best": progress.best_epoch == progress.epochs}
-        is_stopped = self.team.first(self.team.rank == 0 and self.stops(epoch))
+        is_stopped = self.group.first(self.group.rank == 0 and self.should_stop(epoch))
         if is_stopped:
             self.console.say(f"a callback stopped the run after epoch {progress.epochs}")
         return is_stopped
@@ -155,35 +166,40 @@ class Loop:
         blocks = max(BLOCKS // progress.stripes, 2)  # in each stripe
         block_size = BLOCK_ROWS * BLOCKS // (blocks * progress.stripes)
         order = EpochOrder(
-            len(self.dataset),
-            self.batch_size,
+            len(self.job.dataset),
+            self.job.batch_size,
             seed=self.settings.seed,
             epoch=progress.epochs,
-            shard=self.team.shard,
-            block_size=block_size if len(self.dataset) > BLOCKS_FROM_ROWS else None,
+            shard=self.group.shard,
+            block_size=block_size if len(self.job.dataset) > BLOCKS_FROM_ROWS else None,
             blocks=blocks,
             stripes=progress.stripes,
         )
         earlier_steps = progress.steps - progress.batch
 
-        def inputs(stored: Arrays, number: int) -> StepInputs:
-            return self.trainer.prepare(self.to_batch(stored, earlier_steps + number))
+        def inputs(batch: Arrays, number: int) -> StepInputs:
+            if self.job.to_batch:
+                batch = self.job.to_batch(batch, earlier_steps + number)
+            return self.trainer.prepare(batch)
 
-        return prefetch_batches(self.dataset, order, progress.batch, inputs)
+        return prefetch_batches(self.job.dataset, order, progress.batch, inputs)
 
     def _is_due(self, steps: int, last_saved: float) -> bool:
         """Return whether a checkpoint is due. All workers get the same answer."""
         if self.settings.checkpoint_steps and steps % self.settings.checkpoint_steps == 0:
             return True
-        if self.team.size > 1 and steps % CLOCK_STEPS:
+        if self.group.size > 1 and steps % CLOCK_STEPS:
             return False
-        return self.team.first(time.perf_counter() - last_saved >= self.settings.checkpoint_seconds)
+        return self.group.first(time.perf_counter() - last_saved >= self.settings.checkpoint_seconds)
 
     def _end_epoch(self, state: models.TrainState, progress: Progress) -> models.TrainState:
         """Validate, record the epoch in `progress`, and cut the learning rate if the metric has reached a plateau."""
         epoch = progress.epochs + 1
-        scores = self.team.first(self.validate(state.params)) if self.validate else {}
-        shown = flat_scores(scores) | ({self.monitor.metric: self.monitor.value(scores)} if scores else {})
+        scores: Scores = {}
+        shown = {}
+        if self.job.validate:
+            scores = self.group.first(self.job.validate(self.trainer, state.params, self.console))
+            shown = flat_scores(scores) | {self.job.monitor.metric: self.job.monitor.value(scores)}
         if not all(map(math.isfinite, shown.values())):
             raise diverged(f"on the validation rows after epoch {epoch}")
         train_loss = progress.loss_sum / progress.batch
@@ -194,7 +210,7 @@ class Loop:
 
         epochs_since_best = epoch - progress.best_epoch
         line = f"{self._title(epoch)}  train loss {train_loss:.4f}"
-        for metric in dict.fromkeys([self.monitor.metric, "logloss", "auc", "accuracy"]):
+        for metric in dict.fromkeys([self.job.monitor.metric, "logloss", "auc", "accuracy"]):
             if metric in shown:
                 line += f"  valid {metric} {shown[metric]:.4f}"
         if (
@@ -210,7 +226,7 @@ class Loop:
     def _update_best(self, progress: Progress, scores: Scores) -> None:
         """Record the latest epoch as the best if its score has improved, or if there is no validation."""
         if scores:
-            score = self.monitor.cost(scores)
+            score = self.job.monitor.cost(scores)
             if progress.best_score is not None and score >= progress.best_score:
                 return
             progress.best_score = score
@@ -222,7 +238,7 @@ class Loop:
         return self.trainer.place(state._replace(optimizer=slower))
 
     def _title(self, epoch: int) -> str:
-        return f"{self.epoch_name} {epoch}/{self.settings.epochs}"
+        return f"{self.job.epoch_name} {epoch}/{self.settings.epochs}"
 
 
 def _has_rate(state: models.TrainState) -> bool:

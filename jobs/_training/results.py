@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import json
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tensorspan import models
@@ -18,15 +18,14 @@ from .._artifacts.histories import history_sets
 from .._artifacts.own_files import discard_transform
 from .._artifacts.prepared import Prepared
 from .._artifacts.records import RunRecord, write_record
-from .._artifacts.refit import REFITTED_ROWS
 from .._artifacts.run import FEATURES, METRICS, REPORT, WEIGHTS, Metrics, StoredRun, scores_by_label
 from .._assembly.targets.target import Monitor, Target
 from .._base.console import Console, formatted
 from .._report.report import report
-from .._tasks.refitted_rows import RefittedRows, refitted_rows_file
 from .array_files import write_arrays
 from .checkpoints import Progress
 from .hardware import environment
+from .process_group import ProcessGroup
 
 UNPRINTED = ("pr_auc", "predicted_over_observed")
 
@@ -38,10 +37,10 @@ class WeightsFile(NamedTuple):
     file_sha256: str
 
 
-def write_weights(folder: Folder, params: PyTree, rank: int) -> WeightsFile:
+def write_weights(folder: Folder, params: PyTree) -> WeightsFile:
     """Write the weights on the first worker. The others must call this too, to send their rows of sharded tables."""
     weights_sha256 = models.weights_sha256(params)
-    if rank == 0:
+    if ProcessGroup().rank == 0:
         return WeightsFile(weights_sha256, write_arrays(folder, WEIGHTS, params))
     for _ in models.to_chunks(params):
         pass
@@ -70,11 +69,11 @@ def write_run(
     best_steps: int,
     weights: WeightsFile,
     metrics: Metrics,
-    refitted: Sequence[RefittedRows],
+    task_files: Mapping[str, bytes],
 ) -> None:
     """Write every file of a run except its weights. The record comes last, and marks the run as finished.
 
-    `refitted` has the held-out table rows that the weights have learned in refits.
+    `task_files` has the contents of any further files that the task stores, by name.
     """
     config = target.config
     record = RunRecord(
@@ -94,8 +93,7 @@ def write_run(
         _copy_dataset(prepared.folder.child(name), prepared.sets[name].files, folder.child(name))
     page = report(folder.root.rpartition("/")[2], config, target, record, metrics)
     files = {METRICS: json.dumps(metrics, indent=1).encode(), REPORT: page.encode(errors="backslashreplace")}
-    if refitted:
-        files[REFITTED_ROWS] = refitted_rows_file(refitted)
+    files |= task_files
     for name, content in files.items():
         folder.publish(name, content)
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}

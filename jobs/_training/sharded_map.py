@@ -19,18 +19,18 @@ EVALUATION_ROWS = 4096
 
 
 def for_each_row(
-    function: Callable[[Arrays], Arrays], dataset: bridge.Dataset, stripes: int, team: ProcessGroup, console: Console
+    function: Callable[[Arrays], Arrays], dataset: bridge.Dataset, stripes: int, group: ProcessGroup, console: Console
 ) -> Arrays:
     """Apply `function` to batches of one shape, and return its arrays for all rows, in order, on every worker."""
     total = math.ceil(len(dataset) / EVALUATION_ROWS)
     results = []
-    order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=team.shard, stripes=stripes)
+    order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=group.shard, stripes=stripes)
     for batch in prefetch_batches(dataset, order, 0, lambda batch, _: batch):
         results.append(function(batch) | {"_valid": batch["_valid"]})
         console.progress("evaluating", len(results), total)
 
     def in_order(key: str) -> np.ndarray:
-        by_worker = team.join(np.stack([result[key] for result in results]))  # (workers, batches, rows, ...)
+        by_worker = group.join(np.stack([result[key] for result in results]))  # (workers, batches, rows, ...)
         row_shape = by_worker.shape[3:]
         by_batch = by_worker.swapaxes(0, 1).reshape(total, stripes, EVALUATION_ROWS // stripes, *row_shape)
         return by_batch.swapaxes(0, 1).reshape(total * EVALUATION_ROWS, *row_shape)
@@ -39,9 +39,9 @@ def for_each_row(
     return {key: in_order(key)[is_real] for key in results[0] if key != "_valid"}
 
 
-def for_one_batch(function: Callable[[Arrays], Arrays], rows: Arrays, team: ProcessGroup) -> Arrays:
+def for_one_batch(function: Callable[[Arrays], Arrays], rows: Arrays, group: ProcessGroup) -> Arrays:
     """Do as `for_each_row` does, for up to `EVALUATION_ROWS` rows that every worker holds in memory."""
     count = len(next(iter(rows.values())))
-    own = np.arange(EVALUATION_ROWS).reshape(team.size, -1)[team.rank]
+    own = np.arange(EVALUATION_ROWS).reshape(group.size, -1)[group.rank]
     results = function({key: array[own % count] for key, array in rows.items()} | {"_valid": own < count})
-    return {key: np.concatenate(team.join(array))[:count] for key, array in results.items()}
+    return {key: np.concatenate(group.join(array))[:count] for key, array in results.items()}

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from tensorspan import models
-from tensorspan.models.internal import Array, LazyArray, Model, Rate, change_rates, map_named
+from tensorspan.models.internal import LazyArray, PyTree, Rate, change_rates, named_arrays, with_arrays
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Inputs
-from .._assembly.targets.registry import stored_target
 from .._assembly.targets.target import Target
 from .._base.errors import JobError
 from .checkpoints import Checkpoints
+
+AnyArray = np.ndarray | jax.Array | LazyArray
 
 TABLES = ("embedding", "linear")
 
@@ -30,7 +32,13 @@ class RowMapping(NamedTuple):
 
 
 def warm_start_state(
-    earlier: StoredRun, checkpoints: Checkpoints, steps: int, trainer: models.Trainer, model: Model, target: Target
+    earlier: StoredRun,
+    earlier_target: Target,
+    checkpoints: Checkpoints,
+    steps: int,
+    trainer: models.Trainer,
+    model: PyTree,
+    target: Target,
 ) -> models.TrainState:
     """Load the earlier run's state, grow it to the shapes of `model`, and restart the learning-rate schedule.
 
@@ -54,27 +62,28 @@ def warm_start_state(
     for owner in set(inputs.owners.values()) - inputs.starts.keys():
         moves |= {f"fields.tables.{owner}.{table}.weight": [move(owner, 0, 0)] for table in TABLES}
 
-    outputs = _output_places(stored_target(earlier), target)
+    outputs = _output_places(earlier_target, target)
 
-    def carry(name: str, new: Array | LazyArray) -> Array | LazyArray:
+    def carry(name: str, new: AnyArray) -> AnyArray:
         if name not in saved.arrays:
             raise JobError(
                 f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
-        saved_array: Array | LazyArray = saved.arrays[name]
+        saved_array: AnyArray = saved.arrays[name]
         if parameter_of[name] in moves and len(saved_array) != len(new):
             saved_array = _grown(saved_array, (len(new), *saved_array.shape[1:]), moves[parameter_of[name] or ""])
         if saved_array.shape != new.shape:
             saved_array = _with_new_classes(saved_array, new, outputs, is_weight=name.startswith("params."))
         return saved_array
 
-    state = map_named(carry, trainer._unplaced(model))
+    fresh = trainer._unplaced(model)
+    state = with_arrays(fresh, {name: carry(name, array) for name, array in named_arrays(fresh).items()})
     restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1)))
     return checkpoints.placed(trainer, state._replace(optimizer=restarted), saved)
 
 
-def _grown(known: Array | LazyArray, shape: tuple[int, ...], moves: Sequence[RowMapping]) -> LazyArray:
+def _grown(known: AnyArray, shape: tuple[int, ...], moves: Sequence[RowMapping]) -> LazyArray:
     """Return a lazy table of the new `shape`, whose rows are copied from the old table `known` as `moves` say."""
 
     def read(start: int, stop: int) -> np.ndarray:
@@ -101,9 +110,7 @@ def _output_places(parent: Target, target: Target) -> np.ndarray:
     )
 
 
-def _with_new_classes(
-    known: Array | LazyArray, new: Array | LazyArray, outputs: np.ndarray, is_weight: bool
-) -> Array | LazyArray:
+def _with_new_classes(known: AnyArray, new: AnyArray, outputs: np.ndarray, is_weight: bool) -> AnyArray:
     """Widen an array along the axis of the model's outputs, to make room for new classes.
 
     A new class starts with weights of 0 and a fresh optimizer state. The array may also belong to one label alone, as

@@ -15,7 +15,7 @@ from tensorspan.jobs._artifacts.prepared import open_prepared
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._recommending.catalogue import keys_of
 from tensorspan.jobs._run import stored_run
-from tensorspan.jobs._tasks.downsampled import _FewerNegatives
+from tensorspan.jobs._tasks.downsampled import DownsampledRows
 from tensorspan.jobs._tasks.parent_state import parent_state
 
 JOURNEYS = journeys()
@@ -123,7 +123,7 @@ def test_a_refit_on_a_table_learns_the_held_out_rows_and_no_child_is_judged_on_t
 
 def test_a_refit_takes_the_same_share_of_held_out_negatives_as_training_had(tmp_path):
     numbers = np.arange(4000)
-    rows = _FewerNegatives(bridge.materialize(pa.table({"label": numbers % 2, "row": numbers}), tmp_path), 100, 0.2)
+    rows = DownsampledRows(bridge.materialize(pa.table({"label": numbers % 2, "row": numbers}), tmp_path), 100, 0.2)
     kept = rows._padded(BatchRows(np.arange(len(rows))), len(rows))["row"]
     assert set(kept) >= {*range(100), *range(1, 4000, 2)} and len(set(kept)) == len(kept)
     assert (kept[100:] % 2 == 0).sum() == pytest.approx(0.2 * 1950, rel=0.15)
