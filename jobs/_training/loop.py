@@ -23,10 +23,10 @@ from .._assembly.targets.target import Scores
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError
+from .batches import read_batches
 from .checkpoints import Checkpoints, Progress
 from .hardware import devices_of, environment
 from .job import TrainingJob
-from .prefetch import prefetch_batches
 from .process_group import ProcessGroup
 from .signals import deferred_signals
 from .step_tracker import StepTracker, diverged
@@ -182,7 +182,7 @@ class _Loop:
                 batch = self.job.to_batch(batch, earlier_steps + number)
             return self.trainer.prepare(batch)
 
-        return prefetch_batches(self.job.dataset, order, progress.batch, inputs)
+        return read_batches(self.job.dataset, order, progress.batch, inputs)
 
     def _is_due(self, steps: int, last_saved: float) -> bool:
         """Return whether a checkpoint is due. All workers get the same answer."""

@@ -12,7 +12,7 @@ from tensorspan.bridge.internal import EpochOrder
 
 from .._assembly.inputs import Arrays
 from .._base.console import Console
-from .prefetch import prefetch_batches
+from .batches import read_batches
 from .process_group import ProcessGroup
 
 EVALUATION_ROWS = 4096
@@ -25,7 +25,7 @@ def for_each_row(
     total = math.ceil(len(dataset) / EVALUATION_ROWS)
     results = []
     order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=group.shard, stripes=stripes)
-    for batch in prefetch_batches(dataset, order, 0, lambda batch, _: batch):
+    for batch in read_batches(dataset, order, 0, lambda batch, _: batch):
         results.append(function(batch) | {"_valid": batch["_valid"]})
         console.progress("evaluating", len(results), total)
 

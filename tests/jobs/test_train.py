@@ -63,9 +63,9 @@ def test_a_config_that_contradicts_prepared_data_is_refused(trained, tmp_path, c
 
 
 def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypatch):
-    asked, fed = [], _loop.prefetch_batches
+    asked, fed = [], _loop.read_batches
     monkeypatch.setattr(
-        _loop, "prefetch_batches", lambda rows, order, *rest: asked.append(order) or fed(rows, order, *rest)
+        _loop, "read_batches", lambda rows, order, *rest: asked.append(order) or fed(rows, order, *rest)
     )
     jobs.train(trained / "run" / "data", tmp_path / "whole", {"train": {"epochs": 1}})
     assert [(order.block_size, order.stripes) for order in asked] == [(None, 8)]

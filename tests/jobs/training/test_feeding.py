@@ -4,7 +4,7 @@ import pytest
 
 from tensorspan import bridge
 from tensorspan.bridge.internal import EpochOrder
-from tensorspan.jobs._training.prefetch import prefetch_batches
+from tensorspan.jobs._training.batches import read_batches
 
 
 @pytest.mark.parametrize("size", [3, 64, 1001])
@@ -15,7 +15,7 @@ def test_stripes_give_each_row_once_from_a_ranks_own_run_and_the_same_batches_fo
     def epoch(rank, world, start=0, number=0):
         order = EpochOrder(size, 32, 7, number, (rank, world), block_size, 2, stripes=8)
         return np.array(
-            list(prefetch_batches(dataset, order, start, lambda batch, _: np.where(batch["_valid"], batch["row"], -1)))
+            list(read_batches(dataset, order, start, lambda batch, _: np.where(batch["_valid"], batch["row"], -1)))
         )
 
     whole = epoch(0, 1)
