@@ -16,7 +16,7 @@ from ._assembly.long_rows import check_long_rows
 from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
-from ._config.settings import Split
+from ._config.job_config import Split
 from ._io.files import check_exists
 from ._io.scratch import scratch_in
 from ._io.session import spark_for
@@ -61,20 +61,20 @@ def prepare(
     """
     folder = folder_at(out)
     if init_from is None:
-        earlier = None
-        settings = read_config(config)
+        parent = None
+        job_config = read_config(config)
     else:
-        earlier = stored_run(init_from)
-        settings = inherited_config(earlier, config, None)
+        parent = stored_run(init_from)
+        job_config = inherited_config(parent, config, None)
     check_unused(folder)
-    source = checked_source(source, settings)
+    source = checked_source(source, job_config)
     console = Console(progress)
     with claim_folder(folder):
-        prepare_into(source, folder, settings, earlier, master, console)
+        prepare_into(source, folder, job_config, parent, master, console)
         prepared = open_prepared(folder)
         check_long_rows(prepared, console)
-        if earlier:
-            warn_of_new_rows(earlier, prepared, console)
+        if parent:
+            warn_of_new_rows(parent, prepared, console)
 
 
 def checked_source(source: DataSource | None, config: Config) -> DataSource:
@@ -94,7 +94,7 @@ def prepare_into(
     source: DataSource,
     folder: Folder,
     config: Config,
-    earlier: StoredRun | None,
+    parent: StoredRun | None,
     master: str | None,
     console: Console,
 ) -> None:
@@ -107,5 +107,5 @@ def prepare_into(
         scratch_in(spark, folder.root if folder.local else folder.shown) as scratch,
         spark_progress("preparing", spark, console.shows),
     ):
-        task_of(config).prepare(spark, source, folder, scratch, earlier, console)
+        task_of(config).prepare(spark, source, folder, scratch, parent, console)
     folder.discard(PREPARING)

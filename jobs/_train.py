@@ -121,26 +121,26 @@ class Job:
         """
         require("train")
         folder = self.folder
-        retried = has_failed_early(folder)
-        resumed = resume and not retried and folder.exists(StartedRecord.FILE)
-        if not resumed and not retried:
+        is_retry = has_failed_early(folder)
+        is_resumed = resume and not is_retry and folder.exists(StartedRecord.FILE)
+        if not is_resumed and not is_retry:
             check_unused(folder)
-        earlier = None if init_from is None else stored_run(init_from)
-        data, config = _resolve_data_and_config(source, given, earlier)
+        parent = None if init_from is None else stored_run(init_from)
+        data, config = _resolve_data_and_config(source, given, parent)
         self._check(config)
-        resumed_record = _began_with(folder, data) if resumed else None
-        config = _completed(config, resumed_record)
-        record = _started_record(data, config, earlier)
+        resumed_record = _stored_start(folder, data) if is_resumed else None
+        config = _with_defaults(config, resumed_record)
+        record = _started_record(data, config, parent)
         if resumed_record:
             check_same(resumed_record.identity, record.identity, folder.shown)
 
         with contextlib.ExitStack() as stack:
-            is_new = not resumed and not retried
+            is_new = not is_resumed and not is_retry
             stack.enter_context(claim_folder(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
             stack.enter_context(keeping_data(folder, self.console))
             stack.callback(self.console.clear)
-            replaces_data = retried and not isinstance(data, Prepared) and holds_other_data(folder, record)
-            if retried and not replaces_data:
+            replaces_data = is_retry and not isinstance(data, Prepared) and holds_other_data(folder, record)
+            if is_retry and not replaces_data:
                 adopt(folder, record, config)
             elif is_new:
                 write_record(folder, record)
@@ -148,10 +148,12 @@ class Job:
             data_folder = data.folder if isinstance(data, Prepared) else folder.child(DATA)
             environment = runner.check(folder, reads_remotely=not data_folder.local, console=self.console)
             if not isinstance(data, Prepared):
-                unchanged = retried or (
+                is_source_unchanged = is_retry or (
                     resumed_record is not None and record.files is not None and resumed_record.files == record.files
                 )
-                data = self._prepare(data, config, earlier, unchanged, successor=record if replaces_data else None)
+                data = self._prepare(
+                    data, config, parent, is_source_unchanged, new_record=record if replaces_data else None
+                )
             elif self.workers == 1:
                 report_to_yarn()
             # This comes after the ETL, because until then a failed job's folder keeps that job's record.
@@ -160,10 +162,10 @@ class Job:
                 check_same(open_run(folder).record.identity, data.identity, folder.shown)
                 self.console.say(f"{folder.shown} is finished already")
             else:
-                if earlier:
-                    warn_of_new_rows(earlier, data, self.console)
-                config = self._fill_in(config, data, started)
-                self._train(runner, data, config, earlier)
+                if parent:
+                    warn_of_new_rows(parent, data, self.console)
+                config = self._store_data_defaults(config, data, started)
+                self._train(runner, data, config, parent)
             if data.folder.root != folder.path(DATA):
                 discard_other_data(folder, data)
         return Run(folder)
@@ -187,10 +189,10 @@ class Job:
             set_up(config.train, allocator=self.own_process)
         return runner_for(config.train, self.workers, self.master, [data, config.data.valid, config.data.test])
 
-    def _train(self, runner: ThisProcess | Cluster, data: Prepared, config: Config, earlier: StoredRun | None) -> None:
+    def _train(self, runner: ThisProcess | Cluster, data: Prepared, config: Config, parent: StoredRun | None) -> None:
         from ._tasks.training import train_run
 
-        work = functools.partial(train_run, data.folder, self.folder, config, earlier.folder if earlier else None)
+        work = functools.partial(train_run, data.folder, self.folder, config, parent.folder if parent else None)
         runner.run(work, self.folder, self.console, self.should_stop, is_done=lambda: is_finished(self.folder))
 
     def _with_environment(self, started: StartedRecord, environment: Environment) -> StartedRecord:
@@ -204,7 +206,7 @@ class Job:
             )
         return started
 
-    def _fill_in(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
+    def _store_data_defaults(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
         """Fill in the defaults that depend on the data, and store them for a job that resumes this one."""
         from ._tasks.defaults import with_data_defaults
 
@@ -218,29 +220,29 @@ class Job:
         self,
         source: DataSource,
         config: Config,
-        earlier: StoredRun | None,
-        unchanged: bool,
-        successor: StartedRecord | None,
+        parent: StoredRun | None,
+        is_source_unchanged: bool,
+        new_record: StartedRecord | None,
     ) -> Prepared:
         """Return the job's prepared data, and run the ETL if the folder has none that can be reused.
 
-        Unless the source is known to be `unchanged`, a resumed job prepares it again and compares the two results.
-        `successor` is this job's record if its data is to replace that of a failed job.
+        Unless the source is known to be unchanged, a resumed job prepares it again and compares the two results.
+        `new_record` is this job's record if its data is to replace that of a failed job.
         """
         data_folder = self.folder.child(DATA)
         has_data = is_prepared(data_folder)
-        if has_data and not successor and (unchanged or not _is_comparable(open_prepared(data_folder))):
+        if has_data and not new_record and (is_source_unchanged or not _is_comparable(open_prepared(data_folder))):
             if self.workers == 1:
                 report_to_yarn()
             return open_prepared(data_folder)
         etl_folder = self.folder.child(DATA_AGAIN) if has_data else data_folder
         with preparing_in(etl_folder):
             master = self.master if self.workers == 1 else None  # With workers, a session is already running.
-            prepare_into(source, etl_folder, config, earlier, master, self.console)
-            if has_data and not successor:
+            prepare_into(source, etl_folder, config, parent, master, self.console)
+            if has_data and not new_record:
                 _check_same_rows(open_prepared(data_folder), open_prepared(etl_folder), self.folder.shown)
-        if successor:
-            replace_data(self.folder, successor)
+        if new_record:
+            replace_data(self.folder, new_record)
         discard_prepared(self.folder.child(DATA_AGAIN))
         if self.own_process and self.workers == 1:
             end_jvm()
@@ -248,21 +250,21 @@ class Job:
 
 
 def _resolve_data_and_config(
-    source: DataSource | None, given: ConfigLike, earlier: StoredRun | None
+    source: DataSource | None, given: ConfigLike, parent: StoredRun | None
 ) -> tuple[DataSource | Prepared, Config]:
     """Return the job's data, and its config merged with those of the prepared data and the parent run."""
     user_config = merged_layers(given)
-    prepared = _prepared_at(user_config.get("data", {}).get("path") if source is None else source)
+    prepared = _open_if_prepared(user_config.get("data", {}).get("path") if source is None else source)
     if prepared:
         user_config = config_for(prepared, user_config).given
-    if earlier:
-        config = inherited_config(earlier, user_config, prepared)
+    if parent:
+        config = inherited_config(parent, user_config, prepared)
     else:
         config = read_config(user_config, defaults=prepared.record.config if prepared else None)
     return prepared or checked_source(source, config), config
 
 
-def _prepared_at(source: DataSource | None) -> Prepared | None:
+def _open_if_prepared(source: DataSource | None) -> Prepared | None:
     """Open `source` if it is a folder of prepared data, and otherwise return None."""
     if not isinstance(source, str | os.PathLike) or is_sql(os.fspath(source)):
         return None
@@ -275,7 +277,7 @@ def _prepared_at(source: DataSource | None) -> Prepared | None:
     return open_prepared(folder) if holds_prepared_data else None
 
 
-def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
+def _stored_start(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
     """Read the record that the job to resume wrote when it started, with its config's defaults filled in."""
     from ._tasks.defaults import with_etl_choices, with_static_defaults
 
@@ -287,7 +289,7 @@ def _began_with(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
     return dataclasses.replace(started, config=config.tables)
 
 
-def _completed(config: Config, before: StartedRecord | None) -> Config:
+def _with_defaults(config: Config, before: StartedRecord | None) -> Config:
     """Fill in the config's defaults. A resumed job keeps the defaults that it started with."""
     from ._tasks.defaults import with_static_defaults
 
@@ -296,21 +298,21 @@ def _completed(config: Config, before: StartedRecord | None) -> Config:
     return with_static_defaults(config)
 
 
-def _started_record(data: DataSource | Prepared, config: Config, earlier: StoredRun | None) -> StartedRecord:
-    parent = earlier.metrics["weights_sha256"] if earlier else None
+def _started_record(data: DataSource | Prepared, config: Config, parent: StoredRun | None) -> StartedRecord:
+    parent_sha256 = parent.metrics["weights_sha256"] if parent else None
     files = None if isinstance(data, Prepared) else fingerprint(data, config)
-    return StartedRecord(config.tables, config.given, parent, files)
+    return StartedRecord(config.tables, config.given, parent_sha256, files)
 
 
-def _is_comparable(kept: Prepared) -> bool:
+def _is_comparable(stored: Prepared) -> bool:
     """Return whether `_check_same_rows` can compare this stored data with a new result of the ETL."""
-    return kept.record.method == ETL_METHOD or kept.record.input_rows is not None
+    return stored.record.method == ETL_METHOD or stored.record.input_rows is not None
 
 
-def _check_same_rows(kept: Prepared, fresh: Prepared, where: str) -> None:
+def _check_same_rows(stored: Prepared, fresh: Prepared, where: str) -> None:
     """Refuse to resume on other data. If the ETL has changed since, only the number of rows can be compared."""
-    if kept.record.method == fresh.record.method:
-        check_same(kept.identity, fresh.identity, where)
+    if stored.record.method == fresh.record.method:
+        check_same(stored.identity, fresh.identity, where)
     else:
-        before, now = ({"the number of rows": data.record.input_rows} for data in (kept, fresh))
+        before, now = ({"the number of rows": data.record.input_rows} for data in (stored, fresh))
         check_same(before, now, where)

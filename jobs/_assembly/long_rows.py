@@ -6,7 +6,7 @@ from .._artifacts.prepared import Prepared
 from .._base.console import Console
 from .._base.errors import JobError
 
-MOST_PADDED = 1 << 15  # Beyond this length a step takes several GB, so the warning becomes an error.
+MAX_PADDED_LENGTH = 1 << 15  # Beyond this length a step takes several GB, so the warning becomes an error.
 
 
 def check_long_rows(prepared: Prepared, console: Console) -> None:
@@ -18,6 +18,6 @@ def check_long_rows(prepared: Prepared, console: Console) -> None:
             "far more than the others, and every row is padded to that. Keep a row's first values, with a length "
             f"for that feature under [features], such as length = 100."
         )
-        if outlier.length > MOST_PADDED:
+        if outlier.length > MAX_PADDED_LENGTH:
             raise JobError(message)
         console.warn(message)

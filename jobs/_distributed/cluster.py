@@ -72,7 +72,7 @@ class Cluster:
         with _mailbox(folder) as mailbox:
             mailbox.publish("driver", b"")
             try:
-                reports = self._stage(
+                reports = self._run_stage(
                     functools.partial(worker.probe, mailbox, self.settings, reads_remotely), Listener(mailbox, console)
                 )
             except StageFailed as failure:
@@ -90,8 +90,9 @@ class Cluster:
         for key in first:
             if other := next((report for report in reports if report["environment"][key] != first[key]), None):
                 console.warn(
-                    f"worker 0 has {key} {first[key]}, and {_who(other)} {other['environment'][key]}, so the weights "
-                    "may differ in their last bits from run to run. Give all one environment and kind of machine."
+                    f"worker 0 has {key} {first[key]}, and {_worker_name(other)} {other['environment'][key]}, so the "
+                    "weights may differ in their last bits from run to run. Give all one environment and kind of "
+                    "machine."
                 )
         return dict(first)
 
@@ -106,7 +107,7 @@ class Cluster:
         """Run `work` in all workers, and restart it after a failure, up to `settings.restarts` times.
 
         The work must leave its results in `folder`. `is_done` tells whether it is complete, which by default it is once
-        all workers exit cleanly. An error that a worker reports through `Relay.refuse` is raised without a restart.
+        all workers exit cleanly. An error that a worker reports as fatal is raised without a restart.
         """
         pickled_work = pickle_for_tasks(work)
         for restarts_left in reversed(range(self.settings.restarts + 1)):
@@ -116,7 +117,7 @@ class Cluster:
                     worker.run_distributed, pickled_work, mailbox, self.settings, should_stop is not None
                 )
                 try:
-                    self._stage(command, listener)
+                    self._run_stage(command, listener)
                     if is_done is None:
                         return
                     problem = f"the workers ended, and the driver sees no run in {folder.shown}"
@@ -124,8 +125,8 @@ class Cluster:
                     problem = str(failure).rstrip(".")
                 if is_done and is_done():
                     return
-                if refusal := listener.refusal():
-                    raise JobError(refusal)
+                if fatal_error := listener.fatal_error():
+                    raise JobError(fatal_error)
             if not restarts_left:
                 raise JobError(f"{problem}. No restart is left, and --resume goes on from the last checkpoint.")
             console.warn(f"{problem}. Restarting from the last checkpoint.")
@@ -137,7 +138,7 @@ class Cluster:
     def _is_enabled(self, setting: str) -> bool:
         return str(self.spark.conf.get(setting, "false")).strip().lower() == "true"
 
-    def _await_slots(self) -> None:
+    def _wait_for_slots(self) -> None:
         deadline = time.monotonic() + (0 if self.is_local else min(SLOT_SECONDS, self.settings.worker_timeout))
         while (slots := task_slots(self.spark)) is not None and slots < self.workers:
             if time.monotonic() >= deadline:
@@ -146,22 +147,22 @@ class Cluster:
                 )
             time.sleep(PAUSE_SECONDS)
 
-    def _stage(self, order: Callable[[WorkerAddress], ProbeResult], listener: Listener) -> list[WorkerReport]:
-        """Run `order` in every worker as one barrier stage, and return the workers' reports in order of rank.
+    def _run_stage(self, command: Callable[[WorkerAddress], ProbeResult], listener: Listener) -> list[WorkerReport]:
+        """Run `command` in every worker as one barrier stage, and return the workers' reports in order of rank.
 
         Raises `StageFailed` if the stage fails, or if it makes no progress for `worker_timeout` seconds.
         """
-        self._await_slots()
-        read_order = send_to_tasks(pickle.dumps(order), self.spark)
+        self._wait_for_slots()
+        read_command = send_to_tasks(pickle.dumps(command), self.spark)
         secured_by = next(filter(self._is_enabled, SECURITY_SETTINGS), None)
-        supervise = functools.partial(supervisor.supervise, read_order, self.settings.listen, secured_by)
+        supervise = functools.partial(supervisor.supervise, read_command, self.settings.listen, secured_by)
         task = ship_by_value(supervise)
         frame = self.spark.range(0, self.workers, 1, self.workers).mapInArrow(task, "report string", barrier=True)
-        listener.heard = time.monotonic()
-        with _running(self.spark, frame) as job:
+        listener.last_progress_at = time.monotonic()
+        with _collecting(self.spark, frame) as job:
             while not wait([job], PAUSE_SECONDS).done:
                 listener.poll()
-                if time.monotonic() - listener.heard > self.settings.worker_timeout:
+                if time.monotonic() - listener.last_progress_at > self.settings.worker_timeout:
                     raise StageFailed(
                         f"the workers got nowhere for worker_timeout = {self.settings.worker_timeout:g} seconds"
                     )
@@ -175,17 +176,19 @@ class Cluster:
 def _check_worker(report: WorkerReport, mailbox: Folder, folder: Folder, console: Console) -> None:
     """Raise `JobError` if a probed worker can't train, and warn if it won't use the GPU that Spark gave it."""
     if report["missing"]:
-        raise JobError(f"{_who(report)} lacks {', '.join(report['missing'])} in {report['python']}. {SHIP_ADVICE}")
+        raise JobError(
+            f"{_worker_name(report)} lacks {', '.join(report['missing'])} in {report['python']}. {SHIP_ADVICE}"
+        )
     if not mailbox.exists(f"worker-{report['rank']}"):
         raise JobError(
-            f"{_who(report)} doesn't share {folder.shown} with the driver. Put --out where all can read and write: "
-            "on a network file system, or at an s3://, gs:// or hdfs:// address."
+            f"{_worker_name(report)} doesn't share {folder.shown} with the driver. Put --out where all can read and "
+            "write: on a network file system, or at an s3://, gs:// or hdfs:// address."
         )
     if "error" in report:
-        raise JobError(f"{_who(report)}: {report['error']}")
+        raise JobError(f"{_worker_name(report)}: {report['error']}")
     if report["gpus"] and report["platform"] != "gpu":
         console.warn(
-            f"Spark gave {_who(report)} the GPU {', '.join(report['gpus'])}, and it will train on the "
+            f"Spark gave {_worker_name(report)} the GPU {', '.join(report['gpus'])}, and it will train on the "
             f"{report['platform'].upper()}. Install 'tensorspan[cuda]' there, and pass --device gpu."
         )
 
@@ -196,7 +199,7 @@ def _advice(failure: str) -> str:
     return "\n" + (SHIP_ADVICE if re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", failure) else SLOT_ADVICE)
 
 
-def _who(report: WorkerReport) -> str:
+def _worker_name(report: WorkerReport) -> str:
     return f"worker {report['rank']} on {report['host']}"
 
 
@@ -212,7 +215,7 @@ def _mailbox(folder: Folder) -> Iterator[Folder]:
 
 
 @contextlib.contextmanager
-def _running(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
+def _collecting(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
     """Collect the DataFrame in a background thread, and cancel its Spark job when the block ends."""
     tag = f"tensorspan-{uuid.uuid4().hex}"
     connect = is_connect(spark)

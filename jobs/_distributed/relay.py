@@ -47,7 +47,7 @@ class Relay(Console):
     def progress(self, title: str, done: int, total: int, note: str = "") -> None:
         self._status = self._status | {"progress": [title, done, total, note]}
 
-    def stops(self, epoch: Epoch) -> bool:
+    def should_stop(self, epoch: Epoch) -> bool:
         """Send an epoch's results to the driver, and wait for its callbacks to decide whether to stop."""
         self._status = self._status | {"epoch": epoch}
         name = _answer_name(epoch)
@@ -55,7 +55,7 @@ class Relay(Console):
             time.sleep(ANSWER_SECONDS)
         return bool(json.loads(self._mailbox.read(name)))
 
-    def refuse(self, message: str) -> None:
+    def report_fatal_error(self, message: str) -> None:
         """Report an error that a restart wouldn't fix."""
         self._mailbox.publish(f"error-{self._rank}", message.encode())
 
@@ -75,13 +75,13 @@ class Relay(Console):
 
 
 class Listener:
-    """The driver's end of a `Relay`. `heard` is the time at which the workers last made progress."""
+    """The driver's end of a `Relay`. `last_progress_at` is the time at which the workers last made progress."""
 
-    def __init__(self, mailbox: Folder, console: Console, stops: StopRule | None = None) -> None:
+    def __init__(self, mailbox: Folder, console: Console, should_stop: StopRule | None = None) -> None:
         self._mailbox = mailbox
         self._console = console
-        self._stops = stops
-        self.heard = time.monotonic()
+        self._should_stop = should_stop
+        self.last_progress_at = time.monotonic()
         self._status: dict[str, Any] = {"lines": [], "progress": None}
 
     def poll(self) -> None:
@@ -95,14 +95,14 @@ class Listener:
                 (self._console.warn if kind == "warn" else self._console.say)(text)
             if status["progress"]:
                 self._console.progress(*status["progress"])
-            if self._stops and (epoch := status.get("epoch")) and epoch != self._status.get("epoch"):
+            if self._should_stop and (epoch := status.get("epoch")) and epoch != self._status.get("epoch"):
                 self._console.clear()
-                self._mailbox.publish(_answer_name(epoch), json.dumps(self._stops(epoch)).encode())
+                self._mailbox.publish(_answer_name(epoch), json.dumps(self._should_stop(epoch)).encode())
             self._status = status
-            self.heard = time.monotonic()
+            self.last_progress_at = time.monotonic()
 
-    def refusal(self) -> str | None:
-        """Return an error that a worker reported through `Relay.refuse`, if there is one."""
+    def fatal_error(self) -> str | None:
+        """Return an error that a worker reported through `Relay.report_fatal_error`, if there is one."""
         names = sorted(entry.base_name for entry in self._mailbox.list() if entry.base_name.startswith("error-"))
         return self._mailbox.read(names[0]).decode() if names else None
 

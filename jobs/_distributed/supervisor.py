@@ -25,17 +25,17 @@ from typing import Any
 import pyarrow as pa
 
 FAILURE_MARKER = "tensorspan-worker:"
-NEEDED = ("tensorspan", "jax", "equinox", "optax", "safetensors")
+REQUIRED_PACKAGES = ("tensorspan", "jax", "equinox", "optax", "safetensors")
 LOG_BYTES = 2000
 LOOPBACK = "127.0.0.0/8"
 
 
 def supervise(
-    read_order: Callable[[], bytes], listen: str | None, secured_by: str | None, batches: object
+    read_command: Callable[[], bytes], listen: str | None, secured_by: str | None, batches: object
 ) -> Iterator[pa.RecordBatch]:
     """Agree on a coordinator with the other tasks, run a worker, and yield its report as one row of JSON.
 
-    `read_order` returns the pickled function that the worker calls with its `WorkerAddress`.
+    `read_command` returns the pickled function that the worker calls with its `WorkerAddress`.
     """
     from pyspark import BarrierTaskContext
 
@@ -51,9 +51,9 @@ def supervise(
     gpus = context.resources()["gpu"].addresses if "gpu" in context.resources() else []
     address = {"rank": rank, "size": len(tasks), "host": host, "coordinator": coordinator}
     report: dict[str, Any] = address | {"python": sys.executable, "executor": executor}
-    report["missing"] = [name for name in NEEDED if importlib.util.find_spec(name) is None]
+    report["missing"] = [name for name in REQUIRED_PACKAGES if importlib.util.find_spec(name) is None]
     if not report["missing"]:
-        report |= _run(read_order(), address, worker_environment(os.environ, gpus))
+        report |= _run_worker(read_command(), address, worker_environment(os.environ, gpus))
     yield pa.record_batch([pa.array([json.dumps(report | {"gpus": list(gpus)})])], names=["report"])
 
 
@@ -85,12 +85,12 @@ def own_address(executor: str, network: str | None) -> tuple[socket.AddressFamil
     if network is None:
         family, *_, address = min(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM), key=lambda found: found[0])
         return family, str(address[0])
-    wanted = ipaddress.ip_network(network, strict=False)
-    family = socket.AF_INET6 if wanted.version == 6 else socket.AF_INET
+    subnet = ipaddress.ip_network(network, strict=False)
+    family = socket.AF_INET6 if subnet.version == 6 else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
-        probe.connect((str(next(iter(wanted.hosts()))), 1))  # this sends nothing, and only picks the route
+        probe.connect((str(next(iter(subnet.hosts()))), 1))  # this sends nothing, and only picks the route
         host = probe.getsockname()[0]
-        if ipaddress.ip_address(host) in wanted:
+        if ipaddress.ip_address(host) in subnet:
             return family, host
     raise _failure(f"the executor on {name} has no address in [train] listen = {network!r}. Name one that all have.")
 
@@ -104,8 +104,8 @@ def worker_environment(inherited: Mapping[str, str], gpus: Sequence[str]) -> dic
     return environment
 
 
-def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
-    """Run `order` in a new worker process, and return its result. If it fails, raise an error with the cause."""
+def _run_worker(pickled_command: bytes, address: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    """Run `pickled_command` in a new worker process, and return its result. A failure raises its cause."""
     with tempfile.TemporaryDirectory(prefix="tensorspan-") as folder, open(Path(folder, "log"), "w+b") as log:
         result = Path(folder, "result")
         command = [sys.executable, "-m", "tensorspan.jobs._distributed.worker", str(result)]
@@ -116,7 +116,7 @@ def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> di
                 assert child.stdin is not None
                 # The pipe stays open, so that end-of-file tells the worker that this process has died.
                 with open(child.stdin.fileno(), "wb", closefd=False) as pipe:
-                    pickle.dump((order, place), pipe)
+                    pickle.dump((pickled_command, address), pipe)
                 child.wait()
             except BrokenPipeError:
                 child.wait()
@@ -129,7 +129,7 @@ def _run(order: bytes, place: dict[str, Any], environment: dict[str, str]) -> di
     print(text, file=sys.stderr)  # into the executor's log
     outcome = f"was killed by signal {-child.returncode}" if child.returncode < 0 else f"exited with {child.returncode}"
     last_line = text[-LOG_BYTES:].strip().rpartition("\n")[2]
-    message = f"worker {place['rank']} on {place['host']} {outcome}"
+    message = f"worker {address['rank']} on {address['host']} {outcome}"
     if last_line and child.returncode != -9:  # after SIGKILL, the log's last line isn't the cause
         message += f": {last_line}"
     raise _failure(message)

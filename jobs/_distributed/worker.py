@@ -29,7 +29,7 @@ PR_SET_PDEATHSIG = 1
 PROGRAMMING_ERRORS = (AttributeError, ImportError, LookupError, NameError, TypeError)
 
 
-def probe(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerAddress) -> ProbeResult:
+def probe(mailbox: Folder, settings: Train, reads_remotely: bool, address: WorkerAddress) -> ProbeResult:
     """Report what this worker would train on. If it can see the driver's `mailbox`, leave a file there as proof."""
     from .._training.hardware import checked_environment, devices_of, set_up
     from .distributed import check_tls
@@ -37,7 +37,7 @@ def probe(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerA
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # so workers on a shared GPU survive to report it
     with contextlib.suppress(OSError):
         if mailbox.exists("driver"):
-            mailbox.publish(f"worker-{place['rank']}", b"")
+            mailbox.publish(f"worker-{address['rank']}", b"")
     try:
         check_tls()
         set_up(settings, allocator=False)
@@ -54,7 +54,7 @@ def probe(mailbox: Folder, settings: Train, reads_remotely: bool, place: WorkerA
 
 
 def run_distributed(
-    work: Pickled, mailbox: Folder, settings: Train, has_callbacks: bool, place: WorkerAddress
+    work: Pickled, mailbox: Folder, settings: Train, has_callbacks: bool, address: WorkerAddress
 ) -> ProbeResult:
     """Connect to the other workers and run `work`, with its output relayed to the driver."""
     from tensorspan import models
@@ -62,11 +62,11 @@ def run_distributed(
     from .distributed import connected
 
     models.configure(portable=settings.portable)
-    with Relay(mailbox, place["rank"]) as console, connected(**place, seconds=settings.worker_timeout):
+    with Relay(mailbox, address["rank"]) as console, connected(**address, seconds=settings.worker_timeout):
         try:
-            _run_work(work, console, console.stops if has_callbacks else None)
+            _run_work(work, console, console.should_stop if has_callbacks else None)
         except (JobError, bridge.DatasetError, bridge.features.FeatureError) as error:
-            console.refuse(str(error))  # at once, before the other workers fail because this one is gone
+            console.report_fatal_error(str(error))  # at once, before the other workers fail because this one is gone
             raise
     return {}
 

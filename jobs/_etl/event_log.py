@@ -16,8 +16,8 @@ from .._io.table import Table
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-MOST_EVENTS = 1_000_000  # for one user
-DOUBLES_A_TIME = 2
+MAX_EVENTS_PER_USER = 1_000_000
+DOUBLES_PER_TIME = 2
 
 
 def checked_log(table: Table, events: Events) -> DataFrame:
@@ -91,15 +91,17 @@ def _check_counts(log: DataFrame, table: Table, events: Events) -> None:
     """Raise `JobError` if the log is empty, if a value is missing, or if one user has too many events."""
     required = {"user": f"user {events.user!r}", "item": f"item {events.item!r}"}
     for index, name in enumerate(events.times):
-        required[f"time[{index * DOUBLES_A_TIME}]"] = f"time {name!r}"
+        required[f"time[{index * DOUBLES_PER_TIME}]"] = f"time {name!r}"
     by_user = ", ".join(f"count_if({sql} IS NULL) AS missing{index}" for index, sql in enumerate(required))
     totals = ", ".join(f"sum(missing{index})" for index in range(len(required)))
     query = f"SELECT max(events), {totals} FROM (SELECT count(*) AS events, {by_user} FROM {{log}} GROUP BY user)"
-    most, *missing = log.sparkSession.sql(query, log=log).collect()[0]
-    if most is None:
+    max_events, *missing = log.sparkSession.sql(query, log=log).collect()[0]
+    if max_events is None:
         raise JobError(f"{table.source} is empty: it has columns, and no rows.")
     for column, rows in zip(required.values(), missing, strict=True):
         if rows:
             raise JobError(f"the events' {column} is missing in {rows:,} row(s). Fill it in, or remove those rows.")
-    if most > MOST_EVENTS:
-        raise JobError(f"one user has {most:,} events, and the limit is {MOST_EVENTS:,}. Filter such users out.")
+    if max_events > MAX_EVENTS_PER_USER:
+        raise JobError(
+            f"one user has {max_events:,} events, and the limit is {MAX_EVENTS_PER_USER:,}. Filter such users out."
+        )

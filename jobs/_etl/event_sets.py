@@ -100,16 +100,16 @@ def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFra
             )) AS (number, events)
             FROM {{users}}
         ),
-        lots AS (
-            SELECT events, size(events) AS run, xxhash64(user, number) AS lot, pmod(user, {buckets}) AS bucket
+        runs AS (
+            SELECT events, size(events) AS run, xxhash64(user, number) AS draw, pmod(user, {buckets}) AS bucket
             FROM stops
         ),
         places AS (
-            SELECT *, (row_number() OVER (PARTITION BY run, bucket ORDER BY lot) - 1) DIV ({width} DIV run) AS place
-            FROM lots
+            SELECT *, (row_number() OVER (PARTITION BY run, bucket ORDER BY draw) - 1) DIV ({width} DIV run) AS place
+            FROM runs
         ),
         packed AS (
-            SELECT flatten(sort_array(collect_list(struct(lot, events))).events) AS events, run, bucket, place
+            SELECT flatten(sort_array(collect_list(struct(draw, events))).events) AS events, run, bucket, place
             FROM places GROUP BY run, bucket, place
         )
         SELECT events.item AS items, events.tied AS tied, run

@@ -15,7 +15,7 @@ from .parent_events import HELD_OUT, NEW, TRAINED, with_parents_events
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-LEAST_REPEATS = 0.2  # `repeats` defaults to true if at least this share of events repeat a user's earlier item.
+MIN_REPEAT_SHARE = 0.2  # `repeats` defaults to true if at least this share of events repeat a user's earlier item.
 
 
 class SplitHistories(NamedTuple):
@@ -58,7 +58,7 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
         if totals.valid and totals.test:
             repeats = events.repeats
             if repeats is None:
-                repeats = (totals.events - totals.pairs) / totals.events >= LEAST_REPEATS
+                repeats = (totals.events - totals.pairs) / totals.events >= MIN_REPEAT_SHARE
             return SplitHistories(
                 by_user,
                 has_baskets=totals.baskets < totals.events,
@@ -75,10 +75,10 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
             "A user's events with equal times have no order, and stay in one set. If another column orders them, name "
             'both in [data] events, as in time = ["day", "position"].'
         )
-    raise too_few_users(last, totals.valid, totals.test, advice)
+    raise too_few_users_error(last, totals.valid, totals.test, advice)
 
 
-def too_few_users(last: float, valid: int, test: int, advice: str) -> JobError:
+def too_few_users_error(last: float, valid: int, test: int, advice: str) -> JobError:
     return JobError(
         f"with [split] last = {last}, {valid:,} users have a new item to validate on, and {test:,} to test on. {advice}"
     )
@@ -126,13 +126,13 @@ def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
         ),
         tested AS (SELECT *, IF(held > 0 AND n > 2 * held, get(starts, n - held), NULL) AS test FROM counted),
         validated AS (
-            SELECT *, get(starts, test - held) AS valid, pmod(xxhash64(user, n), 3) AS lot FROM tested
+            SELECT *, get(starts, test - held) AS valid, pmod(xxhash64(user, n), 3) AS draw FROM tested
         )
         SELECT user, items, starts, times,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN valid
-                WHEN lot > 0 THEN greatest(test, earliest) ELSE n END AS valid_start,
+                WHEN draw > 0 THEN greatest(test, earliest) ELSE n END AS valid_start,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN test
-                WHEN lot = 2 THEN greatest(test, earliest) ELSE n END AS test_start
+                WHEN draw = 2 THEN greatest(test, earliest) ELSE n END AS test_start
         FROM validated
     """
     return ordered.sparkSession.sql(query, ordered=ordered)

@@ -22,7 +22,7 @@ from .._io.read import read_table
 from .._io.table import DataSource, ReadRequest, Table
 from .event_log import checked_log, is_fractional
 from .event_sets import store_event_sets
-from .event_split import split_histories, too_few_users
+from .event_split import split_histories, too_few_users_error
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -34,22 +34,22 @@ def prepare_events(
     folder: Folder,
     scratch: str,
     config: Config,
-    earlier: StoredRun | None,
+    parent: StoredRun | None,
     console: Console,
 ) -> None:
-    """Write the datasets that `event_sets.py` describes. In a warm start, they include the `earlier` run's events."""
+    """Write the datasets that `event_sets.py` describes. In a warm start, they include the `parent` run's events."""
     events = config.data.events
     last = config.split.last
     assert events is not None and last is not None
-    table = read_table(spark, source, _request(config, events, earlier, scratch, console))
+    table = read_table(spark, source, _request(config, events, parent, scratch, console))
     log = checked_log(table, events)
     with executor_errors():
-        histories = split_histories(log, events, last, earlier)
-    transform, trained_ids = _fitted(histories.by_user, events, earlier)
+        histories = split_histories(log, events, last, parent)
+    transform, trained_ids = _fit_vocabulary(histories.by_user, events, parent)
     sets = store_event_sets(histories, transform, trained_ids, events, folder)
     if not sets["valid"].rows or not sets["test"].rows:
         advice = "The other held-out items are ones that their users have had. Set repeats = true in [data] events."
-        raise too_few_users(last, sets["valid"].rows, sets["test"].rows, advice)
+        raise too_few_users_error(last, sets["valid"].rows, sets["test"].rows, advice)
 
     accounted_for = {events.user, events.item, *events.times, *config.data.drop}
     left_out = {
@@ -65,7 +65,7 @@ def prepare_events(
         f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
     )
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
-    types = {name: _id_type(table, name, earlier) for name in (events.user, events.item)}
+    types = {name: _id_type(table, name, parent) for name in (events.user, events.item)}
     record = PreparedRecord(
         classes=None,
         columns={name: "text" if type is None else "category" for name, type in types.items()},
@@ -76,7 +76,7 @@ def prepare_events(
         trained_ids=trained_ids,
         sets=sets,
         repeats=histories.repeats,
-        parent_histories=digest_of_sets(earlier.record.data) if earlier else None,
+        parent_histories=digest_of_sets(parent.record.data) if parent else None,
         retests_parent=histories.retests_parent,
         config=data_tables(config),
         given=config.given,
@@ -84,12 +84,12 @@ def prepare_events(
     write_record(folder, record)
 
 
-def _request(config: Config, events: Events, earlier: StoredRun | None, scratch: str, console: Console) -> ReadRequest:
+def _request(config: Config, events: Events, parent: StoredRun | None, scratch: str, console: Console) -> ReadRequest:
     ids: dict[str, ReadType] = {events.user: "category", events.item: "category"}
     habits = CsvOptions()
-    if earlier is not None:
-        ids |= earlier.record.data.columns
-        habits = earlier.record.data.habits
+    if parent is not None:
+        ids |= parent.record.data.columns
+        habits = parent.record.data.habits
     times: dict[str, ReadType] = dict.fromkeys(events.times, "any")
     wants = ids | times
     return ReadRequest(
@@ -101,20 +101,20 @@ def _request(config: Config, events: Events, earlier: StoredRun | None, scratch:
         "text",
         habits,
         needs_order=False,
-        decides_types=earlier is None,
+        decides_types=parent is None,
     )
 
 
-def _id_type(table: Table, name: str, earlier: StoredRun | None) -> str | None:
+def _id_type(table: Table, name: str, parent: StoredRun | None) -> str | None:
     """Return the type that holds this log's ids and the earlier run's, or None for text."""
     type = table.arrow_types[name]
     log_type = None if is_string(type) else str(pa.int64() if is_fractional(type) else type)
-    if earlier is None or earlier.record.data.types[name] == log_type:
+    if parent is None or parent.record.data.types[name] == log_type:
         return log_type
-    return None if None in (log_type, earlier.record.data.types[name]) else str(pa.int64())
+    return None if None in (log_type, parent.record.data.types[name]) else str(pa.int64())
 
 
-def _fitted(by_user: DataFrame, events: Events, earlier: StoredRun | None) -> tuple[features.Transform, int]:
+def _fit_vocabulary(by_user: DataFrame, events: Events, parent: StoredRun | None) -> tuple[features.Transform, int]:
     """Fit the item vocabulary. Return the transform, and the first id of the items that only held-out events have."""
 
     def items_of(lists: str) -> DataFrame:
@@ -122,10 +122,10 @@ def _fitted(by_user: DataFrame, events: Events, earlier: StoredRun | None) -> tu
         return items.selectExpr("item", "slice(array(item), 1, 0)").toDF(events.item, events.history)
 
     training = items_of("slice(items, 1, valid_start)")
-    if earlier is None:
+    if parent is None:
         history = features.Vocabulary(shared=events.item, sequence=True, length=events.length, known_only=True)
         transform = features.fit(training, {events.item: features.Vocabulary(), events.history: history})
     else:
-        transform = earlier.transform.extend(training)
+        transform = parent.transform.extend(training)
     held_out = items_of("slice(items, valid_start + 1, size(items))")
     return transform.extend(held_out), transform.sizes[events.item]

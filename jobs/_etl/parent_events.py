@@ -16,7 +16,7 @@ from tensorspan.bridge.internal import FIRST_ID, concatenated_ranges
 from .._artifacts.histories import TIMES
 from .._artifacts.run import HISTORIES, USERS, StoredRun
 from .._config.settings import Events
-from .event_log import DOUBLES_A_TIME
+from .event_log import DOUBLES_PER_TIME
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -26,7 +26,7 @@ NEW = 0
 HELD_OUT = 1
 TRAINED = 2
 
-USERS_AT_ONCE = 1 << 13
+USERS_PER_BATCH = 1 << 13
 
 
 def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> DataFrame:
@@ -61,9 +61,9 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
         histories=parent.dataset(HISTORIES),
         times=parent.dataset(TIMES) if TIMES in parent.record.data.sets else None,
         items=parent.transform.vocabulary(events.item)["value"].combine_chunks(),
-        time_width=DOUBLES_A_TIME * len(events.times),
+        time_width=DOUBLES_PER_TIME * len(events.times),
     )
-    starts = log.sparkSession.range(0, len(reader.users), USERS_AT_ONCE)
+    starts = log.sparkSession.range(0, len(reader.users), USERS_PER_BATCH)
     stored = starts.mapInArrow(ship_task(reader), "user bigint, item string, time array<double>, status int")
     return log.sparkSession.sql(query, log=log, stored=stored)
 
@@ -81,7 +81,7 @@ class _EventReader:
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             for start in batch.column(0).to_pylist():
-                yield self._events_of(slice(start, start + USERS_AT_ONCE))
+                yield self._events_of(slice(start, start + USERS_PER_BATCH))
 
     def _events_of(self, rows: slice) -> pa.RecordBatch:
         histories = self.histories[rows]

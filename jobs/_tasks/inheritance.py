@@ -27,84 +27,86 @@ INHERITED_DATA_KEYS = (
     "date_format",
 )
 # Unless the user set them, these keys of [train] are chosen again for the new job's data and machine.
-DECIDED_ANEW = ("batch_size", "sampled_negatives", "portable", "refit")
+KEYS_CHOSEN_AGAIN = ("batch_size", "sampled_negatives", "portable", "refit")
 
 
-def inherited_config(earlier: StoredRun, given: ConfigLike, prepared: Prepared | None) -> Config:
+def inherited_config(parent: StoredRun, given: ConfigLike, prepared: Prepared | None) -> Config:
     """Return the earlier run's config with `given` on top, key by key. The features and the model must match."""
-    tables = earlier.record.config
-    written = merged_layers(given)
-    defaults = _inherited(tables, earlier.config, written)
-    defaults["train"] = {key: value for key, value in tables["train"].items() if key not in DECIDED_ANEW}
+    tables = parent.record.config
+    user_tables = merged_layers(given)
+    defaults = _inheritable_tables(tables, parent.config, user_tables)
+    defaults["train"] = {key: value for key, value in tables["train"].items() if key not in KEYS_CHOSEN_AGAIN}
     if prepared:
         defaults |= prepared.record.config
-    config = read_config(_inherited(earlier.config.given, earlier.config, written), written, defaults=defaults)
-    _check_same_shape(earlier, config)
-    _check_same_features(earlier, config, prepared)
+    config = read_config(
+        _inheritable_tables(parent.config.given, parent.config, user_tables), user_tables, defaults=defaults
+    )
+    _check_same_shape(parent, config)
+    _check_same_features(parent, config, prepared)
     return config
 
 
-def _inherited(tables: ConfigTables, earlier: Config, written: ConfigTables) -> ConfigTables:
-    """Return the earlier run's config `tables`, without the keys that don't suit new rows or the `written` config."""
+def _inheritable_tables(tables: ConfigTables, parent: Config, user_tables: ConfigTables) -> ConfigTables:
+    """Return the parent's config `tables`, without the keys that don't suit new rows or the user's own config."""
     data = {key: value for key, value in tables.get("data", {}).items() if key in INHERITED_DATA_KEYS}
-    names_column = not written.get("split", {}).keys().isdisjoint(("by", "time"))
-    unsuited: set[str] = set()
-    if earlier.split.time or written.get("split", {}).get("time"):
+    names_column = not user_tables.get("split", {}).keys().isdisjoint(("by", "time"))
+    dropped_keys: set[str] = set()
+    if parent.split.time or user_tables.get("split", {}).get("time"):
         # A split by time has cut-off times here: too old for new rows, and not usable as shares.
-        unsuited |= {"valid", "test"}
+        dropped_keys |= {"valid", "test"}
     if names_column:
-        unsuited |= {"by", "time"}
-    if written.get("data", {}).get("valid"):
-        unsuited |= {"valid", "test", "by", "time"}
-    split = {key: value for key, value in tables.get("split", {}).items() if key not in unsuited}
+        dropped_keys |= {"by", "time"}
+    if user_tables.get("data", {}).get("valid"):
+        dropped_keys |= {"valid", "test", "by", "time"}
+    split = {key: value for key, value in tables.get("split", {}).items() if key not in dropped_keys}
     return tables | {"data": data, "split": split}
 
 
-def warn_of_new_rows(earlier: StoredRun, prepared: Prepared, console: Console) -> None:
+def warn_of_new_rows(parent: StoredRun, prepared: Prepared, console: Console) -> None:
     """Warn if the new training rows have drifted from those of the earlier run."""
     if prepared.record.gaps:
-        warn_of_drift(earlier, prepared.record.gaps, len(prepared.sets["train"]), console)
+        warn_of_drift(parent, prepared.record.gaps, len(prepared.sets["train"]), console)
 
 
-def _check_same_shape(earlier: StoredRun, config: Config) -> None:
+def _check_same_shape(parent: StoredRun, config: Config) -> None:
     """Reject a config that changes the labels, the task, the model or a key that decides the weights' shapes."""
-    old = task_of(earlier.config).fixed_data_settings()
+    old = task_of(parent.config).fixed_data_settings()
     new = task_of(config).fixed_data_settings()
     shape_keys = [f"[model] {key}" for key in architecture_of(config.model).keys if key not in SHAPE_NEUTRAL_KEYS]
     fixed_keys = [*old, "[model] name", *shape_keys]
-    old |= section_identity("model", earlier.config.model)
+    old |= section_identity("model", parent.config.model)
     new |= section_identity("model", config.model)
     for key in fixed_keys:
         if old[key] != new[key]:
             raise JobError(
-                f"{earlier.folder.shown} has {key} = {old[key]!r}, so a run from it can't have {new[key]!r}. "
+                f"{parent.folder.shown} has {key} = {old[key]!r}, so a run from it can't have {new[key]!r}. "
                 "Leave that out."
             )
 
 
-def _check_same_features(earlier: StoredRun, new: Config, prepared: Prepared | None) -> None:
+def _check_same_features(parent: StoredRun, new: Config, prepared: Prepared | None) -> None:
     """Reject features and label classes that don't extend those of the earlier run."""
-    where = earlier.folder.shown
+    where = parent.folder.shown
     for name, definition in new.given["features"].items():
-        stored = earlier.record.data.features.get(name)
+        stored = parent.record.data.features.get(name)
         if not same_feature(name, stored, definition):
             raise JobError(
                 f"feature {name!r} is {definition}, and in {where} {stored or 'absent'}. "
                 "A run from it keeps its features."
             )
-    for name in earlier.config.data.every_label:
-        if prepared and not _continues(prepared.record.classes_of(name), earlier.record.data.classes_of(name)):
+    for name in parent.config.data.every_label:
+        if prepared and not _extends_classes(prepared.record.classes_of(name), parent.record.data.classes_of(name)):
             raise JobError(
                 f"the prepared label {name!r} has other classes than {where}'s. Prepare it with --init-from too."
             )
-    if prepared and (changed := prepared.transform._departure_from(earlier.transform)):
+    if prepared and (changed := prepared.transform._departure_from(parent.transform)):
         raise JobError(
             f"the prepared feature {changed!r} doesn't continue {where}'s. Prepare the data with --init-from too."
         )
 
 
-def _continues(classes: AnyClasses, earlier: AnyClasses) -> bool:
+def _extends_classes(classes: AnyClasses, parent: AnyClasses) -> bool:
     """Return whether the classes equal the earlier ones, or append new ones to those of a multiclass label."""
-    if isinstance(classes, list) and isinstance(earlier, list):
-        return classes[: len(earlier)] == earlier
-    return classes == earlier
+    if isinstance(classes, list) and isinstance(parent, list):
+        return classes[: len(parent)] == parent
+    return classes == parent

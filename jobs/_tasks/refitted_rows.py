@@ -30,13 +30,13 @@ class RefittedRows(NamedTuple):
         sizes = np.array([prepared.transform.sizes[name] for name in Inputs(prepared.transform).owners], np.int64)
         return cls(np.unique(np.concatenate(list(_held_out_keys(prepared, sizes)))), sizes)
 
-    def share_of_held_out(self, prepared: Prepared, most_rows: int | None = None) -> float:
-        """Return the share of a later job's held-out rows, or of each set's first `most_rows`, that are among these."""
+    def share_of_held_out(self, prepared: Prepared, max_rows: int | None = None) -> float:
+        """Return the share of a later job's held-out rows, or of each set's first `max_rows`, that are among these."""
         matches = 0
         total = 0
-        for keys in _held_out_keys(prepared, self.sizes, most_rows):
-            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-            matches += int((self.keys[places] == keys).sum())
+        for keys in _held_out_keys(prepared, self.sizes, max_rows):
+            positions = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            matches += int((self.keys[positions] == keys).sum())
             total += len(keys)
         return matches / total
 
@@ -57,10 +57,10 @@ def refitted_rows_file(refits: Sequence[RefittedRows]) -> bytes:
     return file.getvalue()
 
 
-def _held_out_keys(prepared: Prepared, sizes: np.ndarray, most_rows: int | None = None) -> Iterator[np.ndarray]:
+def _held_out_keys(prepared: Prepared, sizes: np.ndarray, max_rows: int | None = None) -> Iterator[np.ndarray]:
     inputs = Inputs(prepared.transform)
     for dataset in (prepared.sets[name] for name in HELD_OUT if name in prepared.sets):
-        count = min(len(dataset), most_rows or len(dataset))
+        count = min(len(dataset), max_rows or len(dataset))
         for start in range(0, count, ROWS_AT_ONCE):
             yield _row_keys(dataset[start : min(start + ROWS_AT_ONCE, count)], inputs, sizes)
 

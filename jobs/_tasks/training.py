@@ -123,7 +123,7 @@ def _training_job(
 
     def to_batch(stored: Arrays, step: int) -> Arrays:
         context = StepContext(earlier_steps + step, own_lanes)
-        return id_dropout.hidden(target.training_batch(stored, context), context.step)
+        return id_dropout.apply(target.training_batch(stored, context), context.step)
 
     try:
         model_shapes = eqx.filter_eval_shape(build_model, target)  # This allocates no weights.

@@ -46,7 +46,7 @@ class SavedArrays:
         self._checksums = files_of(steps, description)
         main, checksum = next(iter(self._checksums.items()))
         views = views_of(checked_bytes(folder, main, checksum, cache))
-        self.arrays: dict[str, np.ndarray | LazyArray] = {name: _detached(view) for name, view in views.items()}
+        self.arrays: dict[str, np.ndarray | LazyArray] = {name: _copied(view) for name, view in views.items()}
         for index, parts in enumerate(description["parts"]):
             read = functools.partial(self._rows, index, parts)
             self.arrays[parts["array"]] = LazyArray(tuple(parts["shape"]), jnp.dtype(parts["dtype"]), read)
@@ -69,7 +69,7 @@ class SavedArrays:
         return rows
 
 
-def _detached(view: np.ndarray) -> np.ndarray | LazyArray:
+def _copied(view: np.ndarray) -> np.ndarray | LazyArray:
     """Copy an array out of its mapped file, because JAX may keep a NumPy array's memory as its own.
 
     A large array is copied lazily.

@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 CHECKPOINT_FILE_PATTERN = re.compile(r"(step-\d{12})\.(json|(part-\d+-\d+\.)?safetensors)|[0-9a-f]{32}\.tmp")
 RETRY_SECONDS = 0.5
-LONGEST_RETRY_SECONDS = 60
+MAX_RETRY_SECONDS = 60
 
 
 @dataclass
@@ -76,29 +76,29 @@ class Checkpoints:
         self._identity = dict(identity)
         self._settings = settings
         self._console = console
-        self._team = ProcessGroup()
-        self._best_of: dict[int, int] = {}
+        self._group = ProcessGroup()
+        self._best_steps_by_checkpoint: dict[int, int] = {}
 
     def save(self, trainer: models.Trainer, state: models.TrainState, progress: Progress) -> None:
         """Write a checkpoint and prune old ones. The JSON file is written last, and marks it as complete."""
         name = name_of(progress.steps)
-        is_first = self._team.rank == 0
+        is_first = self._group.rank == 0
         if is_first:
-            self._persistently(lambda: self.folder.make(""))
+            self._with_retries(lambda: self.folder.make(""))
             # If this exists, it is a damaged checkpoint that training has reached again.
             self.folder.discard(f"{name}.json")
-        self._team.wait()
+        self._group.wait()
         parts = self._write_parts(trainer, state, progress.steps)
         arrays = named_arrays(trainer._deferred(state))
         small = {key: x[:] if isinstance(x, LazyArray) else x for key, x in arrays.items() if is_one_block(x)}
         if is_first:
-            checksum = self._persistently(lambda: write_arrays(self.folder, f"{name}.safetensors", small))
+            checksum = self._with_retries(lambda: write_arrays(self.folder, f"{name}.safetensors", small))
             contents = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
             description = {"format": FORMAT, "version": VERSION, **contents, "parts": parts}
-            self._persistently(lambda: self.folder.write_json(f"{name}.json", description))
-            self._best_of[progress.steps] = progress.best_steps
-            self._persistently(lambda: self._prune(progress.steps))
-        self._team.wait()
+            self._with_retries(lambda: self.folder.write_json(f"{name}.json", description))
+            self._best_steps_by_checkpoint[progress.steps] = progress.best_steps
+            self._with_retries(lambda: self._prune(progress.steps))
+        self._group.wait()
 
     def keep_only(self, kept: set[int]) -> None:
         """Delete all checkpoints except those of the step counts in `kept`."""
@@ -111,7 +111,7 @@ class Checkpoints:
     def open(self, steps: int) -> SavedArrays:
         return SavedArrays(self.folder, steps, cache_at(self._settings.cache, self._settings.cache_size))
 
-    def placed(self, trainer: models.Trainer, state: models.TrainState, saved: SavedArrays) -> models.TrainState:
+    def place_loaded(self, trainer: models.Trainer, state: models.TrainState, saved: SavedArrays) -> models.TrainState:
         """Put a state that reads from `saved` on the devices. If a part is damaged, raise on every worker."""
         state = trainer.place(state)
         self._raise_on_all(saved.damage)
@@ -123,12 +123,12 @@ class Checkpoints:
             state = with_arrays(trainer.shapes, saved.arrays)
         except ValueError as error:
             raise JobError(f"{self.folder.shown} is of another model or optimizer: {error}") from None
-        return self.placed(trainer, state, saved)
+        return self.place_loaded(trainer, state, saved)
 
     def resume(self, trainer: models.Trainer) -> tuple[models.TrainState, Progress] | None:
         """Load the newest undamaged checkpoint, or return None if there is none."""
         found = saved_steps(self.folder)
-        if any(other != found for other in self._team.each(found)):
+        if any(other != found for other in self._group.each(found)):
             raise JobError(f"the workers see different files in {self.folder.shown}. Try --resume again.")
         for steps in found:
             try:
@@ -136,7 +136,7 @@ class Checkpoints:
                 check_same(description["identity"], self._identity, self.folder.shown)
                 progress = Progress(**description["progress"])
                 if progress.best_steps not in (0, steps):
-                    self._check(progress.best_steps)
+                    self._verify(progress.best_steps)
                 return self.load(trainer, steps), progress
             # Other errors, such as an outage or a newer format, must not skip a checkpoint.
             except DamagedError as error:
@@ -150,39 +150,39 @@ class Checkpoints:
         written: list[tuple[str, int, str]] = []
         for name, number, rows in trainer._own_blocks(state):
             write = functools.partial(write_arrays, self.folder, part_name(steps, indices[name], number), {name: rows})
-            written.append((name, number, self._persistently(write)))
-        everyones = sorted(entry for entries in self._team.each(written) for entry in entries)
+            written.append((name, number, self._with_retries(write)))
+        all_written = sorted(entry for entries in self._group.each(written) for entry in entries)
         return [
             Parts(
                 array=name,
                 dtype=array.dtype.name,
                 shape=list(array.shape),
                 rows=block_rows(array),
-                sha256=[checksum for owner, _, checksum in everyones if owner == name],
+                sha256=[checksum for owner, _, checksum in all_written if owner == name],
             )
             for name, array in large.items()
         ]
 
-    def _persistently(self, write: Callable[[], T]) -> T:
+    def _with_retries(self, write: Callable[[], T]) -> T:
         """Call `write`, and retry a `DatasetError` up to `restarts` times, with exponential backoff."""
         for attempt in range(self._settings.restarts):
             try:
                 return write()
             except DatasetError as error:
                 self._console.warn(f"{error} Trying again.")
-                time.sleep(min(RETRY_SECONDS * 4**attempt, LONGEST_RETRY_SECONDS))
+                time.sleep(min(RETRY_SECONDS * 4**attempt, MAX_RETRY_SECONDS))
         return write()
 
     def _prune(self, latest: int) -> None:
         newest = [steps for steps in saved_steps(self.folder) if steps <= latest][: self._settings.keep_checkpoints]
-        self.keep_only({*newest, *map(self._best, newest)})
+        self.keep_only({*newest, *map(self._best_steps, newest)})
 
-    def _check(self, steps: int) -> None:
+    def _verify(self, steps: int) -> None:
         """Verify a checkpoint's checksums. The workers share out its files."""
         files = list(files_of(steps, read_description(self.folder, steps)).items())
         damage = None
         try:
-            for name, checksum in files[self._team.rank :: self._team.size]:
+            for name, checksum in files[self._group.rank :: self._group.size]:
                 check_file(self.folder, name, checksum)
         except DamagedError as error:
             damage = error.problem
@@ -190,14 +190,14 @@ class Checkpoints:
 
     def _raise_on_all(self, damage: str | None) -> None:
         """Raise `DamagedError` on every worker if any of them has found damage."""
-        for problem in filter(None, self._team.each(damage)):
+        for problem in filter(None, self._group.each(damage)):
             raise DamagedError.of(problem, "Restore it, or write it again.")
 
-    def _best(self, steps: int) -> int:
+    def _best_steps(self, steps: int) -> int:
         """Return the best epoch's step count that a checkpoint records, or its own `steps` if it is unreadable."""
-        if steps not in self._best_of:
+        if steps not in self._best_steps_by_checkpoint:
             try:
-                self._best_of[steps] = read_description(self.folder, steps)["progress"]["best_steps"]
+                self._best_steps_by_checkpoint[steps] = read_description(self.folder, steps)["progress"]["best_steps"]
             except DatasetError:
                 return steps
-        return self._best_of[steps]
+        return self._best_steps_by_checkpoint[steps]

@@ -21,7 +21,7 @@ from .hardware import versions
 from .job import TrainingJob
 
 HASH_DIGITS = 16
-JOB_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
+TRAIN_ONLY_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
 PORTABLE = "[train] portable"
 VERSIONS = "the versions that traced the code"
 
@@ -31,16 +31,16 @@ def with_identity(
     start: PyTree,
     validation: Validation | None,
     folder: Folder,
-    names_portable: bool,
+    is_portable_given: bool,
     console: Console,
 ) -> TrainingJob:
     """Give the job the identity that its checkpoints store. Raises `JobError` if `folder` holds another job's.
 
     `start` is the model or the state that training starts from.
-    Unless the caller set `portable`, which `names_portable` says, a resumed job keeps the stored value.
+    Unless the caller set `portable`, which `is_portable_given` says, a resumed job keeps the stored value.
     """
     stored = _stored_identity(folder)
-    if stored is not None and not names_portable:
+    if stored is not None and not is_portable_given:
         settings = dataclasses.replace(job.settings, portable=stored[PORTABLE])
         job = dataclasses.replace(job, settings=settings)
     identity = _data_identity(job, start, validation)
@@ -75,7 +75,7 @@ def _stored_identity(folder: Folder) -> Identity | None:
 def _data_identity(job: TrainingJob, start: PyTree, validation: Validation | None) -> Identity:
     """Identify the job's settings, datasets and initial weights."""
     identity = section_identity("train", job.settings)
-    for key in JOB_KEYS:
+    for key in TRAIN_ONLY_KEYS:
         del identity[f"[train] {key}"]
     identity |= {
         "the dataset's digest": job.dataset.digest,

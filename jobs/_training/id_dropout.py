@@ -17,7 +17,7 @@ from tensorspan.bridge.internal import MISSING, UNSEEN, mix
 from .._artifacts.records import FeatureCoverage
 from .._assembly.inputs import Arrays, Inputs
 
-LEAST_SHARE = 1e-6
+MIN_SHARE = 1e-6
 
 
 class DropoutRule(NamedTuple):
@@ -30,21 +30,25 @@ class DropoutRule(NamedTuple):
 
 
 class IdDropout:
-    """Replace ids until each feature's shares of missing and of unseen values, its `gaps`, reach `share`.
+    """Replace ids until each feature's shares of missing and of unseen values reach `share`.
 
     Which ids are replaced depends only on the seed, the step and the row's position in the global batch.
     """
 
-    def __init__(self, inputs: Inputs, gaps: Mapping[str, FeatureCoverage], share: float, seed: int, rank: int) -> None:
-        self._veils = [rule for name in inputs.owners for rule in _dropout_rules(inputs, name, gaps.get(name), share)]
-        self._salts = mix(np.arange(len(self._veils), dtype=np.uint64) + np.uint64(seed << 32))
+    def __init__(
+        self, inputs: Inputs, coverage: Mapping[str, FeatureCoverage], share: float, seed: int, rank: int
+    ) -> None:
+        self._rules = [
+            rule for name in inputs.owners for rule in _dropout_rules(inputs, name, coverage.get(name), share)
+        ]
+        self._salts = mix(np.arange(len(self._rules), dtype=np.uint64) + np.uint64(seed << 32))
         self._rank = rank
 
-    def hidden(self, batch: Arrays, step: int) -> Arrays:
+    def apply(self, batch: Arrays, step: int) -> Arrays:
         """Return this worker's batch with the ids of this step replaced. The input is left unchanged."""
-        batch = batch | {key: batch[key].copy() for key in {rule.key for rule in self._veils}}
+        batch = batch | {key: batch[key].copy() for key in {rule.key for rule in self._rules}}
         first_row = self._rank * len(batch["ids"])
-        for rule, random_bits in zip(self._veils, mix(self._salts + np.uint64(step)).tolist(), strict=True):
+        for rule, random_bits in zip(self._rules, mix(self._salts + np.uint64(step)).tolist(), strict=True):
             choice, phase = divmod(random_bits, rule.period)
             cells = batch[rule.key][(phase - first_row) % rule.period :: rule.period, rule.column : rule.column + 1]
             if rule.key == "ids":
@@ -54,10 +58,10 @@ class IdDropout:
         return batch
 
 
-def _dropout_rules(inputs: Inputs, name: str, gaps: FeatureCoverage | None, share: float) -> Iterator[DropoutRule]:
+def _dropout_rules(inputs: Inputs, name: str, coverage: FeatureCoverage | None, share: float) -> Iterator[DropoutRule]:
     """Yield a feature's rules for unseen and for missing values, where training has less than `share` of them."""
     owner = inputs.features[inputs.owners[name]]
-    gaps = gaps or FeatureCoverage(0, 0)
+    coverage = coverage or FeatureCoverage(0, 0)
     start = inputs.starts.get(inputs.owners[name], 0)
     key, column = (
         (f"bag{list(inputs.bags).index(name)}", 0) if name in inputs.bags else ("ids", inputs.fields.index(name))
@@ -65,13 +69,13 @@ def _dropout_rules(inputs: Inputs, name: str, gaps: FeatureCoverage | None, shar
 
     replacements = []
     if isinstance(owner, Vocabulary) and owner.oov_buckets:
-        replacements.append((gaps.unseen, UNSEEN + 1, owner.oov_buckets))
+        replacements.append((coverage.unseen, UNSEEN + 1, owner.oov_buckets))
     elif isinstance(owner, Vocabulary) or (isinstance(owner, Identity) and not owner.part):
-        replacements.append((gaps.unseen, UNSEEN, 1))
+        replacements.append((coverage.unseen, UNSEEN, 1))
     if name not in inputs.transform.multi and not isinstance(owner, Crossed):
-        replacements.append((gaps.missing, MISSING, 1))
+        replacements.append((coverage.missing, MISSING, 1))
     for share_in_data, first, count in replacements:
-        if share - share_in_data >= LEAST_SHARE:
+        if share - share_in_data >= MIN_SHARE:
             yield DropoutRule(
                 key, column, round(1 / (share - share_in_data)), range(start + first, start + first + count)
             )

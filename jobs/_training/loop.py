@@ -29,7 +29,7 @@ from .hardware import devices_of, environment
 from .job import TrainingJob
 from .process_group import ProcessGroup
 from .signals import deferred_signals
-from .step_tracker import StepTracker, diverged
+from .step_tracker import StepTracker, divergence_error
 
 # Beyond this many rows, an epoch reads only a few blocks at a time, so the data may be larger than the local disk.
 BLOCKS_FROM_ROWS = 1 << 24
@@ -73,7 +73,7 @@ class _Loop:
         self.checkpoints = Checkpoints(folder, job.identity, job.settings, console)
         self.group = ProcessGroup()
         self.steps_per_epoch = math.ceil(len(job.dataset) / job.batch_size)
-        self._compiled = False
+        self._is_compiled = False
 
     def run(self) -> Trained:
         if self.job.model_name:
@@ -84,7 +84,7 @@ class _Loop:
 
         # One of several workers can't write a checkpoint alone, so there a signal just ends the process.
         with deferred_signals(enabled=self.group.size == 1) as signals:
-            while not signals and not self._is_stopped(progress) and not self._finished(progress):
+            while not signals and not self._run_callbacks(progress) and not self._is_finished(progress):
                 state = self._train_epoch(state, progress, signals)
                 if progress.batch == self.steps_per_epoch and not signals:
                     state = self._end_epoch(state, progress)
@@ -116,7 +116,7 @@ class _Loop:
         self.console.say(f"resuming after step {progress.steps:,}")
         return state, progress
 
-    def _is_stopped(self, progress: Progress) -> bool:
+    def _run_callbacks(self, progress: Progress) -> bool:
         """Call the callbacks at the end of an epoch, and return whether one asks to stop.
 
         This happens after the epoch is saved, so an error in a callback loses nothing, and again on resuming there.
@@ -130,7 +130,7 @@ class _Loop:
             self.console.say(f"a callback stopped the run after epoch {progress.epochs}")
         return is_stopped
 
-    def _finished(self, progress: Progress) -> bool:
+    def _is_finished(self, progress: Progress) -> bool:
         epochs_since_best = progress.epochs - progress.best_epoch
         out_of_patience = 0 < self.settings.patience <= epochs_since_best
         return progress.epochs >= self.settings.epochs or out_of_patience
@@ -146,19 +146,22 @@ class _Loop:
         last_saved = time.perf_counter()
         with contextlib.closing(self._step_inputs(progress)) as batches:
             for inputs in batches:
-                if self._compiled:
-                    tracker.note_input()
+                if self._is_compiled:
+                    tracker.record_input_wait()
                 state, loss = self.trainer.step(state, inputs)
-                tracker.add(loss, timed=self._compiled)
-                self._compiled = True
+                tracker.add(loss, timed=self._is_compiled)
+                self._is_compiled = True
                 if signals:
                     break
                 # `progress` is one step behind here. The last step needs no checkpoint, since `run` saves one.
-                if self._is_due(progress.steps + 1, last_saved) and progress.batch + 1 < self.steps_per_epoch:
+                if (
+                    self._is_checkpoint_due(progress.steps + 1, last_saved)
+                    and progress.batch + 1 < self.steps_per_epoch
+                ):
                     with tracker.paused():
                         self.checkpoints.save(self.trainer, state, progress)
                     last_saved = time.perf_counter()
-            tracker.settle()
+            tracker.wait_for_steps()
         return state
 
     def _step_inputs(self, progress: Progress) -> Generator[StepInputs, None, None]:
@@ -184,7 +187,7 @@ class _Loop:
 
         return read_batches(self.job.dataset, order, progress.batch, inputs)
 
-    def _is_due(self, steps: int, last_saved: float) -> bool:
+    def _is_checkpoint_due(self, steps: int, last_saved: float) -> bool:
         """Return whether a checkpoint is due. All workers get the same answer."""
         if self.settings.checkpoint_steps and steps % self.settings.checkpoint_steps == 0:
             return True
@@ -201,7 +204,7 @@ class _Loop:
             scores = self.group.first(self.job.validate(self.trainer, state.params, self.console))
             shown = flat_scores(scores) | {self.job.monitor.metric: self.job.monitor.value(scores)}
         if not all(map(math.isfinite, shown.values())):
-            raise diverged(f"on the validation rows after epoch {epoch}")
+            raise divergence_error(f"on the validation rows after epoch {epoch}")
         train_loss = progress.loss_sum / progress.batch
         progress.history.append({"epoch": epoch, "train_loss": train_loss, "valid": scores})
         progress.batch = 0

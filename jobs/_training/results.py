@@ -27,7 +27,7 @@ from .checkpoints import Progress
 from .hardware import environment
 from .process_group import ProcessGroup
 
-UNPRINTED = ("pr_auc", "predicted_over_observed")
+UNPRINTED_METRICS = ("pr_auc", "predicted_over_observed")
 
 
 class WeightsFile(NamedTuple):
@@ -48,10 +48,10 @@ def write_weights(folder: Folder, params: PyTree) -> WeightsFile:
 
 
 def metrics_of(
-    progress: Progress, rows: int, verdict: Metrics, weights: WeightsFile, refit: Progress | None
+    progress: Progress, rows: int, final_metrics: Metrics, weights: WeightsFile, refit: Progress | None
 ) -> Metrics:
     timed_rows = progress.epochs * rows * (1 - progress.untimed / progress.steps)
-    return verdict | {
+    return final_metrics | {
         "steps": progress.steps,
         "best_epoch": progress.best_epoch,
         "examples_per_second": timed_rows / progress.seconds,
@@ -109,18 +109,18 @@ def _copy_dataset(source: Folder, files: Iterable[str], copy: Folder) -> None:
 def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
     for name in ("valid", "test", "popular"):
         for label, scores in scores_by_label(metrics.get(name) or {}).items():
-            shown = [f"{key} {formatted(value)}" for key, value in scores.items() if key not in UNPRINTED]
+            shown = [f"{key} {formatted(value)}" for key, value in scores.items() if key not in UNPRINTED_METRICS]
             console.say(f"{name}{label and f' {label!r}'}: {'  '.join(shown)}")
     if metrics["refit"]:
         console.say("those are from before the refit, in which the weights learned the held-out rows too")
     console.say(f"wrote {folder.shown}  ({metrics['examples_per_second']:,.0f} examples a second)")
 
 
-def print_comparison(earlier: StoredRun, monitor: Monitor, metrics: Metrics, console: Console) -> None:
+def print_comparison(parent: StoredRun, monitor: Monitor, metrics: Metrics, console: Console) -> None:
     rows = "test" if metrics["test"] else "valid"
     score, baseline = (formatted(monitor.value(metrics[name])) for name in (rows, "parent"))
     figures = (
-        f"on this run's {rows} rows, its {monitor.metric} is {score}, and that of {earlier.folder.shown} {baseline}"
+        f"on this run's {rows} rows, its {monitor.metric} is {score}, and that of {parent.folder.shown} {baseline}"
     )
     if metrics["better_than_parent"]:
         console.say(f"this run is better than its parent: {figures}")

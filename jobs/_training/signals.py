@@ -15,21 +15,23 @@ def deferred_signals(enabled: bool) -> Iterator[list[int]]:
     A second signal is delivered at once.
     """
     received: list[int] = []
-    before = {}
+    previous_handlers = {}
     if enabled and threading.current_thread() is threading.main_thread():
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        before = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
+        previous_handlers = {
+            number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)
+        }
 
     def restore() -> None:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
-    def note(number: int, frame: object) -> None:
+    def record(number: int, frame: object) -> None:
         received.append(number)
         restore()
 
-    for number in before:
-        signal.signal(number, note)
+    for number in previous_handlers:
+        signal.signal(number, record)
     try:
         yield received
     finally:

@@ -32,8 +32,8 @@ class RowMapping(NamedTuple):
 
 
 def warm_start_state(
-    earlier: StoredRun,
-    earlier_target: Target,
+    parent: StoredRun,
+    parent_target: Target,
     checkpoints: Checkpoints,
     steps: int,
     trainer: models.Trainer,
@@ -50,59 +50,61 @@ def warm_start_state(
     saved = checkpoints.open(steps)
     parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
 
-    def move(owner: str, old_start: int, new_start: int) -> RowMapping:
-        added = inputs.transform._earlier_ids(owner, earlier.transform)
-        return RowMapping(old_start, new_start, earlier.transform.sizes[owner], added)
+    def mapping(owner: str, old_start: int, new_start: int) -> RowMapping:
+        added = inputs.transform._earlier_ids(owner, parent.transform)
+        return RowMapping(old_start, new_start, parent.transform.sizes[owner], added)
 
     # When a feature's range of the main tables grows, the ranges after it move.
-    main_table_moves = [
-        move(owner, start, inputs.starts[owner]) for owner, start in Inputs(earlier.transform).starts.items()
+    main_table_mappings = [
+        mapping(owner, start, inputs.starts[owner]) for owner, start in Inputs(parent.transform).starts.items()
     ]
-    moves = dict.fromkeys((f"fields.{table}.weight" for table in TABLES), main_table_moves)
+    mappings = dict.fromkeys((f"fields.{table}.weight" for table in TABLES), main_table_mappings)
     for owner in set(inputs.owners.values()) - inputs.starts.keys():
-        moves |= {f"fields.tables.{owner}.{table}.weight": [move(owner, 0, 0)] for table in TABLES}
+        mappings |= {f"fields.tables.{owner}.{table}.weight": [mapping(owner, 0, 0)] for table in TABLES}
 
-    outputs = _output_places(earlier_target, target)
+    outputs = _output_indices(parent_target, target)
 
-    def carry(name: str, new: AnyArray) -> AnyArray:
+    def carry_over(name: str, new: AnyArray) -> AnyArray:
         if name not in saved.arrays:
             raise JobError(
-                f"{earlier.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
+                f"{parent.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
         saved_array: AnyArray = saved.arrays[name]
-        if parameter_of[name] in moves and len(saved_array) != len(new):
-            saved_array = _grown(saved_array, (len(new), *saved_array.shape[1:]), moves[parameter_of[name] or ""])
+        if parameter_of[name] in mappings and len(saved_array) != len(new):
+            saved_array = _grown(saved_array, (len(new), *saved_array.shape[1:]), mappings[parameter_of[name] or ""])
         if saved_array.shape != new.shape:
             saved_array = _with_new_classes(saved_array, new, outputs, is_weight=name.startswith("params."))
         return saved_array
 
     fresh = trainer._unplaced(model)
-    state = with_arrays(fresh, {name: carry(name, array) for name, array in named_arrays(fresh).items()})
+    state = with_arrays(fresh, {name: carry_over(name, array) for name, array in named_arrays(fresh).items()})
     restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1)))
-    return checkpoints.placed(trainer, state._replace(optimizer=restarted), saved)
+    return checkpoints.place_loaded(trainer, state._replace(optimizer=restarted), saved)
 
 
-def _grown(known: AnyArray, shape: tuple[int, ...], moves: Sequence[RowMapping]) -> LazyArray:
-    """Return a lazy table of the new `shape`, whose rows are copied from the old table `known` as `moves` say."""
+def _grown(old: AnyArray, shape: tuple[int, ...], mappings: Sequence[RowMapping]) -> LazyArray:
+    """Return a lazy table of the new `shape`, whose rows are copied from the old table `old` as `mappings` say."""
 
     def read(start: int, stop: int) -> np.ndarray:
-        rows = np.empty((stop - start, *shape[1:]), known.dtype)
-        for move in moves:
-            ids = np.arange(max(start - move.new_start, 0), min(stop - move.new_start, move.rows + len(move.added)))
-            kept = ids[ids < move.rows]
-            added = ids[ids >= move.rows]
-            for new_ids, old_ids in ((kept, kept), (added, move.added[added - move.rows])):
+        rows = np.empty((stop - start, *shape[1:]), old.dtype)
+        for mapping in mappings:
+            ids = np.arange(
+                max(start - mapping.new_start, 0), min(stop - mapping.new_start, mapping.rows + len(mapping.added))
+            )
+            kept = ids[ids < mapping.rows]
+            added = ids[ids >= mapping.rows]
+            for new_ids, old_ids in ((kept, kept), (added, mapping.added[added - mapping.rows])):
                 if len(new_ids):
                     first = int(old_ids.min())
-                    source = np.asarray(known[move.old_start + first : move.old_start + int(old_ids.max()) + 1])
-                    rows[move.new_start - start + new_ids] = source[old_ids - first]
+                    source = np.asarray(old[mapping.old_start + first : mapping.old_start + int(old_ids.max()) + 1])
+                    rows[mapping.new_start - start + new_ids] = source[old_ids - first]
         return rows
 
-    return LazyArray(shape, np.dtype(known.dtype), read)
+    return LazyArray(shape, np.dtype(old.dtype), read)
 
 
-def _output_places(parent: Target, target: Target) -> np.ndarray:
+def _output_indices(parent: Target, target: Target) -> np.ndarray:
     """Return the index of each of the parent's outputs among the target's. A label's new classes come last."""
     starts = np.cumsum([0, *(part.outputs or 1 for part in target.parts)])
     return np.concatenate(
@@ -110,18 +112,18 @@ def _output_places(parent: Target, target: Target) -> np.ndarray:
     )
 
 
-def _with_new_classes(known: AnyArray, new: AnyArray, outputs: np.ndarray, is_weight: bool) -> AnyArray:
+def _with_new_classes(old: AnyArray, new: AnyArray, outputs: np.ndarray, is_weight: bool) -> AnyArray:
     """Widen an array along the axis of the model's outputs, to make room for new classes.
 
     A new class starts with weights of 0 and a fresh optimizer state. The array may also belong to one label alone, as
     in a tower of `mmoe`.
     """
-    (axis,) = (axis for axis, size in enumerate(known.shape) if size != new.shape[axis])
-    places = outputs if known.shape[axis] == len(outputs) else np.arange(known.shape[axis])
+    (axis,) = (axis for axis, size in enumerate(old.shape) if size != new.shape[axis])
+    indices = outputs if old.shape[axis] == len(outputs) else np.arange(old.shape[axis])
 
     def widened(rows: slice) -> np.ndarray:
         result = np.array(new[rows]) * (not is_weight)
-        result[(slice(None),) * axis + (places,)] = known[rows]
+        result[(slice(None),) * axis + (indices,)] = old[rows]
         return result
 
     if axis == 0:

@@ -23,7 +23,7 @@ def test_gaps_are_topped_up_alike_on_any_number_of_workers(trained):
         parts = [{key: np.split(array, workers)[rank] for key, array in batch.items()} for rank in range(workers)]
         gaps = {"city": FeatureCoverage(missing=0.2, unseen=0.04)}
         return np.concatenate(
-            [IdDropout(inputs, gaps, 0.1, 3, rank).hidden(part, step)["ids"] for rank, part in enumerate(parts)]
+            [IdDropout(inputs, gaps, 0.1, 3, rank).apply(part, step)["ids"] for rank, part in enumerate(parts)]
         )
 
     cities = np.array([hidden(step, 1)[:, column] for step in range(200)]) - inputs.starts["city"]
