@@ -173,7 +173,9 @@ def _settings(given: Mapping[str, object]) -> Train:
 def _checked_metrics(metrics: object, valid: bridge.Dataset | None, label: str) -> dict[str, Any]:
     if not metrics:
         return {}
-    if not isinstance(metrics, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in metrics.items()):
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(name, str) and callable(function) for name, function in metrics.items()
+    ):
         raise JobError(f'metrics must be functions by name, as in {{"auc": models.auc}}, not {metrics!r}.')
     if LOSS in metrics:
         raise JobError(f"metrics has {LOSS!r}, which fit measures itself. Give it another name.")
@@ -187,7 +189,8 @@ def _checked_metrics(metrics: object, valid: bridge.Dataset | None, label: str) 
 def _monitor(name: str, mode: str | None, metrics: Mapping[str, object]) -> Monitor:
     if name != LOSS and name not in metrics:
         raise JobError(f"monitor = {name!r} is not among `metrics`. {suggestion(name, [LOSS, *metrics])}")
-    if mode not in ((None, "min") if name == LOSS else ("min", "max")):
+    allowed_modes = (None, "min") if name == LOSS else ("min", "max")
+    if mode not in allowed_modes:
         raise JobError(f"fit monitors {name!r} with mode={mode!r}. Pass 'max' if more is better, and else 'min'.")
     return Monitor(name, "highest" if mode == "max" else "lowest")
 
@@ -195,12 +198,15 @@ def _monitor(name: str, mode: str | None, metrics: Mapping[str, object]) -> Moni
 @contextlib.contextmanager
 def _checkpoint_folder(out: str | os.PathLike[str] | None, resume: bool) -> Iterator[Folder]:
     """Yield `out`, or a temporary folder. It must be empty, unless it holds only checkpoints to resume from."""
-    from ._training.checkpoints import CHECKPOINT_FILE_PATTERN
-
     with contextlib.nullcontext(out) if out is not None else tempfile.TemporaryDirectory() as path:
         folder = folder_at(path)
-        if not resume or not all(
-            CHECKPOINT_FILE_PATTERN.fullmatch(e.base_name) or e.base_name == MAILBOXES for e in folder.list()
-        ):
+        if not (resume and _holds_only_checkpoints(folder)):
             check_unused(folder)
         yield folder
+
+
+def _holds_only_checkpoints(folder: Folder) -> bool:
+    from ._training.checkpoints import CHECKPOINT_FILE_PATTERN
+
+    names = [entry.base_name for entry in folder.list()]
+    return all(name == MAILBOXES or CHECKPOINT_FILE_PATTERN.fullmatch(name) for name in names)

@@ -64,6 +64,13 @@ class Fitted(NamedTuple):
         Raises:
             JobError: If the model is not callable and there is no `forward`.
             ConversionError: If the columns can't be converted as `spec` asks.
+
+        Examples:
+            >>> fitted = jobs.Fitted({"slope": jax.numpy.float32(3)}, state=None, history=[])
+            >>> def forward(model, batch):
+            ...     return model["slope"] * batch["x"]
+            >>> fitted.predict(spark.sql("SELECT 2F AS x"), forward=forward).first().prediction
+            6.0
         """
         from ._inference.custom_model import jitted, score
 
@@ -80,6 +87,9 @@ class Fitted(NamedTuple):
 
         Raises:
             JobError: If the folder is in use.
+
+        Examples:
+            >>> jobs.Fitted({"slope": jax.numpy.float32(3)}, state=None, history=[]).save("line")
         """
         from ._training.array_files import write_arrays
 
@@ -101,6 +111,11 @@ class Fitted(NamedTuple):
         Raises:
             JobError: If `save` did not write the folder, or `like` doesn't match the stored weights.
             DatasetError: If a file is damaged.
+
+        Examples:
+            >>> jobs.Fitted({"slope": jax.numpy.float32(3)}, state=None, history=[]).save("saved")
+            >>> float(jobs.Fitted.load("saved", like={"slope": jax.numpy.float32(0)}).model["slope"])
+            3.0
         """
         require("train")
         import jax.numpy as jnp

@@ -123,7 +123,8 @@ class Job:
         folder = self.folder
         is_retry = has_failed_early(folder)
         is_resumed = resume and not is_retry and folder.exists(StartedRecord.FILE)
-        if not is_resumed and not is_retry:
+        is_new = not is_resumed and not is_retry
+        if is_new:
             check_unused(folder)
         parent = None if init_from is None else stored_run(init_from)
         data, config = _resolve_data_and_config(source, given, parent)
@@ -135,37 +136,27 @@ class Job:
             check_same(resumed_record.identity, record.identity, folder.shown)
 
         with contextlib.ExitStack() as stack:
-            is_new = not is_resumed and not is_retry
             stack.enter_context(claim_folder(folder, unless=lambda: has_work(folder)) if is_new else exclusive(folder))
             stack.enter_context(keeping_data(folder, self.console))
             stack.callback(self.console.clear)
             replaces_data = is_retry and not isinstance(data, Prepared) and holds_other_data(folder, record)
-            if is_retry and not replaces_data:
-                adopt(folder, record, config)
-            elif is_new:
+            if is_new:
                 write_record(folder, record)
+            elif is_retry and not replaces_data:
+                adopt(folder, record, config)
+
             runner = stack.enter_context(self._runner(data, config))
             data_folder = data.folder if isinstance(data, Prepared) else folder.child(DATA)
             environment = runner.check(folder, reads_remotely=not data_folder.local, console=self.console)
             if not isinstance(data, Prepared):
-                is_source_unchanged = is_retry or (
-                    resumed_record is not None and record.files is not None and resumed_record.files == record.files
-                )
-                data = self._prepare(
-                    data, config, parent, is_source_unchanged, new_record=record if replaces_data else None
-                )
+                is_source_unchanged = is_retry or _has_same_files(resumed_record, record)
+                new_record = record if replaces_data else None
+                data = self._prepare(data, config, parent, is_source_unchanged, new_record)
             elif self.workers == 1:
                 report_to_yarn()
             # This comes after the ETL, because until then a failed job's folder keeps that job's record.
             started = self._with_environment(resumed_record or record, environment)
-            if is_finished(folder):
-                check_same(open_run(folder).record.identity, data.identity, folder.shown)
-                self.console.say(f"{folder.shown} is finished already")
-            else:
-                if parent:
-                    warn_of_new_rows(parent, data, self.console)
-                config = self._store_data_defaults(config, data, started)
-                self._train(runner, data, config, parent)
+            self._train_unless_finished(runner, data, config, parent, started)
             if data.folder.root != folder.path(DATA):
                 discard_other_data(folder, data)
         return Run(folder)
@@ -189,11 +180,26 @@ class Job:
             set_up(config.train, allocator=self.own_process)
         return runner_for(config.train, self.workers, self.master, [data, config.data.valid, config.data.test])
 
-    def _train(self, runner: ThisProcess | Cluster, data: Prepared, config: Config, parent: StoredRun | None) -> None:
+    def _train_unless_finished(
+        self,
+        runner: ThisProcess | Cluster,
+        data: Prepared,
+        config: Config,
+        parent: StoredRun | None,
+        started: StartedRecord,
+    ) -> None:
         from ._tasks.training import train_run
 
-        work = functools.partial(train_run, data.folder, self.folder, config, parent.folder if parent else None)
-        runner.run(work, self.folder, self.console, self.should_stop, is_done=lambda: is_finished(self.folder))
+        folder = self.folder
+        if is_finished(folder):
+            check_same(open_run(folder).record.identity, data.identity, folder.shown)
+            self.console.say(f"{folder.shown} is finished already")
+            return
+        if parent:
+            warn_of_new_rows(parent, data, self.console)
+        config = self._store_data_defaults(config, data, started)
+        work = functools.partial(train_run, data.folder, folder, config, parent.folder if parent else None)
+        runner.run(work, folder, self.console, self.should_stop, is_done=lambda: is_finished(folder))
 
     def _with_environment(self, started: StartedRecord, environment: Environment) -> StartedRecord:
         """Store the environment in the job's record, or warn if a resumed job started in another one."""
@@ -254,7 +260,8 @@ def _resolve_data_and_config(
 ) -> tuple[DataSource | Prepared, Config]:
     """Return the job's data, and its config merged with those of the prepared data and the parent run."""
     user_config = merged_layers(given)
-    prepared = _open_if_prepared(user_config.get("data", {}).get("path") if source is None else source)
+    configured_path = user_config.get("data", {}).get("path")
+    prepared = _open_if_prepared(configured_path if source is None else source)
     if prepared:
         user_config = config_for(prepared, user_config).given
     if parent:
@@ -289,12 +296,12 @@ def _stored_start(folder: Folder, data: DataSource | Prepared) -> StartedRecord:
     return dataclasses.replace(started, config=config.tables)
 
 
-def _with_defaults(config: Config, before: StartedRecord | None) -> Config:
+def _with_defaults(config: Config, resumed: StartedRecord | None) -> Config:
     """Fill in the config's defaults. A resumed job keeps the defaults that it started with."""
     from ._tasks.defaults import with_static_defaults
 
-    if before:
-        config = config.with_defaults(resumed_tables(config, before.config, before.given))
+    if resumed:
+        config = config.with_defaults(resumed_tables(config, resumed.config, resumed.given))
     return with_static_defaults(config)
 
 
@@ -302,6 +309,11 @@ def _started_record(data: DataSource | Prepared, config: Config, parent: StoredR
     parent_sha256 = parent.metrics["weights_sha256"] if parent else None
     files = None if isinstance(data, Prepared) else fingerprint(data, config)
     return StartedRecord(config.tables, config.given, parent_sha256, files)
+
+
+def _has_same_files(resumed: StartedRecord | None, record: StartedRecord) -> bool:
+    """Return whether a resumed job reads local files that haven't changed since it started."""
+    return resumed is not None and record.files is not None and resumed.files == record.files
 
 
 def _is_comparable(stored: Prepared) -> bool:
@@ -314,5 +326,5 @@ def _check_same_rows(stored: Prepared, fresh: Prepared, where: str) -> None:
     if stored.record.method == fresh.record.method:
         check_same(stored.identity, fresh.identity, where)
     else:
-        before, now = ({"the number of rows": data.record.input_rows} for data in (stored, fresh))
-        check_same(before, now, where)
+        key = "the number of rows"
+        check_same({key: stored.record.input_rows}, {key: fresh.record.input_rows}, where)

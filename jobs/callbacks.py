@@ -24,6 +24,10 @@ class MLflow:
 
     Raises:
         JobError: If MLflow is not installed.
+
+    Examples:
+        >>> from tensorspan.jobs.callbacks import MLflow
+        >>> callback = MLflow(prefix="deepfm_")  # for jobs.train(..., callbacks=[callback])
     """
 
     def __init__(self, run_id: str | None = None, *, prefix: str = "") -> None:
@@ -40,8 +44,8 @@ class MLflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # tensorspan must cause no telemetry.
         import mlflow
 
-        figures = {self._prefix + _allowed(name): value for name, value in _figures(epoch, "_").items()}
-        mlflow.log_metrics(figures, step=epoch["epoch"], run_id=self._run_id)
+        scalars = {self._prefix + _mlflow_name(name): value for name, value in _scalars(epoch, "_").items()}
+        mlflow.log_metrics(scalars, step=epoch["epoch"], run_id=self._run_id)
 
 
 class TensorBoard:
@@ -52,6 +56,11 @@ class TensorBoard:
 
     Raises:
         JobError: If TensorBoard is not installed.
+
+    Examples:
+        >>> from tensorspan.jobs.callbacks import TensorBoard
+        >>> callback = TensorBoard("board")  # for jobs.train(..., callbacks=[callback])
+        >>> callback({"epoch": 1, "train_loss": 0.7, "valid": {"auc": 0.6}})
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -67,16 +76,16 @@ class TensorBoard:
         Args:
             epoch: The dict that `train` or `fit` passes to its callbacks.
         """
-        for name, value in _figures(epoch, "/").items():
+        for name, value in _scalars(epoch, "/").items():
             self._writer.add_scalar(name, value, epoch["epoch"])
         self._writer.flush()
 
 
-def _figures(epoch: Epoch, separator: str) -> dict[str, float]:
+def _scalars(epoch: Epoch, separator: str) -> dict[str, float]:
     valid = {f"valid{separator}{name}": float(value) for name, value in flat_scores(epoch["valid"]).items()}
     return {f"train{separator}loss": epoch["train_loss"]} | valid
 
 
-def _allowed(name: str) -> str:
+def _mlflow_name(name: str) -> str:
     """Replace the characters that MLflow forbids by their hex codes, so that labels keep distinct names."""
     return re.sub(r"[^\w. -]", lambda sign: f"_{ord(sign[0]):x}_", name.replace("@", "_at_"))

@@ -124,9 +124,10 @@ class Inputs:
 
     def candidate_of(self, bag: str) -> str:
         """Return the feature that a history attends to: the one it names, or a single-valued one sharing its ids."""
-        alike = [n for n, owner in self.owners.items() if owner == self.owners[bag] and n not in self.transform.multi]
-        named_candidate = self.bags[bag].candidate
-        candidates = [named_candidate] if named_candidate else [n for n in alike if n != bag]
+        sharing_ids = [name for name, owner in self.owners.items() if owner == self.owners[bag] and name != bag]
+        candidates = [name for name in sharing_ids if name not in self.transform.multi]
+        if named_candidate := self.bags[bag].candidate:
+            candidates = [named_candidate]
         if len(candidates) != 1 or candidates[0] not in self.owners:
             raise JobError(
                 f"feature {bag!r} is pooled by attention, and needs one embedded feature to attend to. "
@@ -157,8 +158,10 @@ class Inputs:
         batch["numbers"] = stored["numbers"] if self.numbers else xp.zeros((rows, 0), np.float32)
         for key, name in self._bag_keys().items():
             values = stored[key] if stored[key].ndim == 2 else stored[key][:, None]
-            start = self.starts.get(self.owners.get(name, ""), 0) if key.startswith("bag") else 0
-            batch[key] = xp.where(values > 0, values + np.int32(start), values) if start else values
+            start = self.starts.get(self.owners[name], 0) if key.startswith("bag") else 0
+            if start:  # The padding stays 0.
+                values = xp.where(values > 0, values + np.int32(start), values)
+            batch[key] = values
         return batch | {key: xp.clip(batch[key], low, high) for key, (low, high) in self._ranges.items()}
 
     def mixed(self, stored: Arrays, other: Arrays, features: Sequence[str]) -> Arrays:

@@ -80,21 +80,15 @@ class Cluster:
             for report in reports:
                 _check_worker(report, mailbox, folder, console)
         check_gpus_not_shared(reports)
-        if len(counts := {report["devices"] for report in reports}) > 1:
+        device_counts = {report["devices"] for report in reports}
+        if len(device_counts) > 1:
             raise JobError(
-                f"some workers have {min(counts)} device(s) and others {max(counts)}. Give all the same, as with "
-                "--conf spark.task.resource.gpu.amount=1."
+                f"some workers have {min(device_counts)} device(s) and others {max(device_counts)}. Give all the same, "
+                "as with --conf spark.task.resource.gpu.amount=1."
             )
-        check_devices(self.settings.lanes, self.workers * counts.pop())
-        first = reports[0]["environment"]
-        for key in first:
-            if other := next((report for report in reports if report["environment"][key] != first[key]), None):
-                console.warn(
-                    f"worker 0 has {key} {first[key]}, and {_worker_name(other)} {other['environment'][key]}, so the "
-                    "weights may differ in their last bits from run to run. Give all one environment and kind of "
-                    "machine."
-                )
-        return dict(first)
+        check_devices(self.settings.lanes, self.workers * device_counts.pop())
+        _warn_of_different_environments(reports, console)
+        return dict(reports[0]["environment"])
 
     def run(
         self,
@@ -139,7 +133,8 @@ class Cluster:
         return str(self.spark.conf.get(setting, "false")).strip().lower() == "true"
 
     def _wait_for_slots(self) -> None:
-        deadline = time.monotonic() + (0 if self.is_local else min(SLOT_SECONDS, self.settings.worker_timeout))
+        seconds = 0 if self.is_local else min(SLOT_SECONDS, self.settings.worker_timeout)
+        deadline = time.monotonic() + seconds
         while (slots := task_slots(self.spark)) is not None and slots < self.workers:
             if time.monotonic() >= deadline:
                 raise JobError(
@@ -164,7 +159,7 @@ class Cluster:
                 listener.poll()
                 if time.monotonic() - listener.last_progress_at > self.settings.worker_timeout:
                     raise StageFailed(
-                        f"the workers got nowhere for worker_timeout = {self.settings.worker_timeout:g} seconds"
+                        f"the workers made no progress for worker_timeout = {self.settings.worker_timeout:g} seconds"
                     )
         listener.poll()
         if error := job.exception():
@@ -193,10 +188,21 @@ def _check_worker(report: WorkerReport, mailbox: Folder, folder: Folder, console
         )
 
 
+def _warn_of_different_environments(reports: list[WorkerReport], console: Console) -> None:
+    for key, value in reports[0]["environment"].items():
+        others = [report for report in reports if report["environment"][key] != value]
+        if others:
+            console.warn(
+                f"worker 0 has {key} {value}, and {_worker_name(others[0])} {others[0]['environment'][key]}, so the "
+                "weights may differ in their last bits from run to run. Give all one environment and kind of machine."
+            )
+
+
 def _advice(failure: str) -> str:
     if "[train] listen" in failure:
         return ""
-    return "\n" + (SHIP_ADVICE if re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", failure) else SLOT_ADVICE)
+    lacks_package = re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", failure)
+    return f"\n{SHIP_ADVICE if lacks_package else SLOT_ADVICE}"
 
 
 def _worker_name(report: WorkerReport) -> str:
@@ -218,12 +224,17 @@ def _mailbox(folder: Folder) -> Iterator[Folder]:
 def _collecting(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[Row]]]:
     """Collect the DataFrame in a background thread, and cancel its Spark job when the block ends."""
     tag = f"tensorspan-{uuid.uuid4().hex}"
-    connect = is_connect(spark)
+    add_tag: Callable[[str], object]
+    cancel_tag: Callable[[str], object]
+    if is_connect(spark):
+        add_tag, cancel_tag = spark.addTag, spark.interruptTag
+    else:
+        add_tag, cancel_tag = spark.sparkContext.addJobTag, spark.sparkContext.cancelJobsWithTag
     job: Future[list[Row]] = Future()
 
     def collect() -> None:
         try:
-            (spark.addTag if connect else spark.sparkContext.addJobTag)(tag)
+            add_tag(tag)
             job.set_result(frame.collect())
         except BaseException as error:
             job.set_exception(error)
@@ -234,5 +245,5 @@ def _collecting(spark: SparkSession, frame: DataFrame) -> Iterator[Future[list[R
     finally:
         deadline = time.monotonic() + CANCEL_SECONDS
         while not job.done() and time.monotonic() < deadline:  # the job may not have been submitted yet
-            (spark.interruptTag if connect else spark.sparkContext.cancelJobsWithTag)(tag)
+            cancel_tag(tag)
             wait([job], PAUSE_SECONDS)

@@ -65,7 +65,8 @@ class Relay(Console):
         is_last = self._rank != 0
         while not is_last:
             is_last = self._done.wait(ANSWER_SECONDS)
-            if (status := self._status) is sent:
+            status = self._status
+            if status is sent:
                 continue
             with contextlib.suppress(OSError):  # the next round tries again
                 self._mailbox.publish(STATUS, json.dumps(status).encode())
@@ -90,16 +91,21 @@ class Listener:
             status = json.loads(self._mailbox.read(STATUS))
         except (OSError, ValueError):  # the status hasn't been written yet
             return
-        if status != self._status:
-            for kind, text in status["lines"][len(self._status["lines"]) :]:
-                (self._console.warn if kind == "warn" else self._console.say)(text)
-            if status["progress"]:
-                self._console.progress(*status["progress"])
-            if self._should_stop and (epoch := status.get("epoch")) and epoch != self._status.get("epoch"):
-                self._console.clear()
-                self._mailbox.publish(_answer_name(epoch), json.dumps(self._should_stop(epoch)).encode())
-            self._status = status
-            self.last_progress_at = time.monotonic()
+        if status == self._status:
+            return
+        for kind, text in status["lines"][len(self._status["lines"]) :]:
+            if kind == "warn":
+                self._console.warn(text)
+            else:
+                self._console.say(text)
+        if status["progress"]:
+            self._console.progress(*status["progress"])
+        epoch = status.get("epoch")
+        if self._should_stop and epoch != self._status.get("epoch"):
+            self._console.clear()
+            self._mailbox.publish(_answer_name(epoch), json.dumps(self._should_stop(epoch)).encode())
+        self._status = status
+        self.last_progress_at = time.monotonic()
 
     def fatal_error(self) -> str | None:
         """Return an error that a worker reported through `Relay.report_fatal_error`, if there is one."""

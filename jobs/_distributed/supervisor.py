@@ -99,8 +99,9 @@ def worker_environment(inherited: Mapping[str, str], gpus: Sequence[str]) -> dic
     """Build the worker's environment, with this process's import path and only the GPUs that Spark assigned."""
     environment = dict(inherited, PYTHONPATH=os.pathsep.join(sys.path))
     if gpus:  # Spark's GPU addresses are indices into the GPUs that the executor sees
-        visible = dict(enumerate(filter(None, inherited.get("CUDA_VISIBLE_DEVICES", "").split(","))))
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.get(int(a), a) if a.isdigit() else a for a in gpus)
+        visible = filter(None, inherited.get("CUDA_VISIBLE_DEVICES", "").split(","))
+        name_by_address = {str(index): name for index, name in enumerate(visible)}
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(name_by_address.get(gpu, gpu) for gpu in gpus)
     return environment
 
 

@@ -79,6 +79,11 @@ def _run_work(work: Pickled, console: Console, should_stop: StopRule | None) -> 
         raise JobError(f"a worker can't train this model:\n{traceback.format_exc(limit=-3).rstrip()}") from error
 
 
+def _exit_when_input_closes() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 def main() -> None:
     """Read a command from standard input, run it, and write its result as JSON to the file in the first argument."""
     # The worker must die with its supervisor. On Linux the kernel kills it, even if it is stopped. On any system, the
@@ -86,9 +91,10 @@ def main() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     command, address = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    threading.Thread(target=_exit_when_input_closes, daemon=True).start()
     try:
-        Path(sys.argv[1]).write_text(json.dumps(pickle.loads(command)(address)))
+        result = pickle.loads(command)(address)
+        Path(sys.argv[1]).write_text(json.dumps(result))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # an orderly exit would wait for the other workers

@@ -60,7 +60,8 @@ def _checked_column(table: Table, role: str, name: str) -> str:
     column = table.column(name, f"for the events' {role}")
     type = table.arrow_types[name]
     is_time = pa.types.is_date(type) or pa.types.is_timestamp(type)
-    if not (is_number(type) or (is_time if role == "time" else is_string(type))) and not table.frame.isEmpty():
+    is_allowed = is_time if role == "time" else is_string(type)
+    if not (is_number(type) or is_allowed) and not table.frame.isEmpty():
         expected = "a number, a date or a timestamp" if role == "time" else "a whole number or text"
         actual = table.type_of(name).simpleString()
         raise JobError(f"the events' {role} {name!r} of {table.source} must be {expected}, and is {actual}. Cast it.")

@@ -108,10 +108,11 @@ def _request(config: Config, events: Events, parent: StoredRun | None, scratch: 
 def _id_type(table: Table, name: str, parent: StoredRun | None) -> str | None:
     """Return the type that holds this log's ids and the earlier run's, or None for text."""
     type = table.arrow_types[name]
-    log_type = None if is_string(type) else str(pa.int64() if is_fractional(type) else type)
-    if parent is None or parent.record.data.types[name] == log_type:
-        return log_type
-    return None if None in (log_type, parent.record.data.types[name]) else str(pa.int64())
+    if is_string(type):
+        return None
+    log_type = str(pa.int64() if is_fractional(type) else type)
+    parent_type = log_type if parent is None else parent.record.data.types[name]
+    return parent_type if parent_type in (None, log_type) else str(pa.int64())
 
 
 def _fit_vocabulary(by_user: DataFrame, events: Events, parent: StoredRun | None) -> tuple[features.Transform, int]:

@@ -38,9 +38,8 @@ def inherited_config(parent: StoredRun, given: ConfigLike, prepared: Prepared | 
     defaults["train"] = {key: value for key, value in tables["train"].items() if key not in KEYS_CHOSEN_AGAIN}
     if prepared:
         defaults |= prepared.record.config
-    config = read_config(
-        _inheritable_tables(parent.config.given, parent.config, user_tables), user_tables, defaults=defaults
-    )
+    parents_given = _inheritable_tables(parent.config.given, parent.config, user_tables)
+    config = read_config(parents_given, user_tables, defaults=defaults)
     _check_same_shape(parent, config)
     _check_same_features(parent, config, prepared)
     return config
@@ -49,12 +48,12 @@ def inherited_config(parent: StoredRun, given: ConfigLike, prepared: Prepared | 
 def _inheritable_tables(tables: ConfigTables, parent: Config, user_tables: ConfigTables) -> ConfigTables:
     """Return the parent's config `tables`, without the keys that don't suit new rows or the user's own config."""
     data = {key: value for key, value in tables.get("data", {}).items() if key in INHERITED_DATA_KEYS}
-    names_column = not user_tables.get("split", {}).keys().isdisjoint(("by", "time"))
+    user_split = user_tables.get("split", {})
     dropped_keys: set[str] = set()
-    if parent.split.time or user_tables.get("split", {}).get("time"):
+    if parent.split.time or user_split.get("time"):
         # A split by time has cut-off times here: too old for new rows, and not usable as shares.
         dropped_keys |= {"valid", "test"}
-    if names_column:
+    if "by" in user_split or "time" in user_split:
         dropped_keys |= {"by", "time"}
     if user_tables.get("data", {}).get("valid"):
         dropped_keys |= {"valid", "test", "by", "time"}

@@ -90,7 +90,9 @@ class Checkpoints:
         self._group.wait()
         parts = self._write_parts(trainer, state, progress.steps)
         arrays = named_arrays(trainer._deferred(state))
-        small = {key: x[:] if isinstance(x, LazyArray) else x for key, x in arrays.items() if is_one_block(x)}
+        small = {key: array for key, array in arrays.items() if is_one_block(array)}
+        # Every worker reads these, because reading a sharded table is a collective operation.
+        small |= {key: array[:] for key, array in small.items() if isinstance(array, LazyArray)}
         if is_first:
             checksum = self._with_retries(lambda: write_arrays(self.folder, f"{name}.safetensors", small))
             contents = {"identity": self._identity, "progress": dataclasses.asdict(progress), "arrays_sha256": checksum}
@@ -105,7 +107,8 @@ class Checkpoints:
         names = {name_of(steps) for steps in kept}
         # Sorting deletes each JSON file before its arrays.
         for entry in sorted(entry.base_name for entry in self.folder.list()):
-            if (match := CHECKPOINT_FILE_PATTERN.fullmatch(entry)) and match[1] not in names:
+            match = CHECKPOINT_FILE_PATTERN.fullmatch(entry)
+            if match and match[1] not in names:
                 self.folder.discard(entry)
 
     def open(self, steps: int) -> SavedArrays:
@@ -145,7 +148,7 @@ class Checkpoints:
 
     def _write_parts(self, trainer: models.Trainer, state: models.TrainState, steps: int) -> list[Parts]:
         """Write this worker's blocks of the large arrays, and describe the parts that all workers wrote."""
-        large = {name: x for name, x in named_arrays(trainer.shapes).items() if not is_one_block(x)}
+        large = {name: array for name, array in named_arrays(trainer.shapes).items() if not is_one_block(array)}
         indices = {name: index for index, name in enumerate(large)}
         written: list[tuple[str, int, str]] = []
         for name, number, rows in trainer._own_blocks(state):

@@ -62,7 +62,8 @@ def devices_of(kind: DeviceKind) -> list[jax.Device]:
     except RuntimeError as error:
         extra = {"gpu": "cuda", "tpu": "tpu"}.get(kind)
         fix = f"If this machine has one, run: pip install 'tensorspan[{extra}]'" if extra else "Check JAX_PLATFORMS."
-        raise JobError(f"JAX finds no {kind.upper() if kind != 'auto' else 'device'}: {error}\n{fix}") from None
+        wanted = "device" if kind == "auto" else kind.upper()
+        raise JobError(f"JAX finds no {wanted}: {error}\n{fix}") from None
 
 
 def check_devices(lanes: int, devices: int) -> None:
@@ -98,6 +99,7 @@ def _processor() -> str:
     text = described_processor()
     if not text:
         return f"CPU ({platform.processor()})"
-    name = re.search(r"^(?:model name|CPU part)\s*: (.*)", text, re.MULTILINE)
-    widest = next((flag for flag in ("avx512f", "avx2", "sve") if re.search(rf"\b{flag}\b", text)), None)
-    return f"CPU ({', '.join(filter(None, (name and name[1].strip(), widest)))})"
+    names = re.findall(r"^(?:model name|CPU part)\s*: (.*)", text, re.MULTILINE)
+    vector_flags = [flag for flag in ("avx512f", "avx2", "sve") if re.search(rf"\b{flag}\b", text)]  # widest first
+    details = [detail.strip() for detail in (*names[:1], *vector_flags[:1])]
+    return f"CPU ({', '.join(filter(None, details))})"

@@ -50,7 +50,8 @@ class IdDropout:
         first_row = self._rank * len(batch["ids"])
         for rule, random_bits in zip(self._rules, mix(self._salts + np.uint64(step)).tolist(), strict=True):
             choice, phase = divmod(random_bits, rule.period)
-            cells = batch[rule.key][(phase - first_row) % rule.period :: rule.period, rule.column : rule.column + 1]
+            rows = slice((phase - first_row) % rule.period, None, rule.period)
+            cells = batch[rule.key][rows, rule.column : rule.column + 1]
             if rule.key == "ids":
                 cells[:] = rule.ids[choice % len(rule.ids)]
             else:  # A bag's padding stays 0.
@@ -63,9 +64,10 @@ def _dropout_rules(inputs: Inputs, name: str, coverage: FeatureCoverage | None, 
     owner = inputs.features[inputs.owners[name]]
     coverage = coverage or FeatureCoverage(0, 0)
     start = inputs.starts.get(inputs.owners[name], 0)
-    key, column = (
-        (f"bag{list(inputs.bags).index(name)}", 0) if name in inputs.bags else ("ids", inputs.fields.index(name))
-    )
+    if name in inputs.bags:
+        key, column = f"bag{list(inputs.bags).index(name)}", 0
+    else:
+        key, column = "ids", inputs.fields.index(name)
 
     replacements = []
     if isinstance(owner, Vocabulary) and owner.oov_buckets:
@@ -75,7 +77,7 @@ def _dropout_rules(inputs: Inputs, name: str, coverage: FeatureCoverage | None, 
     if name not in inputs.transform.multi and not isinstance(owner, Crossed):
         replacements.append((coverage.missing, MISSING, 1))
     for share_in_data, first, count in replacements:
-        if share - share_in_data >= MIN_SHARE:
-            yield DropoutRule(
-                key, column, round(1 / (share - share_in_data)), range(start + first, start + first + count)
-            )
+        shortfall = share - share_in_data
+        if shortfall >= MIN_SHARE:
+            ids = range(start + first, start + first + count)
+            yield DropoutRule(key, column, round(1 / shortfall), ids)

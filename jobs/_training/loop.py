@@ -36,7 +36,7 @@ BLOCKS_FROM_ROWS = 1 << 24
 BLOCK_ROWS = 1 << 20
 BLOCKS = 8
 
-CLOCK_STEPS = 32  # Several workers ask the first one's clock whether a checkpoint is due once in this many steps.
+CLOCK_STEPS = 32  # With several workers, the first one's clock is consulted only once in this many steps.
 
 
 class Trained(NamedTuple):
@@ -211,19 +211,18 @@ class _Loop:
         progress.loss_sum = 0.0
         self._update_best(progress, scores)
 
-        epochs_since_best = epoch - progress.best_epoch
         line = f"{self._title(epoch)}  train loss {train_loss:.4f}"
         for metric in dict.fromkeys([self.job.monitor.metric, "logloss", "auc", "accuracy"]):
             if metric in shown:
                 line += f"  valid {metric} {shown[metric]:.4f}"
-        if (
-            self.settings.plateau_factor
-            and epochs_since_best
-            and epochs_since_best % self.settings.plateau_patience == 0
-        ):
-            self.console.say(f"{line}  rate cut")
-            return self._with_rate_cut(state, np.float32(self.settings.plateau_factor))
-        self.console.say(f"{line}  best" if scores and not epochs_since_best else line)
+        epochs_since_best = epoch - progress.best_epoch
+        is_plateau = epochs_since_best > 0 and epochs_since_best % self.settings.plateau_patience == 0
+        if is_plateau and self.settings.plateau_factor:
+            line += "  rate cut"
+            state = self._with_rate_cut(state, np.float32(self.settings.plateau_factor))
+        elif scores and epochs_since_best == 0:
+            line += "  best"
+        self.console.say(line)
         return state
 
     def _update_best(self, progress: Progress, scores: Scores) -> None:

@@ -110,7 +110,8 @@ def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
     for name in ("valid", "test", "popular"):
         for label, scores in scores_by_label(metrics.get(name) or {}).items():
             shown = [f"{key} {formatted(value)}" for key, value in scores.items() if key not in UNPRINTED_METRICS]
-            console.say(f"{name}{label and f' {label!r}'}: {'  '.join(shown)}")
+            title = f"{name} {label!r}" if label else name
+            console.say(f"{title}: {'  '.join(shown)}")
     if metrics["refit"]:
         console.say("those are from before the refit, in which the weights learned the held-out rows too")
     console.say(f"wrote {folder.shown}  ({metrics['examples_per_second']:,.0f} examples a second)")
@@ -118,7 +119,8 @@ def print_results(folder: Folder, metrics: Metrics, console: Console) -> None:
 
 def print_comparison(parent: StoredRun, monitor: Monitor, metrics: Metrics, console: Console) -> None:
     rows = "test" if metrics["test"] else "valid"
-    score, baseline = (formatted(monitor.value(metrics[name])) for name in (rows, "parent"))
+    score = formatted(monitor.value(metrics[rows]))
+    baseline = formatted(monitor.value(metrics["parent"]))
     figures = (
         f"on this run's {rows} rows, its {monitor.metric} is {score}, and that of {parent.folder.shown} {baseline}"
     )

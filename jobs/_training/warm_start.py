@@ -89,19 +89,25 @@ def _grown(old: AnyArray, shape: tuple[int, ...], mappings: Sequence[RowMapping]
     def read(start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, *shape[1:]), old.dtype)
         for mapping in mappings:
-            ids = np.arange(
-                max(start - mapping.new_start, 0), min(stop - mapping.new_start, mapping.rows + len(mapping.added))
-            )
+            first_id = max(start - mapping.new_start, 0)
+            stop_id = min(stop - mapping.new_start, mapping.rows + len(mapping.added))
+            ids = np.arange(first_id, stop_id)
             kept = ids[ids < mapping.rows]
             added = ids[ids >= mapping.rows]
             for new_ids, old_ids in ((kept, kept), (added, mapping.added[added - mapping.rows])):
                 if len(new_ids):
-                    first = int(old_ids.min())
-                    source = np.asarray(old[mapping.old_start + first : mapping.old_start + int(old_ids.max()) + 1])
-                    rows[mapping.new_start - start + new_ids] = source[old_ids - first]
+                    rows[mapping.new_start - start + new_ids] = _take_rows(
+                        old, mapping.old_start + old_ids.astype(np.int64)
+                    )
         return rows
 
     return LazyArray(shape, np.dtype(old.dtype), read)
+
+
+def _take_rows(table: AnyArray, rows: np.ndarray) -> np.ndarray:
+    """Return `table[rows]`. A lazy table can only be sliced, so this reads the whole range that the rows span."""
+    first = int(rows.min())
+    return np.asarray(table[first : int(rows.max()) + 1])[rows - first]
 
 
 def _output_indices(parent: Target, target: Target) -> np.ndarray:
@@ -122,7 +128,7 @@ def _with_new_classes(old: AnyArray, new: AnyArray, outputs: np.ndarray, is_weig
     indices = outputs if old.shape[axis] == len(outputs) else np.arange(old.shape[axis])
 
     def widened(rows: slice) -> np.ndarray:
-        result = np.array(new[rows]) * (not is_weight)
+        result = np.array(new[rows]) * (0 if is_weight else 1)
         result[(slice(None),) * axis + (indices,)] = old[rows]
         return result
 

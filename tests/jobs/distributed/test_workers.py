@@ -165,7 +165,7 @@ def test_a_killed_worker_and_a_stuck_one_restart_the_job_to_the_same_bits(master
         assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
     log = (tmp_path / "log").read_text()
     assert log.count("Restarting from the last checkpoint") == log.count("resuming after step") == 2
-    assert "got nowhere" in log and hash_of(tmp_path / "run") == job[1]["weights_sha256"]
+    assert "made no progress" in log and hash_of(tmp_path / "run") == job[1]["weights_sha256"]
 
 
 @slow
