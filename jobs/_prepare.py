@@ -16,7 +16,7 @@ from ._assembly.long_rows import check_long_rows
 from ._base.console import Console
 from ._base.errors import JobError
 from ._config.config import Config, ConfigLike, read_config
-from ._config.job_config import Split
+from ._config.settings import Split
 from ._io.files import check_exists
 from ._io.scratch import scratch_in
 from ._io.session import spark_for

@@ -51,7 +51,8 @@ def warn_of_drift(run: StoredRun, coverage: Mapping[str, FeatureCoverage], rows:
             findings.setdefault((column, "unseen"), finding)
     if findings:
         more = f"; and {len(findings) - MAX_SHOWN_FINDINGS:,} more" if len(findings) > MAX_SHOWN_FINDINGS else ""
+        shown = "; ".join(list(findings.values())[:MAX_SHOWN_FINDINGS])
         console.warn(
             f"these rows are unlike those that {run.folder.shown} was trained on: "
-            f"{'; '.join(list(findings.values())[:MAX_SHOWN_FINDINGS])}{more}. Check how those columns are made and spelled."
+            f"{shown}{more}. Check how those columns are made and spelled."
         )
