@@ -101,7 +101,7 @@ class Listener:
         if status["progress"]:
             self._console.progress(*status["progress"])
         epoch = status.get("epoch")
-        if self._should_stop and epoch != self._status.get("epoch"):
+        if self._should_stop and epoch and epoch != self._status.get("epoch"):
             self._console.clear()
             self._mailbox.publish(_answer_name(epoch), json.dumps(self._should_stop(epoch)).encode())
         self._status = status
