@@ -2,7 +2,6 @@ import contextlib
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -42,20 +41,25 @@ with contextlib.suppress(ImportError):  # a GPU host needs only pytest
     )
     settings.load_profile("seeded")
 
-# In seconds since 1970. Slow tests that haven't begun by then are skipped, so those that guard the most come first.
-DEADLINE = float(os.environ.get("TENSORSPAN_TEST_DEADLINE", "inf"))
-FIRST = ("tests/models/", "tests/jobs/training/", "tests/jobs/distributed/", "tests/jobs/", "tests/test_", "")
-
-
-def pytest_collection_modifyitems(items):
-    if "TENSORSPAN_TEST_DEADLINE" in os.environ:
-        items.sort(key=lambda item: [item.nodeid.startswith(prefix) for prefix in FIRST].index(True))
-
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and time.time() > DEADLINE:
-        pytest.skip("NOT RUN: this machine is too slow to reach it before the deadline. Run `make test-slow`.")
+def pytest_collection_modifyitems(items):
+    """Mark the tests that use Spark, which `make test-oldest` selects."""
+    for item in items:
+        if {"spark", "session", "routed", "equipped"} & set(item.fixturenames):
+            item.add_marker("spark")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, fail a test that skips for want of a tool. Its reason begins with "needs", or is pytest's own."""
+    report = yield
+    if report.skipped and os.environ.get("TENSORSPAN_TEST_REQUIRE_TOOLS"):
+        _, _, reason = report.longrepr
+        if reason.startswith(("Skipped: needs", "Skipped: could not import")):
+            report.outcome = "failed"
+            report.longrepr = f"CI must have every tool, but this test found one missing. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""What the installed tensorspan offers to programs, in the form of `fixtures/surface-*.json`."""
+"""What the installed tensorspan offers to programs, in the form of `released_api.json`."""
 
 import argparse
 import importlib

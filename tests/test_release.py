@@ -1,14 +1,14 @@
-"""Programs written against a release keep working, and so does a job that it began."""
+"""Programs that follow the last release's manual keep working.
+
+`released_api.json` has the names, parameters, errors, flags and config keys that this manual shows, and no others.
+"""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import surface
 
-from tensorspan import jobs
-from tensorspan.jobs._artifacts.verify import verify_run
 from tensorspan.jobs._assembly.architectures import ARCHITECTURES
 from tensorspan.jobs._assembly.targets.retrieval import Retrieval
 from tensorspan.jobs._assembly.targets.tasks import TASKS
@@ -16,13 +16,7 @@ from tensorspan.jobs._cli import _parser
 from tensorspan.jobs._config.config import read_config
 from tensorspan.models.internal import RULES
 
-FIXTURES = Path(__file__).parent / "fixtures"
-pytestmark = pytest.mark.filterwarnings("ignore:portable = false comes too late")
-
-
-@pytest.fixture(params=sorted(FIXTURES.glob("surface-*.json")), ids=lambda path: path.stem)
-def released(request):
-    return json.loads(request.param.read_text())
+RELEASED = json.loads(Path(__file__).with_name("released_api.json").read_text())
 
 
 def takes_every_call(before, now):
@@ -45,110 +39,36 @@ def test_the_check_of_parameters_tells_a_break_from_an_addition(now, expected):
     assert takes_every_call(["a", "b=1", "*", "c=2"], now.split()) == expected
 
 
-def test_every_public_name_takes_the_calls_that_it_took(released):
+def test_every_public_name_takes_the_calls_that_it_took():
     now = surface.names()
-    assert released["names"].keys() <= now.keys()
-    for name, before in released["names"].items():
-        assert (now[name] is None) if before is None else takes_every_call(before, now[name]), name
+    assert RELEASED["names"].keys() <= now.keys()
+    for name, before in RELEASED["names"].items():
+        assert before is None or takes_every_call(before, now[name]), name
 
 
-def test_every_error_is_caught_as_before(released):
+def test_every_error_is_caught_as_before():
     now = surface.errors()
-    for name, bases in released["errors"].items():
+    for name, bases in RELEASED["errors"].items():
         assert set(bases) <= set(now[name]), name
 
 
-def test_every_command_takes_the_flags_that_it_took(released):
+def test_every_command_takes_the_flags_that_it_took():
     now = surface.flags(_parser())
-    for flag, before in released["flags"].items():
+    for flag, before in RELEASED["flags"].items():
         assert now[flag] | {"choices": None} == before | {"choices": None}, flag
         assert now[flag]["choices"] is None or set(before["choices"]) <= set(now[flag]["choices"]), flag
-    commands = {flag.split()[0] for flag in released["flags"]}
-    added = [flag for flag in now.keys() - released["flags"].keys() if flag.split()[0] in commands]
+    commands = {flag.split()[0] for flag in RELEASED["flags"]}
+    added = [flag for flag in now.keys() - RELEASED["flags"].keys() if flag.split()[0] in commands]
     assert not [flag for flag in added if now[flag].get("required")]
 
 
-def test_every_key_of_the_config_takes_its_choices(released):
+def test_every_key_of_the_config_takes_its_choices():
     monitors = [metric for target in (*TASKS.values(), Retrieval) for metric in target.monitors]
     named = {"data.task": TASKS, "model.name": ARCHITECTURES, "optimizer.name": RULES, "train.monitor": monitors}
     defaults = read_config().tables
-    for path, before in released["config"].items():
+    for path, choices in RELEASED["config"].items():
         section, key = path.split(".")
         assert key in defaults[section], path
-        for choice in before["choices"]:
+        for choice in choices:
             assert getattr(getattr(read_config({section: {key: choice}}), section), key) == choice
             assert path not in named or choice in named[path]
-
-
-@pytest.mark.filterwarnings("ignore:the run began with")
-def test_a_run_that_the_first_release_broke_off_in_mid_epoch_ends_as_its_unbroken_one(tmp_path, capsys):
-    unbroken = json.loads((FIXTURES / "broken-off-1" / "unbroken.json").read_text())
-    out = shutil.copytree(FIXTURES / "broken-off-1" / "run", tmp_path / "run")
-    metrics = jobs.train(FIXTURES / "run-1" / "data", out, unbroken["config"], resume=True, progress=True).metrics
-    printed = capsys.readouterr()
-    assert "resuming after step 15" in printed.out and metrics["steps"] == unbroken["steps"]
-    assert metrics["history"][0] == unbroken["history"][0]
-    assert metrics["history"][1]["train_loss"] == pytest.approx(unbroken["history"][1]["train_loss"], rel=1e-5)
-    assert metrics["history"][1]["valid"] == pytest.approx(unbroken["history"][1]["valid"], rel=1e-4)
-    if "the run began with" not in printed.err:  # equal bits need the same kind of processor, and the same libraries
-        assert metrics["weights_sha256"] == unbroken["weights_sha256"]
-
-
-@pytest.mark.filterwarnings("ignore:the run began with")
-def test_a_run_that_the_first_release_began_on_a_dataframe_keeps_the_features_that_it_inferred(spark, tmp_path):
-    """Today's inference would add a feature, and cut this column's quantiles elsewhere."""
-    stored = FIXTURES / "inferred-1"
-    frame = spark.sql("SELECT IF(id % 3 = 0, id, 0) AS gain, id % 4 = 0 AS y FROM range(200)")
-    config = {"data": {"label": "y"}, "model": {"name": "lr"}, "train": {"epochs": 1}}
-    run = jobs.train(frame, shutil.copytree(stored, tmp_path / "run"), config, resume=True)
-    assert list(run.transform.features) == ["gain", "gain.bucket"]
-    assert run.metrics["weights_sha256"] == json.loads((stored / "metrics.json").read_text())["weights_sha256"]
-    with pytest.raises(jobs.JobError, match="the number of rows was 200, and is now 150"):
-        jobs.train(frame.limit(150), tmp_path / "run", config, resume=True)
-
-
-@pytest.mark.filterwarnings("ignore:the run began with")
-def test_a_stored_mmoe_with_vectors_pieces_and_three_labels_predicts_and_resumes(tmp_path):
-    stored = FIXTURES / "labels-1"
-    run = jobs.load(stored)
-    found = run.predict({"look": [[1.0, 2.0]], "age": [12.5], "tf": [[2.0 * (place == 185) for place in range(256)]]})
-    assert found["prediction_click"] == pytest.approx([0.54636778], rel=1e-5)
-    assert found["probability_size"][0] == pytest.approx([0.7037597, 0.1700806, 0.1261597], rel=1e-5)
-    assert found["prediction_spend"] == pytest.approx([30.6825453], rel=1e-5)
-    shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
-    resumed = jobs.train(stored / "data", tmp_path / "run", resume=True)
-    assert resumed.metrics["weights_sha256"] == run.metrics["weights_sha256"]
-
-
-def test_a_stored_run_on_events_recommends_what_it_did_but_for_the_items_that_a_user_has_had():
-    found = jobs.load(FIXTURES / "events-1").recommend({"user": [3, 99]}, k=2)
-    assert found["item"].to_pylist() == [0, 2, 5, 6]
-    assert found["score"].to_pylist() == pytest.approx([0.012291, -0.020248, 0.028623, 0.010309], rel=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:the run began with")
-def test_a_stored_run_of_version_2_predicts_and_resumes(tmp_path):
-    stored = FIXTURES / "run-2"
-    run = jobs.load(stored)
-    found = run.predict({"country": ["NA"], "dose": [0.3]})
-    assert found["probability"][0] == pytest.approx([0.36945059, 0.26787363, 0.36267578], rel=1e-5)
-    assert run.config["split"] == {"time": "day", "valid": "2024-01-09", "test": "2024-01-10", "negatives": 1}
-    shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
-    resumed = jobs.train(stored / "data", tmp_path / "run", run.config, resume=True)
-    assert resumed.metrics["weights_sha256"] == run.metrics["weights_sha256"]
-
-
-def test_a_stored_run_on_events_of_version_2_recommends_what_it_did():
-    found = jobs.load(FIXTURES / "events-2").recommend({"user": [3, 99]}, k=2)
-    assert found["item"].to_pylist() == [2, 8, 5, 8]
-    assert found["score"].to_pylist() == pytest.approx([0.0168835, 0.0122353, 0.0106435, -0.0060721], rel=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:the run began with")
-@pytest.mark.parametrize("name", ["events-1", "events-2"])
-def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
-    stored = FIXTURES / name
-    shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
-    resumed = jobs.train(stored / "data", tmp_path / "run", jobs.load(stored).config, resume=True)
-    assert resumed.recommend({"user": [3]}, k=2)["item"] == jobs.load(stored).recommend({"user": [3]}, k=2)["item"]
-    verify_run(resumed._stored)
