@@ -19,9 +19,9 @@ test-slow: $(VENV)/.peers $(VENV)/spark.jsa s3 hadoop
 test-extended: $(VENV)/.peers $(VENV)/spark.jsa s3 hadoop
 	$(BIN)/pytest $(PYTEST) -m extended
 
-# The lower bounds of pyproject.toml, and so Spark 3.5, on the oldest Python.
+# The tests that depend on Spark's version, on the lower bounds of pyproject.toml, and so on Spark 3.5.
 test-oldest: .venv-oldest/.ready jars s3
-	.venv-oldest/bin/pytest $(PYTEST) -m "not slow" tests/bridge tests/jobs/test_train.py tests/jobs/io/test_values.py
+	.venv-oldest/bin/pytest $(PYTEST) -m "spark and not slow" tests/bridge tests/jobs/test_train.py tests/jobs/io/test_values.py
 
 matrix: .venv-oldest/.ready .venv-newest/.ready
 	.venv-oldest/bin/pytest $(PYTEST) -m "not slow"

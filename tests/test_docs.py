@@ -22,7 +22,7 @@ from support import child_environment
 from tensorspan import bridge, jobs, models
 from tensorspan.jobs import callbacks, ml
 from tensorspan.jobs._config.config import read_config
-from tensorspan.jobs._training.defaults import with_static_defaults
+from tensorspan.jobs._tasks.defaults import with_static_defaults
 
 ROOT = Path(__file__).parents[1]
 
