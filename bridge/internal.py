@@ -25,7 +25,7 @@ from ._exchange.packed import (
 from ._exchange.pipeline import ShufflePipeline, collect_reports
 from ._exchange.start import pipeline_from_items
 from ._map_batches import map_arrow_batches
-from ._sources.opening import append_feature_columns, feature_source
+from ._sources.opening import feature_source
 from ._sources.route import Task
 from .features._batches import encoded_batches, to_arrow
 from .features._categories import categories_of, value_keys
@@ -69,7 +69,6 @@ __all__ = [
     "ShufflePipeline",
     "Spec",
     "Task",
-    "append_feature_columns",
     "as_doubles",
     "bytes_of",
     "cache_at",

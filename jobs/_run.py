@@ -17,22 +17,19 @@ from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge.internal import LocalRows
 
 from ._artifacts.run import StoredRun, open_run
-from ._assembly.architectures import architecture_of
-from ._assembly.targets.multiclass import Multiclass
-from ._assembly.targets.registry import stored_target
-from ._assembly.targets.target import PREDICTION, Target
+from ._assembly.targets.target import PREDICTION
 from ._base.console import Console
 from ._base.errors import JobError, require
 from ._config.config import without_nones
 from ._config.settings import DeviceKind
-from ._etl.labels import texts_of
 from ._evaluation.evaluate import AnyRows, evaluate, importance
 from ._inference.embeddings import Values, embedding_table
 from ._inference.executors import scorer_of
 from ._inference.predict import predict_frame, result_column_name
-from ._inference.towers import TOWERS, Tower
+from ._inference.towers import TOWERS, VECTOR, Tower
 from ._recommending.recommend import recommend
 from ._report.report import metrics_table
+from ._tasks.registry import stored_target, task_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -75,7 +72,7 @@ class Run:
     def config(self) -> dict[str, dict[str, Any]]:
         """The run's settings by section, including the defaults. `train` accepts this dict as a config."""
         require("train")
-        from ._training.defaults import with_static_defaults
+        from ._tasks.defaults import with_static_defaults
 
         features = copy.deepcopy(self._stored.record.given.get("features", {}))
         return without_nones(with_static_defaults(self._stored.config).tables) | {"features": features}
@@ -102,9 +99,8 @@ class Run:
         A multiclass label has its values, in the order of `probability`. A binary label has the texts of its negative
         and its positive class. A regression label has None.
         """
-        classes = [_classes_of(part) for part in stored_target(self._stored).parts]
-        labels = self._stored.config.data.labels
-        return dict(zip(labels, classes, strict=True)) if labels else classes[0]
+        target = stored_target(self._stored)
+        return target.join_labels({label: part.class_list for label, part in target.by_label.items()})
 
     @overload
     def predict(self, source: DataFrame, *, keep: Sequence[str] | None = None, column: str = ...) -> DataFrame: ...
@@ -233,7 +229,7 @@ class Run:
             JobError: If the run is not a retrieval run, or `tower` is neither "user" nor "item".
         """
         model = self._stored.config.model
-        if architecture_of(model).target != "retrieval" or tower not in TOWERS:
+        if not task_of(self._stored.config).target_class.retrieves or tower not in TOWERS:
             raise JobError(f"vectors needs a two_tower run and 'user' or 'item', not {model.name} and {tower!r}.")
         return self._scored(source, keep, tower)
 
@@ -280,11 +276,12 @@ class Run:
             return predict_frame(self._stored, source, keep, tower, self._device, column)
         if keep is not None:
             raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
-        results = {
-            result_column_name(name, column): _as_numpy(array)
-            for name, array in self._scorer.results(source, tower).items()
-        }
-        return results if len(results) > 1 or self._stored.config.data.labels else results.popitem()[1]
+        results = {name: _as_numpy(array) for name, array in self._scorer.results(source, tower).items()}
+        renamed = {result_column_name(name, column): array for name, array in results.items()}
+        if list(results) in ([PREDICTION], [VECTOR]):  # A single result that is named after no label needs no dict.
+            (array,) = renamed.values()
+            return array
+        return renamed
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
@@ -293,10 +290,6 @@ class Run:
 
 def stored_run(run: Run | str | os.PathLike[str]) -> StoredRun:
     return open_run(run._stored.folder if isinstance(run, Run) else folder_at(run))
-
-
-def _classes_of(part: Target) -> list[Any] | None:
-    return part.class_values.to_pylist() if isinstance(part, Multiclass) else list(texts_of(part.classes)) or None
 
 
 def _as_numpy(array: pa.Array) -> np.ndarray:

@@ -5,7 +5,7 @@ from ._architectures.sasrec import all_positions_loss
 from ._nn.batch_norm import has_batch_norm
 from ._nn.embedding import declared_tables, gather_on_host, with_vectors, without_tables
 from ._nn.lazy_array import LazyArray, block_rows, is_one_block
-from ._nn.metrics import ranks_among
+from ._nn.metrics import ScoreCounts, ranks_among, total_log_loss
 from ._nn.names import map_named, named_arrays
 from ._nn.sampled import sampled_rows_loss
 from ._nn.table_init import lazy_tables, on_host
@@ -35,6 +35,7 @@ __all__ = [
     "Predictor",
     "PyTree",
     "Rate",
+    "ScoreCounts",
     "StepInputs",
     "TopItems",
     "Traces",
@@ -60,6 +61,7 @@ __all__ = [
     "on_host",
     "ranks_among",
     "sampled_rows_loss",
+    "total_log_loss",
     "views_of",
     "with_arrays",
     "with_vectors",

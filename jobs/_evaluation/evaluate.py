@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard, cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ from .._artifacts.prepared import is_prepared, open_prepared
 from .._artifacts.records import ReadType
 from .._artifacts.run import DATA, StoredRun
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Scores
+from .._assembly.metrics.metric import Scores
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.settings import DeviceKind
@@ -31,10 +31,10 @@ from .._io.files import check_exists
 from .._io.scratch import scratch_in
 from .._io.session import spark_for
 from .._io.table import DataSource, Table, collect_arrow
+from .._tasks.registry import task_of
 from .._training.importance import importances
-from .events import evaluate_events_in_spark, evaluate_events_locally
-from .labelled import NO_ROWS, labelled_rows, targets_of
-from .local import evaluate_rows, named_batches
+from . import events, rows
+from .labelled import NO_ROWS, encode_labelled, labelled_batches, labelled_columns, targets_of
 
 if TYPE_CHECKING:
     from .._inference.scorer import Scorer
@@ -42,6 +42,25 @@ if TYPE_CHECKING:
 AnyRows: TypeAlias = "DataSource | LocalRows"
 
 MOST_ROWS = 1 << 15  # the most rows for importance, which scores them once for each column
+
+
+class Evaluation(NamedTuple):
+    """How a run's metrics are computed on new data. `no_importance` says why it has no importances, if it has none."""
+
+    locally: Callable[[StoredRun, Scorer, LocalRows, str | None, Console], Scores | pa.Table]
+    in_spark: Callable[[StoredRun, Table, str | None, DeviceKind | None, Console], Scores | pa.Table]
+    no_importance: str | None = None
+
+
+# The keys are the values of `Task.row_kind`.
+EVALUATIONS = {
+    "example": Evaluation(rows.evaluate_locally, rows.evaluate_in_spark),
+    "event": Evaluation(
+        events.evaluate_locally,
+        events.evaluate_in_spark,
+        "a run on events reads only each user's earlier items, so it has no columns to rank.",
+    ),
+}
 
 
 def evaluate(
@@ -55,24 +74,19 @@ def evaluate(
     master: str | None = None,
 ) -> Scores | pa.Table:
     """Evaluate in Spark or in this process, as `source` requires. `options` are keys of [data] for reading files."""
-    events = run.config.data.events
+    evaluation = EVALUATIONS[task_of(run.config).row_kind]
     with _as_job_errors():
-        if _is_for_spark(source):
-            with _table_of(run, source, by, options or {}, master, console) as table:
-                from .in_spark import evaluate_table
-
-                if events:
-                    return evaluate_events_in_spark(run, events, table, by, device)
-                return evaluate_table(run, table, by, device, console)
-        if events:
-            return evaluate_events_locally(run, scorer(), events, cast(LocalRows, source), by)
-        return evaluate_rows(run, scorer(), cast(LocalRows, source), by, console)
+        if not _is_for_spark(source):
+            return evaluation.locally(run, scorer(), cast(LocalRows, source), by, console)
+        with _table_of(run, source, by, options or {}, master, console) as table:
+            return evaluation.in_spark(run, table, by, device, console)
 
 
 def importance(run: StoredRun, scorer: Callable[[], Scorer], source: AnyRows | None, console: Console) -> pa.Table:
     """Compute the importances on `source`. Without one, use those that the run stored, or its validation rows."""
-    if run.config.data.events:
-        raise JobError("a run on events reads only each user's earlier items, so it has no columns to rank.")
+    reason = EVALUATIONS[task_of(run.config).row_kind].no_importance
+    if reason:
+        raise JobError(reason)
     by_column = run.metrics.get("importance") if source is None else None
     if by_column is None:
         with _as_job_errors():
@@ -107,11 +121,11 @@ def _table_of(
     """Read `source` in Spark as the run read its training data, with the label and the grouping columns."""
     check_exists(source)
     key_columns: dict[str, ReadType] = {name: "any" for name in (by, run.config.data.group) if name}
-    wants = key_columns | target_column_types(run.config, run.record.data)
+    read_types = key_columns | target_column_types(run.config, run.record.data)
     with spark_for([source], master) as spark, scratch_in(spark, _shared_folder(run)) as scratch:
         from .._io.read import read_table
 
-        yield read_table(spark, source, request_for(run, options, wants, "text", scratch, console))
+        yield read_table(spark, source, request_for(run, options, read_types, "text", scratch, console))
 
 
 def _shared_folder(run: StoredRun) -> str:
@@ -132,23 +146,22 @@ def _sampled_rows(run: StoredRun, scorer: Scorer, source: AnyRows, console: Cons
     if _is_for_spark(source):
         with _table_of(run, source, None, {}, None, console) as table:
             source = _sample_of(run, table)
-    batches = [pa.table(columns) for columns, _ in named_batches(run, cast(LocalRows, source), [])]
+    batches = [pa.table(columns) for columns, _ in labelled_batches(run, cast(LocalRows, source), [])]
     if not batches:
         raise JobError(NO_ROWS)
-    rows = pa.concat_tables(batches)
-    if len(rows) > MOST_ROWS:
-        rows = rows.take(np.argsort(mix(np.arange(len(rows), dtype=np.uint64)))[:MOST_ROWS])
-    columns = {name: rows[name].combine_chunks() for name in rows.column_names}
-    return labelled_rows(targets_of(run), scorer, columns, RowLocation(0), None)
+    sample = pa.concat_tables(batches)
+    if len(sample) > MOST_ROWS:
+        row_hashes = mix(np.arange(len(sample), dtype=np.uint64))
+        sample = sample.take(np.argsort(row_hashes)[:MOST_ROWS])
+    columns = {name: sample[name].combine_chunks() for name in sample.column_names}
+    return encode_labelled(targets_of(run), scorer, columns, RowLocation(0), None)
 
 
 def _sample_of(run: StoredRun, table: Table) -> pa.Table:
     """Collect up to `MOST_ROWS` rows, chosen by a hash of their positions so that equal rows aren't drawn together."""
-    from .in_spark import read_columns
-
-    columns = read_columns(run, table)
+    columns = labelled_columns(run, table)
     frame = table.frame.selectExpr(
         *(f"{sql} AS s{index}" for index, sql in enumerate(columns.values())),
-        "xxhash64(monotonically_increasing_id()) AS lot",
+        "xxhash64(monotonically_increasing_id()) AS row_hash",
     )
-    return collect_arrow(frame.orderBy("lot").limit(MOST_ROWS).drop("lot").toDF(*columns))
+    return collect_arrow(frame.orderBy("row_hash").limit(MOST_ROWS).drop("row_hash").toDF(*columns))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,9 @@ from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge.internal import (
     CoverageCounter,
     DictionaryColumn,
+    LocalRows,
     as_doubles,
+    column_batches,
     decoded,
     dictionary_encoded,
     is_string,
@@ -22,34 +24,56 @@ from tensorspan.bridge.internal import (
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays
-from .._etl.labels import UNKNOWN, LabelColumn, TargetColumns, columns_for, known_classes, with_classes
+from .._etl.ingest import stored_column_sql
+from .._etl.labels import UNKNOWN, LabelColumn, TargetColumns, columns_for, known_classes, target_columns, with_classes
+from .._inference.predict import feature_columns
 from .._io.finite import LARGEST, is_number
+from .._io.table import Table
 
 if TYPE_CHECKING:
     from .._inference.scorer import Scorer
 
 SHOWN_CLASSES = 10
-NO_ROWS = "there are no rows to judge the run by. Give some."
+NO_ROWS = "there are no rows to evaluate the run on. Give some."
 
 
 def targets_of(run: StoredRun) -> TargetColumns:
     return with_classes(columns_for(run.config), known_classes(run.record.data, run.config))
 
 
-def labelled_rows(
+def labelled_columns(run: StoredRun, table: Table) -> dict[str, str]:
+    """Return a SQL expression for each column that the features or the target read."""
+    targets = target_columns(table, run.config)
+    return {name: stored_column_sql(table, name, targets) for name in targets.names} | feature_columns(run, table)
+
+
+def labelled_batches(
+    run: StoredRun, source: LocalRows, others: list[str]
+) -> Iterator[tuple[dict[str, pa.Array], RowLocation]]:
+    """Yield each non-empty batch of the feature, target and `others` columns, with the position of its first row."""
+    names = list(dict.fromkeys([*targets_of(run).names, *run.transform.columns, *others]))
+    rows = 0
+    for arrays in column_batches(source, names, run.transform._multi_columns):
+        if len(arrays[0]):
+            yield dict(zip(names, arrays, strict=True)), RowLocation(rows)
+        rows += len(arrays[0])
+
+
+def encode_labelled(
     targets: TargetColumns,
     scorer: Scorer,
     columns: Mapping[str, pa.Array],
     start: RowLocation,
-    gaps: CoverageCounter | None,
+    coverage: CoverageCounter | None,
 ) -> Arrays:
     """Encode the features, labels, weights and groups of one batch, whose first row is at `start`.
 
     Raises `ConversionError`, which names the row, for an invalid label or weight.
     """
-    stored = scorer.stored(columns, start, gaps)
+    stored = scorer.stored(columns, start, coverage)
     encoded = {name: dictionary_encoded(decoded(columns[name])) for name in targets.names}
-    is_counted: np.ndarray | bool = True
+    rows = len(next(iter(stored.values())))
+    is_counted = np.ones(rows, bool)
     if targets.weight is not None:
         weights = _numbers("weight", targets.weight, encoded[targets.weight])
         is_counted = weights > 0
@@ -60,16 +84,16 @@ def labelled_rows(
     if targets.group is not None:
         group = encoded[targets.group]
         encoded[targets.group] = DictionaryColumn(group.values, group.codes, value_keys(group.values))
-    values = targets.values(encoded, len(next(iter(stored.values()))))
+    values = targets.values(encoded, rows)
     labels = values["label"].astype(np.float64)
-    # A row whose weight is 0 may have any label, or none.
-    weightless = np.flatnonzero(~np.broadcast_to(is_counted, len(labels)))
-    labels[weightless] = np.where(np.isnan(labels[weightless]) & targets.several, np.nan, 0)
+    # A row whose weight is 0 may have any label, or none. Only one of several labels can stay missing.
+    stays_missing = np.isnan(labels[~is_counted]) & targets.several
+    labels[~is_counted] = np.where(stays_missing, np.nan, 0)
     return stored | values | {"label": labels}
 
 
 def _check_label(
-    label: LabelColumn, column: DictionaryColumn, may_be_missing: bool, counts: np.ndarray | bool, start: RowLocation
+    label: LabelColumn, column: DictionaryColumn, may_be_missing: bool, is_counted: np.ndarray, start: RowLocation
 ) -> None:
     if label.want == "number":
         codes = _numbers("label", label.name, column)
@@ -83,15 +107,14 @@ def _check_label(
         expected = f"one of training's classes, {', '.join(map(repr, label.classes[:SHOWN_CLASSES]))}{more}"
     if not may_be_missing:
         is_wrong |= np.isnan(codes)
-    _refuse(is_wrong & counts, "label", label.name, column, start, expected)
+    _refuse(is_wrong & is_counted, "label", label.name, column, start, expected)
 
 
 def _numbers(role: str, name: str, column: DictionaryColumn) -> np.ndarray:
     type = column.values.type
     if not is_number(type) and not pa.types.is_null(type):
-        raise ConversionError(
-            f"the {role} {name!r} must be a number, and is {'text' if is_string(type) else type}. Cast it."
-        )
+        found = "text" if is_string(type) else type
+        raise ConversionError(f"the {role} {name!r} must be a number, and is {found}. Cast it.")
     return column.by_row(as_doubles(column.values))
 
 
@@ -99,10 +122,12 @@ def _refuse(
     is_wrong: np.ndarray, role: str, name: str, column: DictionaryColumn, start: RowLocation, expected: str
 ) -> None:
     """Raise `ConversionError` for the first row where `is_wrong` is true, if there is one."""
-    if is_wrong.any():
-        row = int(is_wrong.argmax())
-        value = column.rows()[row].as_py()
-        raise ConversionError(
-            f"the {role} {name!r} is {'missing' if value is None else repr(value)} at "
-            f"{start._replace(row=start.row + row)}, and must be {expected}. Correct such rows, or filter them out."
-        )
+    if not is_wrong.any():
+        return
+    row = int(is_wrong.argmax())
+    value = column.rows()[row].as_py()
+    found = "missing" if value is None else repr(value)
+    raise ConversionError(
+        f"the {role} {name!r} is {found} at {start._replace(row=start.row + row)}, and must be {expected}. "
+        "Correct such rows, or filter them out."
+    )

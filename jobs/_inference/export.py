@@ -21,12 +21,9 @@ from tensorspan.models.internal import Body
 from .._artifacts.output import claim_folder
 from .._artifacts.records import Classes
 from .._artifacts.run import FEATURES, StoredRun
-from .._assembly.targets.multi_task import MultiTask
-from .._assembly.targets.registry import stored_target
-from .._assembly.targets.regression import Regression
 from .._assembly.targets.target import Target
+from .._tasks.registry import stored_target
 from . import load
-from .scorer import forward
 
 FORMAT = "tensorspan.export"
 VERSION = 2
@@ -48,7 +45,9 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         # JAX can't trace a scan over a width that may be 0, and one more column of padding changes no result.
         features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
-        return _values(target, forward(models.with_parameters(model, weights), batch))
+        with jax.default_matmul_precision("highest"):
+            outputs = models.with_parameters(model, weights)(batch)
+        return target.join_labels({label: _values(part, own) for label, part, own in target.split_outputs(outputs)})
 
     scope = jax.export.SymbolicScope()
     shapes = {
@@ -76,19 +75,12 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         folder.write_json("schema.json", about)
 
 
-def _values(target: Target, outputs: jax.Array) -> Any:
-    """Turn the model's outputs into predictions. A float64 result doesn't need x64 in the export's caller."""
-    if isinstance(target, MultiTask):
-        return {label: _values(part, part_outputs) for label, part, part_outputs in target._each(outputs)}
-    if not _is_precise(target):
-        return target.values(outputs, jnp)
+def _values(part: Target, outputs: jax.Array) -> jax.Array:
+    """Turn one label's outputs into predictions. A float64 result doesn't need x64 in the export's caller."""
+    if part.export_dtype != "float64":
+        return part.values(outputs, jnp)
     with jax.enable_x64(True):
-        return target.values(outputs.astype(jnp.float64), jnp)
-
-
-def _is_precise(target: Target) -> bool:
-    """Return whether predictions need float64. A regression's may be near 1.7e9, where float32 has steps of 128."""
-    return isinstance(target, Regression)
+        return part.values(outputs.astype(jnp.float64), jnp)
 
 
 @contextlib.contextmanager
@@ -104,13 +96,13 @@ def _without_source_paths() -> Iterator[None]:
 
 def _output_schema(target: Target) -> dict[str, Any]:
     """Describe the export's `output` and `classes`. With several labels, each entry is a dict by label."""
-    if labels := target.config.data.labels:
-        own = dict(zip(labels, map(_output_schema, target.parts), strict=True))
-        return {key: {label: own[label][key] for label in labels} for key in ("output", "classes")}
-    shape = ["batch"] if target.outputs is None else ["batch", target.outputs]
-    classes = dataclasses.asdict(target.classes) if isinstance(target.classes, Classes) else target.classes
-    dtype = "float64" if _is_precise(target) else "float32"
-    return {"output": {"dtype": dtype, "shape": shape, "meaning": target.meaning}, "classes": classes}
+    outputs = {}
+    classes = {}
+    for label, part in target.by_label.items():
+        shape = ["batch"] if part.outputs is None else ["batch", part.outputs]
+        outputs[label] = {"dtype": part.export_dtype, "shape": shape, "meaning": part.meaning}
+        classes[label] = dataclasses.asdict(part.classes) if isinstance(part.classes, Classes) else part.classes
+    return {"output": target.join_labels(outputs), "classes": target.join_labels(classes)}
 
 
 def _input_schema(run: StoredRun) -> dict[str, Any]:
@@ -121,10 +113,8 @@ def _input_schema(run: StoredRun) -> dict[str, Any]:
     widths = {key: f"width{index}" for index, name in enumerate(multi) for key in (name, f"{name}_weights")}
     for output, example in zip(layout.outputs, run.transform.apply([]).values(), strict=True):
         has_variable_width = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
-        schema[output.name] = {
-            "dtype": str(example.dtype),
-            "shape": ["batch", *([widths[output.name]] if has_variable_width else example.shape[1:])],
-        }
+        row_shape = [widths[output.name]] if has_variable_width else example.shape[1:]
+        schema[output.name] = {"dtype": str(example.dtype), "shape": ["batch", *row_shape]}
     return schema
 
 

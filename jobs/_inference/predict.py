@@ -13,12 +13,12 @@ from tensorspan.bridge._base.spark import with_numbered_columns
 from tensorspan.bridge.internal import CoverageCounter
 
 from .._artifacts.run import StoredRun
-from .._assembly.targets.registry import stored_target
 from .._assembly.targets.target import PREDICTION
 from .._base.errors import JobError
 from .._config.settings import DeviceKind
 from .._io.table import Table
-from .executors import on_executors
+from .._tasks.registry import stored_target
+from .executors import score_on_executors
 from .towers import VECTOR, Tower, columns_read
 
 if TYPE_CHECKING:
@@ -86,15 +86,21 @@ def score_table(
     kept: Sequence[str],
     device: DeviceKind | None,
     tower: Tower | None = None,
-    counts_gaps: bool = False,
+    count_coverage: bool = False,
 ) -> DataFrame:
-    """Score a table on the executors. The result has the columns that `on_executors` describes."""
+    """Score a table on the executors. The result has the columns that `score_on_executors` describes."""
     read = feature_columns(run, table, tower)
     work = functools.partial(_results, tower)
-    return on_executors(run, table.frame, kept, read, work, result_schema(run, tower).types, device, counts_gaps)
+    return score_on_executors(
+        run, table.frame, kept, read, work, result_schema(run, tower).types, device, count_coverage
+    )
 
 
 def _results(
-    tower: Tower | None, scorer: Scorer, columns: dict[str, pa.Array], start: RowLocation, gaps: CoverageCounter | None
+    tower: Tower | None,
+    scorer: Scorer,
+    columns: dict[str, pa.Array],
+    start: RowLocation,
+    coverage: CoverageCounter | None,
 ) -> Iterable[pa.Array]:
-    return scorer.results(columns, tower, start, gaps).values()
+    return scorer.results(columns, tower, start, coverage).values()

@@ -12,7 +12,7 @@ from .._assembly.targets.target import PREDICTION
 from .._base.console import Console
 from .._config.settings import DeviceKind
 from .._io.table import PassthroughColumns, Table
-from .executors import GAPS, summed_gaps
+from .executors import COVERAGE, sum_coverage
 from .output_files import as_written, output_to
 from .predict import OTHER_COLUMN, kept_positions, result_column_name, result_schema, score_table
 from .read_request import request_for
@@ -47,10 +47,10 @@ def predict_files(
         observation = Observation()
         frame = _in_order(run, table, kept, device, one_file=bool(output.format))
         # The counts travel as text, because Spark 3.5 can't pass an observed list to Python.
-        gaps = F.concat_ws(" ", F.collect_list(F.hex(GAPS)))
-        frame = frame.observe(observation, gaps.alias(GAPS)).drop(GAPS)
+        coverage = F.concat_ws(" ", F.collect_list(F.hex(COVERAGE)))
+        frame = frame.observe(observation, coverage.alias(COVERAGE)).drop(COVERAGE)
         rows = output.write(frame.toDF(*(table.names[position] for position in kept), *results))
-    warn_of_counted_drift(run, summed_gaps(map(bytes.fromhex, observation.get[GAPS].split())), console)
+    warn_of_counted_drift(run, sum_coverage(map(bytes.fromhex, observation.get[COVERAGE].split())), console)
     console.say(f"wrote {out}  ({rows:,} rows)")
 
 
@@ -62,7 +62,7 @@ def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind 
         frame = frame.selectExpr("*", "monotonically_increasing_id() AS place")
     elif not one_file:
         frame = frame.orderBy("place")
-    scores = score_table(run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, counts_gaps=True)
+    scores = score_table(run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, count_coverage=True)
     place = f"k{len(columns)}"
     if one_file:  # The rows are scored in parallel, and then one task writes them.
         scores = scores.repartition(1).sortWithinPartitions(place)

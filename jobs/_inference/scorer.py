@@ -14,26 +14,14 @@ import pyarrow as pa
 
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge.internal import CoverageCounter, LocalRows
-from tensorspan.models.internal import (
-    PRECISIONS,
-    Batch,
-    Body,
-    check_alike,
-    compiler_options,
-    declared_tables,
-    gather_on_host,
-    map_named,
-    named_arrays,
-    views_of,
-    with_vectors,
-    without_tables,
-)
+from tensorspan.models.internal import Batch, Body, Predictor, views_of, with_arrays
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays
 from .._assembly.model import build_model
-from .._assembly.targets.registry import stored_target
 from .._assembly.targets.retrieval import item_tower, user_tower
+from .._assembly.targets.target import concatenate_rows, take_rows
+from .._tasks.registry import stored_target
 from .towers import VECTOR, Tower, columns_read, stored_for_tower
 
 ONE_TOWER = {"user": user_tower, "item": item_tower}
@@ -56,12 +44,8 @@ class Scorer:
         self.device = device
         self.target = stored_target(run)
         shapes = eqx.filter_eval_shape(build_model, self.target)
-        views = views_of(run.weights())
-        check_alike(views, named_arrays(shapes), "in the file", "in the model")
-        self._on_file = map_named(lambda name, _: views[name], shapes)
-        self._tables = declared_tables(self._on_file)
-        self._dense = jax.device_put(without_tables(self._on_file), device, may_alias=False)
-        self._forward = jax.jit(_with_vectors, static_argnums=3, compiler_options=compiler_options(device))
+        self._on_file = with_arrays(shapes, views_of(run.weights()))
+        self._predictor = Predictor(self._on_file, device, tables_on_host=True)
 
     @functools.cached_property
     def model(self) -> Body:
@@ -73,22 +57,24 @@ class Scorer:
         source: LocalRows,
         tower: Tower | None,
         start: RowLocation = FIRST_ROW,
-        gaps: CoverageCounter | None = None,
+        coverage: CoverageCounter | None = None,
     ) -> dict[str, pa.Array]:
         """Compute the columns that `predict` adds or, with a `tower`, that tower's vectors."""
         if tower is None:
-            return self.target.results(self.forward(self.target.inputs.batch(self.stored(source, start, gaps))))
+            batch = self.target.inputs.batch(self.stored(source, start, coverage))
+            return self.target.results(self.forward(batch))
         vectors = self._vectors(source, columns_read(self.run, tower), tower, start)
         return {VECTOR: pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])}
 
-    def stored(self, source: LocalRows, start: RowLocation = FIRST_ROW, gaps: CoverageCounter | None = None) -> Arrays:
+    def stored(
+        self, source: LocalRows, start: RowLocation = FIRST_ROW, coverage: CoverageCounter | None = None
+    ) -> Arrays:
         """Encode the rows' features in the form of prepared data."""
-        return self.target.inputs.pack(self.run.transform._applied(source, start, gaps))
+        return self.target.inputs.pack(self.run.transform._applied(source, start, coverage))
 
     def observe(self, stored: Arrays) -> Arrays:
         """Run the model on labelled rows, and return the per-row arrays that the target's metrics need."""
-        parts = [self.target.observe(self.forward, part) for part in _in_parts(stored)]
-        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+        return concatenate_rows([self.target.observe(self.forward, part) for part in _in_parts(stored)])
 
     def forward(self, batch: Arrays, function: Function | None = None, /) -> Any:
         """Compute `function(model, batch)`, by default the model's outputs, for any number of rows."""
@@ -106,25 +92,14 @@ class Scorer:
         outputs = []
         for part in _in_parts(batch, sizes[-1]):
             padded = {key: _padded(key, array, sizes) for key, array in part.items()}
-            vectors = [gather_on_host(table, padded) for table in self._tables]
-            outputs.append(jax.device_get(self._forward(self._dense, padded, vectors, function)))
+            outputs.append(self._predictor(padded, function))
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(batch["ids"])], *outputs)
-
-
-def forward(model: Body, batch: Batch, function: Function | None = None) -> Any:
-    """Call `function(model, batch)`, by default `model(batch)`, with matrix products in float32 precision."""
-    with jax.default_matmul_precision(PRECISIONS["float32"]):
-        return model(batch) if function is None else function(model, batch)
-
-
-def _with_vectors(dense: Body, batch: Batch, vectors: list[dict[str, jax.Array]], function: Function | None) -> Any:
-    return forward(with_vectors(dense, batch, vectors), batch, function)
 
 
 def _in_parts(rows: Arrays, size: int = SIZES[-1]) -> list[Arrays]:
     """Split the rows into batches of `size`. The last may be shorter, and there is always at least one."""
     starts = range(0, max(len(next(iter(rows.values()))), 1), size)
-    return [{key: array[start : start + size] for key, array in rows.items()} for start in starts]
+    return [take_rows(rows, slice(start, start + size)) for start in starts]
 
 
 def _padded(key: str, array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:

@@ -12,11 +12,16 @@ from tensorspan.bridge.internal import LocalRows, column_batches, columns_of
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays, Inputs, resolve_features
-from .._assembly.targets.retrieval import item_names
+from .._tasks.registry import task_of
 
 Tower = Literal["user", "item"]
 VECTOR = "vector"  # the name of the result column for a tower's vectors
 TOWERS: tuple[Tower, Tower] = ("user", "item")
+
+
+def item_names(run: StoredRun) -> tuple[str, ...]:
+    """Return the features or columns that describe an item. The first is its id."""
+    return task_of(run.config).target_class.item_names(run)
 
 
 def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:

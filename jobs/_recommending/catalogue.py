@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from dataclasses import dataclass
 
@@ -10,19 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorspan.bridge._base.errors import RowLocation
-from tensorspan.bridge.features import Crossed, Vocabulary
+from tensorspan.bridge.features import Vocabulary
 from tensorspan.bridge.internal import FIRST_ID, decoded, value_keys
 
-from .._artifacts.histories import learned_ids
 from .._artifacts.prepared import is_prepared, open_prepared
 from .._artifacts.run import DATA, StoredRun
 from .._assembly.inputs import Arrays, Inputs, resolve_features
-from .._assembly.targets.retrieval import item_names
 from .._assembly.targets.target import ROWS_AT_ONCE
 from .._base.console import Console
 from .._base.errors import JobError
 from .._inference.embeddings import known_values
-from .._inference.towers import columns_read, stored_for_tower
+from .._inference.towers import columns_read, item_names, stored_for_tower
+from .._tasks.registry import task_of
 from .arguments import check_single_ids
 
 MOST_ITEMS = 50_000_000
@@ -35,7 +35,7 @@ class Catalogue:
     values: pa.Array
     stored: Arrays
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(keys_of(self.values).tobytes())
         for key in sorted(self.stored):
@@ -48,34 +48,17 @@ def keys_of(values: pa.Array) -> np.ndarray:
     return value_keys(decoded(values)).fill_null(0).to_numpy()
 
 
-def find_sorted(keys: np.ndarray, rising: np.ndarray) -> np.ndarray:
-    """Return the index of each key in the sorted array `rising`, or -1 if it is absent."""
-    places = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
-    return np.where(rising[places] == keys, places, -1)
+def find_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """Return the index of each key in the sorted array `sorted_keys`, or -1 if it is absent."""
+    places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    return np.where(sorted_keys[places] == keys, places, -1)
 
 
 def item_column(run: StoredRun) -> str:
     """Return the name of the column that holds an item's id."""
-    name = item_names(run.config)[0]
+    name = item_names(run)[0]
     feature = run.transform.features.get(name)
     return name if feature is None else feature.column or name
-
-
-def user_column(run: StoredRun, candidates: list[str]) -> str:
-    """Return the column that identifies a user: the events' user, or the one of `candidates` with the most ids."""
-    if run.config.data.events:
-        return run.config.data.events.user
-    transform = run.transform
-    sizes: dict[str, int] = {}
-    for name, feature in transform.features.items():
-        if name in transform.sizes and name not in transform.multi and not isinstance(feature, Crossed):
-            sizes[feature.column or name] = max(transform.sizes[name], sizes.get(feature.column or name, 0))
-    id_names = [name for name in columns_read(run, "user") if name in sizes]
-    if not set(id_names) & set(candidates):
-        raise JobError(
-            f"exclude needs the user's id, as one of the columns {id_names} that users has, and {item_column(run)!r}."
-        )
-    return max((name for name in id_names if name in candidates), key=sizes.__getitem__)
 
 
 def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Catalogue:
@@ -126,8 +109,10 @@ def catalogue_by_id(run: StoredRun) -> Catalogue:
 def learned_items(run: StoredRun) -> tuple[pa.ChunkedArray, np.ndarray]:
     """Return the values and the ids of the items that the model was trained on."""
     values, ids = known_values(run, _id_feature(run))
-    count = learned_ids(run) - FIRST_ID if run.config.data.events else len(ids)
-    return values[:count], ids[:count]
+    first_unlearned = task_of(run.config).first_unlearned_id(run)
+    if first_unlearned is None:
+        return values, ids
+    return values[: first_unlearned - FIRST_ID], ids[: first_unlearned - FIRST_ID]
 
 
 def _id_feature(run: StoredRun) -> str:
@@ -159,7 +144,8 @@ def _distinct(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
     """Return the index of each item's first row. Raises `JobError` if an item's rows have different features."""
     _, first_rows, items = np.unique(keys_of(values), return_index=True, return_inverse=True)
     for array in stored.values():
-        differs = (array != array[first_rows[items]]).reshape(len(array), -1).any(axis=1) if len(array) else np.zeros(0)
+        row_axes = tuple(range(1, array.ndim))
+        differs = (array != array[first_rows[items]]).any(axis=row_axes)
         if differs.any():
             value = values[int(differs.argmax())].as_py()
             raise JobError(f"items has unlike rows for the {name} {value!r}. Keep one row for each item.")
@@ -168,18 +154,21 @@ def _distinct(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
 
 def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
     """Return, for each item, whether any of its features has a value that is neither missing nor unseen."""
-    item_features = resolve_features(inputs.features, item_names(run.config), "item")
+    item_features = resolve_features(inputs.features, item_names(run), "item")
     (all_missing,) = stored_for_tower(inputs, {item_column(run): [None]}, [item_column(run)], RowLocation(0))
     is_known = np.zeros(len(next(iter(stored.values()))), bool)
+    first_unlearned = task_of(run.config).first_unlearned_id(run)
     for name in item_features:
         if name in inputs.spans:
             span = list(inputs.spans[name])
             is_known |= (stored["numbers"][:, span] != all_missing["numbers"][:, span]).any(axis=1)
             continue
-        is_field = name in inputs.fields
-        ids = stored["ids"][:, inputs.fields.index(name)] if is_field else stored[f"bag{list(inputs.bags).index(name)}"]
+        if name in inputs.fields:
+            ids = stored["ids"][:, inputs.fields.index(name)]
+        else:
+            ids = stored[f"bag{list(inputs.bags).index(name)}"]
         is_learned = ids >= FIRST_ID + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
-        if run.config.data.events:
-            is_learned &= ids < learned_ids(run)
+        if first_unlearned is not None:
+            is_learned &= ids < first_unlearned
         is_known |= is_learned if is_learned.ndim == 1 else is_learned.any(axis=1)
     return is_known

@@ -14,6 +14,7 @@ from tensorspan.bridge.internal import FIRST_ID, decoded, feature_source, unnest
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import StoredRun
+from .._assembly.targets.next_items import events_of
 from .._base.console import Console
 from .._base.errors import JobError
 from .._io.table import collect_arrow
@@ -27,7 +28,7 @@ MANY_IDS = 10  # Fewer ids than this may well all be new, so they get only a war
 
 
 def values_of(frame: DataFrame) -> Iterator[pa.Array]:
-    """Yield the values of a DataFrame's only column: first a small sample, which settles most checks, then all."""
+    """Yield the values of a DataFrame's only column: first a small sample, which decides most checks, then all."""
     first = collect_arrow(frame.limit(FIRST_ROWS))
     yield from first.column(0).chunks
     if len(first) == FIRST_ROWS:
@@ -35,15 +36,13 @@ def values_of(frame: DataFrame) -> Iterator[pa.Array]:
 
 
 def check_known_users(run: StoredRun, batches: Iterable[pa.Array]) -> None:
-    events = run.config.data.events
-    assert events is not None
+    events = events_of(run.config)
     advice = f"For users who are all new, pass a column {events.history!r} of empty lists."
     _check_known(run, events.user, batches, lambda users: find_sorted(keys_of(users), user_keys(run)) >= 0, advice)
 
 
 def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:
-    events = run.config.data.events
-    assert events is not None
+    events = events_of(run.config)
 
     def is_known(items: pa.Array) -> np.ndarray:
         ids = run.transform._ids_of(events.item, items)

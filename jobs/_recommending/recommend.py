@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -17,18 +17,18 @@ from tensorspan.bridge.internal import CoverageCounter, LocalRows, concatenated_
 from .._artifacts.run import StoredRun
 from .._assembly.rankings import NO_PAIRS
 from .._assembly.targets.next_items import MOST_K
-from .._assembly.targets.registry import target_of
 from .._base.console import Console
 from .._base.errors import JobError
-from .._inference.executors import on_executors
+from .._inference.executors import score_on_executors
 from .._inference.predict import kept_positions
 from .._inference.towers import columns_read
 from .._io.table import Table, collect_arrow
-from .arguments import check_history, check_rows, check_single_ids
-from .catalogue import MOST_ITEMS, Catalogue, catalogue_of, item_column, keys_of, user_column
-from .known_ids import check_known_histories, check_known_users, values_of
+from .._tasks.registry import task_of
+from .arguments import check_rows, check_single_ids
+from .catalogue import MOST_ITEMS, Catalogue, catalogue_of, item_column, keys_of
+from .known_ids import values_of
 from .local_rows import as_table, names_of, select_columns
-from .recommender import recommender_for
+from .recommender import USERS_AT_ONCE, recommender_class, recommender_for
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 AnyRows: TypeAlias = "DataFrame | LocalRows"
 
 EXCLUDED = ""  # The key of the excluded items among a batch's columns. No real column has this name.
-USERS_AT_ONCE = 1 << 13
 
 
 def recommend(
@@ -69,7 +68,7 @@ def recommend(
 
 
 def check_request(run: StoredRun, k: int) -> None:
-    if not target_of(run.config).retrieves:
+    if not task_of(run.config).target_class.retrieves:
         raise JobError(f"recommend needs a run of sasrec or two_tower, and this one is of {run.config.model.name}.")
     if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MOST_K:
         raise JobError(f"k must be a whole number from 1 to {MOST_K:,}, not {k!r}.")
@@ -78,7 +77,8 @@ def check_request(run: StoredRun, k: int) -> None:
 def result_names(run: StoredRun) -> list[str]:
     """Name the item's id, the score and the rank. The last two get an underscore if the run reads such a column."""
     item = item_column(run)
-    taken = {name.lower() for name in (item, *columns_read(run, "user"), *_user_columns(run, []))}
+    user_columns = [*columns_read(run, "user"), *recommender_class(run).user_columns(run, [])]
+    taken = {name.lower() for name in (item, *user_columns)}
     names = [item]
     for name in ("score", "rank"):
         while name in taken:
@@ -105,72 +105,63 @@ def recommend_in_spark(
     device: DeviceKind | None,
 ) -> DataFrame:
     """Rank on the executors. Return the `kept` columns of `users` as `k<i>`, and then `item`, `score` and `rank`."""
+    recommender = recommender_class(run)
     frame = users.frame
-    read = {name: users.column(name, "for the user") for name in _user_columns(run, users.names)}
+    read = {name: users.column(name, "for the user") for name in recommender.user_columns(run, users.names)}
     for name, column in read.items():
         values = () if frame.isStreaming else values_of(frame.select(column))
-        _check_users(run, name, users.arrow_types[name], values)
+        recommender.check_user_column(run, name, users.arrow_types[name], values)
     if exclude is not None:
-        user = user_column(run, [name for name in users.names if name in exclude.names])
-        user_id, excluded_user_id = _comparable(users, exclude, user)
-        item = exclude.column(item_column(run), "for the item")
-        for name in (user, item_column(run)):
-            check_single_ids("exclude", name, exclude.arrow_types[name])
-        pairs = exclude.frame.selectExpr(f"{excluded_user_id} AS of_user", item)
-        lists = pairs.groupBy("of_user").agg({item: "collect_set"}).toDF("of_user", "excluded")
-        frame = frame.selectExpr("*", f"{user_id} AS of_user").join(lists, "of_user", "left")
+        frame = _with_excluded_items(run, users, exclude)
         read[EXCLUDED] = "excluded"
-    work = functools.partial(_top_k_lists, catalogue, catalogue.digest, k)
+    function = functools.partial(_top_k_lists, catalogue, k)
     types = [pa.list_(catalogue.values.type), pa.list_(pa.float64())]
-    lists = on_executors(run, frame, kept, read, work, types, device)
+    lists = score_on_executors(run, frame, kept, read, function, types, device)
     passthrough = lists.columns[: len(kept)]
     rows = lists.selectExpr(*passthrough, "posexplode(arrays_zip(r0, r1)) AS (place, best)")
     return rows.selectExpr(*passthrough, "best.r0 AS item", "best.r1 AS score", "place + 1 AS rank")
 
 
-def _check_users(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
-    """Check the column by which a run on events finds its users. The features check those of other runs."""
-    events = run.config.data.events
-    if events is None:
-        return
-    if name == events.history:
-        check_history(name, type)
-        check_known_histories(run, values)
-    else:
-        check_single_ids("users", name, type)
-        check_known_users(run, values)
+def _with_excluded_items(run: StoredRun, users: Table, exclude: Table) -> DataFrame:
+    """Return the frame of `users`, with the list of each one's items in `exclude` as the column `excluded`."""
+    user = recommender_class(run).user_id_column(run, [name for name in users.names if name in exclude.names])
+    with_ids = users.frame.selectExpr("*", f"{_id_as_text(users, user)} AS user_id")
+    excluded_id = _id_as_text(exclude, user)
+    item = exclude.column(item_column(run), "for the item")
+    for name in (user, item_column(run)):
+        check_single_ids("exclude", name, exclude.arrow_types[name])
+    pairs = exclude.frame.selectExpr(f"{excluded_id} AS user_id", item)
+    lists = pairs.groupBy("user_id").agg({item: "collect_set"}).toDF("user_id", "excluded")
+    return with_ids.join(lists, "user_id", "left")
 
 
-def _comparable(users: Table, exclude: Table, name: str) -> list[str]:
-    """Return SQL that casts the user's id in each table to text, so that 7, 7.0 and "7" are equal in a join."""
-    expressions = []
-    for table in (users, exclude):
-        column = table.column(name, "for the user's id")
-        type = table.arrow_types[name]
-        text = f"CAST({column} AS STRING)"
-        whole = f"try_cast({column} AS BIGINT)"
-        is_fractional = pa.types.is_floating(type) or pa.types.is_decimal(type)
-        expressions.append(f"IF({whole} = {column}, CAST({whole} AS STRING), {text})" if is_fractional else text)
-    return expressions
+def _id_as_text(table: Table, name: str) -> str:
+    """Return SQL that casts the user's id to text, so that 7, 7.0 and "7" are equal in a join."""
+    column = table.column(name, "for the user's id")
+    type = table.arrow_types[name]
+    text = f"CAST({column} AS STRING)"
+    if not (pa.types.is_floating(type) or pa.types.is_decimal(type)):
+        return text
+    whole = f"try_cast({column} AS BIGINT)"
+    return f"IF({whole} = {column}, CAST({whole} AS STRING), {text})"
 
 
 def _top_k_lists(
     catalogue: Catalogue,
-    digest: str,
     k: int,
     scorer: Scorer,
     columns: dict[str, pa.Array],
     start: RowLocation,
-    gaps: CoverageCounter | None = None,
+    coverage: CoverageCounter | None = None,
 ) -> Iterator[pa.Array]:
     """Yield two list arrays for a batch of users: each user's top `k` items, and their scores."""
-    recommender = recommender_for(scorer, catalogue, digest)
+    recommender = recommender_for(scorer, catalogue)
     user_columns = {name: array for name, array in columns.items() if name != EXCLUDED}
     excluded = recommender.pairs(columns[EXCLUDED]) if EXCLUDED in columns else NO_PAIRS
-    places, scores = recommender.best(user_columns, k, excluded, start)
-    is_item = places >= 0
+    indices, scores = recommender.top_items(user_columns, k, excluded, start)
+    is_item = indices >= 0
     offsets = pa.array(offsets_of(is_item.sum(axis=1)), pa.int32())
-    yield pa.ListArray.from_arrays(offsets, catalogue.values.take(places[is_item]))
+    yield pa.ListArray.from_arrays(offsets, catalogue.values.take(indices[is_item]))
     yield pa.ListArray.from_arrays(offsets, scores[is_item].astype(np.float64))
 
 
@@ -180,18 +171,18 @@ def _recommend_locally(
     names = users.column_names
     for name in {name.lower() for name in result_names(run)} & {name.lower() for name in names}:
         raise JobError(f"users has a column {name!r} already. Rename it, or leave it out.")
-    read = select_columns(users, _user_columns(run, names), "users")
+    recommender = recommender_class(run)
+    read = select_columns(users, recommender.user_columns(run, names), "users")
     for field in read.schema:
-        _check_users(run, field.name, field.type, read[field.name].chunks)
+        recommender.check_user_column(run, field.name, field.type, read[field.name].chunks)
     lists_for = None if exclude is None else _lists_by_user(_exclusions(run, exclude, names))
-    digest = catalogue.digest
     parts = []
     for start in range(0, max(len(users), 1), USERS_AT_ONCE):
         chunk = users.slice(start, USERS_AT_ONCE)
         columns = {name: read[name].slice(start, USERS_AT_ONCE).combine_chunks() for name in read.column_names}
         if lists_for is not None:
             columns[EXCLUDED] = lists_for(chunk)
-        items, scores = _top_k_lists(catalogue, digest, k, scorer, columns, RowLocation(start))
+        items, scores = _top_k_lists(catalogue, k, scorer, columns, RowLocation(start))
         counts = items.value_lengths().to_numpy()
         rows = chunk.take(np.repeat(np.arange(len(chunk)), counts))
         results = items.flatten(), scores.flatten(), pa.array(concatenated_ranges(1, counts), pa.int32())
@@ -215,12 +206,6 @@ def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
     return lists_for
 
 
-def _user_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
-    """Return the columns to read of a user. For events, that is the history if `names` has it, or else the id."""
-    events = run.config.data.events
-    return [events.user] if events and events.history not in names else columns_read(run, "user")
-
-
 def _item_columns(run: StoredRun) -> list[str]:
     return list(dict.fromkeys([item_column(run), *columns_read(run, "item")]))
 
@@ -235,14 +220,14 @@ def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> 
     """Return `exclude` as a local table of two columns: the user's id and the item's id."""
     if not is_dataframe(exclude) and not hasattr(exclude, "iloc"):
         exclude = as_table(exclude, "exclude")
-    names = [user_column(run, [name for name in names_of(exclude) if name in user_names]), item_column(run)]
-    if names[0] not in user_names:
-        raise JobError(f"users has no column {names[0]!r}, which exclude goes by. Add it.")
+    user = recommender_class(run).user_id_column(run, [name for name in names_of(exclude) if name in user_names])
+    if user not in user_names:
+        raise JobError(f"users has no column {user!r}, which exclude goes by. Add it.")
+    names = [user, item_column(run)]
     if is_dataframe(exclude):
         table = _table_of(exclude, "exclude")
-        pairs = collect_arrow(table.frame.select(*(table.column(name, "to go by") for name in names))).rename_columns(
-            names
-        )
+        columns = [table.column(name, "to go by") for name in names]
+        pairs = collect_arrow(table.frame.select(*columns)).rename_columns(names)
     else:
         pairs = select_columns(exclude, names, "exclude")
     for field in pairs.schema:

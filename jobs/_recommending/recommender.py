@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,63 +12,130 @@ import pyarrow as pa
 
 from tensorspan import bridge
 from tensorspan.bridge._base.errors import RowLocation
+from tensorspan.bridge.features import Crossed
 from tensorspan.bridge.internal import FIRST_ID, decoded, offsets_of, unnested
 
 from .._artifacts.histories import learned_ids, user_keys
-from .._artifacts.run import HISTORIES
+from .._artifacts.run import HISTORIES, StoredRun
 from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, joined_pairs
-from .._assembly.targets.next_items import event_batch
+from .._assembly.targets.next_items import event_batch, events_of
+from .._base.errors import JobError
 from .._inference.embeddings import known_values
-from .._inference.towers import stored_for_tower
-from .catalogue import Catalogue, find_sorted, keys_of
+from .._inference.towers import columns_read, stored_for_tower
+from .._tasks.registry import task_of
+from .arguments import check_history, check_single_ids
+from .catalogue import Catalogue, find_sorted, item_column, keys_of
+from .known_ids import check_known_histories, check_known_users
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import TopItems
 
     from .._inference.scorer import Scorer
 
-# Each scorer caches the recommender of the last catalogue that it ranked, with that catalogue's digest.
-_kept: weakref.WeakKeyDictionary[Scorer, tuple[str, Recommender]] = weakref.WeakKeyDictionary()
-
-
-def recommender_for(scorer: Scorer, catalogue: Catalogue, digest: str) -> Recommender:
-    if scorer not in _kept or _kept[scorer][0] != digest:
-        _kept[scorer] = digest, Recommender(weakref.proxy(scorer), catalogue)
-    return _kept[scorer][1]
+USERS_AT_ONCE = 1 << 13
 
 
 class Recommender:
-    """A top-k search over a catalogue. The item vectors are computed once, and stay on the scorer's device."""
+    """A top-k search over a catalogue, for users who are described by their features.
+
+    The item vectors are computed once, and stay on the scorer's device. The static methods need no model, so that a
+    driver without JAX can call them.
+    """
+
+    @staticmethod
+    def user_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
+        """Return the columns to read of a table of users, which has the columns `names`."""
+        return columns_read(run, "user")
+
+    @staticmethod
+    def user_id_column(run: StoredRun, candidates: Sequence[str]) -> str:
+        """Return the column that identifies a user. It is the one of `candidates` with the most ids."""
+        transform = run.transform
+        sizes: dict[str, int] = {}
+        for name, feature in transform.features.items():
+            if name in transform.sizes and name not in transform.multi and not isinstance(feature, Crossed):
+                column = feature.column or name
+                sizes[column] = max(transform.sizes[name], sizes.get(column, 0))
+        id_names = [name for name in columns_read(run, "user") if name in sizes]
+        usable = [name for name in id_names if name in candidates]
+        if not usable:
+            raise JobError(
+                f"exclude needs the user's id, as one of the columns {id_names} that users has, and "
+                f"{item_column(run)!r}."
+            )
+        return max(usable, key=sizes.__getitem__)
+
+    @staticmethod
+    def check_user_column(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
+        """Raise `JobError` for one of `user_columns` that is wrong in a way that the features wouldn't notice."""
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         from tensorspan.models.internal import ItemSearch
 
+        self.digest = catalogue.digest
         self._scorer = scorer
         self._inputs = scorer.target.inputs
-        self._events = scorer.run.config.data.events
         self._search = ItemSearch(scorer.tower(self._inputs.batch(catalogue.stored), "item"), scorer.device)
         keys = keys_of(catalogue.values)
-        self._by_key = np.argsort(keys)
-        self._keys = keys[self._by_key]
+        self._indices_by_key = np.argsort(keys)
+        self._sorted_keys = keys[self._indices_by_key]
 
-    def best(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
-        """Find each user's top `k` items, from the user tower's columns or, for events, from an id or a history."""
-        events = self._events
-        if events is None:
-            (stored,) = stored_for_tower(self._inputs, dict(columns), list(columns), start)
-            return self._search.best(self._scorer.tower(self._inputs.batch(stored), "user"), k, excluded)
-        if events.history in columns:
-            return self.best_after(self._given_histories(columns[events.history]), k, excluded)
-        return self.best_after(self.histories(columns[events.user]), k, excluded)
+    def top_items(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
+        """Find each user's top `k` items, from the `user_columns`."""
+        (stored,) = stored_for_tower(self._inputs, dict(columns), list(columns), start)
+        return self._search.best(self._scorer.tower(self._inputs.batch(stored), "user"), k, excluded)
 
-    def best_after(self, histories: ItemLists, k: int, excluded: Pairs = NO_PAIRS) -> TopItems:
+    def indices_of(self, items: pa.Array) -> np.ndarray:
+        """Return each item's index in the catalogue, or -1 if it is absent."""
+        sorted_indices = find_sorted(keys_of(items), self._sorted_keys)
+        return np.where(sorted_indices < 0, -1, self._indices_by_key[sorted_indices])
+
+    def pairs(self, lists: pa.Array) -> Pairs:
+        """Convert a list of items for each user to pairs of a user's row number and a catalogue index."""
+        lengths, items = unnested(decoded(lists))
+        return ItemLists(self.indices_of(items) + FIRST_ID, offsets_of(lengths)).pairs
+
+
+class EventRecommender(Recommender):
+    """A recommender for users who are described by a history: one that is given, or the one stored for their id."""
+
+    @staticmethod
+    def user_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
+        events = events_of(run.config)
+        return columns_read(run, "user") if events.history in names else [events.user]
+
+    @staticmethod
+    def user_id_column(run: StoredRun, candidates: Sequence[str]) -> str:
+        return events_of(run.config).user
+
+    @staticmethod
+    def check_user_column(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
+        if name == events_of(run.config).history:
+            check_history(name, type)
+            check_known_histories(run, values)
+        else:
+            check_single_ids("users", name, type)
+            check_known_users(run, values)
+
+    def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
+        super().__init__(scorer, catalogue)
+        self._events = events_of(scorer.run.config)
+
+    def top_items(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
+        if self._events.history in columns:
+            histories = self._given_histories(columns[self._events.history])
+        else:
+            histories = self.histories(columns[self._events.user])
+        return self.top_items_after(histories, k, excluded)
+
+    def top_items_after(self, histories: ItemLists, k: int, excluded: Pairs = NO_PAIRS) -> TopItems:
         """Find the top `k` items after each history. Its own items are left out, unless events may repeat."""
-        assert self._events is not None
         if not self._events.repeats:
-            seen = ItemLists(self._places_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
+            seen = ItemLists(self._indices_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
             excluded = joined_pairs(excluded, seen.pairs)
         last = histories.last(self._events.length)
-        return self._search.best(self._scorer.tower(event_batch(np.zeros(len(last)), last), "user"), k, excluded)
+        users = self._scorer.tower(event_batch(np.zeros(len(last)), last), "user")
+        return self._search.best(users, k, excluded)
 
     def histories(self, users: pa.Array) -> ItemLists:
         """Return the users' stored histories. An unknown user's is empty."""
@@ -76,35 +143,42 @@ class Recommender:
         stored = ItemLists.of(self._stored_histories[rows[rows >= 0]], "items")
         lengths = np.zeros(len(rows), np.int64)
         lengths[rows >= 0] = stored.lengths
-        return self._learned(ItemLists(stored.ids, offsets_of(lengths)))
+        return self._only_learned(ItemLists(stored.ids, offsets_of(lengths)))
 
     def _given_histories(self, lists: pa.Array) -> ItemLists:
-        assert self._events is not None
         if pa.types.is_null(lists.type):
             lists = lists.cast(pa.list_(pa.null()))
         lengths, items = unnested(decoded(lists))
-        return self._learned(ItemLists(self._inputs.transform._ids_of(self._events.item, items), offsets_of(lengths)))
+        ids = self._inputs.transform._ids_of(self._events.item, items)
+        return self._only_learned(ItemLists(ids, offsets_of(lengths)))
 
-    def _learned(self, histories: ItemLists) -> ItemLists:
+    def _only_learned(self, histories: ItemLists) -> ItemLists:
         """Remove the items that the model was not trained on from the histories."""
-        return histories.kept((histories.ids >= FIRST_ID) & (histories.ids < learned_ids(self._scorer.run)))
-
-    def places(self, items: pa.Array) -> np.ndarray:
-        """Return each item's index in the catalogue, or -1 if it is absent."""
-        sorted_indices = find_sorted(keys_of(items), self._keys)
-        return np.where(sorted_indices < 0, -1, self._by_key[sorted_indices])
-
-    def pairs(self, lists: pa.Array) -> Pairs:
-        """Convert a list of items for each user to pairs of a user's row number and a catalogue index."""
-        lengths, items = unnested(decoded(lists))
-        return ItemLists(self.places(items) + FIRST_ID, offsets_of(lengths)).pairs
+        return histories.filter((histories.ids >= FIRST_ID) & (histories.ids < learned_ids(self._scorer.run)))
 
     @functools.cached_property
-    def _places_by_id(self) -> np.ndarray:
+    def _indices_by_id(self) -> np.ndarray:
         """The catalogue index, or -1, of each item id from `FIRST_ID` on."""
-        assert self._events is not None
-        return self.places(known_values(self._scorer.run, self._events.item)[0].combine_chunks())
+        values, _ = known_values(self._scorer.run, self._events.item)
+        return self.indices_of(values.combine_chunks())
 
     @functools.cached_property
     def _stored_histories(self) -> bridge.Dataset:
         return self._scorer.run.dataset(HISTORIES)
+
+
+# The keys are the values of `Task.row_kind`.
+RECOMMENDERS: dict[str, type[Recommender]] = {"example": Recommender, "event": EventRecommender}
+
+_last_used: weakref.WeakKeyDictionary[Scorer, Recommender] = weakref.WeakKeyDictionary()
+
+
+def recommender_class(run: StoredRun) -> type[Recommender]:
+    return RECOMMENDERS[task_of(run.config).row_kind]
+
+
+def recommender_for(scorer: Scorer, catalogue: Catalogue) -> Recommender:
+    """Return a recommender for this catalogue. Each scorer keeps that of the last catalogue that it ranked."""
+    if scorer not in _last_used or _last_used[scorer].digest != catalogue.digest:
+        _last_used[scorer] = recommender_class(scorer.run)(weakref.proxy(scorer), catalogue)
+    return _last_used[scorer]

@@ -18,7 +18,7 @@ from .._artifacts.run import StoredRun
 from .._assembly.targets.multiclass import Multiclass
 from .._assembly.targets.target import Target, linear
 from .._base.errors import JobError
-from .._inference.executors import on_executors
+from .._inference.executors import score_on_executors
 from .._inference.predict import feature_columns, kept_positions
 from .classes import check_thresholds, classes_by_thresholds, prediction_metadata, vector_metadata
 from .rows import table_of
@@ -56,7 +56,7 @@ def add_prediction_columns(
         kept_positions(table, None, [name], f"Drop it, or set {param} to another name.")
     types = [pa.float64() if param == PREDICTION_PARAM else pa.list_(pa.float64()) for param in outputs]
     work = functools.partial(_results, list(outputs), classes)
-    scores = on_executors(run, table.frame, table.frame.columns, feature_columns(run, table), work, types, None)
+    scores = score_on_executors(run, table.frame, table.frame.columns, feature_columns(run, table), work, types, None)
     kept = zip(scores.columns, frame.schema, strict=False)
     columns = [scores[name].alias(name, metadata=field.metadata) for name, field in kept]
     size = classes.size if classes else None
@@ -79,7 +79,7 @@ def _results(
     scorer: Scorer,
     columns: dict[str, pa.Array],
     start: RowLocation,
-    gaps: CoverageCounter | None,
+    coverage: CoverageCounter | None,
 ) -> list[pa.Array]:
     """Score one batch, and return an array for each of the output Params in `params`."""
     target = scorer.target

@@ -19,7 +19,7 @@ def with_static_defaults(config: Config) -> Config:
     for table, rule in zip(optimizer["groups"].values(), config.optimizer.groups.values(), strict=True):
         table.update(rule_defaults(rule))
     optimizer.update(rule_defaults(config.optimizer))
-    tables["train"]["monitor"] = config.train.monitor or next(iter(task_of(config).target_class.monitors))
+    tables["train"]["monitor"] = config.train.monitor or task_of(config).target_class.default_monitor
     return config.with_defaults(tables)
 
 

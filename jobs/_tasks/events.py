@@ -10,7 +10,7 @@ import numpy as np
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 
-from .._artifacts.histories import digest_of_sets
+from .._artifacts.histories import digest_of_sets, learned_ids
 from .._artifacts.prepared import Prepared
 from .._artifacts.records import PreparedRecord
 from .._artifacts.refit import REFIT
@@ -36,6 +36,7 @@ MIN_REFIT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of
 
 class EventTask(Task):
     target_class = NextItems
+    row_kind = "event"
 
     @classmethod
     def applies_to(cls, config: Config) -> bool:
@@ -67,6 +68,9 @@ class EventTask(Task):
 
         assert isinstance(target, NextItems)
         return EventEvaluator(trainer, target, prepared, ProcessGroup(), console)
+
+    def first_unlearned_id(self, run: StoredRun) -> int:
+        return learned_ids(run)
 
     def can_refit(self, prepared: Prepared) -> bool:
         return REFIT in prepared.sets

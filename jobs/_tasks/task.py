@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
@@ -49,6 +49,9 @@ class Task(abc.ABC):
 
     config: Config
 
+    # What one row of a user's data is. It is a key of the tables that `evaluate` and `recommend` choose their code by.
+    row_kind: ClassVar[str] = "example"
+
     @classmethod
     @abc.abstractmethod
     def applies_to(cls, config: Config) -> bool:
@@ -86,6 +89,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def evaluator(self, trainer: models.Trainer, target: Target, prepared: Prepared, console: Console) -> Evaluator:
         """Return the object that computes the metrics on the held-out sets."""
+
+    def first_unlearned_id(self, run: StoredRun) -> int | None:
+        """Return the id from which a finished run's items were only held out, or None if it has learned them all."""
+        return None
 
     # The refit, which trains on the held-out rows too, after the metrics have been computed.
 

@@ -66,11 +66,11 @@ def train_run(
     trainer, best, progress = train_model(job, folder.child(CHECKPOINTS), console, should_stop)
 
     evaluator = task.evaluator(trainer, target, prepared, console)
-    final_metrics = evaluator.verdict(best.params, progress.history[progress.best_epoch - 1]["valid"])
+    final_metrics = evaluator.final_metrics(best.params, progress.history[progress.best_epoch - 1]["valid"])
     weights = None if config.train.refit else write_weights(folder, trainer._deferred(best.params))
     del best  # Free this state first, so that memory never holds it together with the parent's.
     if parent:
-        final_metrics |= evaluator.against(parent.target, initial_state(trainer).params, final_metrics)
+        final_metrics |= evaluator.compare_with_parent(parent.target, initial_state(trainer).params, final_metrics)
 
     checkpoints = Checkpoints(folder.child(CHECKPOINTS), job.identity, config.train, console)
     refit_progress = None

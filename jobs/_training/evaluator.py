@@ -13,7 +13,8 @@ from tensorspan.models.internal import PyTree
 from .._artifacts.prepared import Prepared
 from .._artifacts.run import Metrics
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Scores, Target
+from .._assembly.metrics.metric import Scores
+from .._assembly.targets.target import Target
 from .._base.console import Console
 from .importance import importances
 from .process_group import ProcessGroup
@@ -28,41 +29,38 @@ class Evaluator:
     trainer: models.Trainer
     target: Target
     prepared: Prepared
-    team: ProcessGroup
+    process_group: ProcessGroup
     console: Console
 
     def validate(self, params: PyTree) -> Scores:
         return self.target.score(self._observed(self.target, params, "valid"))
 
-    def verdict(self, params: PyTree, valid: Scores) -> Metrics:
+    def final_metrics(self, params: PyTree, valid: Scores) -> Metrics:
         """Return the final metrics, curves and importances for `metrics.json`.
 
         `valid` is what `validate` returned for these weights.
         """
         target = self.target
         observed = self._observed(target, params, self._last_set)
-        details = target.details(observed)
+        details = target.score(observed, details=True)
         if self._last_set == "valid":
-            valid = details
-        elif details != target.score(observed):
-            valid = target.details(self._observed(target, params, "valid"))
-        return {
-            "valid": valid,
-            "test": details if self._last_set == "test" else None,
-            "curves": target.curves(observed),
-            "importance": self._importance(params),
-        }
+            valid, test = details, None
+        else:
+            test = details
+            if any(part.metrics(details=True) != part.metrics() for part in target.parts):
+                valid = target.score(self._observed(target, params, "valid"), details=True)
+        return {"valid": valid, "test": test, "curves": target.curves(observed), "importance": self._importance(params)}
 
-    def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
+    def compare_with_parent(self, parent: Target, params: PyTree, metrics: Metrics) -> Metrics:
         """Return the entries of `metrics.json` that compare this run with its parent, on the same rows.
 
         `params` are the parent's weights, grown to this run's shapes.
         """
         as_parent = copy.deepcopy(self.target, {id(self.target.inputs): self.target.inputs})
         as_parent.predict_as(parent)
-        scores = as_parent.details(self._observed(as_parent, params, self._last_set))
+        scores = as_parent.score(self._observed(as_parent, params, self._last_set), details=True)
         cost = self.target.monitor.cost
-        return {"parent": scores, "better_than_parent": cost(verdict[self._last_set]) < cost(scores)}
+        return {"parent": scores, "better_than_parent": cost(metrics[self._last_set]) < cost(scores)}
 
     @property
     def _last_set(self) -> str:
@@ -71,14 +69,16 @@ class Evaluator:
     def _observed(self, target: Target, params: PyTree, name: str) -> Arrays:
         """Run the model on the set `name`, and return the per-row arrays that `target.score` takes."""
         observe = functools.partial(target.observe, functools.partial(self.trainer.predict, params))
-        rows = for_each_row(observe, self.prepared.sets[name], target.config.train.lanes, self.team, self.console)
+        rows = for_each_row(
+            observe, self.prepared.sets[name], target.config.train.lanes, self.process_group, self.console
+        )
         target.check_rows(rows)
-        return target.compared(rows)
+        return target.with_ranks(rows)
 
     def _importance(self, params: PyTree) -> dict[str, float] | None:
         if len(self.prepared.transform.columns) > MOST_RANKED_COLUMNS:
             return None
         observe = functools.partial(self.target.observe, functools.partial(self.trainer.predict, params))
         rows = self.prepared.sets["valid"][:EVALUATION_ROWS]
-        by_column = importances(self.target, rows, lambda mixed: for_one_batch(observe, mixed, self.team))
+        by_column = importances(self.target, rows, lambda mixed: for_one_batch(observe, mixed, self.process_group))
         return by_column if all(map(math.isfinite, by_column.values())) else None

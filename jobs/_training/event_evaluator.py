@@ -13,15 +13,18 @@ from tensorspan.bridge.internal import FIRST_ID
 from tensorspan.models.internal import ItemSearch, PyTree
 
 from .._artifacts.run import Metrics
-from .._assembly.rankings import NO_PAIRS, ItemLists, RankingMetrics, user_metrics
-from .._assembly.targets.next_items import NextItems, event_batch
+from .._assembly.inputs import Arrays
+from .._assembly.metrics.metric import Accumulator, Scores
+from .._assembly.metrics.ranking import observe_rankings
+from .._assembly.rankings import NO_PAIRS, ItemLists
+from .._assembly.targets.next_items import NextItems, event_batch, events_of
 from .._assembly.targets.retrieval import MOST_QUERIES, item_tower, user_tower
-from .._assembly.targets.target import Scores, Target
+from .._assembly.targets.target import Target, take_rows
 from .evaluator import Evaluator
 from .hardware import devices_of
 from .sharded_map import EVALUATION_ROWS, for_one_batch
 
-Vectors = Callable[[ItemLists], np.ndarray]  # computes users' vectors from their earlier items
+UserVectors = Callable[[ItemLists], np.ndarray]  # computes users' vectors from their earlier items
 
 
 @dataclass(frozen=True)
@@ -29,66 +32,72 @@ class EventEvaluator(Evaluator):
     target: NextItems
 
     def validate(self, params: PyTree) -> Scores:
-        return self._of_model(params, self.target.items, "valid", MOST_QUERIES)
+        return self._score_model(params, self.target.items, "valid", MOST_QUERIES)
 
-    def verdict(self, params: PyTree, valid: Scores) -> Metrics:
+    def final_metrics(self, params: PyTree, valid: Scores) -> Metrics:
         """Return the final metrics, with those of a baseline that recommends the most popular items."""
-        popularity = -np.argsort(np.argsort(-self.target.counts, kind="stable"))[:, None]
-        popular = self._ranked(popularity, lambda earlier: np.ones((len(earlier.lengths), 1)), "test")
-        test = self._of_model(params, self.target.items, "test")
+        # As vectors of one number, the items get minus their rank by count, and every user gets 1.
+        commonest_first = np.argsort(-self.target.counts, kind="stable")
+        popularity = -np.argsort(commonest_first)[:, None]
+        popular = self._score_rankings(popularity, lambda earlier: np.ones((len(earlier.lengths), 1)), "test")
+        test = self._score_model(params, self.target.items, "test")
         return {"valid": valid, "test": test, "popular": popular, "curves": {}, "importance": None}
 
-    def against(self, parent: Target, params: PyTree, verdict: Metrics) -> Metrics:
+    def compare_with_parent(self, parent: Target, params: PyTree, metrics: Metrics) -> Metrics:
         """Compare with the parent run, which ranks only the items that it has learned, as its `recommend` would."""
         assert isinstance(parent, NextItems)
-        scores = self._of_model(params, parent.items, "test")
+        scores = self._score_model(params, parent.items, "test")
         cost = self.target.monitor.cost
-        return {"parent": scores, "better_than_parent": cost(verdict["test"]) < cost(scores)}
+        return {"parent": scores, "better_than_parent": cost(metrics["test"]) < cost(scores)}
 
-    def _of_model(self, params: PyTree, item_count: int, name: str, most_users: int | None = None) -> Scores:
+    def _score_model(self, params: PyTree, item_count: int, name: str, max_users: int | None = None) -> Scores:
         """Compute the model's ranking metrics on the set `name`, for a catalogue of the first `item_count` items."""
-        events = self.target.config.data.events
-        assert events is not None
+        events = events_of(self.target.config)
         predict = functools.partial(self.trainer.predict, params)
         items = []
         for start in range(0, item_count, EVALUATION_ROWS):
             ids = FIRST_ID + np.arange(start, min(start + EVALUATION_ROWS, item_count))
             rows = event_batch(ids, np.zeros((len(ids), events.length), np.int32))
-            items.append(for_one_batch(lambda batch: {"": predict(batch, item_tower)}, rows, self.team)[""])
+            results = for_one_batch(lambda batch: {"vectors": predict(batch, item_tower)}, rows, self.process_group)
+            items.append(results["vectors"])
 
         def users(earlier: ItemLists) -> np.ndarray:
             histories = earlier.last(events.length)
             return np.asarray(predict(event_batch(np.zeros(len(histories)), histories), user_tower))
 
-        return self._ranked(np.concatenate(items), users, name, most_users)
+        return self._score_rankings(np.concatenate(items), users, name, max_users)
 
-    def _ranked(self, items: np.ndarray, vectors: Vectors, name: str, most_users: int | None = None) -> Scores:
+    def _score_rankings(
+        self, items: np.ndarray, user_vectors: UserVectors, name: str, max_users: int | None = None
+    ) -> Scores:
         """Rank the item vectors `items` for the users of the set `name`, and compute the metrics.
 
-        A set is stored in the order of its users' hashes, so its first `most_users` are a fair sample.
+        A set is stored in the order of its users' hashes, so its first `max_users` are a fair sample.
         """
         config = self.target.config
-        assert config.data.events is not None
-        ks = config.model.recall_at
-        local_device = next(
-            device for device in devices_of(config.train.device) if device.process_index == jax.process_index()
-        )
-        search = ItemSearch(items, local_device)
+        k = max(config.model.recall_at)
+        devices = devices_of(config.train.device)
+        search = ItemSearch(items, next(device for device in devices if device.process_index == jax.process_index()))
         dataset = self.prepared.sets[name]
-        count = min(len(dataset), most_users or len(dataset))
-        users_per_worker = EVALUATION_ROWS // self.team.size
-        totals = RankingMetrics(ks, len(items))
-        for start in range(0, count, EVALUATION_ROWS):
-            first = start + self.team.rank * users_per_worker
-            stored = dataset[first : min(first + users_per_worker, count)]
+        user_count = min(len(dataset), max_users or len(dataset))
+        users_per_worker = EVALUATION_ROWS // self.process_group.size
+
+        def observe(stored: Arrays) -> Arrays:
+            """Rank for this worker's users. The result is padded to `users_per_worker` rows."""
             earlier = ItemLists.of(stored, "earlier", users_per_worker)
-            earlier = earlier.kept(earlier.ids < FIRST_ID + len(items))
+            earlier = earlier.filter(earlier.ids < FIRST_ID + len(items))
+            excluded = NO_PAIRS if events_of(config).repeats else earlier.pairs
             real_users = len(stored["earlier_offsets"]) - 1
-            places = np.full((users_per_worker, max(ks)), -1, np.int32)
-            excluded = NO_PAIRS if config.data.events.repeats else earlier.pairs
-            places[:real_users] = search.best(vectors(earlier)[:real_users], max(ks), excluded).places
-            by_user = user_metrics(places, ItemLists.of(stored, "wanted", users_per_worker), ks) | {"places": places}
-            joined = {key: np.concatenate(self.team.join(array))[: count - start] for key, array in by_user.items()}
-            totals.add(joined, joined["places"])
-            self.console.progress("evaluating", start // EVALUATION_ROWS + 1, -(-count // EVALUATION_ROWS))
-        return totals.scores()
+            top = np.full((users_per_worker, k), -1, np.int32)
+            top[:real_users] = search.best(user_vectors(earlier)[:real_users], k, excluded).places
+            return observe_rankings(top, ItemLists.of(stored, "wanted", users_per_worker), len(items))
+
+        accumulator = Accumulator(self.target.metrics())
+        starts = range(0, user_count, EVALUATION_ROWS)
+        for done, start in enumerate(starts, 1):
+            first = start + self.process_group.rank * users_per_worker
+            own = observe(dataset[first : min(first + users_per_worker, user_count)])
+            gathered = {key: np.concatenate(self.process_group.join(array)) for key, array in own.items()}
+            accumulator.add(take_rows(gathered, slice(user_count - start)))
+            self.console.progress("evaluating", done, len(starts))
+        return accumulator.results()

@@ -26,7 +26,7 @@ def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arra
     others = {key: array[order] for key, array in stored.items()}
 
     def cost(rows: Arrays) -> float:
-        return target.main_metric.cost(target.score(target.compared(observe(rows))))
+        return target.main_metric.cost(target.score(target.with_ranks(observe(rows))))
 
     usual = cost(stored)
     increases = {column: cost(target.inputs.mixed(stored, others, names)) - usual for column, names in readers.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,7 +29,7 @@ def auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) 
         >>> models.auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4])
         0.75
     """
-    return group_auc(labels, scores, np.zeros(np.shape(labels), np.int8), weights)
+    return ScoreCounts(labels, scores, weights).mean_auc()[0]
 
 
 def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: ArrayLike | None = None) -> float:
@@ -50,21 +51,7 @@ def group_auc(labels: ArrayLike, scores: ArrayLike, groups: ArrayLike, weights: 
         >>> models.group_auc([0, 1, 0, 1], [0.1, 0.2, 0.3, 0.4], groups=[7, 7, 8, 8])
         1.0
     """
-    positive, values, weights = _checked(labels, scores, weights)
-    if np.shape(groups) != values.shape:
-        raise ValueError(f"groups must have the labels' shape {values.shape}, not {np.shape(groups)}.")
-    if not len(values) or np.isnan(values).any():
-        return float("nan")
-    positives, negatives, starts = _by_score(positive, values, weights, np.asarray(groups))
-    below = np.cumsum(negatives) - negatives
-    below -= np.repeat(below[starts], np.diff(starts, append=len(below)))
-    wins, positives, negatives = (
-        np.add.reduceat(x, starts) for x in (positives * (below + negatives / 2), positives, negatives)
-    )
-    if not (has_both := (positives > 0) & (negatives > 0)).any():
-        return float("nan")
-    sizes = (positives + negatives)[has_both]
-    return float((wins[has_both] / (positives * negatives)[has_both] * (sizes / sizes.sum())).sum())
+    return ScoreCounts(labels, scores, weights, groups).mean_auc()[0]
 
 
 def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None) -> float:
@@ -85,12 +72,8 @@ def pr_auc(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = Non
         >>> models.pr_auc([1, 0], [0.1, 0.9])
         0.5
     """
-    positive, values, weights = _checked(labels, scores, weights)
-    if not weights[positive].any() or np.isnan(values).any():
-        return float("nan")
-    hits, misses, _ = _by_score(positive, -values, weights, np.zeros(len(values), np.int8))
-    has_hits = hits > 0
-    return float(np.average(np.cumsum(hits)[has_hits] / np.cumsum(hits + misses)[has_hits], weights=hits[has_hits]))
+    precision, positives = ScoreCounts(labels, scores, weights).total_precision()
+    return precision / positives if positives else math.nan
 
 
 def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = None) -> float:
@@ -111,9 +94,9 @@ def log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None = N
         >>> round(models.log_loss([0, 1], logits=[0, 0]), 4)  # the log of 2
         0.6931
     """
-    positive, values, weights = _checked(labels, logits, weights)
-    with np.errstate(invalid="ignore"):
-        return float((np.logaddexp(0, np.where(positive, -values, values)) * weights).sum() / weights.sum())
+    loss = total_log_loss(labels, logits, weights)
+    weight = _weights(weights, np.size(labels)).sum()
+    return float(loss / weight) if weight else math.nan
 
 
 def recall_at(
@@ -153,7 +136,7 @@ def recall_at(
     ranks = ranks_among(users, items, wanted)
     user_weights = _weights(weights, len(users))
     if not user_weights.any() or np.isnan(ranks).any():
-        return [float("nan")] * len(ks)
+        return [math.nan] * len(ks)
     return [float(np.average(ranks <= k, weights=user_weights)) for k in ks]
 
 
@@ -171,22 +154,75 @@ def ranks_among(users: np.ndarray, items: np.ndarray, wanted: np.ndarray) -> np.
     return ranks
 
 
-def _by_score(
-    positive: np.ndarray, values: np.ndarray, weights: np.ndarray, groups: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sum the weights of the positives and of the negatives at each distinct (group, score), in ascending order.
+def total_log_loss(labels: ArrayLike, logits: ArrayLike, weights: ArrayLike | None) -> float:
+    is_positive, values, weights = _checked(labels, logits, weights)
+    with np.errstate(invalid="ignore"):
+        losses = np.logaddexp(0, np.where(is_positive, -values, values))
+        return float((losses * weights).sum())
 
-    The third result has the index at which each group starts.
+
+class ScoreCounts:
+    """The weight of the positive and of the negative rows at each distinct (group, score), in ascending order.
+
+    Its methods return sums, which can be merged with those of other rows. If a score is NaN, so are those sums.
     """
-    order = np.lexsort((values, groups))
-    positive = positive[order]
-    values = values[order]
-    weights = weights[order]
-    groups = groups[order]
-    new_group = np.concatenate([[True], groups[1:] != groups[:-1]])
-    starts = np.flatnonzero(new_group | np.concatenate([[True], values[1:] != values[:-1]]))
-    positives, negatives = (np.add.reduceat(weights * side, starts) for side in (positive, ~positive))
-    return positives, negatives, np.flatnonzero(new_group[starts])
+
+    def __init__(
+        self, labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None, groups: ArrayLike | None = None
+    ) -> None:
+        is_positive, values, weights = _checked(labels, scores, weights)
+        groups = np.zeros(len(values), np.int8) if groups is None else np.asarray(groups)
+        if groups.shape != values.shape:
+            raise ValueError(f"groups must have the labels' shape {values.shape}, not {groups.shape}.")
+        order = np.lexsort((values, groups))
+        starts_group = _differs_from_previous(groups[order])
+        starts = np.flatnonzero(starts_group | _differs_from_previous(values[order]))
+        self._positives = np.add.reduceat((weights * is_positive)[order], starts)
+        self._negatives = np.add.reduceat((weights * ~is_positive)[order], starts)
+        self._group_starts = np.flatnonzero(starts_group[starts])
+        self._has_nan = np.isnan(values).any()
+
+    def ordered_pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Count each group's pairs of a positive above a negative, its positives and its negatives. A tie is half."""
+        starts = self._group_starts
+        negatives_below = np.cumsum(self._negatives) - self._negatives
+        negatives_below -= np.repeat(negatives_below[starts], np.diff(starts, append=len(negatives_below)))
+        pairs = np.add.reduceat(self._positives * (negatives_below + self._negatives / 2), starts)
+        if self._has_nan:
+            pairs[:] = math.nan
+        return pairs, np.add.reduceat(self._positives, starts), np.add.reduceat(self._negatives, starts)
+
+    def mean_auc(self) -> tuple[float, float]:
+        """Return the weighted mean AUC of the groups that have both classes, and the total weight of those groups."""
+        if self._has_nan:
+            return math.nan, math.nan
+        pairs, positives, negatives = self.ordered_pairs()
+        has_both = (positives > 0) & (negatives > 0)
+        if not has_both.any():
+            return math.nan, 0.0
+        aucs = pairs[has_both] / (positives * negatives)[has_both]
+        sizes = (positives + negatives)[has_both]
+        return float((aucs * (sizes / sizes.sum())).sum()), float(sizes.sum())
+
+    def total_precision(self, negatives_above: float = 0, positives_above: float = 0) -> tuple[float, float]:
+        """Return the sum of the precision at each positive row's score, and the weight of the positives.
+
+        The arguments are the weights of other rows, which score higher than all of these.
+        """
+        if self._has_nan:
+            return math.nan, math.nan
+        positives = self._positives[::-1]
+        hits = positives_above + np.cumsum(positives)
+        retrieved = positives_above + negatives_above + np.cumsum(positives + self._negatives[::-1])
+        has_positives = positives > 0
+        precisions = hits[has_positives] / retrieved[has_positives]
+        return float((precisions * positives[has_positives]).sum()), float(positives[has_positives].sum())
+
+
+def _differs_from_previous(values: np.ndarray) -> np.ndarray:
+    differs = np.ones(len(values), bool)
+    differs[1:] = values[1:] != values[:-1]
+    return differs
 
 
 def _checked(

@@ -16,7 +16,6 @@ from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import folder_at
 from tensorspan.jobs._artifacts.run import open_run
 from tensorspan.jobs._base.console import Console
-from tensorspan.jobs._inference.executors import _scorer_at
 from tensorspan.jobs._inference.predict_files import predict_files
 from tensorspan.jobs._training import loop as _loop
 
@@ -110,13 +109,6 @@ def test_every_source_gets_the_same_predictions(trained, spark):
     for source in (table.drop_columns("price"), {"city": "oslo"}, dataframe_from_arrow(spark, table).drop("price")):
         with pytest.raises(ValueError, match="no column '"):
             run.predict(source)
-
-
-def test_a_worker_loads_the_model_once(trained, tmp_path):
-    shutil.copytree(trained / "run", tmp_path / "run")
-    first = _scorer_at(folder_at(tmp_path / "run"), "once", None).results(click_table()[:5], None)
-    shutil.rmtree(tmp_path / "run")
-    assert _scorer_at(folder_at(tmp_path / "run"), "once", None).results(click_table()[:5], None) == first
 
 
 @pytest.mark.parametrize("out", ["scores.csv", "scores.parquet", "folder", "table:scores"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from ..._config.config import Config
 from ..._config.settings import Label
 from ..._io.label_texts import MOST_LABELS, plain_label
 from ..inputs import Arrays, Inputs
-from .target import Array, Curves, Labels, LabelWant, Scores, Target, linear, ratio_or_nan, weights_of
+from ..metrics import binary
+from ..metrics.metric import Metric, RowCount, weights_of
+from .target import Array, Curves, Labels, LabelWant, Target, linear
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -29,18 +31,16 @@ CURVE_POINTS = 200
 
 class Binary(Target):
     meaning = "probability"
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {
-        "logloss": "lowest",
-        "auc": "highest",
-        "group_auc": "highest",
+    metric_table: ClassVar[dict[str, type[Metric]]] = {
+        "auc": binary.Auc,
+        "logloss": binary.LogLoss,
+        "pr_auc": binary.PrAuc,
+        "predicted_over_observed": binary.PredictedOverObserved,
+        "group_auc": binary.GroupAuc,
+        "rows": RowCount,
     }
+    default_monitor = "logloss"
     label_want: ClassVar[LabelWant] = "text"
-
-    @classmethod
-    def check_config(cls, config: Config) -> None:
-        super().check_config(config)
-        if config.train.monitor == "group_auc" and not config.data.group:
-            raise JobError("[train] monitor = 'group_auc' needs groups. Name their column with --group.")
 
     @classmethod
     def foreign_keys(cls, config: Config) -> dict[str, bool]:
@@ -65,29 +65,15 @@ class Binary(Target):
 
         return models.binary_loss
 
-    def score(self, observed: Arrays) -> Scores:
-        from tensorspan import models
-
-        labels = observed["label"]
-        weights = weights_of(observed)
-        logits = linear(self.link, observed["output"].astype(np.float64))
-        scores = {
-            "auc": models.auc(labels, logits, weights),
-            "logloss": models.log_loss(labels, logits, weights),
-            "pr_auc": models.pr_auc(labels, logits, weights),
-            "predicted_over_observed": ratio_or_nan(
-                (self.predicted(observed) * weights).sum(), (labels * weights).sum()
-            ),
-        }
-        if "group" in observed:
-            scores["group_auc"] = models.group_auc(labels, logits, observed["group"], weights)
-        scores["rows"] = len(labels)
-        return scores
+    def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+        logits = linear(self.link, outputs.astype(np.float64))
+        return super().observe_outputs(outputs, stored) | {"score": logits}
 
     def check_rows(self, observed: Arrays) -> None:
         super().check_rows(observed)
-        counts = weights_of(observed) > 0
-        negative, positive = (counts & (observed["label"] == label) for label in (0, 1))
+        has_weight = weights_of(observed) > 0
+        negative = has_weight & (observed["label"] == 0)
+        positive = has_weight & (observed["label"] == 1)
         if not negative.any() or not positive.any():
             raise JobError("all rows of one class have the weight 0 in the valid or test set. Correct the weights.")
         if "group" in observed and not np.isin(observed["group"][positive], observed["group"][negative]).any():
@@ -95,12 +81,12 @@ class Binary(Target):
 
     def curves(self, observed: Arrays) -> Curves:
         """Return the calibration curve and the ROC curve, whose points are (false, true) positive rates."""
-        order = np.argsort(-observed["output"], kind="stable")
-        outputs = observed["output"][order]
+        order = np.argsort(-observed["score"], kind="stable")
+        scores = observed["score"][order]
         labels = observed["label"][order]
         weights = weights_of(observed)[order]
-        last_of_ties = np.flatnonzero(np.append(outputs[1:] != outputs[:-1], True))
-        counts = [np.append(0, np.cumsum(weights * (labels == side))[last_of_ties]) for side in (0, 1)]
+        last_of_ties = np.flatnonzero(np.append(scores[1:] != scores[:-1], True))
+        counts = [np.append(0, np.cumsum(weights * (labels == label))[last_of_ties]) for label in (0, 1)]
         rates = np.stack(counts, axis=1)
         rates /= rates[-1]
         spaced_indices = np.searchsorted(rates.sum(axis=1), np.linspace(0, 2, CURVE_POINTS)).clip(max=len(rates) - 1)

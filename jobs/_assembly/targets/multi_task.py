@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ from ..._artifacts.records import Link, Recipe
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..inputs import Arrays, Inputs
-from .target import Array, Curves, Monitor, Scores, Target, label_arrays
+from ..metrics.metric import Scores
+from .target import Array, Curves, Monitor, Target, label_arrays, take_rows
 from .tasks import task_named
 
 if TYPE_CHECKING:
@@ -33,14 +34,18 @@ class MultiTask(Target):
     """The target of several labels. They are stored as `(n, labels)`, with NaN where a label is missing."""
 
     meaning = "by label"
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {"loss": "lowest"}
+    default_monitor = "loss"
     label_dtype = "float64"
 
     @classmethod
     def check_config(cls, config: Config) -> None:
         data = config.data
-        single_keys = {"label": data.label is not None, "task": data.task != "binary"}
-        for key, is_set in (single_keys | {"positive": data.positive is not None}).items():
+        single_label_keys = {
+            "label": data.label is not None,
+            "task": data.task != "binary",
+            "positive": data.positive is not None,
+        }
+        for key, is_set in single_label_keys.items():
             if is_set:
                 raise JobError(f"[data] has both labels and {key}. Give each of labels its own settings.")
         if len(data.labels) > MOST_LABELS:
@@ -58,7 +63,8 @@ class MultiTask(Target):
                 task_named(label.task).check_config(config_of(config, name))
             except JobError as error:
                 raise JobError(f"the label {name!r}: {error}") from None
-        if config.train.monitor not in (None, "loss", *(known := _monitors(config))):
+        known = _monitors(config)
+        if config.train.monitor not in (None, "loss", *known):
             raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use loss, {', '.join(known)}.")
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
@@ -72,8 +78,11 @@ class MultiTask(Target):
         return self._starts[-1]
 
     @property
-    def parts(self) -> list[Target]:
-        return list(self._parts.values())
+    def by_label(self) -> dict[str, Target]:
+        return self._parts
+
+    def join_labels(self, by_label: dict[str, Any]) -> dict[str, Any]:
+        return by_label
 
     @property
     def links(self) -> list[Link]:
@@ -87,18 +96,18 @@ class MultiTask(Target):
     def main_metric(self) -> Monitor:
         return Monitor("loss", "lowest", self.mean_loss)
 
-    def _each(self, outputs: Array) -> Iterator[tuple[str, Target, Array]]:
-        """Yield each label's name, its target and its slice of `outputs`."""
+    def split_outputs(self, outputs: Array) -> Iterator[tuple[str, Target, Array]]:
         for start, (name, part) in zip(self._starts, self._parts.items(), strict=False):
-            yield name, part, outputs[:, start] if part.outputs is None else outputs[:, start : start + part.outputs]
+            columns = start if part.outputs is None else slice(start, start + part.outputs)
+            yield name, part, outputs[:, columns]
 
     def values(self, outputs: Array, xp: ModuleType = np) -> dict[str, Any]:
-        return {name: part.values(part_outputs, xp) for name, part, part_outputs in self._each(outputs)}
+        return {name: part.values(part_outputs, xp) for name, part, part_outputs in self.split_outputs(outputs)}
 
     def results(self, outputs: np.ndarray) -> dict[str, pa.Array]:
         return {
             f"{column}_{name}": array
-            for name, part, part_outputs in self._each(outputs)
+            for name, part, part_outputs in self.split_outputs(outputs)
             for column, array in part.results(part_outputs).items()
         }
 
@@ -118,7 +127,7 @@ class MultiTask(Target):
     def loss(self) -> Loss:
         def loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
             terms = []
-            for index, (_, part, part_outputs) in enumerate(self._each(model(batch, key=key))):
+            for index, (_, part, part_outputs) in enumerate(self.split_outputs(model(batch, key=key))):
                 losses = part.loss()(_constant_model(part_outputs), {"label": batch["label"][:, index]}, key)
                 terms.append(losses * batch["_label_weights"][:, index])
             return sum(terms[1:], terms[0])
@@ -139,42 +148,39 @@ class MultiTask(Target):
         columns = [part.taught(column) for part, column in zip(self.parts, labels.T, strict=True)]
         return np.nan_to_num(np.column_stack(columns)).astype(np.float32)
 
-    def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+    def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+        """Return the arrays that the labels share, and each label's own under keys such as `0.prediction`."""
         observed = label_arrays(stored)
-        for index, (_, part, part_outputs) in enumerate(self._each(outputs)):
-            labels = np.nan_to_num(stored["label"][:, index])
-            observed |= {
-                f"{index}.{key}": array for key, array in part.observed(part_outputs, {"label": labels}).items()
-            }
+        for index, (_, part, part_outputs) in enumerate(self.split_outputs(outputs)):
+            part_observed = part.observe_outputs(part_outputs, {"label": np.nan_to_num(stored["label"][:, index])})
+            observed |= {f"{index}.{key}": array for key, array in part_observed.items() if key != "label"}
         return observed
 
-    def of_part(self, index: int, observed: Arrays) -> Arrays:
-        """Return the observations of the label at `index`, for all rows. A missing label is NaN."""
-        part_observed = {key.partition(".")[2]: array for key, array in observed.items() if key.startswith(f"{index}.")}
-        return label_arrays(observed) | part_observed | {"label": observed["label"][:, index]}
+    @property
+    def _no_label_arrays(self) -> Arrays:
+        return super()._no_label_arrays | {"label": np.zeros((0, len(self._parts)))}
 
-    def _labelled(self, observed: Arrays) -> Iterator[tuple[str, Target, Arrays]]:
-        """Yield each label's name, its target, and its observations in the rows where it is present."""
-        for index, (name, part) in enumerate(self._parts.items()):
-            part_observed = self.of_part(index, observed)
-            is_present = ~np.isnan(part_observed["label"])
-            yield name, part, {key: array[is_present] for key, array in part_observed.items()}
+    def split_observed(self, observed: Arrays) -> dict[str, Arrays]:
+        by_label = {}
+        for index, name in enumerate(self._parts):
+            prefix = f"{index}."
+            own = {key.removeprefix(prefix): array for key, array in observed.items() if key.startswith(prefix)}
+            by_label[name] = label_arrays(observed) | own | {"label": observed["label"][:, index]}
+        return by_label
 
-    def score(self, observed: Arrays) -> Scores:
-        return {name: part.score(rows) for name, part, rows in self._labelled(observed)}
+    def labelled(self, observed: Arrays) -> Iterator[tuple[str, Target, Arrays]]:
+        for name, rows in self.split_observed(observed).items():
+            yield name, self._parts[name], take_rows(rows, ~np.isnan(rows["label"]))
 
     def check_rows(self, observed: Arrays) -> None:
-        for name, part, rows in self._labelled(observed):
+        for name, part, rows in self.labelled(observed):
             try:
                 part.check_rows(rows)
             except JobError as error:
                 raise JobError(f"for the label {name!r}, {error}") from None
 
-    def details(self, observed: Arrays) -> Scores:
-        return {name: part.details(rows) for name, part, rows in self._labelled(observed)}
-
     def curves(self, observed: Arrays) -> Curves:
-        return {name: part.curves(rows) for name, part, rows in self._labelled(observed)}
+        return {name: part.curves(rows) for name, part, rows in self.labelled(observed)}
 
 
 def config_of(config: Config, name: str) -> Config:
@@ -191,8 +197,9 @@ def _monitors(config: Config) -> dict[str, Monitor]:
     """Return the per-label metrics that can pick the best epoch, under names such as `auc_click`."""
     monitors = {}
     for name, label in config.data.labels.items():
-        for metric, best in task_named(label.task).monitors.items():
-            if metric != "group_auc" or config.data.group:
+        target = task_named(label.task)
+        for metric, best in target.monitors().items():
+            if config.data.group or target.metric_table[metric].partitioning != "by_group":
                 monitors[f"{metric}_{name}"] = Monitor(f"{metric}_{name}", best, functools.partial(_read, name, metric))
     return monitors
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,20 +17,10 @@ from ..._config.settings import Label
 from ..._io.class_texts import class_values, in_rising_order
 from ..._io.label_texts import MOST_LABELS
 from ..inputs import Arrays, Inputs
+from ..metrics import multiclass
+from ..metrics.metric import Metric, RowCount, weights_of
 from .binary import listed_counts
-from .target import (
-    PREDICTION,
-    Array,
-    Curves,
-    Labels,
-    LabelWant,
-    Scores,
-    Target,
-    calibration,
-    label_arrays,
-    ratio_or_nan,
-    weights_of,
-)
+from .target import PREDICTION, Array, Curves, Labels, LabelWant, Target, calibration, label_arrays
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -42,18 +32,23 @@ RARE = 0.1  # A spelling with at most this share of a similar one's rows is repo
 
 class Multiclass(Target):
     meaning = "probabilities"
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {
-        "logloss": "lowest",
-        "accuracy": "highest",
-        "macro_f1": "highest",
+    metric_table: ClassVar[dict[str, type[Metric]]] = {
+        "logloss": multiclass.CrossEntropy,
+        "accuracy": multiclass.Accuracy,
+        "macro_f1": multiclass.MacroF1,
+        "rows": RowCount,
+        "confusion": multiclass.Confusion,
+        "rows_of_unknown_classes": multiclass.UnknownClassCount,
     }
+    default_monitor = "logloss"
     label_want: ClassVar[LabelWant] = "category"
     label_dtype = "int32"
 
     @classmethod
     def check_labels(cls, labels: Labels, settings: Label, console: Console, known: AnyClasses) -> list[str]:
         counts = labels.counts
-        if counts is None or len({*counts, *(known if isinstance(known, list) else ())}) > MOST_LABELS:
+        known_classes = known if isinstance(known, list) else []
+        if counts is None or len({*counts, *known_classes}) > MOST_LABELS:
             raise JobError(
                 f"{labels.where} has over {MOST_LABELS:,} classes, which is the limit. Merge the rare ones, or pass "
                 "--task regression for a number, or retrieve them with the model two_tower."
@@ -82,6 +77,10 @@ class Multiclass(Target):
     def outputs(self) -> int:
         return len(self.class_values)
 
+    @property
+    def class_list(self) -> list[Any]:
+        return list(self.class_values.to_pylist())
+
     def values(self, outputs: Array, xp: ModuleType = np) -> Array:
         return xp.exp(_log_softmax(outputs, xp))
 
@@ -97,7 +96,7 @@ class Multiclass(Target):
 
         return models.multiclass_loss
 
-    def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+    def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
         """Reduce each row's logits to its predicted class, loss and confidence, however many classes there are.
 
         A row of a class that the model doesn't know counts as a miss.
@@ -110,50 +109,15 @@ class Multiclass(Target):
         label_log_probs[~is_known] = np.log(UNKNOWN_PROBABILITY)
         predicted = outputs.argmax(axis=1).astype(np.int32)
         return label_arrays(stored) | {
-            "output": predicted,
+            "prediction": predicted,
             "loss": -label_log_probs,
             "confidence": np.exp(log_probs.max(axis=1)),
         }
 
-    def score(self, observed: Arrays) -> Scores:
-        """Compute the log loss, the accuracy and the macro F1.
-
-        Macro F1 averages over the classes that occur as a label or as a prediction. All unknown classes count as one.
-        """
-        weights = weights_of(observed)
-        classes = self.outputs + 1
-        labels = np.where(observed["label"] < 0, self.outputs, observed["label"]).astype(np.intp)
-        hits = np.bincount(labels, weights * (labels == observed["output"]), classes)
-        occurrences = np.bincount(labels, weights, classes) + np.bincount(observed["output"], weights, classes)
-        return {
-            "logloss": ratio_or_nan((observed["loss"] * weights).sum(), weights.sum()),
-            "accuracy": ratio_or_nan(hits.sum(), weights.sum()),
-            "macro_f1": ratio_or_nan(
-                (2 * hits[occurrences > 0] / occurrences[occurrences > 0]).sum(), len(occurrences[occurrences > 0])
-            ),
-            "rows": len(labels),
-        }
-
-    def details(self, observed: Arrays) -> Scores:
-        rows = np.ones(len(observed["label"]), np.int64)
-        return self.score(observed) | self.confusion(observed["label"], observed["output"], weights_of(observed), rows)
-
-    def confusion(self, labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray, rows: np.ndarray) -> Scores:
-        """Return the `confusion` matrix, with a row for each true class and a column for each predicted one.
-
-        Entry `i` of the arguments stands for `rows[i]` rows. Rows of unknown classes are counted apart, if there are
-        any.
-        """
-        known = labels >= 0
-        places = labels[known].astype(np.intp) * self.outputs + predicted[known]
-        cells = np.bincount(places, weights[known], self.outputs**2)
-        matrix = (cells if self.config.data.weight else cells.astype(np.int64)).reshape(self.outputs, -1)
-        unknown = {} if known.all() else {"rows_of_unknown_classes": int(rows[~known].sum())}
-        return {"confusion": matrix.tolist()} | unknown
-
     def curves(self, observed: Arrays) -> Curves:
         """Return the calibration curve: how often the likeliest class is right, by its predicted probability."""
-        return calibration(observed["confidence"], observed["label"] == observed["output"], weights_of(observed))
+        is_right = observed["label"] == observed["prediction"]
+        return calibration(observed["confidence"], is_right, weights_of(observed))
 
 
 def _warn_of_misspellings(where: str, counts: dict[str, int], console: Console) -> None:

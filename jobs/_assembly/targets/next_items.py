@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from tensorspan.bridge.internal import FIRST_ID
 from ..._artifacts.records import Recipe
 from ..._base.errors import JobError
 from ..._config.config import Config
-from ..._config.settings import Split
+from ..._config.settings import Events, Split
 from ..architectures import architecture_of
 from ..inputs import Arrays, Inputs
+from ..metrics import ranking
+from ..metrics.metric import Metric
+from ..metrics.retrieval import CandidateCount
 from .negatives import NegativeSample, NegativeSampler, with_negative_rows
 from .retrieval import Retrieval
-from .target import ROWS_AT_ONCE, SAMPLE_ROWS, Monitor, StepContext, Target
+from .target import ROWS_AT_ONCE, SAMPLE_ROWS, StepContext, Target
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -30,18 +33,25 @@ MOST_K = 1000
 
 
 class NextItems(Retrieval):
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = dict.fromkeys(("ndcg", "recall", "mrr"), "highest")
+    metric_table: ClassVar[dict[str, type[Metric]]] = {
+        "recall": ranking.Recall,
+        "ndcg": ranking.Ndcg,
+        "mrr": ranking.Mrr,
+        "coverage": ranking.Coverage,
+        "candidates": CandidateCount,
+        "users": ranking.UserCount,
+    }
+    default_monitor = "ndcg"
     compares_rows = False
     most_batch_rows = 256
 
     @classmethod
     def check_config(cls, config: Config) -> None:
         model = config.model
-        assert config.data.events is not None
         if architecture_of(model).target != "retrieval":
             raise JobError(f"events train sasrec or two_tower, not {model.name}. Choose one, or give a label instead.")
-        if config.train.monitor not in (None, *cls.monitors):
-            raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use {' or '.join(cls.monitors)}.")
+        if config.train.monitor not in (None, *cls.monitors()):
+            raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use {' or '.join(cls.monitors())}.")
         if not 0 < max(model.recall_at, default=0) <= MOST_K:
             raise JobError(f"[model] recall_at needs a k, and each can be at most {MOST_K:,}.")
         usual = Split(last=config.split.last)
@@ -49,8 +59,10 @@ class NextItems(Retrieval):
         inapplicable = [f"[data] {key}" for key in data_keys if getattr(config.data, key) not in (None, {})]
         inapplicable += [f"[split] {key}" for key, value in vars(config.split).items() if value != getattr(usual, key)]
         inapplicable += [f"[features] {name}" for name in config.features]
-        inapplicable += ["[data] task"] * (config.data.task != "binary")
-        inapplicable += ["[model] item"] * (model.item not in ((), (config.data.events.item,)))
+        if config.data.task != "binary":
+            inapplicable.append("[data] task")
+        if model.item not in ((), (events_of(config).item,)):
+            inapplicable.append("[model] item")
         if inapplicable:
             raise JobError(
                 f"{inapplicable[0]} can't apply to events, which are a user, an item and a time. Leave it out."
@@ -58,21 +70,16 @@ class NextItems(Retrieval):
 
     @classmethod
     def default_negatives(cls, config: Config, transform: bridge.features.Transform) -> int:
-        assert config.data.events is not None
-        items = transform.sizes[config.data.events.item] - FIRST_ID
+        items = transform.sizes[events_of(config).item] - FIRST_ID
         return MAX_FULL_SOFTMAX_ITEMS if items <= MAX_FULL_SOFTMAX_ITEMS else DEFAULT_NEGATIVES
+
+    @classmethod
+    def item_names(cls, config: Config) -> tuple[str, ...]:
+        return (events_of(config).item,)
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
         self._end_of_ids = recipe.trained_ids or inputs.rows
-
-    @property
-    def main_metric(self) -> Monitor:
-        return Monitor(f"ndcg@{self.config.model.recall_at[0]}", "highest")
-
-    @property
-    def monitor(self) -> Monitor:
-        return Monitor(f"{self.config.train.monitor or 'ndcg'}@{self.config.model.recall_at[0]}", "highest")
 
     @property
     def items(self) -> int:
@@ -105,6 +112,12 @@ class NextItems(Retrieval):
         build = _by_row if self.config.model.name == "sasrec" else _by_event
         run_lengths = np.maximum(stored["run"], 1)[:, None]
         return build(stored["items"], run_lengths, self._negatives.draw(turn), stored.get("tied"))
+
+
+def events_of(config: Config) -> Events:
+    """Return the settings of a job that is known to be on events."""
+    assert config.data.events is not None
+    return config.data.events
 
 
 def event_batch(items: np.ndarray, histories: np.ndarray) -> Arrays:

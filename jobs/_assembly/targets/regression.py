@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from tensorspan import bridge
 from ..._artifacts.records import AnyClasses, Link
 from ..._base.console import Console
 from ..._config.settings import Label
-from ..inputs import Arrays
-from .target import Labels, Scores, Target, ratio_or_nan, weights_of
+from ..metrics import regression
+from ..metrics.metric import Metric, RowCount, Scores
+from .target import Labels, Target
 
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
@@ -22,7 +23,14 @@ if TYPE_CHECKING:
 
 class Regression(Target):
     meaning = "value"
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {"rmse": "lowest", "mae": "lowest"}
+    export_dtype = "float64"  # A prediction may be near 1.7e9, where float32 has steps of 128.
+    metric_table: ClassVar[dict[str, type[Metric]]] = {
+        "rmse": regression.Rmse,
+        "mae": regression.Mae,
+        "r2": regression.R2,
+        "rows": RowCount,
+    }
+    default_monitor = "rmse"
     label_dtype = "float64"
 
     @classmethod
@@ -36,12 +44,16 @@ class Regression(Target):
             return
         sample = labels()
         weights = self.sampled_weights(train)
-        is_counted = ~np.isnan(sample) if weights is None else ~np.isnan(sample) & (weights > 0)
-        if is_counted.any():
-            sample_weights = None if weights is None else weights[is_counted] / weights.max()
-            mean = float(np.average(sample[is_counted], weights=sample_weights))
-            variance = float(np.average((sample[is_counted] - mean) ** 2, weights=sample_weights))
-            self.link = Link(scale=math.sqrt(variance) or 1.0, shift=mean)
+        is_counted = ~np.isnan(sample)
+        if weights is not None:
+            is_counted &= weights > 0
+        if not is_counted.any():
+            return
+        if weights is not None:
+            weights = weights[is_counted] / weights.max()
+        mean = float(np.average(sample[is_counted], weights=weights))
+        variance = float(np.average((sample[is_counted] - mean) ** 2, weights=weights))
+        self.link = Link(scale=math.sqrt(variance) or 1.0, shift=mean)
 
     def loss(self) -> Loss:
         from tensorspan import models
@@ -53,20 +65,3 @@ class Regression(Target):
 
     def taught(self, labels: np.ndarray) -> np.ndarray:
         return ((labels - self.link.shift) / self.link.scale).astype(np.float32)
-
-    def score(self, observed: Arrays) -> Scores:
-        labels = observed["label"]
-        weights = weights_of(observed)
-
-        def mean(values: np.ndarray) -> float:
-            return ratio_or_nan((values * weights).sum(), weights.sum())
-
-        errors = self.predicted(observed) - labels
-        counted = labels[weights > 0]
-        is_constant = len(counted) > 0 and counted.min() == counted.max()
-        return {
-            "rmse": math.sqrt(mean(errors**2)),
-            "mae": mean(np.abs(errors)),
-            "r2": 0.0 if is_constant else 1 - ratio_or_nan(mean(errors**2), mean((labels - mean(labels)) ** 2)),
-            "rows": len(labels),
-        }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -15,19 +15,10 @@ from ..._artifacts.records import Recipe
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..inputs import Arrays, Inputs, resolve_features
+from ..metrics import retrieval
+from ..metrics.metric import Metric, weights_of
 from .negatives import NegativeSampler, with_negative_rows
-from .target import (
-    Curves,
-    Forward,
-    Monitor,
-    Scores,
-    StepContext,
-    Target,
-    label_arrays,
-    map_training_sample,
-    ratio_or_nan,
-    weights_of,
-)
+from .target import Curves, Forward, StepContext, Target, label_arrays, map_training_sample
 
 if TYPE_CHECKING:
     import jax
@@ -41,7 +32,12 @@ MOST_PLACES = 1 << 20  # the columns reserved for each array of an item when it 
 
 class Retrieval(Target):
     meaning = "score"
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]] = {"recall": "highest"}
+    metric_table: ClassVar[dict[str, type[Metric]]] = {
+        "recall": retrieval.RecallByRank,
+        "candidates": retrieval.CandidateCount,
+        "rows": retrieval.RankedRowCount,
+    }
+    default_monitor = "recall"
     needs_label = False
     compares_rows = True
     retrieves = True
@@ -60,18 +56,10 @@ class Retrieval(Target):
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
         self._item_fields, self._item_numbers = inputs.places(
-            resolve_features(inputs.features, item_names(config), "item")
+            resolve_features(inputs.features, self.item_names(config), "item")
         )
         self._most_queries: int | None = None
         self._negatives: NegativeSampler | None = None
-
-    @property
-    def main_metric(self) -> Monitor:
-        return Monitor(f"recall@{self.config.model.recall_at[0]}", "highest")
-
-    @property
-    def monitor(self) -> Monitor:
-        return self.main_metric
 
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
         """Estimate each item's frequency from a sample of the training rows, and set up any negative sampler."""
@@ -108,31 +96,17 @@ class Retrieval(Target):
     def observe(self, forward: Forward, stored: Arrays) -> Arrays:
         batch = self.inputs.batch(stored)
         users, items = forward(batch, both_towers)
-        return label_arrays(stored) | {"users": users, "items": items, "keys": self._item_keys(batch)}
+        return label_arrays(stored) | {"user_vector": users, "item_vector": items, "item_key": self._item_keys(batch)}
 
-    def compared(self, observed: Arrays) -> Arrays:
-        """Add `rank`, the rank of each row's item among the set's distinct items. It is 0 for an unranked row."""
-        from tensorspan.models.internal import ranks_among
+    def observe_no_rows(self) -> Arrays:
+        vectors = np.zeros((0, self.config.model.embedding_dim), np.float32)
+        keys = np.zeros(0, np.uint64)
+        return self._no_label_arrays | {"user_vector": vectors, "item_vector": vectors, "item_key": keys}
 
-        _, candidates, wanted = np.unique(observed["keys"], return_index=True, return_inverse=True)
-        queries = np.flatnonzero((observed["label"] == 1) & (weights_of(observed) > 0))[: self._most_queries]
-        ranks = np.zeros(len(wanted))
-        ranks[queries] = ranks_among(observed["users"][queries], observed["items"][candidates], wanted[queries])
-        return label_arrays(observed) | {"rank": ranks, "candidates": np.full(len(ranks), len(candidates))}
-
-    def score(self, observed: Arrays) -> Scores:
-        is_ranked = observed["rank"] != 0
-        ranks = observed["rank"][is_ranked]
-        weights = weights_of(observed)[is_ranked]
-        scores = {}
-        for k in self.config.model.recall_at:
-            hits = np.where(np.isnan(ranks), np.nan, ranks <= k)
-            scores[f"recall@{k}"] = ratio_or_nan((hits * weights).sum(), weights.sum())
-        return scores | {"candidates": int(observed["candidates"].max(initial=0)), "rows": len(ranks)}
-
-    @property
-    def metric_names(self) -> list[str]:
-        return list(self.score(dict.fromkeys(("label", "rank", "candidates"), np.zeros(0))))
+    def with_ranks(self, observed: Arrays) -> Arrays:
+        """Rank each row's item among the set's distinct items."""
+        keys, first_rows = np.unique(observed["item_key"], return_index=True)
+        return rank_items(observed, keys, observed["item_vector"][first_rows], self._most_queries)
 
     def curves(self, observed: Arrays) -> Curves:
         return {}
@@ -155,9 +129,18 @@ class Retrieval(Target):
         return keys
 
 
-def item_names(config: Config) -> tuple[str, ...]:
-    """Return the features or columns that describe an item. The first is its id."""
-    return (config.data.events.item,) if config.data.events else config.model.item
+def rank_items(observed: Arrays, keys: np.ndarray, vectors: np.ndarray, max_queries: int | None = None) -> Arrays:
+    """Return the rows that the metrics read, with the `rank` of each row's item among the candidates.
+
+    The candidates have the sorted `keys`, and the `vectors`. Only the first `max_queries` positive rows are ranked.
+    """
+    from tensorspan.models.internal import ranks_among
+
+    queries = np.flatnonzero((observed["label"] == 1) & (weights_of(observed) > 0))[:max_queries]
+    ranks = np.zeros(len(observed["label"]))
+    own_items = np.searchsorted(keys, observed["item_key"][queries])
+    ranks[queries] = ranks_among(observed["user_vector"][queries], vectors, own_items)
+    return label_arrays(observed) | {"rank": ranks, "candidates": np.full(len(ranks), len(keys))}
 
 
 def both_towers(model: TwoTower, batch: Batch) -> tuple[jax.Array, jax.Array]:

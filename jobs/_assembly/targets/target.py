@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
@@ -14,13 +14,14 @@ import pyarrow as pa
 
 from tensorspan import bridge
 
-from ..._artifacts.records import AnyClasses, Link, Recipe
+from ..._artifacts.records import AnyClasses, Classes, Link, Recipe
 from ..._base.console import Console
 from ..._base.errors import JobError
 from ..._config.config import Config
 from ..._config.settings import Label
 from ..._io.finite import NumberStats
 from ..inputs import Arrays, Inputs
+from ..metrics.metric import Best, Metric, Scores, compute_metrics, weights_of
 
 if TYPE_CHECKING:
     import jax
@@ -33,7 +34,6 @@ CALIBRATION_BINS = 10
 PREDICTION = "prediction"
 
 Array = TypeVar("Array", np.ndarray, "jax.Array")
-Scores = dict[str, Any]  # values by metric; with several labels, one such dict for each label
 Curves = dict[str, Any]  # lists of points by curve; with several labels, one such dict for each label
 LabelWant = Literal["number", "text", "category"]
 
@@ -48,7 +48,7 @@ class Monitor(NamedTuple):
     """The validation metric that picks the best epoch. `read` computes it, if it is not a key of the scores."""
 
     metric: str
-    best: Literal["lowest", "highest"]
+    best: Best
     read: Callable[[Scores], float] | None = None
 
     def value(self, scores: Scores) -> float:
@@ -78,13 +78,14 @@ class StepContext(NamedTuple):
 class Target:
     """The base class of targets. Its class methods serve the config and the ETL, and an instance serves one run.
 
-    Metrics take three steps. `observe` reduces each batch to a few arrays, `compared` adds what depends on the whole
-    set, and `score` computes the metrics from any of those rows.
+    `observe` reduces each batch to the few arrays that the metrics read. `with_ranks` adds what depends on the whole
+    set, and `score` computes the metrics of any of those rows.
     """
 
     meaning: ClassVar[str]  # what an export's output is, such as "probability"
-    # The first of these metrics is the default, and is the one that tracks the loss.
-    monitors: ClassVar[dict[str, Literal["lowest", "highest"]]]
+    export_dtype: ClassVar[str] = "float32"
+    metric_table: ClassVar[dict[str, type[Metric]]]  # the metrics by name, in the order in which they are reported
+    default_monitor: ClassVar[str]  # the name of the metric that tracks the loss
     needs_label: ClassVar[bool] = True
     # How the label is read. "text" is stored as 1 or 0, and "category" as the index of its class.
     label_want: ClassVar[LabelWant] = "number"
@@ -96,13 +97,20 @@ class Target:
     # Methods for the config and the ETL.
 
     @classmethod
+    def monitors(cls) -> dict[str, Best]:
+        """Return the metrics that can pick the best epoch, with their directions."""
+        return {name: metric.best for name, metric in cls.metric_table.items() if metric.best}
+
+    @classmethod
     def check_config(cls, config: Config) -> None:
         name = cls.__name__.lower()
         if cls.needs_label and config.data.label is None:
             raise JobError("no label was given. Name its column with --label, or set label under [data] in the config.")
         monitor = config.train.monitor
-        if monitor not in (None, *cls.monitors):
-            raise JobError(f"[train] monitor = {monitor!r} is no {name} metric. Use {' or '.join(cls.monitors)}.")
+        if monitor not in (None, *cls.monitors()):
+            raise JobError(f"[train] monitor = {monitor!r} is no {name} metric. Use {' or '.join(cls.monitors())}.")
+        if monitor and cls.metric_table[monitor].partitioning == "by_group" and not config.data.group:
+            raise JobError(f"[train] monitor = {monitor!r} needs groups. Name their column with --group.")
         for key, is_set in cls.foreign_keys(config).items():
             if is_set:
                 raise JobError(f"{key} can't apply to {name}. Leave it out.")
@@ -126,6 +134,11 @@ class Target:
         """Return the default of `sampled_negatives` for data with these features."""
         return None
 
+    @classmethod
+    def item_names(cls, config: Config) -> tuple[str, ...]:
+        """Return the features or columns that describe an item to a retrieval model. The first is its id."""
+        return config.model.item
+
     # The state of one run.
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
@@ -141,9 +154,27 @@ class Target:
         return None
 
     @property
+    def by_label(self) -> dict[str, Target]:
+        """The target of each label, by the label's name. A job's only label has the name ""."""
+        return {"": self}
+
+    @property
     def parts(self) -> list[Target]:
         """The target of each label."""
-        return [self]
+        return list(self.by_label.values())
+
+    def join_labels(self, by_label: dict[str, Any]) -> Any:
+        """Give a value for each label the form that users see: a dict, or the bare value of a job's only label."""
+        return by_label[""]
+
+    def split_outputs(self, outputs: Array) -> Iterator[tuple[str, Target, Array]]:
+        """Yield each label's name, its target and its slice of the model's `outputs`."""
+        yield "", self, outputs
+
+    @property
+    def class_list(self) -> list[Any] | None:
+        """The label's classes, as `Run.classes` gives them."""
+        return [self.classes.negative, self.classes.positive] if isinstance(self.classes, Classes) else None
 
     @property
     def links(self) -> Link | list[Link]:
@@ -161,12 +192,16 @@ class Target:
 
     @property
     def monitor(self) -> Monitor:
-        metric = self.config.train.monitor
-        return Monitor(metric, self.monitors[metric]) if metric else self.main_metric
+        return self._monitor_named(self.config.train.monitor or self.default_monitor)
 
     @property
     def main_metric(self) -> Monitor:
-        return Monitor(*next(iter(self.monitors.items())))
+        return self._monitor_named(self.default_monitor)
+
+    def _monitor_named(self, name: str) -> Monitor:
+        """A top-k metric is monitored at the first k."""
+        suffix = f"@{self.config.model.recall_at[0]}" if self.metric_table[name].is_top_k else ""
+        return Monitor(name + suffix, self.monitors()[name])
 
     # Predictions.
 
@@ -232,41 +267,63 @@ class Target:
     # Evaluation.
 
     def observe(self, forward: Forward, stored: Arrays) -> Arrays:
-        """Run the model on rows of prepared data, and return the per-row arrays that `score` needs."""
-        return self.observed(forward(self.inputs.batch(stored)), stored)
+        """Run the model on rows of prepared data, and return the per-row arrays that the metrics read."""
+        return self.observe_outputs(forward(self.inputs.batch(stored)), stored)
 
-    def observed(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
-        """Return the per-row arrays that `score` needs, given the model's outputs."""
-        return label_arrays(stored) | {"output": outputs}
+    def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
+        """Do as `observe` does, given the model's outputs."""
+        return label_arrays(stored) | {"prediction": self.values(outputs.astype(np.float64))}
 
-    def compared(self, observed: Arrays) -> Arrays:
-        """Add the values that depend on the whole set, such as ranks, so that any subset can be scored alone."""
-        return observed
-
-    def score(self, observed: Arrays) -> Scores:
-        """Compute the metrics of the observed rows. A metric that is undefined on them is NaN."""
-        raise NotImplementedError
+    def observe_no_rows(self) -> Arrays:
+        """Return what `observe` gives for no rows, which shows the keys and dtypes without running the model."""
+        return self.observe_outputs(self._no_outputs, self._no_label_arrays)
 
     @property
-    def metric_names(self) -> list[str]:
-        """The keys of `score`, in their order."""
-        no_rows = {"label": np.zeros(0), "group": np.zeros(0)} if self.config.data.group else {"label": np.zeros(0)}
-        return list(self.score(self.observed(self._no_outputs, no_rows)))
+    def _no_label_arrays(self) -> Arrays:
+        arrays = {"label": np.zeros(0)}
+        if self.config.data.weight:
+            arrays["weight"] = np.zeros(0)
+        if self.config.data.group:
+            arrays["group"] = np.zeros(0, np.int64)
+        return arrays
+
+    def with_ranks(self, observed: Arrays) -> Arrays:
+        """Add the ranks that depend on the whole set, if the target has any, so that a subset can be scored alone."""
+        return observed
+
+    def split_observed(self, observed: Arrays) -> dict[str, Arrays]:
+        """Return each label's own arrays, for all rows. A missing label is NaN."""
+        return {"": observed}
+
+    def labelled(self, observed: Arrays) -> Iterator[tuple[str, Target, Arrays]]:
+        """Yield each label's name, its target, and its arrays in the rows that have that label."""
+        yield "", self, observed
+
+    def metrics(self, details: bool = False) -> dict[str, Metric]:
+        """Return the metrics of one label, by the names that are reported: first the top-k ones, for each k."""
+        table = dict(self.metric_table)
+        if not details:
+            table = {name: metric for name, metric in table.items() if not metric.is_detail}
+        if not self.config.data.group:
+            table = {name: metric for name, metric in table.items() if metric.partitioning != "by_group"}
+        metrics = {}
+        for k in self.config.model.recall_at:
+            metrics |= {f"{name}@{k}": metric(k=k) for name, metric in table.items() if metric.is_top_k}
+        classes = self.outputs or 0
+        return metrics | {name: metric(classes=classes) for name, metric in table.items() if not metric.is_top_k}
+
+    def score(self, observed: Arrays, details: bool = False) -> Scores:
+        """Compute the metrics of the observed rows. `details` adds those that are too large to keep for each epoch."""
+        scores = {label: compute_metrics(part.metrics(details), rows) for label, part, rows in self.labelled(observed)}
+        return self.join_labels(scores)
 
     def check_rows(self, observed: Arrays) -> None:
         """Refuse a valid or test set that leaves a metric undefined."""
         if not weights_of(observed).any():
             raise JobError("all rows of the valid or test set have the weight 0. Correct the weights.")
 
-    def details(self, observed: Arrays) -> Scores:
-        """Return the metrics of `score`, and those that are too large to keep for every epoch."""
-        return self.score(observed)
-
     def curves(self, observed: Arrays) -> Curves:
-        return calibration(self.predicted(observed), observed["label"], weights_of(observed))
-
-    def predicted(self, observed: Arrays) -> np.ndarray:
-        return self.values(observed["output"].astype(np.float64))
+        return calibration(observed["prediction"], observed["label"], weights_of(observed))
 
 
 def linear(link: Link, outputs: Array) -> Array:
@@ -285,12 +342,12 @@ def label_arrays(stored: Arrays) -> Arrays:
     return {key: stored[key] for key in ("label", "weight", "group") if key in stored}
 
 
-def weights_of(observed: Arrays) -> np.ndarray:
-    return observed["weight"].astype(np.float64) if "weight" in observed else np.ones(len(observed["label"]))
+def take_rows(rows: Arrays, indices: np.ndarray | slice) -> Arrays:
+    return {key: array[indices] for key, array in rows.items()}
 
 
-def ratio_or_nan(part: float, whole: float) -> float:
-    return float(part / whole) if whole else float("nan")
+def concatenate_rows(parts: Sequence[Arrays]) -> Arrays:
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
 def calibration(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Curves:

@@ -16,6 +16,7 @@ from tensorspan.bridge._convert.layout import Column
 from tensorspan.bridge.features._kinds.base import Feature, numbers_of
 from tensorspan.bridge.features._registry import KINDS
 from tensorspan.jobs._assembly.architectures import ARCHITECTURES, EMBEDDED, Architecture
+from tensorspan.jobs._assembly.metrics.metric import MeanMetric
 from tensorspan.jobs._assembly.targets.target import Target
 from tensorspan.jobs._assembly.targets.tasks import TASKS
 from tensorspan.models._architectures.body import Body
@@ -23,11 +24,19 @@ from tensorspan.models._architectures.fields import Fields, concat_features
 from tensorspan.models._optim.rules import RULES, Rule
 
 
+class Hits(MeanMetric):
+    best = "highest"
+
+    def per_row(self, rows):
+        return rows["prediction"] == rows["label"]
+
+
 class Quarter(Target):
     """A label from 0 to 3, predicted as the likeliest."""
 
     meaning = "quarter"
-    monitors: ClassVar = {"accuracy": "highest"}
+    metric_table: ClassVar = {"accuracy": Hits}
+    default_monitor = "accuracy"
     outputs = 4
     label_dtype = "int32"
 
@@ -42,9 +51,6 @@ class Quarter(Target):
         return lambda model, batch, key: optax.softmax_cross_entropy_with_integer_labels(
             model(batch, key=key), batch["label"]
         )
-
-    def score(self, observed):
-        return {"accuracy": float(np.mean(self.predicted(observed) == observed["label"]))}
 
 
 class Plain(Body):

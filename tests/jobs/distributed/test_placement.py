@@ -1,7 +1,6 @@
 """Which address a worker listens on, and which GPU a worker or a scoring task gets."""
 
 import socket
-from types import SimpleNamespace
 
 import jax
 import pytest
@@ -11,7 +10,7 @@ from tensorspan.jobs._config.config import read_config
 from tensorspan.jobs._distributed.distributed import check_tls
 from tensorspan.jobs._distributed.gpus import check_gpus_not_shared
 from tensorspan.jobs._distributed.supervisor import FAILURE_MARKER, network_for, own_address
-from tensorspan.jobs._inference.device import assigned_device, scoring_device
+from tensorspan.jobs._inference.device import scoring_device
 
 
 @pytest.mark.parametrize(
@@ -77,16 +76,9 @@ def test_workers_that_would_share_a_gpu_are_refused(first, second, shared):
         check_gpus_not_shared(reports(first, second))
 
 
-def test_a_task_scores_on_the_gpu_that_it_was_assigned():
-    gpus = [SimpleNamespace(platform="gpu", id=number) for number in range(3)]
-    assert [assigned_device(gpus, assigned).id for assigned in (["2"], ["1", "2"], [], None)] == [2, 1, 0, 0]
-    with pytest.raises(jobs.JobError, match="assigned GPU 3, and JAX sees only 3"):
-        assigned_device(gpus, ["3"])
-
-
 @pytest.mark.skipif(jax.default_backend() == "tpu", reason="needs a machine without a TPU")
 def test_a_device_that_is_asked_for_must_be_there_and_the_runs_own_need_not(trained, spark):
-    assert scoring_device(None, "tpu", None) == jax.local_devices()[0]
+    assert scoring_device(None, "tpu") == jax.local_devices()[0]
     run = jobs.load(trained / "run", device="tpu")
     frame = spark.read.csv(str(trained / "clicks.csv"), header=True, inferSchema=True)
     with pytest.raises(jobs.JobError, match="JAX finds no tpu here"):

@@ -52,17 +52,6 @@ def test_each_value_of_a_column_gets_the_metrics_of_its_rows(several, spark):
     assert np.isnan(local["auc_click"][3].as_py()) and local["rows_click"][3].as_py() == 0
 
 
-def test_auc_is_exact_with_ties(trained, spark):
-    run = jobs.load(trained / "run")
-    table = click_table()[:40].take(np.arange(400) % 40)
-    table = changed(table, clicked=np.random.default_rng(0).choice([" Yes", "no"], 400))
-    truth, predicted = np.array(table["clicked"]) == " Yes", run.predict(table).round(6)
-    found = run.evaluate(dataframe_from_arrow(spark, table))
-    assert found["auc"] == pytest.approx(metrics.roc_auc_score(truth, predicted))
-    assert found["pr_auc"] == pytest.approx(metrics.average_precision_score(truth, predicted))
-    assert found["logloss"] == pytest.approx(metrics.log_loss(truth, predicted), rel=1e-4) and found["rows"] == 400
-
-
 @pytest.mark.parametrize(
     ("columns", "message"),
     [

@@ -1,5 +1,9 @@
 """The names of a run's results, and its predictions on a stream."""
 
+import os
+import uuid
+
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 from clicks import CONFIG, click_table, tensorspan
@@ -7,6 +11,7 @@ from outcomes import outcome_table
 
 from tensorspan import jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
+from tensorspan.jobs._inference.executors import score_on_executors
 
 
 def test_two_scores_stand_side_by_side(trained, spark):
@@ -38,6 +43,16 @@ def test_the_command_takes_the_name(trained, tmp_path):
     done = tensorspan("predict", trained / "run", trained / "clicks.csv", "--out", out, "--keep=row", "--column=score")
     assert done.returncode == 0, done.stderr
     assert pyarrow.csv.read_csv(out).column_names == ["row", "score"]
+
+
+def test_a_python_worker_loads_the_model_once_for_all_calls(trained, spark):
+    def identify(scorer, columns, start, coverage):
+        return [pa.array([os.getpid()]), pa.array([vars(scorer).setdefault("token", uuid.uuid4().hex)])]
+
+    stored = jobs.load(trained / "run")._stored
+    arguments = stored, spark.range(0, 4, 1, 4), [], {"id": "id"}, identify, [pa.int64(), pa.string()], None
+    first, second = (set(score_on_executors(*arguments).collect()) for _ in range(2))
+    assert first & second and len(first | second) == len({process for process, _ in first | second})
 
 
 def test_a_stream_is_scored_and_not_trained_on(trained, spark, tmp_path):
