@@ -47,14 +47,14 @@ class ItemLists(NamedTuple):
         return padded
 
 
-def joined_pairs(first: Pairs, second: Pairs) -> Pairs:
+def concatenate_pairs(first: Pairs, second: Pairs) -> Pairs:
     """Concatenate two sets of pairs, and sort them by user."""
-    users, places = (np.concatenate(parts) for parts in zip(first, second, strict=True))
+    users, indices = (np.concatenate(parts) for parts in zip(first, second, strict=True))
     order = np.argsort(users, kind="stable")
-    return users[order], places[order]
+    return users[order], indices[order]
 
 
-def are_among(pairs: Pairs, lists: ItemLists) -> np.ndarray:
+def are_in_lists(pairs: Pairs, lists: ItemLists) -> np.ndarray:
     """Return, for each (user, catalogue index) pair, whether that item is in that user's list."""
-    pair_keys, list_keys = ((users << 32) + places for users, places in (pairs, lists.pairs))
+    pair_keys, list_keys = ((users << 32) + indices for users, indices in (pairs, lists.pairs))
     return np.isin(pair_keys, list_keys)

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 AnyRows: TypeAlias = "DataSource | LocalRows"
 
-MOST_ROWS = 1 << 15  # the most rows for importance, which scores them once for each column
+MAX_IMPORTANCE_ROWS = 1 << 15  # the most rows for importance, which scores them once for each column
 
 
 class Evaluation(NamedTuple):
@@ -138,11 +138,11 @@ def _shared_folder(run: StoredRun) -> str:
 def _validation_rows(run: StoredRun) -> Arrays:
     if not is_prepared(run.folder.child(DATA)):
         raise JobError(f"{run.folder.shown} doesn't hold its validation rows. Pass importance some labelled rows.")
-    return open_prepared(run.folder.child(DATA)).sets["valid"][:MOST_ROWS]
+    return open_prepared(run.folder.child(DATA)).sets["valid"][:MAX_IMPORTANCE_ROWS]
 
 
 def _sampled_rows(run: StoredRun, scorer: Scorer, source: AnyRows, console: Console) -> Arrays:
-    """Return up to `MOST_ROWS` rows of `source`, encoded as in prepared data."""
+    """Return up to `MAX_IMPORTANCE_ROWS` rows of `source`, encoded as in prepared data."""
     if _is_for_spark(source):
         with _table_of(run, source, None, {}, None, console) as table:
             source = _sample_of(run, table)
@@ -150,18 +150,18 @@ def _sampled_rows(run: StoredRun, scorer: Scorer, source: AnyRows, console: Cons
     if not batches:
         raise JobError(NO_ROWS)
     sample = pa.concat_tables(batches)
-    if len(sample) > MOST_ROWS:
+    if len(sample) > MAX_IMPORTANCE_ROWS:
         row_hashes = mix(np.arange(len(sample), dtype=np.uint64))
-        sample = sample.take(np.argsort(row_hashes)[:MOST_ROWS])
+        sample = sample.take(np.argsort(row_hashes)[:MAX_IMPORTANCE_ROWS])
     columns = {name: sample[name].combine_chunks() for name in sample.column_names}
     return encode_labelled(targets_of(run), scorer, columns, RowLocation(0), None)
 
 
 def _sample_of(run: StoredRun, table: Table) -> pa.Table:
-    """Collect up to `MOST_ROWS` rows, chosen by a hash of their positions so that equal rows aren't drawn together."""
+    """Collect a sample of the rows. It goes by a hash of their positions, so equal rows are not drawn together."""
     columns = labelled_columns(run, table)
     frame = table.frame.selectExpr(
         *(f"{sql} AS s{index}" for index, sql in enumerate(columns.values())),
         "xxhash64(monotonically_increasing_id()) AS row_hash",
     )
-    return collect_arrow(frame.orderBy("row_hash").limit(MOST_ROWS).drop("row_hash").toDF(*columns))
+    return collect_arrow(frame.orderBy("row_hash").limit(MAX_IMPORTANCE_ROWS).drop("row_hash").toDF(*columns))

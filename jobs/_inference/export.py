@@ -39,11 +39,11 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
     inputs = target.inputs
     schema = _input_schema(run)
     weights = models.parameters(model)
-    free = [name for name, entry in schema.items() if _is_free(entry["shape"][-1])]
+    variable_width = [name for name, entry in schema.items() if _is_variable_width(entry["shape"][-1])]
 
     def predict(weights: dict[str, jax.Array], features: dict[str, Any]) -> Any:
         # JAX can't trace a scan over a width that may be 0, and one more column of padding changes no result.
-        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in free}
+        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in variable_width}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
         with jax.default_matmul_precision("highest"):
             outputs = models.with_parameters(model, weights)(batch)
@@ -52,7 +52,7 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
     scope = jax.export.SymbolicScope()
     shapes = {
         name: jax.ShapeDtypeStruct(
-            jax.export.symbolic_shape(", ".join(map(_size, entry["shape"])), scope=scope), entry["dtype"]
+            jax.export.symbolic_shape(", ".join(map(_symbolic_size, entry["shape"])), scope=scope), entry["dtype"]
         )
         for name, entry in schema.items()
     }
@@ -63,7 +63,7 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         with folder.create("weights.npz") as file:
             np.savez(_Unseekable(file), **dict[str, Any](weights))
         run.transform.save(folder.path(FEATURES), filesystem=folder.fs)
-        about = {
+        description = {
             "format": FORMAT,
             "version": VERSION,
             "inputs": schema,
@@ -72,7 +72,7 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
             "weights_sha256": run.metrics["weights_sha256"],
             "jax": jax.__version__,
         }
-        folder.write_json("schema.json", about)
+        folder.write_json("schema.json", description)
 
 
 def _values(part: Target, outputs: jax.Array) -> jax.Array:
@@ -118,14 +118,14 @@ def _input_schema(run: StoredRun) -> dict[str, Any]:
     return schema
 
 
-def _is_free(size: int | str) -> bool:
+def _is_variable_width(size: int | str) -> bool:
     """Return whether a size in the input schema is the name of a variable width."""
     return str(size).startswith("width")
 
 
-def _size(size: int | str) -> str:
+def _symbolic_size(size: int | str) -> str:
     # JAX's symbolic sizes are at least 1, but all lists of a batch may be empty.
-    return f"{size} - 1" if _is_free(size) else str(size)
+    return f"{size} - 1" if _is_variable_width(size) else str(size)
 
 
 class _Unseekable(io.RawIOBase):

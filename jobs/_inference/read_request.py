@@ -19,19 +19,21 @@ CARRIED_OVER = ("missing", "date_format", "keep_totals")
 def request_for(
     run: StoredRun,
     options: Mapping[str, object],
-    wants: Mapping[str, ReadType],
+    read_types: Mapping[str, ReadType],
     others: Literal["text"],
     scratch: str,
     console: Console,
-    carried: PassthroughColumns | None = None,
+    passthrough: PassthroughColumns | None = None,
 ) -> ReadRequest:
     """Build the request for `read_table`.
 
-    `options` are keys of [data], and `wants` says how to type the columns that the features don't read.
+    `options` are keys of [data], and `read_types` says how to type the columns that the features don't read.
     """
     inherited = {key: getattr(run.config.data, key) for key in CARRIED_OVER}
     data = read_config({"data": inherited}, {"data": options}).data
     data = dataclasses.replace(data, labels=run.config.data.every_label)
     columns = run.record.data.columns
-    habits = run.record.data.habits
-    return ReadRequest(data, scratch, console, tuple(columns), dict(wants) | columns, others, habits, carried=carried)
+    csv_options = run.record.data.habits
+    return ReadRequest(
+        data, scratch, console, tuple(columns), dict(read_types) | columns, others, csv_options, carried=passthrough
+    )

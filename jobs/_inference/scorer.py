@@ -25,9 +25,9 @@ from .._tasks.registry import stored_target
 from .towers import VECTOR, Tower, columns_read, stored_for_tower
 
 ONE_TOWER = {"user": user_tower, "item": item_tower}
-SIZES = (1, 32, 512, 4096)  # Batches are padded to one of these sizes, so that few programs are compiled.
+BATCH_SIZES = (1, 32, 512, 4096)  # Batches are padded to one of these sizes, so that few programs are compiled.
 TOWER_ROWS = 512
-LEAST_BAG = 8
+MIN_BAG_WIDTH = 8
 FIRST_ROW = RowLocation(0)
 
 Function = Callable[[Any, Batch], Any]  # a function of the model and a batch
@@ -78,7 +78,7 @@ class Scorer:
 
     def forward(self, batch: Arrays, function: Function | None = None, /) -> Any:
         """Compute `function(model, batch)`, by default the model's outputs, for any number of rows."""
-        return self._in_batches(batch, function, SIZES)
+        return self._in_batches(batch, function, BATCH_SIZES)
 
     def tower(self, batch: Arrays, tower: Tower) -> np.ndarray:
         """Compute a tower's vectors in batches of one size, so that a row's bits don't depend on the row count."""
@@ -96,7 +96,7 @@ class Scorer:
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(batch["ids"])], *outputs)
 
 
-def _in_parts(rows: Arrays, size: int = SIZES[-1]) -> list[Arrays]:
+def _in_parts(rows: Arrays, size: int = BATCH_SIZES[-1]) -> list[Arrays]:
     """Split the rows into batches of `size`. The last may be shorter, and there is always at least one."""
     starts = range(0, max(len(next(iter(rows.values()))), 1), size)
     return [take_rows(rows, slice(start, start + size)) for start in starts]
@@ -107,7 +107,7 @@ def _padded(key: str, array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     rows, width = array.shape
     padded_rows = next(size for size in sizes if size >= rows)
     is_bag = key not in ("ids", "numbers")
-    padded_width = 1 << (max(width, LEAST_BAG) - 1).bit_length() if is_bag else width
+    padded_width = 1 << (max(width, MIN_BAG_WIDTH) - 1).bit_length() if is_bag else width
     if (padded_rows, padded_width) == array.shape:
         return array
     padded = np.zeros((padded_rows, padded_width), array.dtype)

@@ -29,9 +29,9 @@ def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:
     if tower is None:
         return run.transform.columns
     features = run.transform.features
-    of_item = resolve_features(features, item_names(run.config), "item")
-    user_features = [name for name in features if name not in of_item]
-    return columns_of(features, of_item if tower == "item" else user_features)
+    item_features = resolve_features(features, item_names(run.config), "item")
+    user_features = [name for name in features if name not in item_features]
+    return columns_of(features, item_features if tower == "item" else user_features)
 
 
 def stored_for_tower(inputs: Inputs, source: LocalRows, columns: Sequence[str], start: RowLocation) -> Iterator[Arrays]:

@@ -25,7 +25,7 @@ from .._inference.towers import columns_read, item_names, stored_for_tower
 from .._tasks.registry import task_of
 from .arguments import check_single_ids
 
-MOST_ITEMS = 50_000_000
+MAX_ITEMS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def keys_of(values: pa.Array) -> np.ndarray:
 
 def find_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
     """Return the index of each key in the sorted array `sorted_keys`, or -1 if it is absent."""
-    places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
-    return np.where(sorted_keys[places] == keys, places, -1)
+    indices = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    return np.where(sorted_keys[indices] == keys, indices, -1)
 
 
 def item_column(run: StoredRun) -> str:
@@ -74,8 +74,8 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
         items = pa.table({name: learned_items(run)[0]})
     if items is None:
         values, stored = _training_items(run, inputs)
-    elif len(items) > MOST_ITEMS:
-        raise JobError(f"items has over {MOST_ITEMS:,} rows, which is the limit. Pass each item once, or fewer.")
+    elif len(items) > MAX_ITEMS:
+        raise JobError(f"items has over {MAX_ITEMS:,} rows, which is the limit. Pass each item once, or fewer.")
     else:
         values = decoded(items[name].combine_chunks())
         if name not in inputs.transform._multi_columns:
@@ -85,14 +85,14 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     if pa.types.is_nested(values.type):
         raise JobError(f"the item's id is the first of [model] item, and {name!r} is {values.type}. Put the id first.")
 
-    firsts = _distinct(name, values, stored)
+    first_rows = _first_row_of_each_item(name, values, stored)
     is_known = _is_known(run, inputs, stored) & values.is_valid().to_numpy(zero_copy_only=False)
-    kept = firsts[is_known[firsts]]
+    kept = first_rows[is_known[first_rows]]
     if not len(kept):
-        raise JobError(f"the model knows none of the {len(firsts):,} items. Check how {name!r} is spelled.")
-    if len(kept) < len(firsts):
+        raise JobError(f"the model knows none of the {len(first_rows):,} items. Check how {name!r} is spelled.")
+    if len(kept) < len(first_rows):
         console.warn(
-            f"{len(firsts) - len(kept):,} of {len(firsts):,} items are left out, as the model knows nothing of them."
+            f"{len(first_rows) - len(kept):,} of {len(first_rows):,} items are left out, as the model knows nothing of them."
         )
     kept = kept[pc.sort_indices(values.take(kept)).to_numpy()]
     plain = values.cast(pa.string()) if pa.types.is_large_string(values.type) else values
@@ -140,7 +140,7 @@ def _training_items(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:
     return values.combine_chunks().filter(is_present), {key: rows[key] for key in inputs.spec()}
 
 
-def _distinct(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
+def _first_row_of_each_item(name: str, values: pa.Array, stored: Arrays) -> np.ndarray:
     """Return the index of each item's first row. Raises `JobError` if an item's rows have different features."""
     _, first_rows, items = np.unique(keys_of(values), return_index=True, return_inverse=True)
     for array in stored.values():

@@ -16,7 +16,7 @@ from tensorspan.bridge.internal import CoverageCounter, LocalRows, concatenated_
 
 from .._artifacts.run import StoredRun
 from .._assembly.rankings import NO_PAIRS
-from .._assembly.targets.next_items import MOST_K
+from .._assembly.targets.next_items import MAX_K
 from .._base.console import Console
 from .._base.errors import JobError
 from .._inference.executors import score_on_executors
@@ -25,7 +25,7 @@ from .._inference.towers import columns_read
 from .._io.table import Table, collect_arrow
 from .._tasks.registry import task_of
 from .arguments import check_rows, check_single_ids
-from .catalogue import MOST_ITEMS, Catalogue, catalogue_of, item_column, keys_of
+from .catalogue import MAX_ITEMS, Catalogue, catalogue_of, item_column, keys_of
 from .known_ids import values_of
 from .local_rows import as_table, names_of, select_columns
 from .recommender import USERS_AT_ONCE, recommender_class, recommender_for
@@ -70,8 +70,8 @@ def recommend(
 def check_request(run: StoredRun, k: int) -> None:
     if not task_of(run.config).target_class.retrieves:
         raise JobError(f"recommend needs a run of sasrec or two_tower, and this one is of {run.config.model.name}.")
-    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MOST_K:
-        raise JobError(f"k must be a whole number from 1 to {MOST_K:,}, not {k!r}.")
+    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MAX_K:
+        raise JobError(f"k must be a whole number from 1 to {MAX_K:,}, not {k!r}.")
 
 
 def result_names(run: StoredRun) -> list[str]:
@@ -92,7 +92,7 @@ def item_table(run: StoredRun, items: Table) -> pa.Table:
     names = _item_columns(run)
     frame = items.frame.select(*(items.column(name, "for the item") for name in names))
     with executor_errors():
-        return collect_arrow(frame.distinct().limit(MOST_ITEMS + 1)).rename_columns(names)
+        return collect_arrow(frame.distinct().limit(MAX_ITEMS + 1)).rename_columns(names)
 
 
 def recommend_in_spark(
@@ -197,10 +197,10 @@ def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
     order = np.argsort(keys)
     keys = keys[order]
 
-    def lists_for(own: pa.Table) -> pa.Array:
-        wanted = keys_of(own[exclusions.column_names[0]].combine_chunks())
-        starts = np.searchsorted(keys, wanted)
-        counts = np.searchsorted(keys, wanted, "right") - starts
+    def lists_for(chunk: pa.Table) -> pa.Array:
+        user_keys = keys_of(chunk[exclusions.column_names[0]].combine_chunks())
+        starts = np.searchsorted(keys, user_keys)
+        counts = np.searchsorted(keys, user_keys, "right") - starts
         return pa.LargeListArray.from_arrays(offsets_of(counts), items.take(order[concatenated_ranges(starts, counts)]))
 
     return lists_for

@@ -37,8 +37,8 @@ def recommend_files(
     with output_to(out, sources, options, master) as output:
         from .._io.read import read_table
 
-        def read(source: str, carried: PassthroughColumns | None = None) -> Table:
-            request = request_for(run, options, {}, "text", output.scratch, console, carried)
+        def read(source: str, passthrough: PassthroughColumns | None = None) -> Table:
+            request = request_for(run, options, {}, "text", output.scratch, console, passthrough)
             return read_table(output.spark, source, request)
 
         users = read(sources.users, PassthroughColumns(output.format))

@@ -17,7 +17,7 @@ from tensorspan.bridge.internal import FIRST_ID, decoded, offsets_of, unnested
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import HISTORIES, StoredRun
-from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, joined_pairs
+from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, concatenate_pairs
 from .._assembly.targets.next_items import event_batch, events_of
 from .._base.errors import JobError
 from .._inference.embeddings import known_values
@@ -132,7 +132,7 @@ class EventRecommender(Recommender):
         """Find the top `k` items after each history. Its own items are left out, unless events may repeat."""
         if not self._events.repeats:
             seen = ItemLists(self._indices_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
-            excluded = joined_pairs(excluded, seen.pairs)
+            excluded = concatenate_pairs(excluded, seen.pairs)
         last = histories.last(self._events.length)
         users = self._scorer.tower(event_batch(np.zeros(len(last)), last), "user")
         return self._search.best(users, k, excluded)

@@ -21,7 +21,7 @@ from .process_group import ProcessGroup
 from .sharded_map import EVALUATION_ROWS, for_each_row, for_one_batch
 
 # A wider table gets no importances: each column costs a batch, and a wide table's batches cost more too.
-MOST_RANKED_COLUMNS = 256
+MAX_IMPORTANCE_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Evaluator:
         return target.with_ranks(rows)
 
     def _importance(self, params: PyTree) -> dict[str, float] | None:
-        if len(self.prepared.transform.columns) > MOST_RANKED_COLUMNS:
+        if len(self.prepared.transform.columns) > MAX_IMPORTANCE_COLUMNS:
             return None
         observe = functools.partial(self.target.observe, functools.partial(self.trainer.predict, params))
         rows = self.prepared.sets["valid"][:EVALUATION_ROWS]

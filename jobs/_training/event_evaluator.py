@@ -18,7 +18,7 @@ from .._assembly.metrics.metric import Accumulator, Scores
 from .._assembly.metrics.ranking import observe_rankings
 from .._assembly.rankings import NO_PAIRS, ItemLists
 from .._assembly.targets.next_items import NextItems, event_batch, events_of
-from .._assembly.targets.retrieval import MOST_QUERIES, item_tower, user_tower
+from .._assembly.targets.retrieval import MAX_QUERIES, item_tower, user_tower
 from .._assembly.targets.target import Target, take_rows
 from .evaluator import Evaluator
 from .hardware import devices_of
@@ -32,7 +32,7 @@ class EventEvaluator(Evaluator):
     target: NextItems
 
     def validate(self, params: PyTree) -> Scores:
-        return self._score_model(params, self.target.items, "valid", MOST_QUERIES)
+        return self._score_model(params, self.target.items, "valid", MAX_QUERIES)
 
     def final_metrics(self, params: PyTree, valid: Scores) -> Metrics:
         """Return the final metrics, with those of a baseline that recommends the most popular items."""

@@ -18,16 +18,19 @@ def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arra
     All features that read a column are shuffled together.
     """
     features = target.inputs.features
-    readers: dict[str, list[str]] = {}
+    features_by_column: dict[str, list[str]] = {}
     for name in features:
         for column in columns_of(features, [name]):
-            readers.setdefault(column, []).append(name)
+            features_by_column.setdefault(column, []).append(name)
     order = np.argsort(mix(np.arange(1, len(stored["label"]) + 1, dtype=np.uint64)))
-    others = {key: array[order] for key, array in stored.items()}
+    shuffled = {key: array[order] for key, array in stored.items()}
 
     def cost(rows: Arrays) -> float:
         return target.main_metric.cost(target.score(target.with_ranks(observe(rows))))
 
-    usual = cost(stored)
-    increases = {column: cost(target.inputs.mixed(stored, others, names)) - usual for column, names in readers.items()}
+    baseline = cost(stored)
+    increases = {
+        column: cost(target.inputs.mixed(stored, shuffled, names)) - baseline
+        for column, names in features_by_column.items()
+    }
     return dict(sorted(increases.items(), key=lambda item: -item[1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..inputs import Arrays
-from ..rankings import ItemLists, are_among
+from ..rankings import ItemLists, are_in_lists
 from .metric import MeanMetric, Metric, RowCount, ratio_or_nan
 
 
@@ -18,7 +18,7 @@ def observe_rankings(top: np.ndarray, relevant: ItemLists, candidates: int) -> A
     users = np.arange(len(top))[:, None]
     return {
         "top": top.astype(np.int32, copy=False),
-        "hits": are_among((users, top), relevant) & (top >= 0),
+        "hits": are_in_lists((users, top), relevant) & (top >= 0),
         "relevant": np.maximum(relevant.lengths, 1).astype(np.int64),
         "weight": (relevant.lengths > 0).astype(np.float64),
         "candidates": np.full(len(top), candidates),

@@ -23,9 +23,9 @@ from .target import Array, Curves, Labels, LabelWant, Target, linear
 if TYPE_CHECKING:
     from tensorspan.models.internal import Loss
 
-PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
+USUAL_PAIRS = [("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t")]
 FEW_CLASSES = 20  # A label with more values than this, all numeric, is more likely a quantity.
-SHOWN = 6
+SHOWN_CLASSES = 6
 CURVE_POINTS = 200
 
 
@@ -43,7 +43,7 @@ class Binary(Target):
     label_want: ClassVar[LabelWant] = "text"
 
     @classmethod
-    def foreign_keys(cls, config: Config) -> dict[str, bool]:
+    def inapplicable_keys(cls, config: Config) -> dict[str, bool]:
         return {}
 
     @classmethod
@@ -111,7 +111,7 @@ def find_classes(labels: Labels, positive: object, known: Classes | None = None)
     if known and {known.negative, known.positive} == counts.keys():
         return known
     if positive is None:
-        for pair in PAIRS:
+        for pair in USUAL_PAIRS:
             if set(pair) == counts.keys():
                 return Classes(*pair)
     else:
@@ -127,8 +127,8 @@ def find_classes(labels: Labels, positive: object, known: Classes | None = None)
 
 
 def listed_counts(counts: dict[str, int]) -> str:
-    listed = ", ".join(f"{value!r} in {count:,} row(s)" for value, count in list(counts.items())[:SHOWN])
-    return f"{listed}, ..." if len(counts) > SHOWN else listed
+    listed = ", ".join(f"{value!r} in {count:,} row(s)" for value, count in list(counts.items())[:SHOWN_CLASSES])
+    return f"{listed}, ..." if len(counts) > SHOWN_CLASSES else listed
 
 
 def _other_task(counts: dict[str, int] | None) -> str:

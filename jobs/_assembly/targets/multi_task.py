@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from tensorspan.models.internal import Loss, Model
 
-MOST_LABELS = 256
+MAX_LABELS = 256
 
 
 class MultiTask(Target):
@@ -48,9 +48,9 @@ class MultiTask(Target):
         for key, is_set in single_label_keys.items():
             if is_set:
                 raise JobError(f"[data] has both labels and {key}. Give each of labels its own settings.")
-        if len(data.labels) > MOST_LABELS:
+        if len(data.labels) > MAX_LABELS:
             raise JobError(
-                f"[data] has {len(data.labels):,} labels, and the limit is {MOST_LABELS}. Train several runs."
+                f"[data] has {len(data.labels):,} labels, and the limit is {MAX_LABELS}. Train several runs."
             )
         if not any(label.weight for label in data.labels.values()):
             raise JobError("all labels have the weight 0, so there is nothing to learn. Raise one.")
@@ -111,14 +111,14 @@ class MultiTask(Target):
             for column, array in part.results(part_outputs).items()
         }
 
-    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         sample = functools.cache(labels)
 
         def column(index: int) -> np.ndarray:
             return sample()[:, index]
 
         for index, part in enumerate(self.parts):
-            part.start(train, functools.partial(column, index), earlier.parts[index] if earlier else None)
+            part.start(train, functools.partial(column, index), parent.parts[index] if parent else None)
 
     def predict_as(self, parent: Target) -> None:
         for part, parent_part in zip(self.parts, parent.parts, strict=True):
@@ -144,8 +144,8 @@ class MultiTask(Target):
         weights = np.array([label.weight for label in self.config.data.labels.values()], np.float32)
         return super().batch(stored) | {"_label_weights": weights * ~np.isnan(stored["label"])}
 
-    def taught(self, labels: np.ndarray) -> np.ndarray:
-        columns = [part.taught(column) for part, column in zip(self.parts, labels.T, strict=True)]
+    def loss_labels(self, labels: np.ndarray) -> np.ndarray:
+        columns = [part.loss_labels(column) for part, column in zip(self.parts, labels.T, strict=True)]
         return np.nan_to_num(np.column_stack(columns)).astype(np.float32)
 
     def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
@@ -200,11 +200,13 @@ def _monitors(config: Config) -> dict[str, Monitor]:
         target = task_named(label.task)
         for metric, best in target.monitors().items():
             if config.data.group or target.metric_table[metric].partitioning != "by_group":
-                monitors[f"{metric}_{name}"] = Monitor(f"{metric}_{name}", best, functools.partial(_read, name, metric))
+                monitors[f"{metric}_{name}"] = Monitor(
+                    f"{metric}_{name}", best, functools.partial(_metric_of_label, name, metric)
+                )
     return monitors
 
 
-def _read(label: str, metric: str, scores: Scores) -> float:
+def _metric_of_label(label: str, metric: str, scores: Scores) -> float:
     return float(scores[label][metric])
 
 

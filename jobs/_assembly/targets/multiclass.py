@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 PROBABILITY = "probability"
 UNKNOWN_PROBABILITY = 1e-15  # The log loss of a class that the model can't predict is clipped as Spark's is.
-RARE = 0.1  # A spelling with at most this share of a similar one's rows is reported as a likely typo.
+TYPO_SHARE = 0.1  # A spelling with at most this share of a similar one's rows is reported as a likely typo.
 
 
 class Multiclass(Target):
@@ -67,11 +67,11 @@ class Multiclass(Target):
         super().__init__(config, inputs, recipe)
         assert isinstance(self.classes, list) and config.data.label is not None
         self.class_values = class_values(self.classes, recipe.types[config.data.label])
-        self._known = len(self.classes)  # The weights have learned this many classes, which come first.
+        self._learned_classes = len(self.classes)  # The weights have learned this many classes, which come first.
 
     def predict_as(self, parent: Target) -> None:
         assert parent.outputs is not None
-        self._known = parent.outputs
+        self._learned_classes = parent.outputs
 
     @property
     def outputs(self) -> int:
@@ -101,9 +101,9 @@ class Multiclass(Target):
 
         A row of a class that the model doesn't know counts as a miss.
         """
-        outputs = outputs[:, : self._known]
+        outputs = outputs[:, : self._learned_classes]
         labels = stored["label"].astype(np.intp)
-        is_known = (labels >= 0) & (labels < self._known)
+        is_known = (labels >= 0) & (labels < self._learned_classes)
         log_probs = _log_softmax(outputs.astype(np.float64), np)
         label_log_probs = np.take_along_axis(log_probs, (labels * is_known)[:, None], axis=1)[:, 0]
         label_log_probs[~is_known] = np.log(UNKNOWN_PROBABILITY)
@@ -128,7 +128,7 @@ def _warn_of_misspellings(where: str, counts: dict[str, int], console: Console) 
     commonest_spelling: dict[str, str] = {}
     for text, rows in counts.items():
         other = commonest_spelling.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
-        if rows <= RARE * counts[other]:
+        if rows <= TYPO_SHARE * counts[other]:
             console.warn(
                 f"{where} has {text!r} in {rows:,} row(s), as another class than {other!r}. Check its spelling."
             )

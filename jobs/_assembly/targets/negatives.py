@@ -15,10 +15,10 @@ from .target import StepContext
 class NegativeSample(NamedTuple):
     """The negatives of one step. Both arrays are `(lanes, count)`.
 
-    `places` has catalogue indices, and `expected` has how often each of those items occurs in a sample, on average.
+    `indices` has catalogue indices, and `expected` has how often each of those items occurs in a sample, on average.
     """
 
-    places: np.ndarray
+    indices: np.ndarray
     expected: np.ndarray
 
 
@@ -37,21 +37,21 @@ class NegativeSampler:
         self._expected = (probabilities * count).astype(np.float32)
         self._seed = mix(np.array([seed + 1], np.uint64))
 
-    def draw(self, turn: StepContext) -> NegativeSample:
-        shape = len(turn.lanes), self.count
+    def sample(self, context: StepContext) -> NegativeSample:
+        shape = len(context.lanes), self.count
         if self._is_whole:
             return NegativeSample(np.broadcast_to(np.arange(self.count), shape), np.ones(shape, np.float32))
-        numbers = np.arange(turn.lanes.start * self.count, turn.lanes.stop * self.count, dtype=np.uint64)
-        random_bits = mix(mix(self._seed + np.uint64(turn.step)) + numbers) >> np.uint64(11)
-        places = np.searchsorted(self._ends, random_bits.reshape(shape) / 2.0**53, "right")
-        return NegativeSample(places, self._expected[places])
+        numbers = np.arange(context.lanes.start * self.count, context.lanes.stop * self.count, dtype=np.uint64)
+        random_bits = mix(mix(self._seed + np.uint64(context.step)) + numbers) >> np.uint64(11)
+        indices = np.searchsorted(self._ends, random_bits.reshape(shape) / 2.0**53, "right")
+        return NegativeSample(indices, self._expected[indices])
 
 
-def with_negative_rows(batch: Arrays, negatives: Arrays, draw: NegativeSample) -> Arrays:
+def with_negative_rows(batch: Arrays, negatives: Arrays, sample: NegativeSample) -> Arrays:
     """Append each lane's `negatives` to its rows, as `sampled_rows_loss` expects. Keys that they lack get zeros."""
-    lanes, count = draw.places.shape
+    lanes, count = sample.indices.shape
     batch = batch | {"_expected": np.zeros(len(batch["ids"]), np.float32)}
-    negatives = negatives | {"_expected": draw.expected.ravel(), "_valid": np.ones(lanes * count, bool)}
+    negatives = negatives | {"_expected": sample.expected.ravel(), "_valid": np.ones(lanes * count, bool)}
     joined = {}
     for key, array in batch.items():
         row_shape = array.shape[1:]

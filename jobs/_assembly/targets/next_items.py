@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MAX_FULL_SOFTMAX_ITEMS = 2048  # By default, a catalogue of up to this many items gets the full softmax.
 DEFAULT_NEGATIVES = 512  # A larger catalogue gets this many sampled negatives.
-MOST_K = 1000
+MAX_K = 1000
 
 
 class NextItems(Retrieval):
@@ -52,8 +52,8 @@ class NextItems(Retrieval):
             raise JobError(f"events train sasrec or two_tower, not {model.name}. Choose one, or give a label instead.")
         if config.train.monitor not in (None, *cls.monitors()):
             raise JobError(f"[train] monitor can't be {config.train.monitor!r}. Use {' or '.join(cls.monitors())}.")
-        if not 0 < max(model.recall_at, default=0) <= MOST_K:
-            raise JobError(f"[model] recall_at needs a k, and each can be at most {MOST_K:,}.")
+        if not 0 < max(model.recall_at, default=0) <= MAX_K:
+            raise JobError(f"[model] recall_at needs a k, and each can be at most {MAX_K:,}.")
         usual = Split(last=config.split.last)
         data_keys = ("label", "labels", "positive", "weight", "group", "valid", "test")
         inapplicable = [f"[data] {key}" for key in data_keys if getattr(config.data, key) not in (None, {})]
@@ -92,7 +92,7 @@ class NextItems(Retrieval):
         target._end_of_ids = self.inputs.rows
         return target
 
-    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         """Count each item's events in a sample of the training rows, and build the negative sampler from that."""
         counts = np.zeros(self._end_of_ids, np.int64)
         for start in range(0, min(len(train), SAMPLE_ROWS), ROWS_AT_ONCE):
@@ -107,11 +107,11 @@ class NextItems(Retrieval):
 
         return all_positions_loss if self.config.model.name == "sasrec" else super().loss()
 
-    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
+    def training_batch(self, stored: Arrays, context: StepContext) -> Arrays:
         assert self._negatives is not None
-        build = _by_row if self.config.model.name == "sasrec" else _by_event
+        build = _sasrec_batch if self.config.model.name == "sasrec" else _two_tower_batch
         run_lengths = np.maximum(stored["run"], 1)[:, None]
-        return build(stored["items"], run_lengths, self._negatives.draw(turn), stored.get("tied"))
+        return build(stored["items"], run_lengths, self._negatives.sample(context), stored.get("tied"))
 
 
 def events_of(config: Config) -> Events:
@@ -125,38 +125,42 @@ def event_batch(items: np.ndarray, histories: np.ndarray) -> Arrays:
     return {"ids": items.astype(np.int32)[:, None], "numbers": np.zeros((len(items), 0), np.float32), "bag0": histories}
 
 
-def _basket_starts(tied: np.ndarray, runs: np.ndarray) -> np.ndarray:
+def _basket_starts(tied: np.ndarray, run_lengths: np.ndarray) -> np.ndarray:
     """Return, for each position of `(n, length)`, the first position in its run of events that has the same time."""
-    places = np.arange(tied.shape[1], dtype=np.int32)
-    continues = (tied != 0) & (places % runs != 0)
-    return np.maximum.accumulate(np.where(continues, 0, places), axis=1)
+    positions = np.arange(tied.shape[1], dtype=np.int32)
+    continues = (tied != 0) & (positions % run_lengths != 0)
+    return np.maximum.accumulate(np.where(continues, 0, positions), axis=1)
 
 
-def _by_row(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
+def _sasrec_batch(
+    items: np.ndarray, run_lengths: np.ndarray, sample: NegativeSample, tied: np.ndarray | None = None
+) -> Arrays:
     """Build a batch for `all_positions_loss`, in which each row has its items and then its share of the negatives.
 
     Padding rows have no items, but still carry negatives.
     """
     rows, length = items.shape
-    lanes, count = draw.places.shape
+    lanes, count = sample.indices.shape
     padding = [(0, 0), (0, -count % (rows // lanes))]
-    negatives = np.pad(draw.places + FIRST_ID, padding).astype(np.int32).reshape(rows, -1)
+    negatives = np.pad(sample.indices + FIRST_ID, padding).astype(np.int32).reshape(rows, -1)
     batch = event_batch(np.zeros(rows), np.concatenate([items, negatives], axis=1))
     if tied is not None:
-        batch["_basket_starts"] = _basket_starts(tied, runs)
-    sequences = np.arange(length, dtype=np.int32) // runs
-    return batch | {"_sequences": sequences, "_expected": np.pad(draw.expected, padding).reshape(rows, -1)}
+        batch["_basket_starts"] = _basket_starts(tied, run_lengths)
+    sequences = np.arange(length, dtype=np.int32) // run_lengths
+    return batch | {"_sequences": sequences, "_expected": np.pad(sample.expected, padding).reshape(rows, -1)}
 
 
-def _by_event(items: np.ndarray, runs: np.ndarray, draw: NegativeSample, tied: np.ndarray | None = None) -> Arrays:
+def _two_tower_batch(
+    items: np.ndarray, run_lengths: np.ndarray, sample: NegativeSample, tied: np.ndarray | None = None
+) -> Arrays:
     """Build a two-tower batch with a row for each event, whose history is the earlier items of its run."""
-    places = np.arange(items.shape[1])
-    earlier = (places - places % runs)[..., None] + places[:-1]
-    ends = places if tied is None else _basket_starts(tied, runs)
+    positions = np.arange(items.shape[1])
+    earlier = (positions - positions % run_lengths)[..., None] + positions[:-1]
+    ends = positions if tied is None else _basket_starts(tied, run_lengths)
     is_earlier = earlier < ends[..., None]
     histories = items[np.arange(len(items))[:, None, None], earlier * is_earlier] * is_earlier
     event_items = items.ravel()
     batch = event_batch(event_items, histories.reshape(len(event_items), -1))
     batch |= {"_item": event_items, "_valid": event_items != 0, "label": np.ones(len(event_items), np.float32)}
-    drawn = (draw.places.ravel() + FIRST_ID).astype(np.int32)
-    return with_negative_rows(batch, {"ids": drawn[:, None], "_item": drawn}, draw)
+    negative_ids = (sample.indices.ravel() + FIRST_ID).astype(np.int32)
+    return with_negative_rows(batch, {"ids": negative_ids[:, None], "_item": negative_ids}, sample)

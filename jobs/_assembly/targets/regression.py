@@ -37,10 +37,10 @@ class Regression(Target):
     def check_labels(cls, labels: Labels, settings: Label, console: Console, known: AnyClasses) -> None:
         return None
 
-    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         """Standardize by the weighted mean and deviation of a sample of labels. A warm start keeps its parent's."""
-        if earlier is not None:
-            self.link = earlier.link
+        if parent is not None:
+            self.link = parent.link
             return
         sample = labels()
         weights = self.sampled_weights(train)
@@ -63,5 +63,5 @@ class Regression(Target):
     def mean_loss(self, scores: Scores) -> float:
         return float(scores["rmse"] / self.link.scale) ** 2
 
-    def taught(self, labels: np.ndarray) -> np.ndarray:
+    def loss_labels(self, labels: np.ndarray) -> np.ndarray:
         return ((labels - self.link.shift) / self.link.scale).astype(np.float32)

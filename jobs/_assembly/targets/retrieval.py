@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from tensorspan.models import TwoTower
     from tensorspan.models.internal import Batch, Loss
 
-MOST_QUERIES = 50_000  # the most rows that are ranked in an evaluation during training
-MOST_PLACES = 1 << 20  # the columns reserved for each array of an item when it is hashed
+MAX_QUERIES = 50_000  # the most rows that are ranked in an evaluation during training
+MAX_ARRAY_WIDTH = 1 << 20  # the columns reserved for each array of an item when it is hashed
 
 
 class Retrieval(Target):
@@ -49,28 +49,28 @@ class Retrieval(Target):
             raise JobError('two_tower needs an item\'s columns, as [model] item = ["item_id"], and a k in recall_at.')
 
     @classmethod
-    def foreign_keys(cls, config: Config) -> dict[str, bool]:
+    def inapplicable_keys(cls, config: Config) -> dict[str, bool]:
         label_keys = {"[data] task": config.data.task != "binary", "[data] labels": bool(config.data.labels)}
-        return super().foreign_keys(config) | {"[data] positive": False} | label_keys
+        return super().inapplicable_keys(config) | {"[data] positive": False} | label_keys
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
         self._item_fields, self._item_numbers = inputs.places(
             resolve_features(inputs.features, self.item_names(config), "item")
         )
-        self._most_queries: int | None = None
+        self._max_queries: int | None = None
         self._negatives: NegativeSampler | None = None
 
-    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         """Estimate each item's frequency from a sample of the training rows, and set up any negative sampler."""
         keys = map_training_sample(train, lambda stored: self._item_keys(self.inputs.batch(stored)))
-        self._keys, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+        self._keys, first_rows, counts = np.unique(keys, return_index=True, return_counts=True)
         self._shares = (counts / len(keys)).astype(np.float32)
         self._unseen_share = np.float32(0.5 / len(keys))
-        self._most_queries = MOST_QUERIES
+        self._max_queries = MAX_QUERIES
         if count := self.config.train.sampled_negatives:
             self._negatives = NegativeSampler(counts, count, self.config.train.seed)
-            self._catalogue = self.inputs.batch(train[firsts]) | {"_item": self._keys.astype(np.uint32)}
+            self._catalogue = self.inputs.batch(train[first_rows]) | {"_item": self._keys.astype(np.uint32)}
 
     def loss(self) -> Loss:
         from tensorspan import models
@@ -78,19 +78,19 @@ class Retrieval(Target):
 
         return functools.partial(sampled_rows_loss, self._negatives.count) if self._negatives else models.in_batch_loss
 
-    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
+    def training_batch(self, stored: Arrays, context: StepContext) -> Arrays:
         if self._negatives is None:
             return self.batch(stored)
-        draw = self._negatives.draw(turn)
-        drawn = {key: array[draw.places.ravel()] for key, array in self._catalogue.items()}
-        return with_negative_rows(self.batch(stored), drawn, draw)
+        sample = self._negatives.sample(context)
+        negatives = {key: array[sample.indices.ravel()] for key, array in self._catalogue.items()}
+        return with_negative_rows(self.batch(stored), negatives, sample)
 
     def batch(self, stored: Arrays) -> Arrays:
         """Add each row's item hash as `_item`, and that item's frequency in training as `_item_share`."""
         batch = super().batch(stored)
         keys = self._item_keys(batch)
-        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        shares = np.where(self._keys[places] == keys, self._shares[places], self._unseen_share)
+        indices = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        shares = np.where(self._keys[indices] == keys, self._shares[indices], self._unseen_share)
         return batch | {"_item": keys.astype(np.uint32), "_item_share": shares}
 
     def observe(self, forward: Forward, stored: Arrays) -> Arrays:
@@ -106,17 +106,17 @@ class Retrieval(Target):
     def with_ranks(self, observed: Arrays) -> Arrays:
         """Rank each row's item among the set's distinct items."""
         keys, first_rows = np.unique(observed["item_key"], return_index=True)
-        return rank_items(observed, keys, observed["item_vector"][first_rows], self._most_queries)
+        return rank_items(observed, keys, observed["item_vector"][first_rows], self._max_queries)
 
     def curves(self, observed: Arrays) -> Curves:
         return {}
 
     def _item_keys(self, batch: Arrays) -> np.ndarray:
         """Hash each row's item features to uint64 `(n,)`. Rows that look alike to the item tower get equal keys."""
-        plain = batch["ids"].shape[1]
-        parts = [batch["ids"][:, [field for field in self._item_fields if field < plain]]]
+        single_fields = batch["ids"].shape[1]
+        parts = [batch["ids"][:, [field for field in self._item_fields if field < single_fields]]]
         parts.append(batch["numbers"][:, self._item_numbers])
-        for bag in (field - plain for field in self._item_fields if field >= plain):
+        for bag in (field - single_fields for field in self._item_fields if field >= single_fields):
             parts += [batch[name] for name in (f"bag{bag}", f"weights{bag}") if name in batch]
         keys = np.zeros(len(batch["ids"]), np.uint64)
         offset = 0
@@ -125,7 +125,7 @@ class Retrieval(Target):
             salts = np.arange(offset, offset + part.shape[1], dtype=np.uint64) << np.uint64(32)
             # Zeros are skipped, so that the amount of padding doesn't change the key.
             keys += (mix(cells + salts) * (cells != 0)).sum(axis=1)
-            offset += MOST_PLACES
+            offset += MAX_ARRAY_WIDTH
         return keys
 
 

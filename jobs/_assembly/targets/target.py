@@ -111,12 +111,12 @@ class Target:
             raise JobError(f"[train] monitor = {monitor!r} is no {name} metric. Use {' or '.join(cls.monitors())}.")
         if monitor and cls.metric_table[monitor].partitioning == "by_group" and not config.data.group:
             raise JobError(f"[train] monitor = {monitor!r} needs groups. Name their column with --group.")
-        for key, is_set in cls.foreign_keys(config).items():
+        for key, is_set in cls.inapplicable_keys(config).items():
             if is_set:
                 raise JobError(f"{key} can't apply to {name}. Leave it out.")
 
     @classmethod
-    def foreign_keys(cls, config: Config) -> dict[str, bool]:
+    def inapplicable_keys(cls, config: Config) -> dict[str, bool]:
         """Return the config keys that apply only to other targets, with whether each is set."""
         return {
             "[data] group": bool(config.data.group),
@@ -223,10 +223,10 @@ class Target:
 
     # Training.
 
-    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], earlier: Target | None) -> None:
+    def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         """Fit what the target takes from the training set, such as its link, before training begins.
 
-        `labels()` returns a sample of the labels in `train`. `earlier` is the parent's target in a warm start.
+        `labels()` returns a sample of the labels in `train`. `parent` is the parent's target in a warm start.
         """
 
     def scale_weights(self, train: bridge.Dataset) -> None:
@@ -251,16 +251,16 @@ class Target:
     def batch(self, stored: Arrays) -> Arrays:
         """Convert rows of prepared data to the batch that the loss takes."""
         batch = self.inputs.batch(stored)
-        batch["label"] = self.taught(stored["label"])
+        batch["label"] = self.loss_labels(stored["label"])
         if "weight" in stored:
             batch["_weight"] = (stored["weight"] / self._mean_weight).astype(np.float32)
         return batch
 
-    def training_batch(self, stored: Arrays, turn: StepContext) -> Arrays:
+    def training_batch(self, stored: Arrays, context: StepContext) -> Arrays:
         """Build one training step's batch. A target that samples negatives adds them here."""
         return self.batch(stored)
 
-    def taught(self, labels: np.ndarray) -> np.ndarray:
+    def loss_labels(self, labels: np.ndarray) -> np.ndarray:
         """Convert stored labels to the values that the loss takes."""
         return labels
 

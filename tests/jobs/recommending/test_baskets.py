@@ -10,7 +10,7 @@ from journeys import EVENTS, lists_of, metrics_of
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._assembly.targets.negatives import NegativeSample
-from tensorspan.jobs._assembly.targets.next_items import _by_event, _by_row
+from tensorspan.jobs._assembly.targets.next_items import _sasrec_batch, _two_tower_batch
 
 AISLES = 4  # of three items each
 DAYS = 6
@@ -79,8 +79,8 @@ def test_an_event_sees_no_other_of_its_own_time():
     items = np.array([[3, 4, 5, 6, 7, 8, 9, 10]])
     tied = np.array([[0, 1, 0, 1, 1, 1, 0, 0]])  # The second run begins inside a basket.
     arguments = items, np.array([[4]]), NegativeSample(np.array([[0]]), np.ones((1, 1))), tied
-    assert _by_row(*arguments)["_basket_starts"].tolist() == [[0, 0, 2, 2, 4, 4, 6, 7]]
-    seen = [row[row != 0].tolist() for row in _by_event(*arguments)["bag0"][:8]]
+    assert _sasrec_batch(*arguments)["_basket_starts"].tolist() == [[0, 0, 2, 2, 4, 4, 6, 7]]
+    seen = [row[row != 0].tolist() for row in _two_tower_batch(*arguments)["bag0"][:8]]
     assert seen == [[], [], [3, 4], [3, 4], [], [], [7, 8], [7, 8, 9]]
 
 

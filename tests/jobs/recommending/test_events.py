@@ -12,7 +12,7 @@ from journeys import EVENTS, ITEMS, NEXT, journeys, lists_of, log_of, metrics_of
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._assembly.targets.negatives import NegativeSample, NegativeSampler
-from tensorspan.jobs._assembly.targets.next_items import _by_event
+from tensorspan.jobs._assembly.targets.next_items import _two_tower_batch
 from tensorspan.jobs._assembly.targets.target import StepContext
 
 JOURNEYS = journeys()
@@ -20,9 +20,9 @@ TRAINING = {user: items[:-4] if len(items) > 4 else items for user, items in JOU
 
 
 @pytest.fixture(scope="module")
-def judged(on_events, tmp_path_factory):
+def not_refitted(on_events, tmp_path_factory):
     """The same job without a refit, so that its weights are those that the metrics are of."""
-    return jobs.train(on_events / "run" / "data", tmp_path_factory.mktemp("judged"), {"train": {"refit": False}})
+    return jobs.train(on_events / "run" / "data", tmp_path_factory.mktemp("not_refitted"), {"train": {"refit": False}})
 
 
 def held_out(sets_from_end):
@@ -50,14 +50,16 @@ def test_the_training_rows_hold_every_event_once_and_in_order(on_events, name, e
 
 
 def test_a_two_towers_row_has_only_the_earlier_items_of_its_own_run():
-    batch = _by_event(np.array([[3, 4, 5, 6, 0]]), np.array([[2]]), NegativeSample(np.array([[4]]), np.ones((1, 1))))
+    batch = _two_tower_batch(
+        np.array([[3, 4, 5, 6, 0]]), np.array([[2]]), NegativeSample(np.array([[4]]), np.ones((1, 1)))
+    )
     assert batch["ids"].ravel().tolist() == [3, 4, 5, 6, 0, 7] and batch["label"].tolist() == [1, 1, 1, 1, 1, 0]
     assert batch["bag0"][:4].tolist() == [[0, 0, 0, 0], [3, 0, 0, 0], [0, 0, 0, 0], [5, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("name", "sets_from_end"), [("valid", 2), ("test", 1)])
-def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(judged, name, sets_from_end):
-    run = judged
+def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(not_refitted, name, sets_from_end):
+    run = not_refitted
     earlier, wanted = held_out(sets_from_end)
     scores = run.vectors({"history": list(earlier.values())}, "user") @ run.vectors({"item": range(ITEMS)}, "item").T
     ranked = zip(earlier.items(), np.argsort(-scores).tolist(), strict=True)
@@ -67,20 +69,20 @@ def test_the_metrics_are_those_of_a_plain_sort_without_each_users_earlier_items(
     assert expected["recall@3"] > 0.6
 
 
-def test_a_refit_changes_the_weights_and_the_catalogue_but_no_metric(on_events, judged):
+def test_a_refit_changes_the_weights_and_the_catalogue_but_no_metric(on_events, not_refitted):
     refitted = jobs.load(on_events / "run")
-    assert all(refitted.metrics[key] == judged.metrics[key] for key in ("valid", "test", "popular", "history"))
-    assert refitted.metrics["weights_sha256"] != judged.metrics["weights_sha256"]
-    lists = [run.recommend({"user": "u1"}, k=99)["item"].to_pylist() for run in (refitted, judged)]
+    assert all(refitted.metrics[key] == not_refitted.metrics[key] for key in ("valid", "test", "popular", "history"))
+    assert refitted.metrics["weights_sha256"] != not_refitted.metrics["weights_sha256"]
+    lists = [run.recommend({"user": "u1"}, k=99)["item"].to_pylist() for run in (refitted, not_refitted)]
     assert set(lists[0]) - set(lists[1]) == {999}
 
 
-def test_an_unknown_item_in_a_history_counts_for_nothing(judged):
+def test_an_unknown_item_in_a_history_counts_for_nothing(not_refitted):
     assert JOURNEYS["u0"] == [1, 2, 3, 4, 5, 6, 999]
-    stored = judged.recommend({"user": ["u0"]}).select(["item", "score"])
+    stored = not_refitted.recommend({"user": ["u0"]}).select(["item", "score"])
     for history in (JOURNEYS["u0"], [1, 2, 777, 3, None, 4, 5, 6]):
-        assert judged.recommend({"history": [history]}).select(["item", "score"]) == stored
-    plain, with_unknown = judged.vectors({"history": [[1, 2, 3, 4, 5, 6], [1, 2, 3, 777, 4, 5, 6]]}, "user")
+        assert not_refitted.recommend({"history": [history]}).select(["item", "score"]) == stored
+    plain, with_unknown = not_refitted.vectors({"history": [[1, 2, 3, 4, 5, 6], [1, 2, 3, 777, 4, 5, 6]]}, "user")
     np.testing.assert_allclose(with_unknown, plain, rtol=1e-5)
 
 
@@ -103,13 +105,13 @@ def test_both_models_learn_from_sampled_negatives(on_events, tmp_path, model):
     assert metrics["test"]["ndcg@10"] > 2 * metrics["popular"]["ndcg@10"]
 
 
-def test_a_draw_estimates_the_catalogues_sum_and_is_the_same_on_any_worker():
+def test_a_sample_of_negatives_estimates_the_catalogues_sum_and_is_the_same_on_any_worker():
     negatives = NegativeSampler(np.array([900, 90, 9, 1, 0]), 3, seed=0)
-    draw = negatives.draw(StepContext(7, range(20_000)))
+    sample = negatives.sample(StepContext(7, range(20_000)))
     values = np.array([1.0, 2, 3, 4, 5])
-    assert (values[draw.places] / draw.expected).sum(axis=1).mean() == pytest.approx(15, rel=0.02)
-    assert np.array_equal(negatives.draw(StepContext(7, range(4, 8))).places, draw.places[4:8])
-    assert not np.array_equal(negatives.draw(StepContext(8, range(4, 8))).places, draw.places[4:8])
+    assert (values[sample.indices] / sample.expected).sum(axis=1).mean() == pytest.approx(15, rel=0.02)
+    assert np.array_equal(negatives.sample(StepContext(7, range(4, 8))).indices, sample.indices[4:8])
+    assert not np.array_equal(negatives.sample(StepContext(8, range(4, 8))).indices, sample.indices[4:8])
 
 
 def test_the_same_events_in_any_order_partitions_and_types_give_the_same_data(on_events, equipped, tmp_path):
