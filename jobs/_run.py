@@ -48,6 +48,17 @@ class Run:
 
     Raises:
         JobError: If `device` is not a known kind, or the folder holds no finished run.
+
+    Examples:
+        The examples of the methods use these two runs.
+
+        >>> frame = spark.sql("SELECT id % 4 AS shop_id, id % 3 = 0 AS clicked FROM range(400)")
+        >>> run = jobs.train(frame, "run", {"data": {"label": "clicked"}, "train": {"epochs": 1}})
+        >>> run.classes
+        ['false', 'true']
+        >>> log = spark.sql("SELECT id % 50 AS user, id % 23 AS item, id AS at FROM range(400)")
+        >>> events = {"user": "user", "item": "item", "time": "at"}
+        >>> next_items = jobs.train(log, "next", {"data": {"events": events}, "train": {"epochs": 1, "refit": False}})
     """
 
     def __init__(self, folder: Folder, device: DeviceKind | None = None) -> None:
@@ -131,6 +142,12 @@ class Run:
             FeatureError: If local rows lack a column that the features read.
             JobError: If a DataFrame lacks such a column or already has one with a result's name, or if `keep` is given
                 with local rows.
+
+        Examples:
+            >>> run.predict(frame, keep=["shop_id"]).columns
+            ['shop_id', 'prediction']
+            >>> run.predict({"shop_id": [0, 3]}).shape
+            (2,)
         """
         return self._scored(source, keep, None, column)
 
@@ -151,9 +168,7 @@ class Run:
             JobError: If there are no rows, or a label or a weight is invalid.
 
         Examples:
-            >>> frame = spark.sql("SELECT id % 4 AS shop, id % 3 = 0 AS clicked FROM range(400)")
-            >>> run = jobs.train(frame, "run", {"data": {"label": "clicked"}, "model": {"name": "lr"}})
-            >>> run.evaluate(frame.toPandas(), by="shop")["rows"].to_pylist()
+            >>> run.evaluate(frame.toPandas(), by="shop_id")["rows"].to_pylist()
             [100, 100, 100, 100]
         """
         return evaluate(self._stored, lambda: self._scorer, source, by, self._device, Console(False))
@@ -172,6 +187,10 @@ class Run:
 
         Raises:
             JobError: If the run was trained on events, or there are no valid labelled rows to measure on.
+
+        Examples:
+            >>> run.importance()["column"].to_pylist()
+            ['shop_id']
         """
         return importance(self._stored, lambda: self._scorer, source, Console(False))
 
@@ -203,10 +222,7 @@ class Run:
             JobError: If the model is not `two_tower` or `sasrec`, or an argument has the wrong form or lacks a column.
 
         Examples:
-            >>> log = spark.sql("SELECT id % 50 AS user, id % 23 AS item, id AS at FROM range(400)")
-            >>> events = {"user": "user", "item": "item", "time": "at"}
-            >>> run = jobs.train(log, "run", {"data": {"events": events}, "train": {"epochs": 1}})
-            >>> run.recommend({"user": [7]}, k=2, exclude=log).column_names
+            >>> next_items.recommend({"user": [7]}, k=2, exclude=log).column_names
             ['user', 'item', 'score', 'rank']
         """
         return recommend(self._stored, lambda: self._scorer, users, items, k, exclude, self._device)
@@ -227,6 +243,10 @@ class Run:
 
         Raises:
             JobError: If the run is not a retrieval run, or `tower` is neither "user" nor "item".
+
+        Examples:
+            >>> next_items.vectors({"item": [3, 4]}, "item").shape
+            (2, 64)
         """
         model = self._stored.config.model
         if not task_of(self._stored.config).target_class.retrieves or tower not in TOWERS:
@@ -250,6 +270,10 @@ class Run:
 
         Raises:
             JobError: If the model or the feature has no embeddings, or the feature needs `values`.
+
+        Examples:
+            >>> run.embeddings("shop_id", values=[3, 1])["value"].to_pylist()
+            [3, 1]
         """
         table = embedding_table(self._stored, self.model, feature, values)
         return table if spark is None else dataframe_from_arrow(spark, table)
@@ -262,6 +286,13 @@ class Run:
 
         Raises:
             JobError: If the folder is in use.
+
+        Examples:
+            >>> import runpy
+            >>> run.export("served")
+            >>> predict = runpy.run_path("served/load.py")["load"]()
+            >>> predict(run.transform.apply({"shop_id": [0, 3]})).shape
+            (2,)
         """
         require("train")
         from ._inference.export import export

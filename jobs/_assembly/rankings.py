@@ -24,7 +24,9 @@ class ItemLists(NamedTuple):
     def of(cls, stored: Arrays, key: str, rows: int | None = None) -> ItemLists:
         """Read the ragged `key` of a dataset's rows, and append empty lists until there are `rows` lists."""
         offsets = stored[f"{key}_offsets"]
-        return cls(stored[key], offsets if rows is None else np.pad(offsets, (0, rows + 1 - len(offsets)), "edge"))
+        if rows is not None:
+            offsets = np.pad(offsets, (0, rows + 1 - len(offsets)), "edge")
+        return cls(stored[key], offsets)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -33,7 +35,8 @@ class ItemLists(NamedTuple):
     @property
     def pairs(self) -> Pairs:
         """The user's row number and the item's catalogue index of every entry."""
-        return np.repeat(np.arange(len(self.offsets) - 1), self.lengths), self.ids.astype(np.int64) - FIRST_ID
+        users = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return users, self.ids.astype(np.int64) - FIRST_ID
 
     def filter(self, is_kept: np.ndarray) -> ItemLists:
         """Return the lists with only the entries where the mask `is_kept`, over `ids`, is true."""
@@ -49,12 +52,17 @@ class ItemLists(NamedTuple):
 
 def concatenate_pairs(first: Pairs, second: Pairs) -> Pairs:
     """Concatenate two sets of pairs, and sort them by user."""
-    users, indices = (np.concatenate(parts) for parts in zip(first, second, strict=True))
+    users = np.concatenate([first[0], second[0]])
+    indices = np.concatenate([first[1], second[1]])
     order = np.argsort(users, kind="stable")
     return users[order], indices[order]
 
 
 def are_in_lists(pairs: Pairs, lists: ItemLists) -> np.ndarray:
     """Return, for each (user, catalogue index) pair, whether that item is in that user's list."""
-    pair_keys, list_keys = ((users << 32) + indices for users, indices in (pairs, lists.pairs))
-    return np.isin(pair_keys, list_keys)
+    return np.isin(_pair_keys(pairs), _pair_keys(lists.pairs))
+
+
+def _pair_keys(pairs: Pairs) -> np.ndarray:
+    users, indices = pairs
+    return (users << 32) + indices

@@ -50,12 +50,10 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
         return target.join_labels({label: _values(part, own) for label, part, own in target.split_outputs(outputs)})
 
     scope = jax.export.SymbolicScope()
-    shapes = {
-        name: jax.ShapeDtypeStruct(
-            jax.export.symbolic_shape(", ".join(map(_symbolic_size, entry["shape"])), scope=scope), entry["dtype"]
-        )
-        for name, entry in schema.items()
-    }
+    shapes = {}
+    for name, entry in schema.items():
+        shape = jax.export.symbolic_shape(", ".join(map(_symbolic_size, entry["shape"])), scope=scope)
+        shapes[name] = jax.ShapeDtypeStruct(shape, entry["dtype"])
     with claim_folder(folder), _without_source_paths():
         exported = jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes)
         folder.publish("model.jax", bytes(exported.serialize()))

@@ -53,12 +53,15 @@ class Output:
 
         observation = Observation()
         frame = frame.observe(observation, F.count(F.lit(1)).alias("rows"))
-        written = None if self.local_target is None else Path(self.scratch, "out")
-        rows = _write_counted(frame, self.out if written is None else f"file:{written}", self.out, self.format)
+        staged = Path(self.scratch, "out")
+        path = f"file:{staged}" if self.local_target else self.out
+        rows = _write_counted(frame, path, self.out, self.format)
         _check_all_found(int(observation.get["rows"]), rows, self.out)
-        if written is not None and self.local_target is not None:
-            apply_umask(written)
-            shutil.move(next(written.glob("part-*")) if self.format else written, self.local_target)
+        if self.local_target:
+            apply_umask(staged)
+            if self.format:
+                staged = next(staged.glob("part-*"))
+            shutil.move(staged, self.local_target)
         return rows
 
 
@@ -72,11 +75,10 @@ def output_to(
     format = format_by_name(out.rpartition("/")[2])
     local_target = _local_target(out, format)
     read_config({"data": options})
-    with (
-        spark_for([*sources, out], master) as spark,
-        scratch_in(spark, str(local_target.parent) if local_target else _folder_around(spark, out)) as scratch,
-    ):
-        yield Output(spark, scratch, out, format, local_target)
+    with spark_for([*sources, out], master) as spark:
+        shared_folder = str(local_target.parent) if local_target else _folder_around(spark, out)
+        with scratch_in(spark, shared_folder) as scratch:
+            yield Output(spark, scratch, out, format, local_target)
 
 
 def as_written(table: Table, kept: Sequence[int]) -> list[str]:

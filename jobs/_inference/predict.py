@@ -50,7 +50,9 @@ def result_column_name(result: str, column: str) -> str:
         raise JobError(f"column must be a name, such as 'score', not {column!r}.")
     if column == PREDICTION:
         return result
-    return column + result.removeprefix(PREDICTION) if result.startswith(PREDICTION) else f"{column}_{result}"
+    if result.startswith(PREDICTION):
+        return column + result.removeprefix(PREDICTION)
+    return f"{column}_{result}"
 
 
 def result_schema(run: StoredRun, tower: Tower | None = None) -> pa.Schema:
@@ -64,7 +66,8 @@ def kept_positions(
     if keep is None:
         kept = list(range(len(table.names)))
     else:
-        kept = [table.position(name, "to keep") for name in ([keep] if isinstance(keep, str) else keep)]
+        names = [keep] if isinstance(keep, str) else keep
+        kept = [table.position(name, "to keep") for name in names]
     taken = {table.names[position].lower() for position in kept}
     for result in results:
         if result.lower() in taken:
@@ -90,9 +93,9 @@ def score_table(
 ) -> DataFrame:
     """Score a table on the executors. The result has the columns that `score_on_executors` describes."""
     read = feature_columns(run, table, tower)
-    work = functools.partial(_results, tower)
+    function = functools.partial(_results, tower)
     return score_on_executors(
-        run, table.frame, kept, read, work, result_schema(run, tower).types, device, count_coverage
+        run, table.frame, kept, read, function, result_schema(run, tower).types, device, count_coverage
     )
 
 

@@ -106,8 +106,9 @@ def _padded(key: str, array: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
     """Pad the rows with zeros up to the next of `sizes`, and a bag's width up to a power of two."""
     rows, width = array.shape
     padded_rows = next(size for size in sizes if size >= rows)
-    is_bag = key not in ("ids", "numbers")
-    padded_width = 1 << (max(width, MIN_BAG_WIDTH) - 1).bit_length() if is_bag else width
+    padded_width = width
+    if key not in ("ids", "numbers"):  # The other keys are bags and their weights.
+        padded_width = 1 << (max(width, MIN_BAG_WIDTH) - 1).bit_length()
     if (padded_rows, padded_width) == array.shape:
         return array
     padded = np.zeros((padded_rows, padded_width), array.dtype)

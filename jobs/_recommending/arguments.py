@@ -52,11 +52,16 @@ def check_history(name: str, type: pa.DataType) -> None:
 def _wrong_form(source: object) -> str | None:
     """Describe `source` for an error message if it is not a table, and otherwise return None."""
     if isinstance(source, list | tuple):
-        return next((f"a list of {type(row).__name__}" for row in source if not isinstance(row, Mapping)), None)
+        wrong_rows = (f"a list of {type(row).__name__}" for row in source if not isinstance(row, Mapping))
+        return next(wrong_rows, None)
     if isinstance(source, Mapping):
-        return next((f"a dict with the key {key!r}" for key in source if not isinstance(key, str)), None)
+        wrong_keys = (f"a dict with the key {key!r}" for key in source if not isinstance(key, str))
+        return next(wrong_keys, None)
     if source is None or isinstance(source, str | int | float):
         return f"{source!r:.80}"
-    is_column = isinstance(source, pa.ChunkedArray) or (hasattr(source, "iloc") and not hasattr(source, "columns"))
-    is_table = is_dataframe(source) or hasattr(source, "iloc") or hasattr(source, "__arrow_c_stream__")
-    return None if is_table and not is_column else f"an object of the type {type(source).__name__}"
+    is_pandas = hasattr(source, "iloc")
+    is_column = isinstance(source, pa.ChunkedArray) or (is_pandas and not hasattr(source, "columns"))
+    is_table = is_dataframe(source) or is_pandas or hasattr(source, "__arrow_c_stream__")
+    if is_table and not is_column:
+        return None
+    return f"an object of the type {type(source).__name__}"

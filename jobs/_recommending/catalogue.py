@@ -58,7 +58,9 @@ def item_column(run: StoredRun) -> str:
     """Return the name of the column that holds an item's id."""
     name = item_names(run)[0]
     feature = run.transform.features.get(name)
-    return name if feature is None else feature.column or name
+    if feature is None:
+        return name
+    return feature.column or name
 
 
 def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Catalogue:
@@ -90,10 +92,9 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     kept = first_rows[is_known[first_rows]]
     if not len(kept):
         raise JobError(f"the model knows none of the {len(first_rows):,} items. Check how {name!r} is spelled.")
-    if len(kept) < len(first_rows):
-        console.warn(
-            f"{len(first_rows) - len(kept):,} of {len(first_rows):,} items are left out, as the model knows nothing of them."
-        )
+    left_out = len(first_rows) - len(kept)
+    if left_out:
+        console.warn(f"{left_out:,} of {len(first_rows):,} items are left out, as the model knows nothing of them.")
     kept = kept[pc.sort_indices(values.take(kept)).to_numpy()]
     plain = values.cast(pa.string()) if pa.types.is_large_string(values.type) else values
     return Catalogue(plain.take(kept), {key: array[kept] for key, array in stored.items()})

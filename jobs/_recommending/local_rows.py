@@ -26,14 +26,15 @@ def names_of(source: Any) -> list[str]:
 
 
 def as_table(source: Any, role: str) -> pa.Table:
-    is_stream = not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc")
-    return pa.table(source) if is_stream else select_columns(source, names_of(source), role)
+    if _is_arrow_stream(source):
+        return pa.table(source)
+    return select_columns(source, names_of(source), role)
 
 
 def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
     """Return the columns `names` as a pyarrow table. `role` names the argument in a `JobError`."""
     check_rows(role, source)
-    if not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc"):
+    if _is_arrow_stream(source):
         source = pa.table(source)
     if not names:
         raise JobError(f"{role} has no columns. Give some.")
@@ -44,9 +45,22 @@ def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
             raise JobError(f"{role} has several columns called {name!r}. Rename all but one.")
     if isinstance(source, pa.Table):
         return source.select(names)
-    is_list = {name for name in names if isinstance(source, Mapping) and not np.isscalar(source[name])}
     try:
-        batches = list(column_batches(source, names, is_list if len(is_list) < len(names) else set()))
+        batches = list(column_batches(source, names, _lists_of_one_record(source, names)))
     except (ConversionError, FeatureError) as error:
         raise JobError(f"{role} can't be read: {error}") from None
-    return pa.concat_tables(pa.table(arrays, names=names) for arrays in batches[len(batches) > 1 :])
+    if len(batches) > 1:  # The first batch is an empty one, which only gives the types.
+        del batches[0]
+    return pa.concat_tables(pa.table(arrays, names=names) for arrays in batches)
+
+
+def _is_arrow_stream(source: Any) -> bool:
+    return not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc")
+
+
+def _lists_of_one_record(source: Any, names: Sequence[str]) -> set[str]:
+    """Return the keys that hold a list, if `source` is one record. A dict is one if any of its values is a scalar."""
+    if not isinstance(source, Mapping):
+        return set()
+    lists = {name for name in names if not np.isscalar(source[name])}
+    return lists if len(lists) < len(names) else set()

@@ -64,7 +64,8 @@ def recommend(
         exclude = dataframe_from_arrow(users.sparkSession, _exclusions(run, exclude, table.names))
     kept = [f"c{position}" for position in kept_positions(table, None, result_names(run))]
     excluded = None if exclude is None else _table_of(exclude, "exclude")
-    return recommend_in_spark(run, table, kept, catalogue, k, excluded, device).toDF(*table.names, *result_names(run))
+    ranked = recommend_in_spark(run, table, kept, catalogue, k, excluded, device)
+    return ranked.toDF(*table.names, *result_names(run))
 
 
 def check_request(run: StoredRun, k: int) -> None:
@@ -169,8 +170,10 @@ def _recommend_locally(
     run: StoredRun, scorer: Scorer, users: pa.Table, catalogue: Catalogue, k: int, exclude: AnyRows | None
 ) -> pa.Table:
     names = users.column_names
-    for name in {name.lower() for name in result_names(run)} & {name.lower() for name in names}:
-        raise JobError(f"users has a column {name!r} already. Rename it, or leave it out.")
+    taken = {name.lower() for name in names}
+    for name in map(str.lower, result_names(run)):
+        if name in taken:
+            raise JobError(f"users has a column {name!r} already. Rename it, or leave it out.")
     recommender = recommender_class(run)
     read = select_columns(users, recommender.user_columns(run, names), "users")
     for field in read.schema:
@@ -192,13 +195,15 @@ def _recommend_locally(
 
 def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
     """Return a function from a table of users to the list of items that each has in `exclusions`."""
-    users, items = (column.combine_chunks() for column in exclusions.filter(exclusions[0].is_valid()).columns)
-    keys = keys_of(users)
+    user, item = exclusions.column_names
+    exclusions = exclusions.filter(exclusions[user].is_valid())
+    items = exclusions[item].combine_chunks()
+    keys = keys_of(exclusions[user].combine_chunks())
     order = np.argsort(keys)
     keys = keys[order]
 
     def lists_for(chunk: pa.Table) -> pa.Array:
-        user_keys = keys_of(chunk[exclusions.column_names[0]].combine_chunks())
+        user_keys = keys_of(chunk[user].combine_chunks())
         starts = np.searchsorted(keys, user_keys)
         counts = np.searchsorted(keys, user_keys, "right") - starts
         return pa.LargeListArray.from_arrays(offsets_of(counts), items.take(order[concatenated_ranges(starts, counts)]))

@@ -118,7 +118,8 @@ class MultiTask(Target):
             return sample()[:, index]
 
         for index, part in enumerate(self.parts):
-            part.start(train, functools.partial(column, index), parent.parts[index] if parent else None)
+            parent_part = parent.parts[index] if parent else None
+            part.start(train, functools.partial(column, index), parent_part)
 
     def predict_as(self, parent: Target) -> None:
         for part, parent_part in zip(self.parts, parent.parts, strict=True):
@@ -200,9 +201,8 @@ def _monitors(config: Config) -> dict[str, Monitor]:
         target = task_named(label.task)
         for metric, best in target.monitors().items():
             if config.data.group or target.metric_table[metric].partitioning != "by_group":
-                monitors[f"{metric}_{name}"] = Monitor(
-                    f"{metric}_{name}", best, functools.partial(_metric_of_label, name, metric)
-                )
+                full_name = f"{metric}_{name}"
+                monitors[full_name] = Monitor(full_name, best, functools.partial(_metric_of_label, name, metric))
     return monitors
 
 

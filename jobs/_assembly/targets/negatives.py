@@ -42,7 +42,8 @@ class NegativeSampler:
         if self._is_whole:
             return NegativeSample(np.broadcast_to(np.arange(self.count), shape), np.ones(shape, np.float32))
         numbers = np.arange(context.lanes.start * self.count, context.lanes.stop * self.count, dtype=np.uint64)
-        random_bits = mix(mix(self._seed + np.uint64(context.step)) + numbers) >> np.uint64(11)
+        step_key = mix(self._seed + np.uint64(context.step))
+        random_bits = mix(step_key + numbers) >> np.uint64(11)  # as many as a float64 holds
         indices = np.searchsorted(self._ends, random_bits.reshape(shape) / 2.0**53, "right")
         return NegativeSample(indices, self._expected[indices])
 
@@ -55,7 +56,11 @@ def with_negative_rows(batch: Arrays, negatives: Arrays, sample: NegativeSample)
     joined = {}
     for key, array in batch.items():
         row_shape = array.shape[1:]
-        extra = negatives[key] if key in negatives else np.zeros((lanes * count, *row_shape), array.dtype)
-        by_lane = array.reshape(lanes, len(array) // lanes, *row_shape), extra.reshape(lanes, count, *row_shape)
-        joined[key] = np.concatenate(by_lane, axis=1).reshape(len(array) + len(extra), *row_shape)
+        extra = negatives.get(key)
+        if extra is None:
+            extra = np.zeros((lanes * count, *row_shape), array.dtype)
+        rows_by_lane = array.reshape(lanes, len(array) // lanes, *row_shape)
+        extra_by_lane = extra.reshape(lanes, count, *row_shape)
+        by_lane = np.concatenate([rows_by_lane, extra_by_lane], axis=1)
+        joined[key] = by_lane.reshape(len(array) + len(extra), *row_shape)
     return joined

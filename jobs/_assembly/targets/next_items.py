@@ -155,10 +155,13 @@ def _two_tower_batch(
 ) -> Arrays:
     """Build a two-tower batch with a row for each event, whose history is the earlier items of its run."""
     positions = np.arange(items.shape[1])
-    earlier = (positions - positions % run_lengths)[..., None] + positions[:-1]
-    ends = positions if tied is None else _basket_starts(tied, run_lengths)
-    is_earlier = earlier < ends[..., None]
-    histories = items[np.arange(len(items))[:, None, None], earlier * is_earlier] * is_earlier
+    run_starts = positions - positions % run_lengths
+    # For each row and event, the positions in its run: `(rows, length, length - 1)`.
+    in_run = run_starts[..., None] + positions[:-1]
+    history_ends = positions if tied is None else _basket_starts(tied, run_lengths)
+    is_earlier = in_run < history_ends[..., None]
+    rows = np.arange(len(items))[:, None, None]
+    histories = items[rows, in_run * is_earlier] * is_earlier
     event_items = items.ravel()
     batch = event_batch(event_items, histories.reshape(len(event_items), -1))
     batch |= {"_item": event_items, "_valid": event_items != 0, "label": np.ones(len(event_items), np.float32)}

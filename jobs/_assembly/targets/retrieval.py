@@ -55,9 +55,8 @@ class Retrieval(Target):
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
-        self._item_fields, self._item_numbers = inputs.places(
-            resolve_features(inputs.features, self.item_names(config), "item")
-        )
+        item_features = resolve_features(inputs.features, self.item_names(config), "item")
+        self._item_fields, self._item_numbers = inputs.places(item_features)
         self._max_queries: int | None = None
         self._negatives: NegativeSampler | None = None
 
@@ -68,7 +67,8 @@ class Retrieval(Target):
         self._shares = (counts / len(keys)).astype(np.float32)
         self._unseen_share = np.float32(0.5 / len(keys))
         self._max_queries = MAX_QUERIES
-        if count := self.config.train.sampled_negatives:
+        count = self.config.train.sampled_negatives
+        if count:
             self._negatives = NegativeSampler(counts, count, self.config.train.seed)
             self._catalogue = self.inputs.batch(train[first_rows]) | {"_item": self._keys.astype(np.uint32)}
 
@@ -76,7 +76,9 @@ class Retrieval(Target):
         from tensorspan import models
         from tensorspan.models.internal import sampled_rows_loss
 
-        return functools.partial(sampled_rows_loss, self._negatives.count) if self._negatives else models.in_batch_loss
+        if self._negatives is None:
+            return models.in_batch_loss
+        return functools.partial(sampled_rows_loss, self._negatives.count)
 
     def training_batch(self, stored: Arrays, context: StepContext) -> Arrays:
         if self._negatives is None:
@@ -114,9 +116,10 @@ class Retrieval(Target):
     def _item_keys(self, batch: Arrays) -> np.ndarray:
         """Hash each row's item features to uint64 `(n,)`. Rows that look alike to the item tower get equal keys."""
         single_fields = batch["ids"].shape[1]
-        parts = [batch["ids"][:, [field for field in self._item_fields if field < single_fields]]]
-        parts.append(batch["numbers"][:, self._item_numbers])
-        for bag in (field - single_fields for field in self._item_fields if field >= single_fields):
+        fields = [field for field in self._item_fields if field < single_fields]
+        bags = [field - single_fields for field in self._item_fields if field >= single_fields]
+        parts = [batch["ids"][:, fields], batch["numbers"][:, self._item_numbers]]
+        for bag in bags:
             parts += [batch[name] for name in (f"bag{bag}", f"weights{bag}") if name in batch]
         keys = np.zeros(len(batch["ids"]), np.uint64)
         offset = 0

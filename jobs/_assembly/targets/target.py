@@ -52,7 +52,9 @@ class Monitor(NamedTuple):
     read: Callable[[Scores], float] | None = None
 
     def value(self, scores: Scores) -> float:
-        return float(self.read(scores) if self.read else scores[self.metric])
+        if self.read is not None:
+            return float(self.read(scores))
+        return float(scores[self.metric])
 
     def cost(self, scores: Scores) -> float:
         """Return the metric, negated if needed so that lower is better."""
@@ -183,7 +185,9 @@ class Target:
 
     def restore(self, links: Link | list[Link]) -> None:
         """Set the links that a run has stored."""
-        for part, link in zip(self.parts, links if isinstance(links, list) else [links], strict=True):
+        if not isinstance(links, list):
+            links = [links]
+        for part, link in zip(self.parts, links, strict=True):
             part.link = link
 
     def predict_as(self, parent: Target) -> None:
@@ -355,5 +359,7 @@ def calibration(predicted: np.ndarray, labels: np.ndarray, weights: np.ndarray) 
     means = []
     for rows in np.array_split(np.argsort(predicted, kind="stable"), CALIBRATION_BINS):
         if weights[rows].any():
-            means.append([float(np.average(y[rows], weights=weights[rows])) for y in (predicted, labels)])
+            mean_prediction = np.average(predicted[rows], weights=weights[rows])
+            mean_label = np.average(labels[rows], weights=weights[rows])
+            means.append([float(mean_prediction), float(mean_label)])
     return {"calibration": means}
