@@ -82,7 +82,7 @@ def main(kind: str) -> int:
                 print(f"{name} has no figures: {error!r}")
     ours = times.get("tensorspan", [np.nan])[0]
     table(
-        [f"on one {kind}", "ms a step", "with Zipf ids", "rows a second", "time over tensorspan's"],
+        [f"on one {kind}", "ms a step", "with Zipf ids", "rows a second", "relative to tensorspan"],
         [[name, *ms, BATCH / ms[0] * 1000, ms[0] / ours] for name, ms in times.items()],
     )
     return 0 if passed and len(times) == len(names) else 1

@@ -132,7 +132,7 @@ def main(folder: Path) -> None:
             megabytes = [size / 1e6 for size in (state, CAP_BYTES, max(peaks.values()), needed / WORKERS, most)]
             rows.append([name, *megabytes, most / (needed / WORKERS)])
         relay.shutdown()
-    table(["MB", "state", "cap", "highest peak", "a worker's share", "most downloaded", "over its share"], rows)
+    table(["MB", "state", "cap", "highest peak", "a worker's share", "most downloaded", "downloaded / share"], rows)
 
 
 if __name__ == "__main__":

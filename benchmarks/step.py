@@ -139,8 +139,8 @@ def main() -> None:
             ["the nine matrix products alone", *ms(products_alone)],
             ["PyTorch", *ms(pytorch)],
             ["speed-up over PyTorch", *ratios(pytorch, ours)],
-            ["the same, if all but the products were free", *ratios(pytorch, products_alone)],
-            ["cost of the same bits", *(f"{ratio - 1:+.0%}" for ratio in ratios(ours, unordered))],
+            ["its upper bound, from the matrix products alone", *ratios(pytorch, products_alone)],
+            ["cost of determinism", *(f"{ratio - 1:+.0%}" for ratio in ratios(ours, unordered))],
         ],
     )
     by_case = [fresh(phases, *case) for case in CASES.values()]

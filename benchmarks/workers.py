@@ -101,7 +101,10 @@ def main() -> None:
         papers.append([ids, *on_paper(times, np.median(sent, 0))])
     for pipe in (pipe for team in teams for pipe in team):
         pipe.send(None)
-    table(["ids", "workers", "CPU ms a step", "over 2 workers'", "MB sent a step", "over 2 workers'"], measured)
+    table(
+        ["ids", "workers", "CPU ms a step", "relative to 2 workers", "MB sent a step", "relative to 2 workers"],
+        measured,
+    )
     table([f"{PAPER_WORKERS} workers, on paper", "CPU ms", "network ms", "times one worker"], papers)
 
 
