@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
     from pyspark.sql.types import StructType
 
-AS_DDL = "Write it as 'score float, vector array<float>'."
+DDL_ADVICE = "Write it as 'score float, vector array<float>'."
 
 
 def map_batches(
@@ -92,7 +92,7 @@ def map_batches(
     plan = make_plan(source.schema, spec, Defaults(fill, pad))
     if any(output.name == "_valid" for output in plan.layout.outputs):
         raise ConversionError("map_batches adds the key '_valid', which a column has too. Give it another in the spec.")
-    added = _parsed(df, returns)
+    added = _parse_returns(df, returns)
     declared = arrow_schema(added, tensor_forms=False)
     _check_results(df.columns, added, declared)
     apply = functools.partial(_apply_to_arrays, plan, declared, int(batch_size))
@@ -128,7 +128,7 @@ def map_arrow_batches(
     return append_columns(feature_source(frame), kept, [(position,) for position in read], task, returns)
 
 
-def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
+def _parse_returns(frame: DataFrame, returns: str | StructType) -> StructType:
     """Parse `returns` into a schema with Spark's own parser. Raises `ConversionError`."""
     from pyspark.errors import PySparkException
 
@@ -136,10 +136,10 @@ def _parsed(frame: DataFrame, returns: str | StructType) -> StructType:
         parsed = frame.sparkSession.createDataFrame([], returns).schema
     except PySparkException as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ConversionError(f"returns={returns!r} is no list of columns: {cause}\n{AS_DDL}") from None
+        raise ConversionError(f"returns={returns!r} is no list of columns: {cause}\n{DDL_ADVICE}") from None
     # Given a bare type such as "float", Spark makes up a column named "value".
     if not parsed.names or (parsed.names == ["value"] and "value" not in str(returns)):
-        raise ConversionError(f"returns={returns!r} names no column. {AS_DDL}")
+        raise ConversionError(f"returns={returns!r} names no column. {DDL_ADVICE}")
     return parsed
 
 
@@ -197,13 +197,13 @@ def _apply_to_arrays(
         yield result_batch(results, declared, batch_size, batch.rows, RowLocation(batch.first_row, partition))
 
 
-def _round_up_widths(cut: UnpaddedBatch) -> UnpaddedBatch:
+def _round_up_widths(batch: UnpaddedBatch) -> UnpaddedBatch:
     """Pad lists of varying length to a power of two, because JAX compiles a program for each new shape."""
-    extents = dict(cut.extents)
-    for (column, level), extent in cut.extents.items():
-        if np.diff(cut.data[column].offsets[level]).min() < extent.length:
+    extents = dict(batch.extents)
+    for (column, level), extent in batch.extents.items():
+        if np.diff(batch.data[column].offsets[level]).min() < extent.length:
             extents[column, level] = extent._replace(length=1 << (extent.length - 1).bit_length())
-    return cut._replace(extents=extents)
+    return batch._replace(extents=extents)
 
 
 def _on_gpu(addresses: Sequence[str]) -> contextlib.AbstractContextManager[object]:

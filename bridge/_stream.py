@@ -63,7 +63,7 @@ def stream(
 def _rebatched(batches: Batches, plan: Plan, size: int, last: str, progress: bool | None) -> Iterator[Arrays]:
     source = iter(batches)
     with contextlib.closing(source), row_counter(progress) as count:
-        for cut in unpadded_batches(source, plan, size):
-            count(cut.rows)
-            if cut.rows == size or last != "drop":
-                yield cut.arrays(plan.layout, size if last == "pad" else None)
+        for batch in unpadded_batches(source, plan, size):
+            count(batch.rows)
+            if batch.rows == size or last != "drop":
+                yield batch.arrays(plan.layout, size if last == "pad" else None)

@@ -110,7 +110,7 @@ def binary_of(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
 
 
 def check_text(array: pa.Array) -> None:
-    """Raise `Fault` at the first value that isn't UTF-8. Spark allows any bytes in a string."""
+    """Raise `ElementError` at the first value that isn't UTF-8. Spark allows any bytes in a string."""
 
     def validate(part: pa.Array) -> None:
         part.cast(pa.large_binary()).cast(pa.large_string())

@@ -12,7 +12,7 @@ import numpy as np
 from .._base.memory import empty
 
 BLOCK_BYTES = 1 << 20
-LEAST_BLOCK_ROWS = 1024
+MIN_BLOCK_ROWS = 1024
 
 
 class Ragged(NamedTuple):
@@ -108,7 +108,7 @@ class Stacked:
     def write_values(self, out: np.ndarray) -> None:
         # Strided reads from a block that fits the CPU cache are twice as fast as strided writes.
         # Setting the bit for 16 avoids a stride that would map the block's rows to the same cache set.
-        step = max(LEAST_BLOCK_ROWS, BLOCK_BYTES // (out.itemsize * len(self.columns))) | 16
+        step = max(MIN_BLOCK_ROWS, BLOCK_BYTES // (out.itemsize * len(self.columns))) | 16
         block = np.empty((len(self.columns), min(step, self.rows)), out.dtype)
         for start in range(0, self.rows, step):
             used = block[:, : self.rows - start]

@@ -25,14 +25,14 @@ MATRIX = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTr
 class SchemaLeaf:
     """A field of a schema that has no further structs, lists or maps inside it, and the way to reach it.
 
-    `path` holds the indices of the column and struct fields to read from the source. `route` continues from there: each
-    step is a struct field's index, or None to enter a list. `sizes` has an entry for each enclosing list, which is its
-    size if the type fixes one. `shape` is the shape given by Arrow's tensor type.
+    `path` holds the indices of the column and struct fields to read from the source. `descent` continues from there:
+    each step is a struct field's index, or None to enter a list. `sizes` has an entry for each enclosing list, which is
+    its size if the type fixes one. `shape` is the shape given by Arrow's tensor type.
     """
 
     names: tuple[str, ...]
     path: tuple[int, ...]
-    route: tuple[int | None, ...]
+    descent: tuple[int | None, ...]
     sizes: tuple[int | None, ...]
     field: pa.Field
     shape: tuple[int | None, ...] | None = None
@@ -89,7 +89,7 @@ def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
     matches: dict[tuple[int, ...], list[SchemaLeaf]] = {}
     for index in exact or parents:
         for leaf in _leaves(SchemaLeaf((schema[index].name,), (index,), (), (), schema[index])):
-            steps = (index, *(step for step in leaf.route if step is not None))
+            steps = (index, *(step for step in leaf.descent if step is not None))
             for count in range(1, len(leaf.names) + 1):
                 if ".".join(leaf.names[:count]) == name:
                     matches.setdefault(steps[:count], []).append(_pruned(leaf, schema[index].type, count - 1))
@@ -125,36 +125,36 @@ def unsupported_type_error(name: str, type: object, fix: str) -> ConversionError
 
 
 def _leaves(node: SchemaLeaf) -> Iterator[SchemaLeaf]:
-    if len(node.route) > MAX_DEPTH:
+    if len(node.descent) > MAX_DEPTH:
         raise ConversionError(f"column {node.names[0]!r} is nested more than {MAX_DEPTH} deep. Flatten it first.")
     type = node.type
     if pa.types.is_map(type):
         for index, (name, field) in enumerate([("keys", type.key_field), ("values", type.item_field)]):
             names = (*node.names, name)
-            route = (*node.route, None, index)
-            yield from _leaves(SchemaLeaf(names, node.path, route, (*node.sizes, None), field))
+            descent = (*node.descent, None, index)
+            yield from _leaves(SchemaLeaf(names, node.path, descent, (*node.sizes, None), field))
     elif is_list(type):
         sizes = (*node.sizes, getattr(type, "list_size", None))
         tensor = isinstance(node.field.type, pa.FixedShapeTensorType)
         shape = (*node.sizes, *node.field.type.shape) if tensor else None
-        yield from _leaves(SchemaLeaf(node.names, node.path, (*node.route, None), sizes, type.value_field, shape))
+        yield from _leaves(SchemaLeaf(node.names, node.path, (*node.descent, None), sizes, type.value_field, shape))
     elif pa.types.is_struct(type) and type.num_fields and not ml_kind(type):
         for index, field in enumerate(type):
             yield from _leaves(
-                SchemaLeaf((*node.names, field.name), node.path, (*node.route, index), node.sizes, field)
+                SchemaLeaf((*node.names, field.name), node.path, (*node.descent, index), node.sizes, field)
             )
     else:
         yield node
 
 
-def _pruned(leaf: SchemaLeaf, type: pa.DataType, most: int) -> SchemaLeaf:
-    """Move up to `most` leading struct fields from the route to the path, so that their siblings aren't read."""
-    while most and pa.types.is_struct(type) and (step := leaf.route[0]) is not None:
+def _pruned(leaf: SchemaLeaf, type: pa.DataType, max_steps: int) -> SchemaLeaf:
+    """Move up to `max_steps` leading struct fields from `descent` to `path`, so that their siblings aren't read."""
+    while max_steps and pa.types.is_struct(type) and (step := leaf.descent[0]) is not None:
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
             break  # Spark selects fields by name and ignores case, so it can't select this one alone.
-        leaf = replace(leaf, path=(*leaf.path, step), route=leaf.route[1:])
+        leaf = replace(leaf, path=(*leaf.path, step), descent=leaf.descent[1:])
         type = type[step].type
-        most = most - 1
+        max_steps = max_steps - 1
     return leaf
 
 

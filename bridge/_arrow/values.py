@@ -96,7 +96,7 @@ def filled(values: np.ndarray, valid: np.ndarray, fill: Any) -> np.ndarray:
 
 
 def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, rounds: bool, fix: str) -> np.ndarray:
-    """Convert a flat array to `dtype`, with zeros for nulls. Raise `Fault`, advising `fix`, if a value changes."""
+    """Convert a flat array to `dtype`, with zeros for nulls. Raise `ElementError` with `fix` if a value changes."""
     type = array.type
     if pa.types.is_null(type) or not len(array):
         return np.zeros(len(array), dtype)
@@ -121,7 +121,7 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
 
 
 def cast(values: np.ndarray, dtype: np.dtype, rounds: bool, fix: str = WIDER_DTYPE_FIX) -> np.ndarray:
-    """Return `values.astype(dtype)`, or raise `Fault` at the first value that the cast would change.
+    """Return `values.astype(dtype)`, or raise `ElementError` at the first value that the cast would change.
 
     A float may always round to a narrower float, and an integer may round to a float only with `rounds`. Overflow is
     always an error.

@@ -24,8 +24,8 @@ VECTOR_TYPE = pa.struct(zip(VECTOR, [pa.int8(), pa.int32(), pa.list_(pa.int32())
 def dense_sizes(array: pa.Array) -> np.ndarray:
     """Return the number of values that each vector or matrix has in dense form."""
     if array.type[1].name == "numRows":
-        return _numbers(array, 1) * _numbers(array, 2)
-    return np.where(_is_sparse(array), _numbers(array, 1), unnested(child(array, 3))[0])
+        return _int_field(array, 1) * _int_field(array, 2)
+    return np.where(_is_sparse(array), _int_field(array, 1), unnested(child(array, 3))[0])
 
 
 def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
@@ -48,9 +48,9 @@ def dense_vectors(array: pa.Array) -> pa.Array:
 
 def dense_matrices(array: pa.Array) -> pa.Array:
     """Return each matrix as a list of dense rows. Spark stores a matrix by column, or by row if `isTransposed`."""
-    rows = _numbers(array, 1)
-    columns = _numbers(array, 2)
-    by_row = _numbers(array, 6) == 1
+    rows = _int_field(array, 1)
+    columns = _int_field(array, 2)
+    by_row = _int_field(array, 6) == 1
     stored = child(array, 5)
     sparse = _is_sparse(array)
     counts = unnested(stored)[0]
@@ -70,7 +70,7 @@ def dense_matrices(array: pa.Array) -> pa.Array:
     return nested(nested(values, np.repeat(columns, rows)), rows, validity(array))
 
 
-def _numbers(array: pa.Array, field: int) -> np.ndarray:
+def _int_field(array: pa.Array, field: int) -> np.ndarray:
     return child(array, field).cast(pa.int64()).fill_null(0).to_numpy()
 
 
@@ -79,7 +79,7 @@ def _is_sparse(array: pa.Array) -> np.ndarray:
 
 
 def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Return the flat indices of the sparse rows. Raise `Fault` for a bad one, which could land in another row."""
+    """Return the sparse rows' flat indices. Raise `ElementError` for a bad one, which could land in another row."""
     lengths, flat = unnested(lists.filter(sparse))
     indices = flat.fill_null(-1).to_numpy()
     rows = np.flatnonzero(sparse)
@@ -93,12 +93,12 @@ def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np
     return indices
 
 
-def _scattered(stored: pa.Array, places: np.ndarray, sizes: np.ndarray) -> pa.Array:
-    """Scatter each row's stored values to `places` in a row of zeros, and return all rows end to end."""
+def _scattered(stored: pa.Array, positions: np.ndarray, sizes: np.ndarray) -> pa.Array:
+    """Scatter each row's stored values to `positions` in a row of zeros, and return all rows end to end."""
     counts, values = unnested(stored)
     offsets = offsets_of(sizes)
     dense = np.zeros(offsets[-1])
-    dense[np.repeat(offsets[:-1], counts) + places] = values.to_numpy(zero_copy_only=False)
+    dense[np.repeat(offsets[:-1], counts) + positions] = values.to_numpy(zero_copy_only=False)
     return pa.array(dense)
 
 

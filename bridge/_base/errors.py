@@ -58,9 +58,9 @@ class ElementError(Exception):
         self.problem = problem
         self.fix = fix
 
-    def at(self, column: str, place: RowLocation) -> ConversionError:
+    def at(self, column: str, location: RowLocation) -> ConversionError:
         """Return the error to show to the user, which names the column and the row."""
-        return ConversionError(f"column {column!r} {self.problem} at {place}.\n{self.fix}")
+        return ConversionError(f"column {column!r} {self.problem} at {location}.\n{self.fix}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

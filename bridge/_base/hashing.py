@@ -17,7 +17,7 @@ PRIME_3 = np.uint64(0x165667B19E3779F9)
 PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 PRIME_5 = np.uint64(0x27D4EB2F165667C5)
 STRIPE = 32  # bytes
-FEW = 200
+FEW_STRINGS = 200
 
 
 def seeds(count: int) -> np.ndarray:
@@ -26,11 +26,11 @@ def seeds(count: int) -> np.ndarray:
 
 def hash_longs(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
     """Return the uint64 hashes of 8-byte values. Spark hashes several columns by using each hash as the next seed."""
-    return _avalanche(_with_long(seeds + (PRIME_5 + np.uint64(8)), values.view(np.uint64)))
+    return _avalanche(_absorb_long(seeds + (PRIME_5 + np.uint64(8)), values.view(np.uint64)))
 
 
 def hash_ints(values: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    return _avalanche(_with_int(seeds + (PRIME_5 + np.uint64(4)), values.astype(np.uint32)))
+    return _avalanche(_absorb_int(seeds + (PRIME_5 + np.uint64(4)), values.astype(np.uint32)))
 
 
 def hash_lists(offsets: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -47,7 +47,7 @@ def hash_lists(offsets: np.ndarray, items: np.ndarray) -> np.ndarray:
 def hash_word(word: bytes, seeds: np.ndarray) -> np.ndarray:
     """Hash one string of fewer than 32 bytes with each of the seeds."""
     hashes = seeds + (PRIME_5 + np.uint64(len(word)))
-    for size, absorb in ((8, _with_long), (4, _with_int), (1, _with_byte)):
+    for size, absorb in ((8, _absorb_long), (4, _absorb_int), (1, _absorb_byte)):
         while len(word) >= size:
             hashes = absorb(hashes, np.frombuffer(word, f"<u{size}", 1))
             word = word[size:]
@@ -59,7 +59,7 @@ def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
     lengths = np.diff(offsets)
     # NumPy needs a pass for each stripe of the longest string, and `xxhash` needs a call for each string. So `xxhash`
     # is faster when the strings are few or long.
-    if len(lengths) < FEW + lengths.max(initial=0):
+    if len(lengths) < FEW_STRINGS + lengths.max(initial=0):
         with contextlib.suppress(ImportError):
             from xxhash import xxh64_intdigest
 
@@ -68,10 +68,10 @@ def hash_texts(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
             return np.array([xxh64_intdigest(view[a:b], SEED) for a, b in pairwise(edges)], "u8")
     hashes = seeds(len(lengths)) + PRIME_5
     if len(long := np.flatnonzero(lengths >= STRIPE)):
-        hashes[long] = _of_stripes(_at_every_byte(data, 8), offsets[long], lengths[long] // STRIPE)
+        hashes[long] = _hash_stripes(_at_every_byte(data, 8), offsets[long], lengths[long] // STRIPE)
     hashes += lengths.view(np.uint64)
     remaining = lengths % STRIPE
-    for size, absorb in ((8, _with_long), (4, _with_int), (1, _with_byte)):
+    for size, absorb in ((8, _absorb_long), (4, _absorb_int), (1, _absorb_byte)):
         words = _at_every_byte(data, size)
         while (enough := remaining >= size).any():
             rows = slice(None) if enough.all() else np.flatnonzero(enough)
@@ -92,47 +92,47 @@ def _at_every_byte(data: np.ndarray, size: int) -> np.ndarray:
     return np.ndarray(max(len(data) - size + 1, 0), f"<u{size}", data, strides=(1,))
 
 
-def _of_stripes(words: np.ndarray, starts: np.ndarray, stripes: np.ndarray) -> np.ndarray:
+def _hash_stripes(words: np.ndarray, starts: np.ndarray, stripes: np.ndarray) -> np.ndarray:
     """Run xxHash64's four accumulators over the whole 32-byte stripes of each string, and merge them."""
     initial = [int(PRIME_1) + int(PRIME_2), int(PRIME_2), 0, -int(PRIME_1)]
     accumulators = np.tile(np.array([(SEED + value) % 2**64 for value in initial], np.uint64), (len(starts), 1))
     rows = np.arange(len(starts))
     for stripe in range(int(stripes.max())):
         positions = starts[rows, None] + np.arange(stripe * STRIPE, (stripe + 1) * STRIPE, 8)
-        accumulators[rows] = _rotated(accumulators[rows] + words[positions] * PRIME_2, 31) * PRIME_1
+        accumulators[rows] = _rotate_left(accumulators[rows] + words[positions] * PRIME_2, 31) * PRIME_1
         rows = rows[stripes[rows] > stripe + 1]
     hashes = np.zeros(len(starts), np.uint64)
     for accumulator, bits in zip(accumulators.T, (1, 7, 12, 18), strict=True):
-        hashes += _rotated(accumulator.copy(), bits)
+        hashes += _rotate_left(accumulator.copy(), bits)
     for accumulator in accumulators.T:
-        hashes = (hashes ^ _rotated(accumulator * PRIME_2, 31) * PRIME_1) * PRIME_1 + PRIME_4
+        hashes = (hashes ^ _rotate_left(accumulator * PRIME_2, 31) * PRIME_1) * PRIME_1 + PRIME_4
     return hashes
 
 
 # The functions below update `hashes` in place, which is twice as fast.
 
 
-def _with_long(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
-    mixed = _rotated(words * PRIME_2, 31)
+def _absorb_long(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
+    mixed = _rotate_left(words * PRIME_2, 31)
     mixed *= PRIME_1
     hashes ^= mixed
-    _rotated(hashes, 27)
+    _rotate_left(hashes, 27)
     hashes *= PRIME_1
     hashes += PRIME_4
     return hashes
 
 
-def _with_int(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
+def _absorb_int(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
     hashes ^= words.astype(np.uint64) * PRIME_1
-    _rotated(hashes, 23)
+    _rotate_left(hashes, 23)
     hashes *= PRIME_2
     hashes += PRIME_3
     return hashes
 
 
-def _with_byte(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
+def _absorb_byte(hashes: np.ndarray, words: np.ndarray) -> np.ndarray:
     hashes ^= words.astype(np.uint64) * PRIME_5
-    _rotated(hashes, 11)
+    _rotate_left(hashes, 11)
     hashes *= PRIME_1
     return hashes
 
@@ -146,7 +146,7 @@ def _avalanche(hashes: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def _rotated(hashes: np.ndarray, bits: int) -> np.ndarray:
+def _rotate_left(hashes: np.ndarray, bits: int) -> np.ndarray:
     high_bits = hashes >> np.uint64(64 - bits)
     hashes <<= np.uint64(bits)
     hashes |= high_bits

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-MOST_ROWS = 40
+MAX_ROWS = 40
 
 
 def escaped(value: object) -> str:
@@ -13,7 +13,7 @@ def escaped(value: object) -> str:
     return html.escape(str(value)).replace("$", "<span>$</span>")
 
 
-def table(caption: str, header: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = MOST_ROWS) -> str:
+def table(caption: str, header: Sequence[str], rows: Sequence[Sequence[object]], most: int | None = MAX_ROWS) -> str:
     """Render an HTML table. Rows beyond the first `most` are replaced by a line that counts them."""
 
     def line(tag: str, cells: Sequence[object]) -> str:

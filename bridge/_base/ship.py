@@ -18,10 +18,10 @@ from typing import Any
 from .errors import ConversionError, DamagedError, DatasetError, Declined, FeatureError
 
 PACKAGE = __name__.partition(".bridge")[0]
-MARK = "tensorspan-error:"
+ERROR_MARKER = "tensorspan-error:"
 ERRORS = {kind.__name__: kind for kind in (ConversionError, DamagedError, DatasetError, Declined, FeatureError)}
 
-MANY_OBJECTS = 30_000
+FREEZE_FROM_OBJECTS = 30_000
 
 # `dataclasses` compares these sentinels by identity. Spark 3.5's cloudpickle copies them, which would leave a class
 # with no fields.
@@ -41,12 +41,12 @@ def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> b
     markers = {id(getattr(dataclasses, name)): name for name in DATACLASS_MARKERS}
 
     class Pickler(cloudpickle.CloudPickler):
-        def reducer_override(self, thing: Any) -> Any:
-            if id(thing) in markers:
-                return getattr, (dataclasses, markers[id(thing)])
-            reduced = super().reducer_override(thing)
+        def reducer_override(self, obj: Any) -> Any:
+            if id(obj) in markers:
+                return getattr, (dataclasses, markers[id(obj)])
+            reduced = super().reducer_override(obj)
             if amend and reduced is not NotImplemented:
-                amend(thing, reduced)
+                amend(obj, reduced)
             return reduced
 
     file = io.BytesIO()
@@ -86,7 +86,7 @@ def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> 
     Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than
     processing a small partition. The freeze happens once or twice in a worker's life.
     """
-    if len(gc.get_objects()) > MANY_OBJECTS:
+    if len(gc.get_objects()) > FREEZE_FROM_OBJECTS:
         gc.collect()
         gc.freeze()
     return function(elements)
@@ -104,7 +104,7 @@ def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[A
                 raise
             # Only a traceback's text reaches the driver. Hex survives its quoting and line wrapping.
             raise RuntimeError(
-                f"{error}\n{MARK}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"
+                f"{error}\n{ERROR_MARKER}{json.dumps([type(error).__name__, str(error)]).encode().hex()}"
             ) from None
 
     return run
@@ -116,7 +116,7 @@ def executor_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if match := re.search(MARK + r"((?:[0-9a-f]{2})+)", str(error)):
+        if match := re.search(ERROR_MARKER + r"((?:[0-9a-f]{2})+)", str(error)):
             kind, message = json.loads(bytes.fromhex(match[1]))
             raise ERRORS[kind](message) from None
         raise

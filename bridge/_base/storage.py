@@ -85,7 +85,7 @@ class Folder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[pa.NativeFile]:
         self.check_writable()
-        with self._named("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
+        with self._naming_errors("write", name), self.fs.open_output_stream(self.path(name), compression=None) as file:
             yield file
 
     def check_writable(self) -> None:
@@ -125,7 +125,7 @@ class Folder:
     def move(self, name: str, new_name: str) -> None:
         """Rename a file, replacing any file that has the new name."""
         self.check_writable()
-        with self._named("write", new_name):
+        with self._naming_errors("write", new_name):
             try:
                 self.fs.move(self.path(name), self.path(new_name))
             except NotImplementedError:  # Azure can rename only in an account with a hierarchical namespace.
@@ -191,7 +191,7 @@ class Folder:
 
     def sync(self, name: str) -> None:
         if self.local:
-            with self._named("write", name), open(self.path(name), "rb+") as file:
+            with self._naming_errors("write", name), open(self.path(name), "rb+") as file:
                 os.fsync(file.fileno())
 
     def make(self, name: str) -> None:
@@ -200,7 +200,7 @@ class Folder:
         # pyarrow would look up the bucket and write each parent, which an access role may forbid.
         if self.is_object_store:
             return
-        with self._named("create", name):
+        with self._naming_errors("create", name):
             self.fs.create_dir(self.path(name))
 
     def discard(self, name: str, *, folder: bool = False) -> None:
@@ -247,7 +247,7 @@ class Folder:
         This also runs on executors, which have no retry library. pyarrow's own retries stop once a response's body has
         begun.
         """
-        with self._named(verb, name):
+        with self._naming_errors(verb, name):
             for pause in () if self.local else RETRY_PAUSES:
                 try:
                     return action()
@@ -260,7 +260,7 @@ class Folder:
             return action()
 
     @contextlib.contextmanager
-    def _named(self, verb: str, name: str) -> Iterator[None]:
+    def _naming_errors(self, verb: str, name: str) -> Iterator[None]:
         """Turn an `OSError` into a `DatasetError` that names the action and the file."""
         try:
             yield

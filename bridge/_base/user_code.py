@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Code pickled by value gets new globals in every task, so a Python worker keeps its cache in a module of this name.
-CACHE_MODULE = "_tensorspan_kept"
-MOST_KEPT = 4
+CACHE_MODULE = "_tensorspan_cache"
+MAX_CACHED_VALUES = 4
 
 # By default Spark Connect refuses a message above 128 MiB, and one plan may hold several pickled values.
 ARTIFACT_FROM_BYTES = 16 << 20
@@ -89,12 +89,12 @@ def _read_artifact(name: str) -> bytes:
 
 
 def once_per_process(key: Hashable, make: Callable[[], T]) -> T:
-    """Return `make()`, cached under `key` in this process. Only the `MOST_KEPT` last used values are kept."""
+    """Return `make()`, cached under `key` in this process. Only the `MAX_CACHED_VALUES` last used values are kept."""
     cache = vars(sys.modules.setdefault(CACHE_MODULE, types.ModuleType(CACHE_MODULE))).setdefault("values", {})
     if key in cache:
         cache[key] = cache.pop(key)
     else:
-        while len(cache) >= MOST_KEPT:
+        while len(cache) >= MAX_CACHED_VALUES:
             del cache[next(iter(cache))]
         cache[key] = make()
     return cache[key]

@@ -41,7 +41,9 @@ class Converter:
             if not batch.num_rows:
                 continue
             size = batch.get_total_buffer_size()
-            size = (batch.nbytes if size > PIECE_BYTES else size) + sum(self._expansion(x, batch) for x in self._dense)
+            size = (batch.nbytes if size > PIECE_BYTES else size) + sum(
+                self._dense_bytes_of(x, batch) for x in self._dense
+            )
             step = max(1, batch.num_rows * PIECE_BYTES // max(size, PIECE_BYTES))
             for start in range(0, batch.num_rows, step):
                 yield self._piece(batch.slice(start, step))
@@ -51,16 +53,18 @@ class Converter:
         arrays = batch.columns
         piece: list[Part] = []
         for group in self._plan.groups:
-            walked = [LeafReader(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves]
-            piece += [_stacked(parts) for parts in zip(*walked, strict=True)] if group.stacked else walked[0]
+            leaf_parts = [
+                LeafReader(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves
+            ]
+            piece += [_stacked(parts) for parts in zip(*leaf_parts, strict=True)] if group.stacked else leaf_parts[0]
         self.rows += batch.num_rows
         return piece
 
-    def _expansion(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
+    def _dense_bytes_of(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
         """Compute the bytes that this batch's vectors will take when dense, and refuse them if that is too much."""
         array = batch.column(leaf.input)
         offsets = []
-        for step in leaf.route:
+        for step in leaf.descent:
             if step is None:
                 lengths, array = _lists.unnested(_lists.decoded(array))
                 offsets.append(offsets_of(lengths))
@@ -74,10 +78,10 @@ class Converter:
         size_is_inferred = leaf.levels[-1].size is None
         wasteful = self._keeps_all and size_is_inferred and is_wasteful(total, self._stored_bytes[leaf.name])
         if size and (wasteful or not fits_in_memory(8 * int(sizes.max()))):
-            place = RowLocation(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
+            location = RowLocation(self.rows + row_of(int(sizes.argmax()), offsets), self._partition)
             raise ConversionError(
-                f"column {leaf.name!r} has a sparse {leaf.kind} of {sizes.max():,} values at {place}. Made dense, the "
-                f"first {self.rows + batch.num_rows:,} rows alone would take {total / GIB:,.1f} GiB.\n"
+                f"column {leaf.name!r} has a sparse {leaf.kind} of {sizes.max():,} values at {location}. Made dense, "
+                f"the first {self.rows + batch.num_rows:,} rows alone would take {total / GIB:,.1f} GiB.\n"
                 "Keep vectors sparse with Tensor(ragged=True), use stream, or insist with Tensor(shape=...)."
             )
         return size

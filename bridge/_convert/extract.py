@@ -41,35 +41,38 @@ class LeafReader:
         self._start = start
         self._even = even
         self._offsets: list[np.ndarray] = []
-        self._extras: list[Ragged] = []
+        self._companions: list[Ragged] = []
 
     def run(self, array: pa.Array) -> list[Ragged]:
         """Return the leaf's values, then its masks, then a sparse vector's indices and sizes."""
         try:
-            for step in self._leaf.route:
+            for step in self._leaf.descent:
                 array = _lists.decoded(array)
                 if step is None:
-                    self._mask(array)
-                    array = self._enter(array, null_allowed=False)
+                    self._record_mask(array)
+                    array = self._enter_lists(array, null_allowed=False)
                 else:
                     array = _lists.child(array, step)
             array = _lists.decoded(array)
-            self._mask(array)
-            values = self._values(array if self._leaf.kind == "value" else self._open(array))
-        except ElementError as fault:
-            raise fault.at(self._leaf.name, self._place(fault.index)) from None
+            self._record_mask(array)
+            values = self._values(array if self._leaf.kind == "value" else self._enter_value(array))
+        except ElementError as error:
+            raise error.at(self._leaf.name, self._location(error.index)) from None
         levels = self._leaf.levels
-        main = _fold_fixed_levels(Ragged(values, tuple(self._offsets)), levels, self._leaf.hole)
-        return [main, *(_fold_fixed_levels(extra, levels[: len(extra.offsets)], False) for extra in self._extras)]
+        main = _fold_fixed_levels(Ragged(values, tuple(self._offsets)), levels, self._leaf.null_fill)
+        return [
+            main,
+            *(_fold_fixed_levels(companion, levels[: len(companion.offsets)], False) for companion in self._companions),
+        ]
 
-    def _place(self, index: int) -> RowLocation:
+    def _location(self, index: int) -> RowLocation:
         return RowLocation(self._start.row + row_of(index, self._offsets), self._start.partition)
 
-    def _mask(self, array: pa.Array) -> None:
+    def _record_mask(self, array: pa.Array) -> None:
         """Record the array's validity if the leaf has a mask at the current depth."""
         if len(self._offsets) < self._leaf.masks:
             valid = validity(array)
-            self._extras.append(Ragged(np.ones(len(array), bool) if valid is None else valid, tuple(self._offsets)))
+            self._companions.append(Ragged(np.ones(len(array), bool) if valid is None else valid, tuple(self._offsets)))
 
     def _check_nulls(self, array: pa.Array, example: str) -> None:
         if array.null_count and self._leaf.fill is None and len(self._offsets) >= self._leaf.masks:
@@ -81,7 +84,7 @@ class LeafReader:
                 f"or mark them with Tensor(mask={'all' if inside else True!r}).",
             )
 
-    def _open(self, array: pa.Array) -> pa.Array:
+    def _enter_value(self, array: pa.Array) -> pa.Array:
         """Descend through the levels inside strings, vectors or matrices, and return their flat items."""
         leaf = self._leaf
         if leaf.kind in ("bytes", "text"):
@@ -90,24 +93,24 @@ class LeafReader:
                 array = array.cast(pa.large_binary()).fill_null(leaf.fill)
             if leaf.kind == "text":
                 _lists.check_text(array)
-            elif leaf.levels[-1].size is not None and (leaf.tail or leaf.levels[-1].holes):
+            elif leaf.levels[-1].size is not None and (leaf.last_axis_shape or leaf.levels[-1].allows_null):
                 _refuse_image_files(array, leaf.levels[-1].size * leaf.stored.itemsize)
-            return self._enter(_lists.bytes_as_lists(array, leaf.stored))
-        if leaf.levels[-1].holes:
+            return self._enter_lists(_lists.bytes_as_lists(array, leaf.stored))
+        if leaf.levels[-1].allows_null:
             self._check_nulls(array, "0")
         if leaf.kind == "vector":
-            return self._enter(_vectors.dense_vectors(array))
+            return self._enter_lists(_vectors.dense_vectors(array))
         if leaf.kind == "matrix":
-            return self._enter(self._enter(_vectors.dense_matrices(array)))
+            return self._enter_lists(self._enter_lists(_vectors.dense_matrices(array)))
         stored, indices, sizes = _vectors.sparse_vectors(array)
-        values = self._enter(stored)
-        self._extras += [
+        values = self._enter_lists(stored)
+        self._companions += [
             Ragged(indices, tuple(self._offsets)),
             Ragged(sizes.astype(np.int32), tuple(self._offsets[:-1])),
         ]
         return values
 
-    def _enter(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:
+    def _enter_lists(self, lists: pa.Array, null_allowed: bool = True) -> pa.Array:
         """Descend one level: truncate the lists, check their lengths, record their offsets and return their items."""
         level = self._leaf.levels[len(self._offsets)]
         valid = validity(lists)
@@ -115,7 +118,7 @@ class LeafReader:
             raise ElementError(valid.argmin(), "has a null list", f"Make null lists empty {PAD_OR_RAGGED}")
         starts, lengths = _lists.spans(lists, valid)
         if level.size is not None:
-            if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.holes):
+            if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.allows_null):
                 kept_lengths = np.minimum(lengths, level.size)
                 starts = starts + lengths - kept_lengths if self._leaf.truncate == "start" else starts
                 lengths = kept_lengths
@@ -127,9 +130,9 @@ class LeafReader:
 
     def _check_size(self, level: Level, lengths: np.ndarray, valid: np.ndarray | None) -> None:
         wrong = lengths != level.size if level.mode == "even" else lengths > level.size
-        if (index := _first(wrong, valid)) is not None:
+        if (index := _first_true(wrong, valid)) is not None:
             problem = f"has {lengths[index]:,} values where its shape has room for {level.size:,},"
-            if self._leaf.kind == "bytes" and level.holes and (self._leaf.tail or self._offsets):
+            if self._leaf.kind == "bytes" and level.allows_null and (self._leaf.last_axis_shape or self._offsets):
                 raise ElementError(
                     index, problem, "Correct the shape or, if the bytes are compressed, decode them first."
                 )
@@ -140,11 +143,11 @@ class LeafReader:
         """Check that every non-null list is as long as the first one seen at this depth, in any batch."""
         depth = len(self._offsets)
         if depth not in self._even:
-            if (first := _first(np.ones(len(lengths), bool), valid)) is None:
+            if (first := _first_true(np.ones(len(lengths), bool), valid)) is None:
                 return
-            self._even[depth] = int(lengths[first]), self._place(first)
-        if (index := _first(lengths != self._even[depth][0], valid)) is not None:
-            raise uneven_lengths_error(self._leaf.name, self._even[depth], (int(lengths[index]), self._place(index)))
+            self._even[depth] = int(lengths[first]), self._location(first)
+        if (index := _first_true(lengths != self._even[depth][0], valid)) is not None:
+            raise uneven_lengths_error(self._leaf.name, self._even[depth], (int(lengths[index]), self._location(index)))
 
     def _values(self, array: pa.Array) -> np.ndarray:
         leaf = self._leaf
@@ -158,7 +161,7 @@ class LeafReader:
 
 
 def _refuse_image_files(values: pa.Array, size: int) -> None:
-    """Raise `Fault` for an image file among values of `size` raw bytes. Padded or cut, it would pass for pixels."""
+    """Raise `ElementError` for an image file among values of `size` raw bytes. If padded, it would pass for pixels."""
     values = values.cast(pa.large_binary())
     has_other_size = pc.not_equal(pc.binary_length(values), size)
     for format, signature in IMAGE_SIGNATURES.items() if has_other_size.true_count else ():
@@ -177,7 +180,7 @@ def uneven_lengths_error(name: str, one: tuple[int, RowLocation], other: tuple[i
     )
 
 
-def _first(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
+def _first_true(flags: np.ndarray, valid: np.ndarray | None) -> int | None:
     """Return the first index where both `flags` and `valid` are true, or None."""
     flags = flags if valid is None else flags & valid
     return int(flags.argmax()) if flags.any() else None

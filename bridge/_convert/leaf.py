@@ -23,13 +23,13 @@ NO_X64_FIX = "Without x64, JAX has only 32 bits. Set JAX_ENABLE_X64=1, or map th
 class Level:
     """One level of nesting. In the mode "even", all its lists must have the same length.
 
-    `size` is the length that the type or the shape asks for. With `holes`, an even level may also have null lists,
-    which are padded.
+    `size` is the length that the type or the shape asks for. With `allows_null`, an even level may also have null
+    lists, which are padded.
     """
 
     mode: Literal["even", "padded", "ragged"]
     size: int | None = None
-    holes: bool = False
+    allows_null: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,37 +44,37 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Leaf:
-    """The plan for reading one leaf. `input` is its column in a batch, and `route` is as in `SchemaLeaf`."""
+    """The plan for reading one leaf. `input` is its column in a batch, and `descent` is as in `SchemaLeaf`."""
 
     name: str
     input: int
-    route: tuple[int | None, ...]
+    descent: tuple[int | None, ...]
     kind: str  # One of value, bytes, text, vector, sparse and matrix.
     stored: np.dtype  # The dtype that the values are read as, before any cast.
     dtype: np.dtype
     rounds: bool
     cast_fix: str
     levels: tuple[Level, ...]
-    tail: tuple[int, ...] | None  # The shape that the last axis is reshaped to.
+    last_axis_shape: tuple[int, ...] | None  # The shape that the last axis is reshaped to.
     truncate: str | None
     fill: Any  # If None, a null is an error unless a mask records it.
     pad: Any
-    hole: Any  # The value that fills a null vector, or a null binary value of fixed shape.
+    null_fill: Any  # The value that fills a null vector, or a null binary value of fixed shape.
     masks: int  # The number of depths that have a mask, counted from the row inwards.
 
 
-def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
+def plan_leaf(schema_leaf: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
     """Plan how to read one leaf as `tensor` asks.
 
     `strict` says that the tensor is meant for this leaf alone, so a `fill` or `pad` that doesn't fit is an error.
     """
-    tensor = _with_stored_shape(found, tensor)
-    kind, stored = _kind(found, tensor)
+    tensor = _with_stored_shape(schema_leaf, tensor)
+    kind, stored = _kind(schema_leaf, tensor)
     dtype = requested = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
     if defaults.numbers_only and (kind == "text" or dtype.kind in "mM"):
         fix = "Leave dtype='str' out to get its bytes" if kind == "text" else "Use Tensor(dtype='int64') for a count"
         raise ConversionError(
-            f"column {found.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
+            f"column {schema_leaf.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
             f"lacks.\n{fix}, or cast it to a number in Spark."
         )
     if defaults.narrow and dtype.itemsize == 8:
@@ -88,7 +88,7 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
             return value
         if given is not None and strict:
             raise ConversionError(
-                f"{name}={given!r} doesn't fit column {found.name!r}, which becomes "
+                f"{name}={given!r} doesn't fit column {schema_leaf.name!r}, which becomes "
                 f"{'text' if kind == 'text' else dtype}.\nGive a value of that type, or another dtype."
             )
         return None if default is None else convert(default)
@@ -108,67 +108,71 @@ def plan_leaf(found: SchemaLeaf, input: int, tensor: Tensor, defaults: Defaults,
         is_padded = pad is not None
 
     mode: Any = "ragged" if tensor.ragged else "padded" if is_padded else "even"
-    levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in found.sizes]
-    levels += _own_levels(found, kind, tensor, is_padded)
-    levels, tail = _shaped(found.name, levels, tensor.shape, kind)
-    hole = option("fill", lambda value: _value_or(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
+    levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in schema_leaf.sizes]
+    levels += _inner_levels(schema_leaf, kind, tensor, is_padded)
+    levels, last_axis_shape = _shaped(schema_leaf.name, levels, tensor.shape, kind)
+    null_fill = option("fill", lambda value: _value_or(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
     return Leaf(
-        name=found.name,
+        name=schema_leaf.name,
         input=input,
-        route=found.route,
+        descent=schema_leaf.descent,
         kind=kind,
         stored=stored,
         dtype=dtype,
         rounds=tensor.dtype is not None or dtype != requested,
         cast_fix=WIDER_DTYPE_FIX if dtype == requested else NO_X64_FIX,
         levels=tuple(levels),
-        tail=tail,
+        last_axis_shape=last_axis_shape,
         truncate=tensor.truncate,
         fill=fill,
         pad=_value_or(pad, blank),
-        hole=_value_or(hole, blank),
-        masks=len(found.sizes) + 1 if tensor.mask == "all" else int(tensor.mask),
+        null_fill=_value_or(null_fill, blank),
+        masks=len(schema_leaf.sizes) + 1 if tensor.mask == "all" else int(tensor.mask),
     )
 
 
-def _kind(found: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
+def _kind(schema_leaf: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
     """Return the leaf's kind, and the dtype that its values are read as."""
-    type = found.type
-    wants_text = isinstance(tensor.dtype, str)
+    type = schema_leaf.type
+    as_text = isinstance(tensor.dtype, str)
     if is_bytes(type):
-        stored = np.dtype(np.uint8) if wants_text or tensor.dtype is None else tensor.dtype
+        stored = np.dtype(np.uint8) if as_text or tensor.dtype is None else tensor.dtype
         if stored.kind in "mM" or (is_string(type) and stored != np.uint8):
-            raise ConversionError(f"column {found.name!r} is {type}, and is not parsed as {stored}. Cast it first.")
-        return "text" if wants_text else "bytes", stored
+            raise ConversionError(
+                f"column {schema_leaf.name!r} is {type}, and is not parsed as {stored}. Cast it first."
+            )
+        return "text" if as_text else "bytes", stored
     ml = ml_kind(type)
     natural = np.dtype(np.float64) if ml else natural_dtype(type)
-    if found.in_months:
+    if schema_leaf.in_months:
         natural = IN_MONTHS
     if natural is None:
-        raise unsupported_type_error(found.name, type, "Cast it to a number or a string")
-    if tensor.dtype is not None and (wants_text or not can_cast(natural, tensor.dtype)):
-        shown = ml or found.shown_type
-        raise ConversionError(f"column {found.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first.")
+        raise unsupported_type_error(schema_leaf.name, type, "Cast it to a number or a string")
+    if tensor.dtype is not None and (as_text or not can_cast(natural, tensor.dtype)):
+        shown = ml or schema_leaf.shown_type
+        raise ConversionError(
+            f"column {schema_leaf.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first."
+        )
     return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
 
 
-def _own_levels(found: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
+def _inner_levels(schema_leaf: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
     """Return the levels inside a string, a vector or a matrix. The call's `pad` applies to them only inside a list."""
     if kind == "value":
         return []
     count = 2 if kind == "matrix" else 1
     pads_or_truncates = tensor.pad is not None or tensor.truncate is not None
     if kind == "bytes":
-        inner_shape = tuple(tensor.shape or ())[len(found.sizes) :]
-        has_fixed_size = (inner_shape and None not in inner_shape) or (tensor.shape == () and not found.sizes)
+        inner_shape = tuple(tensor.shape or ())[len(schema_leaf.sizes) :]
+        has_fixed_size = (inner_shape and None not in inner_shape) or (tensor.shape == () and not schema_leaf.sizes)
         # On a list of images, `pad` applies to the list, and each image must still have its full size.
-        if has_fixed_size and not is_string(found.type) and (found.sizes or not pads_or_truncates):
-            return [Level("even", holes=True)]
+        if has_fixed_size and not is_string(schema_leaf.type) and (schema_leaf.sizes or not pads_or_truncates):
+            return [Level("even", allows_null=True)]
         return [Level("ragged" if tensor.ragged else "padded")]
     if kind == "text" or tensor.ragged:
         return [Level("ragged")] * count
-    padded = pads and (tensor.pad is not None or bool(found.sizes))
-    return [Level("padded") if padded else Level("even", holes=True)] * count
+    padded = pads and (tensor.pad is not None or bool(schema_leaf.sizes))
+    return [Level("padded") if padded else Level("even", allows_null=True)] * count
 
 
 def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list[Level], tuple[int, ...] | None]:
@@ -177,26 +181,31 @@ def _shaped(name: str, levels: list[Level], shape: Any, kind: str) -> tuple[list
         return levels, None
     count = len(levels) - (kind in ("text", "sparse"))
     sizes = list(shape)
-    tail = None
+    last_axis_shape = None
     if len(shape) > count or (not shape and count == 1 and levels[0].mode == "even"):
-        tail = tuple(shape[max(count - 1, 0) :])
-        if not count or None in tail or kind in ("text", "sparse") or levels[-1].mode == "ragged":
+        last_axis_shape = tuple(shape[max(count - 1, 0) :])
+        if not count or None in last_axis_shape or kind in ("text", "sparse") or levels[-1].mode == "ragged":
             raise ConversionError(
                 f"shape={shape} doesn't fit column {name!r}, which has {count} level(s) that can be sized.\n"
                 "Give one size per level or, to reshape the last one, only whole numbers and no ragged=True."
             )
-        sizes = [*shape[: count - 1], math.prod(tail)]
+        sizes = [*shape[: count - 1], math.prod(last_axis_shape)]
     sizes += [None] * (len(levels) - len(sizes))
-    return [replace(level, size=size) for level, size in zip(levels, sizes, strict=True)], tail
+    return [replace(level, size=size) for level, size in zip(levels, sizes, strict=True)], last_axis_shape
 
 
-def _with_stored_shape(found: SchemaLeaf, tensor: Tensor) -> Tensor:
+def _with_stored_shape(schema_leaf: SchemaLeaf, tensor: Tensor) -> Tensor:
     """Use the shape that `to_spark` or Arrow's tensor type left in the schema, unless the user chose a form."""
     if tensor.shape is not None or tensor.ragged or tensor.pad is not None:
         return tensor
-    if not found.route and tensor.dtype is None and SHAPE in (found.field.metadata or {}) and is_bytes(found.type):
-        return replace(tensor, shape=json.loads(found.field.metadata[SHAPE]))
-    return replace(tensor, shape=found.shape) if found.shape else tensor
+    if (
+        not schema_leaf.descent
+        and tensor.dtype is None
+        and SHAPE in (schema_leaf.field.metadata or {})
+        and is_bytes(schema_leaf.type)
+    ):
+        return replace(tensor, shape=json.loads(schema_leaf.field.metadata[SHAPE]))
+    return replace(tensor, shape=schema_leaf.shape) if schema_leaf.shape else tensor
 
 
 def _byte_pad(pad: Any, dtype: np.dtype) -> Any:

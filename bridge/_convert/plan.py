@@ -80,19 +80,21 @@ class _Planner:
         """Plan one entry of the spec, as one joined output or as an output for each of its leaves."""
         columns = name if tensor.columns is None else tensor.columns
         sources = [columns] if isinstance(columns, str) else list(columns)
-        found = [leaf for source in sources for leaf in find_leaves(self.schema, source)]
-        all_scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in found)
-        asks_for_an_axis = not isinstance(columns, str) or tensor.shape
-        if len(sources) > 1 or (all_scalars and asks_for_an_axis):
-            self._add_joined(name, self._joined_leaves(name, found, tensor), tensor)
+        schema_leaves = [leaf for source in sources for leaf in find_leaves(self.schema, source)]
+        all_scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in schema_leaves)
+        adds_an_axis = not isinstance(columns, str) or tensor.shape
+        if len(sources) > 1 or (all_scalars and adds_an_axis):
+            self._add_joined(name, self._joined_leaves(name, schema_leaves, tensor), tensor)
             return
-        for leaf in found:
+        for leaf in schema_leaves:
             path_in_struct = leaf.name[len(sources[0]) :]
-            self._add_single(name + path_in_struct, self._leaf(leaf, tensor, self.defaults, strict=len(found) == 1))
+            self._add_single(
+                name + path_in_struct, self._leaf(leaf, tensor, self.defaults, strict=len(schema_leaves) == 1)
+            )
 
-    def _leaf(self, found: SchemaLeaf, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
-        input = self.paths.setdefault(found.path, len(self.paths))
-        return plan_leaf(found, input, tensor, defaults, strict=strict)
+    def _leaf(self, schema_leaf: SchemaLeaf, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
+        input = self.paths.setdefault(schema_leaf.path, len(self.paths))
+        return plan_leaf(schema_leaf, input, tensor, defaults, strict=strict)
 
     def _add_single(self, name: str, leaf: Leaf) -> None:
         """Add the output `name` for a leaf's values, and its companion keys, such as lengths, offsets and masks."""
@@ -100,7 +102,7 @@ class _Planner:
         self.groups.append(Group((leaf,), values))
         list_levels = leaf.levels[:-1] if leaf.kind == "text" else leaf.levels
         is_ragged = any(level.mode == "ragged" for level in list_levels)
-        self.outputs.append(Output(name, "flat" if is_ragged else "padded", (values,), shape=leaf.tail))
+        self.outputs.append(Output(name, "flat" if is_ragged else "padded", (values,), shape=leaf.last_axis_shape))
         for depth, level in enumerate(list_levels):
             if level.mode == "padded":
                 self.outputs.append(Output(companion_key(name, "lengths", depth), "lengths", (values,), depth))
@@ -115,7 +117,7 @@ class _Planner:
             column = replace(_column(leaf.name, dtype, leaf.levels[:depth]), follows=values)
             self.outputs.append(Output(key, "flat" if is_ragged and depth else "padded", (self._add_column(column),)))
 
-    def _joined_leaves(self, name: str, found: list[SchemaLeaf], tensor: Tensor) -> list[Leaf]:
+    def _joined_leaves(self, name: str, schema_leaves: list[SchemaLeaf], tensor: Tensor) -> list[Leaf]:
         """Plan the leaves of a joined output, all with their common dtype."""
         if tensor.ragged or tensor.truncate or tensor.pad is not None or None in (tensor.shape or ()):
             raise ConversionError(
@@ -123,15 +125,17 @@ class _Planner:
                 "don't apply.\nConvert the uneven column under a key of its own."
             )
         each = replace(tensor, shape=None, mask=bool(tensor.mask))
-        separate_leaves = [self._leaf(leaf, replace(each, fill=None), Defaults(), strict=False) for leaf in found]
+        separate_leaves = [
+            self._leaf(leaf, replace(each, fill=None), Defaults(), strict=False) for leaf in schema_leaves
+        ]
         families = set(map(_dtype_family, separate_leaves))
         if len(families) > 1 or "text" in families:
-            types = ", ".join(f"{leaf.name!r} is {leaf.shown_type}" for leaf in found)
+            types = ", ".join(f"{leaf.name!r} is {leaf.shown_type}" for leaf in schema_leaves)
             raise ConversionError(
                 f"{name!r} joins columns that have no dtype in common: {types}.\nCast them to numbers."
             )
         common = replace(each, dtype=np.result_type(*(leaf.dtype for leaf in separate_leaves)))
-        leaves = [self._leaf(leaf, common, replace(self.defaults, pad=None), strict=True) for leaf in found]
+        leaves = [self._leaf(leaf, common, replace(self.defaults, pad=None), strict=True) for leaf in schema_leaves]
         if tensor.dtype is not None or self.defaults.narrow:
             return leaves
         fix = "To round it, say so with Tensor(dtype='float64'). To keep it, give it a key of its own."
@@ -200,7 +204,7 @@ def _value_column(leaf: Leaf) -> Column:
     if not column.widths:
         return column
     innermost = leaf.levels[len(column.widths) - 1]
-    pad = leaf.hole if innermost.holes else leaf.pad
+    pad = leaf.null_fill if innermost.allows_null else leaf.pad
     if is_text:
         return replace(column, pad=bytes(pad or b""))
     return replace(column, pad=np.asarray(pad, leaf.dtype).tobytes())

@@ -43,7 +43,7 @@ def unpadded_batches(
         (group.column, i)
         for group in plan.groups
         for i, level in enumerate(group.leaves[0].levels)
-        if level.holes and level.size is None and None not in group.leaves[0].route
+        if level.allows_null and level.size is None and None not in group.leaves[0].descent
     ]
     waiting: deque[list[Ragged]] = deque()
     sent = used = 0  # The rows yielded so far, and how many of them came from the first waiting piece.
@@ -72,5 +72,5 @@ def unpadded_batches(
         if all(level in converter.even[column] for column, level in unsized_vectors):
             while converter.rows - sent >= size:
                 yield take(size)
-    while left := converter.rows - sent:
-        yield take(min(left, size))
+    while remaining_rows := converter.rows - sent:
+        yield take(min(remaining_rows, size))

@@ -76,12 +76,12 @@ def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: RowLocation) 
             values[~present] = 0  # The value under a null is arbitrary, and must not fail the cast.
         try:
             values = cast(values.reshape(-1), dtype, True, OTHER_TYPE).reshape(values.shape)
-        except ElementError as fault:
-            row = start.row + fault.index // values[0].size
-            raise fault.at(name, start._replace(row=row)) from None
-    left = arrays | {name: values}
-    column, _ = pop_arrow_column(name, left, start)
-    for key, array in left.items():
+        except ElementError as error:
+            row = start.row + error.index // values[0].size
+            raise error.at(name, start._replace(row=row)) from None
+    unused = arrays | {name: values}
+    column, _ = pop_arrow_column(name, unused, start)
+    for key, array in unused.items():
         raise ConversionError(
             f"the function returned {key!r} as {array.dtype} {array.shape[1:]} a row, which doesn't go with {name!r}. "
             "Lengths are integers and a mask is bool, each with one value for a list."

@@ -39,30 +39,30 @@ def as_array(name: object, value: ArrayLike) -> np.ndarray:
 
 
 def pop_arrow_column(
-    name: str, left: dict[str, np.ndarray], start: RowLocation = FIRST_ROW
+    name: str, unused: dict[str, np.ndarray], start: RowLocation = FIRST_ROW
 ) -> tuple[pa.Array, dict[str, Any]]:
-    """Build the Arrow column `name` and its field metadata, and remove the arrays that it uses from `left`.
+    """Build the Arrow column `name` and its field metadata, and remove the arrays that it uses from `unused`.
 
-    Besides `left[name]`, it uses any matching offsets, lengths and masks, and a sparse vector's indices and sizes.
+    Besides `unused[name]`, it uses any matching offsets, lengths and masks, and a sparse vector's indices and sizes.
     `start` is the position of the first row, for error messages. Raises `ConversionError`.
     """
-    values = left.pop(name)
+    values = unused.pop(name)
     lengths: list[np.ndarray] = []  # The lists' lengths, for each level.
     valid: list[np.ndarray | None] = []  # The items' validity, for each depth.
 
     def take(suffix: str, depth: int, kinds: str, shape: tuple[int, ...] | None) -> np.ndarray | None:
         """Pop a companion array if it has one of the dtype `kinds` and the `shape`, or one axis if that is None."""
         key = companion_key(name, suffix, depth)
-        array = left.get(key)
+        array = unused.get(key)
         matches = (
             array is not None and array.dtype.kind in kinds and (array.shape == shape if shape else array.ndim == 1)
         )
-        return left.pop(key) if matches else None
+        return unused.pop(key) if matches else None
 
     while (offsets := take("offsets", len(lengths), "iu", None)) is not None:
         valid.append(take("mask", len(lengths), "b", (len(offsets) - 1,)))
         lengths.append(np.diff(offsets.astype(np.int64), prepend=0)[1:])
-        inner_offsets = left.get(companion_key(name, "offsets", len(lengths)))
+        inner_offsets = unused.get(companion_key(name, "offsets", len(lengths)))
         count = len(values) if inner_offsets is None else len(inner_offsets) - 1
         if not len(offsets) or offsets[0] or offsets[-1] != count or (lengths[-1] < 0).any():
             raise ConversionError(f"the offsets of {name!r} must rise from 0 to {count}, its number of items.")
@@ -70,8 +70,8 @@ def pop_arrow_column(
     ragged_levels = len(lengths)
     shape = values.shape
     sparse = None
-    if ragged_levels and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= left.keys():
-        sparse = left.pop(f"{name}_indices"), left.pop(f"{name}_size")
+    if ragged_levels and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= unused.keys():
+        sparse = unused.pop(f"{name}_indices"), unused.pop(f"{name}_size")
     is_kept = np.ones(shape[0], bool)
     has_padding = False
     for axis in range(1, values.ndim + 1):
@@ -106,9 +106,9 @@ def pop_arrow_column(
     else:
         try:
             column = _scalars(name, flat, valid.pop())
-        except ElementError as fault:
-            row = row_of(fault.index, [offsets_of(level) for level in lengths])
-            raise fault.at(name, start._replace(row=start.row + row)) from None
+        except ElementError as error:
+            row = row_of(error.index, [offsets_of(level) for level in lengths])
+            raise error.at(name, start._replace(row=start.row + row)) from None
     while lengths:
         column = nested(column, lengths.pop(), valid.pop())
     return column, metadata

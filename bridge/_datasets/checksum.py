@@ -41,11 +41,13 @@ def combine_checksums(parts: Iterable[Checksums], start: Checksums) -> Checksums
     """
     shift = functools.cache(_shift)  # Not a decorator, because a cached function can't be sent to executors.
     for part in parts:
-        start = [(_times(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)]
+        start = [
+            (_multiply(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)
+        ]
     return start
 
 
-def _times(a: int, b: int) -> int:
+def _multiply(a: int, b: int) -> int:
     """Multiply two polynomials over GF(2), modulo the CRC polynomial."""
     product = 0
     for bit in range(31, -1, -1):
@@ -59,7 +61,7 @@ def _shift(size: int) -> int:
     result = 1 << 31
     square = 1 << 23
     while size:
-        result = _times(result, square) if size & 1 else result
-        square = _times(square, square)
+        result = _multiply(result, square) if size & 1 else result
+        square = _multiply(square, square)
         size = size >> 1
     return result

@@ -15,11 +15,11 @@ SAME_SPEC = "Materialize both with one spec, which names each Tensor's dtype, sh
 
 
 class Member(NamedTuple):
-    """One of the concatenated datasets. `places` maps each column of the whole to its position in this one's files."""
+    """One of the concatenated datasets. `column_positions` says where its files have each column of the whole."""
 
     folder: Folder
     manifest: Manifest
-    places: tuple[int, ...]
+    column_positions: tuple[int, ...]
 
 
 def single_member(folder: Folder, manifest: Manifest) -> Member:
@@ -32,8 +32,8 @@ def join(datasets: Sequence[Member]) -> tuple[Manifest, list[Member]]:
     Raises `DatasetError` if the datasets differ in a way that one dataset couldn't hold.
     """
     first = datasets[0]
-    members = [member._replace(places=_column_positions(first, member)) for member in datasets]
-    columns = tuple(_widest(members, index) for index in range(len(first.places)))
+    members = [member._replace(column_positions=_column_positions(first, member)) for member in datasets]
+    columns = tuple(_widest_column(members, index) for index in range(len(first.column_positions)))
     files = tuple(file for member in members for file in member.manifest.files)
     digest = json_sha256([member.manifest.digest for member in members])
     return Manifest(Layout(columns, first.manifest.layout.outputs), files, digest), members
@@ -46,18 +46,18 @@ def _column_positions(first: Member, other: Member) -> tuple[int, ...]:
         if keys:
             listed = ", ".join(map(repr, sorted(keys)))
             raise DatasetError(f"{has.folder.shown} has {listed}, which {lacks.folder.shown} lacks. {SAME_SPEC}")
-    places: dict[int, int] = {}
+    column_positions: dict[int, int] = {}
     for key, output in ours.items():
-        forms = _form(first, output), _form(other, theirs[key])
+        forms = _describe_output(first, output), _describe_output(other, theirs[key])
         if forms[0] != forms[1]:
             raise DatasetError(
                 f"{key!r} is {forms[0]} in {first.folder.shown}, and {forms[1]} in {other.folder.shown}. {SAME_SPEC}"
             )
-        places |= dict(zip(output.columns, theirs[key].columns, strict=True))
-    return tuple(places[index] for index in range(len(places)))
+        column_positions |= dict(zip(output.columns, theirs[key].columns, strict=True))
+    return tuple(column_positions[index] for index in range(len(column_positions)))
 
 
-def _form(member: Member, output: Output) -> str:
+def _describe_output(member: Member, output: Output) -> str:
     """Describe everything that must match between two datasets' outputs of one key, which is all but the widths."""
     parts = []
     for index in output.columns:
@@ -69,10 +69,10 @@ def _form(member: Member, output: Output) -> str:
     return form if output.kind in ("padded", "joined") else f"{output.kind} of {form}"
 
 
-def _widest(members: Sequence[Member], index: int) -> Column:
+def _widest_column(members: Sequence[Member], index: int) -> Column:
     """Return column `index` with each level as wide as in the member where it is widest."""
     layout = members[0].manifest.layout
-    columns = [member.manifest.layout.columns[member.places[index]] for member in members]
+    columns = [member.manifest.layout.columns[member.column_positions[index]] for member in members]
     widths = []
     widest = []
     for level in range(len(columns[0].widths)):
@@ -105,7 +105,7 @@ def _check_even(members: Sequence[Member], columns: Sequence[Column], level: int
         if has_lists:
             folder_by_length.setdefault(column.widths[level], member.folder.shown)
     if len(folder_by_length) > 1:
-        lengths = ", ".join(f"{length} in {place}" for length, place in folder_by_length.items())
+        lengths = ", ".join(f"{length} in {folder}" for length, folder in folder_by_length.items())
         raise DatasetError(
             f"column {columns[0].name!r} has lists of different lengths: {lengths}.\n"
             "Materialize all with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."

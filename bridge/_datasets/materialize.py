@@ -88,31 +88,33 @@ def _write(source: Source, plan: Plan, folder: Folder, overwrite: bool, is_locke
     that it finds, whose data it will delete, and a writer that has lost its probe doesn't publish.
     """
     replacing = _check_target(folder, overwrite)
-    into = f"data-{uuid.uuid4().hex}"
-    probe = f"{into}/{PROBE}"
-    folder.make(into)
+    write_folder = f"data-{uuid.uuid4().hex}"
+    probe = f"{write_folder}/{PROBE}"
+    folder.make(write_folder)
     with folder.create(probe):
         pass
     try:
         names = (entry.base_name for entry in folder.list())
-        earlier = [name for name in names if WRITE_FOLDER.fullmatch(name) and name != into]
+        earlier = [name for name in names if WRITE_FOLDER.fullmatch(name) and name != write_folder]
         if not is_locked:
             for name in earlier:
                 folder.discard(f"{name}/{PROBE}")
         elif not replacing:
             _discard(folder, earlier)
-        reports = source.run_in_tasks(plan.paths, functools.partial(write_rows, plan=plan, folder=folder, into=into))
+        reports = source.run_in_tasks(
+            plan.paths, functools.partial(write_rows, plan=plan, folder=folder, write_folder=write_folder)
+        )
         manifest = manifest_of(plan.layout, [json.loads(report) for report in reports])
-        keep_only_manifest_files(folder, into, manifest, sync=replacing)
+        keep_only_manifest_files(folder, write_folder, manifest, sync=replacing)
         if not folder.exists(probe) or (not overwrite and folder.exists(_manifest.NAME)):
             raise _concurrent_write_error(folder)
     except BaseException as error:
         lost_race = isinstance(error, DatasetError) and not is_locked and not folder.exists(probe)
-        _discard(folder, [into])
+        _discard(folder, [write_folder])
         if lost_race:
             raise _concurrent_write_error(folder) from error
         raise
-    folder.write_json(_manifest.NAME, manifest.to_json(), into)
+    folder.write_json(_manifest.NAME, manifest.to_json(), write_folder)
     if manifest.files:  # An object store has no empty folders, so a dataset without files keeps its probe.
         folder.discard(probe)
     _discard(folder, earlier)

@@ -16,7 +16,7 @@ from .dataset import Dataset
 from .manifest import NAME, read_manifest
 
 WILDCARD = re.compile(r"[*?\[]")
-READERS = 16  # Threads that read manifests, since an object store is slow to answer.
+MANIFEST_THREADS = 16  # Threads that read manifests, since an object store is slow to answer.
 
 Path = str | os.PathLike[str]
 
@@ -51,10 +51,10 @@ def open(
         [[1, 2], [3, 4]]
     """
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    with ThreadPoolExecutor(READERS, "tensorspan-open") as pool:
+    with ThreadPoolExecutor(MANIFEST_THREADS, "tensorspan-open") as pool:
         patterns = [folder_at(each, filesystem) for each in paths]
         folders = [folder for matches in pool.map(_matches, patterns) for folder in matches]
-        _check_each_once(folders)
+        _check_no_duplicates(folders)
         manifests = list(pool.map(read_manifest, folders))
     file_cache = cache_at(cache, cache_size)
     if len(folders) == 1:
@@ -63,7 +63,7 @@ def open(
     return Dataset(folders[0], manifest, file_cache, members)
 
 
-def _check_each_once(folders: Sequence[Folder]) -> None:
+def _check_no_duplicates(folders: Sequence[Folder]) -> None:
     if not folders:
         raise DatasetError("the list of paths is empty. Name a dataset's folder.")
     seen: dict[tuple[str, str], Folder] = {}
@@ -84,13 +84,13 @@ def _matches(pattern: Folder) -> list[Folder]:
     shown = pattern.shown.split("/")
     shared = min(len(names) - first, len(shown))  # A relative path may be shown with fewer parts.
     start = Folder(pattern.fs, "/".join(names[:first]), "/".join(shown[: len(shown) - shared]) or ".")
-    folders = list(_below(start, names[first:]))
+    folders = list(_matching_subfolders(start, names[first:]))
     if not folders:
         raise DatasetError(f"no folder matches {pattern.shown}. Check the pattern.")
     return folders
 
 
-def _below(folder: Folder, names: Sequence[str]) -> Iterator[Folder]:
+def _matching_subfolders(folder: Folder, names: Sequence[str]) -> Iterator[Folder]:
     """Yield the folders under `folder` that match the path components `names`.
 
     A folder with that literal name takes precedence. As in a shell, a wildcard skips hidden folders.
@@ -100,9 +100,9 @@ def _below(folder: Folder, names: Sequence[str]) -> Iterator[Folder]:
         return
     name, *rest = names
     if folder.exists(name):
-        yield from _below(folder.child(name), rest)
+        yield from _matching_subfolders(folder.child(name), rest)
     elif WILDCARD.search(name):
         subfolders = sorted(entry.base_name for entry in folder.list() if not entry.is_file)
         for entry in subfolders:
             if fnmatchcase(entry, name) and not entry.startswith("."):
-                yield from _below(folder.child(entry), rest)
+                yield from _matching_subfolders(folder.child(entry), rest)

@@ -44,11 +44,11 @@ class EpochOrder:
     def batches(self, start: int, stop: int) -> Iterator[BatchRows]:
         """Yield this rank's rows for the batches numbered from `start` up to `stop`."""
         batches_per_step = max(1, ORDER_ROWS // self.local)
-        pick = self._plain if self.stripes == 1 else self._striped
+        pick = self._unstriped if self.stripes == 1 else self._striped
         for first in range(start, stop, batches_per_step):
             yield from pick(np.arange(first, min(first + batches_per_step, stop)))
 
-    def _plain(self, numbers: np.ndarray) -> Iterator[BatchRows]:
+    def _unstriped(self, numbers: np.ndarray) -> Iterator[BatchRows]:
         local = self.local
         firsts = numbers * self.batch_size + self.shard[0] * local
         positions = (firsts[:, None] + np.arange(min(local, self.size))).ravel()
@@ -70,7 +70,7 @@ class EpochOrder:
             is_filled = batch >= 0
             yield BatchRows(batch) if is_filled.all() else BatchRows(batch[is_filled], is_filled)
 
-    def _shuffled(self, positions: np.ndarray, size: int, turn: int) -> np.ndarray:
+    def _shuffled(self, positions: np.ndarray, size: int, shuffle_number: int) -> np.ndarray:
         if self.seed is None or not len(positions):
             return positions
-        return rows_at(positions, size, self.seed, turn, self.block_size, self.blocks)
+        return rows_at(positions, size, self.seed, shuffle_number, self.block_size, self.blocks)

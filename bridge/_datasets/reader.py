@@ -15,19 +15,19 @@ from .datafile import map_file
 from .gather import addresses_of, gather
 from .manifest import Manifest
 
-MOST_MAPPED = 16_384  # Linux allows a process about 65,000 mappings.
+MAX_MAPPED_FILES = 16_384  # Linux allows a process about 65,000 mappings.
 
 
 class Reader:
     def __init__(self, members: Sequence[Member], manifest: Manifest, cache: Cache) -> None:
-        self._owners = [member for member in members for _ in member.manifest.files]
+        self._member_of_file = [member for member in members for _ in member.manifest.files]
         self._manifest = manifest
         self._cache = cache
         self.starts = offsets_of(np.array([file.rows for file in manifest.files], np.int64))
         self._bytes = np.array([file.bytes for file in manifest.files], np.int64)
         # A mapped file keeps its disk space even when evicted, so a process maps no more than the cache holds.
         self._budget = np.inf if all(member.folder.local for member in members) else cache.size
-        self._all_fit = len(self._bytes) <= MOST_MAPPED and self._bytes.sum() <= self._budget
+        self._all_fit = len(self._bytes) <= MAX_MAPPED_FILES and self._bytes.sum() <= self._budget
         self._reset()
 
     def _reset(self) -> None:
@@ -82,12 +82,12 @@ class Reader:
 
     def load(self, number: int, fresh: bool = False) -> list[Ragged]:
         """Map and check one file. With `fresh`, a remote file is downloaded again instead of taken from the cache."""
-        folder, own, places = self._owners[number]
+        folder, manifest, column_positions = self._member_of_file[number]
         entry = self._manifest.files[number]
 
         def open_copy(path: str) -> list[Ragged]:
-            columns = map_file(path, folder.show(entry.path), entry, own.layout)
-            return [columns[place] for place in places]
+            columns = map_file(path, folder.show(entry.path), entry, manifest.layout)
+            return [columns[position] for position in column_positions]
 
         if folder.local:
             return folder.attempt("read", entry.path, lambda: open_copy(folder.path(entry.path)))
@@ -96,7 +96,9 @@ class Reader:
     def _groups(self, files: np.ndarray) -> Iterator[list[int]]:
         """Split the files into runs that can be mapped at the same time."""
         while len(files):
-            count = max(1, int(np.searchsorted(np.cumsum(self._bytes[files[:MOST_MAPPED]]), self._budget, "right")))
+            count = max(
+                1, int(np.searchsorted(np.cumsum(self._bytes[files[:MAX_MAPPED_FILES]]), self._budget, "right"))
+            )
             yield files[:count].tolist()
             files = files[count:]
 
@@ -111,7 +113,7 @@ class Reader:
             while (
                 not self._all_fit
                 and self._mapped
-                and (len(self._mapped) >= MOST_MAPPED or self._bytes[[*self._mapped, number]].sum() > self._budget)
+                and (len(self._mapped) >= MAX_MAPPED_FILES or self._bytes[[*self._mapped, number]].sum() > self._budget)
             ):
                 del self._mapped[next(iter(self._mapped))]
             data = self.load(number)

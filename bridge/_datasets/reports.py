@@ -21,10 +21,10 @@ def manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
     even: dict[tuple[int, int], tuple[int, RowLocation]] = {}
     rows = 0
     for report in reports:
-        for column, level, length, *place in report["even"]:
-            first = even.setdefault((column, level), (length, RowLocation(*place)))
+        for column, level, length, *location in report["even"]:
+            first = even.setdefault((column, level), (length, RowLocation(*location)))
             if first[0] != length:
-                raise uneven_lengths_error(layout.columns[column].name, first, (length, RowLocation(*place)))
+                raise uneven_lengths_error(layout.columns[column].name, first, (length, RowLocation(*location)))
         merge_extents(extents, {(column, level): Extent(n, rows + row) for column, level, n, row in report["extents"]})
         files += [DataFile(*file) for file in report["files"]]
         rows += sum(file[1] for file in report["files"])
@@ -35,9 +35,9 @@ def manifest_of(layout: Layout, reports: list[dict[str, Any]]) -> Manifest:
     return Manifest(layout, tuple(files), json_sha256([layout_to_json(layout), rows, sums]))
 
 
-def keep_only_manifest_files(folder: Folder, into: str, manifest: Manifest, sync: bool) -> None:
+def keep_only_manifest_files(folder: Folder, write_folder: str, manifest: Manifest, sync: bool) -> None:
     """Check that the driver sees the manifest's files, and delete those of failed and speculative task attempts."""
-    sizes = {f"{into}/{entry.base_name}": entry.size for entry in folder.list(into)}
+    sizes = {f"{write_folder}/{entry.base_name}": entry.size for entry in folder.list(write_folder)}
     for file in manifest.files:
         if sizes.pop(file.path, None) != file.bytes:
             raise DatasetError(

@@ -22,18 +22,20 @@ FILE_BYTES = 16 << 20  # A file is closed once it has this many bytes.
 PROBE = "probe"
 
 
-def write_rows(batches: Iterable[pa.RecordBatch], partition: int | None, plan: Plan, folder: Folder, into: str) -> str:
+def write_rows(
+    batches: Iterable[pa.RecordBatch], partition: int | None, plan: Plan, folder: Folder, write_folder: str
+) -> str:
     """Convert and write a partition, and return a JSON report."""
-    folder.check_shared(f"{into}/{PROBE}")
+    folder.check_shared(f"{write_folder}/{PROBE}")
     converter = Converter(plan, keeps_all=True, partition=partition)
-    report = write_files(_grouped(converter.convert(batches)), partition or 0, plan.layout, folder, into)
+    report = write_files(_grouped(converter.convert(batches)), partition or 0, plan.layout, folder, write_folder)
     for column, levels in converter.even.items():
-        report["even"] += [[column, level, length, *place] for level, (length, place) in levels.items()]
+        report["even"] += [[column, level, length, *location] for level, (length, location) in levels.items()]
     return json.dumps(report)
 
 
 def write_files(
-    contents: Iterable[list[Ragged]], number: int, layout: Layout, folder: Folder, into: str
+    contents: Iterable[list[Ragged]], number: int, layout: Layout, folder: Folder, write_folder: str
 ) -> dict[str, Any]:
     """Write a file for each item of `contents`, under names unique to this task attempt, and return a report."""
     attempt = uuid.uuid4().hex
@@ -44,7 +46,7 @@ def write_files(
     for data in contents:
         merge_extents(extents, layout.measure(data, rows))
         sums = combine_checksums([stream_checksums(data)], sums)
-        files.append(write_file(folder, f"{into}/{number:05}-{len(files):04}-{attempt}.arrow", layout, data))
+        files.append(write_file(folder, f"{write_folder}/{number:05}-{len(files):04}-{attempt}.arrow", layout, data))
         rows += data[0].rows
     extent_rows = [[*key, *extent] for key, extent in extents.items()]
     return {"partition": number, "files": files, "sums": sums, "extents": extent_rows, "even": []}

@@ -26,8 +26,8 @@ ARROW_ITERATOR = 251  # Spark's eval type for a UDF from an iterator of Arrow ar
 FIRST_WITH_ARROW_UDFS = (4, 1)
 
 # The rough cost of moving a text cell or a nested cell, where a number costs 1.
-TEXT_WEIGHT = 4
-NESTED_WEIGHT = 64
+TEXT_COST = 4
+NESTED_COST = 64
 
 
 def append_columns(
@@ -42,23 +42,27 @@ def append_columns(
     has_udfs = _has_arrow_udfs(source.frame)
     if not has_udfs or _is_mostly_read(source, kept, paths):
         with contextlib.suppress(Declined):
-            return _by_scan(source, kept, paths, mapper, added)
-    return (_by_udf if has_udfs else _by_arrow)(source, kept, paths, mapper, added)
+            return _append_by_scan(source, kept, paths, mapper, added)
+    return (_append_by_udf if has_udfs else _append_by_map_in_arrow)(source, kept, paths, mapper, added)
 
 
-def _by_scan(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+def _append_by_scan(
+    source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType
+) -> DataFrame:
     """Read the files with pyarrow, so that all columns cross only once, from Python to Spark. Raises `Declined`."""
     fields = [source.frame.schema[position] for position in kept]
-    if not all(source.arrives_as_it_is(position) for position in kept):
+    if not all(source.needs_no_cast(position) for position in kept):
         raise Declined("a column has a type that Arrow can't carry")
     scanned = list(dict.fromkeys([*((position,) for position in kept), *paths]))
     kept_indices = [scanned.index((position,)) for position in kept]
     function = functools.partial(_with_passthrough, mapper, kept_indices, [scanned.index(path) for path in paths])
     schema = [T.StructField(f"k{index}", field.dataType, metadata=field.metadata) for index, field in enumerate(fields)]
-    return source.scanned(scanned, function, T.StructType([*schema, *added]))
+    return source.map_by_scan(scanned, function, T.StructType([*schema, *added]))
 
 
-def _by_udf(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+def _append_by_udf(
+    source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType
+) -> DataFrame:
     """Use an Arrow UDF, so that only the mapper's inputs cross to Python and Spark can prune the other columns."""
     frame = with_numbered_columns(source.frame)
     udf_module = importlib.import_module(
@@ -72,7 +76,9 @@ def _by_udf(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapp
     return results.select(*results.columns[:-1], "results.*")
 
 
-def _by_arrow(source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType) -> DataFrame:
+def _append_by_map_in_arrow(
+    source: SparkSource, kept: Sequence[int], paths: Paths, mapper: Mapper, added: T.StructType
+) -> DataFrame:
     """Use `mapInArrow`, which sends all columns to Python and back."""
     frame = with_numbered_columns(source.frame)
     fields = [frame.schema[position] for position in kept]
@@ -99,34 +105,34 @@ def _is_mostly_read(source: SparkSource, kept: Sequence[int], paths: Paths) -> b
     Only then does a scan in Python pay, because Spark can't prune its columns.
     """
     unread = {(position,) for position in kept}.difference(paths)
-    weights = [sum(_weight(field_at(source.schema, path).type) for path in group) for group in (unread, paths)]
+    weights = [sum(_transfer_cost(field_at(source.schema, path).type) for path in group) for group in (unread, paths)]
     return weights[0] <= weights[1]
 
 
-def _weight(type: pa.DataType) -> int:
+def _transfer_cost(type: pa.DataType) -> int:
     if pa.types.is_primitive(type):
         return 1
-    return TEXT_WEIGHT if type in (pa.string(), pa.large_string()) else NESTED_WEIGHT
+    return TEXT_COST if type in (pa.string(), pa.large_string()) else NESTED_COST
 
 
 def _with_passthrough(
-    mapper: Mapper, carried: Sequence[int], read: Sequence[int], batches: Iterable[pa.RecordBatch]
+    mapper: Mapper, passthrough: Sequence[int], read: Sequence[int], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    """Yield batches of the input columns at `carried`, followed by the mapper's results for those at `read`."""
-    for batch, results in _paired(mapper, read, batches):
-        names = [*(f"k{index}" for index in range(len(carried))), *(f"r{index}" for index in range(len(results)))]
-        yield pa.record_batch([*(batch.column(place) for place in carried), *results], names=names)
+    """Yield batches of the input columns at `passthrough`, followed by the mapper's results for those at `read`."""
+    for batch, results in _batches_with_results(mapper, read, batches):
+        names = [*(f"k{index}" for index in range(len(passthrough))), *(f"r{index}" for index in range(len(results)))]
+        yield pa.record_batch([*(batch.column(index) for index in passthrough), *results], names=names)
 
 
 def _as_structs(mapper: Mapper, arguments: Iterable[pa.Array | tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
     """Adapt a mapper to an Arrow UDF, which takes tuples of arrays and yields one struct array for each."""
     tuples = (arrays if isinstance(arrays, tuple) else (arrays,) for arrays in arguments)
     batches = (pa.record_batch(list(arrays), names=[""] * len(arrays)) for arrays in tuples)
-    for _, results in _paired(mapper, None, batches):
+    for _, results in _batches_with_results(mapper, None, batches):
         yield pa.StructArray.from_arrays(results, [f"r{index}" for index in range(len(results))])
 
 
-def _paired(
+def _batches_with_results(
     mapper: Mapper, read: Sequence[int] | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[tuple[pa.RecordBatch, list[pa.Array]]]:
     """Yield each non-empty input batch with the mapper's result columns for exactly its rows.

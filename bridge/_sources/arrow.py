@@ -62,16 +62,16 @@ class PublicRoute:
 
     def run_in_tasks(self, task: Task) -> list[str]:
         with executor_errors():
-            rows = self.mapped(functools.partial(_report_as_batch, task), "report string").collect()
+            rows = self.map_partitions(functools.partial(_report_as_batch, task), "report string").collect()
         return [report for (report,) in rows]
 
-    def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
+    def map_partitions(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         packs = plan_packs(self._query.schema.types)
-        function = ship_task(functools.partial(_on_unpacked, mapper, packs))
+        function = ship_task(functools.partial(_map_unpacked, mapper, packs))
         return self._frame.selectExpr(*pack_sql(packs)).mapInArrow(function, schema)
 
 
-def _on_unpacked(mapper: Mapper, packs: ColumnGroups, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _map_unpacked(mapper: Mapper, packs: ColumnGroups, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     return mapper(unpacked(batches, packs))
 
 

@@ -21,11 +21,11 @@ from pyspark import SparkContext, SparkFiles
 from .._base.errors import Declined
 
 # Each context's compiled classes, or the reason why compiling them failed.
-_compiled: weakref.WeakKeyDictionary[SparkContext, Classes | str] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[SparkContext, CompiledClasses | str] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-class Classes:
+class CompiledClasses:
     def __init__(self, context: SparkContext) -> None:
         self._jvm: JavaObject = context._jvm
         self._gateway = context._gateway
@@ -34,7 +34,7 @@ class Classes:
         self.package = f"tensorspan_{hashlib.sha256(''.join(sources).encode()).hexdigest()[:12]}"
         self._compiler = getattr(self._jvm, "org.codehaus.janino.SimpleCompiler")()
         self._compiler.setParentClassLoader(context._jsc.getClass().getClassLoader())
-        self._compiler.cook(_one_unit(self.package, sources))
+        self._compiler.cook(_merge_sources(self.package, sources))
         self._constructors: dict[str, JavaObject] = {}
         self._sent = False
 
@@ -59,13 +59,13 @@ class Classes:
             self._sent = True
 
 
-def classes_of(context: SparkContext) -> Classes:
+def classes_of(context: SparkContext) -> CompiledClasses:
     """Return the context's classes, compiling them on first use. Raises `Declined` if the JVM doesn't allow that."""
     with _lock:
         if context not in _compiled:
             try:
                 with decline_on_error("the driver's JVM can't compile its Java classes"):
-                    _compiled[context] = Classes(context)
+                    _compiled[context] = CompiledClasses(context)
             except Declined as reason:
                 _compiled[context] = str(reason)
         classes = _compiled[context]
@@ -94,7 +94,7 @@ def _sources() -> list[str]:
     return [file.read_text("utf-8") for file in files if file.name.endswith(".java")]
 
 
-def _one_unit(package: str, sources: list[str]) -> str:
+def _merge_sources(package: str, sources: list[str]) -> str:
     """Merge the source files into one text with all imports at its top, as Janino's `SimpleCompiler` requires."""
     lines = [line for source in sources for line in source.splitlines() if not line.startswith("package ")]
     imports = {line for line in lines if line.startswith("import ")}

@@ -10,18 +10,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-LEAST_COLUMNS = 4
+MIN_PACKED_COLUMNS = 4
 
 ColumnGroups = tuple[tuple[int, ...], ...]  # for each column that is sent, the positions of the columns in it
 
 
 def plan_packs(types: Sequence[pa.DataType]) -> ColumnGroups:
-    """Group the numeric columns by type. A type with fewer than `LEAST_COLUMNS` columns is not packed."""
+    """Group the numeric columns by type. A type with fewer than `MIN_PACKED_COLUMNS` columns is not packed."""
     by_type: dict[pa.DataType, list[int]] = {}
     for index, type in enumerate(types):
         if pa.types.is_integer(type) or pa.types.is_floating(type):
             by_type.setdefault(type, []).append(index)
-    packs = [tuple(group) for group in by_type.values() if len(group) >= LEAST_COLUMNS]
+    packs = [tuple(group) for group in by_type.values() if len(group) >= MIN_PACKED_COLUMNS]
     packed = {index for pack in packs for index in pack}
     return (*packs, *((index,) for index in range(len(types)) if index not in packed))
 

@@ -33,7 +33,7 @@ class Route(Protocol):
     def run_in_tasks(self, task: Task) -> list[str]:
         """Run `task` on each partition, and return the reports in order. Only one attempt's report counts."""
 
-    def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
+    def map_partitions(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         """Return the output of `mapper` as a lazy DataFrame. No other route can take over once it runs."""
 
 

@@ -26,7 +26,7 @@ from .query import Query
 from .rdd_tasks import run_on_rdd
 from .route import BatchStream, Mapper, Task
 
-MOST_THREADS = 8  # A single thread converts what these read, so more of them would only wait for it.
+MAX_THREADS = 8  # A single thread converts what these read, so more of them would only wait for it.
 AHEAD_BYTES_PER_THREAD = 16 << 20
 PIECE_BYTES = 8 << 20  # A thread reads consecutive row groups together, up to about this size.
 
@@ -37,20 +37,20 @@ class ScanRoute:
         self._query = query
         classes = classes_of(query.context)
         with decline_on_error("Spark's plan can't be read"):
-            plans = classes.new("Plans", query.frame._jdf.queryExecution())
-            self._scan = plan_scan(_unpacked(plans.steps()))
-            self._partitions = [[Split(*split) for split in splits] for splits in _unpacked(plans.partitions())]
+            describer = classes.new("PlanDescriber", query.frame._jdf.queryExecution())
+            self._scan = plan_scan(_parse_reply(describer.steps()))
+            self._partitions = [[Split(*split) for split in splits] for splits in _parse_reply(describer.partitions())]
             self._splits = [split for splits in self._partitions for split in splits]
             uris = (split.uri for split in self._splits)
-            self._stores = Stores(uris, lambda prefix: _unpacked(plans.hadoopSettings(prefix)))
+            self._stores = Stores(uris, lambda prefix: _parse_reply(describer.hadoopSettings(prefix)))
         self._reader = Reader(self._scan, self._stores)
-        self._threads = min(pa.cpu_count(), MOST_THREADS)
+        self._threads = min(pa.cpu_count(), MAX_THREADS)
 
     def check(self) -> None:
         self._row_groups()
 
     def batches(self) -> BatchStream:
-        pieces = list(self._pieces())  # This checks every footer before the first row is yielded.
+        pieces = list(self._piece_streams())  # This checks every footer before the first row is yielded.
         if self._query.read_whole:
             last = min(math.ceil(len(pieces) / 4), 2 * self._threads)
             pieces[-last:] = map(_with_memory_release, pieces[-last:])
@@ -72,26 +72,26 @@ class ScanRoute:
         partitions = self._query.context.parallelize(plain, len(plain))
         return run_on_rdd(self._query, partitions, functools.partial(read_partition, self._scan, self._stores), task)
 
-    def mapped(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
+    def map_partitions(self, mapper: Mapper, schema: StructType | str) -> DataFrame:
         if any(map(_needs_value_check, self._scan.stored.types)):
             raise Declined("only their values show whether pyarrow reads times and decimals as Spark does")
         self.check()
         # Each partition is a JSON text of its own, so that a task parses only its own splits.
         partitions = [json.dumps(splits) for splits in self._partitions]
-        function = ship_task(functools.partial(_on_splits, mapper, self._scan, self._stores, partitions))
+        function = ship_task(functools.partial(_map_splits, mapper, self._scan, self._stores, partitions))
         return self._query.session.range(0, len(partitions), 1, max(len(partitions), 1)).mapInArrow(function, schema)
 
     def _row_groups(self) -> list[list[tuple[int, int]]]:
         """Check all footers in parallel, and return the number and size of each row group to read, for each split."""
 
-        def of(split: Split) -> list[tuple[int, int]]:
+        def groups_of(split: Split) -> list[tuple[int, int]]:
             self._query.check_cancelled()
             return self._reader.row_groups(split)
 
         with ThreadPoolExecutor(self._threads, "tensorspan-scan") as pool:
-            return list(pool.map(of, self._splits))
+            return list(pool.map(groups_of, self._splits))
 
-    def _pieces(self) -> Iterator[Iterator[pa.RecordBatch]]:
+    def _piece_streams(self) -> Iterator[Iterator[pa.RecordBatch]]:
         """Yield a lazy stream for each unit of a thread's work, which reads about `PIECE_BYTES` of one split."""
         for split, groups in zip(self._splits, self._row_groups(), strict=True):
             piece: list[int] = []
@@ -105,7 +105,7 @@ class ScanRoute:
                     size = 0
 
 
-def _on_splits(
+def _map_splits(
     mapper: Mapper, scan: Scan, stores: Stores, partitions: Sequence[str], numbers: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     """In a task, read the partitions whose numbers arrive in `numbers`, and pass their batches to `mapper`."""
@@ -133,6 +133,6 @@ def _with_memory_release(piece: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordB
         yield batch
 
 
-def _unpacked(reply: bytes) -> Any:
-    """Decode a reply from java/Plans.java, which is compressed JSON."""
+def _parse_reply(reply: bytes) -> Any:
+    """Decode a reply from java/PlanDescriber.java, which is compressed JSON."""
     return json.loads(zlib.decompress(reply))

@@ -49,22 +49,22 @@ class SparkSource:
         self.check_ends()
         return self._routes(paths).first(lambda route: route.run_in_tasks(task))
 
-    def mapped(self, paths: Paths, mapper: Mapper, schema: StructType | str) -> DataFrame:
+    def map_partitions(self, paths: Paths, mapper: Mapper, schema: StructType | str) -> DataFrame:
         """Return a lazy DataFrame of what `mapper` yields for each partition's batches."""
-        return self._routes(paths).first(lambda route: route.mapped(mapper, schema))
+        return self._routes(paths).first(lambda route: route.map_partitions(mapper, schema))
 
-    def scanned(self, paths: Paths, mapper: Mapper, schema: StructType) -> DataFrame:
-        """Like `mapped`, but only by the route `scan`. Raises `Declined`."""
+    def map_by_scan(self, paths: Paths, mapper: Mapper, schema: StructType) -> DataFrame:
+        """Like `map_partitions`, but only by the route `scan`. Raises `Declined`."""
         if "scan" not in _allowed_routes(self.frame):
             raise Declined(f"{SETTING} leaves it out")
-        return ScanRoute(self._routes(paths).query).mapped(mapper, schema)
+        return ScanRoute(self._routes(paths).query).map_partitions(mapper, schema)
 
     def check_ends(self) -> None:
         """Raise `ConversionError` if the DataFrame is a stream."""
         if self.frame.isStreaming:
             raise ConversionError("a streaming DataFrame has no end. Convert each micro-batch, in foreachBatch.")
 
-    def arrives_as_it_is(self, position: int) -> bool:
+    def needs_no_cast(self, position: int) -> bool:
         """Return whether the column at `position` can cross Arrow without a cast to another type."""
         type = self.frame.schema[position].dataType
         return not needs_stand_in(type) and passthrough_type(type) == type
@@ -72,10 +72,10 @@ class SparkSource:
     def explain(self, paths: Paths) -> Explanation:
         routes = self._routes(paths)
         for name, route in routes:
-            with routes.yielding(name):
+            with routes.recording_decline(name):
                 route.check()
                 return Explanation(name, "\n".join(routes.reasons) or "The plan only picks from Parquet files.")
-        raise routes.exhausted()
+        raise routes.no_route_error()
 
     def _routes(self, paths: Paths, whole: bool = True) -> _Routes:
         schema = pa.schema([field_at(self.schema, path) for path in paths])
@@ -123,7 +123,7 @@ class _Routes:
 
     def __iter__(self) -> Iterator[tuple[str, Route]]:
         for name, start in ROUTES.items():
-            with self.yielding(name):
+            with self.recording_decline(name):
                 if name not in self._allowed:
                     raise Declined(f"{SETTING} leaves it out")
                 yield name, start(self.query)
@@ -131,19 +131,19 @@ class _Routes:
     def first(self, action: Callable[[Route], T]) -> T:
         """Return the result of `action` on the first route that doesn't decline."""
         for name, route in self:
-            with self.yielding(name):
+            with self.recording_decline(name):
                 return action(route)
-        raise self.exhausted()
+        raise self.no_route_error()
 
     @contextlib.contextmanager
-    def yielding(self, name: str) -> Iterator[None]:
+    def recording_decline(self, name: str) -> Iterator[None]:
         """Suppress `Declined` and record its reason, so that the caller's loop goes on to the next route."""
         try:
             yield
         except Declined as reason:
             self.reasons.append(f"Not {name}: {reason}.")
 
-    def exhausted(self) -> ConversionError:
+    def no_route_error(self) -> ConversionError:
         lines = ["no allowed route can read this DataFrame.", *self.reasons, f"Add arrow to {SETTING}, or unset it."]
         return ConversionError("\n".join(lines))
 
@@ -169,11 +169,11 @@ class _RoutedBatches:
         rows_yielded = 0
         for name, route in self._routes:
             with (
-                self._routes.yielding(name),
+                self._routes.recording_decline(name),
                 contextlib.closing(slice_batches(route.batches(), rows_yielded)) as batches,
             ):
                 for batch in batches:
                     rows_yielded += batch.num_rows
                     yield batch
                 return
-        raise self._routes.exhausted()
+        raise self._routes.no_route_error()

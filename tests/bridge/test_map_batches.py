@@ -32,7 +32,7 @@ def giving(**results):
 
 
 @pytest.fixture(params=["scan", "udf", "arrow", pytest.param("connect", marks=pytest.mark.slow)])
-def way(request, monkeypatch, tmp_path):
+def frame_of(request, monkeypatch, tmp_path):
     """From a query to its DataFrame, which then takes that way."""
     session = request.getfixturevalue("connect" if request.param == "connect" else "spark")
     if request.param == "udf" and session.version < "4.1":
@@ -51,8 +51,8 @@ def way(request, monkeypatch, tmp_path):
         yield frame
 
 
-def test_results_stand_beside_their_rows_in_the_same_order(way):
-    frame = way(NUMBERS)
+def test_results_are_appended_to_their_rows_in_the_same_order(frame_of):
+    frame = frame_of(NUMBERS)
     mapped = bridge.map_batches(frame, total, ["x"], returns="sum double, twice array<float>", batch_size=32)
     assert mapped.dtypes == [*frame.dtypes, ("sum", "double"), ("twice", "array<float>")]
     assert mapped.collect() == [(*row, 3.0 * row.id, [2.0 * row.id, 4.0 * row.id]) for row in frame.collect()]
@@ -60,7 +60,7 @@ def test_results_stand_beside_their_rows_in_the_same_order(way):
     assert sorted(row.id for row in again.where("large").select("id").collect()) == [997, 998, 999]
 
 
-def test_parquet_is_read_in_python_unless_most_columns_only_ride_along(spark, tmp_path):
+def test_parquet_is_read_in_python_unless_most_columns_only_pass_through(spark, tmp_path):
     spark.sql(NUMBERS).write.parquet(str(tmp_path / "rows"))
     frame = spark.read.parquet(str(tmp_path / "rows"))
 
@@ -72,8 +72,8 @@ def test_parquet_is_read_in_python_unless_most_columns_only_ride_along(spark, tm
     assert ("FileScan" in plan(["id"])) == (spark.version >= "4.1")
 
 
-def test_other_columns_keep_their_values_types_and_metadata(way):
-    frame = way(
+def test_other_columns_keep_their_values_types_and_metadata(frame_of):
+    frame = frame_of(
         "SELECT id, interval 14 months AS `a.b`, map(1, decimal(2.5)) AS `it's`, timestamp'0001-01-01 00:00:00Z' AS t, "
         "named_struct('d', date'2024-02-29', 'e', array(double('nan'))) AS s FROM range(3)"
     ).withMetadata("id", {"unit": "m"})
@@ -84,8 +84,8 @@ def test_other_columns_keep_their_values_types_and_metadata(way):
     )
 
 
-def test_the_function_gets_the_tensors_of_to_numpy(way):
-    frame = way(
+def test_the_function_gets_the_tensors_of_to_numpy(frame_of):
+    frame = frame_of(
         "SELECT id, unhex(repeat(hex(id + 16), 12)) AS image, IF(id = 1, NULL, id) AS gap, sequence(0, id) AS tags, "
         "timestamp'2024-01-01 00:00:00Z' AS at, concat('é', id) AS text FROM range(0, 3, 1, 1)"
     )
@@ -109,7 +109,7 @@ def test_vectors_and_nulls_of_no_type_are_read_and_kept(spark):
     assert mapped.collect() == [(Vectors.dense(1, 2), None, 3.0), (Vectors.sparse(2, [1], [5]), None, 5.0)]
 
 
-def test_a_variant_rides_along(spark):
+def test_a_variant_passes_through(spark):
     needs_spark_4(spark)
     frame = spark.sql("SELECT array(1, 2) AS x, parse_json('[1.50]') AS v")
     assert bridge.map_batches(frame, total, ["x"], returns="sum int").selectExpr("string(v)", "sum").first() == (

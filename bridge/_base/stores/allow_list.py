@@ -25,10 +25,10 @@ class AllowList:
     refused: Mapping[str, str]
     refused_for_writing: Mapping[str, str]
 
-    def check(self, settings: Settings, full_names: Mapping[str, str], is_met: Callable[[str], bool]) -> str:
+    def check(self, settings: Settings, full_names: Mapping[str, str], is_satisfied: Callable[[str], bool]) -> str:
         """Raise `DatasetError` if reading is refused. Return the reason why writing is refused, or an empty string.
 
-        `full_names` maps the short name of each setting that applies to its full name. `is_met(short_name)` says
+        `full_names` maps the short name of each setting that applies to its full name. `is_satisfied(short_name)` says
         whether the setting's value asks only for what tensorspan does anyway.
         """
         unwritable = ""
@@ -36,7 +36,7 @@ class AllowList:
             if _matching(name, self.allowed.split()):
                 continue
             is_off = (settings.unless_ignored(full_name) or "false").lower() == "false"
-            if is_off or is_met(name):
+            if is_off or is_satisfied(name):
                 continue
             if pattern := _matching(name, self.refused_for_writing):
                 unwritable = unwritable or unsupported_setting_message(full_name, self.refused_for_writing[pattern])

@@ -32,7 +32,7 @@ USUAL_VALUES = {
 def check_gcs(settings: Settings) -> str:
     """Raise `DatasetError` if the settings rule out reading. Return why they rule out writing, if they do."""
 
-    def is_met(name: str) -> bool:
+    def is_satisfied(name: str) -> bool:
         value = settings.get(full_names[name]) or ""
         if name == KEY_FILE:
             return value == os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
@@ -43,4 +43,4 @@ def check_gcs(settings: Settings) -> str:
     # The connector also reads its login settings under the prefix "google.cloud.auth.".
     full_names = {f"auth.{name}": f"google.cloud.auth.{name}" for name in settings.names("google.cloud.auth.")}
     full_names |= {name: PREFIX + name for name in settings.names(PREFIX)}
-    return ALLOW_LIST.check(settings, full_names, is_met)
+    return ALLOW_LIST.check(settings, full_names, is_satisfied)

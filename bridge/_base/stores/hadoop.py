@@ -122,7 +122,7 @@ def hadoop_settings() -> Settings:
         SparkContext._ensure_initialized()
         jvm: Any = SparkContext._jvm
         return JvmSettings(jvm, jvm.org.apache.spark.deploy.SparkHadoopUtil.get().conf())
-    return Settings(_of_hadoops_files() | _of_sparks_file(), session)
+    return Settings(_read_site_files() | _read_spark_defaults(), session)
 
 
 def _active_session() -> SparkSession | None:
@@ -132,27 +132,27 @@ def _active_session() -> SparkSession | None:
     return None
 
 
-def _of_hadoops_files() -> dict[str, str]:
+def _read_site_files() -> dict[str, str]:
     folders = [folder for name in ("YARN_CONF_DIR", "HADOOP_CONF_DIR") if (folder := os.environ.get(name))]
     files = (Path(folder, name) for folder in folders + _spark_folders() for name in SITE_FILES)
     values: dict[str, str] = {}
     for file in filter(Path.is_file, files):
         try:
             root = ElementTree.parse(file).getroot()
-            ElementInclude.include(root, _included, base_url=str(file))
+            ElementInclude.include(root, _load_included, base_url=str(file))
         except SyntaxError as error:
             raise DatasetError(f"can't read Hadoop's settings in {file}: {error}. Correct that file.") from None
         values |= {entry.findtext("name", "").strip(): entry.findtext("value", "") for entry in root.iter("property")}
     return values
 
 
-def _included(href: Any, parse: str, encoding: str | None = None) -> Any:
+def _load_included(href: Any, parse: str, encoding: str | None = None) -> Any:
     """Load an included XML file. A missing one counts as empty, because Hadoop allows that."""
     path = Path(href.removeprefix("file:"))
     return ElementTree.parse(path).getroot() if path.is_file() else ElementTree.Element("configuration")
 
 
-def _of_sparks_file() -> dict[str, str]:
+def _read_spark_defaults() -> dict[str, str]:
     files = (Path(folder, "spark-defaults.conf") for folder in _spark_folders())
     text = "\n".join(file.read_text() for file in files if file.is_file())
     return dict(re.findall(rf"^[ \t]*{re.escape(SPARK_PREFIX)}([^\s=]+)[ \t=]+(.*)", text, re.MULTILINE))

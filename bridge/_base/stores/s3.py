@@ -73,10 +73,10 @@ class BucketSettings:
 
     def check(self) -> str:
         """Raise `DatasetError` if the settings rule out reading. Return why they rule out writing, if they do."""
-        unwritable = ALLOW_LIST.check(self.settings, self._full_names, self._is_met)
+        unwritable = ALLOW_LIST.check(self.settings, self._full_names, self._is_satisfied)
         for name in ALGORITHMS:
             algorithm = self.secret(name)
-            if not algorithm or self._is_met(name) or self.settings.is_ignored(self._full_name(name)):
+            if not algorithm or self._is_satisfied(name) or self.settings.is_ignored(self._full_name(name)):
                 continue
             if algorithm == "SSE-C" or algorithm.startswith("CSE"):  # Reading needs the client's key too.
                 self._refuse(name, "pyarrow can't use a key of the client's. Use a bucket with default encryption.")
@@ -96,7 +96,7 @@ class BucketSettings:
             options["default_metadata"] = {"ACL": re.sub(r"(?<=[a-z])(?=[A-Z])", "-", acl).lower()}
         return {name: value for name, value in options.items() if value}
 
-    def _is_met(self, name: str) -> bool:
+    def _is_satisfied(self, name: str) -> bool:
         """Return whether a setting asks only for what happens anyway."""
         if name in ALGORITHMS:  # AWS encrypts every new object with at least AES256.
             return self.secret(name) == "AES256" and bool(AWS_ENDPOINT.fullmatch(self._endpoint() or GLOBAL_ENDPOINT))

@@ -26,7 +26,7 @@ ERRORS = {
 }
 
 
-class Standby(OSError):
+class StandbyError(OSError):
     """This name node is not the active one."""
 
 
@@ -60,7 +60,7 @@ class WebHdfs(pafs.FileSystemHandler):
     def get_file_info_selector(self, selector: pafs.FileSelector) -> list[pafs.FileInfo]:
         folder = selector.base_dir
         try:
-            statuses = self._ask("GET", folder, "LISTSTATUS")["FileStatuses"]["FileStatus"]
+            statuses = self._call_name_node("GET", folder, "LISTSTATUS")["FileStatuses"]["FileStatus"]
         except FileNotFoundError:
             if selector.allow_not_found:
                 return []
@@ -70,10 +70,10 @@ class WebHdfs(pafs.FileSystemHandler):
         return [_file_info(posixpath.join(folder, status["pathSuffix"]), status) for status in statuses]
 
     def create_dir(self, path: str, recursive: bool) -> None:
-        self._ask("PUT", path, "MKDIRS", **self._permissions(0o777))
+        self._call_name_node("PUT", path, "MKDIRS", **self._permissions(0o777))
 
     def delete_dir(self, path: str) -> None:
-        self._ask("DELETE", path, "DELETE", recursive="true")
+        self._call_name_node("DELETE", path, "DELETE", recursive="true")
 
     def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
         for entry in self.get_file_info_selector(pafs.FileSelector(path, allow_not_found=missing_dir_ok)):
@@ -83,10 +83,10 @@ class WebHdfs(pafs.FileSystemHandler):
         raise PermissionError("the root of HDFS is never emptied")
 
     def delete_file(self, path: str) -> None:
-        self._ask("DELETE", path, "DELETE")
+        self._call_name_node("DELETE", path, "DELETE")
 
     def move(self, source: str, target: str) -> None:
-        self._ask("PUT", source, "RENAME", destination=target, renameoptions="OVERWRITE")
+        self._call_name_node("PUT", source, "RENAME", destination=target, renameoptions="OVERWRITE")
 
     def copy_file(self, source: str, target: str) -> None:
         with self.open_input_stream(source) as original, self.open_output_stream(target, None) as copy:
@@ -96,21 +96,25 @@ class WebHdfs(pafs.FileSystemHandler):
         return self.open_input_file(path)
 
     def open_input_file(self, path: str) -> pa.NativeFile:
-        size = self._ask("GET", path, "GETFILESTATUS")["FileStatus"]["length"]
+        size = self._call_name_node("GET", path, "GETFILESTATUS")["FileStatus"]["length"]
         return pa.PythonFile(Download(self, path, size), "r")
 
     def open_output_stream(self, path: str, metadata: object) -> pa.NativeFile:
         options = self._permissions(0o666) | self._replication
-        data_node = self._ask("PUT", path, "CREATE", overwrite="true", noredirect="true", **options)["Location"]
+        data_node = self._call_name_node("PUT", path, "CREATE", overwrite="true", noredirect="true", **options)[
+            "Location"
+        ]
         return pa.PythonFile(Upload(data_node), "w")
 
     def open_append_stream(self, path: str, metadata: object) -> pa.NativeFile:
         raise io.UnsupportedOperation("files are written once, never appended to")
 
     def read(self, path: str, start: int, length: int) -> bytes:
-        data_node = self._ask("GET", path, "OPEN", offset=start, length=length, noredirect="true")["Location"]
+        data_node = self._call_name_node("GET", path, "OPEN", offset=start, length=length, noredirect="true")[
+            "Location"
+        ]
         with contextlib.closing(_request("GET", data_node)) as connection:
-            data = _answer(connection)
+            data = _response_body(connection)
         if len(data) != length:
             raise OSError(f"HDFS gave {len(data):,} of {length:,} bytes")
         return data
@@ -121,11 +125,11 @@ class WebHdfs(pafs.FileSystemHandler):
 
     def _info(self, path: str) -> pafs.FileInfo:
         try:
-            return _file_info(path, self._ask("GET", path, "GETFILESTATUS")["FileStatus"])
+            return _file_info(path, self._call_name_node("GET", path, "GETFILESTATUS")["FileStatus"])
         except FileNotFoundError:
             return pafs.FileInfo(path, pafs.FileType.NotFound)
 
-    def _ask(self, method: str, path: str, operation: str, **arguments: object) -> Any:
+    def _call_name_node(self, method: str, path: str, operation: str, **arguments: object) -> Any:
         """Send a request to the active name node, and return its JSON reply. That node is tried first from then on."""
         query = urlencode({"op": operation} | self._login | arguments, quote_via=quote)
         problems = []
@@ -134,8 +138,8 @@ class WebHdfs(pafs.FileSystemHandler):
                 with contextlib.closing(
                     _request(method, f"{node}/webhdfs/v1{quote(path or '/')}?{query}")
                 ) as connection:
-                    body = _answer(connection)
-            except (Standby, ConnectionError) as error:
+                    body = _response_body(connection)
+            except (StandbyError, ConnectionError) as error:
                 problems.append(str(error))
                 continue
             self._name_nodes = [node, *(other for other in self._name_nodes if other != node)]
@@ -164,8 +168,8 @@ class Download(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        left = self._size - self._position
-        length = left if size < 0 else min(size, left)
+        remaining = self._size - self._position
+        length = remaining if size < 0 else min(size, remaining)
         data = self._filesystem.read(self._path, self._position, length) if length > 0 else b""
         self._position += len(data)
         return data
@@ -186,7 +190,7 @@ class Upload(io.RawIOBase):
         assert self._connection
         size = memoryview(data).nbytes
         if size:  # An empty chunk would end the file.
-            with _network(self._connection):
+            with _naming_network_errors(self._connection):
                 self._connection.send(b"".join([b"%x\r\n" % size, data, b"\r\n"]))
         self._position += size
         return size
@@ -199,9 +203,9 @@ class Upload(io.RawIOBase):
         super().close()
         if connection:
             with contextlib.closing(connection):
-                with _network(connection):
+                with _naming_network_errors(connection):
                     connection.send(b"0\r\n\r\n")
-                _answer(connection)
+                _response_body(connection)
 
 
 def _file_info(path: str, status: Mapping[str, Any]) -> pafs.FileInfo:
@@ -215,14 +219,14 @@ def _request(method: str, url: str, headers: Mapping[str, str] | None = None) ->
     connection_class = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     connection = connection_class(parts.netloc, timeout=TIMEOUT_SECONDS)
     csrf_header = {"X-XSRF-HEADER": "1"}  # Some clusters require this header.
-    with _network(connection):
+    with _naming_network_errors(connection):
         connection.request(method, f"{parts.path}?{parts.query}", headers=csrf_header | dict(headers or {}))
     return connection
 
 
-def _answer(connection: http.client.HTTPConnection) -> bytes:
+def _response_body(connection: http.client.HTTPConnection) -> bytes:
     """Return the response's body, or raise the `OSError` that matches HDFS's exception."""
-    with _network(connection):
+    with _naming_network_errors(connection):
         response = connection.getresponse()
         body = response.read()
     if response.status < 300:
@@ -234,12 +238,12 @@ def _answer(connection: http.client.HTTPConnection) -> bytes:
         raise error_class(f"{connection.host}:{connection.port} answered {response.status} {response.reason}") from None
     message = str(remote.get("message")).partition("\n")[0]
     if remote["exception"] == "StandbyException":
-        raise Standby(f"{connection.host}:{connection.port} is on standby")
+        raise StandbyError(f"{connection.host}:{connection.port} is on standby")
     raise ERRORS.get(remote["exception"], OSError)(message)
 
 
 @contextlib.contextmanager
-def _network(connection: http.client.HTTPConnection) -> Iterator[None]:
+def _naming_network_errors(connection: http.client.HTTPConnection) -> Iterator[None]:
     """Turn a network failure into a `ConnectionError` that names the host but not the URL, which may hold a token."""
     try:
         yield

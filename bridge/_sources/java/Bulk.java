@@ -22,16 +22,16 @@ public final class Bulk {
     private static final long FROM_DRIVER = -1L;  // in place of the number of an attempt
 
     private final QueryExecution query;
-    private final Encoding encoding;
+    private final RowEncoder encoder;
     private RDD rdd;
     private Object[] localRows;
-    private Delivery delivery;
+    private PartitionSender sender;
     private int limit = -1;
     private int offset = 0;
 
     public Bulk(QueryExecution query, String layout, long messageBytes) {
         this.query = query;
-        this.encoding = new Encoding(layout, messageBytes);
+        this.encoder = new RowEncoder(layout, messageBytes);
     }
 
     public boolean isObserved() {
@@ -40,12 +40,12 @@ public final class Bulk {
 
     /** The messages, for Python workers. */
     public JavaRDD messages() {
-        return query.toRdd().toJavaRDD().mapPartitions(encoding);
+        return query.toRdd().toJavaRDD().mapPartitions(encoder);
     }
 
     /** Throws unless this JVM can reach the inbox. */
-    public void connect(int port, byte[] greeting, byte[] answer) throws IOException {
-        new Delivery(encoding, 0L, port, greeting, answer).connect().close();
+    public void connect(int port, byte[] clientSecret, byte[] serverSecret) throws IOException {
+        new PartitionSender(encoder, 0L, port, clientSecret, serverSecret).connect().close();
     }
 
     /**
@@ -53,8 +53,8 @@ public final class Bulk {
      * estimate. A limit at the top of the plan is left to the reader: as an RDD it would compute every partition, and
      * shuffle the rows out of their order.
      */
-    public String start(int port, byte[] greeting, byte[] answer) {
-        SparkPlan top = topOf(query.executedPlan());
+    public String start(int port, byte[] clientSecret, byte[] serverSecret) {
+        SparkPlan top = rootOf(query.executedPlan());
         if (top instanceof LocalTableScanExec) {
             localRows = top.executeCollect();
         } else if (top instanceof CollectLimitExec) {
@@ -64,15 +64,15 @@ public final class Bulk {
         } else {
             rdd = query.toRdd();
         }
-        delivery = new Delivery(encoding, limit < 0 ? Long.MAX_VALUE : (long) limit, port, greeting, answer);
+        sender = new PartitionSender(encoder, limit < 0 ? Long.MAX_VALUE : (long) limit, port, clientSecret, serverSecret);
         String bytes = query.optimizedPlan().stats().sizeInBytes().toString();
         return (rdd == null ? 1 : rdd.getNumPartitions()) + " " + offset + " " + limit + " " + bytes;
     }
 
     /** Runs a job on these partitions. Returns, with spaces between, the attempt that Spark chose for each. */
-    public String deliver(int first, int stop) throws IOException {
+    public String runJob(int first, int stop) throws IOException {
         if (rdd == null) {
-            delivery.sendRows(Arrays.asList(localRows).iterator(), first, FROM_DRIVER);
+            sender.sendRows(Arrays.asList(localRows).iterator(), first, FROM_DRIVER);
             return Long.toString(FROM_DRIVER);
         }
         List partitions = new ArrayList();
@@ -80,11 +80,11 @@ public final class Bulk {
             partitions.add(Integer.valueOf(partition));
         }
         Object[] results = (Object[]) rdd.context().runJob(
-            rdd, delivery, JavaConverters.asScalaBuffer(partitions).toList(), ClassTag$.MODULE$.Object());
+            rdd, sender, JavaConverters.asScalaBuffer(partitions).toList(), ClassTag$.MODULE$.Object());
         StringBuilder attempts = new StringBuilder();
         for (int i = 0; i < results.length; i++) {
             if (results[i] instanceof byte[][]) {
-                delivery.forward((byte[][]) results[i], first + i, FROM_DRIVER);
+                sender.forward((byte[][]) results[i], first + i, FROM_DRIVER);
                 results[i] = Long.valueOf(FROM_DRIVER);
             }
             attempts.append(results[i]).append(' ');
@@ -92,7 +92,7 @@ public final class Bulk {
         return attempts.toString();
     }
 
-    private static SparkPlan topOf(SparkPlan plan) {
+    private static SparkPlan rootOf(SparkPlan plan) {
         if (plan instanceof AdaptiveSparkPlanExec) {
             plan = ((AdaptiveSparkPlanExec) plan).finalPhysicalPlan();
         }

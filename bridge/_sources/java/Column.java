@@ -17,7 +17,7 @@ import org.apache.spark.unsafe.Platform;
  * bulk_format.py writes the layout that the constructor parses, and reads the buffers.
  */
 public final class Column {
-    private static final int NOTHING = 0;
+    private static final int NULL_TYPE = 0;
     private static final int FIXED = 1;
     private static final int SHORT_DECIMAL = 2;
     private static final int LONG_DECIMAL = 3;
@@ -27,13 +27,13 @@ public final class Column {
     private static final int STRUCT = 7;
     private static final String LETTERS = "n#dDblms";
     private static final int STAGE_BYTES = 24 << 10;  // within the processor's first cache
-    private static final int LEAST_STAGED = 16;
+    private static final int MIN_STAGED_ROWS = 16;
 
     public int length;
     public int nulls;
-    public final Bytes validity = new Bytes();
-    public final Bytes offsets = new Bytes();
-    public final Bytes data = new Bytes();
+    public final GrowingBuffer validity = new GrowingBuffer();
+    public final GrowingBuffer offsets = new GrowingBuffer();
+    public final GrowingBuffer data = new GrowingBuffer();
 
     private final int kind;
     private final int width;  // of a slot in an array
@@ -66,7 +66,7 @@ public final class Column {
         fixedFields = fields(true);
         otherFields = fields(false);
         stride = (int) bitmapBytes(children.length) + 8 * children.length;
-        stageRows = Math.max(STAGE_BYTES / Math.max(stride, 1) & -8, LEAST_STAGED);
+        stageRows = Math.max(STAGE_BYTES / Math.max(stride, 1) & -8, MIN_STAGED_ROWS);
         stage = fixedFields.length == 0 ? null : new byte[stageRows * stride];
         clear();
     }
@@ -83,10 +83,10 @@ public final class Column {
     }
 
     /** Adds this node and all below it, parents first. */
-    public void listInto(List nodes) {
+    public void collectNodes(List nodes) {
         nodes.add(this);
         for (int i = 0; i < children.length; i++) {
-            children[i].listInto(nodes);
+            children[i].collectNodes(nodes);
         }
     }
 
@@ -241,7 +241,7 @@ public final class Column {
             return;
         }
         for (int i = 0; i < count; i++) {
-            if (kind == NOTHING || isSet(base, bitmap, i)) {
+            if (kind == NULL_TYPE || isSet(base, bitmap, i)) {
                 appendNull();
             } else {
                 append(base, array, Platform.getLong(base, slots + 8L * i));

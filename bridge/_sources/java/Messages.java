@@ -14,7 +14,7 @@ import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
  */
 public final class Messages implements Iterator {
     private static final byte[] PADDING = new byte[16];
-    private static final int SAMPLES = 16;  // the first such part of a message shows how large its buffers will be
+    private static final int SAMPLE_DIVISOR = 16;  // the first such part of a message shows how large its buffers will be
     private static final double HEADROOM = 1.15;
 
     private final Iterator rows;
@@ -23,33 +23,33 @@ public final class Messages implements Iterator {
     private final List nodes = new ArrayList();
     private final List parts = new ArrayList();
     private long rowsLeft;
-    private boolean sized;
-    private byte[] lent = new byte[0];
-    private UnsafeRow waiting;  // taken from `rows`, and left for the next message
+    private boolean buffersSized;
+    private byte[] reusedMessage = new byte[0];
+    private UnsafeRow pendingRow;  // taken from `rows`, and left for the next message
 
-    public Messages(Iterator rows, String layout, long messageBytes, long mostRows) {
+    public Messages(Iterator rows, String layout, long messageBytes, long maxRows) {
         this.rows = rows;
         this.messageBytes = messageBytes;
-        rowsLeft = mostRows;
+        rowsLeft = maxRows;
         root = new Column(new StringCharacterIterator(layout));
-        root.listInto(nodes);
+        root.collectNodes(nodes);
     }
 
     public boolean hasNext() {
-        return waiting != null || (rowsLeft > 0 && rows.hasNext());
+        return pendingRow != null || (rowsLeft > 0 && rows.hasNext());
     }
 
     /** The next message, perhaps with spare bytes at its end, in an array that the next call may overwrite. */
     public Object next() {
         int size = fill();
-        if (lent.length < size || lent.length > size + size / 8) {
-            lent = new byte[size < messageBytes ? size + size / 32 : size];
+        if (reusedMessage.length < size || reusedMessage.length > size + size / 8) {
+            reusedMessage = new byte[size < messageBytes ? size + size / 32 : size];
         }
-        return copyInto(lent);
+        return copyInto(reusedMessage);
     }
 
     /** The next message, in an array of its own. */
-    public byte[] nextToKeep() {
+    public byte[] nextCopy() {
         return copyInto(new byte[fill()]);
     }
 
@@ -58,8 +58,8 @@ public final class Messages implements Iterator {
         for (int i = 0; i < nodes.size(); i++) {
             ((Column) nodes.get(i)).clear();
         }
-        takeRows();
-        Bytes header = new Bytes();
+        appendRows();
+        GrowingBuffer header = new GrowingBuffer();
         parts.clear();
         parts.add(header);
         for (int i = 0; i < nodes.size(); i++) {
@@ -67,7 +67,7 @@ public final class Messages implements Iterator {
         }
         long size = 0;
         for (int i = 0; i < parts.size(); i++) {
-            Bytes part = (Bytes) parts.get(i);
+            GrowingBuffer part = (GrowingBuffer) parts.get(i);
             size += part.size + padding(part);
         }
         if (size > Integer.MAX_VALUE - 64) {
@@ -78,7 +78,7 @@ public final class Messages implements Iterator {
 
     public void writeTo(OutputStream out) throws IOException {
         for (int i = 0; i < parts.size(); i++) {
-            Bytes part = (Bytes) parts.get(i);
+            GrowingBuffer part = (GrowingBuffer) parts.get(i);
             out.write(part.array, 0, part.size);
             out.write(PADDING, 0, padding(part));
         }
@@ -87,51 +87,51 @@ public final class Messages implements Iterator {
     private byte[] copyInto(byte[] message) {
         int position = 0;
         for (int i = 0; i < parts.size(); i++) {
-            Bytes part = (Bytes) parts.get(i);
+            GrowingBuffer part = (GrowingBuffer) parts.get(i);
             System.arraycopy(part.array, 0, message, position, part.size);
             position += part.size + padding(part);
         }
         return message;
     }
 
-    private void takeRows() {
+    private void appendRows() {
         long taken = 0;
         while (hasNext()) {
-            UnsafeRow row = waiting != null ? waiting : (UnsafeRow) rows.next();
-            waiting = null;
+            UnsafeRow row = pendingRow != null ? pendingRow : (UnsafeRow) rows.next();
+            pendingRow = null;
             if (taken > 0 && taken + row.getSizeInBytes() > messageBytes) {
-                waiting = row;  // it stays valid, since `rows` isn't touched before it is used
+                pendingRow = row;  // it stays valid, since `rows` isn't touched before it is used
                 return;
             }
             root.appendStruct(row.getBaseObject(), row.getBaseOffset());
             taken += row.getSizeInBytes();
             rowsLeft--;
-            if (!sized && taken > messageBytes / SAMPLES) {
+            if (!buffersSized && taken > messageBytes / SAMPLE_DIVISOR) {
                 sizeBuffers(HEADROOM * messageBytes / taken);
             }
         }
     }
 
     private void sizeBuffers(double times) {
-        sized = true;
+        buffersSized = true;
         for (int i = 0; i < nodes.size(); i++) {
-            ((Column) nodes.get(i)).offsets.expect(times);
-            ((Column) nodes.get(i)).data.expect(times);
+            ((Column) nodes.get(i)).offsets.reserveMultiple(times);
+            ((Column) nodes.get(i)).data.reserveMultiple(times);
         }
     }
 
-    private void describe(Column node, Bytes header) {
+    private void describe(Column node, GrowingBuffer header) {
         node.finish();
         header.putInt(node.length);
         header.putInt(node.nulls);
-        Bytes[] buffers = {node.validity, node.offsets, node.data};
+        GrowingBuffer[] buffers = {node.validity, node.offsets, node.data};
         for (int i = 0; i < buffers.length; i++) {
             header.putInt(buffers[i].size);
             parts.add(buffers[i]);
         }
     }
 
-    private static int padding(Bytes part) {
+    private static int padding(GrowingBuffer part) {
         return -part.size & 15;
     }
 }

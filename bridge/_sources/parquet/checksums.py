@@ -20,10 +20,10 @@ from .stores import Stores, is_local
 
 HEADER = ">4si"  # the magic bytes, and the number of bytes that each checksum covers
 HEADER_BYTES = struct.calcsize(HEADER)
-MARK = b"crc\0"
+MAGIC = b"crc\0"
 CRC_BYTES = 4
 READ_BYTES = 256 << 10  # This much stays in the CPU's cache between the read and the CRC.
-MOST_CHUNK_BYTES = 1 << 20
+MAX_CHUNK_BYTES = 1 << 20
 
 ByteRange = tuple[int, int]  # the start and the end
 
@@ -50,8 +50,8 @@ def verify_checksums(stores: Stores, uri: str, source: pa.NativeFile, ranges: It
 
 def _chunk_bytes(checksums: pa.NativeFile, file_bytes: int) -> int:
     """Validate the header and size of a `.crc` file, and return the number of bytes that each checksum covers."""
-    mark, chunk_bytes = struct.unpack(HEADER, checksums.read_at(HEADER_BYTES, 0).ljust(HEADER_BYTES, b"\0"))
-    if mark != MARK or not 0 < chunk_bytes <= MOST_CHUNK_BYTES:
+    magic, chunk_bytes = struct.unpack(HEADER, checksums.read_at(HEADER_BYTES, 0).ljust(HEADER_BYTES, b"\0"))
+    if magic != MAGIC or not 0 < chunk_bytes <= MAX_CHUNK_BYTES:
         raise Declined("has a .crc file of an unknown form")
     if checksums.size() != HEADER_BYTES + CRC_BYTES * -(-file_bytes // chunk_bytes):
         raise Declined("has a .crc file that was written for a file of another size")

@@ -15,8 +15,8 @@ from ..._base.errors import Declined
 from .plan import Scan
 
 # Spark may rebase an earlier value from the Julian calendar, or refuse it.
-FIRST_PLAIN_DAY = -141_426  # 1582-10-16
-FIRST_PLAIN_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
+FIRST_UNREBASED_DAY = -141_426  # 1582-10-16
+FIRST_UNREBASED_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
 # Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
 INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
 SPARK_VERSION = b"org.apache.spark.version"
@@ -62,23 +62,23 @@ class _Matcher:
         self._fields = self._by_name(file.schema_arrow)
         self._writer = file.metadata.created_by or ""
         keys = file.metadata.metadata or {}
-        self._has_plain_int96 = _has_plain_int96(self._writer, keys)
-        self._rebases_dates = _may_rebase(keys, scan.reading.datetime_rebase, b"3.0.0", b"legacyDateTime")
-        self._rebases_int96 = _may_rebase(keys, scan.reading.int96_rebase, b"3.1.0", b"legacyINT96")
+        self._has_safe_int96 = _has_safe_int96(self._writer, keys)
+        self._rebases_dates = _may_rebase(keys, scan.settings.datetime_rebase, b"3.0.0", b"legacyDateTime")
+        self._rebases_int96 = _may_rebase(keys, scan.settings.int96_rebase, b"3.1.0", b"legacyINT96")
 
-    def match(self, wanted: pa.Field) -> Match | None:
-        file_field = self._find(self._fields, wanted.name)
+    def match(self, spark_field: pa.Field) -> Match | None:
+        file_field = self._find(self._fields, spark_field.name)
         if file_field is not None:
-            leaves = tuple(self._leaves(wanted, file_field.type, (file_field.name,), ()))
+            leaves = tuple(self._leaves(spark_field, file_field.type, (file_field.name,), ()))
             # Spark rounds a filter's constant to milliseconds too, and so may skip rows that would pass.
-            if wanted.name in self._scan.compared and any(leaf.in_milliseconds for leaf in leaves):
-                raise Declined(f"stores {wanted.name!r}, which a filter compares, in milliseconds")
+            if spark_field.name in self._scan.compared and any(leaf.in_milliseconds for leaf in leaves):
+                raise Declined(f"stores {spark_field.name!r}, which a filter compares, in milliseconds")
             return Match(file_field.name, leaves)
-        if wanted.name in self._scan.with_defaults:
-            raise Declined(f"lacks the column {wanted.name!r}, which has a default")
-        if not wanted.name.isascii():  # Java and Python may fold the case of such a name differently.
-            raise Declined(f"lacks the column {wanted.name!r}")
-        _check_supported(wanted)
+        if spark_field.name in self._scan.with_defaults:
+            raise Declined(f"lacks the column {spark_field.name!r}, which has a default")
+        if not spark_field.name.isascii():  # Java and Python may fold the case of such a name differently.
+            raise Declined(f"lacks the column {spark_field.name!r}")
+        _check_supported(spark_field)
         return None
 
     def _by_name(self, fields: Any) -> dict[str, list[pa.Field]]:
@@ -88,7 +88,7 @@ class _Matcher:
         return by_name
 
     def _folded(self, name: str) -> str:
-        return name if self._scan.reading.case_sensitive else name.lower()
+        return name if self._scan.settings.case_sensitive else name.lower()
 
     def _find(self, fields: Mapping[str, list[pa.Field]], name: str) -> pa.Field | None:
         candidates = fields.get(self._folded(name), [])
@@ -99,25 +99,27 @@ class _Matcher:
         return candidates[0] if candidates else None
 
     def _leaves(
-        self, wanted: pa.Field, found: pa.DataType, path: Path, steps: tuple[int | None, ...]
+        self, spark_field: pa.Field, file_type: pa.DataType, path: Path, steps: tuple[int | None, ...]
     ) -> Iterator[Leaf]:
-        """Walk Spark's type and the file's type `found` together, and yield the leaves. Raises `Declined`."""
-        _check_supported(wanted)
-        type = wanted.type
-        if pa.types.is_struct(type) and pa.types.is_struct(found) and type.num_fields:
-            fields = self._by_name(found)
+        """Walk Spark's type and the file's type `file_type` together, and yield the leaves. Raises `Declined`."""
+        _check_supported(spark_field)
+        type = spark_field.type
+        if pa.types.is_struct(type) and pa.types.is_struct(file_type) and type.num_fields:
+            fields = self._by_name(file_type)
             for index, field in enumerate(type):
                 inner = self._find(fields, field.name)
                 if inner is None or inner.name != field.name:
                     raise Declined(f"lacks the field {'.'.join((*path, field.name))!r}")
                 yield from self._leaves(field, inner.type, (*path, field.name), (*steps, index))
-        elif pa.types.is_map(type) and pa.types.is_map(found):
-            yield from self._leaves(type.key_field, found.key_type, (*path, "key_value", "key"), (*steps, None, 0))
-            yield from self._leaves(type.item_field, found.item_type, (*path, "key_value", "value"), (*steps, None, 1))
-        elif pa.types.is_list(type) and pa.types.is_list(found) and found.value_field.name in ELEMENT_NAMES:
-            inside = (*path, "list", found.value_field.name)
-            yield from self._leaves(type.value_field, found.value_type, inside, (*steps, None))
-        elif path in self._indices and not pa.types.is_nested(found):
+        elif pa.types.is_map(type) and pa.types.is_map(file_type):
+            yield from self._leaves(type.key_field, file_type.key_type, (*path, "key_value", "key"), (*steps, None, 0))
+            yield from self._leaves(
+                type.item_field, file_type.item_type, (*path, "key_value", "value"), (*steps, None, 1)
+            )
+        elif pa.types.is_list(type) and pa.types.is_list(file_type) and file_type.value_field.name in ELEMENT_NAMES:
+            inside = (*path, "list", file_type.value_field.name)
+            yield from self._leaves(type.value_field, file_type.value_type, inside, (*steps, None))
+        elif path in self._indices and not pa.types.is_nested(file_type):
             yield self._leaf(type, path, steps)
         else:
             raise Declined(f"lays out {'.'.join(path)!r} in another way than Spark does")
@@ -128,9 +130,9 @@ class _Matcher:
         logical = json.loads(column.logical_type.to_json())
         if not _stores_type(physical, logical, type):
             raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
-        if physical == "INT96" and self._scan.reading.converts_int96:
+        if physical == "INT96" and self._scan.settings.converts_int96:
             raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
-        if physical == "INT96" and not self._has_plain_int96:
+        if physical == "INT96" and not self._has_safe_int96:
             raise Declined(f"has INT96 timestamps from {self._writer!r}, which neither Spark nor Impala wrote")
         in_milliseconds = logical.get("timeUnit") == "milliseconds"
         return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
@@ -138,18 +140,18 @@ class _Matcher:
     def _bounds(self, type: pa.DataType, physical: str) -> Bounds | None:
         """Return the range in which values are sure to be read as Spark reads them, or None if no check is needed."""
         if physical == "INT96":
-            return (FIRST_PLAIN_TIME, INT96_RANGE[1]) if self._rebases_int96 else INT96_RANGE
+            return (FIRST_UNREBASED_TIME, INT96_RANGE[1]) if self._rebases_int96 else INT96_RANGE
         if pa.types.is_timestamp(type) and self._rebases_dates:
-            return FIRST_PLAIN_TIME, None
+            return FIRST_UNREBASED_TIME, None
         if pa.types.is_date(type) and self._rebases_dates:
-            return FIRST_PLAIN_DAY, None
+            return FIRST_UNREBASED_DAY, None
         if pa.types.is_decimal(type):  # A writer may have stored more digits than it declared.
             return None, None
         return None
 
 
-def _check_supported(wanted: pa.Field) -> None:
-    if refused := (wanted.metadata or {}).get(REFUSED):
+def _check_supported(spark_field: pa.Field) -> None:
+    if refused := (spark_field.metadata or {}).get(REFUSED):
         raise Declined(f"would be read as {refused.decode()}")
 
 
@@ -177,7 +179,7 @@ def _stores_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -
     return annotation == "None" and plain.get(physical) == type
 
 
-def _has_plain_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
+def _has_safe_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
     """Return whether the writer never stores a negative time of day, as Flink and older Arrow do before 1970.
 
     pyarrow reads such a time as one 584 years later, which no check of the value can tell from a real one.
@@ -185,7 +187,7 @@ def _has_plain_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:
     return writer.startswith("impala") or (writer.startswith("parquet-mr") and SPARK_VERSION in keys)
 
 
-def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_plain_version: bytes, legacy_key: bytes) -> bool:
+def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_gregorian_version: bytes, legacy_key: bytes) -> bool:
     """Return whether Spark may rebase the file's values from the Julian calendar.
 
     Spark's own files say which calendar they use. For all others, the session's mode decides.
@@ -193,4 +195,4 @@ def _may_rebase(keys: Mapping[bytes, bytes], mode: str, first_plain_version: byt
     version = keys.get(SPARK_VERSION)
     if version is None:
         return mode != "CORRECTED"
-    return version < first_plain_version or b"org.apache.spark." + legacy_key in keys
+    return version < first_gregorian_version or b"org.apache.spark." + legacy_key in keys

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from ..._arrow.lists import child, is_bytes
 from ..._base.errors import Declined
 
-SparkExpression = Mapping[str, Any]  # an expression, as java/Plans.java describes it
+SparkExpression = Mapping[str, Any]  # an expression, as java/PlanDescriber.java describes it
 
 SPARK_PACKAGE = "org.apache.spark.sql.catalyst.expressions."
 LOGIC = {"And": "and_kleene", "Or": "or_kleene", "Not": "invert", "IsNull": "is_null", "IsNotNull": "is_valid"}
@@ -47,44 +47,44 @@ class Expression(NamedTuple):
     argument: Any = None
 
 
-def parse(expression: SparkExpression, known: Mapping[int, Expression]) -> Expression:
-    """Translate a Spark expression. `known` maps the ids of attributes to their expressions. Raises `Declined`."""
+def parse(expression: SparkExpression, attributes: Mapping[int, Expression]) -> Expression:
+    """Translate a Spark expression. `attributes` maps the ids of attributes to their expressions. Raises `Declined`."""
     kind = expression["class"].removeprefix(SPARK_PACKAGE)
     children = expression.get("children", [])
     if kind == "AttributeReference":
-        return known[expression["id"]]
+        return attributes[expression["id"]]
     if kind == "Alias":
-        return parse(children[0], known)
+        return parse(children[0], attributes)
     if kind == "GetStructField":
-        struct = parse(children[0], known)
+        struct = parse(children[0], attributes)
         return Expression("field", struct.type[expression["ordinal"]].type, (struct,), expression["ordinal"])
     if kind == "Cast" and _widens_an_integer(children[0]["type"], expression["type"]):
-        return Expression("cast", INTEGERS[expression["type"]], (parse(children[0], known),))
+        return Expression("cast", INTEGERS[expression["type"]], (parse(children[0], attributes),))
     if kind in LOGIC:
-        return Expression(LOGIC[kind], pa.bool_(), tuple(parse(operand, known) for operand in children))
+        return Expression(LOGIC[kind], pa.bool_(), tuple(parse(operand, attributes) for operand in children))
     if kind in EQUALITIES or kind in ORDERINGS:
-        return _comparison(kind, children, known)
+        return _comparison(kind, children, attributes)
     if kind in ("In", "InSet") and all(map(_is_literal, children[1:])):
         values = expression["values"] if kind == "InSet" else [literal["value"] for literal in children[1:]]
-        return _membership(children, values, known)
+        return _membership(children, values, attributes)
     if kind in MATCHES and _is_literal(children[1]) and children[1]["value"] is not None:
         _check_comparable(children)
         _check_text(children[0], [children[1]["value"]])
         pattern = base64.b64decode(children[1]["value"])
-        return Expression(MATCHES[kind], pa.bool_(), (parse(children[0], known),), pattern)
+        return Expression(MATCHES[kind], pa.bool_(), (parse(children[0], attributes),), pattern)
     raise Declined(f"the plan computes {kind.rpartition('.')[2]}")
 
 
-def compared_columns(term: Expression, comparing: bool = False) -> set[int]:
+def compared_columns(expression: Expression, comparing: bool = False) -> set[int]:
     """Return the indices of the columns whose values a filter compares. A test for null doesn't count."""
-    if term.operation == "column":
-        return {term.argument} if comparing else set()
-    comparing = comparing or term.operation not in (*LOGIC.values(), "field")
-    return {column for operand in term.operands for column in compared_columns(operand, comparing)}
+    if expression.operation == "column":
+        return {expression.argument} if comparing else set()
+    comparing = comparing or expression.operation not in (*LOGIC.values(), "field")
+    return {column for operand in expression.operands for column in compared_columns(operand, comparing)}
 
 
 def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
-    """Convert a value from the JSON form that java/Plans.java writes to an Arrow scalar."""
+    """Convert a value from the JSON form that java/PlanDescriber.java writes to an Arrow scalar."""
     if value is None:
         return pa.scalar(None, type)
     if isinstance(value, dict):
@@ -98,24 +98,24 @@ def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
     return pa.scalar(value, type)
 
 
-def evaluate(term: Expression, columns: Sequence[pa.Array]) -> pa.Array | pa.Scalar:
-    if term.operation == "column":
-        return columns[term.argument]
-    if term.operation == "constant":
-        return scalar_of(term.argument, term.type)
-    operands = [evaluate(operand, columns) for operand in term.operands]
-    if term.operation == "field":
-        return child(operands[0], term.argument)
-    if term.operation == "cast":
-        return operands[0].cast(term.type)
-    if term.operation == "same":
+def evaluate(expression: Expression, columns: Sequence[pa.Array]) -> pa.Array | pa.Scalar:
+    if expression.operation == "column":
+        return columns[expression.argument]
+    if expression.operation == "constant":
+        return scalar_of(expression.argument, expression.type)
+    operands = [evaluate(operand, columns) for operand in expression.operands]
+    if expression.operation == "field":
+        return child(operands[0], expression.argument)
+    if expression.operation == "cast":
+        return operands[0].cast(expression.type)
+    if expression.operation == "same":
         both_null = pc.and_(pc.is_null(operands[0]), pc.is_null(operands[1]))
         return pc.coalesce(pc.equal(*operands), both_null)
-    if term.operation == "in":
-        return _is_in(operands[0], term.argument)
-    if term.operation in MATCHES.values():
-        return getattr(pc, term.operation)(operands[0].view(pa.binary()), term.argument)
-    return pc.call_function(term.operation, operands)
+    if expression.operation == "in":
+        return _is_in(operands[0], expression.argument)
+    if expression.operation in MATCHES.values():
+        return getattr(pc, expression.operation)(operands[0].view(pa.binary()), expression.argument)
+    return pc.call_function(expression.operation, operands)
 
 
 def _is_in(array: pa.Array, values: pa.Array) -> pa.Array:
@@ -125,28 +125,28 @@ def _is_in(array: pa.Array, values: pa.Array) -> pa.Array:
     return pc.or_kleene(found, unknown) if values.null_count else found
 
 
-def _comparison(kind: str, sides: Sequence[SparkExpression], known: Mapping[int, Expression]) -> Expression:
+def _comparison(kind: str, sides: Sequence[SparkExpression], attributes: Mapping[int, Expression]) -> Expression:
     _check_comparable(sides)
     if kind in ORDERINGS and sides[0]["type"] == "boolean":
         raise Declined("a filter orders booleans")
     _check_text(sides[0], [side["value"] for side in sides if _is_literal(side)])
-    column = parse(sides[1] if _is_literal(sides[0]) else sides[0], known)
+    column = parse(sides[1] if _is_literal(sides[0]) else sides[0], attributes)
     operands = tuple(
-        Expression("constant", column.type, (), side["value"]) if _is_literal(side) else parse(side, known)
+        Expression("constant", column.type, (), side["value"]) if _is_literal(side) else parse(side, attributes)
         for side in sides
     )
     return Expression((EQUALITIES | ORDERINGS)[kind], pa.bool_(), operands)
 
 
 def _membership(
-    children: Sequence[SparkExpression], values: Sequence[Any], known: Mapping[int, Expression]
+    children: Sequence[SparkExpression], values: Sequence[Any], attributes: Mapping[int, Expression]
 ) -> Expression:
     _check_comparable(children)
     # The result for a null would depend on Spark's version and settings.
     if not values:
         raise Declined("a filter has an empty IN list")
     _check_text(children[0], values)
-    column = parse(children[0], known)
+    column = parse(children[0], attributes)
     listed = pa.array([scalar_of(value, column.type) for value in values], column.type)
     return Expression("in", pa.bool_(), (column,), listed)
 

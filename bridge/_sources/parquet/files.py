@@ -24,14 +24,14 @@ from .stores import Stores, is_local
 
 BATCH_BYTES = 4 << 20
 # A very wide table gets larger batches, since each column of each batch has a fixed cost in Python.
-LEAST_WIDE_ROWS = 2048
-MOST_BATCH_BYTES = 32 << 20
+MIN_WIDE_ROWS = 2048
+MAX_BATCH_BYTES = 32 << 20
 FIRST_TEXT_ROWS = 1024  # Dictionary encoding hides the size of strings until some have been read.
 READ_BYTES = 64 << 10
-KEPT_FOOTERS = 16
+MAX_CACHED_FOOTERS = 16
 
 TRAILER_BYTES = 8  # the footer's size, and the magic bytes
-MARK = b"PAR1"
+MAGIC = b"PAR1"
 ARROW_SCHEMA = b"ARROW:schema"
 
 
@@ -50,30 +50,32 @@ class Reader:
 
     def row_groups(self, split: Split) -> list[tuple[int, int]]:
         """Return the number and the size in bytes of each of the split's row groups to read. Raises `Declined`."""
-        with _declining(split):
+        with _decline_on_error(split):
             footer = self._footer(split)
             groups = []
             for number, midpoint in enumerate(footer.midpoints):
                 if split.start <= midpoint < split.start + split.length:
                     group = footer.metadata.row_group(number)
-                    if group.num_rows and all(may_match(term, group, footer.matches) for term in self._scan.filters):
+                    if group.num_rows and all(
+                        may_match(expression, group, footer.matches) for expression in self._scan.filters
+                    ):
                         groups.append((number, group.total_byte_size))
             return groups
 
     def batches(self, split: Split, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
         """Yield the scan's filtered output columns for those row groups. Raises `Declined`."""
-        with _declining(split):
+        with _decline_on_error(split):
             types = self._scan.partitioned.types
             constants = [scalar_of(value, type) for value, type in zip(split.partition_values, types, strict=True)]
             for rows, stored in self._stored_columns(split, groups):
                 yield self._outputs([*stored, *(pa.repeat(constant, rows) for constant in constants)])
 
     def _outputs(self, columns: list[pa.Array]) -> pa.RecordBatch:
-        arrays = [evaluate(term, columns) for term in self._scan.outputs]
+        arrays = [evaluate(expression, columns) for expression in self._scan.outputs]
         batch = pa.RecordBatch.from_arrays(arrays, names=[""] * len(arrays))
         passed = None
-        for term in self._scan.filters:
-            result = evaluate(term, columns)
+        for expression in self._scan.filters:
+            result = evaluate(expression, columns)
             passed = result if passed is None else pc.and_kleene(passed, result)
         return batch if passed is None or passed.true_count == len(passed) else batch.filter(passed)
 
@@ -88,7 +90,7 @@ class Reader:
             for group in groups:
                 for batch in _read_group(file, group, indices):
                     pairs = zip(self._scan.stored, footer.matches, strict=True)
-                    yield batch.num_rows, [_conformed(batch, field, match) for field, match in pairs]
+                    yield batch.num_rows, [_as_spark_type(batch, field, match) for field, match in pairs]
 
     def _footer(self, split: Split) -> Footer:
         """Read, verify and cache the footer of the split's file."""
@@ -107,7 +109,7 @@ class Reader:
         footer = Footer(metadata, matches, midpoints)
         with self._lock:
             self._footers[split.uri] = footer
-            if len(self._footers) > KEPT_FOOTERS:
+            if len(self._footers) > MAX_CACHED_FOOTERS:
                 del self._footers[next(iter(self._footers))]
         return footer
 
@@ -121,7 +123,7 @@ def read_partition(scan: Scan, stores: Stores, partitions: Iterable[Sequence[tup
 
 
 @contextlib.contextmanager
-def _declining(split: Split) -> Iterator[None]:
+def _decline_on_error(split: Split) -> Iterator[None]:
     """Turn any error but `MemoryError` into `Declined`. Spark may read the file, or else reports its own error."""
     shown = urllib.parse.unquote(split.uri)
     try:
@@ -136,9 +138,9 @@ def _declining(split: Split) -> Iterator[None]:
 
 def _footer_bytes(source: pa.NativeFile) -> int:
     end = source.size() - TRAILER_BYTES
-    size, mark = struct.unpack("<I4s", source.read_at(TRAILER_BYTES, end))
-    if mark != MARK or size > end:
-        raise Declined("is encrypted" if mark == b"PARE" else "doesn't end as Parquet does")
+    size, magic = struct.unpack("<I4s", source.read_at(TRAILER_BYTES, end))
+    if magic != MAGIC or size > end:
+        raise Declined("is encrypted" if magic == b"PARE" else "doesn't end as Parquet does")
     return int(size)
 
 
@@ -146,7 +148,7 @@ def _read_metadata(source: pa.NativeFile, size: int) -> pq.FileMetaData:
     """Parse the footer with its Arrow schema hidden. Spark ignores that schema, but pyarrow would follow its types."""
     footer = source.read_at(size + TRAILER_BYTES, source.size() - TRAILER_BYTES - size)
     hidden = ARROW_SCHEMA.lower()
-    metadata = pq.read_metadata(pa.BufferReader(MARK + footer.replace(ARROW_SCHEMA, hidden)))
+    metadata = pq.read_metadata(pa.BufferReader(MAGIC + footer.replace(ARROW_SCHEMA, hidden)))
     if footer.count(ARROW_SCHEMA) != int(hidden in (metadata.metadata or {})):
         raise Declined(f"has {ARROW_SCHEMA.decode()!r} among its names or values")
     # A signature follows the footer of an encrypted file, and pyarrow would abort at a column's metadata.
@@ -202,20 +204,20 @@ def _read_group(file: pq.ParquetFile, number: int, indices: list[int]) -> Iterat
 
 def _batch_rows(rows: int, size: int, columns: int) -> int:
     """Return how many rows to read at a time, given that `rows` rows take `size` bytes."""
-    batch_bytes = min(max(BATCH_BYTES, 8 * LEAST_WIDE_ROWS * columns), MOST_BATCH_BYTES)
+    batch_bytes = min(max(BATCH_BYTES, 8 * MIN_WIDE_ROWS * columns), MAX_BATCH_BYTES)
     return max(1, rows * batch_bytes // max(size, 8 * rows))
 
 
-def _conformed(batch: pa.RecordBatch, wanted: pa.Field, match: Match | None) -> pa.Array:
+def _as_spark_type(batch: pa.RecordBatch, spark_field: pa.Field, match: Match | None) -> pa.Array:
     """Return a column in Spark's type, or nulls if the file lacks it. Raises if its values are out of bounds."""
     if match is None:
-        return pa.nulls(batch.num_rows, wanted.type)
+        return pa.nulls(batch.num_rows, spark_field.type)
     array = batch.column(match.name)
-    if array.type != wanted.type:
-        array = array.view(wanted.type) if is_bytes(wanted.type) else array.cast(wanted.type)
+    if array.type != spark_field.type:
+        array = array.view(spark_field.type) if is_bytes(spark_field.type) else array.cast(spark_field.type)
     for leaf in match.leaves:
         if leaf.bounds:
-            _check_bounds(array, leaf, wanted.name)
+            _check_bounds(array, leaf, spark_field.name)
     return array
 
 

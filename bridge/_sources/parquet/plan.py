@@ -14,10 +14,10 @@ from ..._base.errors import Declined
 from ..spark_types import arrow_schema
 from .expressions import Expression, compared_columns, parse
 
-Step = Mapping[str, Any]  # a node of the plan, as java/Plans.java describes it
+Step = Mapping[str, Any]  # a node of the plan, as java/PlanDescriber.java describes it
 
 SPARK_PACKAGE = "org.apache.spark.sql.execution."
-PASSING_STEPS = {"WholeStageCodegenExec", "InputAdapter", "ColumnarToRowExec"}
+TRANSPARENT_STEPS = {"WholeStageCodegenExec", "InputAdapter", "ColumnarToRowExec"}
 # Delta, Hudi and others have classes of their own here, which delete rows and rename columns.
 FORMAT = SPARK_PACKAGE + "datasources.parquet.ParquetFileFormat"
 INDEXES = ("InMemoryFileIndex", "CatalogFileIndex", "MetadataLogFileIndex")
@@ -55,7 +55,7 @@ class Scan:
     partitioned: pa.Schema
     with_defaults: frozenset[str]  # stored columns that have a default value where a file lacks them
     compared: frozenset[str]  # stored columns whose values a filter looks at
-    reading: ParquetReadSettings
+    settings: ParquetReadSettings
     filters: tuple[Expression, ...]
     outputs: tuple[Expression, ...]
 
@@ -64,8 +64,8 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
     """Build a `Scan` from the plan's nodes, which are listed from the root to the leaf. Raises `Declined`."""
     *upper, leaf = steps
     for step in upper:
-        if _kind(step) not in {*PASSING_STEPS, "FilterExec", "ProjectExec"}:
-            raise Declined(f"the plan has the step {_short(step['class'])}")
+        if _kind(step) not in {*TRANSPARENT_STEPS, "FilterExec", "ProjectExec"}:
+            raise Declined(f"the plan has the step {_simple_name(step['class'])}")
     _check_leaf(leaf)
     stored = _schema(leaf["schema"])
     partitioned = _schema(leaf["partitionSchema"])
@@ -74,22 +74,22 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
         raise Declined("the plan reads _metadata")
 
     outputs = [Expression("column", type, (), index) for index, type in enumerate(types)]
-    known = _by_id(leaf, outputs)
+    attributes = _by_id(leaf, outputs)
     filters = []
     for step in reversed(upper):
         if _kind(step) == "FilterExec":
-            filters.append(parse(step["condition"], known))
+            filters.append(parse(step["condition"], attributes))
         elif _kind(step) == "ProjectExec":
-            outputs = [parse(column, known) for column in step["columns"]]
-            known = _by_id(step, outputs)
-    compared = {index for term in filters for index in compared_columns(term)}
+            outputs = [parse(column, attributes) for column in step["columns"]]
+            attributes = _by_id(step, outputs)
+    compared = {index for expression in filters for index in compared_columns(expression)}
     fields = json.loads(leaf["schema"])["fields"]
     return Scan(
         stored=stored,
         partitioned=partitioned,
         with_defaults=frozenset(field["name"] for field in fields if "EXISTS_DEFAULT" in field["metadata"]),
         compared=frozenset(name for index, name in enumerate(stored.names) if index in compared),
-        reading=ParquetReadSettings(
+        settings=ParquetReadSettings(
             leaf["caseSensitive"], leaf["datetimeRebase"], leaf["int96Rebase"], leaf["int96Conversion"]
         ),
         filters=tuple(filters),
@@ -99,11 +99,11 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
 
 def _check_leaf(leaf: Step) -> None:
     if _kind(leaf) != "FileSourceScanExec":
-        raise Declined(f"the plan has the step {_short(leaf['class'])}")
+        raise Declined(f"the plan has the step {_simple_name(leaf['class'])}")
     if leaf["format"] != FORMAT:
-        raise Declined(f"the files are read by {_short(leaf['format'])}")
-    if not leaf["index"].startswith(SPARK_PACKAGE) or _short(leaf["index"]) not in INDEXES:
-        raise Declined(f"the files are listed by {_short(leaf['index'])}")
+        raise Declined(f"the files are read by {_simple_name(leaf['format'])}")
+    if not leaf["index"].startswith(SPARK_PACKAGE) or _simple_name(leaf["index"]) not in INDEXES:
+        raise Declined(f"the files are listed by {_simple_name(leaf['index'])}")
     if leaf["hasSubquery"]:
         raise Declined("a subquery chooses the partitions")
     if leaf["ignoresBadFiles"]:
@@ -116,13 +116,13 @@ def _schema(text: str) -> pa.Schema:
     return arrow_schema(StructType.fromJson(json.loads(text)), tensor_forms=False)
 
 
-def _by_id(step: Step, terms: Sequence[Expression]) -> dict[int, Expression]:
-    return {attribute["id"]: term for attribute, term in zip(step["output"], terms, strict=True)}
+def _by_id(step: Step, expressions: Sequence[Expression]) -> dict[int, Expression]:
+    return {attribute["id"]: expression for attribute, expression in zip(step["output"], expressions, strict=True)}
 
 
 def _kind(step: Step) -> str:
     return str(step["class"]).removeprefix(SPARK_PACKAGE)
 
 
-def _short(class_name: str) -> str:
+def _simple_name(class_name: str) -> str:
     return class_name.rpartition(".")[2]

@@ -17,19 +17,19 @@ MIRRORED = {"equal": "equal", "less": "greater", "less_equal": "greater_equal"}
 MIRRORED |= {right: left for left, right in MIRRORED.items()}
 
 
-def may_match(term: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
+def may_match(expression: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
     """Return False only if the filter is sure to pass none of the group's rows."""
-    if term.operation == "and_kleene":
-        return all(may_match(operand, group, matches) for operand in term.operands)
-    if term.operation == "or_kleene":
-        return any(may_match(operand, group, matches) for operand in term.operands)
-    if term.operation == "in":
-        extent = _min_max(term.operands[0], group, matches)
-        return extent is None or any(extent[0] <= value <= extent[1] for value in _raw_values(term.argument))
-    if term.operation not in MIRRORED:
+    if expression.operation == "and_kleene":
+        return all(may_match(operand, group, matches) for operand in expression.operands)
+    if expression.operation == "or_kleene":
+        return any(may_match(operand, group, matches) for operand in expression.operands)
+    if expression.operation == "in":
+        extent = _min_max(expression.operands[0], group, matches)
+        return extent is None or any(extent[0] <= value <= extent[1] for value in _raw_values(expression.argument))
+    if expression.operation not in MIRRORED:
         return True
-    column, constant = term.operands
-    operation = term.operation
+    column, constant = expression.operands
+    operation = expression.operation
     if column.operation == "constant":
         column, constant = constant, column
         operation = MIRRORED[operation]

@@ -24,7 +24,7 @@ class Stores:
 
     def __init__(self, uris: Iterable[str], hadoop_settings: Callable[[str], Mapping[str, str]]) -> None:
         self._filesystems: dict[tuple[str, str], pafs.FileSystem] = {}
-        for scheme, host in {_home(uri) for uri in uris}:
+        for scheme, host in {_scheme_and_host(uri) for uri in uris}:
             if (scheme, host) == ("file", ""):
                 self._filesystems[scheme, host] = pafs.LocalFileSystem()
             elif scheme == "s3a":
@@ -38,14 +38,14 @@ class Stores:
             path = urllib.request.url2pathname(parts.path)
         else:
             path = parts.netloc + urllib.parse.unquote(parts.path)
-        return self._filesystems[_home(uri)].open_input_file(path)
+        return self._filesystems[_scheme_and_host(uri)].open_input_file(path)
 
 
 def is_local(uri: str) -> bool:
     return uri.startswith("file:")
 
 
-def _home(uri: str) -> tuple[str, str]:
+def _scheme_and_host(uri: str) -> tuple[str, str]:
     parts = urllib.parse.urlsplit(uri)
     return parts.scheme, parts.netloc
 

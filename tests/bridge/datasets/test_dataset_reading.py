@@ -57,7 +57,7 @@ def test_indexing(dataset):
 
 def test_only_a_few_files_need_be_mapped(tmp_path, monkeypatch):
     expected = write(tmp_path)[:]
-    monkeypatch.setattr(_reader, "MOST_MAPPED", 3)
+    monkeypatch.setattr(_reader, "MAX_MAPPED_FILES", 3)
     rows = np.random.default_rng(0).permutation(ROWS)
     assert_same(bridge.open(tmp_path)[rows], {name: array[rows] for name, array in expected.items()})
 

@@ -16,7 +16,7 @@ from support import routes, wait_for
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, Tensor
-from tensorspan.bridge._sources import inbox
+from tensorspan.bridge._sources import partition_server
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +79,7 @@ def test_limits_and_offsets_give_the_rows_of_collect(spark):
 
 
 def test_a_partition_is_not_bound_by_max_result_size_or_by_memory(spark, monkeypatch):
-    monkeypatch.setattr(inbox, "MEMORY_BYTES", 20 << 20)
+    monkeypatch.setattr(partition_server, "MEMORY_BYTES", 20 << 20)
     check_kilobytes(bridge.to_numpy(kilobytes(spark, 200_000, 2)), 200_000)
 
 
@@ -94,7 +94,7 @@ def test_a_partition_is_not_bound_by_2_gib(spark):
 
 
 def test_no_room_for_a_waiting_partition_is_an_error_with_the_fix(spark, monkeypatch, tmp_path):
-    monkeypatch.setattr(inbox, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(partition_server, "MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(ConversionError, match=r"(?s)can't wait in .*missing.*TMPDIR"):
         bridge.to_numpy(kilobytes(spark, 10, 1))
@@ -124,34 +124,34 @@ def test_a_stream_that_waits_holds_no_core(spark):
         assert spark.range(0, 9, 1, 2).count() == 9
 
 
-def test_a_stranger_can_neither_read_nor_feed_the_inbox():
-    def send(greeting, attempt):
-        with socket.create_connection(("127.0.0.1", box.port)) as connection, contextlib.suppress(ConnectionError):
-            connection.sendall(greeting + struct.pack("!iqi3si", 0, attempt, 3, b"abc", 0))
+def test_a_client_without_the_secret_can_neither_read_nor_send_rows():
+    def send(client_secret, attempt):
+        with socket.create_connection(("127.0.0.1", server.port)) as connection, contextlib.suppress(ConnectionError):
+            connection.sendall(client_secret + struct.pack("!iqi3si", 0, attempt, 3, b"abc", 0))
             return connection.makefile("rb").read()
 
-    with contextlib.closing(inbox.Inbox()) as box:
-        (listener,) = [c for c in psutil.Process().net_connections() if c.laddr.port == box.port]
+    with contextlib.closing(partition_server.PartitionServer()) as server:
+        (listener,) = [c for c in psutil.Process().net_connections() if c.laddr.port == server.port]
         assert listener.laddr.ip == "127.0.0.1"
         assert not send(bytes(32), 1)
-        assert box._delivered == {}
-        assert send(box.greeting, 2) == box.answer + b"\0"
-        assert [message.to_pybytes() for message in box.take(0, 2)] == [b"abc"]
+        assert server._received == {}
+        assert send(server.client_secret, 2) == server.server_secret + b"\0"
+        assert [message.to_pybytes() for message in server.take(0, 2)] == [b"abc"]
 
 
 def test_no_row_goes_to_a_listener_without_the_secret(spark, monkeypatch):
-    class Impostor(inbox.Inbox):
+    class Impostor(partition_server.PartitionServer):
         def _serve(self, connection):
             with connection, contextlib.suppress(ConnectionError):
                 connection.recv(32)
                 connection.sendall(bytes(32))
-                heard.append(connection.recv(100))
+                received.append(connection.recv(100))
 
-    heard = []
-    monkeypatch.setattr("tensorspan.bridge._sources.bulk.Inbox", Impostor)
+    received = []
+    monkeypatch.setattr("tensorspan.bridge._sources.bulk.PartitionServer", Impostor)
     with pytest.raises(ConversionError, match="another program listens"):
         bridge.to_numpy(spark.range(5))
-    assert not any(heard)
+    assert not any(received)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -164,7 +164,7 @@ def test_nothing_has_a_name_and_nothing_stays_after_an_error_or_an_early_stop(sp
     def listeners():
         return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
-    monkeypatch.setattr(inbox, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(partition_server, "MEMORY_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = listeners()
     batches = bridge.stream(kilobytes(spark, 80_000, 4), batch_size=10)

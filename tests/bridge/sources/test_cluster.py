@@ -118,9 +118,9 @@ def test_a_killed_driver_leaves_no_file(cluster, tmp_path):
     program, environment = cluster
     code = f"""
         import tempfile, time
-        from tensorspan.bridge._sources import inbox
+        from tensorspan.bridge._sources import partition_server
 
-        inbox.MEMORY_BYTES = 0
+        partition_server.MEMORY_BYTES = 0
         tempfile.tempdir = {str(tmp_path)!r}
         batches = bridge.stream(kilobytes(200_000, 8), batch_size=10)
         next(batches)

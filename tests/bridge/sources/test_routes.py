@@ -53,9 +53,9 @@ def test_an_unknown_version_of_spark_takes_the_arrow_route(spark, path, monkeypa
 
 def test_a_jvm_that_refuses_the_classes_takes_the_arrow_route(spark, path, monkeypatch, tmp_path):
     # No class loader may define a class in Java's own packages.
-    one_unit = jvm._one_unit
+    merge_sources = jvm._merge_sources
     monkeypatch.setattr(jvm, "_compiled", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(jvm, "_one_unit", lambda package, sources: one_unit("java.lang", sources))
+    monkeypatch.setattr(jvm, "_merge_sources", lambda package, sources: merge_sources("java.lang", sources))
     frame = spark.read.parquet(path)
     route, reason = bridge.explain(frame)
     assert route == "arrow" and reason.count("the driver's JVM can't") + reason.count("plan can't be read") == 2
@@ -65,7 +65,7 @@ def test_a_jvm_that_refuses_the_classes_takes_the_arrow_route(spark, path, monke
 def test_executors_that_cannot_load_the_classes_yield_to_the_arrow_route(spark, monkeypatch, tmp_path):
     unlike_those_sent = [*jvm._sources(), "/* another version */"]
     monkeypatch.setattr(jvm, "_compiled", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(jvm.Classes, "send_to_executors", lambda classes, context: None)
+    monkeypatch.setattr(jvm.CompiledClasses, "send_to_executors", lambda classes, context: None)
     monkeypatch.setattr(jvm, "_sources", lambda: unlike_those_sent)
     frame = spark.range(3)
     with routes(spark, "bulk"), pytest.raises(ConversionError, match="executors can't load"):

@@ -154,23 +154,23 @@ def test_a_long_text_that_a_dictionary_hides_comes_in_small_batches(spark, tmp_p
 
 
 @pytest.fixture
-def late_surprise(spark, tmp_path):
+def late_old_date(spark, tmp_path):
     """Only the last of many row groups has a date that Spark moves."""
     days = pa.array([*range(9_999), -200_000], pa.date32())
     path = write(spark, "pyarrow", pa.table({"id": range(10_000), "day": days}), tmp_path / "f", group_rows=999)
     return spark.read.option("datetimeRebaseMode", "LEGACY").parquet(path).where("id != 5")
 
 
-def test_the_next_route_goes_on_where_a_scan_stops(spark, late_surprise, tmp_path):
+def test_the_next_route_goes_on_where_a_scan_stops(spark, late_old_date, tmp_path):
     with routes(spark, "scan"):
-        batches = bridge.stream(late_surprise, batch_size=100)
+        batches = bridge.stream(late_old_date, batch_size=100)
         assert next(batches)["id"][-1] == 100
         with pytest.raises(ConversionError, match="another calendar"):
             list(batches)
-    rows = late_surprise.collect()
+    rows = late_old_date.collect()
     expected = {"id": np.array([row.id for row in rows]), "day": np.array([row.day for row in rows], "M8[D]")}
-    assert_same(bridge.to_numpy(late_surprise), expected)
-    dataset = bridge.materialize(late_surprise, tmp_path / "d")
+    assert_same(bridge.to_numpy(late_old_date), expected)
+    dataset = bridge.materialize(late_old_date, tmp_path / "d")
     assert_same(dataset[:], expected)
     assert len(list((tmp_path / "d").rglob("*.arrow"))) == len(dataset.files)
 

@@ -17,41 +17,41 @@ import scala.collection.JavaConverters;
 import scala.runtime.AbstractFunction2;
 
 /**
- * A task that hands its partition to the driver's Python process. inbox.py is the other end, and has the protocol.
+ * A task that hands its partition to the driver's Python process. partition_server.py is the other end, and has the protocol.
  *
  * On the driver's machine it sends the messages itself, and its result is the number of its attempt. Elsewhere the
  * messages are its result, and the driver's JVM sends them on.
  */
-public final class Delivery extends AbstractFunction2 implements Serializable {
+public final class PartitionSender extends AbstractFunction2 implements Serializable {
     private static final long serialVersionUID = 1L;
-    private static final int GREETING_MILLIS = 60000;
+    private static final int HANDSHAKE_MILLIS = 60000;
 
-    private final Encoding encoding;
-    private final long mostRows;
+    private final RowEncoder encoder;
+    private final long maxRows;
     private final String driverHost;
     private final int port;
-    private final byte[] greeting;
-    private final byte[] answer;
+    private final byte[] clientSecret;
+    private final byte[] serverSecret;
 
-    public Delivery(Encoding encoding, long mostRows, int port, byte[] greeting, byte[] answer) {
-        this.encoding = encoding;
-        this.mostRows = mostRows;
+    public PartitionSender(RowEncoder encoder, long maxRows, int port, byte[] clientSecret, byte[] serverSecret) {
+        this.encoder = encoder;
+        this.maxRows = maxRows;
         this.driverHost = Utils.localHostName();
         this.port = port;
-        this.greeting = greeting;
-        this.answer = answer;
+        this.clientSecret = clientSecret;
+        this.serverSecret = serverSecret;
     }
 
     public Object apply(Object context, Object rows) {
         TaskContext task = (TaskContext) context;
-        Messages messages = encoding.of(JavaConverters.asJavaIterator((scala.collection.Iterator) rows), mostRows);
+        Messages messages = encoder.encode(JavaConverters.asJavaIterator((scala.collection.Iterator) rows), maxRows);
         Socket socket = Utils.localHostName().equals(driverHost) ? tryToConnect() : null;
         if (socket == null) {
-            List kept = new ArrayList();
+            List encoded = new ArrayList();
             while (messages.hasNext()) {
-                kept.add(messages.nextToKeep());
+                encoded.add(messages.nextCopy());
             }
-            return kept.toArray(new byte[0][]);
+            return encoded.toArray(new byte[0][]);
         }
         send(socket, task.partitionId(), task.taskAttemptId(), messages, new byte[0][]);
         return Long.valueOf(task.taskAttemptId());
@@ -59,7 +59,7 @@ public final class Delivery extends AbstractFunction2 implements Serializable {
 
     /** On the driver: sends rows that needed no task. */
     public void sendRows(java.util.Iterator rows, int partition, long attempt) throws IOException {
-        send(connect(), partition, attempt, encoding.of(rows, mostRows), new byte[0][]);
+        send(connect(), partition, attempt, encoder.encode(rows, maxRows), new byte[0][]);
     }
 
     /** On the driver: sends on what a task returned. */
@@ -71,13 +71,13 @@ public final class Delivery extends AbstractFunction2 implements Serializable {
     public Socket connect() throws IOException {
         Socket socket = new Socket(Proxy.NO_PROXY);
         try {
-            socket.connect(new InetSocketAddress("127.0.0.1", port), GREETING_MILLIS);
+            socket.connect(new InetSocketAddress("127.0.0.1", port), HANDSHAKE_MILLIS);
             socket.setTcpNoDelay(true);
-            socket.setSoTimeout(GREETING_MILLIS);
-            socket.getOutputStream().write(greeting);
-            byte[] heard = new byte[answer.length];
-            new DataInputStream(socket.getInputStream()).readFully(heard);
-            if (!MessageDigest.isEqual(heard, answer)) {
+            socket.setSoTimeout(HANDSHAKE_MILLIS);
+            socket.getOutputStream().write(clientSecret);
+            byte[] received = new byte[serverSecret.length];
+            new DataInputStream(socket.getInputStream()).readFully(received);
+            if (!MessageDigest.isEqual(received, serverSecret)) {
                 throw new IOException("another program listens on the port");
             }
             socket.setSoTimeout(0);
@@ -99,19 +99,19 @@ public final class Delivery extends AbstractFunction2 implements Serializable {
         }
     }
 
-    private static void send(Socket socket, int partition, long attempt, Messages fresh, byte[][] finished) {
+    private static void send(Socket socket, int partition, long attempt, Messages unencoded, byte[][] encoded) {
         try {
             try {
                 DataOutputStream out = new DataOutputStream(new BufferedOutputStream(socket.getOutputStream(), 1 << 16));
                 out.writeInt(partition);
                 out.writeLong(attempt);
-                while (fresh != null && fresh.hasNext()) {
-                    out.writeInt(fresh.fill());
-                    fresh.writeTo(out);
+                while (unencoded != null && unencoded.hasNext()) {
+                    out.writeInt(unencoded.fill());
+                    unencoded.writeTo(out);
                 }
-                for (int i = 0; i < finished.length; i++) {
-                    out.writeInt(finished[i].length);
-                    out.write(finished[i]);
+                for (int i = 0; i < encoded.length; i++) {
+                    out.writeInt(encoded[i].length);
+                    out.write(encoded[i]);
                 }
                 out.writeInt(0);
                 out.flush();

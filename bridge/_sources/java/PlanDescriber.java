@@ -33,14 +33,14 @@ import org.apache.spark.unsafe.types.UTF8String;
 import scala.collection.JavaConverters;
 
 /** A query's physical plan and its files as compressed JSON. It decides nothing: parquet/plan.py does. */
-public final class Plans {
+public final class PlanDescriber {
     private static final ObjectMapper JSON = new ObjectMapper();
-    private static final int DEEPEST = 100;
+    private static final int MAX_DEPTH = 100;
 
     private final QueryExecution query;
     private FileSourceScanExec scan;
 
-    public Plans(QueryExecution query) {
+    public PlanDescriber(QueryExecution query) {
         this.query = query;
     }
 
@@ -52,7 +52,7 @@ public final class Plans {
             steps.add(step(plan));
             List children = list(plan.children());
             if (children.size() != 1) {
-                return packed(steps);
+                return compressedJson(steps);
             }
             plan = (SparkPlan) children.get(0);
         }
@@ -77,18 +77,18 @@ public final class Plans {
             }
             partitions.add(splits);
         }
-        return packed(partitions);
+        return compressedJson(partitions);
     }
 
     /** The settings that Hadoop's file systems get for that scan, as far as they start with `prefix`. */
     public byte[] hadoopSettings(String prefix) throws IOException {
         HadoopFsRelation relation = scan.relation();
-        return packed(
+        return compressedJson(
             query.sparkSession().sessionState().newHadoopConfWithOptions(relation.options()).getPropsWithPrefix(prefix));
     }
 
     /** py4j sends a reply of over 8 KiB in two writes, and TCP then holds the second back for 40 ms. */
-    private static byte[] packed(Object value) throws IOException {
+    private static byte[] compressedJson(Object value) throws IOException {
         ByteArrayOutputStream bytes = new ByteArrayOutputStream();
         DeflaterOutputStream out = new DeflaterOutputStream(bytes);
         out.write(JSON.writeValueAsBytes(value));
@@ -141,7 +141,7 @@ public final class Plans {
 
     private static Map expression(Expression expression, int depth) {
         Map described = new HashMap();
-        if (depth > DEEPEST) {
+        if (depth > MAX_DEPTH) {
             described.put("class", "an expression that is nested too deeply");
             return described;
         }

@@ -1,6 +1,6 @@
 """A loopback server to which tasks on the driver's machine send their partitions, bypassing the driver's JVM.
 
-It lives for one conversion, and java/Delivery.java is its client. The protocol is:
+It lives for one conversion, and java/PartitionSender.java is its client. The protocol is:
 
 1. The sender sends one secret and the server answers with another, so no other user can inject or receive rows.
 2. The sender sends its partition and attempt numbers, each message preceded by its size, and then a size of 0.
@@ -30,40 +30,40 @@ from .._base.memory import transient_buffer
 
 MEMORY_BYTES = 256 << 20
 SECRET_BYTES = 32
-GREETING_SECONDS = 60
-SENDER = struct.Struct("!iq")  # partition and attempt
+HANDSHAKE_SECONDS = 60
+HEADER = struct.Struct("!iq")  # partition and attempt
 SIZE = struct.Struct("!i")
 
 
-class Inbox:
+class PartitionServer:
     def __init__(self) -> None:
-        self.greeting = secrets.token_bytes(SECRET_BYTES)
-        self.answer = secrets.token_bytes(SECRET_BYTES)
+        self.client_secret = secrets.token_bytes(SECRET_BYTES)
+        self.server_secret = secrets.token_bytes(SECRET_BYTES)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
-        self._delivered: dict[int, dict[int, _AttemptBuffer]] = {}  # by partition, then by attempt
-        self._taken = -1  # the last partition that was read
+        self._received: dict[int, dict[int, _AttemptBuffer]] = {}  # by partition, then by attempt
+        self._last_read = -1  # the last partition that was read
         self._receivers: dict[socket.socket, threading.Thread] = {}
-        self._budget = _Budget()
+        self._budget = _MemoryBudget()
         self._closed = False
         self._failure: OSError | None = None
-        self._acceptor = threading.Thread(target=self._accept, name="tensorspan-inbox", daemon=True)
+        self._acceptor = threading.Thread(target=self._accept, name="tensorspan-server", daemon=True)
         self._acceptor.start()
 
     def take(self, partition: int, attempt: int) -> Iterator[pa.Buffer]:
         """Yield the messages of one attempt, and discard the partition's other attempts. Take partitions in order."""
         with self._lock:
-            self._taken = partition
-            attempts = self._delivered.pop(partition)
+            self._last_read = partition
+            attempts = self._received.pop(partition)
         try:
             yield from attempts[attempt].messages()
         finally:
             for buffer in attempts.values():
                 buffer.discard()
 
-    def raise_own_failure(self) -> None:
-        """Raise `ConversionError` if the inbox couldn't store a partition. The task sees only a closed connection."""
+    def raise_if_spill_failed(self) -> None:
+        """Raise `ConversionError` if the server couldn't store a partition. The task sees only a closed connection."""
         if self._failure is not None:
             raise ConversionError(
                 f"a partition can't wait in {tempfile.gettempdir()} until it is read: {self._failure}.\n"
@@ -74,7 +74,7 @@ class Inbox:
         self._closed = True
         # Closing a socket doesn't wake a thread that is blocked in `accept`, but a connection does.
         with contextlib.suppress(OSError):
-            socket.create_connection(("127.0.0.1", self.port), GREETING_SECONDS).close()
+            socket.create_connection(("127.0.0.1", self.port), HANDSHAKE_SECONDS).close()
         self._acceptor.join()
         self._listener.close()
         with self._lock:
@@ -83,7 +83,7 @@ class Inbox:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             thread.join()
-        for attempts in self._delivered.values():
+        for attempts in self._received.values():
             for buffer in attempts.values():
                 buffer.discard()
 
@@ -91,18 +91,18 @@ class Inbox:
         while not self._closed:
             with contextlib.suppress(OSError):  # A sender that can't connect goes through the driver's JVM.
                 connection, _ = self._listener.accept()
-                thread = threading.Thread(target=self._serve, args=[connection], name="tensorspan-inbox", daemon=True)
+                thread = threading.Thread(target=self._serve, args=[connection], name="tensorspan-server", daemon=True)
                 with self._lock:
                     self._receivers[connection] = thread
                 thread.start()
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            connection.settimeout(GREETING_SECONDS)
-            if hmac.compare_digest(_receive(connection, SECRET_BYTES).to_pybytes(), self.greeting):
+            connection.settimeout(HANDSHAKE_SECONDS)
+            if hmac.compare_digest(_receive(connection, SECRET_BYTES).to_pybytes(), self.client_secret):
                 connection.settimeout(None)
-                connection.sendall(self.answer)
-                self._receive_parcel(connection)
+                connection.sendall(self.server_secret)
+                self._receive_partition(connection)
         except (ConnectionError, TimeoutError):
             pass  # The attempt failed or was cancelled, and Spark handles that.
         except OSError as error:
@@ -112,17 +112,17 @@ class Inbox:
             with self._lock:
                 del self._receivers[connection]
 
-    def _receive_parcel(self, connection: socket.socket) -> None:
-        partition, attempt = SENDER.unpack(_receive(connection, SENDER.size))
+    def _receive_partition(self, connection: socket.socket) -> None:
+        partition, attempt = HEADER.unpack(_receive(connection, HEADER.size))
         buffer = _AttemptBuffer(self._budget)
-        with contextlib.ExitStack() as unless_kept:
-            unless_kept.callback(buffer.discard)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(buffer.discard)
             while size := SIZE.unpack(_receive(connection, SIZE.size))[0]:
                 buffer.add(_receive(connection, size))
             with self._lock:
-                if partition > self._taken:  # Otherwise this is a speculative attempt that lost.
-                    self._delivered.setdefault(partition, {})[attempt] = buffer
-                    unless_kept.pop_all()
+                if partition > self._last_read:  # Otherwise this is a speculative attempt that lost.
+                    self._received.setdefault(partition, {})[attempt] = buffer
+                    cleanup.pop_all()
         connection.sendall(b"\0")
 
 
@@ -137,7 +137,7 @@ def _receive(connection: socket.socket, size: int) -> pa.Buffer:
     return pa.py_buffer(whole)
 
 
-class _Budget:
+class _MemoryBudget:
     """Counts the bytes that all attempts together may still keep in memory."""
 
     def __init__(self) -> None:
@@ -159,7 +159,7 @@ class _Budget:
 class _AttemptBuffer:
     """The messages of one task attempt. They stay in memory while the budget lasts, and otherwise spill to a file."""
 
-    def __init__(self, budget: _Budget) -> None:
+    def __init__(self, budget: _MemoryBudget) -> None:
         self._budget = budget
         self._waiting: deque[pa.Buffer | int] = deque()  # a message, or the size of the next one in the file
         self._file: IO[bytes] | None = None

@@ -4,8 +4,8 @@ import java.util.Arrays;
 import org.apache.spark.unsafe.Platform;
 
 /** A buffer that grows, written through Platform without bounds checks: reserve first, then write. */
-public final class Bytes {
-    private static final long LARGEST = Integer.MAX_VALUE - 64;
+public final class GrowingBuffer {
+    private static final long MAX_SIZE = Integer.MAX_VALUE - 64;
 
     public byte[] array = new byte[64];
     public int size;
@@ -45,7 +45,7 @@ public final class Bytes {
     }
 
     /** Makes room for `times` the present size at once. Doubling would allocate and copy as much again. */
-    public void expect(double times) {
+    public void reserveMultiple(double times) {
         long expected = (long) (size * times);
         if (expected > array.length) {
             grow(expected);
@@ -53,9 +53,9 @@ public final class Bytes {
     }
 
     private void grow(long needed) {
-        if (needed > LARGEST) {
+        if (needed > MAX_SIZE) {
             throw new IllegalStateException("RowTooLarge");
         }
-        array = Arrays.copyOf(array, (int) Math.min(Math.max(needed, 2L * array.length), LARGEST));
+        array = Arrays.copyOf(array, (int) Math.min(Math.max(needed, 2L * array.length), MAX_SIZE));
     }
 }
