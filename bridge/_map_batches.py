@@ -136,7 +136,7 @@ def _parse_returns(frame: DataFrame, returns: str | StructType) -> StructType:
         parsed = frame.sparkSession.createDataFrame([], returns).schema
     except PySparkException as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ConversionError(f"returns={returns!r} is no list of columns: {cause}\n{DDL_ADVICE}") from None
+        raise ConversionError(f"returns={returns!r} is not a list of columns: {cause}\n{DDL_ADVICE}") from None
     # Given a bare type such as "float", Spark makes up a column named "value".
     if not parsed.names or (parsed.names == ["value"] and "value" not in str(returns)):
         raise ConversionError(f"returns={returns!r} names no column. {DDL_ADVICE}")

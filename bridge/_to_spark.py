@@ -17,6 +17,7 @@ from ._convert.to_arrow import as_array, pop_arrow_column
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import DataType, StructType
 
 
 def to_spark(
@@ -46,8 +47,6 @@ def to_spark(
         [Row(x=[1.0, 0.0]), Row(x=[0.0, 1.0])]
     """
     from pyspark.ml.linalg import VectorUDT
-    from pyspark.sql import types as T
-    from pyspark.sql.pandas.types import from_arrow_type
 
     given = {name: as_array(name, value) for name, value in arrays.items()}
     in_months = {name for name, array in given.items() if counts_months(array.dtype)}
@@ -56,20 +55,29 @@ def to_spark(
     if len(set(rows.values())) != 1:
         raise ConversionError(f"to_spark needs at least one array, and one number of rows in all; got {rows}.")
 
-    def spark_type(type: pa.DataType, vector: T.DataType) -> T.DataType:
-        if pa.types.is_large_list(type):
-            return T.ArrayType(spark_type(type.value_type, vector))
-        return vector if pa.types.is_struct(type) else from_arrow_type(type)
-
-    plain, schema = (
-        T.StructType([T.StructField(name, spark_type(c.type, vector), True, meta) for name, (c, meta) in built.items()])
-        for vector in (VectorUDT.sqlType(), VectorUDT())
-    )
+    plain = _spark_schema(built, VectorUDT.sqlType())
+    schema = _spark_schema(built, VectorUDT())
     frame = dataframe_from_arrow(spark, pa.table({name: column for name, (column, _) in built.items()}), plain)
     # `createDataFrame` can't make ML vectors from Arrow data, but `mapInArrow` can.
     if plain != schema:
         frame = frame.mapInArrow(lambda batches: batches, schema)
     return _with_intervals(frame, in_months)
+
+
+def _spark_schema(columns: Mapping[str, tuple[pa.Array, dict[str, Any]]], vector_type: DataType) -> StructType:
+    """Return the schema of Arrow columns with their metadata. Their only structs are vectors, of `vector_type`."""
+    from pyspark.sql import types as T
+    from pyspark.sql.pandas.types import from_arrow_type
+
+    def spark_type(type: pa.DataType) -> DataType:
+        if pa.types.is_large_list(type):
+            return T.ArrayType(spark_type(type.value_type))
+        return vector_type if pa.types.is_struct(type) else from_arrow_type(type)
+
+    schema = T.StructType()
+    for name, (column, metadata) in columns.items():
+        schema.add(name, spark_type(column.type), metadata=metadata)
+    return schema
 
 
 def _arrow_columns(
@@ -78,7 +86,7 @@ def _arrow_columns(
     """Build each Arrow column and its metadata, in the order of `arrays`, and fold its companion keys into it."""
     for name in columns or ():
         if name not in arrays:
-            raise ConversionError(f"columns has {name!r}, which is no key of the arrays. {suggestion(name, arrays)}")
+            raise ConversionError(f"columns has {name!r}, which is not a key of the arrays. {suggestion(name, arrays)}")
     known_columns = {key for key in arrays if isinstance(key, ColumnKey)} if columns is None else set(columns)
     unused = {name: array for name, array in arrays.items() if name not in known_columns}
     untagged_keys = {key for key in unused if not isinstance(key, CompanionKey)} if columns is None else set()

@@ -50,7 +50,6 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
     elif not len(lists):
         starts = lengths = np.zeros(0, np.int64)
     else:
-        is_view = isinstance(lists, VIEWS)
         is_large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
         buffers = lists.buffers()
         index = np.dtype(np.int64 if is_large else np.int32)
@@ -58,8 +57,13 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
         def numbers(buffer: pa.Buffer, count: int) -> np.ndarray:
             return np.frombuffer(buffer, index, count, lists.offset * index.itemsize).astype(np.int64)
 
-        edges = numbers(buffers[1], len(lists) + (not is_view))
-        starts, lengths = (edges, numbers(buffers[2], len(lists))) if is_view else (edges[:-1], np.diff(edges))
+        if isinstance(lists, VIEWS):
+            starts = numbers(buffers[1], len(lists))
+            lengths = numbers(buffers[2], len(lists))
+        else:
+            offsets = numbers(buffers[1], len(lists) + 1)
+            starts = offsets[:-1]
+            lengths = np.diff(offsets)
     return starts, lengths if valid is None else lengths * valid
 
 
@@ -134,7 +138,7 @@ def bytes_as_lists(array: pa.Array, dtype: np.dtype) -> pa.Array:
     lengths, data = unnested(lists)
     if (remainders := lengths % dtype.itemsize).any():
         index = int((remainders > 0).argmax())
-        problem = f"has {lengths[index]} bytes, which is no whole number of {dtype} values,"
+        problem = f"has {lengths[index]} bytes, which is not a whole number of {dtype} values,"
         raise ElementError(index, problem, "Correct the dtype, or filter such rows out.")
     values = np.require(data.to_numpy().view(dtype.newbyteorder("<")), dtype, "A")
     return nested(pa.array(values), lengths // dtype.itemsize, valid)

@@ -76,7 +76,9 @@ def ml_kind(type: pa.DataType) -> str | None:
     if not pa.types.is_struct(type) or not type.num_fields or type[0].type != pa.int8():
         return None
     names = [field.name for field in type]
-    return "vector" if names == VECTOR else "matrix" if names == MATRIX else None
+    if names == VECTOR:
+        return "vector"
+    return "matrix" if names == MATRIX else None
 
 
 def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
@@ -106,7 +108,8 @@ def find_leaves(schema: pa.Schema, name: str) -> list[SchemaLeaf]:
     (leaves,) = matches.values()
     for path in {leaf.path for leaf in leaves}:
         for leaf in _leaves(SchemaLeaf((name,), (), (), (), field_at(schema, path))):
-            if REFUSED in (metadata := leaf.field.metadata or {}):
+            metadata = leaf.field.metadata or {}
+            if REFUSED in metadata:
                 raise unsupported_type_error(leaf.name, metadata[REFUSED].decode(), metadata[REFUSED_FIX].decode())
     return leaves
 
@@ -149,12 +152,13 @@ def _leaves(node: SchemaLeaf) -> Iterator[SchemaLeaf]:
 
 def _pruned(leaf: SchemaLeaf, type: pa.DataType, max_steps: int) -> SchemaLeaf:
     """Move up to `max_steps` leading struct fields from `descent` to `path`, so that their siblings aren't read."""
-    while max_steps and pa.types.is_struct(type) and (step := leaf.descent[0]) is not None:
+    for step in leaf.descent[:max_steps]:
+        if step is None or not pa.types.is_struct(type):
+            break
         if [field.name.lower() for field in type].count(type[step].name.lower()) > 1:
             break  # Spark selects fields by name and ignores case, so it can't select this one alone.
         leaf = replace(leaf, path=(*leaf.path, step), descent=leaf.descent[1:])
         type = type[step].type
-        max_steps = max_steps - 1
     return leaf
 
 

@@ -23,8 +23,7 @@ def natural_dtype(type: pa.DataType) -> np.dtype | None:
     if pa.types.is_boolean(type):
         return np.dtype(bool)
     if pa.types.is_integer(type) or pa.types.is_floating(type):
-        kind = "f" if pa.types.is_floating(type) else "i" if pa.types.is_signed_integer(type) else "u"
-        return np.dtype(f"{kind}{type.byte_width}")
+        return np.dtype(f"{_number_kind(type)}{type.byte_width}")
     if pa.types.is_decimal(type) or pa.types.is_null(type):
         return np.dtype(np.float64)
     if pa.types.is_date(type):
@@ -34,6 +33,12 @@ def natural_dtype(type: pa.DataType) -> np.dtype | None:
     if pa.types.is_duration(type) or pa.types.is_time(type):  # A time of day becomes the time since midnight.
         return np.dtype(f"timedelta64[{type.unit}]")
     return None
+
+
+def _number_kind(type: pa.DataType) -> str:
+    if pa.types.is_floating(type):
+        return "f"
+    return "i" if pa.types.is_signed_integer(type) else "u"
 
 
 def can_cast(source: np.dtype, target: np.dtype) -> bool:
@@ -107,10 +112,10 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
     natural = natural_dtype(type)
     assert natural is not None
     is_temporal = natural.kind in "mM"
-    values = np.frombuffer(
-        array.buffers()[1], f"i{type.byte_width}" if is_temporal else natural, array.offset + len(array)
-    )
-    values = values[array.offset :] if valid is None else zeroed(values[array.offset :], valid)
+    stored = np.dtype(f"i{type.byte_width}") if is_temporal else natural
+    values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
+    if valid is not None:
+        values = zeroed(values, valid)
     if is_temporal and dtype.kind in "mM" and values.min() == NAT:
         raise ElementError(values.argmin(), "holds the one time that NumPy reads as NaT", "Use Tensor(dtype='int64').")
     if pa.types.is_date64(type):
@@ -164,11 +169,13 @@ def first_failure(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int
 
 
 def _fits_integer(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if values.dtype.kind == "b":
+        return np.ones(len(values), bool)
     low, high = (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     if values.dtype.kind == "f":
         values = values.astype(np.float64)
         return (values >= low) & (values < float(high + 1)) & (values == np.trunc(values))
-    return np.ones(len(values), bool) if values.dtype.kind == "b" else (values >= low) & (values <= high)
+    return (values >= low) & (values <= high)
 
 
 def _decimals(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype) -> np.ndarray:

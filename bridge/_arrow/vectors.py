@@ -84,9 +84,11 @@ def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np
     indices = flat.fill_null(-1).to_numpy()
     rows = np.flatnonzero(sparse)
     fix = "Rebuild or filter that value."
-    if (unequal := lengths != counts[rows]).any():
+    unequal = lengths != counts[rows]
+    if unequal.any():
         raise ElementError(rows[unequal.argmax()], "has unequal numbers of sparse indices and values", fix)
-    if (outside := (indices < 0) | (indices >= np.repeat(limits[rows], lengths))).any():
+    outside = (indices < 0) | (indices >= np.repeat(limits[rows], lengths))
+    if outside.any():
         item = int(outside.argmax())
         row = rows[row_of(item, [offsets_of(lengths)])]
         raise ElementError(row, f"has the sparse index {indices[item]} for a size of {limits[row]}", fix)

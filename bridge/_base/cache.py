@@ -112,16 +112,15 @@ class Cache:
             for path in self.folder.iterdir():
                 with contextlib.suppress(FileNotFoundError):
                     if CACHE_FILE_NAME.fullmatch(path.name):
-                        files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+                        status = path.stat()
+                        files.append((status.st_mtime_ns, status.st_size, path))
             total = sum(file_size for _, file_size, _ in files)
             for _, file_size, path in sorted(files):
                 if total + size <= self.size:
                     break
                 holds_lock = path.name[:2] == part.name[:2]
-                with (
-                    contextlib.suppress(Timeout),
-                    contextlib.nullcontext() if holds_lock else self._lock(path.name[:2], 0),
-                ):
+                lock = contextlib.nullcontext() if holds_lock else self._lock(path.name[:2], timeout=0)
+                with contextlib.suppress(Timeout), lock:  # A copy that is in use stays.
                     path.unlink(missing_ok=True)
                     total -= file_size
             if total + size > self.size:

@@ -35,7 +35,10 @@ def narrow_encoding(lines: Iterable[bytes], usual: str | None = None) -> str | N
     for line in lines:
         if not usual and is_ambiguous(line):
             return None
-        if not line.isascii() and len(sample := non_ascii[is_utf8(line + b"\n")]) < SAMPLE_LINES:
+        if line.isascii():
+            continue
+        sample = non_ascii[is_utf8(line + b"\n")]
+        if len(sample) < SAMPLE_LINES:
             sample.append(line)
     if not non_ascii[False]:
         return UTF_8

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from .._arrow import lists as _lists
-from .._arrow.ragged import Part, Ragged, Stacked, offsets_of, row_of
+from .._arrow.ragged import Part, Stacked, offsets_of, row_of
 from .._arrow.vectors import dense_sizes
 from .._base.errors import ConversionError, RowLocation
 from .._base.memory import GIB, fits_in_memory, is_wasteful
@@ -41,9 +41,9 @@ class Converter:
             if not batch.num_rows:
                 continue
             size = batch.get_total_buffer_size()
-            size = (batch.nbytes if size > PIECE_BYTES else size) + sum(
-                self._dense_bytes_of(x, batch) for x in self._dense
-            )
+            if size > PIECE_BYTES:  # The buffers may belong to a larger batch. `nbytes` is exact, but slower.
+                size = batch.nbytes
+            size += sum(self._dense_bytes_of(leaf, batch) for leaf in self._dense)
             step = max(1, batch.num_rows * PIECE_BYTES // max(size, PIECE_BYTES))
             for start in range(0, batch.num_rows, step):
                 yield self._piece(batch.slice(start, step))
@@ -53,10 +53,12 @@ class Converter:
         arrays = batch.columns
         piece: list[Part] = []
         for group in self._plan.groups:
-            leaf_parts = [
-                LeafReader(leaf, start, self.even[group.column]).run(arrays[leaf.input]) for leaf in group.leaves
-            ]
-            piece += [_stacked(parts) for parts in zip(*leaf_parts, strict=True)] if group.stacked else leaf_parts[0]
+            even = self.even[group.column]
+            leaf_parts = [LeafReader(leaf, start, even).run(arrays[leaf.input]) for leaf in group.leaves]
+            if group.stacked:
+                piece += [Stacked(tuple(part.values for part in parts)) for parts in zip(*leaf_parts, strict=True)]
+            else:
+                piece += leaf_parts[0]
         self.rows += batch.num_rows
         return piece
 
@@ -85,7 +87,3 @@ class Converter:
                 "Keep vectors sparse with Tensor(ragged=True), use stream, or insist with Tensor(shape=...)."
             )
         return size
-
-
-def _stacked(parts: tuple[Ragged, ...]) -> Stacked:
-    return Stacked(tuple(part.values for part in parts))

@@ -120,7 +120,8 @@ class LeafReader:
         if level.size is not None:
             if self._leaf.truncate and not (self._leaf.kind == "bytes" and level.allows_null):
                 kept_lengths = np.minimum(lengths, level.size)
-                starts = starts + lengths - kept_lengths if self._leaf.truncate == "start" else starts
+                if self._leaf.truncate == "start":
+                    starts = starts + lengths - kept_lengths
                 lengths = kept_lengths
             self._check_size(level, lengths, valid)
         elif level.mode == "even":
@@ -164,7 +165,9 @@ def _refuse_image_files(values: pa.Array, size: int) -> None:
     """Raise `ElementError` for an image file among values of `size` raw bytes. If padded, it would pass for pixels."""
     values = values.cast(pa.large_binary())
     has_other_size = pc.not_equal(pc.binary_length(values), size)
-    for format, signature in IMAGE_SIGNATURES.items() if has_other_size.true_count else ():
+    if not has_other_size.true_count:
+        return
+    for format, signature in IMAGE_SIGNATURES.items():
         is_image = pc.and_(has_other_size, pc.match_substring_regex(values, signature))
         if is_image.true_count:
             raise ElementError(

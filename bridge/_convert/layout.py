@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -60,6 +60,12 @@ class Column:
         return tuple(width or 0 for width in self.widths[: len(self.widths) - self.text])
 
     @property
+    def longest_list(self) -> Extent | None:
+        """The longest of the lists that set an axis's width, or None if no width came from the data."""
+        measured = [Extent(width, row) for width, row in zip(self.axes, self.widest, strict=False) if row is not None]
+        return max(measured, default=None)
+
+    @property
     def pad_value(self) -> Any:
         if self.text:
             return self.pad.decode()
@@ -67,6 +73,13 @@ class Column:
 
     def no_rows(self) -> Ragged:
         return Ragged(np.empty((0, *self.inner), self.dtype), tuple(np.zeros(1, np.int64) for _ in self.widths))
+
+
+class _Padding(NamedTuple):
+    column: Column
+    shape: tuple[int, ...]
+    padded_bytes: int
+    data_bytes: int
 
 
 @dataclass(frozen=True)
@@ -170,26 +183,27 @@ class Layout:
         if data[0].rows:
             self.check_shapes()
         total = 0
-        chosen_by_data = []  # (padded bytes, unpadded bytes, column, shape) where the data set a width.
+        wasteful = []  # Waste is judged for each column, so that a large dense one can't hide that of the others.
+        for padding in self._paddings(data):
+            total += max(padding.padded_bytes - padding.data_bytes, 0)
+            if not fits_in_memory(total):
+                raise _too_large([padding])
+            if padding.column.longest_list and padding.padded_bytes > WASTE_FACTOR * padding.data_bytes:
+                wasteful.append(padding)
+        if sum(padding.padded_bytes for padding in wasteful) > WASTE_BYTES:
+            raise _too_large(wasteful)
+
+    def _paddings(self, data: Sequence[Ragged]) -> Iterator[_Padding]:
+        """Yield the shape and the size that each column of lists will have once it is padded."""
         for output in self.outputs:
-            for index in output.columns if output.kind in ("padded", "joined") else ():
+            if output.kind not in ("padded", "joined"):
+                continue
+            for index in output.columns:
                 column = self.columns[index]
-                ragged = data[index]
-                if not column.axes:
-                    continue
-                shape = (ragged.rows, *column.axes, *column.inner)
-                size = math.prod(shape) * (8 if column.text else ragged.values.itemsize)
-                total += max(size - ragged.nbytes, 0)
-                if not fits_in_memory(total):
-                    raise _too_large(column, shape, size, ragged.nbytes)
-                if any(row is not None for row in column.widest[: len(column.axes)]):
-                    chosen_by_data.append((size, ragged.nbytes, column, shape))
-        # Waste is judged for each column, so that a large dense one can't hide that of the others.
-        wasteful = [entry for entry in chosen_by_data if entry[0] > WASTE_FACTOR * entry[1]]
-        size = sum(entry[0] for entry in wasteful)
-        if size > WASTE_BYTES:
-            _, _, column, shape = max(wasteful, key=lambda entry: entry[0])
-            raise _too_large(column, shape, size, sum(entry[1] for entry in wasteful), others=len(wasteful) - 1)
+                if column.axes:
+                    shape = (data[index].rows, *column.axes, *column.inner)
+                    item_bytes = 8 if column.text else data[index].values.itemsize  # Text is an array of pointers.
+                    yield _Padding(column, shape, math.prod(shape) * item_bytes, data[index].nbytes)
 
     def outlier(self, stored_row_bytes: float) -> Outlier | None:
         """Return the longest list if padding to the longest lists makes each row large and mostly padding."""
@@ -197,10 +211,9 @@ class Layout:
         row_bytes = 0
         outliers = []
         for column in padded:
-            longest = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
-            if longest:
+            if column.longest_list:
                 row_bytes += math.prod((*column.axes, *column.inner)) * np.dtype(column.dtype).itemsize
-                outliers.append(Outlier(*max(longest), column.name))
+                outliers.append(Outlier(*column.longest_list, column.name))
         is_waste = row_bytes > max(LARGE_ROW_BYTES, WASTE_FACTOR * stored_row_bytes)
         return max(outliers, key=lambda outlier: outlier.length) if is_waste else None
 
@@ -208,8 +221,10 @@ class Layout:
         """Pad a batch of `rows` rows to `size` with empty rows of zeros, and add the mask `_valid`."""
         if "_valid" in arrays:
             raise ConversionError("last='pad' adds the key '_valid', which a column has too. Rename that column.")
-        padded = dict(arrays)
-        for output in self.outputs if rows < size else ():
+        padded = arrays | {"_valid": np.arange(size) < rows}
+        if rows >= size:
+            return padded
+        for output in self.outputs:
             array = arrays[output.name]
             if output.by_row:
                 filler = np.zeros((size - rows, *array.shape[1:]), array.dtype)
@@ -218,7 +233,7 @@ class Layout:
                 padded[output.name] = np.concatenate([array, filler])
             elif output.kind == "offsets" and output.level == 0:
                 padded[output.name] = np.pad(array, (0, size - rows), "edge")
-        return padded | {"_valid": np.arange(size) < rows}
+        return padded
 
 
 def merge_extents(extents: Extents, later: Extents) -> None:
@@ -249,13 +264,18 @@ def _decoded(ragged: Ragged) -> Ragged:
     return Ragged(strings.to_numpy(zero_copy_only=False), tuple(outer))
 
 
-def _too_large(column: Column, shape: tuple[int, ...], size: int, data: int, others: int = 0) -> ConversionError:
-    longest = [(w, row) for w, row in zip(column.axes, column.widest, strict=False) if row is not None]
-    cause = ", because row {1} has a length of {0:,}".format(*max(longest)) if longest else ""
-    if others:
-        cause += f", and {others} more column(s) likewise"
+def _too_large(paddings: Sequence[_Padding]) -> ConversionError:
+    """Build the error for columns whose padding is too large. It names the largest of them."""
+    column, shape, _, _ = max(paddings, key=lambda padding: padding.padded_bytes)
+    padded_gib = sum(padding.padded_bytes for padding in paddings) / GIB
+    data_gib = sum(padding.data_bytes for padding in paddings) / GIB
+    cause = ""
+    if longest := column.longest_list:
+        cause = f", because row {longest.row} has a length of {longest.length:,}"
+    if len(paddings) > 1:
+        cause += f", and {len(paddings) - 1} more column(s) likewise"
     return ConversionError(
-        f"column {column.name!r} would be padded to {shape}{cause}: {size / GIB:,.1f} GiB for "
-        f"{data / GIB:,.3f} GiB of data.\nKeep it unpadded with Tensor(ragged=True), or cut it with "
+        f"column {column.name!r} would be padded to {shape}{cause}: {padded_gib:,.1f} GiB for {data_gib:,.3f} GiB of "
+        "data.\nKeep it unpadded with Tensor(ragged=True), or cut it with "
         "Tensor(shape=(length,), pad=0, truncate='end')."
     )

@@ -70,13 +70,10 @@ def plan_leaf(schema_leaf: SchemaLeaf, input: int, tensor: Tensor, defaults: Def
     """
     tensor = _with_stored_shape(schema_leaf, tensor)
     kind, stored = _kind(schema_leaf, tensor)
-    dtype = requested = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
-    if defaults.numbers_only and (kind == "text" or dtype.kind in "mM"):
-        fix = "Leave dtype='str' out to get its bytes" if kind == "text" else "Use Tensor(dtype='int64') for a count"
-        raise ConversionError(
-            f"column {schema_leaf.name!r} would be {'text' if kind == 'text' else dtype}, which JAX "
-            f"lacks.\n{fix}, or cast it to a number in Spark."
-        )
+    requested = stored if kind in ("bytes", "text") or tensor.dtype is None else tensor.dtype
+    if defaults.numbers_only:
+        _check_jax_has_dtype(schema_leaf.name, kind, requested)
+    dtype = requested
     if defaults.narrow and dtype.itemsize == 8:
         dtype = np.dtype(f"{dtype.kind}4")
 
@@ -93,25 +90,27 @@ def plan_leaf(schema_leaf: SchemaLeaf, input: int, tensor: Tensor, defaults: Def
             )
         return None if default is None else convert(default)
 
-    blank = np.zeros((), dtype)[()]
-    absent = np.array("NaN" if dtype.kind == "f" else "NaT", dtype)[()] if dtype.kind in "fmM" else None
+    zero = np.zeros((), dtype)[()]
+    not_a_value = None  # NaN or NaT, if the dtype has one
+    if dtype.kind in "fmM":
+        not_a_value = np.array("NaN" if dtype.kind == "f" else "NaT", dtype)[()]
     if kind in ("bytes", "text"):
         fill = option("fill", lambda value: b"" if is_number(value) else _encoded(value))
         is_padded = tensor.pad is not None or defaults.pad is not None
         pad = (_encoded(tensor.pad) or b"") if kind == "text" else _byte_pad(tensor.pad, dtype)
     else:
-        fill = option("fill", lambda value: scalar_as(value, dtype))
-        fill = absent if fill is None else fill
+        fill = _value_or(option("fill", lambda value: scalar_as(value, dtype)), not_a_value)
         # Among booleans or times, a number that doesn't fit the dtype asks for padding with False or NaT.
-        neutral = {"b": blank, "m": absent, "M": absent}.get(dtype.kind)
+        neutral = {"b": zero, "m": not_a_value, "M": not_a_value}.get(dtype.kind)
         pad = option("pad", lambda value: _value_or(scalar_as(value, dtype), neutral if is_number(value) else None))
         is_padded = pad is not None
 
-    mode: Any = "ragged" if tensor.ragged else "padded" if is_padded else "even"
-    levels = [Level(mode, size if mode == "even" and tensor.shape is None else None) for size in schema_leaf.sizes]
+    levels = _list_levels(schema_leaf, tensor, is_padded)
     levels += _inner_levels(schema_leaf, kind, tensor, is_padded)
     levels, last_axis_shape = _shaped(schema_leaf.name, levels, tensor.shape, kind)
-    null_fill = option("fill", lambda value: _value_or(scalar_as(value, dtype), blank)) if kind == "bytes" else fill
+    null_fill = fill
+    if kind == "bytes":
+        null_fill = option("fill", lambda value: _value_or(scalar_as(value, dtype), zero))
     return Leaf(
         name=schema_leaf.name,
         input=input,
@@ -125,10 +124,20 @@ def plan_leaf(schema_leaf: SchemaLeaf, input: int, tensor: Tensor, defaults: Def
         last_axis_shape=last_axis_shape,
         truncate=tensor.truncate,
         fill=fill,
-        pad=_value_or(pad, blank),
-        null_fill=_value_or(null_fill, blank),
+        pad=_value_or(pad, zero),
+        null_fill=_value_or(null_fill, zero),
         masks=len(schema_leaf.sizes) + 1 if tensor.mask == "all" else int(tensor.mask),
     )
+
+
+def _check_jax_has_dtype(name: str, kind: str, dtype: np.dtype) -> None:
+    if kind == "text":
+        problem = "text, which JAX lacks.\nLeave dtype='str' out to get its bytes"
+    elif dtype.kind in "mM":
+        problem = f"{dtype}, which JAX lacks.\nUse Tensor(dtype='int64') for a count"
+    else:
+        return
+    raise ConversionError(f"column {name!r} would be {problem}, or cast it to a number in Spark.")
 
 
 def _kind(schema_leaf: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
@@ -153,10 +162,21 @@ def _kind(schema_leaf: SchemaLeaf, tensor: Tensor) -> tuple[str, np.dtype]:
         raise ConversionError(
             f"column {schema_leaf.name!r} is {shown}, and can't become {tensor.dtype}. Cast it first."
         )
-    return "sparse" if ml == "vector" and tensor.ragged else ml or "value", natural
+    if ml == "vector" and tensor.ragged:
+        return "sparse", natural
+    return ml or "value", natural
 
 
-def _inner_levels(schema_leaf: SchemaLeaf, kind: str, tensor: Tensor, pads: bool) -> list[Level]:
+def _list_levels(schema_leaf: SchemaLeaf, tensor: Tensor, is_padded: bool) -> list[Level]:
+    """Return a level for each list around the leaf. A size that the type fixes holds unless the tensor has a shape."""
+    if tensor.ragged:
+        return [Level("ragged") for _ in schema_leaf.sizes]
+    if is_padded:
+        return [Level("padded") for _ in schema_leaf.sizes]
+    return [Level("even", size if tensor.shape is None else None) for size in schema_leaf.sizes]
+
+
+def _inner_levels(schema_leaf: SchemaLeaf, kind: str, tensor: Tensor, is_padded: bool) -> list[Level]:
     """Return the levels inside a string, a vector or a matrix. The call's `pad` applies to them only inside a list."""
     if kind == "value":
         return []
@@ -171,7 +191,7 @@ def _inner_levels(schema_leaf: SchemaLeaf, kind: str, tensor: Tensor, pads: bool
         return [Level("ragged" if tensor.ragged else "padded")]
     if kind == "text" or tensor.ragged:
         return [Level("ragged")] * count
-    padded = pads and (tensor.pad is not None or bool(schema_leaf.sizes))
+    padded = is_padded and (tensor.pad is not None or bool(schema_leaf.sizes))
     return [Level("padded") if padded else Level("even", allows_null=True)] * count
 
 
@@ -214,7 +234,9 @@ def _byte_pad(pad: Any, dtype: np.dtype) -> Any:
 
 
 def _encoded(value: object) -> bytes | None:
-    return value.encode() if isinstance(value, str) else bytes(value) if isinstance(value, bytes | bytearray) else None
+    if isinstance(value, str):
+        return value.encode()
+    return bytes(value) if isinstance(value, bytes | bytearray) else None
 
 
 def _value_or(value: Any, otherwise: Any) -> Any:

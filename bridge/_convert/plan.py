@@ -15,7 +15,7 @@ from .._arrow.values import IN_MONTHS, natural_dtype
 from .._base.errors import ConversionError
 from .layout import Column, Layout, Output
 from .leaf import Defaults, Leaf, Level, plan_leaf
-from .spec import Spec, Tensor, tensors_of
+from .spec import Spec, Tensor, source_columns, tensors_of
 
 
 class Group(NamedTuple):
@@ -78,11 +78,10 @@ class _Planner:
 
     def add(self, name: str, tensor: Tensor) -> None:
         """Plan one entry of the spec, as one joined output or as an output for each of its leaves."""
-        columns = name if tensor.columns is None else tensor.columns
-        sources = [columns] if isinstance(columns, str) else list(columns)
+        sources = source_columns(name, tensor)
         schema_leaves = [leaf for source in sources for leaf in find_leaves(self.schema, source)]
         all_scalars = all(not leaf.sizes and natural_dtype(leaf.type) is not None for leaf in schema_leaves)
-        adds_an_axis = not isinstance(columns, str) or tensor.shape
+        adds_an_axis = isinstance(tensor.columns, tuple) or tensor.shape
         if len(sources) > 1 or (all_scalars and adds_an_axis):
             self._add_joined(name, self._joined_leaves(name, schema_leaves, tensor), tensor)
             return

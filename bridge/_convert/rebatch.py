@@ -45,32 +45,51 @@ def unpadded_batches(
         for i, level in enumerate(group.leaves[0].levels)
         if level.allows_null and level.size is None and None not in group.leaves[0].descent
     ]
-    waiting: deque[list[Ragged]] = deque()
-    sent = used = 0  # The rows yielded so far, and how many of them came from the first waiting piece.
+    buffer = _RowBuffer()
 
-    def take(rows: int) -> UnpaddedBatch:
-        nonlocal sent, used
-        parts = []
-        remaining = rows
-        while remaining:
-            stop = min(used + remaining, waiting[0][0].rows)
-            parts.append([column.slice(used, stop) for column in waiting[0]])
-            remaining = remaining - (stop - used)
-            used = stop
-            if used == waiting[0][0].rows:
-                waiting.popleft()
-                used = 0
-        data = [concatenate(column) for column in zip(*parts, strict=True)]
-        even = {(c, i): Extent(n, at.row) for c, levels in converter.even.items() for i, (n, at) in levels.items()}
-        batch = UnpaddedBatch(sent, data, plan.layout.measure(data, sent), even)
-        sent += rows
-        return batch
+    def next_batch(rows: int) -> UnpaddedBatch:
+        first_row = converter.rows - buffer.rows
+        data = buffer.pop(rows)
+        even = {
+            (column, level): Extent(length, location.row)
+            for column, levels in converter.even.items()
+            for level, (length, location) in levels.items()
+        }
+        return UnpaddedBatch(first_row, data, plan.layout.measure(data, first_row), even)
 
     for piece in converter.convert(batches):
-        waiting.append([as_ragged(part) for part in piece])
+        buffer.append([as_ragged(part) for part in piece])
         # Leading null vectors are held back until the first non-null one gives their size.
         if all(level in converter.even[column] for column, level in unsized_vectors):
-            while converter.rows - sent >= size:
-                yield take(size)
-    while remaining_rows := converter.rows - sent:
-        yield take(min(remaining_rows, size))
+            while buffer.rows >= size:
+                yield next_batch(size)
+    while buffer.rows:
+        yield next_batch(min(buffer.rows, size))
+
+
+class _RowBuffer:
+    """A queue of rows, which are added in pieces of any size."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._pieces: deque[list[Ragged]] = deque()
+        self._start = 0  # the first row of the first piece that is still queued
+
+    def append(self, piece: list[Ragged]) -> None:
+        self._pieces.append(piece)
+        self.rows += piece[0].rows
+
+    def pop(self, rows: int) -> list[Ragged]:
+        """Remove the first `rows` rows, and return a copy of their columns."""
+        self.rows -= rows
+        parts = []
+        while rows:
+            piece = self._pieces[0]
+            stop = min(self._start + rows, piece[0].rows)
+            parts.append([column.slice(self._start, stop) for column in piece])
+            rows -= stop - self._start
+            self._start = stop
+            if stop == piece[0].rows:
+                self._pieces.popleft()
+                self._start = 0
+        return [concatenate(column) for column in zip(*parts, strict=True)]

@@ -67,11 +67,8 @@ def _column(field: pa.Field, arrays: dict[str, np.ndarray], start: RowLocation) 
     values = _shaped(field, arrays[name])
     dtype = natural_dtype(_nesting(field.type)[1])
     if dtype is not None:
-        if (
-            (present := arrays.get(companion_key(name, "mask", 0))) is not None
-            and present.dtype == bool
-            and present.ndim == 1
-        ):
+        present = arrays.get(companion_key(name, "mask", 0))
+        if present is not None and present.dtype == bool and present.ndim == 1:
             values = values.copy()
             values[~present] = 0  # The value under a null is arbitrary, and must not fail the cast.
         try:
@@ -96,7 +93,12 @@ def _shaped(field: pa.Field, values: np.ndarray) -> np.ndarray:
     if is_bytes(item) and not is_string(item) and values.dtype == np.uint8 and values.ndim > depth + 1:
         return values.reshape(*values.shape[: depth + 1], -1)
     dtype = natural_dtype(item)
-    kinds = "OUTS" if dtype is None else dtype.kind if dtype.kind in "mM" else "biuf"
+    if dtype is None:
+        kinds = "OUTS"  # objects, text and bytes
+    elif dtype.kind in "mM":
+        kinds = dtype.kind
+    else:
+        kinds = "biuf"
     if values.shape[depth + 1 :] == (1,):
         values = values[..., 0]
     if kind not in kinds or values.ndim != depth + 1:

@@ -33,6 +33,12 @@ class Tensor:
 
     Raises:
         ConversionError: If an option is invalid, or if two options conflict.
+
+    Examples:
+        >>> table = pa.table({"history": [[1, 2, 3], [4]]})
+        >>> last_two = bridge.Tensor("history", shape=(2,), pad=0, truncate="start")
+        >>> bridge.to_numpy(table, {"recent": last_two})["recent"].tolist()
+        [[2, 3], [4, 0]]
     """
 
     columns: str | Sequence[str] | None = None
@@ -75,6 +81,12 @@ def tensors_of(spec: Mapping[str, Tensor] | Sequence[str]) -> list[tuple[str, Te
     return list(spec.items())
 
 
+def source_columns(name: str, tensor: Tensor) -> list[str]:
+    """Return the columns that the spec's entry `name` reads."""
+    columns = name if tensor.columns is None else tensor.columns
+    return [columns] if isinstance(columns, str) else list(columns)
+
+
 def _names(names: Any, what: str) -> tuple[str, ...]:
     listed = tuple(names) if hasattr(type(names), "__len__") else ()
     if not listed or not all(isinstance(name, str) for name in listed):
@@ -100,11 +112,12 @@ def _dtype(dtype: Any) -> Any:
 
 
 def _shape(shape: Any) -> tuple[int | None, ...]:
+    error = ConversionError(f"shape={shape!r} is not a tuple of sizes, such as (28, 28).")
     try:
         listed = [shape] if isinstance(shape, int) else shape
         sizes = tuple(None if size is None or size == -1 else operator.index(size) for size in listed)
     except TypeError:
-        sizes = (-2,)
+        raise error from None
     if any(size is not None and size < 0 for size in sizes):
-        raise ConversionError(f"shape={shape!r} is not a tuple of sizes, such as (28, 28).")
+        raise error
     return sizes

@@ -47,57 +47,24 @@ def pop_arrow_column(
     `start` is the position of the first row, for error messages. Raises `ConversionError`.
     """
     values = unused.pop(name)
-    lengths: list[np.ndarray] = []  # The lists' lengths, for each level.
-    valid: list[np.ndarray | None] = []  # The items' validity, for each depth.
-
-    def take(suffix: str, depth: int, kinds: str, shape: tuple[int, ...] | None) -> np.ndarray | None:
-        """Pop a companion array if it has one of the dtype `kinds` and the `shape`, or one axis if that is None."""
-        key = companion_key(name, suffix, depth)
-        array = unused.get(key)
-        matches = (
-            array is not None and array.dtype.kind in kinds and (array.shape == shape if shape else array.ndim == 1)
-        )
-        return unused.pop(key) if matches else None
-
-    while (offsets := take("offsets", len(lengths), "iu", None)) is not None:
-        valid.append(take("mask", len(lengths), "b", (len(offsets) - 1,)))
-        lengths.append(np.diff(offsets.astype(np.int64), prepend=0)[1:])
-        inner_offsets = unused.get(companion_key(name, "offsets", len(lengths)))
-        count = len(values) if inner_offsets is None else len(inner_offsets) - 1
-        if not len(offsets) or offsets[0] or offsets[-1] != count or (lengths[-1] < 0).any():
-            raise ConversionError(f"the offsets of {name!r} must rise from 0 to {count}, its number of items.")
-
-    ragged_levels = len(lengths)
-    shape = values.shape
+    nesting = _Nesting(name, unused, start)
+    nesting.add_ragged_levels(len(values))
+    is_ragged = bool(nesting.lengths)
     sparse = None
-    if ragged_levels and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= unused.keys():
+    if is_ragged and values.ndim == 1 and {f"{name}_indices", f"{name}_size"} <= unused.keys():
         sparse = unused.pop(f"{name}_indices"), unused.pop(f"{name}_size")
-    is_kept = np.ones(shape[0], bool)
-    has_padding = False
-    for axis in range(1, values.ndim + 1):
-        mask = take("mask", len(lengths), "b", shape[:axis])
-        valid.append(None if mask is None else mask[is_kept])
-        if axis < values.ndim:
-            given_lengths = take("lengths", len(lengths), "iu", shape[:axis])
-            counts = np.full(shape[:axis], shape[axis]) if given_lengths is None else given_lengths.astype(np.int64)
-            if (wrong := (counts < 0) | (counts > shape[axis])).any():
-                raise ConversionError(
-                    f"the lengths of {name!r} hold {counts[wrong][0]} at "
-                    f"{start._replace(row=start.row + np.argwhere(wrong)[0, 0])}, and its "
-                    f"width is {shape[axis]}.\nCorrect them or, if they aren't its lengths, rename that key."
-                )
-            lengths.append(counts[is_kept])
-            has_padding |= given_lengths is not None
-            inside = np.arange(shape[axis]) < counts[..., None] if has_padding else True
-            is_kept = is_kept[..., None] & inside if has_padding else np.broadcast_to(True, shape[: axis + 1])
-    flat = values[is_kept] if has_padding else values.reshape(-1)
+    is_real = nesting.add_axes(values.shape)
+    flat = values.reshape(-1) if is_real is None else values[is_real]
+    lengths = nesting.lengths
+    valid = nesting.valid
 
     metadata = {}
     if flat.dtype == np.uint8 and lengths and valid[-1] is None:
         valid.pop()
-        if not ragged_levels and not has_padding and not any(mask is not None for mask in valid[1:]):
-            metadata[SHAPE.decode()] = list(shape[1:])
-            lengths = [np.full(shape[0], math.prod(shape[1:]))]
+        is_dense = not is_ragged and is_real is None and all(mask is None for mask in valid[1:])
+        if is_dense:  # Each row becomes one binary value, and the schema records its shape.
+            metadata[SHAPE.decode()] = list(values.shape[1:])
+            lengths = [np.full(len(values), math.prod(values.shape[1:]))]
             valid = valid[:1]
         column = _binary(flat, lengths.pop(), valid.pop())
     elif sparse:
@@ -112,6 +79,75 @@ def pop_arrow_column(
     while lengths:
         column = nested(column, lengths.pop(), valid.pop())
     return column, metadata
+
+
+class _Nesting:
+    """Collects the list lengths and the nulls of each level of a column, outermost first, from its companion arrays."""
+
+    def __init__(self, name: str, unused: dict[str, np.ndarray], start: RowLocation) -> None:
+        self.lengths: list[np.ndarray] = []
+        self.valid: list[np.ndarray | None] = []  # The last entry is for the values themselves.
+        self._name = name
+        self._unused = unused
+        self._start = start
+
+    def add_ragged_levels(self, value_count: int) -> None:
+        """Add a level for each array of offsets."""
+        while (offsets := self._pop_companion("offsets", "iu")) is not None:
+            self.valid.append(self._pop_companion("mask", "b", (len(offsets) - 1,)))
+            lengths = np.diff(offsets.astype(np.int64))
+            self.lengths.append(lengths)
+            inner_offsets = self._unused.get(self._key("offsets"))
+            count = value_count if inner_offsets is None else len(inner_offsets) - 1
+            if not len(offsets) or offsets[0] or offsets[-1] != count or (lengths < 0).any():
+                raise ConversionError(
+                    f"the offsets of {self._name!r} must rise from 0 to {count}, its number of items."
+                )
+
+    def add_axes(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """Add a level for each axis but the first. Return a mask of the real values, or None if none is padding."""
+        is_real = np.ones(shape[0], bool)
+        has_padding = False
+        for axis in range(1, len(shape)):
+            self._add_mask(is_real)
+            lengths = self._pop_companion("lengths", "iu", shape[:axis])
+            if lengths is None:
+                lengths = np.full(shape[:axis], shape[axis])
+            else:
+                lengths = lengths.astype(np.int64)
+                self._check_lengths(lengths, shape[axis])
+                has_padding = True
+            self.lengths.append(lengths[is_real])
+            if has_padding:
+                is_real = is_real[..., None] & (np.arange(shape[axis]) < lengths[..., None])
+            else:
+                is_real = np.broadcast_to(True, shape[: axis + 1])
+        self._add_mask(is_real)
+        return is_real if has_padding else None
+
+    def _add_mask(self, is_real: np.ndarray) -> None:
+        mask = self._pop_companion("mask", "b", is_real.shape)
+        self.valid.append(None if mask is None else mask[is_real])
+
+    def _check_lengths(self, lengths: np.ndarray, width: int) -> None:
+        wrong = (lengths < 0) | (lengths > width)
+        if wrong.any():
+            location = self._start._replace(row=self._start.row + np.argwhere(wrong)[0, 0])
+            raise ConversionError(
+                f"the lengths of {self._name!r} hold {lengths[wrong][0]} at {location}, and its width is {width}.\n"
+                "Correct them or, if they aren't its lengths, rename that key."
+            )
+
+    def _key(self, suffix: str) -> str:
+        return companion_key(self._name, suffix, len(self.lengths))
+
+    def _pop_companion(self, suffix: str, kinds: str, shape: tuple[int, ...] | None = None) -> np.ndarray | None:
+        """Pop the next level's companion if it has one of the dtype `kinds`, and the `shape` or by default one axis."""
+        array = self._unused.get(self._key(suffix))
+        if array is None or array.dtype.kind not in kinds:
+            return None
+        has_shape = array.ndim == 1 if shape is None else array.shape == shape
+        return self._unused.pop(self._key(suffix)) if has_shape else None
 
 
 def _binary(data: np.ndarray, lengths: np.ndarray, valid: np.ndarray | None) -> pa.Array:
@@ -139,15 +175,15 @@ def _vectors(
 def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
     kind = values.dtype.kind
     nulls = None if valid is None else ~valid
+    if kind in "mM":
+        nulls = np.isnat(values) if nulls is None else nulls | np.isnat(values)
     if counts_months(values.dtype):
-        nulls = np.isnat(values) | (False if nulls is None else nulls)
         months = np.where(nulls, 0, values.astype(IN_MONTHS).view(np.int64))
         return pa.array(cast(months, np.dtype(np.int32), False, "Spark's intervals end there."), mask=nulls)
     if kind in "mM":
         days = values.dtype == np.dtype("datetime64[D]")
         fix = "Spark keeps microseconds. Round the times first, with .astype."
         counts = cast(values, values.dtype if days else np.dtype(f"{kind}8[us]"), False, fix).view(np.int64)
-        nulls = np.isnat(values) | (False if nulls is None else nulls)
         if days:
             return pa.array(cast(np.where(nulls, 0, counts), np.dtype(np.int32), False), mask=nulls).view(pa.date32())
         return pa.array(counts, mask=nulls).view(pa.timestamp("us", "UTC") if kind == "M" else pa.duration("us"))

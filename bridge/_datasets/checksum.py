@@ -42,7 +42,8 @@ def combine_checksums(parts: Iterable[Checksums], start: Checksums) -> Checksums
     shift = functools.cache(_shift)  # Not a decorator, because a cached function can't be sent to executors.
     for part in parts:
         start = [
-            (_multiply(shift(size), a) ^ b, total + size) for (a, total), (b, size) in zip(start, part, strict=True)
+            (_multiply(shift(part_size), crc) ^ part_crc, size + part_size)
+            for (crc, size), (part_crc, part_size) in zip(start, part, strict=True)
         ]
     return start
 
@@ -51,7 +52,8 @@ def _multiply(a: int, b: int) -> int:
     """Multiply two polynomials over GF(2), modulo the CRC polynomial."""
     product = 0
     for bit in range(31, -1, -1):
-        product ^= b if a >> bit & 1 else 0
+        if a >> bit & 1:
+            product ^= b
         b = b >> 1 ^ (POLYNOMIAL if b & 1 else 0)
     return product
 
@@ -61,7 +63,8 @@ def _shift(size: int) -> int:
     result = 1 << 31
     square = 1 << 23
     while size:
-        result = _multiply(result, square) if size & 1 else result
+        if size & 1:
+            result = _multiply(result, square)
         square = _multiply(square, square)
         size = size >> 1
     return result

@@ -31,6 +31,11 @@ class Dataset:
         manifest: The description of its columns and files.
         cache: The local cache for remote files, or None for the default one.
         members: The datasets that it concatenates, if there are several.
+
+    Examples:
+        >>> dataset = bridge.materialize(pa.table({"x": [5, 6, 7]}), "three")
+        >>> len(dataset), dataset[[2, 0]]["x"].tolist()
+        (3, [7, 5])
     """
 
     def __init__(
@@ -91,6 +96,9 @@ class Dataset:
 
         Raises:
             DatasetError: At the first file that is missing or damaged.
+
+        Examples:
+            >>> bridge.materialize(pa.table({"x": [5, 6, 7]}), "intact").verify()
         """
         for number in range(len(self._manifest.files)):
             self._reader.load(number, fresh=True)
@@ -119,7 +127,8 @@ class Dataset:
                 f"a dataset's rows are picked by an integer, a slice, integers or a mask of all rows, not {indices!r}. "
                 "For one key, write dataset[:][key]."
             )
-        if (outside := (rows >= len(self)) | (rows < -len(self))).any():
+        outside = (rows >= len(self)) | (rows < -len(self))
+        if outside.any():
             raise IndexError(f"there is no row {rows[outside].flat[0]} in a dataset of {len(self)} rows.")
         flat = rows.astype(np.int64).reshape(-1)
         arrays = self._read(np.where(flat < 0, flat + len(self), flat))
@@ -170,6 +179,11 @@ class Dataset:
         Raises:
             ValueError: If an argument is out of range.
             DatasetError: While iterating, if a file is missing or damaged.
+
+        Examples:
+            >>> dataset = bridge.materialize(pa.table({"x": [5, 6, 7]}), "epoch")
+            >>> [batch["x"].tolist() for batch in dataset.batches(2, last="pad")]
+            [[5, 6], [7, 0]]
         """
         check_batching(batch_size, last)
         rank, world = map(operator.index, shard)
@@ -195,6 +209,7 @@ class Dataset:
         arrays = self._layout.pad_rows(self._read(picked.rows), len(picked.rows), size)
         if picked.is_filled is None:
             return arrays
+        # Move the real rows to the slots that are marked as filled, and the padding to the others.
         sources = np.argsort(np.argsort(~picked.is_filled, kind="stable"))
         return {key: array[sources] for key, array in arrays.items()}
 

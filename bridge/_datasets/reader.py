@@ -107,15 +107,16 @@ class Reader:
         missing = [number for number in files if number not in self._mapped]
         if not self._all_fit:
             for number in files:
-                if number in self._mapped:
+                if number in self._mapped:  # Mark it as the most recently used.
                     self._mapped[number] = self._mapped.pop(number)
         for number in missing:
-            while (
-                not self._all_fit
-                and self._mapped
-                and (len(self._mapped) >= MAX_MAPPED_FILES or self._bytes[[*self._mapped, number]].sum() > self._budget)
-            ):
+            while not self._has_room_for(number):
                 del self._mapped[next(iter(self._mapped))]
             data = self.load(number)
             self._addresses[:, number] = addresses_of(data)
             self._mapped[number] = data
+
+    def _has_room_for(self, number: int) -> bool:
+        if self._all_fit or not self._mapped:
+            return True
+        return len(self._mapped) < MAX_MAPPED_FILES and self._bytes[[*self._mapped, number]].sum() <= self._budget

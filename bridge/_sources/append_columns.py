@@ -43,7 +43,9 @@ def append_columns(
     if not has_udfs or _is_mostly_read(source, kept, paths):
         with contextlib.suppress(Declined):
             return _append_by_scan(source, kept, paths, mapper, added)
-    return (_append_by_udf if has_udfs else _append_by_map_in_arrow)(source, kept, paths, mapper, added)
+    if has_udfs:
+        return _append_by_udf(source, kept, paths, mapper, added)
+    return _append_by_map_in_arrow(source, kept, paths, mapper, added)
 
 
 def _append_by_scan(
@@ -105,8 +107,9 @@ def _is_mostly_read(source: SparkSource, kept: Sequence[int], paths: Paths) -> b
     Only then does a scan in Python pay, because Spark can't prune its columns.
     """
     unread = {(position,) for position in kept}.difference(paths)
-    weights = [sum(_transfer_cost(field_at(source.schema, path).type) for path in group) for group in (unread, paths)]
-    return weights[0] <= weights[1]
+    unread_cost = sum(_transfer_cost(field_at(source.schema, path).type) for path in unread)
+    read_cost = sum(_transfer_cost(field_at(source.schema, path).type) for path in paths)
+    return unread_cost <= read_cost
 
 
 def _transfer_cost(type: pa.DataType) -> int:

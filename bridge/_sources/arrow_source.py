@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 from .._arrow.lists import child
 from .._arrow.vectors import from_objects, holds_ml_vectors
 from .._base.errors import ConversionError
-from .._convert.spec import Spec, tensors_of
+from .._convert.spec import Spec, Tensor, source_columns, tensors_of
 from .route import BatchStream, Task
 from .source import ArrowStream, Batches, Explanation, Paths
 
@@ -55,16 +56,17 @@ def _reader_of(stream: ArrowStream) -> pa.RecordBatchReader:
 
 def from_pandas(frame: pd.DataFrame, spec: Spec) -> pa.Table:
     """Convert a pandas frame to Arrow without its index. Columns that the spec doesn't use become all null."""
-    wanted = set()
-    for name, tensor in () if spec is None else tensors_of(spec):
-        columns = name if tensor.columns is None else tensor.columns
-        wanted |= {columns} if isinstance(columns, str) else set(columns)
     names = [str(name) for name in frame.columns]
+    used = set(names) if spec is None else _columns_named_in(spec)
     arrays = []
     for index, name in enumerate(names):
-        used = spec is None or name in wanted or any(other.startswith(name + ".") for other in wanted)
-        arrays.append(_from_series(frame.iloc[:, index], name) if used else pa.nulls(len(frame)))
+        is_used = name in used or any(other.startswith(name + ".") for other in used)
+        arrays.append(_from_series(frame.iloc[:, index], name) if is_used else pa.nulls(len(frame)))
     return pa.Table.from_arrays(arrays, names=names)
+
+
+def _columns_named_in(spec: Mapping[str, Tensor] | Sequence[str]) -> set[str]:
+    return {column for name, tensor in tensors_of(spec) for column in source_columns(name, tensor)}
 
 
 def _from_series(series: pd.Series, name: str) -> pa.Array:
@@ -75,5 +77,5 @@ def _from_series(series: pd.Series, name: str) -> pa.Array:
         return pa.array(series, from_pandas=series.dtype.kind != "f" or not isinstance(series.dtype, np.dtype))
     except (pa.ArrowException, OverflowError) as error:
         raise ConversionError(
-            f"column {name!r} has no one Arrow type: {error}.\nCast it in pandas, or leave it out of the spec."
+            f"column {name!r} has no single Arrow type: {error}.\nCast it in pandas, or leave it out of the spec."
         ) from None

@@ -28,7 +28,11 @@ def plan_packs(types: Sequence[pa.DataType]) -> ColumnGroups:
 
 def pack_sql(packs: ColumnGroups) -> list[str]:
     """Return the SQL expressions that pack a DataFrame whose columns are named `c<position>`."""
-    return [f"array({', '.join(f'c{i}' for i in pack)}) AS c{pack[0]}" if pack[1:] else f"c{pack[0]}" for pack in packs]
+    expressions = []
+    for pack in packs:
+        names = [f"c{index}" for index in pack]
+        expressions.append(names[0] if len(pack) == 1 else f"array({', '.join(names)}) AS {names[0]}")
+    return expressions
 
 
 def unpacked(batches: Iterable[pa.RecordBatch], packs: ColumnGroups) -> Iterator[pa.RecordBatch]:
@@ -36,7 +40,8 @@ def unpacked(batches: Iterable[pa.RecordBatch], packs: ColumnGroups) -> Iterator
     for batch in batches:
         columns: dict[int, pa.Array] = {}
         for pack, column in zip(packs, batch.columns, strict=True):
-            columns |= dict(zip(pack, _split(column.flatten(), len(pack)) if pack[1:] else [column], strict=True))
+            members = [column] if len(pack) == 1 else _split(column.flatten(), len(pack))
+            columns.update(zip(pack, members, strict=True))
         yield pa.record_batch([columns[index] for index in range(len(columns))], names=[""] * len(columns))
 
 

@@ -152,7 +152,7 @@ def _allowed_routes(frame: DataFrame) -> set[str]:
     setting = frame.sparkSession.conf.get(SETTING, None) or ""
     names = set(setting.lower().replace(",", " ").split())
     for name in names - ROUTES.keys():
-        raise ConversionError(f"{SETTING} names {name!r}, which is no route. {suggestion(name, ROUTES)}")
+        raise ConversionError(f"{SETTING} names {name!r}, which is not a route. {suggestion(name, ROUTES)}")
     return names or set(ROUTES)
 
 

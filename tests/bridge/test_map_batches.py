@@ -257,7 +257,7 @@ def test_no_rows_need_no_model(spark):
     ("options", "message"),
     [
         ({"returns": "ID float"}, "there is a column 'ID' already"),
-        ({"returns": "y flaot"}, "is no list of columns"),
+        ({"returns": "y flaot"}, "is not a list of columns"),
         ({"returns": "float"}, "Write it as 'score float"),
         ({"returns": "y map<int, int>"}, "which no array becomes"),
         ({"returns": "y float", "spec": ["di"]}, "Did you mean 'id'|Choose from: 'id'"),

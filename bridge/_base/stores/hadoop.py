@@ -161,4 +161,5 @@ def _read_spark_defaults() -> dict[str, str]:
 def _spark_folders() -> list[str]:
     if folder := os.environ.get("SPARK_CONF_DIR"):
         return [folder]
-    return [f"{home}/conf"] if (home := os.environ.get("SPARK_HOME")) else []
+    home = os.environ.get("SPARK_HOME")
+    return [f"{home}/conf"] if home else []

@@ -78,7 +78,7 @@ def _default_filesystem(settings: Settings) -> SplitResult:
     default = urlsplit(settings.get("fs.defaultFS") or "")
     if not default.scheme.endswith("hdfs"):
         raise DatasetError(
-            "the path names no host, and Hadoop's fs.defaultFS is no HDFS. Set HADOOP_CONF_DIR, or write "
+            "the path names no host, and Hadoop's fs.defaultFS is not an HDFS. Set HADOOP_CONF_DIR, or write "
             "webhdfs://HOST:9870/path."
         )
     return default

@@ -25,7 +25,7 @@ def hadoop_umask(settings: Settings) -> int:
     for clause in text.split(","):
         match = re.fullmatch(r"\s*([ugoa]*)([=+-])([rwx]*)\s*", clause)
         if not match:
-            raise DatasetError(f"Hadoop's {UMASK} is {text!r}, which is no umask. Write it like 077.")
+            raise DatasetError(f"Hadoop's {UMASK} is {text!r}, which is not a umask. Write it like 077.")
         bits = 0 if match[2] == "-" else sum(BITS[letter] for letter in set(match[3]))
         # In Hadoop, a clause replaces the earlier clauses for the same users.
         for who in match[1].replace("a", "ugo") or "ugo":

@@ -17,9 +17,9 @@ import org.apache.spark.sql.execution.adaptive.QueryStageExec;
 import scala.collection.JavaConverters;
 import scala.reflect.ClassTag$;
 
-/** The driver's side of the route `bulk`, for one query. */
+/** Runs one query's jobs in the driver's JVM, for the route `bulk`. bulk.py calls it. */
 public final class Bulk {
-    private static final long FROM_DRIVER = -1L;  // in place of the number of an attempt
+    private static final long FROM_DRIVER = -1L;  // stands in for the attempt id of rows that the driver sends
 
     private final QueryExecution query;
     private final RowEncoder encoder;
@@ -38,38 +38,40 @@ public final class Bulk {
         return isObserved((TreeNode) query.analyzed());
     }
 
-    /** The messages, for Python workers. */
+    /** Returns the encoded rows as an RDD, which Python workers can read. */
     public JavaRDD messages() {
         return query.toRdd().toJavaRDD().mapPartitions(encoder);
     }
 
-    /** Throws unless this JVM can reach the inbox. */
+    /** Throws unless this JVM can reach the partition server in the Python process. */
     public void connect(int port, byte[] clientSecret, byte[] serverSecret) throws IOException {
         new PartitionSender(encoder, 0L, port, clientSecret, serverSecret).connect().close();
     }
 
     /**
-     * Runs what comes before the last stage, and returns "partitions offset limit bytes", the last being Spark's
-     * estimate. A limit at the top of the plan is left to the reader: as an RDD it would compute every partition, and
-     * shuffle the rows out of their order.
+     * Runs all stages but the last, and returns "partitions offset limit bytes", where bytes is Spark's estimate of the
+     * result's size. A limit at the root of the plan is left to the reader, because as an RDD it would compute every
+     * partition, and shuffle the rows out of their order.
      */
     public String start(int port, byte[] clientSecret, byte[] serverSecret) {
-        SparkPlan top = rootOf(query.executedPlan());
-        if (top instanceof LocalTableScanExec) {
-            localRows = top.executeCollect();
-        } else if (top instanceof CollectLimitExec) {
-            limit = ((CollectLimitExec) top).limit();
-            offset = ((CollectLimitExec) top).offset();
-            rdd = ((SparkPlan) JavaConverters.seqAsJavaList(top.children()).get(0)).execute();
+        SparkPlan root = rootOf(query.executedPlan());
+        if (root instanceof LocalTableScanExec) {
+            localRows = root.executeCollect();
+        } else if (root instanceof CollectLimitExec) {
+            limit = ((CollectLimitExec) root).limit();
+            offset = ((CollectLimitExec) root).offset();
+            rdd = ((SparkPlan) JavaConverters.seqAsJavaList(root.children()).get(0)).execute();
         } else {
             rdd = query.toRdd();
         }
-        sender = new PartitionSender(encoder, limit < 0 ? Long.MAX_VALUE : (long) limit, port, clientSecret, serverSecret);
+        long maxRows = limit < 0 ? Long.MAX_VALUE : (long) limit;
+        sender = new PartitionSender(encoder, maxRows, port, clientSecret, serverSecret);
         String bytes = query.optimizedPlan().stats().sizeInBytes().toString();
-        return (rdd == null ? 1 : rdd.getNumPartitions()) + " " + offset + " " + limit + " " + bytes;
+        int partitions = rdd == null ? 1 : rdd.getNumPartitions();
+        return partitions + " " + offset + " " + limit + " " + bytes;
     }
 
-    /** Runs a job on these partitions. Returns, with spaces between, the attempt that Spark chose for each. */
+    /** Runs a job on these partitions, and returns the id of each one's accepted attempt, separated by spaces. */
     public String runJob(int first, int stop) throws IOException {
         if (rdd == null) {
             sender.sendRows(Arrays.asList(localRows).iterator(), first, FROM_DRIVER);

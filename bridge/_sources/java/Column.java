@@ -9,10 +9,10 @@ import org.apache.spark.unsafe.Platform;
 /**
  * One node of a schema, with the Arrow buffers that it fills from Spark's "unsafe" rows.
  *
- * A row or a struct is a bit for each null, in words of 8 bytes, and then a slot of 8 bytes for each field. An array
- * is its length, such bits, and slots as wide as its items. A value of varying size lies after the slots, and its slot
- * holds its size and its distance from the start of the row, struct or array. A map is the size of its array of
- * keys, that array, and the array of values.
+ * In that format, a row or a struct starts with a null bitmap in 8-byte words, followed by an 8-byte slot for each
+ * field. An array has its length, a null bitmap, and slots as wide as its items. A value of varying size comes after
+ * the slots, and its slot holds its size and its offset from the start of the row, struct or array. A map has the size
+ * of its array of keys, then that array, and then the array of values.
  *
  * bulk_format.py writes the layout that the constructor parses, and reads the buffers.
  */
@@ -26,7 +26,7 @@ public final class Column {
     private static final int MAP = 6;
     private static final int STRUCT = 7;
     private static final String LETTERS = "n#dDblms";
-    private static final int STAGE_BYTES = 24 << 10;  // within the processor's first cache
+    private static final int STAGE_BYTES = 24 << 10;  // fits the CPU's L1 cache
     private static final int MIN_STAGED_ROWS = 16;
 
     public int length;
@@ -36,11 +36,11 @@ public final class Column {
     public final GrowingBuffer data = new GrowingBuffer();
 
     private final int kind;
-    private final int width;  // of a slot in an array
+    private final int width;  // the bytes of one slot in an array
     private final Column[] children;
 
-    // Spreading each row over the buffers of many fields would thrash the cache. So a struct first stages the bits
-    // and slots of some rows as they are, and then copies its fields of fixed width one at a time.
+    // Spreading each row over the buffers of many fields would thrash the cache. So a struct first copies the null
+    // bitmaps and slots of some rows to `stage`, and then moves its fields of fixed width out of it one at a time.
     private final int[] fixedFields;
     private final int[] otherFields;
     private final int stride;
@@ -48,7 +48,7 @@ public final class Column {
     private final byte[] stage;
     private int staged;
 
-    /** Parses one node: a width in bytes or one of LETTERS, and after l, m and s the children and a full stop. */
+    /** Parses one node, which is a width in bytes or one of LETTERS. After l, m and s come its children and a dot. */
     public Column(CharacterIterator layout) {
         char letter = layout.current();
         layout.next();
@@ -133,6 +133,7 @@ public final class Column {
         return Platform.BYTE_ARRAY_OFFSET + (long) stride * staged++;
     }
 
+    /** Moves the staged rows' fields of fixed width to their own columns, and empties the stage. */
     private void unstage() {
         long slots = Platform.BYTE_ARRAY_OFFSET + bitmapBytes(children.length);
         int word = -1;
@@ -178,19 +179,24 @@ public final class Column {
         length += count;
     }
 
-    /** Without a branch on each bit, which the processor couldn't predict. Only the last stage is not whole bytes. */
+    /**
+     * Copies one field's null bits from the staged rows to the validity bitmap, without a branch for each bit. Every
+     * stage but the last has a multiple of 8 rows, so each starts at a whole byte of the bitmap.
+     */
     private void markNulls(byte[] rows, long from, int step, int count, int bit) {
         validity.extend((length + count + 7) >>> 3, (byte) -1);
         for (int first = 0; first < count; first += 8) {
             int missing = 0;
             for (int row = Math.min(first + 8, count) - 1; row >= first; row--) {
-                missing = missing << 1 | (int) (Platform.getLong(rows, from + (long) row * step) >>> bit) & 1;
+                long nullBits = Platform.getLong(rows, from + (long) row * step);
+                missing = missing << 1 | (int) (nullBits >>> bit) & 1;
             }
             validity.array[(length + first) >>> 3] = (byte) ~missing;
             nulls += Integer.bitCount(missing);
         }
     }
 
+    /** Appends a non-null value whose slot is in the row, struct or array that starts at `container`. */
     private void append(Object base, long container, long slot) {
         long start = container + (slot >> 32);
         int size = (int) slot;
@@ -225,6 +231,7 @@ public final class Column {
         length++;
     }
 
+    /** Appends all items of the unsafe array that starts at `array`. */
     private void appendItems(Object base, long array) {
         int count = (int) Platform.getLong(base, array);
         long bitmap = array + 8;
@@ -272,7 +279,7 @@ public final class Column {
         nulls++;
     }
 
-    /** Spark keeps as few bytes as the number needs, highest first. Arrow wants 16, lowest first. */
+    /** Appends a decimal, which Spark stores in as few big-endian bytes as it needs, as 16 little-endian bytes. */
     private void appendBigEndian(Object base, long start, int size) {
         int to = data.size;
         data.extend(to + 16, (byte) (Platform.getByte(base, start) >> 7));

@@ -3,7 +3,7 @@ package tensorspan;
 import java.util.Arrays;
 import org.apache.spark.unsafe.Platform;
 
-/** A buffer that grows, written through Platform without bounds checks: reserve first, then write. */
+/** A growing byte buffer. It is written through Platform without bounds checks, so reserve space before writing. */
 public final class GrowingBuffer {
     private static final long MAX_SIZE = Integer.MAX_VALUE - 64;
 
@@ -35,7 +35,7 @@ public final class GrowingBuffer {
         Platform.copyMemory(base, from, array, to, count);
     }
 
-    /** Makes the buffer `length` bytes long, if it is shorter, with `value` in the new ones. */
+    /** Extends the buffer to at least `length` bytes, and sets the new bytes to `value`. */
     public void extend(int length, byte value) {
         if (length > size) {
             int start = size;
@@ -44,7 +44,7 @@ public final class GrowingBuffer {
         }
     }
 
-    /** Makes room for `times` the present size at once. Doubling would allocate and copy as much again. */
+    /** Grows the capacity to `times` the current size in one step, which copies less than repeated doubling. */
     public void reserveMultiple(double times) {
         long expected = (long) (size * times);
         if (expected > array.length) {

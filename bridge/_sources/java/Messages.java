@@ -9,12 +9,14 @@ import java.util.List;
 import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
 
 /**
- * Rows as messages. A message starts with five little-endian ints for each node of the schema: its length, its
- * nulls, and the sizes of its three buffers. The buffers follow. Each part is padded to a multiple of 16 bytes.
+ * Encodes rows as a series of messages. A message starts with five little-endian ints for each node of the schema: its
+ * length, its null count, and the sizes of its three buffers. The buffers follow. Each part is padded to a multiple of
+ * 16 bytes.
  */
 public final class Messages implements Iterator {
     private static final byte[] PADDING = new byte[16];
-    private static final int SAMPLE_DIVISOR = 16;  // the first such part of a message shows how large its buffers will be
+    // The first sixteenth of a message predicts how large its buffers will be.
+    private static final int SAMPLE_DIVISOR = 16;
     private static final double HEADROOM = 1.15;
 
     private final Iterator rows;
@@ -39,7 +41,7 @@ public final class Messages implements Iterator {
         return pendingRow != null || (rowsLeft > 0 && rows.hasNext());
     }
 
-    /** The next message, perhaps with spare bytes at its end, in an array that the next call may overwrite. */
+    /** Returns the next message, perhaps with spare bytes at its end, in an array that the next call may reuse. */
     public Object next() {
         int size = fill();
         if (reusedMessage.length < size || reusedMessage.length > size + size / 8) {
@@ -48,12 +50,12 @@ public final class Messages implements Iterator {
         return copyInto(reusedMessage);
     }
 
-    /** The next message, in an array of its own. */
+    /** Returns the next message in a new array. */
     public byte[] nextCopy() {
         return copyInto(new byte[fill()]);
     }
 
-    /** Takes the next rows, and returns the size of the message that `writeTo` then writes. */
+    /** Encodes the next rows, and returns the size of the message that `writeTo` then writes. */
     public int fill() {
         for (int i = 0; i < nodes.size(); i++) {
             ((Column) nodes.get(i)).clear();

@@ -17,10 +17,10 @@ import scala.collection.JavaConverters;
 import scala.runtime.AbstractFunction2;
 
 /**
- * A task that hands its partition to the driver's Python process. partition_server.py is the other end, and has the protocol.
+ * A task that sends its partition to the driver's Python process. partition_server.py describes the protocol.
  *
- * On the driver's machine it sends the messages itself, and its result is the number of its attempt. Elsewhere the
- * messages are its result, and the driver's JVM sends them on.
+ * On the driver's machine it sends the messages itself, and returns the id of its attempt. On other machines it returns
+ * the messages, and the driver's JVM forwards them.
  */
 public final class PartitionSender extends AbstractFunction2 implements Serializable {
     private static final long serialVersionUID = 1L;
@@ -57,17 +57,17 @@ public final class PartitionSender extends AbstractFunction2 implements Serializ
         return Long.valueOf(task.taskAttemptId());
     }
 
-    /** On the driver: sends rows that needed no task. */
+    /** Sends rows that the driver already has, without a task. */
     public void sendRows(java.util.Iterator rows, int partition, long attempt) throws IOException {
         send(connect(), partition, attempt, encoder.encode(rows, maxRows), new byte[0][]);
     }
 
-    /** On the driver: sends on what a task returned. */
+    /** Sends the messages that a task returned to the driver. */
     public void forward(byte[][] messages, int partition, long attempt) throws IOException {
         send(connect(), partition, attempt, null, messages);
     }
 
-    /** Returns once the other end has answered with its secret, so that no row goes to a stranger. */
+    /** Connects, and verifies the server's secret, so that no row goes to another program. */
     public Socket connect() throws IOException {
         Socket socket = new Socket(Proxy.NO_PROXY);
         try {
@@ -88,7 +88,7 @@ public final class PartitionSender extends AbstractFunction2 implements Serializ
         }
     }
 
-    /** Containers on one host, for example, don't share their loopback. */
+    /** Returns null if the server is out of reach, as it is from another container on the same host. */
     private Socket tryToConnect() {
         try {
             return connect();
@@ -102,7 +102,8 @@ public final class PartitionSender extends AbstractFunction2 implements Serializ
     private static void send(Socket socket, int partition, long attempt, Messages unencoded, byte[][] encoded) {
         try {
             try {
-                DataOutputStream out = new DataOutputStream(new BufferedOutputStream(socket.getOutputStream(), 1 << 16));
+                BufferedOutputStream buffered = new BufferedOutputStream(socket.getOutputStream(), 1 << 16);
+                DataOutputStream out = new DataOutputStream(buffered);
                 out.writeInt(partition);
                 out.writeLong(attempt);
                 while (unencoded != null && unencoded.hasNext()) {
@@ -115,7 +116,7 @@ public final class PartitionSender extends AbstractFunction2 implements Serializ
                 }
                 out.writeInt(0);
                 out.flush();
-                new DataInputStream(socket.getInputStream()).readByte();  // the receipt
+                new DataInputStream(socket.getInputStream()).readByte();  // the server's acknowledgement
             } finally {
                 socket.close();
             }

@@ -9,6 +9,7 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.zip.DeflaterOutputStream;
+import org.apache.hadoop.conf.Configuration;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.Attribute;
 import org.apache.spark.sql.catalyst.expressions.Expression;
@@ -32,7 +33,7 @@ import org.apache.spark.sql.types.StructField;
 import org.apache.spark.unsafe.types.UTF8String;
 import scala.collection.JavaConverters;
 
-/** A query's physical plan and its files as compressed JSON. It decides nothing: parquet/plan.py does. */
+/** Describes a query's physical plan and its files as compressed JSON, for parquet/plan.py to judge. */
 public final class PlanDescriber {
     private static final ObjectMapper JSON = new ObjectMapper();
     private static final int MAX_DEPTH = 100;
@@ -44,7 +45,7 @@ public final class PlanDescriber {
         this.query = query;
     }
 
-    /** The steps from the top down, as far as each has one child. */
+    /** Lists the plan's nodes from the root down, for as long as each has exactly one child. */
     public byte[] steps() throws IOException {
         List steps = new ArrayList();
         SparkPlan plan = query.executedPlan();
@@ -58,7 +59,7 @@ public final class PlanDescriber {
         }
     }
 
-    /** For each partition of the scan that `steps` ended in, its splits: [URI, start, length, size, values]. */
+    /** Lists the splits of each partition of the scan that `steps` found: [URI, start, length, size, values]. */
     public byte[] partitions() throws IOException {
         StructField[] fields = scan.relation().partitionSchema().fields();
         List partitions = new ArrayList();
@@ -80,14 +81,13 @@ public final class PlanDescriber {
         return compressedJson(partitions);
     }
 
-    /** The settings that Hadoop's file systems get for that scan, as far as they start with `prefix`. */
+    /** Returns the scan's Hadoop settings that start with `prefix`. */
     public byte[] hadoopSettings(String prefix) throws IOException {
-        HadoopFsRelation relation = scan.relation();
-        return compressedJson(
-            query.sparkSession().sessionState().newHadoopConfWithOptions(relation.options()).getPropsWithPrefix(prefix));
+        Configuration hadoop = query.sparkSession().sessionState().newHadoopConfWithOptions(scan.relation().options());
+        return compressedJson(hadoop.getPropsWithPrefix(prefix));
     }
 
-    /** py4j sends a reply of over 8 KiB in two writes, and TCP then holds the second back for 40 ms. */
+    /** Compresses a reply, because py4j sends one over 8 KiB in two writes, and TCP delays the second by 40 ms. */
     private static byte[] compressedJson(Object value) throws IOException {
         ByteArrayOutputStream bytes = new ByteArrayOutputStream();
         DeflaterOutputStream out = new DeflaterOutputStream(bytes);
@@ -165,7 +165,7 @@ public final class PlanDescriber {
         return described;
     }
 
-    /** Bytes become Base64, and fractions exact text. What has no plain form becomes an empty object. */
+    /** Converts a constant for JSON: bytes to Base64, fractions to exact text, and other types to an empty object. */
     private static Object value(Object value) {
         if (value instanceof UTF8String) {
             return ((UTF8String) value).getBytes();

@@ -159,8 +159,10 @@ def _check_comparable(operands: Sequence[SparkExpression]) -> None:
 
 def _check_text(operand: SparkExpression, constants: Sequence[Any]) -> None:
     """Decline a string constant that isn't UTF-8, since Spark decodes it before comparing it with statistics."""
+    if operand["type"] != "string":
+        return
     try:
-        for constant in filter(None, constants if operand["type"] == "string" else ()):
+        for constant in filter(None, constants):
             base64.b64decode(constant).decode()
     except UnicodeDecodeError:
         raise Declined("a filter has a string that is not UTF-8") from None

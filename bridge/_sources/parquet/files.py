@@ -230,5 +230,7 @@ def _check_bounds(array: pa.Array, leaf: Leaf, name: str) -> None:
     assert leaf.bounds is not None
     lowest, highest = leaf.bounds
     extent = pc.min_max(array)
-    if extent["min"].is_valid and (extent["min"].value < lowest or (highest and extent["max"].value > highest)):
+    if not extent["min"].is_valid:
+        return
+    if extent["min"].value < lowest or (highest is not None and extent["max"].value > highest):
         raise Declined(f"has a date or a time in {name!r} that Spark may read by another calendar")

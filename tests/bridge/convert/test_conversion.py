@@ -137,7 +137,7 @@ def test_binary_with_a_shape_is_little_endian_values():
     assert_same(floats, {"x": np.float32([[1.5, -2], [0, 0]]), "x_mask": np.array([True, False])})
     with pytest.raises(ConversionError, match="11 values where its shape has room for 12, at row 1"):
         convert([bytes(12), bytes(11)], Tensor(shape=(2, 2, 3)))
-    with pytest.raises(ConversionError, match="7 bytes, which is no whole number of float32 values, at row 0"):
+    with pytest.raises(ConversionError, match="7 bytes, which is not a whole number of float32 values, at row 0"):
         convert([bytes(7)], Tensor(shape=(2,), dtype="float32"))
     clips = convert([[b"abcd"], []], Tensor(shape=(None, 2, 2), pad=9))
     assert lists(clips) == {"x": [[[[97, 98], [99, 100]]], [[[9, 9], [9, 9]]]], "x_lengths": [1, 0]}
