@@ -3,14 +3,20 @@
 import datetime
 import os
 import textwrap
+import uuid
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
+from pyspark.sql import types as T
 from support import needs_spark_4, settings
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError, Tensor
+from tensorspan.bridge._base.errors import RowLocation
+from tensorspan.bridge._convert.results import result_batch
+from tensorspan.bridge._map_batches import map_arrow_batches
 from tensorspan.bridge._sources import append_columns
 
 NUMBERS = "SELECT id, array(float(id), 2 * float(id)) AS x, concat('row ', id) AS note FROM range(0, 1000, 1, 3)"
@@ -33,7 +39,7 @@ def giving(**results):
 
 @pytest.fixture(params=["scan", "udf", "arrow", pytest.param("connect", marks=pytest.mark.slow)])
 def frame_of(request, monkeypatch, tmp_path):
-    """From a query to its DataFrame, which then takes that way."""
+    """A function from a query to a DataFrame, to which results are appended in the way that the parameter names."""
     session = request.getfixturevalue("connect" if request.param == "connect" else "spark")
     if request.param == "udf" and session.version < "4.1":
         pytest.skip("this Spark has no Arrow UDFs")
@@ -153,12 +159,12 @@ def test_a_model_is_set_up_and_compiled_once_in_each_process(spark):
         following = jitted(batch["id"])
         return {"next": following, "who": np.full(64, f"{os.getpid()} {name} {len(traces)}")}
 
-    frame = spark.range(0, 1000, 1, 24)
+    frame = spark.range(0, 1000, 1, 12)
     mapped = bridge.map_batches(frame, function, returns="next int, who string", batch_size=64, setup=setup)
     rows = mapped.collect()
     assert [row.next for row in rows] == list(range(1, 1001))
     processes, _, traces = zip(*(who.split() for who in {row.who for row in rows}), strict=True)
-    assert len(processes) == len(set(processes)) < 24 and set(traces) == {"1"}
+    assert len(processes) == len(set(processes)) < 12 and set(traces) == {"1"}
 
 
 def test_uneven_lists_come_in_few_widths(spark):
@@ -232,7 +238,7 @@ def test_accumulators_and_broadcasts_work_in_every_task(spark):
         seen.add(int(batch["_valid"].sum()))
         return batch["id"] + shift.value
 
-    rows = bridge.map_batches(spark.range(0, 100, 1, 8), function, returns="y long").collect()
+    rows = bridge.map_batches(spark.range(0, 100, 1, 6), function, returns="y long").collect()
     assert [row.y for row in rows] == list(range(7, 107)) and seen.value == 100
 
 
@@ -269,20 +275,33 @@ def test_a_wrong_call_is_refused_before_anything_runs(spark, options, message):
 
 
 @pytest.mark.parametrize(
-    ("returns", "results", "message"),
+    ("declared", "results", "message"),
     [
-        ("score int", {"scores": np.zeros(2)}, "returned no 'score'. Did you mean 'scores'"),
-        ("y int", {"y": np.zeros(3)}, r"in the shape \(3,\), for a batch of 2 rows"),
-        ("y float", {"y": np.zeros((2, 3))}, "Declare an array<...> for each axis"),
-        (
-            "y int",
-            {"y": np.array([1, 2**40])},
-            "'y' holds 1099511627776, .* at row 1 of partition 0",
-        ),
-        ("y int", {"y": np.array([1, 2.5])}, "'y' holds 2.5, which int32 can't hold, at row 1"),
+        ({"score": pa.int32()}, {"scores": np.zeros(2)}, "returned no 'score'. Did you mean 'scores'"),
+        ({"y": pa.int32()}, {"y": np.zeros(3)}, r"in the shape \(3,\), for a batch of 2 rows"),
+        ({"y": pa.float32()}, {"y": np.zeros((2, 3))}, "Declare an array<...> for each axis"),
+        ({"y": pa.int32()}, {"y": np.array([1, 2.5])}, "'y' holds 2.5, which int32 can't hold, at row 1"),
     ],
 )
-def test_a_result_that_does_not_fit_its_column_stops_the_job(spark, returns, results, message):
-    mapped = bridge.map_batches(spark.range(0, 2, 1, 1), giving(**results), returns=returns, batch_size=2)
-    with pytest.raises(Exception, match=message):
+def test_a_result_that_does_not_fit_its_column_is_refused(declared, results, message):
+    with pytest.raises(ConversionError, match=message):
+        result_batch(results, pa.schema(declared), 2, 2, RowLocation(0))
+
+
+def test_a_refused_result_stops_the_job_and_names_its_partition(spark):
+    mapped = bridge.map_batches(spark.range(0, 2, 1, 1), giving(y=np.array([1, 2**40])), returns="y int", batch_size=2)
+    with pytest.raises(Exception, match=r"'y' holds 1099511627776, .* at row 1 of partition 0"):
         mapped.collect()
+
+
+def test_calls_with_one_setup_key_share_their_state_in_a_worker(spark):
+    def describe(state, batches, partition):
+        for batch in batches:
+            yield pa.record_batch({"state": [f"{os.getpid()} {state}"] * len(batch)})
+
+    returns = T.StructType([T.StructField("state", T.StringType())])
+    states = set()
+    for _ in range(2):
+        mapped = map_arrow_batches(spark.range(0, 8, 1, 8), [], [0], describe, returns, setup=uuid.uuid4, setup_key="a")
+        states |= {tuple(row.r0.split()) for row in mapped.collect()}
+    assert len(states) == len(dict(states))

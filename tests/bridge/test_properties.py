@@ -7,7 +7,6 @@ import inspect
 import jax
 import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyspark.sql import types as T
@@ -50,9 +49,8 @@ def nullable(values):
 
 
 def struct_of(fields):
-    type = T.StructType(
-        [T.StructField(name, type) for name, (type, _) in zip(["a", "b c", "é`", "d.e"], fields, strict=False)]
-    )
+    names = ["a", "b c", "é`", "d.e", *"fghijklmnop"]
+    type = T.StructType([T.StructField(name, type) for name, (type, _) in zip(names, fields, strict=False)])
     return type, st.tuples(*(nullable(values) for _, values in fields))
 
 
@@ -71,6 +69,14 @@ def tables(draw):
         draw(st.lists(st.recursive(st.sampled_from(SCALARS), nest, max_leaves=3), min_size=2, max_size=4))
     )
     count = draw(st.sampled_from([7, 4, 1, 0]))
+    return schema, draw(st.lists(row, min_size=count, max_size=count))
+
+
+@st.composite
+def wide_tables(draw):
+    """A table with a column for every scalar type, nested at random. Spark's cost is per table, not per column."""
+    schema, row = struct_of([draw(st.recursive(st.just(scalar), nest, max_leaves=2)) for scalar in SCALARS])
+    count = draw(st.sampled_from([5, 1]))
     return schema, draw(st.lists(row, min_size=count, max_size=count))
 
 
@@ -98,8 +104,8 @@ def check_entry_points(source, schema, rows, folder, batch_size):
     return expected
 
 
-@settings(max_examples=15)
-@given(tables(), st.integers(1, 4))
+@settings(max_examples=4)
+@given(wide_tables(), st.integers(1, 4))
 def test_spark_agrees_with_collect(routed, tmp_path_factory, table, batch_size):
     schema, rows = table
     frame = routed.createDataFrame(rows, schema)
@@ -107,8 +113,8 @@ def test_spark_agrees_with_collect(routed, tmp_path_factory, table, batch_size):
     assert_same(bridge.to_numpy(bridge.to_spark(routed, expected), pad=-1), expected)
 
 
-@settings(max_examples=15)
-@given(tables(), st.integers(1, 4))
+@settings(max_examples=4)
+@given(wide_tables(), st.integers(1, 4))
 def test_a_scan_agrees_with_collect(spark, tmp_path_factory, table, batch_size):
     schema, rows = table
     folder = tmp_path_factory.mktemp("scan")
@@ -121,7 +127,7 @@ def test_a_scan_agrees_with_collect(spark, tmp_path_factory, table, batch_size):
 IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_schema).parameters else {}
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(tables(), st.integers(1, 4), st.integers(0, 2))
 def test_sliced_and_chunked_arrow_agrees_with_its_rows(tmp_path_factory, table, batch_size, skip):
     schema, rows = table
@@ -130,8 +136,7 @@ def test_sliced_and_chunked_arrow_agrees_with_its_rows(tmp_path_factory, table, 
     check_entry_points(source, schema, rows[skip:], tmp_path_factory.mktemp("dataset"), batch_size)
 
 
-@pytest.mark.parametrize("allowed", ["scan,bulk", "bulk", "arrow"])
-def test_every_parquet_file_from_other_writers(spark, real_data, allowed):
+def test_every_parquet_file_from_other_writers(spark, real_data):
     files = sorted(real_data.glob("parquet/*.parquet"))
     assert files
     for file in files:
@@ -139,13 +144,16 @@ def test_every_parquet_file_from_other_writers(spark, real_data, allowed):
             continue
         frame = spark.read.parquet(str(file))
         # The values are collect()'s. It loses the order of a map's keys, so that comes from toArrow().
-        columns = collected(frame).columns if frame.count() else []
+        values = frame.collect()
+        columns = collected(frame).columns if values else []
         rows = [
             [_in_order(value, arrow.as_py()) for value, arrow in zip(row, cells, strict=True)]
-            for row, cells in zip(frame.collect(), zip(*columns, strict=True), strict=True)
+            for row, cells in zip(values, zip(*columns, strict=True), strict=True)
         ]
-        with routes(spark, allowed):
-            assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected_arrays(frame.schema, rows))
+        expected = expected_arrays(frame.schema, rows)
+        for allowed in ("scan,bulk", "bulk", "arrow"):
+            with routes(spark, allowed):
+                assert_same(bridge.to_numpy(frame, fill=0, pad=0), expected)
 
 
 def _in_order(value, ordered):

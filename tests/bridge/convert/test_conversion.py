@@ -360,6 +360,13 @@ def test_progress_is_shown_only_when_asked_for(capsys):
     assert "500 rows" in capsys.readouterr().err
 
 
+def test_a_log_gets_progress_as_whole_lines(capsys, monkeypatch):
+    monkeypatch.setattr("tensorspan.bridge._base.progress.LOG_SECONDS", 0)
+    bridge.to_numpy(pa.Table.from_batches(pa.table({"x": np.arange(500)}).to_batches(250)), progress=True)
+    log = capsys.readouterr().err
+    assert "\nconverted: 250 rows" in log and "\r" not in log
+
+
 @pytest.mark.parametrize(
     ("package", "absent"),
     [("bridge", "jax pyspark pandas"), ("jobs", "jax pyspark"), ("models", "pyspark tensorspan.bridge")],

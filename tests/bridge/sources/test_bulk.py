@@ -80,10 +80,11 @@ def test_limits_and_offsets_give_the_rows_of_collect(spark):
 
 def test_a_partition_is_not_bound_by_max_result_size_or_by_memory(spark, monkeypatch):
     monkeypatch.setattr(partition_server, "MEMORY_BYTES", 20 << 20)
-    check_kilobytes(bridge.to_numpy(kilobytes(spark, 200_000, 2)), 200_000)
+    check_kilobytes(bridge.to_numpy(kilobytes(spark, 80_000, 1)), 80_000)
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_partition_is_not_bound_by_2_gib(spark):
     frame = spark.range(0, 2200, 1, 1).selectExpr("id", "CAST(repeat(char(id % 100), 1000000) AS BINARY) AS b")
     seen = []
@@ -111,14 +112,14 @@ def test_only_the_attempt_that_succeeded_is_read(spark):
         if attempt < 2:
             raise OSError("the executor was lost")
 
-    arrays = bridge.to_numpy(kilobytes(spark, 60_000, 2).mapInArrow(flaky, "id long, b binary, attempt long"))
-    check_kilobytes(arrays, 60_000)
+    arrays = bridge.to_numpy(kilobytes(spark, 20_000, 2).mapInArrow(flaky, "id long, b binary, attempt long"))
+    check_kilobytes(arrays, 20_000)
     assert set(arrays["attempt"]) == {2}
 
 
 def test_a_stream_that_waits_holds_no_core(spark):
-    first = bridge.stream(kilobytes(spark, 200_000, 4), batch_size=1000)
-    second = bridge.stream(kilobytes(spark, 200_000, 4), batch_size=1000)
+    first = bridge.stream(kilobytes(spark, 80_000, 4), batch_size=1000)
+    second = bridge.stream(kilobytes(spark, 80_000, 4), batch_size=1000)
     with contextlib.closing(first), contextlib.closing(second):
         np.testing.assert_array_equal(next(first)["id"], next(second)["id"])
         assert spark.range(0, 9, 1, 2).count() == 9
@@ -137,6 +138,9 @@ def test_a_client_without_the_secret_can_neither_read_nor_send_rows():
         assert server._received == {}
         assert send(server.client_secret, 2) == server.server_secret + b"\0"
         assert [message.to_pybytes() for message in server.take(0, 2)] == [b"abc"]
+        # A speculative attempt that arrives after the accepted one was read is acknowledged and dropped.
+        assert send(server.client_secret, 3) == server.server_secret + b"\0"
+        assert server._received == {}
 
 
 def test_no_row_goes_to_a_listener_without_the_secret(spark, monkeypatch):

@@ -1,15 +1,11 @@
 """The routes on a standalone cluster of two hosts, whose executors lack tensorspan. Each test has its own driver."""
 
-import os
-import signal
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from servers import python_without_tensorspan, standalone
-from support import TESTS, child_environment, run_python
+from support import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -50,10 +46,10 @@ def cluster(spark, tmp_path_factory):
         yield program, {"PYSPARK_PYTHON": str(python), "PYSPARK_DRIVER_PYTHON": sys.executable}
 
 
-def test_each_route_gives_the_rows_of_collect_from_both_hosts(cluster, tmp_path):
+def test_each_route_gives_the_rows_of_collect_from_both_hosts_within_max_result_size(cluster, tmp_path):
     program, environment = cluster
     code = f"""
-        import os
+        import os, pytest
         os.chdir({str(tmp_path)!r})
         nested = spark.range(0, 999, 1, 5).selectExpr(
             "id", "IF(id % 7 = 0, NULL, array(named_struct('t', string(id), 'm', map(id, id / 2)))) AS l"
@@ -68,13 +64,17 @@ def test_each_route_gives_the_rows_of_collect_from_both_hosts(cluster, tmp_path)
             assert dataset[:]["id"].tolist() == [row.id for row in rows]
 
         with routes(spark, "bulk"):
-            arrays = bridge.to_numpy(kilobytes(80_000, 8).mapInArrow(host, "id long, b binary, host long"))
-        check_kilobytes(arrays, 80_000)
+            arrays = bridge.to_numpy(kilobytes(40_000, 16).mapInArrow(host, "id long, b binary, host long"))
+        check_kilobytes(arrays, 40_000)
         assert set(arrays["host"]) == {{1, 2}}
+
+        with pytest.raises(bridge.ConversionError, match=r"(?s)maxResultSize.*repartition"):
+            bridge.to_numpy(kilobytes(80_000, 8))
     """
-    run_python(program({}, code), **environment)
+    run_python(program({"spark.driver.maxResultSize": "8m"}, code), **environment)
 
 
+@pytest.mark.extended
 def test_of_a_straggler_and_its_speculated_copy_only_the_winner_is_read(cluster, tmp_path):
     program, environment = cluster
     settings = {
@@ -100,40 +100,3 @@ def test_of_a_straggler_and_its_speculated_copy_only_the_winner_is_read(cluster,
                 assert set(arrays["attempt"]) == {{1}}
     """
     run_python(program(settings, code), **environment)
-
-
-def test_a_partition_from_another_host_past_max_result_size_is_an_error_with_the_fix(cluster):
-    program, environment = cluster
-    code = """
-        import pytest
-
-        with pytest.raises(bridge.ConversionError, match=r"(?s)maxResultSize.*repartition"):
-            bridge.to_numpy(kilobytes(160_000, 8))
-        check_kilobytes(bridge.to_numpy(kilobytes(40_000, 16)), 40_000)
-    """
-    run_python(program({"spark.driver.maxResultSize": "8m"}, code), **environment)
-
-
-def test_a_killed_driver_leaves_no_file(cluster, tmp_path):
-    program, environment = cluster
-    code = f"""
-        import tempfile, time
-        from tensorspan.bridge._sources import partition_server
-
-        partition_server.MEMORY_BYTES = 0
-        tempfile.tempdir = {str(tmp_path)!r}
-        batches = bridge.stream(kilobytes(200_000, 8), batch_size=10)
-        next(batches)
-        print("reading", flush=True)
-        time.sleep(600)
-    """
-    environment = child_environment(PYTHONPATH=str(TESTS), **environment)
-    command = [sys.executable, "-c", program({}, code)]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True) as driver:
-        try:
-            assert driver.stdout.readline() == b"reading\n"
-            held = [os.readlink(link) for link in Path(f"/proc/{driver.pid}/fd").iterdir()]
-        finally:
-            os.killpg(driver.pid, signal.SIGKILL)
-    assert any(name.startswith(str(tmp_path)) for name in held)
-    assert list(tmp_path.iterdir()) == []

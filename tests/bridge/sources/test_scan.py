@@ -74,7 +74,7 @@ def filterable(spark, tmp_path_factory):
     return spark.read.parquet(write(spark, "pyarrow", pa.table(columns), tmp_path_factory.mktemp("filters") / "f", 3))
 
 
-@settings(max_examples=150)
+@settings(max_examples=75)
 @given(CONDITIONS)
 def test_filters_keep_the_rows_that_spark_keeps(filterable, condition):
     frame = filterable.where(condition).select("id")

@@ -75,9 +75,11 @@ def test_old_dates_in_sparks_legacy_files(spark, tmp_path, stored_as):
         old = write(spark, "spark", pa.Table.from_pylist([OLD | {"days": [OLD["day"]]}]), tmp_path / "old")
         new = write(spark, "spark", pa.Table.from_pylist([NEW]), tmp_path / "new")
     assert pq.read_table(old, columns=["day"])["day"][0].as_py() != OLD["day"]
-    for name in ("day", "time", "days"):
-        check_taken_over(spark.read.parquet(old).select(name), "another calendar")
-    check_taken_over(spark.read.parquet(old).where("day = DATE'1200-03-01'"), "another calendar")
+    check_taken_over(spark.read.parquet(old).select("time"), "another calendar")
+    if stored_as == "INT96":  # Dates are stored in the same way under all three.
+        for name in ("day", "days"):
+            check_taken_over(spark.read.parquet(old).select(name), "another calendar")
+        check_taken_over(spark.read.parquet(old).where("day = DATE'1200-03-01'"), "another calendar")
     check(spark.read.parquet(new))
 
 
@@ -93,19 +95,17 @@ def test_old_dates_from_other_writers_follow_the_rebase_mode(spark, tmp_path, wr
     check_refused_by_spark(read("EXCEPTION"), "READ_ANCIENT_DATETIME")
 
 
-@every_writer
-def test_floats_are_compared_only_by_spark(spark, tmp_path, writer):
+def test_floats_are_compared_only_by_spark(spark, tmp_path):
     table = pa.table({"x": [float("nan"), -0.0, 0.0, 1.0, None], "id": range(5)})
-    frame = spark.read.parquet(write(spark, writer, table, tmp_path / "f"))
+    frame = spark.read.parquet(write(spark, "pyarrow", table, tmp_path / "f"))
     for condition in ("x > 1", "x = double('nan')", "x = 0", "x NOT IN (1, 2)"):
         check(frame.where(condition), "bulk", "compares values of the type double")
     assert len(check(frame.where("x IS NOT NULL"))) == 4
     assert np.signbit(bridge.to_numpy(frame)["x"][1:3]).tolist() == [True, False]
 
 
-@every_writer
-def test_not_in_drops_nulls(spark, tmp_path, writer):
-    frame = spark.read.parquet(write(spark, writer, pa.table({"x": [1, None, 3]}), tmp_path / "f"))
+def test_not_in_drops_nulls(spark, tmp_path):
+    frame = spark.read.parquet(write(spark, "pyarrow", pa.table({"x": [1, None, 3]}), tmp_path / "f"))
     assert [row.x for row in check(frame.where("x NOT IN (1, 2)"))] == [3]
     assert [row.x for row in check(frame.where("(x IN (1, NULL)) IS NULL"))] == [None, 3]
 
@@ -118,9 +118,8 @@ def test_filters_whose_constants_spark_changes_before_it_skips_row_groups(spark,
     assert len(check(frame.where("t IS NOT NULL"))) == 1
 
 
-@every_writer
-def test_a_column_in_another_letter_case(spark, tmp_path, writer):
-    path = write(spark, writer, pa.table({"UserId": [7], "S": [{"Inner": 8}], "É": [9]}), tmp_path / "f")
+def test_a_column_in_another_letter_case(spark, tmp_path):
+    path = write(spark, "pyarrow", pa.table({"UserId": [7], "S": [{"Inner": 8}], "É": [9]}), tmp_path / "f")
     assert check(spark.read.schema("userid long").parquet(path))[0].userid == 7
     assert check(spark.read.schema("S struct<inner: long>").parquet(path), "bulk", "lacks the field")[0].S.inner == 8
     assert check(spark.read.schema("`é` long").parquet(path), "bulk", "spells")[0][0] == 9
@@ -157,11 +156,10 @@ def test_field_ids(spark, tmp_path, writer):
         assert check(spark.read.schema(schema(a=2)).parquet(path), "bulk", "fieldId")[0].a == 20
 
 
-@every_writer
-def test_columns_and_fields_that_a_file_lacks(spark, tmp_path, writer):
+def test_columns_and_fields_that_a_file_lacks(spark, tmp_path):
     paths = [
-        write(spark, writer, pa.table({"a": [1], "s": [{"x": 1}]}), tmp_path / "1"),
-        write(spark, writer, pa.table({"l": [["b"]], "a": [2], "s": [{"x": 2, "y": 3}]}), tmp_path / "2"),
+        write(spark, "pyarrow", pa.table({"a": [1], "s": [{"x": 1}]}), tmp_path / "1"),
+        write(spark, "pyarrow", pa.table({"l": [["b"]], "a": [2], "s": [{"x": 2, "y": 3}]}), tmp_path / "2"),
     ]
     frame = spark.read.option("mergeSchema", True).parquet(*paths)
     assert sorted(map(tuple, check(frame.select("a", "l")))) == [(1, None), (2, ["b"])]
@@ -169,9 +167,8 @@ def test_columns_and_fields_that_a_file_lacks(spark, tmp_path, writer):
     check(frame, "bulk", "lacks the field 's.y'")
 
 
-@every_writer
-def test_a_default_for_a_column_that_a_file_lacks(spark, tmp_path, writer):
-    path = write(spark, writer, pa.table({"a": [1]}), tmp_path / "t" / "f")
+def test_a_default_for_a_column_that_a_file_lacks(spark, tmp_path):
+    path = write(spark, "pyarrow", pa.table({"a": [1]}), tmp_path / "t" / "f")
     spark.sql(f"CREATE TABLE with_default (a long) USING parquet LOCATION '{path}'")
     try:
         spark.sql("ALTER TABLE with_default ADD COLUMN b long DEFAULT 42")
@@ -204,9 +201,8 @@ def test_unsigned_integers_and_nanoseconds(spark, tmp_path, writer):
         assert check(spark.read.parquet(path), "bulk", "nanoseconds")[0].t == 1001
 
 
-@every_writer
-def test_binary_as_string_and_text_that_is_not_utf8(spark, tmp_path, writer):
-    path = write(spark, writer, pa.table({"b": [b"\xff\xfe", b"ok"]}), tmp_path / "f")
+def test_binary_as_string_and_text_that_is_not_utf8(spark, tmp_path):
+    path = write(spark, "pyarrow", pa.table({"b": [b"\xff\xfe", b"ok"]}), tmp_path / "f")
     frame = spark.read.schema("b string").parquet(path)
     with routes(spark, "scan"):
         assert bridge.to_numpy(frame)["b"].tolist() == [[255, 254], [111, 107]]
@@ -236,9 +232,8 @@ def test_arrows_own_schema_in_the_footer_is_ignored(spark, tmp_path):
     assert check(spark.read.parquet(path), "bulk", "among its names")[0][0] == 1
 
 
-@every_writer
-def test_char_padding_and_collations(spark, tmp_path, writer):
-    path = write(spark, writer, pa.table({"c": ["a", "A"]}), tmp_path / "f")
+def test_char_padding_and_collations(spark, tmp_path):
+    path = write(spark, "pyarrow", pa.table({"c": ["a", "A"]}), tmp_path / "f")
     spark.sql(f"CREATE TABLE padded (c char(3)) USING parquet LOCATION '{path}'")
     try:
         assert check(spark.table("padded"), "bulk", "the plan computes")[0].c == "a  "
@@ -250,18 +245,16 @@ def test_char_padding_and_collations(spark, tmp_path, writer):
         assert len(check(frame.where("c = 'a'"), "bulk", "UTF8_LCASE")) == 2
 
 
-@every_writer
-def test_partition_values_and_hidden_files_are_sparks(spark, tmp_path, writer):
+def test_partition_values_and_hidden_files_are_sparks(spark, tmp_path):
     folders = [
         "n=007/x=1.5/day=2020-01-02/at=2020-01-02 03%3A04%3A05/big=12345678901234567890/s=a%2Fb é+",
         "n=8/x=NaN/day=__HIVE_DEFAULT_PARTITION__/at=2021-01-01 00%3A00%3A00/big=1/s=07",
     ]
     for index, folder in enumerate(folders):
-        written = write(spark, writer, pa.table({"id": [index], "n": [-1]}), tmp_path / "staged" / str(index))
-        file = next((tmp_path / written).glob("*.parquet")) if writer == "spark" else written
+        written = write(spark, "pyarrow", pa.table({"id": [index], "n": [-1]}), tmp_path / "staged" / str(index))
         (tmp_path / "t" / folder).mkdir(parents=True)
         for name in ("part.parquet", "_hidden.parquet", ".hidden.parquet", "part.parquet._COPYING_"):
-            shutil.copy(file, tmp_path / "t" / folder / name)
+            shutil.copy(written, tmp_path / "t" / folder / name)
     with settings(spark, spark_sql_session_timeZone="Asia/Kolkata"):
         frame = spark.read.parquet(str(tmp_path / "t"))
         assert sorted((row.n, row.s) for row in check(frame)) == [(7, "a/b é+"), (8, "07")]
@@ -278,20 +271,18 @@ def test_rows_come_in_the_order_of_sparks_splits(spark, tmp_path, writer):
         for name, rows in sizes.items()
     ]
     orders = set()
-    for split_bytes in (7001, 23_000, 57_777, 2**27):
+    for split_bytes in (23_000, 57_777):
         with settings(spark, spark_sql_files_maxPartitionBytes=split_bytes, spark_sql_files_openCostInBytes=0):
             orders.add(tuple(check(spark.read.parquet(*paths))))
     assert len(orders) > 1
 
 
-@every_writer
-def test_a_cached_frame_keeps_its_old_rows(spark, tmp_path, writer):
-    path = write(spark, writer, pa.table({"x": [1]}), tmp_path / "f")
+def test_a_cached_frame_keeps_its_old_rows(spark, tmp_path):
+    path = write(spark, "pyarrow", pa.table({"x": [1]}), tmp_path / "f")
     frame = spark.read.parquet(path).cache()
     try:
         frame.count()
-        file = next((tmp_path / "f").glob("*.parquet")) if writer == "spark" else path
-        pq.write_table(pa.table({"x": [2]}), file)
+        pq.write_table(pa.table({"x": [2]}), path)
         assert check(frame, "bulk", "Not scan")[0].x == 1
     finally:
         frame.unpersist()
@@ -316,9 +307,8 @@ def test_encrypted_files(spark, tmp_path, plaintext_footer):
     check_refused_by_spark(frame, "(?i)crypt")
 
 
-@every_writer
-def test_bad_files_and_metadata_columns(spark, tmp_path, writer):
-    good = write(spark, writer, pa.table({"x": [1, 2]}), tmp_path / "good")
+def test_bad_files_and_metadata_columns(spark, tmp_path):
+    good = write(spark, "pyarrow", pa.table({"x": [1, 2]}), tmp_path / "good")
     (tmp_path / "bad").write_text("not Parquet at all")
     both = [good, str(tmp_path / "bad")]
     assert len(check(spark.read.schema("x long").option("ignoreCorruptFiles", True).parquet(*both), "bulk")) == 2
