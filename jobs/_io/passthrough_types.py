@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cell_kinds import first_matches, fits_a_long
+from .cells.kinds import first_matches, fits_a_long
 
 
 class LiteralForm(enum.IntFlag):

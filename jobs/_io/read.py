@@ -13,11 +13,11 @@ from tensorspan.bridge._base.spark import is_dataframe, numbered_without_collati
 
 from .._base.errors import JobError
 from . import files as _files
-from .columnar import read_columnar
+from .cells.typed_columns import typed_columns
+from .columnar.read import read_columnar
 from .staging import InputFiles, locate
 from .table import DataSource, ReadRequest, Table
-from .text import read_text
-from .typed_columns import typed_columns
+from .text.read import read_text
 
 
 def read_table(spark: SparkSession, source: DataSource, request: ReadRequest) -> Table:

@@ -20,7 +20,7 @@ from reading import read_file, save
 from tensorspan import jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs import JobError
-from tensorspan.jobs._io import text as _text
+from tensorspan.jobs._io.text import read as _text
 
 NAMES = ["city", "net.price", "zip", "y"]
 ROWS = [("Zürich", 1234.5, "007", "yes"), ('a "b", c', None, "120", "no"), (None, -0.25, "120", "no")]

@@ -10,7 +10,8 @@ from reading import read_file, rows_of, save
 from support import settings
 
 from tensorspan.jobs import JobError
-from tensorspan.jobs._io import plain_survey, text
+from tensorspan.jobs._io.text import plain_csv as plain_survey
+from tensorspan.jobs._io.text import read as text
 
 COLUMNS = {
     "whole": ["1", " 22", "-3 ", "", "NA", " "],

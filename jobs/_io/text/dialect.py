@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._base.errors import JobError
-from .._config.settings import Data
-from .formulas import without_guard
+from ..._base.errors import JobError
+from ..._config.settings import Data
+from ..formulas import without_guard
 
 DELIMITERS = ",;\t|"
 SPACES = " \t\u00a0"

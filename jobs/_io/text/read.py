@@ -17,14 +17,14 @@ from pyspark.sql import DataFrame, SparkSession
 
 from tensorspan.bridge._base.encoding import UTF_8
 
-from .._base.errors import JobError
-from . import files as local_files
+from ..._base.errors import JobError
+from .. import files as local_files
+from ..cells.stats import TextStats, compute_text_stats
+from ..staging import CORRUPT, ROW_POSITION, InputFiles, literal, quoted, stage
+from ..table import ReadRequest
 from .dialect import MOST_COLUMNS, SPACES, Dialect, check_records, sniff
 from .json_files import FaultyJson, check_json, load_json
-from .plain_survey import plain_survey
-from .staging import CORRUPT, ROW_POSITION, InputFiles, literal, quoted, stage
-from .table import ReadRequest
-from .text_stats import TextStats, compute_text_stats
+from .plain_csv import plain_survey
 
 SPLIT_FROM_BYTES = 32 << 20
 END_OF_FILE = "\x1a"  # DOS's end-of-file mark

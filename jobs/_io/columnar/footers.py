@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from tensorspan.bridge._base.storage import folder_at
 
-from .staging import InputFiles
+from ..staging import InputFiles
 
 THREADS = 16  # Reading a remote footer is mostly waiting.
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from .._base.errors import JobError
+from ..._base.errors import JobError
+from ..staging import InputFiles
 from .footers import read_footers
-from .staging import InputFiles
 
 MOST_DIGITS = 38  # the greatest precision of Spark's decimals
 

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 from pyspark.sql import DataFrame
 
-from .._base.errors import JobError
-from .cell_kinds import ANY_TIME, NUMBERS, PATTERNS, THOUSANDS_SEPARATORS, TIMES, ZERO_FRACTION, CellKind, Spelling
-from .dialect import SPACES
-from .staging import literal
-from .table import ReadRequest
-from .text_stats import CellGroup
+from ..._base.errors import JobError
+from ..staging import literal
+from ..table import ReadRequest
+from ..text.dialect import SPACES
+from .kinds import ANY_TIME, NUMBERS, PATTERNS, THOUSANDS_SEPARATORS, TIMES, ZERO_FRACTION, CellKind, Spelling
+from .stats import CellGroup
 
 MOSTLY = 0.9  # A column with this share of numbers, or of times, is taken to be such a column with mistakes in it.
 MARKS = {".": CellKind.DOT, ",": CellKind.COMMA}

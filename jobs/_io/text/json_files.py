@@ -14,10 +14,10 @@ from pyspark.sql import DataFrame, DataFrameReader
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from .._base.errors import JobError
-from .columns import check_same_columns
-from .staging import CORRUPT, ROW_POSITION, StagedFiles, quoted
-from .table import ReadRequest
+from ..._base.errors import JobError
+from ..columns import check_same_columns
+from ..staging import CORRUPT, ROW_POSITION, StagedFiles, quoted
+from ..table import ReadRequest
 
 FEW_ROWS = 10
 

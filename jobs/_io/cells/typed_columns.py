@@ -6,14 +6,14 @@ import dataclasses
 
 from pyspark.sql import DataFrame
 
-from .._artifacts.records import CsvOptions
-from .cell_kinds import ANY_TIME, NUMBERS, CellKind, Spelling
-from .formulas import GUARDED
-from .passthrough_types import LiteralForm, exact_type
-from .staging import literal
-from .table import ReadRequest
-from .text import TextTable
-from .text_stats import missing_words
+from ..._artifacts.records import CsvOptions
+from ..formulas import GUARDED
+from ..passthrough_types import LiteralForm, exact_type
+from ..staging import literal
+from ..table import ReadRequest
+from ..text.read import TextTable
+from .kinds import ANY_TIME, NUMBERS, CellKind, Spelling
+from .stats import missing_words
 from .type_inference import TypeInferrer, cleaned
 
 ROWS_ABOVE_A_TOTAL = 10

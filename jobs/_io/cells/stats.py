@@ -15,13 +15,13 @@ from pyspark.sql import DataFrame
 
 from tensorspan.bridge.internal import Task, bytes_of, dictionary_encoded, in_chunks
 
-from .._config.settings import Data
-from .cell_kinds import CellKind, Spelling, kinds_of
-from .dialect import SPACES
-from .formulas import GUARDED
-from .passthrough_types import forms_of
-from .staging import CORRUPT
-from .table import PassthroughColumns, ReadRequest, map_partitions_json
+from ..._config.settings import Data
+from ..formulas import GUARDED
+from ..passthrough_types import forms_of
+from ..staging import CORRUPT
+from ..table import PassthroughColumns, ReadRequest, map_partitions_json
+from ..text.dialect import SPACES
+from .kinds import CellKind, Spelling, kinds_of
 
 # These cells count as missing values among numbers, times and booleans.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "?", "null", "nan", "\\n")

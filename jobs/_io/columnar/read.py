@@ -14,12 +14,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from .._base.errors import JobError
-from .columnar_faults import check_footers, check_schema
-from .columns import check_same_columns
+from ..._base.errors import JobError
+from ..columns import check_same_columns
+from ..staging import ROW_POSITION, InputFiles, StagedFiles, quoted, stage
+from ..table import ReadRequest
+from .faults import check_footers, check_schema
 from .footers import read_footers
-from .staging import ROW_POSITION, InputFiles, StagedFiles, quoted, stage
-from .table import ReadRequest
 
 INTEGERS = (T.ByteType(), T.ShortType(), T.IntegerType(), T.LongType())
 FLOATS = (T.FloatType(), T.DoubleType())

@@ -22,10 +22,10 @@ from pyspark.sql import SparkSession
 
 from tensorspan.bridge.internal import Task
 
+from ..cells.stats import TextStats, merged_survey, survey_task
+from ..files import compression_of
+from ..table import ReadRequest, map_partitions_json
 from .dialect import DELIMITERS, Dialect
-from .files import compression_of
-from .table import ReadRequest, map_partitions_json
-from .text_stats import TextStats, merged_survey, survey_task
 
 STRETCH_BYTES = 32 << 20
 PRINTABLE = bytes(range(32, 256))
