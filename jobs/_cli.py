@@ -90,29 +90,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tensorspan {metadata.version('tensorspan')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(function.__name__[1:], help=help, description=help, **style)
+    def add_command(name: str, function: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=help, **style)
         added.set_defaults(command=function)
         return added
 
-    train = command(_train, "train a model on DATA, or on prepared data")
-    prepare = command(_prepare, "do only the Spark half of train")
-    for job in (train, prepare):
-        job.add_argument("data", nargs="?", metavar="DATA")
-        job.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
-        job.add_argument("--label", metavar="COLUMN", help="the column to predict")
-        job.add_argument("--events", nargs=3, metavar=EVENT_KEYS, help="a log's columns, to learn what comes next")
-        job.add_argument("--then-by", action="append", metavar="COLUMN", help="orders events of one time; repeatable")
-        job.add_argument("--task", choices=list(TASKS), help="default: binary, a label with two values")
-        job.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
-        job.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
-        job.add_argument("--group", metavar="COLUMN", help="also report the AUC within this column's groups")
-        job.add_argument("--model", metavar="NAME", help=f"{', '.join(ARCHITECTURES)} (default: deepfm)")
-        job.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
-        job.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
-        job.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
-        job.add_argument("--test", metavar="DATA", help="test rows, instead of a share of DATA")
-        job.add_argument("--init-from", metavar="RUN", help="go on from that run's features and state, with new data")
+    train = add_command("train", _train, "train a model on DATA, or on prepared data")
+    prepare = add_command("prepare", _prepare, "do only the Spark half of train")
+    _add_etl_arguments(train)
+    _add_etl_arguments(prepare)
     train.add_argument("--resume", action="store_true", help="go on from --out's last checkpoint, if it has one")
     train.add_argument("--workers", type=int, default=1, metavar="N", help="train on N of Spark's tasks at once")
     train.add_argument("--device", choices=get_args(DeviceKind), help="default: the best that JAX finds")
@@ -122,19 +108,19 @@ def _parser() -> argparse.ArgumentParser:
         "--seed", type=int, metavar="N", help="for the weights and the order, not the split (default: 0)"
     )
 
-    predict = command(_predict, "write DATA's columns and a prediction for each row, in order")
+    predict = add_command("predict", _predict, "write DATA's columns and a prediction for each row, in order")
     predict.add_argument("run", metavar="RUN")
     predict.add_argument("data", metavar="DATA")
     predict.add_argument("--out", required=True, metavar="DATA", help="a new file, a folder for Parquet, or table:NAME")
     predict.add_argument("--keep", action="append", metavar="COLUMN", help="write only these input columns; repeatable")
     predict.add_argument("--column", default=PREDICTION, metavar="NAME", help="the result's (default: prediction)")
 
-    evaluate = command(_evaluate, "print a run's metrics on labelled DATA")
+    evaluate = add_command("evaluate", _evaluate, "print a run's metrics on labelled DATA")
     evaluate.add_argument("run", metavar="RUN")
     evaluate.add_argument("data", metavar="DATA")
     evaluate.add_argument("--by", metavar="COLUMN", help="for each value of this column")
 
-    recommend = command(_recommend, "write the best items for each row of DATA, a table of users")
+    recommend = add_command("recommend", _recommend, "write the best items for each row of DATA, a table of users")
     recommend.add_argument("run", metavar="RUN")
     recommend.add_argument("data", metavar="DATA")
     recommend.add_argument("--out", required=True, metavar="DATA", help="as for predict")
@@ -147,31 +133,51 @@ def _parser() -> argparse.ArgumentParser:
             "--device", choices=get_args(DeviceKind), help="default: the run's, or else the best"
         )
 
-    for reader in (train, prepare, predict, evaluate, recommend):
-        reader.add_argument("--master", metavar="URL", help="Spark's master, or sc://... (default: local[*])")
-        files = reader.add_argument_group("files, where they are ambiguous")
-        files.add_argument("--format", choices=["csv", "json", "parquet", "orc"])
-        files.add_argument("--delimiter", metavar="CHARACTER", help="or 'tab'")
-        files.add_argument("--encoding", metavar="NAME")
-        files.add_argument("--header", action=argparse.BooleanOptionalAction)
-        files.add_argument("--skip-rows", type=int, metavar="N", help="lines above the header")
-        files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
-        files.add_argument("--date-format", metavar="PATTERN", help="such as dd/MM/yyyy")
-        files.add_argument(
-            "--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable"
-        )
+    for reading_command in (train, prepare, predict, evaluate, recommend):
+        _add_reading_arguments(reading_command)
 
-    export = command(_export, "write a run's model as StableHLO, for a process that has only JAX")
+    export = add_command("export", _export, "write a run's model as StableHLO, for a process that has only JAX")
     export.add_argument("run", metavar="RUN")
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
 
-    inspect = command(_inspect, "describe a dataset, prepared data or a run")
+    inspect = add_command("inspect", _inspect, "describe a dataset, prepared data or a run")
     inspect.add_argument("path", metavar="PATH")
     inspect.add_argument("--verify", action="store_true", help="read every file and check its checksum")
     return parser
 
 
-def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, object]:
+def _add_etl_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", nargs="?", metavar="DATA")
+    command.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
+    command.add_argument("--label", metavar="COLUMN", help="the column to predict")
+    command.add_argument("--events", nargs=3, metavar=EVENT_KEYS, help="a log's columns, to learn what comes next")
+    command.add_argument("--then-by", action="append", metavar="COLUMN", help="orders events of one time; repeatable")
+    command.add_argument("--task", choices=list(TASKS), help="default: binary, a label with two values")
+    command.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
+    command.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
+    command.add_argument("--group", metavar="COLUMN", help="also report the AUC within this column's groups")
+    command.add_argument("--model", metavar="NAME", help=f"{', '.join(ARCHITECTURES)} (default: deepfm)")
+    command.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
+    command.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
+    command.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")
+    command.add_argument("--test", metavar="DATA", help="test rows, instead of a share of DATA")
+    command.add_argument("--init-from", metavar="RUN", help="go on from that run's features and state, with new data")
+
+
+def _add_reading_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--master", metavar="URL", help="Spark's master, or sc://... (default: local[*])")
+    files = command.add_argument_group("files, where they are ambiguous")
+    files.add_argument("--format", choices=["csv", "json", "parquet", "orc"])
+    files.add_argument("--delimiter", metavar="CHARACTER", help="or 'tab'")
+    files.add_argument("--encoding", metavar="NAME")
+    files.add_argument("--header", action=argparse.BooleanOptionalAction)
+    files.add_argument("--skip-rows", type=int, metavar="N", help="lines above the header")
+    files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
+    files.add_argument("--date-format", metavar="PATTERN", help="such as dd/MM/yyyy")
+    files.add_argument("--missing", action="append", metavar="TEXT", help="one more spelling of missing; repeatable")
+
+
+def _given_flags(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, object]:
     """Return those of the flags `keys` that the user passed, with their values."""
     return {key: value for key in keys if (value := getattr(arguments, key, None)) is not None}
 
@@ -179,15 +185,15 @@ def _given(arguments: argparse.Namespace, keys: Sequence[str]) -> dict[str, obje
 def _config(arguments: argparse.Namespace) -> ConfigTables:
     """Merge the flags over the `--config` file. `--drop` adds to the file's list instead of replacing it."""
     from_file = merged_layers(arguments.config)
-    flags = {section: _given(arguments, keys) for section, keys in FLAGS.items()}
-    flags |= {section: {"name": name} for section, name in _given(arguments, ("model", "optimizer")).items()}
+    flags = {section: _given_flags(arguments, keys) for section, keys in FLAGS.items()}
+    for section, name in _given_flags(arguments, ("model", "optimizer")).items():
+        flags[section] = {"name": name}
     if arguments.events:
-        events = dict(zip(map(str.lower, EVENT_KEYS), arguments.events, strict=True))
-        flags["data"]["events"] = events
-    if arguments.then_by:
-        if not arguments.events:
-            raise JobError("--then-by goes with --events. In a config, give a list of columns as the events' time.")
-        flags["data"]["events"] = events | {"time": [events["time"], *arguments.then_by]}
+        user, item, time = arguments.events
+        order = [time, *arguments.then_by] if arguments.then_by else time
+        flags["data"]["events"] = {"user": user, "item": item, "time": order}
+    elif arguments.then_by:
+        raise JobError("--then-by goes with --events. In a config, give a list of columns as the events' time.")
     if arguments.drop:
         dropped = read_config({"data": {"drop": from_file.get("data", {}).get("drop", [])}}).data.drop
         flags["data"]["drop"] = list(dict.fromkeys([*dropped, *arguments.drop]))
@@ -212,7 +218,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    options = _given(arguments, FILE_KEYS)
+    options = _given_flags(arguments, FILE_KEYS)
     run = open_run(folder_at(arguments.run))
     predict_files(
         run,
@@ -230,7 +236,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     run = open_run(folder_at(arguments.run))
     console = Console(True)
-    options = _given(arguments, FILE_KEYS)
+    options = _given_flags(arguments, FILE_KEYS)
     scorer = functools.partial(scorer_of, run, arguments.device)
     result = evaluate(run, scorer, arguments.data, arguments.by, arguments.device, console, options, arguments.master)
     if isinstance(result, dict):
@@ -243,7 +249,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _recommend(arguments: argparse.Namespace) -> None:
     run = open_run(folder_at(arguments.run))
     sources = Sources(arguments.data, arguments.items, arguments.exclude)
-    options = _given(arguments, FILE_KEYS)
+    options = _given_flags(arguments, FILE_KEYS)
     recommend_files(
         run, sources, arguments.k, arguments.out, options, arguments.master, Console(True), arguments.device
     )

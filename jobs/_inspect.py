@@ -21,21 +21,21 @@ def inspect(path: str, verify: bool, console: Console) -> None:
     if is_finished(folder):
         run = open_run(folder)
         unchecked = verify_run(run) if verify else []
-        _run(run, console)
+        _describe_run(run, console)
     elif is_prepared(folder):
         prepared = open_prepared(folder)
         console.say(f"prepared data {folder.shown}: {len(prepared.transform.features)} features")
         for name, dataset in prepared.sets.items():
-            _dataset(folder.show(name), dataset, verify, console)
+            _describe_dataset(folder.show(name), dataset, verify, console)
     else:
-        _dataset(folder.shown, bridge.open(path), verify, console)
+        _describe_dataset(folder.shown, bridge.open(path), verify, console)
     if verify:
         console.say("all checksums match")
     if unchecked:
         console.say(f"without a checksum, and so not checked: {', '.join(unchecked)}")
 
 
-def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console) -> None:
+def _describe_dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console) -> None:
     files = dataset.files
     console.say(f"dataset {shown}: {len(dataset):,} rows, {len(files):,} files, {sum(files.values()):,} bytes")
     console.say(f"digest {dataset.digest}")
@@ -44,7 +44,7 @@ def _dataset(shown: str, dataset: bridge.Dataset, verify: bool, console: Console
         dataset.verify()
 
 
-def _run(run: StoredRun, console: Console) -> None:
+def _describe_run(run: StoredRun, console: Console) -> None:
     metrics = run.metrics
     console.say(
         f"run {run.folder.shown}: {run.config.model.name}, {len(run.transform.features)} features, "

@@ -9,10 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-LEAST = 17
+MIN_VERSION = 17
 ADVICE = (
-    f"Spark needs a JDK, {LEAST} or newer. Install one (apt install openjdk-17-jre-headless, brew install openjdk@17, "
-    "or conda install -c conda-forge openjdk=17), and put it on PATH or in JAVA_HOME."
+    f"Spark needs a JDK, {MIN_VERSION} or newer. Install one (apt install openjdk-17-jre-headless, "
+    "brew install openjdk@17, or conda install -c conda-forge openjdk=17), and put it on PATH or in JAVA_HOME."
 )
 
 
@@ -21,12 +21,12 @@ def java_home() -> Path | None:
     installed = [Path(sys.prefix, "java", "lib", "jvm"), Path(sys.prefix, "lib", "jvm")]
     homes = [Path(home) for home in (os.environ.get("JAVA_HOME"), *installed) if home]
     for java in (*(home / "bin" / "java" for home in homes), shutil.which("java")):
-        if java and (home := _suitable(str(java))):
+        if java and (home := _home_if_suitable(str(java))):
             return home
     return None
 
 
-def _suitable(java: str) -> Path | None:
+def _home_if_suitable(java: str) -> Path | None:
     """Return the home folder of a `java` executable, or None if it can't run Spark."""
     # Spark asks for this module, which trimmed runtimes lack.
     command = [java, "--add-modules=jdk.incubator.vector", "-XshowSettings:properties", "-version"]
@@ -38,7 +38,7 @@ def _suitable(java: str) -> Path | None:
         return None
     version = re.search(r"java\.specification\.version = (\d+)", settings)
     home = re.search(r"java\.home = (.+)", settings)
-    return Path(home[1].strip()) if version and home and int(version[1]) >= LEAST else None
+    return Path(home[1].strip()) if version and home and int(version[1]) >= MIN_VERSION else None
 
 
 if __name__ == "__main__":

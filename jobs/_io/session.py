@@ -1,4 +1,4 @@
-"""Find or start the Spark session that a job runs in, and turn Spark's errors into `JobError`."""
+"""Find or start the Spark session that a job runs in."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from tensorspan.bridge._base.memory import GIB, available
-from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.spark import is_dataframe
 
 from .._base.errors import JobError, require
 from .files import is_sql
 from .java import ADVICE, java_home
-from .spark_errors import failed_expression, fix_for
+from .spark_errors import SHIP_ADVICE as SHIP_ADVICE
+from .spark_errors import as_job_errors, first_line
 from .staging import SMALL_BYTES
 
 if TYPE_CHECKING:
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
 JVM_OPTIONS = (
     "-XX:-DontCompileHugeMethods -XX:+UseParallelGC "
     "-Darrow.enable_unsafe_memory_access=true -Darrow.enable_null_check_for_get=false"
-)
-SHIP_ADVICE = (
-    "Install 'tensorspan[train]' and pandas in the executors' Python, or ship an environment with --archives and "
-    "name its Python in spark.pyspark.python."
 )
 
 
@@ -45,11 +41,10 @@ def spark_for(sources: Sequence[object], master: str | None, slots: int = 1) -> 
     require("spark")
     from pyspark.sql import SparkSession
 
-    sessions = [source.sparkSession for source in sources if is_dataframe(source)]
-    existing = sessions[0] if sessions else None
+    existing = next((source.sparkSession for source in sources if is_dataframe(source)), None)
     with contextlib.suppress(Exception):  # `active` raises if there is no session.
         existing = existing or SparkSession.active()
-    with contextlib.ExitStack() as stack, _plain_errors():
+    with contextlib.ExitStack() as stack, as_job_errors():
         if existing is None:
             reads_tables = any(isinstance(source, str) and is_sql(source) for source in sources)
             if threading.current_thread() is threading.main_thread():  # pyspark never restores the Ctrl-C handler.
@@ -80,7 +75,7 @@ def end_jvm() -> None:
         process.wait()
 
 
-def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
+def _start(master: str | None, reads_tables: bool, slots: int) -> SparkSession:
     from pyspark.sql import SparkSession
 
     builder = SparkSession.builder
@@ -91,7 +86,9 @@ def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
         return builder.remote(master).getOrCreate()
     if (home := java_home()) is None:
         raise JobError(ADVICE)
-    master = master or (f"local[{max(slots, os.cpu_count() or 1)}]" if slots > 1 else "local[*]")
+    cores = os.cpu_count() or 1
+    if not master:
+        master = f"local[{max(slots, cores)}]" if slots > 1 else "local[*]"
     settings: dict[str, Any] = {"spark.driver.defaultJavaOptions": JVM_OPTIONS, "spark.ui.showConsoleProgress": "false"}
     environment = {"JAVA_HOME": str(home)}
     if master.startswith("local"):
@@ -99,15 +96,15 @@ def _start(master: str | None, tables: bool, slots: int) -> SparkSession:
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.driver.host": "127.0.0.1",
             "spark.ui.enabled": "false",
+            "spark.sql.shuffle.partitions": str(4 * cores),
         }
-        settings["spark.sql.shuffle.partitions"] = str(4 * (os.cpu_count() or 1))
         defaults = {
             "SPARK_LOCAL_IP": "127.0.0.1",
             "SPARK_DRIVER_MEMORY": f"{int(min(max(available() / 3 / GIB, 1), 32))}g",
             "PYSPARK_PYTHON": sys.executable,
         }
         environment |= {name: value for name, value in defaults.items() if name not in os.environ}
-    if tables:  # Without a metastore, no table would outlive the process that made it.
+    if reads_tables:  # Without a metastore, no table would outlive the process that made it.
         builder = builder.enableHiveSupport()
         settings["spark.driver.defaultJavaOptions"] += f" -Dderby.stream.error.file={os.devnull}"
     with _launching(environment) as log:
@@ -142,47 +139,3 @@ def _launching(environment: dict[str, str]) -> Iterator[IO[bytes]]:
                     del os.environ[name]
                 else:
                     os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    from py4j.protocol import Py4JJavaError
-    from pyspark.errors import PySparkException
-
-    try:
-        with executor_errors():
-            yield
-    except (PySparkException, Py4JJavaError) as error:
-        raise JobError(_explained(error)) from error
-
-
-def _explained(error: BaseException) -> str:
-    """Describe a Spark error: its cause, the expression that failed if Spark names it, and advice if we have any."""
-    text = str(error)
-    lines = [f"Spark stopped: {first_line(error)}"]
-    if expression := failed_expression(text):
-        lines.append(f"Where: {expression}")
-    if re.search("ModuleNotFoundError|PACKAGE_NOT_INSTALLED", text):
-        lines.append(SHIP_ADVICE)
-    elif fix := fix_for(text):
-        lines.append(fix)
-    return "\n".join(lines)
-
-
-def first_line(error: BaseException) -> str:
-    """Return the most informative line of a Spark error, with the root cause if the stack trace has another."""
-    text = str(error)
-    match = (
-        re.search(r"\[(?:FAILED_READ_FILE|CANNOT_READ_FILE)[A-Z_.]*\].*", text)
-        or re.search(r"^\w+Error: .*", text, re.MULTILINE)
-        or re.search(r"\[[A-Z_.]{6,}\].*", text)
-        or re.search(r"^: (.*)", text, re.MULTILINE)
-    )
-    line = match[0].removeprefix(": ") if match else text.strip().partition("\n")[0]
-    if line.endswith(":"):  # The details follow on the next lines.
-        line = " ".join(text[text.index(line) :].partition("\n\tat ")[0].split())
-    stack = f"{text}\n{getattr(error, '_stackTrace', None) or ''}"
-    causes = re.findall(r"^Caused by: [\w.$]+: (.+)", stack, re.MULTILINE)
-    if causes and causes[-1] not in line and line not in causes[-1]:
-        line = f"{line[:400]} The cause: {causes[-1]}"
-    return re.sub(r" ?SQLSTATE: \w+", "", line)[:900]

@@ -1,11 +1,22 @@
-"""Extract the failing expression from a Spark error, and suggest what the job's user can do about the error."""
+"""Turn a Spark error into a `JobError` with its cause, the expression that failed, and what the user can do."""
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 
+from tensorspan.bridge._base.ship import executor_errors
+
+from .._base.errors import JobError
+
+SHIP_ADVICE = (
+    "Install 'tensorspan[train]' and pandas in the executors' Python, or ship an environment with --archives and "
+    "name its Python in spark.pyspark.python."
+)
 # Advice, by a pattern for the error's text. The first pattern that matches applies.
-FIXES = {
+ADVICE = {
+    "ModuleNotFoundError|PACKAGE_NOT_INSTALLED": SHIP_ADVICE,
     "FILE_NOT_EXIST|FileNotFoundException": (
         "The file went away after Spark had listed it. Run the job again when nothing writes there, "
         "and read a DataFrame anew."
@@ -31,12 +42,48 @@ FIXES = {
 QUERY_CONTEXT = re.compile(r"^== (?:SQL|DataFrame)\b.*==\n((?:.+\n?)+)", re.MULTILINE)
 
 
-def fix_for(text: str) -> str | None:
-    """Return the advice for the full text of a Spark error, or None if there is none."""
-    return next((fix for pattern, fix in FIXES.items() if re.search(pattern, text)), None)
+@contextlib.contextmanager
+def as_job_errors() -> Iterator[None]:
+    from py4j.protocol import Py4JJavaError
+    from pyspark.errors import PySparkException
+
+    try:
+        with executor_errors():
+            yield
+    except (PySparkException, Py4JJavaError) as error:
+        raise JobError(_explained(error)) from error
 
 
-def failed_expression(text: str) -> str | None:
+def _explained(error: BaseException) -> str:
+    """Describe a Spark error: its cause, the expression that failed if Spark names it, and advice if we have any."""
+    text = str(error)
+    lines = [f"Spark stopped: {first_line(error)}"]
+    if expression := _failed_expression(text):
+        lines.append(f"Where: {expression}")
+    fitting = [advice for pattern, advice in ADVICE.items() if re.search(pattern, text)]
+    return "\n".join(lines + fitting[:1])
+
+
+def first_line(error: BaseException) -> str:
+    """Return the most informative line of a Spark error, with the root cause if the stack trace has another."""
+    text = str(error)
+    match = (
+        re.search(r"\[(?:FAILED_READ_FILE|CANNOT_READ_FILE)[A-Z_.]*\].*", text)
+        or re.search(r"^\w+Error: .*", text, re.MULTILINE)
+        or re.search(r"\[[A-Z_.]{6,}\].*", text)
+        or re.search(r"^: (.*)", text, re.MULTILINE)
+    )
+    line = match[0].removeprefix(": ") if match else text.strip().partition("\n")[0]
+    if line.endswith(":"):  # The details follow on the next lines.
+        line = " ".join(text[text.index(line) :].partition("\n\tat ")[0].split())
+    stack = f"{text}\n{getattr(error, '_stackTrace', None) or ''}"
+    causes = re.findall(r"^Caused by: [\w.$]+: (.+)", stack, re.MULTILINE)
+    if causes and causes[-1] not in line and line not in causes[-1]:
+        line = f"{line[:400]} The cause: {causes[-1]}"
+    return re.sub(r" ?SQLSTATE: \w+", "", line)[:900]
+
+
+def _failed_expression(text: str) -> str | None:
     """Return the SQL that a Spark error marks, or the line of Python that built the failing column, or None."""
     context = QUERY_CONTEXT.search(text)
     if context is None:

@@ -16,10 +16,10 @@ from pyspark.sql import types as T
 
 from ..._base.errors import JobError
 from ..columns import check_same_columns
-from ..staging import ROW_POSITION, InputFiles, StagedFiles, quoted, stage
+from ..sql import ROW_POSITION, quoted
+from ..staging import InputFiles, StagedFiles, stage
 from ..table import ReadRequest
-from .faults import check_footers, check_schema
-from .footers import read_footers
+from .footers import check_footers, check_schema, read_footers
 
 INTEGERS = (T.ByteType(), T.ShortType(), T.IntegerType(), T.LongType())
 FLOATS = (T.FloatType(), T.DoubleType())
@@ -29,38 +29,38 @@ File = Path | str
 
 
 def read_columnar(
-    spark: SparkSession, located: InputFiles, format: str, request: ReadRequest
+    spark: SparkSession, inputs: InputFiles, format: str, request: ReadRequest
 ) -> tuple[DataFrame, list[str]]:
     """Return a DataFrame with the columns `c0`, `c1`, ..., and their real names.
 
     The frame also has `place` if the request needs the rows' order. If Spark can't merge the files' schemas, the files
     are read in groups of equal schema, and cast to common types.
     """
-    footers = read_footers(located, format)
+    footers = read_footers(inputs, format)
     schemas = {file: footer.schema for file, footer in footers.items()}
     check_same_columns({file: schema.names for file, schema in schemas.items()}, request)
     in_nanoseconds = [file for file, footer in footers.items() if footer.has_nanoseconds]
-    if in_nanoseconds and not located.local:
+    if in_nanoseconds and not inputs.is_local:
         raise JobError(
             f"{in_nanoseconds[0]} has times in nanoseconds, which Spark can't read, and only local files are repaired. "
             "Write it with coerce_timestamps='us', or copy it here."
         )
     copies = {file: functools.partial(_copy_in_microseconds, file, request) for file in in_nanoseconds}
-    staged = stage(spark, located, request.scratch, copies)
+    staged = stage(spark, inputs, request.scratch, copies)
     try:
         frame = _load(staged, format, staged.paths)
     except (PySparkException, Py4JJavaError):
         if not footers:
-            check_footers(located, format)
+            check_footers(inputs, format)
         for file, schema in schemas.items():
             check_schema(file, schema)
         files_by_schema: dict[pa.Schema | None, list[int]] = {}
-        for index, file in enumerate(located.files):
+        for index, file in enumerate(inputs.files):
             files_by_schema.setdefault(schemas.get(file), []).append(index)
         if len(files_by_schema) == 1:
             raise
         frames = {
-            located.files[indices[0]]: _load(staged, format, [staged.paths[index] for index in indices])
+            inputs.files[indices[0]]: _load(staged, format, [staged.paths[index] for index in indices])
             for indices in files_by_schema.values()
         }
         return _union_by_name(frames, schemas, request)
@@ -121,7 +121,8 @@ def _union_by_name(
         }
         type = _common_type(name, frames_with_column)
         for file, frame in frames.items():
-            cells[file].append((frame[quoted(name)] if file in frames_with_column else F.lit(None)).cast(type))
+            column = frame[quoted(name)] if file in frames_with_column else F.lit(None)
+            cells[file].append(column.cast(type))
     columns = [f"c{index}" for index in range(len(names))]
     parts = [frame.select(*cells[file], F.expr(ROW_POSITION)).toDF(*columns, "place") for file, frame in frames.items()]
     return functools.reduce(lambda one, other: one.union(other), parts), names
@@ -149,9 +150,11 @@ def _common_type(name: str, frames: Mapping[File, DataFrame]) -> T.DataType:
         )
     with_floats = next(file for file in types if types[file] in FLOATS)
     for file, frame in frames.items():
+        if types[file] != T.LongType():
+            continue
         column = frame[quoted(name)]
         inexact = frame.where(~column.between(-LARGEST_EXACT, LARGEST_EXACT)).select(column, "_metadata.file_path")
-        for value, path in inexact.take(1) if types[file] == T.LongType() else ():
+        for value, path in inexact.take(1):
             raise JobError(
                 f"column {name!r} holds {value} in {path}, which its fractions in {with_floats} have no common type "
                 "with. Write it with one type, or --drop it."

@@ -1,4 +1,4 @@
-"""Detect a delimited file's dialect from its first megabyte, without Spark."""
+"""Look at delimited text with Python's `csv`: detect its dialect from its start, and find a faulty record's line."""
 
 from __future__ import annotations
 
@@ -7,19 +7,22 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from ..._base.errors import JobError
-from ..._config.settings import Data
+from ..cells.kinds import NUMBERS, SPACES, classify
 from ..formulas import without_guard
+from ..table import ReadRequest
 
 DELIMITERS = ",;\t|"
-SPACES = " \t\u00a0"
-MOST_COLUMNS = 20_000
-MOST_CELL = 16 << 20
-NUMBER = re.compile(r"[+-]?\d[\d.,]*([eE][+-]?\d+)?")
+MAX_COLUMNS = 20_000
+MAX_CELL_LENGTH = 16 << 20
+SAMPLE_RECORDS = 200
+HEADER_WITHIN_RECORDS = 30
 
 
 class Record(NamedTuple):
@@ -34,122 +37,119 @@ class Dialect:
 
     delimiter: str
     escape: str  # the character that escapes a quote inside a quoted value
-    header: bool
+    has_header: bool
     names: tuple[str, ...]
-    skip: int = field(compare=False)  # the number of lines above the header, or above the data if there is none
-    title: str = field(compare=False, default="")
-    is_padded: bool = field(compare=False, default=False)  # whether spaces surround delimiters, as in "a, b"
+    skipped_lines: int = field(compare=False)  # those above the header, or above the data if there is none
+    title: str = field(compare=False)
+    is_padded: bool = field(compare=False)  # whether spaces surround delimiters, as in "a, b"
 
 
-def records(lines: Iterable[str], delimiter: str, escape: str, first_line: int = 1) -> Iterator[Record]:
-    """Parse lines into records with trimmed cells, and skip the blank ones."""
-    taken: list[str] = []
-
-    def remembered() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
-
-    limit = csv.field_size_limit(MOST_CELL)
-    try:
-        for cells in parse(remembered(), delimiter, escape):
-            if any(cells := [cell.strip(SPACES) for cell in cells]):
-                yield Record(first_line, cells, "".join(taken))
-            first_line += len(taken)
-            taken.clear()
-    finally:
-        csv.field_size_limit(limit)
-
-
-def parse(lines: Iterable[str], delimiter: str, escape: str, strict: bool = False) -> Iterator[list[str]]:
-    escapechar = None if escape == '"' else escape
-    return csv.reader(lines, delimiter=delimiter, escapechar=escapechar, skipinitialspace=True, strict=strict)
-
-
-def sniff(file: str, head: str, whole: bool, options: Data, expected: Collection[str], usual: str | None) -> Dialect:
-    """Detect a file's delimiter, escape character and header from `head`, which is all of its text if `whole`.
-
-    `expected` has names that the header should hold, such as the label's. If several delimiters fit equally well, the
-    `usual` one wins.
-    """
+def detect_dialect(file: str, head: str, is_cut: bool, request: ReadRequest) -> Dialect:
+    """Detect a file's delimiter, escape character and header from `head`, whose last line is incomplete if `is_cut`."""
     if "\0" in head:
         raise JobError(f"{file} has NUL characters, so it is not text. Remove them, or name its --encoding.")
-    lines = io.StringIO(head, None).readlines()
-    if not whole and len(lines) < 3:
-        raise JobError(f"{file} has fewer than two lines in its first MiB. Check that it is a table.")
-    skip = options.skip_rows or 0
-    lines = lines[skip : None if whole else -1]
-    delimiters = options.delimiter or DELIMITERS
-    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # Excel's "sep=;" line
-        delimiters = options.delimiter or stated[1]
-        lines = lines[1:]
-        skip = skip + 1
-    # Spark's own writer escapes quotes with a backslash.
-    escape = (
-        "\\" if re.search(r'\\"[^,;\t|\r\n"]', head) and not re.search(r'[^,;\t|\n\\]""[^,;\t|\r\n]', head) else '"'
-    )
-    parsed = {d: list(itertools.islice(records(lines, d, escape, skip + 1), 200)) for d in delimiters}
-    if not all(parsed.values()):
+    lines = io.StringIO(head, newline=None).readlines()
+    if is_cut:
+        lines = lines[:-1]
+        if len(lines) < 2:
+            raise JobError(f"{file} has fewer than two lines in its first MiB. Check that it is a table.")
+    skipped = request.options.skip_rows or 0
+    candidates = DELIMITERS
+    if excel_hint := re.fullmatch(r'"?sep=(.)"?\s*', "".join(lines[skipped : skipped + 1])):
+        candidates = excel_hint[1]
+        skipped += 1
+    escape = _escape_character(head)
+    samples = {
+        delimiter: list(itertools.islice(_records(lines, skipped, delimiter, escape), SAMPLE_RECORDS))
+        for delimiter in request.options.delimiter or candidates
+    }
+    if not all(samples.values()):
         raise JobError(f"{file} is empty. Give data with a row for each example.")
 
-    def score(delimiter: str) -> tuple[bool, bool, float, bool]:
-        rows = parsed[delimiter]
-        width, count = Counter(len(row.cells) for row in rows).most_common(1)[0]
-        named = any(len(row.cells) > 1 and not set(expected).isdisjoint(row.cells) for row in rows[:30])
-        return named, width > 1, count / len(rows), delimiter == usual
-
-    best, *others = sorted(delimiters, key=score, reverse=True)
-    if others and score(best) == score(others[0]) and score(best)[1]:
-        raise JobError(f"both {best!r} and {others[0]!r} split {file} evenly. Say which is meant, with --delimiter.")
-    return _with_header(file, parsed[best], best, escape, skip, options, expected)
-
-
-def _with_header(
-    file: str, rows: list[Record], delimiter: str, escape: str, skip: int, options: Data, expected: Collection[str]
-) -> Dialect:
-    """Find the header among the first records, or decide that there is none, and return the finished dialect."""
-    width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    wide_enough = (row for row in rows[:30] if len(row.cells) > 1 or width == 1)
-    first = next((row for row in wide_enough if not set(expected).isdisjoint(row.cells)), None)
-    header = options.header
-    if header is None and expected and all(re.fullmatch(r"_c\d+", name) for name in expected):
-        header = first is not None
-    if options.skip_rows is not None or header is False:
-        first = rows[0]
-    elif first is None:
-        full = (row for row in rows if len(row.cells) == width and 2 * sum(map(bool, row.cells)) > width)
-        first = next(full, rows[0])
-        header = not any(map(NUMBER.fullmatch, first.cells)) if header is None else header
-        first = first if header else rows[0]
-    header = header is not False
-    above = rows[: rows.index(first)]
-    if any(len(row.cells) == width > 2 and all(row.cells) for row in above):
-        raise JobError(
-            f"line {first.line} of {file} looks like the header, but full rows stand above it. "
-            f"Pass --skip-rows {first.line - 1} to start there, or --skip-rows 0 to start at the top."
-        )
-    if len(first.cells) > MOST_COLUMNS:
-        raise JobError(f"{file} has {len(first.cells):,} columns, and the limit is {MOST_COLUMNS:,}.")
-    cells = (cell if cell in expected else without_guard(cell) for cell in first.cells)
-    names = tuple((header and cell) or f"_c{index}" for index, cell in enumerate(cells))
-    title = above[0].text.strip()[:60] if above else ""
+    delimiter = _best_delimiter(file, samples, request)
+    first, has_header = _first_record(file, samples[delimiter], request)
+    if len(first.cells) > MAX_COLUMNS:
+        raise JobError(f"{file} has {len(first.cells):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    names = []
+    for position, cell in enumerate(first.cells):
+        name = cell if cell in request.expected else without_guard(cell)
+        names.append(name if has_header and name else f"_c{position}")
+    top = samples[delimiter][0]
+    title = "" if top is first else top.text.strip()[:60]
     is_padded = f"{delimiter} " in first.text or f" {delimiter}" in first.text
-    return Dialect(delimiter, escape, header, names, first.line - 1, title, is_padded)
+    return Dialect(delimiter, escape, has_header, tuple(names), first.line - 1, title, is_padded)
+
+
+def _escape_character(head: str) -> str:
+    """Tell quotes that are escaped with a backslash, as Spark's own writer does, from doubled ones."""
+    has_backslashed = re.search(r'\\"[^,;\t|\r\n"]', head)
+    return "\\" if has_backslashed and not re.search(r'[^,;\t|\n\\]""[^,;\t|\r\n]', head) else '"'
+
+
+def _best_delimiter(file: str, samples: Mapping[str, Sequence[Record]], request: ReadRequest) -> str:
+    """Choose the delimiter whose records fit best. A tie goes to the training data's, or else raises `JobError`."""
+
+    def score(delimiter: str) -> tuple[bool, bool, float, bool]:
+        records = samples[delimiter]
+        width, count = Counter(len(record.cells) for record in records).most_common(1)[0]
+        shows_header = _expected_header(records, request.expected, min_cells=2) is not None
+        return shows_header, width > 1, count / len(records), delimiter == request.habits.delimiter
+
+    best, *others = sorted(samples, key=score, reverse=True)
+    splits_lines = score(best)[1]
+    if splits_lines and others and score(best) == score(others[0]):
+        raise JobError(f"both {best!r} and {others[0]!r} split {file} evenly. Say which is meant, with --delimiter.")
+    return best
+
+
+def _first_record(file: str, records: Sequence[Record], request: ReadRequest) -> tuple[Record, bool]:
+    """Return the record with which the table starts, below any title, and whether that record is a header."""
+    width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
+    header = _expected_header(records, request.expected, min_cells=min(width, 2))
+    has_header = request.options.header
+    if has_header is None and request.expected and all(re.fullmatch(r"_c\d+", name) for name in request.expected):
+        has_header = header is not None
+    if request.options.skip_rows is not None or has_header is False:
+        return records[0], has_header is not False
+
+    if header is None:  # The header can only be the first record that is mostly filled, if that holds no number.
+        filled = (record for record in records if len(record.cells) == width < 2 * sum(map(bool, record.cells)))
+        header = next(filled, records[0])
+        kinds, _, _ = classify(pa.array(header.cells))
+        if has_header is None and (kinds & NUMBERS.value).any():
+            return records[0], False
+    above = records[: records.index(header)]
+    if width > 2 and any(len(record.cells) == width and all(record.cells) for record in above):
+        raise JobError(
+            f"line {header.line} of {file} looks like the header, but full rows stand above it. "
+            f"Pass --skip-rows {header.line - 1} to start there, or --skip-rows 0 to start at the top."
+        )
+    return header, True
+
+
+def _expected_header(records: Sequence[Record], expected: Collection[str], min_cells: int) -> Record | None:
+    """Return the first record near the top that holds one of the `expected` names, such as the label's."""
+    for record in records[:HEADER_WITHIN_RECORDS]:
+        if len(record.cells) >= min_cells and not set(expected).isdisjoint(record.cells):
+            return record
+    return None
 
 
 def check_records(file: str, lines: Iterable[str], dialect: Dialect) -> None:
     """Raise `JobError` at the first record with the wrong number of fields, or with a quote that is never closed."""
-    rest = itertools.islice(lines, dialect.skip, None)
-    line = dialect.skip + 1
+    line = dialect.skipped_lines + 1
     try:
-        for line, cells, text in records(rest, dialect.delimiter, dialect.escape, dialect.skip + 1):
+        for line, cells, text in _records(lines, dialect.skipped_lines, dialect.delimiter, dialect.escape):
             if text.count("\n") > 1 or text.count('"') % 2:
-                tight = re.sub(rf'" +(?={re.escape(dialect.delimiter)}|$)', '"', text, flags=re.MULTILINE)
-                list(parse(io.StringIO(tight), dialect.delimiter, dialect.escape, strict=True))
+                # The strict reader raises for a stray quote, but also for harmless spaces after a closing one.
+                unpadded = re.sub(rf'" +(?={re.escape(dialect.delimiter)}|$)', '"', text, flags=re.MULTILINE)
+                list(_reader(io.StringIO(unpadded), dialect.delimiter, dialect.escape, strict=True))
             if len(cells) != len(dialect.names):
+                fields = "1 field" if len(cells) == 1 else f"{len(cells)} fields"
+                first = "header" if dialect.has_header else "first row"
                 raise JobError(
-                    f"line {line} of {file} has {len(cells)} field{'s' * (len(cells) > 1)}, and the "
-                    f"{'header' if dialect.header else 'first row'} has {len(dialect.names)}: {text.strip()[:200]!r}\n"
+                    f"line {line} of {file} has {fields}, and the {first} has {len(dialect.names)}: "
+                    f"{text.strip()[:200]!r}\n"
                     f"Correct or remove that line. A value that holds {dialect.delimiter!r} needs quotes."
                 )
     except csv.Error:
@@ -157,3 +157,25 @@ def check_records(file: str, lines: Iterable[str], dialect: Dialect) -> None:
             f"at or after line {line} of {file}, a quote opens and is not properly closed. Correct it; "
             'inside a quoted value, a quote is written twice ("").'
         ) from None
+
+
+def _records(lines: Iterable[str], skipped: int, delimiter: str, escape: str) -> Iterator[Record]:
+    """Parse the lines after the `skipped` ones into records with trimmed cells, and leave out the blank ones."""
+    to_parse, to_show = itertools.tee(itertools.islice(lines, skipped, None))
+    reader = _reader(to_parse, delimiter, escape)
+    lines_read = 0
+    earlier_limit = csv.field_size_limit(MAX_CELL_LENGTH)
+    try:
+        for cells in reader:
+            text = "".join(itertools.islice(to_show, reader.line_num - lines_read))
+            trimmed = [cell.strip(SPACES) for cell in cells]
+            if any(trimmed):
+                yield Record(skipped + lines_read + 1, trimmed, text)
+            lines_read = reader.line_num
+    finally:
+        csv.field_size_limit(earlier_limit)
+
+
+def _reader(lines: Iterable[str], delimiter: str, escape: str, strict: bool = False) -> Any:
+    escapechar = None if escape == '"' else escape
+    return csv.reader(lines, delimiter=delimiter, escapechar=escapechar, skipinitialspace=True, strict=strict)

@@ -15,9 +15,13 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..._base.errors import JobError
+from ..cells.stats import compute_stats
+from ..cells.typed_columns import TextTable
 from ..columns import check_same_columns
-from ..staging import CORRUPT, ROW_POSITION, StagedFiles, quoted
+from ..sql import CORRUPT, ROW_POSITION, quoted
+from ..staging import StagedFiles, with_text_fields
 from ..table import ReadRequest
+from .text_file import TextFile
 
 FEW_ROWS = 10
 
@@ -27,16 +31,12 @@ IS_BLANK = rf"{PLAIN_TEXT} RLIKE '^\\s*$'"
 IS_ONE_VALUE = f"json_array_length(concat('[', {PLAIN_TEXT}, ']')) <=> 1"
 
 
-def load_json(
-    staged: StagedFiles, starts_with_array: bool, request: ReadRequest
-) -> tuple[DataFrame, list[str], list[str]]:
-    """Load JSON files, and return the frame, the records' keys, and the keys whose numbers are kept as text.
-
-    The frame has `r0`, `r1`, ... for the keys, and `CORRUPT` and `place`.
-    """
-    one_array_a_file = starts_with_array and _faulty(staged, whole_files=True).isEmpty()
-    for text, path in () if one_array_a_file else _faulty(staged, whole_files=False).take(1):
-        raise FaultyJson(f"{path} has a line that is not one JSON record: {text[:200]!r}. Correct it.")
+def parse_json(staged: StagedFiles, files: Sequence[TextFile], request: ReadRequest) -> TextTable:
+    """Parse and scan JSON files. The table has a column for each key of the records."""
+    starts_with_array = files[0].head.lstrip().startswith("[")
+    one_array_a_file = starts_with_array and _faulty_texts(staged, whole_files=True).isEmpty()
+    if not one_array_a_file and (line := _faulty_texts(staged, whole_files=False).first()):
+        raise FaultyJson(f"{line.file_path} has a line that is not one JSON record: {line.value[:200]!r}. Correct it.")
 
     def read(reader: DataFrameReader) -> DataFrame:
         return reader.json(
@@ -52,12 +52,14 @@ def load_json(
     for field in coerced:
         if field.dataType == T.StringType():
             _check_not_mixed(field.name, lambda schema: read(staged.reader().schema(schema)))
-    if as_text := [field for field in coerced if field.dataType == T.DoubleType()]:
-        retyped = [T.StructField(field.name, T.StringType()) if field in as_text else field for field in frame.schema]
-        frame = read(staged.reader().schema(T.StructType(retyped)))
+    numbers_as_text = [field.name for field in coerced if field.dataType == T.DoubleType()]
+    if numbers_as_text:
+        frame = read(staged.reader().schema(with_text_fields(frame.schema, numbers_as_text)))
     corrupt = F.col(CORRUPT) if CORRUPT in frame.columns else F.lit(None).cast("string")
     cells = (frame[quoted(name)].alias(f"r{index}") for index, name in enumerate(names))
-    return frame.select(*cells, corrupt.alias(CORRUPT), F.expr(ROW_POSITION)), names, [field.name for field in as_text]
+    frame = frame.select(*cells, corrupt.alias(CORRUPT), F.expr(ROW_POSITION))
+    stats = compute_stats(frame, names, request, staged.inputs.is_small)
+    return TextTable(frame, names, stats, numbers_as_text=numbers_as_text)
 
 
 def _possibly_coerced_fields(
@@ -83,16 +85,18 @@ def _possibly_coerced_fields(
     files = frame.groupBy("_metadata.file_path").agg(F.count("*"), value_counts, suspect_counts).collect()
 
     # A record may omit a key. But if every record of one file has a key, another file doesn't lack it by chance.
-    constant = {
-        index for _, rows, counts, _ in files for index, count in enumerate(counts) if count == rows >= FEW_ROWS
-    }
+    value_counts_by_file = {}
+    in_every_record: set[int] = set()
+    for path, rows, counts, _ in sorted(files):
+        if rows >= FEW_ROWS:
+            value_counts_by_file[path] = counts
+            in_every_record.update(index for index, count in enumerate(counts) if count == rows)
     keys = {
-        path: [fields[index].name for index in constant if counts[index]]
-        for path, rows, counts, _ in sorted(files)
-        if rows >= FEW_ROWS
+        path: [fields[index].name for index in in_every_record if counts[index]]
+        for path, counts in value_counts_by_file.items()
     }
     check_same_columns(keys, request)
-    return [field for index, field in enumerate(fields) if any(marks[index] for *_, marks in files)]
+    return [field for index, field in enumerate(fields) if any(suspects[index] for *_, suspects in files)]
 
 
 def _check_not_mixed(name: str, read: Callable[[T.StructType], DataFrame]) -> None:
@@ -100,9 +104,10 @@ def _check_not_mixed(name: str, read: Callable[[T.StructType], DataFrame]) -> No
     nested = {"a list": T.ArrayType(T.StringType()), "an object": T.MapType(T.StringType(), T.StringType())}
     for what, type in nested.items():
         frame = read(T.StructType([T.StructField(name, type)]))
-        for (path,) in frame.where(frame[quoted(name)].isNotNull()).select("_metadata.file_path").take(1):
+        record = frame.where(frame[quoted(name)].isNotNull()).select("_metadata.file_path").first()
+        if record:
             raise JobError(
-                f"the key {name!r} is {what} in some records of {path}, and something else in others. "
+                f"the key {name!r} is {what} in some records of {record.file_path}, and something else in others. "
                 "Write it in one way, or --drop it."
             )
 
@@ -126,7 +131,8 @@ def check_json(file: str, lines: Iterable[str]) -> None:
             raise _fault(file, number, error) from None
         except RecursionError:
             raise JobError(f"line {number} of {file} is nested too deeply. Correct that line.") from None
-        if not all(isinstance(record, dict) for record in (value if isinstance(value, list) else [value])):
+        records = value if isinstance(value, list) else [value]
+        if not all(isinstance(record, dict) for record in records):
             raise JobError(f"line {number} of {file} is not a JSON record: it is not an object. Correct that line.")
 
 
@@ -146,7 +152,7 @@ def _fault(file: str, line: int, error: json.JSONDecodeError) -> JobError:
     return JobError(f"line {line} of {file} is not a JSON record: {error.msg}, at column {error.colno}. Correct it.")
 
 
-def _faulty(staged: StagedFiles, whole_files: bool) -> DataFrame:
+def _faulty_texts(staged: StagedFiles, whole_files: bool) -> DataFrame:
     """Return the text and the path of each line, or whole file, that is neither blank nor exactly one JSON value."""
     texts = staged.reader().text(staged.paths, wholetext=whole_files).select("value", "_metadata.file_path")
     return texts.where(f"NOT ({IS_BLANK} OR {IS_ONE_VALUE})")

@@ -1,8 +1,8 @@
-"""Compute the `TextStats` of large delimited files with pyarrow's parser, which is faster than Spark's.
+"""Compute the `TextStats` of large local CSV files with pyarrow's parser, which is faster than Spark's.
 
 Spark reads the rows afterwards, so this accepts only *plain* text, which both parsers split alike: UTF-8 with no
 control characters, and with equally many cells in each line. Quotes enclose whole cells, and close on the line on which
-they open.
+they open. That also proves that Spark's tasks can split such a file at any line end.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,73 +21,60 @@ from pyspark.sql import SparkSession
 
 from tensorspan.bridge.internal import Task
 
-from ..cells.stats import TextStats, merged_survey, survey_task
-from ..files import compression_of
+from ..cells.stats import TextStats, stats_task
+from ..compression import compression_of
 from ..table import ReadRequest, map_partitions_json
 from .dialect import DELIMITERS, Dialect
+from .text_file import TextFile
 
-STRETCH_BYTES = 32 << 20
+SPLIT_BYTES = 32 << 20
 PRINTABLE = bytes(range(32, 256))
 
-
-class Stretch(NamedTuple):
-    """A byte range: the lines that begin after `start`, up to the one that holds `stop`. From 0, the first line too."""
-
-    path: str
-    start: int
-    stop: int
+Split = tuple[str, int, int]  # a file's path, and a range of its bytes
 
 
 class NotPlain(Exception):
     pass
 
 
-def plain_survey(
-    spark: SparkSession, files: Sequence[Path], dialect: Dialect, request: ReadRequest
-) -> TextStats | None:
-    """Return the files' statistics, or None if any of their text isn't plain."""
-    if dialect.delimiter not in DELIMITERS or dialect.escape != '"' or any(map(compression_of, files)):
+def plain_csv_stats(spark: SparkSession, files: Sequence[TextFile], request: ReadRequest) -> TextStats | None:
+    """Return the files' statistics, or None unless all are local, uncompressed, of one dialect and plain."""
+    dialect = files[0].dialect
+    if dialect is None or dialect.delimiter not in DELIMITERS or dialect.escape != '"':
         return None
-    stretches = [
-        Stretch(str(file), start, start + STRETCH_BYTES)
-        for file in files
-        for start in range(0, file.stat().st_size, STRETCH_BYTES)
-    ]
-    survey = survey_task(range(len(dialect.names)), dialect.names, request)
-    task = functools.partial(_survey_stretches, survey, stretches, dialect)
-    reports = map_partitions_json(spark.range(len(stretches)), task, is_small=False)
-    return None if None in reports else merged_survey(reports)
+    splits: list[Split] = []
+    for file in files:
+        if not isinstance(file.path, Path) or file.needs_copy or file.dialect != dialect or compression_of(file.path):
+            return None
+        starts = range(0, file.path.stat().st_size, SPLIT_BYTES)
+        splits += [(str(file.path), start, start + SPLIT_BYTES) for start in starts]
+    compute = stats_task(range(len(dialect.names)), dialect.names, request)
+    task = functools.partial(_stats_of_splits, compute, splits, dialect)
+    reports = map_partitions_json(spark.range(len(splits)), task, is_small=False)
+    return None if None in reports else TextStats.merged(reports)
 
 
-def _survey_stretches(
-    survey: Task,
-    stretches: Sequence[Stretch],
-    dialect: Dialect,
-    numbers: Iterable[pa.RecordBatch],
-    partition: int | None,
+def _stats_of_splits(
+    compute: Task, splits: Sequence[Split], dialect: Dialect, indices: Iterable[pa.RecordBatch], partition: int | None
 ) -> str:
-    assigned = (stretches[number] for batch in numbers for number in batch.column(0).to_pylist())
+    assigned = (splits[index] for batch in indices for index in batch.column(0).to_pylist())
     try:
-        return survey((batch for stretch in assigned for batch in _parsed(stretch, dialect)), partition)
+        return compute((batch for split in assigned for batch in _parse(split, dialect)), partition)
     except (NotPlain, OSError):  # Spark's own pass then reports the fault, if there is one.
         return json.dumps(None)
 
 
-def _parsed(stretch: Stretch, dialect: Dialect) -> Iterator[pa.RecordBatch]:
-    """Parse a byte range into batches for `survey_task`: an all-null column of corrupt records, then the cells."""
-    lines = _lines(stretch)
+def _parse(split: Split, dialect: Dialect) -> Iterator[pa.RecordBatch]:
+    """Parse a split into batches for `stats_task`: an all-null column of corrupt records, then the cells."""
+    path, start, stop = split
+    lines = _read_lines(path, start, stop)
     if not lines:
         return
-    unusual = lines.translate(None, PRINTABLE + b"\n" + dialect.delimiter.encode())
-    if unusual and len(unusual) != lines.count(b"\r\n"):
+    loses_bom = start > 0 and lines.startswith(codecs.BOM_UTF8)  # pyarrow would drop these bytes, and Spark wouldn't.
+    if loses_bom or not _is_plain(lines.removeprefix(codecs.BOM_UTF8), dialect.delimiter):
         raise NotPlain
-    if stretch.start and lines.startswith(codecs.BOM_UTF8):  # pyarrow would drop these bytes.
-        raise NotPlain
-    if b'"' in lines and not _has_plain_quotes(lines.removeprefix(codecs.BOM_UTF8), dialect.delimiter):
-        raise NotPlain
-
     columns = [f"r{position}" for position in range(len(dialect.names))]
-    has_header = dialect.header and not stretch.start
+    has_header = dialect.has_header and start == 0
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(lines),
@@ -105,22 +91,27 @@ def _parsed(stretch: Stretch, dialect: Dialect) -> Iterator[pa.RecordBatch]:
     yield from table.add_column(0, "corrupt", pa.nulls(len(table))).to_batches()
 
 
-def _has_plain_quotes(lines: bytes, delimiter: str) -> bool:
-    delimiter = re.escape(delimiter)
-    bare = rf'[^"{delimiter}\r\n]*'
-    quoted = r'"(?:[^"\r\n]|"")*"'
-    cell = f"(?:{bare}|{quoted})"
-    pattern = rf"\A(?:{cell}[{delimiter}\r\n])*{cell}\z"
+def _is_plain(lines: bytes, delimiter: str) -> bool:
+    """Return whether the only control characters are line ends and delimiters, and all quotes enclose whole cells."""
+    controls = lines.translate(None, PRINTABLE + b"\n" + delimiter.encode())
+    if controls and len(controls) != lines.count(b"\r\n"):
+        return False
+    if b'"' not in lines:
+        return True
+    cell_ends = re.escape(delimiter) + r"\r\n"
+    cell = rf'(?:[^"{cell_ends}]*|"(?:[^"\r\n]|"")*")'
+    pattern = rf"\A(?:{cell}[{cell_ends}])*{cell}\z"
     return pc.match_substring_regex(pa.scalar(lines, pa.large_binary()), pattern).as_py()
 
 
-def _lines(stretch: Stretch) -> bytes:
-    with open(stretch.path, "rb") as file:
-        if stretch.start:
-            file.seek(stretch.start)
+def _read_lines(path: str, start: int, stop: int) -> bytes:
+    """Read the lines that begin after the byte `start`, up to the one that holds `stop`. From 0, the first line too."""
+    with open(path, "rb") as file:
+        if start:
+            file.seek(start)
             file.readline()
         begin = file.tell()
-        file.seek(stretch.stop)
+        file.seek(stop)
         file.readline()
         length = file.tell() - begin
         file.seek(begin)

@@ -5,7 +5,9 @@ import gzip
 import pytest
 
 from tensorspan.jobs import JobError
-from tensorspan.jobs._io import files
+from tensorspan.jobs._io.compression import read_head
+from tensorspan.jobs._io.text.encoding import encoding_of, open_text, whole_encoding
+from tensorspan.jobs._io.text.text_file import HEAD_BYTES
 
 PLAIN = "".join(f"Bern,{number}.5,no\n" for number in range(30_000))
 HEADER = "city,price,y\n"
@@ -13,8 +15,8 @@ HEADER = "city,price,y\n"
 
 def text_of(path, content):
     path.write_bytes(content)
-    encoding = files.encoding_of(path, files.read_head(path), None)
-    with files.open_text(path, files.whole_encoding(path) if encoding == "utf-8" else encoding) as file:
+    encoding = encoding_of(path, read_head(path, HEAD_BYTES), None)
+    with open_text(path, whole_encoding(path) if encoding == "utf-8" else encoding) as file:
         return file.read()
 
 
@@ -39,7 +41,7 @@ def test_text_that_related_code_pages_read_differently_needs_its_encoding(tmp_pa
     text = HEADER + "Kraków,1,no\n" * 2000 + f"{city},1,yes\n"
     with pytest.raises(JobError, match=r"is not UTF-8.*--encoding"):
         text_of(tmp_path / "f", text.encode(encoding))
-    assert files.whole_encoding(tmp_path / "f", usual=encoding) == encoding
+    assert whole_encoding(tmp_path / "f", in_training=encoding) == encoding
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -20,7 +20,7 @@ from reading import read_file, save
 from tensorspan import jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs import JobError
-from tensorspan.jobs._io.text import read as _text
+from tensorspan.jobs._io.text import csv_files
 
 NAMES = ["city", "net.price", "zip", "y"]
 ROWS = [("Zürich", 1234.5, "007", "yes"), ('a "b", c', None, "120", "no"), (None, -0.25, "120", "no")]
@@ -151,7 +151,7 @@ def test_no_header(read, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_oddities_beyond_the_sniffed_head_of_a_split_file(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(_text, "SPLIT_FROM_BYTES", 0)
+    monkeypatch.setattr(csv_files, "SPLIT_FROM_BYTES", 0)
     text = "y,note\n" + f"no,{'x' * 200}\n" * 6000 + 'yes,"café\nno,more"\n'
     rows = rows_of(read(save(tmp_path, text.encode("cp1252"))), ["note"])
     assert len(rows) == 6001 and rows[-1] == ("café\nno,more",)

@@ -1,4 +1,4 @@
-"""pyarrow's survey of a large file gives what Spark's own does, or leaves the file to Spark."""
+"""pyarrow's first pass over a large file gives what Spark's own does, or leaves the file to Spark."""
 
 import csv
 import gzip
@@ -10,8 +10,7 @@ from reading import read_file, rows_of, save
 from support import settings
 
 from tensorspan.jobs import JobError
-from tensorspan.jobs._io.text import plain_csv as plain_survey
-from tensorspan.jobs._io.text import read as text
+from tensorspan.jobs._io.text import csv_files, plain_csv
 
 COLUMNS = {
     "whole": ["1", " 22", "-3 ", "", "NA", " "],
@@ -25,12 +24,12 @@ LINES = "n,y\n" + "1,a\n" * 2000  # longer than the head in which a quote rules 
 
 @pytest.fixture
 def by_spark(monkeypatch):
-    """Files count as large, and this gets an entry whenever Spark surveys one."""
-    monkeypatch.setattr(text, "SPLIT_FROM_BYTES", 0)
-    monkeypatch.setattr(plain_survey, "STRETCH_BYTES", 1000)
+    """Files count as large, and this gets an entry whenever Spark makes the first pass."""
+    monkeypatch.setattr(csv_files, "SPLIT_FROM_BYTES", 0)
+    monkeypatch.setattr(plain_csv, "SPLIT_BYTES", 1000)
     calls = []
-    take_survey = text.compute_text_stats
-    monkeypatch.setattr(text, "compute_text_stats", lambda *arguments: calls.append(1) or take_survey(*arguments))
+    compute_stats = csv_files.compute_stats
+    monkeypatch.setattr(csv_files, "compute_stats", lambda *arguments: calls.append(1) or compute_stats(*arguments))
     return calls
 
 
@@ -41,7 +40,7 @@ def test_both_parsers_give_the_same_types_and_rows(spark, by_spark, tmp_path, mo
     file = save(tmp_path, start + end.join(map(delimiter.join, [COLUMNS, *rows, [""] * len(COLUMNS)])))
     quick = read_file(spark, tmp_path, file)
     assert not by_spark
-    monkeypatch.setattr(text, "plain_survey", lambda *_: None)
+    monkeypatch.setattr(csv_files, "plain_csv_stats", lambda *_: None)
     slow = read_file(spark, tmp_path, file)
     assert by_spark and quick.frame.dtypes == slow.frame.dtypes
     assert rows_of(quick, COLUMNS) == rows_of(slow, COLUMNS)
@@ -69,15 +68,15 @@ def test_quotes_that_close_on_their_lines_let_tasks_share_a_file(
         quick_rows = rows_of(quick, names)
     assert [row[0] for row in quick_rows] == [remark.strip(" \t") for remark in remarks]
 
-    monkeypatch.setattr(text, "plain_survey", lambda *_: None)
+    monkeypatch.setattr(csv_files, "plain_csv_stats", lambda *_: None)
     slow = read_file(spark, tmp_path, file)
     assert by_spark and quick.frame.dtypes == slow.frame.dtypes
     assert quick_rows == rows_of(slow, names)
 
 
-@pytest.mark.parametrize("stretch_bytes", [1, 6, 7, 8, 50])
-def test_each_line_is_counted_once_wherever_a_stretch_ends(session, by_spark, tmp_path, monkeypatch, stretch_bytes):
-    monkeypatch.setattr(plain_survey, "STRETCH_BYTES", stretch_bytes)
+@pytest.mark.parametrize("split_bytes", [1, 6, 7, 8, 50])
+def test_each_line_is_counted_once_wherever_a_split_ends(session, by_spark, tmp_path, monkeypatch, split_bytes):
+    monkeypatch.setattr(plain_csv, "SPLIT_BYTES", split_bytes)
     for name in ("in/0.csv", "in/1.csv"):
         save(tmp_path, "n,y\n" + "oops,a\n" * 30 + "oops,b", name)
     with pytest.raises(JobError, match=r"'n' holds 'oops' \(rows like it: 62\)"):
