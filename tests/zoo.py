@@ -87,12 +87,12 @@ def programs_run(trainer):
         part = array if isinstance(array, np.ndarray) else array.addressable_data(0)
         return jax.ShapeDtypeStruct(part.shape, part.dtype)
 
-    def each(program, sharding, *arguments):
+    def run(program, sharding, *arguments):
         is_partial = isinstance(program, functools.partial)
         function, options = (program.func, program.keywords) if is_partial else (program, {})
         calls.append((function, jax.tree.map(of_one_device, arguments), options))
-        return type(devices).each(devices, program, sharding, *arguments)
+        return type(devices).run(devices, program, sharding, *arguments)
 
-    devices.each = each
+    devices.run = run
     yield calls
-    del devices.each
+    del devices.run

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._nn.embedding import Embedding
-from .._nn.layers import pairwise_interactions, product
+from .._nn.layers import matmul, pairwise_interactions
 from .._nn.piecewise import PiecewiseLinear
 from .._nn.pooling import COMBINERS, AttentionPool, pool
 from .._nn.recurrent import CELLS, Recurrent
@@ -143,7 +143,7 @@ class Head(NamedTuple):
         return x[..., 0] if self.outputs is None else x
 
 
-class OwnTable(eqx.Module):
+class BagTable(eqx.Module):
     """A bag's separate table, with its linear weights and its projection to the spec's `dim`."""
 
     embedding: Embedding | None
@@ -160,7 +160,7 @@ class Fields(eqx.Module):
     embedding: Embedding | None
     linear: Embedding | None
     linear_numbers: Array | None
-    tables: dict[str, OwnTable]
+    tables: dict[str, BagTable]
     pools: dict[str, AttentionPool | Recurrent]
     pair_weights: jax.Array | None
     projections: tuple[jax.Array, ...]
@@ -189,7 +189,7 @@ class Fields(eqx.Module):
             table_key, projection_key = jax.random.split(jax.random.fold_in(key, index))
             bag_table, bag_linear = tables(rows, dim, [bag.name for bag in spec.bags if bag.table == table], table_key)
             projection = jax.nn.initializers.glorot_uniform()(projection_key, (dim, spec.dim), jnp.float32)
-            self.tables[name] = OwnTable(bag_table, bag_linear, projection if vectors else None)
+            self.tables[name] = BagTable(bag_table, bag_linear, projection if vectors else None)
         self.pools = {
             bag.name: _learned_pool(bag.combiner, spec.dim, jax.random.fold_in(key, len(spec.bags) + index))
             for index, bag in enumerate(spec.bags)
@@ -221,7 +221,7 @@ class Fields(eqx.Module):
         pooled: dict[int, jax.Array] = {}
         # Attention comes last, since its candidate may be another bag.
         for field, bag in sorted(bags.items(), key=lambda item: item[1].combiner == "attention"):
-            items = self._items(bag, batch)
+            items = self._embed_bag(bag, batch)
             mask = batch[bag.name] != 0
             learned_pool = self.pools.get(bag.name)
             if isinstance(learned_pool, AttentionPool):
@@ -233,13 +233,13 @@ class Fields(eqx.Module):
                 items = jnp.asarray(sum(directions))
             pooled[field] = items
         bag_vectors = [pooled[field][:, None] for field in bags]
-        return jnp.concatenate([id_vectors, *bag_vectors, *self._of_numbers(batch["numbers"])], axis=1)
+        return jnp.concatenate([id_vectors, *bag_vectors, *self._embed_numbers(batch["numbers"])], axis=1)
 
-    def _of_numbers(self, numbers: Array) -> list[jax.Array]:
+    def _embed_numbers(self, numbers: Array) -> list[jax.Array]:
         """Embed the projected and the piecewise numbers. Each array in the result is `(n, some fields, dim)`."""
         numbers = jnp.asarray(numbers)
         spans = zip(self.spec.projected, self.projections, strict=True)
-        fields = [product(numbers[:, start:stop], projection)[:, None] for (start, stop), projection in spans]
+        fields = [matmul(numbers[:, start:stop], projection)[:, None] for (start, stop), projection in spans]
         if self.piecewise is not None:
             fields.append(self.piecewise(numbers[:, np.array([index for index, _ in self.spec.piecewise])]))
         return fields
@@ -259,7 +259,7 @@ class Fields(eqx.Module):
         """Sum the dot products of all pairs of fields, in the head's shape. Each output has its own weights."""
         return pairwise_interactions(vectors, self.pair_weights)
 
-    def _items(self, bag: Bag, batch: Batch) -> jax.Array:
+    def _embed_bag(self, bag: Bag, batch: Batch) -> jax.Array:
         """Embed a bag: pooled to `(n, dim)` for sum, mean and sqrtn, and otherwise as `(n, length, dim)`."""
         separate = self.tables[bag.table[0]] if bag.table else None
         table = separate.embedding if separate else self.embedding
@@ -303,20 +303,20 @@ class Side:
             raise ValueError(f"{self} doesn't fit batches with {spec.fields} fields and {spec.numbers} numbers.")
         return len(self.fields) * spec.dim + len(self.numbers)
 
-    def _pick(self, vectors: jax.Array, numbers: Array) -> jax.Array:
+    def _select(self, vectors: jax.Array, numbers: Array) -> jax.Array:
         """Select this side's vectors and numbers, and concatenate them to `(n, width)`."""
         # These are slices and not a gather, whose gradient would be a scatter.
-        field_vectors = [jax.lax.collapse(vectors[:, run], 1) for run in _runs(self.fields)]
-        return jnp.concatenate([*field_vectors, *(numbers[:, run] for run in _runs(self.numbers))], axis=1)
+        field_vectors = [jax.lax.collapse(vectors[:, part], 1) for part in _slices(self.fields)]
+        return jnp.concatenate([*field_vectors, *(numbers[:, part] for part in _slices(self.numbers))], axis=1)
 
 
-def _runs(indices: Sequence[int]) -> list[slice]:
+def _slices(indices: Sequence[int]) -> list[slice]:
     """Express the indices as the fewest slices that keep their order."""
-    runs: list[slice] = []
+    slices: list[slice] = []
     for index in indices:
-        start = runs.pop().start if runs and runs[-1].stop == index else index
-        runs.append(slice(start, index + 1))
-    return runs
+        start = slices.pop().start if slices and slices[-1].stop == index else index
+        slices.append(slice(start, index + 1))
+    return slices
 
 
 def _learned_pool(combiner: str, dim: int, key: jax.Array) -> AttentionPool | Recurrent:

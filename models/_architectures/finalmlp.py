@@ -30,7 +30,9 @@ class Gate(eqx.Module):
         self.mlp = MLP(width or spec.dim, hidden, spec.width, key=key)
 
     def __call__(self, vectors: jax.Array, numbers: Array) -> jax.Array:
-        return 2 * jax.nn.sigmoid(self.mlp(self.side._pick(vectors, numbers) if self.context is None else self.context))
+        return 2 * jax.nn.sigmoid(
+            self.mlp(self.side._select(vectors, numbers) if self.context is None else self.context)
+        )
 
 
 class FinalMLP(Body):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._nn.attention import CausalBlock, LayerNorm
-from .._nn.layers import apply_dropout, branch_key, product
+from .._nn.layers import apply_dropout, branch_key, matmul
 from .._nn.sampled import sampled_softmax
 from .._nn.types import Batch
 from .body import Body
@@ -107,7 +107,7 @@ def all_positions_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.A
     length = batch["_sequences"].shape[1]
     states = model._states(vectors[:, :length], batch["_sequences"], key)
     if "_basket_starts" in batch:  # This is a one-hot product and not a gather, whose gradient would be a scatter.
-        states = product(jax.nn.one_hot(batch["_basket_starts"], length, dtype=states.dtype), states)
+        states = matmul(jax.nn.one_hot(batch["_basket_starts"], length, dtype=states.dtype), states)
     users, targets, negatives = (jax.lax.collapse(x, 0, 2) for x in (states, vectors[:, :length], vectors[:, length:]))
     are_equal = ids[:, :length].reshape(-1, 1) == ids[:, length:].ravel()
     losses = sampled_softmax(users, targets, negatives, are_equal, batch["_expected"].ravel())

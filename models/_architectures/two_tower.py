@@ -79,15 +79,15 @@ class TwoTower(Body):
         """
         vectors = self.fields.vectors(batch)
         user, item = (
-            tower(self.sides[i]._pick(vectors, batch["numbers"]), key=branch_key(key, i))
+            tower(self.sides[i]._select(vectors, batch["numbers"]), key=branch_key(key, i))
             for i, tower in enumerate((self.user, self.item))
         )
-        return _unit(user) / self.temperature, _unit(item)
+        return _normalize(user) / self.temperature, _normalize(item)
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         user, item = self.towers(batch, key=key)
         return (user * item).sum(axis=1)
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def _normalize(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(axis=1, keepdims=True) + 1e-12)

@@ -9,7 +9,7 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from .._nn.layers import MLP, product
+from .._nn.layers import MLP, matmul
 from .._nn.types import Batch
 from .body import Body, DeepOptions
 from .fields import Fields, FieldSpec, concat_features
@@ -60,7 +60,7 @@ class XDeepFM(Body):
         pooled = []
         maps = x0 = vectors.swapaxes(1, 2)
         for weight in self.cin:
-            maps = product(jax.lax.collapse(maps[..., None] * x0[:, :, None], 2), weight)
+            maps = matmul(jax.lax.collapse(maps[..., None] * x0[:, :, None], 2), weight)
             pooled.append(maps.sum(axis=1))
         deep = self.deep(concat_features(vectors, batch["numbers"]), key=key)
         return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(pooled, axis=1) @ self.cin_head + deep)

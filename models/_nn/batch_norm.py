@@ -16,12 +16,12 @@ MOMENTUM = 0.1
 EPSILON = 1e-5
 
 
-class Sums(NamedTuple):
+class BatchStats(NamedTuple):
     """The statistics of one lane's inputs, in a form that can be summed over lanes."""
 
     rows: jax.Array
     total: jax.Array
-    freedom: jax.Array  # the degrees of freedom
+    degrees_of_freedom: jax.Array  # the degrees of degrees_of_freedom
     squares: jax.Array  # the sum of squared deviations from the lane's own mean
 
 
@@ -34,22 +34,22 @@ class Averages(eqx.Module):
     def moments(self, x: jax.Array, training: bool) -> tuple[jax.Array, jax.Array]:
         return (x.mean(axis=0), x.var(axis=0)) if training else (self.mean, self.variance)
 
-    def updated(self, seen: Sums, step: jax.Array) -> Averages:
+    def updated(self, stats: BatchStats, step: jax.Array) -> Averages:
         # The first steps are weighted equally, so that the initial values have no effect.
-        rate = jnp.where(seen.freedom > 0, jnp.maximum(MOMENTUM, 1 / (step.astype(jnp.float32) + 1)), 0)
-        mean = seen.total / jnp.maximum(seen.rows, 1)
-        variance = seen.squares / jnp.maximum(seen.freedom, 1)
+        rate = jnp.where(stats.degrees_of_freedom > 0, jnp.maximum(MOMENTUM, 1 / (step.astype(jnp.float32) + 1)), 0)
+        mean = stats.total / jnp.maximum(stats.rows, 1)
+        variance = stats.squares / jnp.maximum(stats.degrees_of_freedom, 1)
         return Averages(self.mean + rate * (mean - self.mean), self.variance + rate * (variance - self.variance))
 
 
 @dataclass(eq=False)
-class Observer:
+class MaskedStatistics:
     """Replaces `Averages` inside the step, to leave out padded rows and to record the statistics of the others."""
 
     averages: Averages
     valid: jax.Array
     frozen: bool
-    seen: list[Sums] = field(default_factory=list)
+    stats: list[BatchStats] = field(default_factory=list)
 
     def moments(self, x: jax.Array, training: bool) -> tuple[jax.Array, jax.Array]:
         if self.frozen or not training:
@@ -59,11 +59,11 @@ class Observer:
         total = jnp.where(valid, x, 0).sum(axis=0)
         mean = total / jnp.maximum(rows, 1)
         squares = jnp.square(jnp.where(valid, x - mean, 0)).sum(axis=0)
-        self.seen.append(Sums(rows, total, jnp.maximum(rows - 1, 0), squares))
+        self.stats.append(BatchStats(rows, total, jnp.maximum(rows - 1, 0), squares))
         return mean, squares / jnp.maximum(rows, 1)
 
-    def sums(self) -> Sums | None:
-        return jax.tree.map(lambda *terms: sum(terms), *self.seen) if self.seen else None
+    def sums(self) -> BatchStats | None:
+        return jax.tree.map(lambda *terms: sum(terms), *self.stats) if self.stats else None
 
 
 class BatchNorm(eqx.Module):

@@ -90,10 +90,10 @@ class Embedding(eqx.Module):
         vectors = jnp.asarray(self.weight).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
         if self.padding_id is not None:
             vectors = jnp.where((ids == self.padding_id)[..., None], 0, vectors)
-        return _capped(vectors, self.max_norm)
+        return _clip_norm(vectors, self.max_norm)
 
 
-class Gathered(eqx.Module):
+class GatheredEmbedding(eqx.Module):
     """Replaces an `Embedding` inside the step, and returns vectors that were gathered beforehand."""
 
     ids: dict[str, jax.Array]
@@ -103,7 +103,7 @@ class Gathered(eqx.Module):
     def __call__(self, ids: ArrayLike) -> jax.Array:
         for name, declared in self.ids.items():
             if ids is declared:
-                return _capped(self.vectors[name], self.max_norm)
+                return _clip_norm(self.vectors[name], self.max_norm)
         raise ValueError(
             f"an Embedding that declares inputs={list(self.ids)} was called with other ids. "
             "Pass it batch[name] unchanged, or leave `inputs` out to train the whole table."
@@ -111,7 +111,7 @@ class Gathered(eqx.Module):
 
 
 def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Look up the `vectors` for a `Gathered` with NumPy, so that the table can be a memory-mapped file."""
+    """Look up the `vectors` for a `GatheredEmbedding` with NumPy, so that the table can be a memory-mapped file."""
     vectors = {name: np.take(table.weight, batch[name], axis=0) for name in table.inputs}
     for name, rows in vectors.items():
         rows[batch[name] == table.padding_id] = 0
@@ -119,15 +119,15 @@ def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[st
 
 
 def with_vectors(model: Model, batch: Mapping[str, Any], vectors: Sequence[dict[str, jax.Array]]) -> Model:
-    """Replace each declared table of the model by a `Gathered` that holds its looked-up vectors."""
+    """Replace each declared table of the model by a `GatheredEmbedding` that holds its looked-up vectors."""
     stand_ins = [
-        Gathered({name: batch[name] for name in read}, read, table.max_norm)
+        GatheredEmbedding({name: batch[name] for name in read}, read, table.max_norm)
         for table, read in zip(declared_tables(model), vectors, strict=True)
     ]
     return replace_tables(model, stand_ins)
 
 
-def _capped(vectors: jax.Array, max_norm: float | None) -> jax.Array:
+def _clip_norm(vectors: jax.Array, max_norm: float | None) -> jax.Array:
     """Scale the vectors that are longer than `max_norm` down to that norm."""
     if max_norm is None:
         return vectors

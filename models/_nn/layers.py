@@ -13,7 +13,7 @@ import numpy as np
 from .batch_norm import BatchNorm
 
 
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """Compute `a @ b`. If the default matmul precision is bfloat16, round the operands to it on any device."""
     if jax.default_matmul_precision.value != "bfloat16":
         return a @ b
@@ -22,15 +22,15 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-    return product(x, weight) + bias
+    return matmul(x, weight) + bias
 
 
 def _affine_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, ...]:
     x, weight = saved
-    return product(g, weight.T), product(x.T, g), jnp.ones(len(g), g.dtype) @ g
+    return matmul(g, weight.T), matmul(x.T, g), jnp.ones(len(g), g.dtype) @ g
 
 
-affine.defvjp(lambda x, weight, bias: (product(x, weight) + bias, (x, weight)), _affine_gradients)
+affine.defvjp(lambda x, weight, bias: (matmul(x, weight) + bias, (x, weight)), _affine_gradients)
 
 
 class Dense(eqx.Module):

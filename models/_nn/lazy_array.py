@@ -11,7 +11,7 @@ import numpy as np
 from .types import Array
 
 BLOCK_BYTES = 16 << 20
-LEAST_BLOCK_ROWS = 4096  # large, so that the number of devices, a power of two, divides it
+MIN_BLOCK_ROWS = 4096  # large, so that the number of devices, a power of two, divides it
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class LazyArray:
 def block_rows(array: Array | LazyArray) -> int:
     """Return the number of rows in a block: a power of two that depends only on the size of a row."""
     row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
-    return 1 << max(BLOCK_BYTES // row_bytes, LEAST_BLOCK_ROWS).bit_length() - 1
+    return 1 << max(BLOCK_BYTES // row_bytes, MIN_BLOCK_ROWS).bit_length() - 1
 
 
 def is_one_block(array: Array | LazyArray) -> bool:
@@ -49,7 +49,7 @@ def blocks_of(array: Array | LazyArray) -> Iterator[slice]:
     return (slice(start, min(start + size, len(array))) for start in range(0, len(array), size))
 
 
-def whole(array: LazyArray) -> np.ndarray:
+def materialize(array: LazyArray) -> np.ndarray:
     """Read all of a lazy array into memory."""
     rows = np.empty(array.shape, array.dtype)
     for block in blocks_of(array):

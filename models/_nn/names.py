@@ -42,20 +42,20 @@ def first_matches(tree: PyTree, patterns: Sequence[str]) -> list[int]:
     return first
 
 
-def only(tree: PyTree, keep: Sequence[bool]) -> PyTree:
+def mask_leaves(tree: PyTree, keep: Sequence[bool]) -> PyTree:
     """Replace the leaves whose entry in `keep` is false by None."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [leaf if kept else None for leaf, kept in zip(leaves, keep, strict=True)])
 
 
-def nodes_of(tree: PyTree, wanted: Callable[[object], bool]) -> list[PyTree]:
-    return [node for node in jax.tree.leaves(tree, is_leaf=wanted) if wanted(node)]
+def nodes_of(tree: PyTree, predicate: Callable[[object], bool]) -> list[PyTree]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=predicate) if predicate(node)]
 
 
-def replace_nodes(tree: PyTree, wanted: Callable[[object], bool], replacements: Sequence[PyTree]) -> PyTree:
-    """Replace the nodes that `nodes_of(tree, wanted)` lists, in that order."""
+def replace_nodes(tree: PyTree, predicate: Callable[[object], bool], replacements: Sequence[PyTree]) -> PyTree:
+    """Replace the nodes that `nodes_of(tree, predicate)` lists, in that order."""
     remaining = iter(replacements)
-    return jax.tree.map(lambda node: next(remaining) if wanted(node) else node, tree, is_leaf=wanted)
+    return jax.tree.map(lambda node: next(remaining) if predicate(node) else node, tree, is_leaf=predicate)
 
 
 def _is_array(leaf: object) -> bool:

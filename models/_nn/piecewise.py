@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .layers import product
+from .layers import matmul
 
 
 class PiecewiseLinear(eqx.Module):
@@ -35,4 +35,4 @@ class PiecewiseLinear(eqx.Module):
         # Neighbouring pieces get similar updates, so without the last factor a column with more would learn faster.
         shares = (jnp.clip(positions * pieces - starts, 0, 1) - means) * np.sqrt(4 / pieces)
         shares = jnp.where(positions < 0, (starts == starts[-1]).astype(np.float32), shares)
-        return product(shares, self.weight).swapaxes(0, 1)
+        return matmul(shares, self.weight).swapaxes(0, 1)

@@ -12,11 +12,11 @@ from .types import Model
 
 
 def sampled_softmax(
-    users: jax.Array, own: jax.Array, negatives: jax.Array, are_equal: jax.Array, expected: jax.Array
+    users: jax.Array, positives: jax.Array, negatives: jax.Array, are_equal: jax.Array, expected: jax.Array
 ) -> jax.Array:
     """Compute the cross-entropy `(n,)` of each user's true item against the sampled negatives.
 
-    `users` and the true items, `own`, are `(n, dim)`, and `negatives` is `(m, dim)`. Each negative is weighted by 1 /
+    `users` and the true items, `positives`, are `(n, dim)`, and `negatives` is `(m, dim)`. Each negative is weighted by 1 /
     `expected`, `(m,)`, its expected count in such a sample. It is ignored where that count is 0, or where `are_equal`,
     `(n, m)`, says that it is the true item. The sum over the negatives thus estimates the sum over all items, and
     equals it if the sample holds each item once.
@@ -24,7 +24,7 @@ def sampled_softmax(
     is_drawn = expected > 0
     logits = affine(users, negatives.T, -jnp.log(jnp.where(is_drawn, expected, 1)))
     logits = jnp.where(is_drawn & ~are_equal, logits, -jnp.inf)
-    true_logits = (users * own).sum(axis=1)
+    true_logits = (users * positives).sum(axis=1)
     max_logits = jax.lax.stop_gradient(jnp.maximum(logits.max(axis=1), true_logits))
     return (
         jnp.log(jnp.exp(true_logits - max_logits) + jnp.exp(logits - max_logits[:, None]).sum(axis=1))

@@ -44,7 +44,9 @@ def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: boo
 
     def read(start: int, stop: int) -> np.ndarray:
         skipped = np.array(divmod(start * dim, 1 << 32), np.uint32)
-        later_key = jax.random.wrap_key_data(jnp.concatenate([jax.random.key_data(key)[:2], skipped]), impl=SKIPPING)
+        later_key = jax.random.wrap_key_data(
+            jnp.concatenate([jax.random.key_data(key)[:2], skipped]), impl=OFFSET_THREEFRY
+        )
         return np.asarray(jax.random.normal(later_key, (stop - start, dim), jnp.float32) * scale)
 
     return LazyArray((rows, dim), np.dtype(np.float32), read)
@@ -66,4 +68,4 @@ def _unused(*arguments: object) -> jax.Array:
     raise TypeError("this key only draws a table's rows.")
 
 
-SKIPPING = define_prng_impl(key_shape=(4,), seed=_unused, split=_unused, random_bits=_bits_from, fold_in=_unused)
+OFFSET_THREEFRY = define_prng_impl(key_shape=(4,), seed=_unused, split=_unused, random_bits=_bits_from, fold_in=_unused)

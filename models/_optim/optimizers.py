@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from .._nn.names import first_matches, only
+from .._nn.names import first_matches, mask_leaves
 from .._nn.types import PyTree, Tree
 from .rules import RULES
 
@@ -120,7 +120,7 @@ def grouped(
 
     def parts(tree: PyTree) -> list[PyTree]:
         owners = first_matches(tree, list(groups))
-        return [only(tree, [group == index for group in owners]) for index in range(len(rules))]
+        return [mask_leaves(tree, [group == index for group in owners]) for index in range(len(rules))]
 
     def init(params: PyTree) -> list[PyTree]:
         return [rule.init(part) for rule, part in zip(rules, parts(params), strict=True)]

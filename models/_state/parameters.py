@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from .._nn.batch_norm import is_averages
 from .._nn.embedding import declared_tables, without_tables
 from .._nn.lazy_array import LazyArray
-from .._nn.names import first_matches, map_named, named_arrays, nodes_of, only, replace_nodes
+from .._nn.names import first_matches, map_named, mask_leaves, named_arrays, nodes_of, replace_nodes
 from .._nn.types import Model, PyTree, Tree
 
 
@@ -96,11 +96,11 @@ class ParameterPartition:
         return eqx.filter(self._tied(model), _is_parameter)
 
     def trained(self, params: PyTree) -> PyTree:
-        return only(params, self._trained)
+        return mask_leaves(params, self._trained)
 
     def trained_without_tables(self, params: PyTree) -> PyTree:
         """Select the trained leaves from a result of `without_tables(params)`."""
-        return only(params, self._trained_without_tables)
+        return mask_leaves(params, self._trained_without_tables)
 
     def model(self, params: PyTree) -> PyTree:
         """Rebuild the model from its parameters, and fill in the shared ones."""

@@ -43,13 +43,13 @@ def to_chunks(tree: PyTree) -> Iterator[memoryview]:
         start = end
         end = end + math.prod(array.shape) * array.dtype.itemsize
         dtype = array.dtype
-        code = _code(dtype)
+        code = _dtype_code(dtype)
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)
     for array in arrays.values():
-        yield from _memory_of(array)
+        yield from _raw_bytes(array)
 
 
 def from_bytes(like: Tree, data: bytes) -> Tree:
@@ -70,7 +70,7 @@ def from_bytes(like: Tree, data: bytes) -> Tree:
         >>> models.from_bytes({"w": np.zeros(2, "float32")}, data)["w"].tolist()
         [1.0, 2.0]
     """
-    stored = dict(map(_array, safetensors.deserialize(data)))
+    stored = dict(map(_decode_array, safetensors.deserialize(data)))
     check_alike(stored, named_arrays(like), "in the file", "in the model")
     return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)  # `pop` frees each array once it is copied
 
@@ -89,15 +89,17 @@ def views_of(data: np.ndarray) -> dict[str, np.ndarray]:
     header_end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:header_end].tobytes())
     body = data[header_end:]
-    return dict(_array((name, entry | {"data": body[slice(*entry["data_offsets"])]})) for name, entry in header.items())
+    return dict(
+        _decode_array((name, entry | {"data": body[slice(*entry["data_offsets"])]})) for name, entry in header.items()
+    )
 
 
-def _code(dtype: np.dtype) -> str:
+def _dtype_code(dtype: np.dtype) -> str:
     codes = {name: code for code, name in NAMED_CODES.items()}
     return codes.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
 
 
-def _array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
+def _decode_array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
     """Decode one safetensors entry. `safetensors.numpy` isn't used, because it knows only NumPy's own dtypes."""
     name, tensor = entry
     code = tensor["dtype"]
@@ -129,12 +131,12 @@ def weights_sha256(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(named_arrays(tree).items()):
         digest.update(f"{name} {array.dtype} {array.shape}\n".encode())
-        for piece in _memory_of(array):
+        for piece in _raw_bytes(array):
             digest.update(piece)
     return digest.hexdigest()
 
 
-def _memory_of(array: Array | LazyArray) -> Iterator[memoryview]:
+def _raw_bytes(array: Array | LazyArray) -> Iterator[memoryview]:
     pieces = (array[block] for block in blocks_of(array)) if isinstance(array, LazyArray) else [array]
     for piece in pieces:
         yield np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 DIGIT_BITS = 4
-MOST_TERMS = 1 << 32 - DIGIT_BITS  # with more terms, a sum of digits could overflow uint32
+MAX_TERMS = 1 << 32 - DIGIT_BITS  # with more terms, a sum of digits could overflow uint32
 MANTISSA_BITS = 23
 LOWEST_EXPONENT = -150  # a float32 is its integer mantissa times 2 ** (its exponent field + this)
 PLACES = (255 + MANTISSA_BITS) // DIGIT_BITS + 1
@@ -24,7 +24,7 @@ def digit_sums(terms: jax.Array) -> jax.Array:
     return digits.sum(axis=1, dtype=np.uint32)
 
 
-def value_of(sums: jax.Array) -> jax.Array:
+def to_float(sums: jax.Array) -> jax.Array:
     """Convert a result of `digit_sums`, or the sum of several, to a float32."""
     exponents = DIGIT_BITS * np.arange(PLACES) + LOWEST_EXPONENT
     return jnp.ldexp(sums.astype(np.float32), exponents).sum()

@@ -24,37 +24,37 @@ Result = TypeVar("Result")
 def with_fixed_matmuls(function: Callable[..., Result], *arguments: object) -> Result:
     """Call `function(*arguments)` inside `jit`, with its products rewritten. The result can't be differentiated."""
     program, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
-    results = core.jaxpr_as_fun(_rewritten(program, {}))()
+    results = core.jaxpr_as_fun(_rewrite(program, {}))()
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _rewritten(value: Any, done: dict[int, Any]) -> Any:
-    """Replace each `dot_general` in a jaxpr or in an equation's parameter. `done` caches the results by object id.
+def _rewrite(value: Any, cache: dict[int, Any]) -> Any:
+    """Replace each `dot_general` in a jaxpr or in an equation's parameter. `cache` caches the results by object id.
 
     A value without a product stays the same object, so that JAX lowers it only once.
     """
-    if id(value) not in done:
-        done[id(value)] = _rewritten_anew(value, done)
-    return done[id(value)]
+    if id(value) not in cache:
+        cache[id(value)] = _rewrite_uncached(value, cache)
+    return cache[id(value)]
 
 
-def _rewritten_anew(value: Any, done: dict[int, Any]) -> Any:
+def _rewrite_uncached(value: Any, cache: dict[int, Any]) -> Any:
     if isinstance(value, core.Jaxpr):
-        equations = [_rewritten_equation(equation, done) for equation in value.eqns]
+        equations = [_rewrite_equation(equation, cache) for equation in value.eqns]
         return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
     if isinstance(value, core.ClosedJaxpr):
-        inner = _rewritten(value.jaxpr, done)
+        inner = _rewrite(value.jaxpr, cache)
         return value if inner is value.jaxpr else value.replace(jaxpr=inner)
     if type(value) is tuple:  # the branches of a `cond`
-        items = tuple(_rewritten(item, done) for item in value)
+        items = tuple(_rewrite(item, cache) for item in value)
         return value if _are_same(items, value) else items
     return value
 
 
-def _rewritten_equation(equation: core.JaxprEqn, done: dict[int, Any]) -> core.JaxprEqn:
+def _rewrite_equation(equation: core.JaxprEqn, cache: dict[int, Any]) -> core.JaxprEqn:
     if equation.primitive is dot_general_p:
         return equation.replace(primitive=_product)
-    params = {name: _rewritten(value, done) for name, value in equation.params.items()}
+    params = {name: _rewrite(value, cache) for name, value in equation.params.items()}
     return equation if _are_same([*params.values()], [*equation.params.values()]) else equation.replace(params=params)
 
 
@@ -62,15 +62,15 @@ def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
     return all(this is that for this, that in zip(these, those, strict=True))
 
 
-def _on_cpu(left: jax.Array, right: jax.Array, **params: Any) -> jax.Array:
+def _lower_on_cpu(left: jax.Array, right: jax.Array, **params: Any) -> jax.Array:
     """Lower a `dot_general` to a plain batched product, by transposing and reshaping its operands."""
     result = jax.eval_shape(lambda: dot_general_p.bind(left, right, **params))
     if not jnp.issubdtype(result.dtype, jnp.floating) or not left.size or not right.size:
         return dot_general_p.bind(left, right, **params)
     summed, batched = params["dimension_numbers"]
     wide = jnp.promote_types(result.dtype, jnp.float32)  # 16-bit kernels differ between processors
-    rows = _grouped(left, batched[0], _others(left, *batched[0], *summed[0]), summed[0]).astype(wide)
-    columns = _grouped(right, batched[1], summed[1], _others(right, *batched[1], *summed[1])).astype(wide)
+    rows = _merge_axes(left, batched[0], _other_axes(left, *batched[0], *summed[0]), summed[0]).astype(wide)
+    columns = _merge_axes(right, batched[1], summed[1], _other_axes(right, *batched[1], *summed[1])).astype(wide)
     return _batched_product(rows, columns).reshape(result.shape).astype(result.dtype)
 
 
@@ -90,11 +90,11 @@ def _matmul_with_barriers(rows: jax.Array, columns: jax.Array) -> jax.Array:
     return barrier(barrier(rows) @ barrier(columns))
 
 
-def _others(array: jax.Array, *axes: int) -> Axes:
+def _other_axes(array: jax.Array, *axes: int) -> Axes:
     return [axis for axis in range(array.ndim) if axis not in axes]
 
 
-def _grouped(array: jax.Array, *groups: Axes) -> jax.Array:
+def _merge_axes(array: jax.Array, *groups: Axes) -> jax.Array:
     """Transpose and reshape an array so that each group of axes becomes one axis."""
     sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
     return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
@@ -103,4 +103,4 @@ def _grouped(array: jax.Array, *groups: Axes) -> jax.Array:
 _product = core.Primitive("fixed_product")
 _product.def_effectful_abstract_eval(dot_general_p.abstract_eval)
 mlir.register_lowering(_product, mlir.lower_fun(dot_general_p.bind, multiple_results=False))
-mlir.register_lowering(_product, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+mlir.register_lowering(_product, mlir.lower_fun(_lower_on_cpu, multiple_results=False), platform="cpu")

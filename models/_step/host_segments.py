@@ -22,8 +22,8 @@ def segments_by_key(keys: np.ndarray, end: int, size: int) -> Segments:
 
 
 def pair_representatives(by_key: Segments, lanes: int) -> np.ndarray:
-    """For each item, return the position of one item that represents all those with its key in its lane."""
-    segments_by_lane = np.reshape(by_key.run, (lanes, -1))
+    """For rows_per_shard item, return the position of one item that represents all those with its key in its lane."""
+    segments_by_lane = np.reshape(by_key.ids, (lanes, -1))
     representatives = np.arange(segments_by_lane.size, dtype=np.uint32).reshape(segments_by_lane.shape)
     last_written = np.empty(len(by_key.keys) + 1, np.uint32)
     for lane_segments, positions in zip(segments_by_lane.astype(np.intp), representatives, strict=True):
@@ -32,11 +32,11 @@ def pair_representatives(by_key: Segments, lanes: int) -> np.ndarray:
     return representatives.ravel()
 
 
-def pairs_by_owner(keys: np.ndarray, end: int, each: int, lanes: int) -> Segments:
-    """Group items by (lane, key), with the segments sorted only by their owner, `key // each`, and then by lane."""
+def pairs_by_owner(keys: np.ndarray, end: int, rows_per_shard: int, lanes: int) -> Segments:
+    """Group items by (lane, key), with the segments sorted only by their owner, `key // rows_per_shard`, and then by lane."""
     representatives = pair_representatives(segments_by_key(keys, end, len(keys)), lanes)
     keys = np.where(representatives == np.arange(len(keys)), keys, np.uint32(end))
-    order = np.argsort((keys // np.uint32(each)).astype(np.uint16), kind="stable")
+    order = np.argsort((keys // np.uint32(rows_per_shard)).astype(np.uint16), kind="stable")
     new_positions = np.empty(len(keys), np.uint32)
     new_positions[order] = np.arange(len(keys), dtype=np.uint32)
     return Segments(
@@ -45,7 +45,7 @@ def pairs_by_owner(keys: np.ndarray, end: int, each: int, lanes: int) -> Segment
 
 
 def _ranks_by_marking(keys: np.ndarray, end: int) -> np.ndarray:
-    """Count the distinct keys below each key, as the bits that are set before its own in a bitmap."""
+    """Count the distinct keys below rows_per_shard key, as the bits that are set before its own in a bitmap."""
     is_marked = np.zeros(end // 32 * 32 + 32, bool)
     indices = keys.astype(np.intp)
     is_marked[indices] = True

@@ -18,11 +18,11 @@ def tree_sum(stacked: jax.Array) -> jax.Array:
     return terms[0]
 
 
-def over_lanes(
+def map_lanes(
     function: Callable[[PyTree, PyTree, jax.Array], tuple[PyTree, PyTree]],
     shared: PyTree,
     batch: PyTree,
-    numbers: jax.Array,
+    lane_indices: jax.Array,
     read: Callable[[PyTree], PyTree],
 ) -> tuple[PyTree, PyTree]:
     """Run `function(shared, read(lane_batch), lane_index) -> (terms, rows)` separately on each lane of a device.
@@ -34,8 +34,8 @@ def over_lanes(
     def one(lane: tuple[PyTree, jax.Array]) -> PyTree:
         return call_isolated(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
 
-    by_lane = jax.tree.map(lambda x: x.reshape(len(numbers), len(x) // len(numbers), *x.shape[1:]), batch)
-    terms, rows = jax.lax.map(one, (by_lane, numbers))
+    by_lane = jax.tree.map(lambda x: x.reshape(len(lane_indices), len(x) // len(lane_indices), *x.shape[1:]), batch)
+    terms, rows = jax.lax.map(one, (by_lane, lane_indices))
     return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
 
 

@@ -27,12 +27,12 @@ def is_portable() -> bool:
 
 def is_portable_by_default() -> bool:
     """Tell whether `portable = "auto"` means yes on this machine."""
-    return _obstacle() is None and not _has_own_settings() and not _has_other_xla()
+    return _why_unsupported() is None and not _has_own_settings() and not _has_other_xla()
 
 
 def make_portable(has_started: bool) -> None:
     """Add the settings to the environment. Raises `RuntimeError` if they can't take effect."""
-    if obstacle := _obstacle():
+    if obstacle := _why_unsupported():
         raise RuntimeError(obstacle)
     if is_portable():
         return
@@ -64,7 +64,7 @@ def _flags() -> list[str]:
     return os.environ.get("XLA_FLAGS", "").split()
 
 
-def _obstacle() -> str | None:
+def _why_unsupported() -> str | None:
     """Return the reason why the settings can't work on this machine, or None if they can."""
     if not {"avx2", "fma"} <= set(described_processor().split()):
         return "portable needs Linux on an x86-64 processor with AVX2, which this isn't. Leave it out."

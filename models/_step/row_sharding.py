@@ -21,14 +21,14 @@ class RowSharding(NamedTuple):
     devices: int  # a power of two
 
     @property
-    def each(self) -> int:
+    def rows_per_shard(self) -> int:
         """The number of rows in each device's shard."""
         return -(-self.rows // self.devices)
 
     @property
     def end(self) -> int:
         """The first key past the last shard, which stands for no row."""
-        return self.each * self.devices
+        return self.rows_per_shard * self.devices
 
     def owner(self, rows: Numbers) -> Numbers:
         """Return the index of the device that owns each of the uint32 row ids."""
@@ -38,9 +38,9 @@ class RowSharding(NamedTuple):
 
     def key(self, rows: Numbers) -> Numbers:
         """Return each row's position in the concatenation of all devices' shards."""
-        return self.owner(rows) * np.uint32(self.each) + rows // np.uint32(self.devices)
+        return self.owner(rows) * np.uint32(self.rows_per_shard) + rows // np.uint32(self.devices)
 
-    def in_block(self, start: int, size: int) -> np.ndarray:
+    def positions_in_block(self, start: int, size: int) -> np.ndarray:
         """Return the position of each of `size` rows from `start` on, once they are sorted by key.
 
         `devices` must divide both `start` and `size`.

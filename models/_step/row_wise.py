@@ -42,7 +42,7 @@ def is_row_wise(optimizer: optax.GradientTransformation, params: PyTree, tables:
     """Tell whether it is certain that, in the optimizer, no row of `tables` affects another row or parameter."""
     params = resized(params, dict.fromkeys(tables, SENTINEL_ROWS))
     traced = jax.make_jaxpr(lambda x, state: optimizer.update(x, state, x))
-    return _keeps_rows_apart(traced(params, jax.eval_shape(optimizer.init, params)).jaxpr)
+    return _is_row_wise_jaxpr(traced(params, jax.eval_shape(optimizer.init, params)).jaxpr)
 
 
 def resized(params: PyTree, sizes: Mapping[int, int]) -> PyTree:
@@ -53,14 +53,14 @@ def resized(params: PyTree, sizes: Mapping[int, int]) -> PyTree:
     return replace_tables(params, tables)
 
 
-def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:
-    return all(map(_is_harmless, jaxpr.eqns))
+def _is_row_wise_jaxpr(jaxpr: Jaxpr) -> bool:
+    return all(map(_is_row_wise_equation, jaxpr.eqns))
 
 
-def _is_harmless(equation: JaxprEqn) -> bool:
+def _is_row_wise_equation(equation: JaxprEqn) -> bool:
     """Tell whether an equation is sure not to mix values along an axis of `SENTINEL_ROWS`."""
     name = equation.primitive.name
     shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
     if name in CALLS or not any(SENTINEL_ROWS in shape for shape in shapes):
-        return all(map(_keeps_rows_apart, jaxprs_in_params(equation.params)))
+        return all(map(_is_row_wise_jaxpr, jaxprs_in_params(equation.params)))
     return name in ELEMENT_WISE or (name == "broadcast_in_dim" and not shapes[0])

@@ -123,10 +123,12 @@ def compiler_options(device: jax.Device, small_loops: bool = False) -> dict[str,
     }
     if small_loops:
         wanted["cpu"]["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return {name: value for name, value in wanted.get(device.platform, {}).items() if _known(name, value, device)}
+    return {
+        name: value for name, value in wanted.get(device.platform, {}).items() if _is_supported(name, value, device)
+    }
 
 
-def _known(name: str, value: str | bool, device: jax.Device) -> bool:
+def _is_supported(name: str, value: str | bool, device: jax.Device) -> bool:
     try:
         jax.jit(jnp.negative).lower(jax.device_put(1.0, device)).compile({name: value})
     except jax.errors.JaxRuntimeError:

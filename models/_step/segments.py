@@ -16,9 +16,9 @@ class Segments(NamedTuple):
     """A grouping of `n` items by key. An item whose key is past the table's end belongs to no segment."""
 
     order: Array | None  # (n,): the permutation that sorts the items stably by key, or None if they keep their order
-    run: Array  # (n,): each item's segment, in that order, or an index past the last segment
+    ids: Array  # (n,): each item's segment, in that order, or an index past the last segment
     keys: Array  # each segment's key, padded with distinct keys past the end
-    found: Array  # (1,): the number of segments
+    num_segments: Array  # (1,): the number of segments
 
 
 @functools.partial(jax.jit, static_argnames=("end", "size", "lanes", "is_sorted"))
@@ -42,44 +42,48 @@ def find_segments(keys: jax.Array, end: int, size: int, *, lanes: int = 1, is_so
     return Segments(order, segment, _set_at_starts(padding_keys, segment, keys), segments_so_far[-1:])
 
 
-def segment_ids(runs: Segments) -> jax.Array:
+def segment_ids(segments: Segments) -> jax.Array:
     """Return each item's segment, in the items' original order."""
-    segment = jnp.asarray(runs.run)
-    return segment if runs.order is None else jnp.zeros_like(segment).at[runs.order].set(segment, unique_indices=True)
+    segment = jnp.asarray(segments.ids)
+    return (
+        segment
+        if segments.order is None
+        else jnp.zeros_like(segment).at[segments.order].set(segment, unique_indices=True)
+    )
 
 
-def sum_segments(values: jax.Array, runs: Segments) -> jax.Array:
+def sum_segments(values: jax.Array, segments: Segments) -> jax.Array:
     """Sum the items' values `(n, dim)` by segment, to `(size, dim)`. It only adds, so no fusion can change a bit."""
-    if runs.order is not None:
-        values = values.at[runs.order].get(mode="promise_in_bounds", unique_indices=True)
-    zeros = jnp.zeros((len(runs.keys), values.shape[1]), values.dtype)
-    return jax.lax.platform_dependent(zeros, runs.run, values, cpu=_sum_in_turn, default=sum_in_trees)
+    if segments.order is not None:
+        values = values.at[segments.order].get(mode="promise_in_bounds", unique_indices=True)
+    zeros = jnp.zeros((len(segments.keys), values.shape[1]), values.dtype)
+    return jax.lax.platform_dependent(zeros, segments.ids, values, cpu=_sum_sequentially, default=sum_pairwise)
 
 
-def _sum_in_turn(zeros: jax.Array, run: jax.Array, values: jax.Array) -> jax.Array:
+def _sum_sequentially(zeros: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     """Sum by scatter-add, which a CPU does item by item. A deterministic GPU would launch a kernel for each item."""
-    return zeros.at[run].add(values, mode="drop")
+    return zeros.at[ids].add(values, mode="drop")
 
 
-def sum_in_trees(zeros: jax.Array, run: jax.Array, values: jax.Array) -> jax.Array:
+def sum_pairwise(zeros: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     """Sum the sorted segments of `find_segments` pairwise.
 
     In round r, each item adds the item 2^r positions later, if that is in the same segment. A segment's first item ends
     up with its total.
     """
-    items = len(run)
+    items = len(ids)
 
     def add_neighbours(round: jax.Array, sums: jax.Array) -> jax.Array:
         other = jnp.arange(items) + (1 << round)
-        is_same_segment = (other < items) & (run.at[other].get(mode="clip") == run)
+        is_same_segment = (other < items) & (ids.at[other].get(mode="clip") == ids)
         return jnp.where(is_same_segment[:, None], sums + sums.at[other].get(mode="clip"), sums)
 
-    return _set_at_starts(zeros, run, jax.lax.fori_loop(0, (items - 1).bit_length(), add_neighbours, values))
+    return _set_at_starts(zeros, ids, jax.lax.fori_loop(0, (items - 1).bit_length(), add_neighbours, values))
 
 
-def _set_at_starts(by_run: jax.Array, run: jax.Array, by_item: jax.Array) -> jax.Array:
-    """Set each segment's entry in `by_run` to the entry of its first item in `by_item`."""
-    size = len(by_run)
-    is_start = jnp.concatenate([jnp.ones_like(run[:1], bool), run[1:] != run[:-1]]) & (run < size)
-    out_of_bounds = jnp.arange(size, size + len(run), dtype=np.uint32)
-    return by_run.at[jnp.where(is_start, run, out_of_bounds)].set(by_item, mode="drop", unique_indices=True)
+def _set_at_starts(by_segment: jax.Array, ids: jax.Array, by_item: jax.Array) -> jax.Array:
+    """Set each segment's entry in `by_segment` to the entry of its first item in `by_item`."""
+    size = len(by_segment)
+    is_start = jnp.concatenate([jnp.ones_like(ids[:1], bool), ids[1:] != ids[:-1]]) & (ids < size)
+    out_of_bounds = jnp.arange(size, size + len(ids), dtype=np.uint32)
+    return by_segment.at[jnp.where(is_start, ids, out_of_bounds)].set(by_item, mode="drop", unique_indices=True)

@@ -34,19 +34,19 @@ class Traces:
         frozen: Sequence[str],
         shared: Mapping[str, str] | None,
     ) -> None:
-        self._roles = ParameterPartition(model, frozen, shared or {})
-        self._step = Step(self._roles, loss, optimizer, seed=0, precision="float32")
-        self._shapes = jax.eval_shape(self._step.start, self._roles.params(model))
+        self._partition = ParameterPartition(model, frozen, shared or {})
+        self._step = Step(self._partition, loss, optimizer, seed=0, precision="float32")
+        self._shapes = jax.eval_shape(self._step.init, self._partition.params(model))
 
     def loss_sha256(self, rows: Mapping[str, np.ndarray]) -> str:
         """Hash the loss and its gradients, which also reflect the model's static, frozen and shared parts."""
 
         def gradients(params: PyTree, batch: dict[str, jax.Array]) -> PyTree:
             def total(trained: PyTree) -> jax.Array:
-                model = self._roles.model(eqx.combine(trained, params))
+                model = self._partition.model(eqx.combine(trained, params))
                 return self._step.losses(model, batch, jax.random.key(0)).sum()
 
-            return jax.value_and_grad(total)(self._roles.trained(params))
+            return jax.value_and_grad(total)(self._partition.trained(params))
 
         return _sha256(gradients, self._shapes.params, checked_batch(rows, lanes=1))
 
@@ -57,7 +57,7 @@ class Traces:
         def first_and_next(params: PyTree, state: PyTree) -> PyTree:
             return optimizer.init(params), optimizer.update(params, state, params)
 
-        return _sha256(first_and_next, self._roles.trained(self._shapes.params), self._shapes.optimizer)
+        return _sha256(first_and_next, self._partition.trained(self._shapes.params), self._shapes.optimizer)
 
     def validation_loss_sha256(self, rows: Mapping[str, np.ndarray]) -> str:
         """Hash the loss as validation computes it, without a random key."""
@@ -67,7 +67,7 @@ class Traces:
         """Hash `function(model, rows)`, by default `model(rows)`."""
 
         def outputs(params: PyTree, batch: Batch) -> PyTree:
-            model = self._roles.model(params)
+            model = self._partition.model(params)
             return function(model, batch) if function else model(batch)
 
         return _sha256(outputs, self._shapes.params, checked_batch(rows, lanes=1))
@@ -75,32 +75,32 @@ class Traces:
 
 def _sha256(function: Callable[..., PyTree], *arguments: PyTree) -> str:
     digest = hashlib.sha256()
-    for piece in _pieces(jax.make_jaxpr(function)(*arguments)):
+    for piece in _describe(jax.make_jaxpr(function)(*arguments)):
         digest.update(f"{piece}\n".encode())
     return digest.hexdigest()
 
 
-def _pieces(value: Any) -> Iterator[object]:
+def _describe(value: Any) -> Iterator[object]:
     """Yield a description of a jaxpr or of an equation's parameter. JAX's own text omits the values of constants."""
     if isinstance(value, core.ClosedJaxpr):
-        yield from _program_pieces(value.jaxpr)
-        yield from map(_array_text, value.consts)
+        yield from _describe_jaxpr(value.jaxpr)
+        yield from map(_describe_array, value.consts)
     elif isinstance(value, core.Jaxpr):
-        yield from _program_pieces(value)
+        yield from _describe_jaxpr(value)
     elif isinstance(value, tuple | list):
         yield len(value)
         for item in value:
-            yield from _pieces(item)
+            yield from _describe(item)
     elif not callable(value):
         yield re.sub(r"\b0x[0-9a-f]+", "", repr(value))
 
 
-def _program_pieces(program: core.Jaxpr) -> Iterator[object]:
+def _describe_jaxpr(program: core.Jaxpr) -> Iterator[object]:
     numbers: dict[core.Var, int] = {}
 
     def named(variable: core.Var | core.Literal) -> object:
         if isinstance(variable, core.Literal):
-            return _array_text(variable.val)
+            return _describe_array(variable.val)
         return numbers.setdefault(variable, len(numbers)), variable.aval.str_short()
 
     yield [named(variable) for variable in (*program.constvars, *program.invars)]
@@ -108,11 +108,11 @@ def _program_pieces(program: core.Jaxpr) -> Iterator[object]:
         yield equation.primitive.name, [named(variable) for variable in (*equation.invars, *equation.outvars)]
         for name in sorted(equation.params.keys() - {"name"}):
             yield name
-            yield from _pieces(equation.params[name])
+            yield from _describe(equation.params[name])
     yield [named(variable) for variable in program.outvars]
 
 
-def _array_text(value: Any) -> str:
+def _describe_array(value: Any) -> str:
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)

@@ -11,7 +11,7 @@ import optax
 
 from .._nn.batch_norm import has_batch_norm
 from .._nn.embedding import declared_tables
-from .._nn.lazy_array import LazyArray, is_one_block, repeated, whole
+from .._nn.lazy_array import LazyArray, is_one_block, materialize, repeated
 from .._nn.names import named_arrays
 from .._nn.types import Batch, Loss, Model, PyTree, Tree
 from .._state.parameters import ParameterPartition
@@ -31,7 +31,7 @@ class StepInputs(NamedTuple):
     """What `Trainer.prepare` returns: the batch, and a request for each lookup strategy."""
 
     batch: Batch
-    asked: list[LookupRequest]
+    requests: list[LookupRequest]
 
 
 class Trainer:
@@ -93,12 +93,12 @@ class Trainer:
         if precision not in PRECISIONS:
             raise ValueError(f"precision is 'float32' or 'bfloat16', not {precision!r}.")
         sparse_from = _sparse_from(embedding_updates, embedding_l2, shard_tables)
-        self._roles = ParameterPartition(model, frozen, shared or {})
+        self._partition = ParameterPartition(model, frozen, shared or {})
         self._lanes = lanes // device_group.processes
-        self._step = Step(self._roles, loss, optimizer, seed, precision)
-        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._roles.params(model))
-        self._normalizes = has_batch_norm(params) and not all(self._roles.frozen_averages)
-        self.shapes: TrainState = jax.eval_shape(self._step.start, params)
+        self._step = Step(self._partition, loss, optimizer, seed, precision)
+        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._partition.params(model))
+        self._normalizes = has_batch_norm(params) and not all(self._partition.frozen_averages)
+        self.shapes: TrainState = jax.eval_shape(self._step.init, params)
         """The state with shapes and dtypes in place of its arrays. Pass it to `from_bytes` to load a state."""
 
         if shard_tables is None:
@@ -111,7 +111,7 @@ class Trainer:
             sharded = sparse and shard_tables and 1 < device_group.count <= rows
             lookups.append(Lookup(table.inputs, rows, table.padding_id, sparse, sharded))
         self._stepper = Stepper(self._step, lookups, self.shapes, embedding_l2, device_group, lanes)
-        self._shards = self._stepper.shards
+        self._layout = self._stepper.layout
 
     def init(self, model: Model) -> TrainState:
         """Create the state for the first step.
@@ -122,9 +122,9 @@ class Trainer:
         Returns:
             The state, on the trainer's devices.
         """
-        params = self._shards.place(self._roles.params(model), copy=True)
-        shardings = [self._shards.sharding(leaf) for leaf in range(len(jax.tree.leaves(self.shapes)))]
-        return self.place(self._devices.each(jax.jit(self._step.start, donate_argnums=0), shardings, params))
+        params = self._layout.place(self._partition.params(model), copy=True)
+        shardings = [self._layout.sharding(leaf) for leaf in range(len(jax.tree.leaves(self.shapes)))]
+        return self.place(self._devices.run(jax.jit(self._step.init, donate_argnums=0), shardings, params))
 
     def place(self, state: TrainState) -> TrainState:
         """Put a state on the trainer's devices.
@@ -135,7 +135,7 @@ class Trainer:
         Returns:
             The state in the layout that `step` takes.
         """
-        state = self._shards.place(state)
+        state = self._layout.place(state)
         advise_huge_pages(state)
         return state
 
@@ -149,7 +149,7 @@ class Trainer:
             The same tree, with sharded tables copied to the host. The other arrays aren't copied, so they are valid
                 only until `state` takes a step.
         """
-        return jax.tree.map(lambda x: whole(x) if isinstance(x, LazyArray) else x, self._deferred(state))
+        return jax.tree.map(lambda x: materialize(x) if isinstance(x, LazyArray) else x, self._deferred(state))
 
     def model(self, state: TrainState) -> PyTree:
         """Rebuild the model from a state.
@@ -160,7 +160,7 @@ class Trainer:
         Returns:
             The model with the weights of `state`, gathered as by `collect`.
         """
-        return self._roles.model(self.collect(state.params))
+        return self._partition.model(self.collect(state.params))
 
     def prepare(self, batch: Mapping[str, np.ndarray]) -> StepInputs:
         """Check a batch, group its embedding lookups, and copy it to the devices.
@@ -180,10 +180,12 @@ class Trainer:
                 if batch norm would get fewer than two rows in a lane.
         """
         batch = checked_batch(batch, self._lanes)
-        requests = [strategy.ask(rows_read(batch, strategy.lookup, self._lanes)) for strategy in self._stepper.routes]
+        requests = [
+            strategy.request(rows_read(batch, strategy.lookup, self._lanes)) for strategy in self._stepper.strategies
+        ]
         if self._normalizes and len(next(iter(batch.values()))) < 2 * self._lanes:
             raise ValueError("batch norm needs two rows or more in each lane. Use a larger batch, or fewer lanes.")
-        return StepInputs(self._devices.put_split(batch), requests)
+        return StepInputs(self._devices.shard(batch), requests)
 
     def step(self, state: TrainState, inputs: StepInputs) -> tuple[TrainState, jax.Array]:
         """Take one training step.
@@ -222,8 +224,8 @@ class Trainer:
             ValueError: If the batch is malformed, as for `prepare`.
         """
         batch = checked_batch(batch, self._lanes)
-        rows = [rows_read(batch, strategy.lookup, self._lanes) for strategy in self._stepper.routes]
-        outputs = self._stepper.forward(function or _call, params, self._devices.put_split(batch), rows)
+        rows = [rows_read(batch, strategy.lookup, self._lanes) for strategy in self._stepper.strategies]
+        outputs = self._stepper.forward(function or _call, params, self._devices.shard(batch), rows)
         return jax.tree.map(np.asarray, outputs)
 
     def losses(self, params: PyTree, batch: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -245,12 +247,12 @@ class Trainer:
 
     def _deferred(self, state: Tree) -> Tree:
         """Like `collect`, but return sharded tables as `LazyArray`s. All processes must read each block together."""
-        return self._shards.deferred(state)
+        return self._layout.collect_lazily(state)
 
     def _unplaced(self, model: Model) -> TrainState:
         """Like `init`, but leave `LazyArray` tables lazy. The optimizer's state must start equal in all rows."""
-        params = self._roles.params(model)
-        first_rows = self._step.start(jax.tree.map(lambda x: x[:1] if isinstance(x, LazyArray) else x, params))
+        params = self._partition.params(model)
+        first_rows = self._step.init(jax.tree.map(lambda x: x[:1] if isinstance(x, LazyArray) else x, params))
         optimizer = jax.tree.map(
             lambda first, full: first if first.shape == full.shape else repeated(np.asarray(first), len(full)),
             first_rows.optimizer,
@@ -263,7 +265,7 @@ class Trainer:
         shapes = named_arrays(self.shapes)
         for index, (name, leaf) in enumerate(named_arrays(state).items()):
             if not is_one_block(shapes[name]):
-                for number, rows in self._shards.own_blocks(index, leaf):
+                for number, rows in self._layout.local_blocks(index, leaf):
                     yield name, number, rows
 
 

@@ -21,7 +21,7 @@ from .._nn.names import nodes_of, replace_nodes
 from .._nn.types import PyTree
 from .._state.parameters import ParameterPartition
 from .._state.state import TrainState
-from .exact_sum import MOST_TERMS, digit_sums, value_of
+from .exact_sum import MAX_TERMS, digit_sums, to_float
 from .lanes import call_isolated
 from .lookup_strategies import Tables
 from .segments import Segments
@@ -33,33 +33,33 @@ Leaves = dict[int, jax.Array]
 class BatchGradients(NamedTuple):
     """The gradients that all devices hold, summed over a batch's rows. The optimizer gets them times `scale`."""
 
-    terms: LaneSums
+    lane_sums: LaneSums
     tables: Tables
     scale: jax.Array | None = None  # by default 1 / rows
 
 
 class SparseGradients(NamedTuple):
-    """The gradients of the touched rows, for the tables that share a lookup. `runs.keys` has those rows."""
+    """The gradients of the touched rows, for the tables that share a lookup. `segments.keys` has those rows."""
 
     gradients: Tables
-    runs: Segments
+    segments: Segments
 
 
 @dataclass(frozen=True, eq=False)
 class Update:
-    roles: ParameterPartition
+    partition: ParameterPartition
     optimizer: optax.GradientTransformation
     shapes: TrainState
     embedding_l2: float
 
-    def whole(self, leaves: Leaves, totals: BatchGradients) -> tuple[Leaves, jax.Array]:
+    def apply(self, leaves: Leaves, totals: BatchGradients) -> tuple[Leaves, jax.Array]:
         """Run the optimizer on `leaves`, and return their new values and the mean loss."""
         shapes, structure = jax.tree.flatten(self.shapes)
         state = jax.tree.unflatten(
             structure, [leaves[i] if i in leaves else _without_rows(x) for i, x in enumerate(shapes)]
         )
-        count, loss, gradients, seen = jax.tree.map(lambda x: x[0], totals.terms)
-        trained = self.roles.trained(state.params)
+        count, loss, gradients, batch_stats = jax.tree.map(lambda x: x[0], totals.lane_sums)
+        trained = self.partition.trained(state.params)
         tables = [
             table if table.weight is None else with_weight(table, totals.tables.get(index, _without_rows(table.weight)))
             for index, table in enumerate(declared_tables(trained))
@@ -71,12 +71,12 @@ class Update:
             gradients = jax.tree.map(self._penalized, gradients, trained, is_leaf=lambda x: isinstance(x, Embedding))
         updates, opt_state = self.optimizer.update(gradients, state.optimizer, trained)
         params = eqx.combine(optax.apply_updates(trained, updates), state.params)
-        averages = zip(nodes_of(params, is_averages), seen, strict=True)
+        averages = zip(nodes_of(params, is_averages), batch_stats, strict=True)
         averaged = [node if sums is None else node.updated(sums, state.step) for node, sums in averages]
         after = jax.tree.leaves(TrainState(replace_nodes(params, is_averages, averaged), opt_state, state.step + 1))
         return {index: after[index] for index in leaves}, loss * inverse_count
 
-    def rows(
+    def apply_to_rows(
         self, tables: Leaves, touched: SparseGradients, others: Leaves, totals: BatchGradients, chunk: int
     ) -> Leaves:
         """Run the optimizer on the touched rows of `tables`, and return the updated tables.
@@ -87,19 +87,20 @@ class Update:
         """
 
         def updated(rows: Leaves, gradients: Tables, others: Leaves, totals: BatchGradients) -> Leaves:
-            after, _ = self.whole(others | rows, totals._replace(tables=totals.tables | gradients))
+            after, _ = self.apply(others | rows, totals._replace(tables=totals.tables | gradients))
             return {index: after[index] for index in rows}
 
         def one_chunk(number: jax.Array, tables: Leaves) -> Leaves:
             keys, gradients = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk), (touched.runs.keys, touched.gradients)
+                lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk),
+                (touched.segments.keys, touched.gradients),
             )
             # A key past the end reads the last row, and is never written back.
             rows = {index: x.at[keys].get(mode="clip") for index, x in tables.items()}
             rows = call_isolated(updated, (rows, gradients, others, totals), number >= 0)
             return {index: x.at[keys].set(rows[index], mode="drop", unique_indices=True) for index, x in tables.items()}
 
-        chunks = (touched.runs.found[0].astype(jnp.int32) + chunk - 1) // chunk
+        chunks = (touched.segments.num_segments[0].astype(jnp.int32) + chunk - 1) // chunk
         return jax.lax.fori_loop(0, chunks, one_chunk, tables)
 
     def _penalized(self, gradient: PyTree, table: PyTree) -> PyTree:
@@ -110,30 +111,30 @@ class Update:
         return with_weight(table, gradient.weight + jnp.where(is_real, self.embedding_l2 * table.weight, 0))
 
 
-def squares(touched: SparseGradients, chunk: int) -> jax.Array:
+def squared_norm(touched: SparseGradients, chunk: int) -> jax.Array:
     """Sum the squared norms of the touched rows' gradients exactly, as `digit_sums` of shape `(1, PLACES)`."""
-    if len(touched.runs.keys) > MOST_TERMS:
-        raise ValueError(f"clip_norm allows a batch to touch {MOST_TERMS:,} rows of a table. Use a smaller batch.")
+    if len(touched.segments.keys) > MAX_TERMS:
+        raise ValueError(f"clip_norm allows a batch to touch {MAX_TERMS:,} rows of a table. Use a smaller batch.")
 
-    def of_rows(gradients: Tables) -> jax.Array:
+    def of_chunk(gradients: Tables) -> jax.Array:
         return digit_sums(jnp.square(jnp.concatenate(list(gradients.values()), axis=1, dtype=jnp.float32)).sum(axis=1))
 
     def one_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
         gradients = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk), touched.gradients)
-        return sums + call_isolated(of_rows, (gradients,), number >= 0)
+        return sums + call_isolated(of_chunk, (gradients,), number >= 0)
 
-    chunks = (touched.runs.found[0].astype(jnp.int32) + chunk - 1) // chunk
+    chunks = (touched.segments.num_segments[0].astype(jnp.int32) + chunk - 1) // chunk
     return jax.lax.fori_loop(0, chunks, one_chunk, digit_sums(jnp.zeros(1, jnp.float32)))[None]
 
 
-def clipping_scale(totals: BatchGradients, of_rows: Sequence[jax.Array], norm: float) -> jax.Array:
+def clipping_scale(totals: BatchGradients, squared_norms: Sequence[jax.Array], norm: float) -> jax.Array:
     """Compute the `scale` that turns summed gradients into their mean, clipped to the global norm `norm`.
 
-    `of_rows` has the results of `squares` for the sparse tables.
+    `squared_norms` has the results of `squared_norm` for the sparse tables.
     """
-    dense = jax.tree.leaves((totals.terms.gradients, totals.tables))
-    total = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense) + sum(value_of(x[0]) for x in of_rows)
-    return jnp.minimum(1 / jnp.maximum(totals.terms.rows[0], 1), norm / jnp.sqrt(total))
+    dense = jax.tree.leaves((totals.lane_sums.gradients, totals.tables))
+    total = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense) + sum(to_float(x[0]) for x in squared_norms)
+    return jnp.minimum(1 / jnp.maximum(totals.lane_sums.rows[0], 1), norm / jnp.sqrt(total))
 
 
 def _without_rows(like: jax.Array) -> jax.Array:

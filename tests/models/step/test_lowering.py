@@ -66,12 +66,18 @@ def test_so_do_the_steps_with_sampled_negatives_and_the_search():
     ones = jax.device_get(jnp.ones((32, 9), int))
     runs = {"ids": ones[:, :1], "history": ones, "_sequences": ones[:, :6], "_expected": ones[:, 6:] / 2}
     rows = zoo.draw() | {"_item": ones[:, 0], "_expected": ones[:, 0] / 2}
-    best = jnp.zeros((search.USERS, 3), int), jnp.zeros((search.USERS, 3))
+    best = jnp.zeros((search.BLOCK_USERS, 3), int), jnp.zeros((search.BLOCK_USERS, 3))
     for text in (
         lowered_on(zoo.sasrec(), all_positions_loss, runs),
         lowered_on(zoo.build("two_tower"), functools.partial(sampled_rows_loss, 2), rows),
         lowered(
-            search._merge_top_k, best, jnp.zeros((search.USERS, 4)), jnp.zeros((4, 256)), jnp.zeros(8, int), 0, 200
+            search._merge_top_k,
+            best,
+            jnp.zeros((search.BLOCK_USERS, 4)),
+            jnp.zeros((4, 256)),
+            jnp.zeros(8, int),
+            0,
+            200,
         ),
     ):
         assert "stablehlo.scatter" in text and not serial_scatters(text)

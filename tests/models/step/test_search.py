@@ -10,7 +10,7 @@ from tensorspan.models._step import search
 @pytest.mark.parametrize(("items", "k"), [(1, 3), (70, 10), (1000, 1), (1000, 7), (1000, 200)])
 def test_ties_exclusions_and_the_ends_of_blocks(monkeypatch, items, k):
     """Small whole numbers give exact products, and many ties."""
-    monkeypatch.setattr(search, "MOST_ITEMS", 384)
+    monkeypatch.setattr(search, "MAX_BLOCK_ITEMS", 384)
     rng = np.random.default_rng(0)
     users, vectors = (rng.integers(-2, 3, (count, 3)).astype(np.float32) for count in (300, items))
     is_excluded = rng.random((300, items)) < rng.choice([0, 0.1, 0.99], (300, 1))

@@ -45,7 +45,7 @@ def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit():
         assert hashed(4, batches, shard_tables=True) == hashed(2, batches, shard_tables=False) == alone
 
         trainer, state = trained(4, batches[:1], shard_tables=True)
-        assert max(trainer._stepper.routes[0]._capacities.values()) <= 3  # one row for each of a device's two lanes
+        assert max(trainer._stepper.strategies[0]._capacities.values()) <= 3  # one row for each of a device's two lanes
     """)
 
 
