@@ -1,7 +1,6 @@
 """Every built-in model, small, with every kind of field, and synthetic batches for them. It needs no Spark."""
 
 import contextlib
-import functools
 
 import jax
 import numpy as np
@@ -87,11 +86,9 @@ def programs_run(trainer):
         part = array if isinstance(array, np.ndarray) else array.addressable_data(0)
         return jax.ShapeDtypeStruct(part.shape, part.dtype)
 
-    def run(program, sharding, *arguments):
-        is_partial = isinstance(program, functools.partial)
-        function, options = (program.func, program.keywords) if is_partial else (program, {})
-        calls.append((function, jax.tree.map(of_one_device, arguments), options))
-        return type(devices).run(devices, program, sharding, *arguments)
+    def run(program, sharding, *arguments, **options):
+        calls.append((program, jax.tree.map(of_one_device, arguments), options))
+        return type(devices).run(devices, program, sharding, *arguments, **options)
 
     devices.run = run
     yield calls

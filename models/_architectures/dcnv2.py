@@ -23,6 +23,11 @@ class DCNv2(Body):
         cross_layers: The number of cross layers, each of which computes `x = x0 * (x W + b) + x`.
         hidden: The widths of the MLP's layers.
         **options: `dropout` and `batch_norm`, as for `MLP`.
+
+    Examples:
+        >>> model = models.DCNv2(models.FieldSpec(rows=5, ids=2), cross_layers=1, hidden=[8], key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     cross: tuple[Dense, ...]

@@ -19,6 +19,11 @@ class DeepFM(WideDeep):
         key: The random key for the initial weights.
         hidden: The widths of the MLP's hidden layers.
         **options: `dropout` and `batch_norm`, as for `MLP`.
+
+    Examples:
+        >>> model = models.DeepFM(models.FieldSpec(rows=5, ids=2), hidden=[8], key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     _adds_pairs: ClassVar[bool] = True

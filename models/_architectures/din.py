@@ -26,6 +26,12 @@ class DIN(Body):
 
     Raises:
         ValueError: If the spec has no bag with the combiner `attention`.
+
+    Examples:
+        >>> spec = models.FieldSpec(rows=5, ids=1, bags=[models.Bag("history", "attention", candidate=0)])
+        >>> batch = {"ids": np.array([[3]]), "history": np.array([[1, 4, 0]]), "numbers": np.zeros((1, 0))}
+        >>> models.DIN(spec, hidden=[8], key=jax.random.key(0))(batch).shape
+        (1,)
     """
 
     deep: MLP

@@ -38,6 +38,11 @@ class Bag:
 
     Raises:
         ValueError: If the combiner is unknown.
+
+    Examples:
+        >>> tags = models.Bag("tags", "sum", weights="tag_counts")  # reads batch["tags"] and batch["tag_counts"]
+        >>> models.FieldSpec(rows=100, ids=2, bags=[tags]).fields
+        3
     """
 
     name: str
@@ -76,6 +81,11 @@ class FieldSpec:
     Raises:
         ValueError: If `projected`, `piecewise` or `outputs` is out of range, or an attention bag has no valid
             candidate.
+
+    Examples:
+        >>> spec = models.FieldSpec(rows=100, ids=2, numbers=3, dim=8)
+        >>> spec.fields, spec.width  # two vectors of 8, and three numbers
+        (2, 19)
     """
 
     rows: int
@@ -105,8 +115,8 @@ class FieldSpec:
         tables = {bag.table for bag in self.bags if bag.table}
         if len({name for name, _, _ in tables}) < len(tables):
             raise ValueError(f"bags that share a table must give it the same rows and dim, and have {sorted(tables)}.")
-        attending = [self.ids + index for index, bag in enumerate(self.bags) if bag.combiner == "attention"]
-        for bag in (self.bags[index - self.ids] for index in attending):
+        attending = {field: bag for field, bag in enumerate(self.bags, self.ids) if bag.combiner == "attention"}
+        for bag in attending.values():
             if bag.candidate not in range(self.ids + len(self.bags)) or bag.candidate in attending:
                 raise ValueError(
                     f"the bag {bag.name!r} needs a candidate: the index of a field of ids or a bag, that isn't "
@@ -174,6 +184,7 @@ class Fields(eqx.Module):
         head = self.head
 
         def tables(rows: int, dim: int, inputs: list[str], key: jax.Array) -> list[Embedding | None]:
+            """Build a table of vectors and one of linear weights, or None for one that the model doesn't use."""
             table = functools.partial(Embedding, rows, key=key, inputs=inputs, padding_id=0)
             return [
                 table(dim, scale=spec.scale, max_norm=spec.max_norm) if vectors else None,
@@ -183,6 +194,7 @@ class Fields(eqx.Module):
         in_main_table = ["ids", *(bag.name for bag in spec.bags if not bag.table)]
         self.embedding, self.linear = tables(spec.rows, spec.dim, in_main_table, key)
         self.linear_numbers = jnp.zeros((spec.numbers, *head.shape), jnp.float32) if linear else None
+
         self.tables = {}
         for index, table in enumerate(dict.fromkeys(bag.table for bag in spec.bags if bag.table)):
             name, rows, dim = table
@@ -190,6 +202,7 @@ class Fields(eqx.Module):
             bag_table, bag_linear = tables(rows, dim, [bag.name for bag in spec.bags if bag.table == table], table_key)
             projection = jax.nn.initializers.glorot_uniform()(projection_key, (dim, spec.dim), jnp.float32)
             self.tables[name] = BagTable(bag_table, bag_linear, projection if vectors else None)
+
         self.pools = {
             bag.name: _learned_pool(bag.combiner, spec.dim, jax.random.fold_in(key, len(spec.bags) + index))
             for index, bag in enumerate(spec.bags)
@@ -199,6 +212,7 @@ class Fields(eqx.Module):
         if pairs and spec.outputs:
             pairs_key = jax.random.fold_in(key, 2 * len(spec.bags))
             self.pair_weights = jax.random.normal(pairs_key, (spec.dim, spec.outputs), jnp.float32)
+
         pieces_key, *span_keys = jax.random.split(jax.random.fold_in(key, NUMBERS_BRANCH), 1 + len(spec.projected))
         self.projections = tuple(
             jax.random.normal(span_key, (stop - start, spec.dim), jnp.float32) * (spec.scale / (stop - start) ** 0.5)
@@ -289,6 +303,10 @@ class Side:
     Args:
         fields: Indices of fields, in the order that `FieldSpec` gives them.
         numbers: Indices of columns of `batch["numbers"]`.
+
+    Examples:
+        >>> models.Side(fields=[1], numbers=[0, 2])  # the second column of ids, and two of the numbers
+        Side(fields=(1,), numbers=(0, 2))
     """
 
     fields: Sequence[int] = ()
@@ -314,8 +332,10 @@ def _slices(indices: Sequence[int]) -> list[slice]:
     """Express the indices as the fewest slices that keep their order."""
     slices: list[slice] = []
     for index in indices:
-        start = slices.pop().start if slices and slices[-1].stop == index else index
-        slices.append(slice(start, index + 1))
+        if slices and slices[-1].stop == index:
+            slices[-1] = slice(slices[-1].start, index + 1)
+        else:
+            slices.append(slice(index, index + 1))
     return slices
 
 

@@ -30,9 +30,8 @@ class Gate(eqx.Module):
         self.mlp = MLP(width or spec.dim, hidden, spec.width, key=key)
 
     def __call__(self, vectors: jax.Array, numbers: Array) -> jax.Array:
-        return 2 * jax.nn.sigmoid(
-            self.mlp(self.side._select(vectors, numbers) if self.context is None else self.context)
-        )
+        inputs = self.side._select(vectors, numbers) if self.context is None else self.context
+        return 2 * jax.nn.sigmoid(self.mlp(inputs))
 
 
 class FinalMLP(Body):
@@ -51,6 +50,11 @@ class FinalMLP(Body):
 
     Raises:
         ValueError: If `heads` doesn't divide the last width of both streams, or a side doesn't fit the spec.
+
+    Examples:
+        >>> model = models.FinalMLP(models.FieldSpec(rows=5, ids=2), user=models.Side([0]), key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     gates: tuple[Gate, Gate]
@@ -74,15 +78,16 @@ class FinalMLP(Body):
         keys = iter(jax.random.split(key, 7))
         self.fields = Fields(spec, key=next(keys), linear=False)
         user_gate, item_gate = (Gate(spec, side or Side(), gate_hidden, next(keys)) for side in (user, item))
-        one, other = (MLP(spec.width, widths, None, key=next(keys), **options) for widths in (hidden, second_hidden))
-        if one.outputs % heads or other.outputs % heads:
+        first = MLP(spec.width, hidden, None, key=next(keys), **options)
+        second = MLP(spec.width, second_hidden, None, key=next(keys), **options)
+        if first.outputs % heads or second.outputs % heads:
             raise ValueError(
-                f"heads = {heads} must divide both streams' last widths, {one.outputs} and {other.outputs}."
+                f"heads = {heads} must divide both streams' last widths, {first.outputs} and {second.outputs}."
             )
         self.gates = (user_gate, item_gate)
-        self.streams = (one, other)
-        self.head = Dense(one.outputs + other.outputs, self.fields.head.width, key=next(keys))
-        shape = (heads, one.outputs // heads, other.outputs // heads)
+        self.streams = (first, second)
+        self.head = Dense(first.outputs + second.outputs, self.fields.head.width, key=next(keys))
+        shape = (heads, first.outputs // heads, second.outputs // heads)
         noise = jax.random.normal(next(keys), (*self.fields.head.shape, *shape), jnp.float32)
         self.bilinear = noise * (2 / math.prod(shape)) ** 0.5
 
@@ -90,10 +95,11 @@ class FinalMLP(Body):
         vectors = self.fields.vectors(batch)
         numbers = batch["numbers"]
         x = concat_features(vectors, numbers)
-        one, other = (self.streams[i](x * self.gates[i](vectors, numbers), key=branch_key(key, i)) for i in range(2))
+        first = self.streams[0](x * self.gates[0](vectors, numbers), key=branch_key(key, 0))
+        second = self.streams[1](x * self.gates[1](vectors, numbers), key=branch_key(key, 1))
 
         def fuse(forms: jax.Array) -> jax.Array:
-            return ((one @ jax.scipy.linalg.block_diag(*forms)) * other).sum(axis=1)
+            return ((first @ jax.scipy.linalg.block_diag(*forms)) * second).sum(axis=1)
 
         fused = jax.vmap(fuse, out_axes=1)(self.bilinear) if self.fields.head.shape else fuse(self.bilinear)
-        return self.fields.head.shaped(self.head(jnp.concatenate([one, other], axis=1))) + fused
+        return self.fields.head.shaped(self.head(jnp.concatenate([first, second], axis=1))) + fused

@@ -16,6 +16,11 @@ class FM(Body):
     Args:
         spec: The layout of the batches.
         key: The random key for the initial weights.
+
+    Examples:
+        >>> model = models.FM(models.FieldSpec(rows=5, ids=2), key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     bias: jax.Array

@@ -55,7 +55,7 @@ class MMoE(Body):
         outputs = spec.outputs or 1
         tasks = [1] * outputs if tasks is None else tasks
         if sum(tasks) != outputs or min(tasks) < 1:
-            raise ValueError(f"tasks must share out the spec's {outputs} outputs, and is {list(tasks)}.")
+            raise ValueError(f"tasks must be positive and sum to the spec's {outputs} outputs, and is {list(tasks)}.")
         if experts < 1 or not hidden:
             raise ValueError("MMoE needs an expert, and a layer in hidden.")
         keys = iter(jax.random.split(key, 1 + experts + 2 * len(tasks)))
@@ -66,9 +66,8 @@ class MMoE(Body):
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         x = concat_features(self.fields.vectors(batch), batch["numbers"])
-        by_expert = jnp.stack(
-            [expert(x, key=branch_key(key, index)) for index, expert in enumerate(self.experts)], axis=1
-        )
+        expert_outputs = [expert(x, key=branch_key(key, index)) for index, expert in enumerate(self.experts)]
+        by_expert = jnp.stack(expert_outputs, axis=1)  # (n, experts, width)
         outputs = []
         for index, (gate, tower) in enumerate(zip(self.gates, self.towers, strict=True), len(self.experts)):
             mixed = (jax.nn.softmax(gate(x))[..., None] * by_expert).sum(axis=1)

@@ -75,10 +75,12 @@ class SASRec(Body):
         """
         assert self.fields.embedding is not None
         history = batch[self.fields.spec.bags[0].name]
+        # A position's state covers the items before it, so the state after a full history needs one more position.
         vectors = jnp.pad(self.fields.embedding(history), [(0, 0), (0, 1), (0, 0)])
         states = self._states(vectors, jnp.zeros(vectors.shape[:2], jnp.int32), key)
         is_next = jnp.arange(vectors.shape[1]) == (history != 0).sum(axis=1, keepdims=True)
-        return jnp.where(is_next[..., None], states, 0).sum(axis=1), self.fields.embedding(batch["ids"])[:, 0]
+        users = jnp.where(is_next[..., None], states, 0).sum(axis=1)
+        return users, self.fields.embedding(batch["ids"])[:, 0]
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         user, item = self.towers(batch, key=key)

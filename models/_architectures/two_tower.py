@@ -32,6 +32,12 @@ class TwoTower(Body):
     Raises:
         ValueError: If the spec has `outputs`, if `item` doesn't fit the spec or leaves a tower without inputs, or if a
             bag attends to a candidate in the other tower.
+
+    Examples:
+        >>> model = models.TwoTower(models.FieldSpec(rows=5, ids=2), item=models.Side([1]), key=jax.random.key(0))
+        >>> users, items = model.towers({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))})
+        >>> users.shape, items.shape
+        ((1, 16), (1, 16))
     """
 
     user: MLP

@@ -23,6 +23,11 @@ class WideDeep(Body):
         key: The random key for the initial weights.
         hidden: The widths of the MLP's hidden layers.
         **options: `dropout` and `batch_norm`, as for `MLP`.
+
+    Examples:
+        >>> model = models.WideDeep(models.FieldSpec(rows=5, ids=2), hidden=[8], key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     deep: MLP

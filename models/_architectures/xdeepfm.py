@@ -28,6 +28,11 @@ class XDeepFM(Body):
 
     Raises:
         ValueError: If the spec has no fields, or `cin` is empty.
+
+    Examples:
+        >>> model = models.XDeepFM(models.FieldSpec(rows=5, ids=2), cin=[4], hidden=[8], key=jax.random.key(0))
+        >>> model({"ids": np.array([[1, 4]]), "numbers": np.zeros((1, 0))}).shape
+        (1,)
     """
 
     cin: tuple[jax.Array, ...]  # each (previous layer's maps * fields, maps)
@@ -46,21 +51,24 @@ class XDeepFM(Body):
         if not spec.fields or not cin:
             raise ValueError("xDeepFM needs a categorical field, and a layer in cin.")
         fields_key, deep_key, head_key, *cin_keys = jax.random.split(key, 3 + len(cin))
-        draw = jax.nn.initializers.glorot_uniform()
+        xavier = jax.nn.initializers.glorot_uniform()
         shapes = pairwise([spec.fields, *cin])
         self.fields = Fields(spec, key=fields_key)
         self.deep = MLP(spec.width, hidden, self.fields.head.width, key=deep_key, **options)
         self.cin = tuple(
-            draw(layer_key, (a * spec.fields, b)) for layer_key, (a, b) in zip(cin_keys, shapes, strict=True)
+            xavier(layer_key, (a * spec.fields, b)) for layer_key, (a, b) in zip(cin_keys, shapes, strict=True)
         )
-        self.cin_head = draw(head_key, (sum(cin), self.fields.head.width))
+        self.cin_head = xavier(head_key, (sum(cin), self.fields.head.width))
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         vectors = self.fields.vectors(batch)
         pooled = []
         maps = x0 = vectors.swapaxes(1, 2)
         for weight in self.cin:
-            maps = matmul(jax.lax.collapse(maps[..., None] * x0[:, :, None], 2), weight)
+            products = maps[..., None] * x0[:, :, None]  # (n, dim, maps, fields)
+            maps = matmul(jax.lax.collapse(products, 2), weight)
             pooled.append(maps.sum(axis=1))
         deep = self.deep(concat_features(vectors, batch["numbers"]), key=key)
-        return self.fields.wide(batch) + self.fields.head.shaped(jnp.concatenate(pooled, axis=1) @ self.cin_head + deep)
+        wide = self.fields.wide(batch)
+        interactions = jnp.concatenate(pooled, axis=1) @ self.cin_head
+        return wide + self.fields.head.shaped(interactions + deep)

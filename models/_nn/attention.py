@@ -9,7 +9,8 @@ import numpy as np
 
 from .layers import Dense, apply_dropout, branch_key, matmul
 
-DISTANCE_BUCKETS = 16  # buckets of distance: one for each distance up to 3, and then two for each doubling
+BUCKET_STARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192)  # The distance 0 has a bucket too.
+DISTANCE_BUCKETS = len(BUCKET_STARTS) + 1
 FEED_FORWARD_RATIO = 4  # the feed-forward layer's width, as a multiple of `dim`
 INITIAL_BIAS_STEP = 0.25  # how much the initial attention bias falls from one bucket to the next
 
@@ -24,7 +25,8 @@ class LayerNorm(eqx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         centred = x - x.mean(axis=-1, keepdims=True)
-        return centred * jax.lax.rsqrt(jnp.square(centred).mean(axis=-1, keepdims=True) + 1e-8) * self.gain + self.bias
+        variance = jnp.square(centred).mean(axis=-1, keepdims=True)
+        return centred * jax.lax.rsqrt(variance + 1e-8) * self.gain + self.bias
 
 
 class CausalBlock(eqx.Module):
@@ -52,29 +54,29 @@ class CausalBlock(eqx.Module):
 
     def __call__(self, x: jax.Array, sequences: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Apply the block. A position attends only to those with the same id in `sequences`, `(n, length)`."""
+
+        def dropout(values: jax.Array, branch: int) -> jax.Array:
+            return apply_dropout(values, self.dropout, branch_key(key, branch))
+
         flat = jax.lax.collapse(x, 0, 2)
         attended = self._attend(self.into_heads(self.attention_norm(flat)), sequences, branch_key(key, 0))
-        flat += apply_dropout(self.from_heads(attended), self.dropout, branch_key(key, 1))
-        wide = apply_dropout(jax.nn.relu(self.widen(self.forward_norm(flat))), self.dropout, branch_key(key, 2))
-        return (flat + apply_dropout(self.narrow(wide), self.dropout, branch_key(key, 3))).reshape(x.shape)
+        flat += dropout(self.from_heads(attended), 1)
+        hidden = dropout(jax.nn.relu(self.widen(self.forward_norm(flat))), 2)
+        flat += dropout(self.narrow(hidden), 3)
+        return flat.reshape(x.shape)
 
     def _attend(self, projected: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
+        """Run multi-head attention, from queries, keys and values `(n * length, 3 * dim)` to `(n * length, dim)`."""
         rows, length = sequences.shape
         heads = len(self.by_distance)
         width = projected.shape[1] // (3 * heads)
         queries, keys, values = projected.reshape(rows, length, 3, heads, width).transpose(2, 0, 3, 1, 4)
         distances = np.subtract.outer(np.arange(length), np.arange(length))
+        buckets = np.searchsorted(BUCKET_STARTS, distances.ravel(), "right").astype(np.int32)
         # This is a one-hot product and not a gather, whose gradient would be a scatter.
-        bias = self.by_distance @ jax.nn.one_hot(
-            _distance_buckets(distances).ravel(), DISTANCE_BUCKETS, dtype=jnp.float32, axis=0
-        )
+        bias = self.by_distance @ jax.nn.one_hot(buckets, DISTANCE_BUCKETS, dtype=jnp.float32, axis=0)
         logits = matmul(queries, keys.swapaxes(2, 3)) * width**-0.5 + bias.reshape(heads, length, length)
         mask = (sequences[:, :, None] == sequences[:, None]) & (distances >= 0)
-        weights = apply_dropout(jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf)), self.dropout, key)
+        weights = jax.nn.softmax(jnp.where(mask[:, None], logits, -jnp.inf))
+        weights = apply_dropout(weights, self.dropout, key)
         return matmul(weights, values).swapaxes(1, 2).reshape(rows * length, heads * width)
-
-
-def _distance_buckets(distances: np.ndarray) -> np.ndarray:
-    """Map each distance to the index of its bucket."""
-    starts = [1, 2, 3, *(factor << doubling for doubling in range(1, 7) for factor in (2, 3))]
-    return np.searchsorted(starts, distances, "right").astype(np.int32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .names import nodes_of
-from .types import Model
+from .names import nodes_of, replace_nodes
+from .types import Model, Tree
 
 MOMENTUM = 0.1
 EPSILON = 1e-5
@@ -21,7 +22,7 @@ class BatchStats(NamedTuple):
 
     rows: jax.Array
     total: jax.Array
-    degrees_of_freedom: jax.Array  # the degrees of degrees_of_freedom
+    degrees_of_freedom: jax.Array
     squares: jax.Array  # the sum of squared deviations from the lane's own mean
 
 
@@ -83,6 +84,13 @@ class BatchNorm(eqx.Module):
 
 def is_averages(node: object) -> bool:
     return isinstance(node, Averages)
+
+
+def update_averages(model: Tree, stats: Sequence[BatchStats | None], step: jax.Array) -> Tree:
+    """Move each layer's running statistics towards its entry in `stats`, which is None if the layer is frozen."""
+    averages = zip(nodes_of(model, is_averages), stats, strict=True)
+    updated = [node if sums is None else node.updated(sums, step) for node, sums in averages]
+    return replace_nodes(model, is_averages, updated)
 
 
 def has_batch_norm(model: Model) -> bool:

@@ -34,6 +34,11 @@ class Embedding(eqx.Module):
     Raises:
         ValueError: If `rows`, `padding_id` or `max_norm` is out of range, if `vectors` has the wrong shape, or if
             neither `key` nor `vectors` is given.
+
+    Examples:
+        >>> table = models.Embedding(3, 2, vectors=[[9, 9], [1, 2], [3, 4]], padding_id=0)
+        >>> table(np.array([2, 0])).tolist()
+        [[3.0, 4.0], [0.0, 0.0]]
     """
 
     weight: jax.Array
@@ -66,7 +71,7 @@ class Embedding(eqx.Module):
         elif key is None:
             raise ValueError("an Embedding needs a key to draw its vectors with, or the vectors.")
         else:
-            self.weight = init_table(key, rows, dim, scale, may_defer=bool(inputs))  # type: ignore[assignment]
+            self.weight = init_table(key, rows, dim, scale, may_be_lazy=bool(inputs))  # type: ignore[assignment]
         self.inputs = (inputs,) if isinstance(inputs, str) else tuple(dict.fromkeys(inputs))
         self.padding_id = padding_id
         self.max_norm = max_norm
@@ -121,8 +126,8 @@ def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[st
 def with_vectors(model: Model, batch: Mapping[str, Any], vectors: Sequence[dict[str, jax.Array]]) -> Model:
     """Replace each declared table of the model by a `GatheredEmbedding` that holds its looked-up vectors."""
     stand_ins = [
-        GatheredEmbedding({name: batch[name] for name in read}, read, table.max_norm)
-        for table, read in zip(declared_tables(model), vectors, strict=True)
+        GatheredEmbedding({name: batch[name] for name in by_input}, by_input, table.max_norm)
+        for table, by_input in zip(declared_tables(model), vectors, strict=True)
     ]
     return replace_tables(model, stand_ins)
 

@@ -22,6 +22,7 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def affine(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    """Compute `x @ weight + bias`, with a backward pass whose sums over the rows are all matrix products."""
     return matmul(x, weight) + bias
 
 
@@ -60,6 +61,10 @@ class MLP(eqx.Module):
 
     Raises:
         ValueError: If `dropout` isn't at least 0 and below 1.
+
+    Examples:
+        >>> models.MLP(4, [8], outputs=1, key=jax.random.key(0))(np.ones((3, 4))).shape
+        (3, 1)
     """
 
     layers: tuple[Dense, ...]
@@ -80,7 +85,7 @@ class MLP(eqx.Module):
     ) -> None:
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
-        widths = [inputs, *hidden, *([] if outputs is None else [outputs])]
+        widths = [inputs, *hidden] if outputs is None else [inputs, *hidden, outputs]
         layers = [Dense(a, b, key=jax.random.fold_in(key, i)) for i, (a, b) in enumerate(pairwise(widths))]
         self.layers = tuple(layers[: len(hidden)])
         self.head = None if outputs is None else layers[-1]
@@ -101,8 +106,9 @@ class MLP(eqx.Module):
         """
         for i, layer in enumerate(self.layers):
             x = layer(x)
-            x = jax.nn.relu(self.norms[i](x, training=key is not None) if self.norms else x)
-            x = apply_dropout(x, self.dropout, branch_key(key, i))
+            if self.norms:
+                x = self.norms[i](x, training=key is not None)
+            x = apply_dropout(jax.nn.relu(x), self.dropout, branch_key(key, i))
         return x if self.head is None else self.head(x)
 
 
@@ -117,7 +123,7 @@ def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) + first
     for shift, factor, salt in ((16, 0x85EBCA6B, second), (13, 0xC2B2AE35, first), (16, 0x9E3779B1, second)):
-        bits = (bits ^ bits >> shift) * np.uint32(factor) ^ salt
+        bits = ((bits ^ (bits >> shift)) * np.uint32(factor)) ^ salt
     return jnp.where(bits >= np.uint32(rate * 2**32), x / (1 - rate), 0)
 
 

@@ -37,7 +37,8 @@ class LazyArray:
 def block_rows(array: Array | LazyArray) -> int:
     """Return the number of rows in a block: a power of two that depends only on the size of a row."""
     row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
-    return 1 << max(BLOCK_BYTES // row_bytes, MIN_BLOCK_ROWS).bit_length() - 1
+    rows = max(BLOCK_BYTES // row_bytes, MIN_BLOCK_ROWS)
+    return 2 ** (rows.bit_length() - 1)
 
 
 def is_one_block(array: Array | LazyArray) -> bool:

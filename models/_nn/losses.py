@@ -101,8 +101,9 @@ def in_batch_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array |
     eye = jnp.eye(len(users), dtype=bool)
     if "_item_share" in batch:
         logits -= jnp.log(batch["_item_share"])
-    others = batch["_item"][:, None] != batch["_item"] if "_item" in batch else ~eye
+    is_negative = batch["_item"][:, None] != batch["_item"] if "_item" in batch else ~eye
     if "_valid" in batch:
-        others &= batch["_valid"]
-    losses = jax.nn.logsumexp(jnp.where(eye | others, logits, -jnp.inf), axis=1) - jnp.where(eye, logits, 0).sum(axis=1)
+        is_negative &= batch["_valid"]
+    log_normalizer = jax.nn.logsumexp(jnp.where(eye | is_negative, logits, -jnp.inf), axis=1)
+    losses = log_normalizer - jnp.where(eye, logits, 0).sum(axis=1)
     return losses * batch["label"] if "label" in batch else losses

@@ -13,6 +13,7 @@ from .types import PyTree, Tree
 
 
 def named_arrays(tree: PyTree) -> dict[str, jax.Array]:
+    """Return a tree's arrays by path name. Lazy and abstract arrays count too."""
     named = [(_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree) if _is_array(leaf)]
     if len(dict(named)) < len(named):
         raise ValueError("two arrays have one path name, through a dot in a dict's key. Rename that key.")
@@ -28,11 +29,15 @@ def first_matches(tree: PyTree, patterns: Sequence[str]) -> list[int]:
 
     Raises `ValueError` for a pattern that is no leaf's first match.
     """
+
+    def first_match(name: str) -> int:
+        for index, pattern in enumerate(patterns):
+            if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*"):
+                return index
+        return len(patterns)
+
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(tree)]
-    first = [
-        next((i for i, p in enumerate(patterns) if fnmatchcase(name, p) or fnmatchcase(name, p + ".*")), len(patterns))
-        for name in names
-    ]
+    first = [first_match(name) for name in names]
     for index, pattern in enumerate(patterns):
         if index not in first:
             raise ValueError(

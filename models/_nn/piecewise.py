@@ -33,6 +33,6 @@ class PiecewiseLinear(eqx.Module):
         means = np.maximum(1 - (starts + 0.5) / pieces, 0)
         positions = positions.T[..., None]
         # Neighbouring pieces get similar updates, so without the last factor a column with more would learn faster.
-        shares = (jnp.clip(positions * pieces - starts, 0, 1) - means) * np.sqrt(4 / pieces)
-        shares = jnp.where(positions < 0, (starts == starts[-1]).astype(np.float32), shares)
-        return matmul(shares, self.weight).swapaxes(0, 1)
+        weights = (jnp.clip(positions * pieces - starts, 0, 1) - means) * np.sqrt(4 / pieces)
+        weights = jnp.where(positions < 0, (starts == starts[-1]).astype(np.float32), weights)
+        return matmul(weights, self.weight).swapaxes(0, 1)

@@ -47,8 +47,11 @@ def pool(
     if combiner == "sum":
         return total
     norm = (weights if combiner == "mean" else jnp.square(weights)).sum(axis=-2)
-    nonzero_norm = jnp.where(norm == 0, 1, norm)
-    return jnp.where(norm == 0, 0, total / (nonzero_norm if combiner == "mean" else jnp.sqrt(nonzero_norm)))
+    divisor = jnp.where(norm == 0, 1, norm)
+    is_empty = norm == 0
+    if combiner == "sqrtn":
+        divisor = jnp.sqrt(divisor)
+    return jnp.where(is_empty, 0, total / divisor)
 
 
 class AttentionPool(eqx.Module):
@@ -62,6 +65,11 @@ class AttentionPool(eqx.Module):
         key: The random key for the initial weights.
         softmax: Whether to normalize a row's weights to sum to 1. The paper doesn't, so that their sum expresses the
             strength of the interest.
+
+    Examples:
+        >>> attention = models.AttentionPool(16, key=jax.random.key(0))
+        >>> attention(np.ones((1, 3, 16)), np.ones((1, 16)), mask=[[True, True, False]]).shape
+        (1, 16)
     """
 
     scorer: MLP

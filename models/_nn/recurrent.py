@@ -47,6 +47,12 @@ class Recurrent(eqx.Module):
 
     Raises:
         ValueError: If `cell` is unknown.
+
+    Examples:
+        >>> layer = models.Recurrent(3, 2, "gru", key=jax.random.key(0))
+        >>> outputs, last = layer(np.ones((4, 5, 3)), lengths=[5, 2, 1, 3])
+        >>> outputs.shape, last.shape
+        ((4, 5, 2), (4, 2))
     """
 
     forward: Cell
@@ -84,17 +90,17 @@ class Recurrent(eqx.Module):
             given = () if lengths is None else np.shape(lengths)
             raise ValueError(f"this layer takes (n, length, {inputs}) and lengths (n,), not {x.shape} and {given}.")
         lengths = jnp.full(x.shape[0], x.shape[1]) if lengths is None else jnp.asarray(lengths)
-        wrong = (lengths < 0) | (lengths > x.shape[1])
-        if not isinstance(wrong, jax.core.Tracer) and wrong.any():
-            row = int(wrong.argmax())
-            raise ValueError(f"row {row} has the length {lengths[row]}, and the sequences have {x.shape[1]} places.")
+        is_out_of_range = (lengths < 0) | (lengths > x.shape[1])
+        if not isinstance(is_out_of_range, jax.core.Tracer) and is_out_of_range.any():
+            row = int(is_out_of_range.argmax())
+            raise ValueError(f"row {row} has the length {lengths[row]}, and the sequences have {x.shape[1]} positions.")
         is_real = (jnp.arange(x.shape[1])[:, None] < lengths)[..., None]
         steps = jnp.where(is_real, x.swapaxes(0, 1), 0), is_real
-        passes = [self._scan(self.forward, steps, False)]
+        passes = [self._scan(self.forward, steps, reverse=False)]
         if self.backward is not None:
-            passes.append(self._scan(self.backward, steps, True))
+            passes.append(self._scan(self.backward, steps, reverse=True))
         outputs, last = (jnp.concatenate(parts, axis=-1) for parts in zip(*passes, strict=True))
-        outputs, last = (jnp.where(wrong[:, None], jnp.nan, part) for part in (outputs, last))
+        outputs, last = (jnp.where(is_out_of_range[:, None], jnp.nan, part) for part in (outputs, last))
         return outputs.swapaxes(0, 1), last
 
     def _scan(self, cell: Cell, steps: tuple[jax.Array, jax.Array], reverse: bool) -> tuple[jax.Array, jax.Array]:

@@ -16,21 +16,18 @@ def sampled_softmax(
 ) -> jax.Array:
     """Compute the cross-entropy `(n,)` of each user's true item against the sampled negatives.
 
-    `users` and the true items, `positives`, are `(n, dim)`, and `negatives` is `(m, dim)`. Each negative is weighted by 1 /
-    `expected`, `(m,)`, its expected count in such a sample. It is ignored where that count is 0, or where `are_equal`,
-    `(n, m)`, says that it is the true item. The sum over the negatives thus estimates the sum over all items, and
-    equals it if the sample holds each item once.
+    `users` and the true items, `positives`, are `(n, dim)`, and `negatives` is `(m, dim)`. Each negative is weighted by
+    1 / `expected`, `(m,)`, its expected count in such a sample. It is ignored where that count is 0, or where
+    `are_equal`, `(n, m)`, says that it is the true item. The sum over the negatives thus estimates the sum over all
+    items, and equals it if the sample holds each item once.
     """
     is_drawn = expected > 0
     logits = affine(users, negatives.T, -jnp.log(jnp.where(is_drawn, expected, 1)))
     logits = jnp.where(is_drawn & ~are_equal, logits, -jnp.inf)
     true_logits = (users * positives).sum(axis=1)
     max_logits = jax.lax.stop_gradient(jnp.maximum(logits.max(axis=1), true_logits))
-    return (
-        jnp.log(jnp.exp(true_logits - max_logits) + jnp.exp(logits - max_logits[:, None]).sum(axis=1))
-        + max_logits
-        - true_logits
-    )
+    normalizer = jnp.exp(true_logits - max_logits) + jnp.exp(logits - max_logits[:, None]).sum(axis=1)
+    return jnp.log(normalizer) + max_logits - true_logits
 
 
 def sampled_rows_loss(count: int, model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:

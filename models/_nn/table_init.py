@@ -13,7 +13,7 @@ from jax.extend.random import define_prng_impl, threefry2x32_p
 
 from .lazy_array import LazyArray
 
-_is_deferred = contextvars.ContextVar("is_deferred", default=False)
+_is_lazy = contextvars.ContextVar("is_lazy", default=False)
 
 
 @contextlib.contextmanager
@@ -22,12 +22,12 @@ def lazy_tables() -> Iterator[None]:
 
     A new `Embedding` with declared inputs draws its vectors only in `Trainer.init`. Other arrays go to host memory.
     """
-    token = _is_deferred.set(True)
+    token = _is_lazy.set(True)
     try:
         with on_host():
             yield
     finally:
-        _is_deferred.reset(token)
+        _is_lazy.reset(token)
 
 
 def on_host() -> contextlib.AbstractContextManager[object]:
@@ -37,17 +37,16 @@ def on_host() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
 
-def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_defer: bool) -> jax.Array | LazyArray:
-    """Draw a normal `(rows, dim)` table. Within `lazy_tables`, and with `may_defer`, return it as a `LazyArray`."""
-    if not (may_defer and _is_deferred.get()):
+def init_table(key: jax.Array, rows: int, dim: int, scale: float, may_be_lazy: bool) -> jax.Array | LazyArray:
+    """Draw a normal `(rows, dim)` table. Within `lazy_tables`, and with `may_be_lazy`, return it as a `LazyArray`."""
+    if not (may_be_lazy and _is_lazy.get()):
         return jax.random.normal(key, (rows, dim), jnp.float32) * scale
 
     def read(start: int, stop: int) -> np.ndarray:
-        skipped = np.array(divmod(start * dim, 1 << 32), np.uint32)
-        later_key = jax.random.wrap_key_data(
-            jnp.concatenate([jax.random.key_data(key)[:2], skipped]), impl=OFFSET_THREEFRY
-        )
-        return np.asarray(jax.random.normal(later_key, (stop - start, dim), jnp.float32) * scale)
+        offset = np.array(divmod(start * dim, 1 << 32), np.uint32)  # as its high and low words
+        key_data = jnp.concatenate([jax.random.key_data(key)[:2], offset])
+        offset_key = jax.random.wrap_key_data(key_data, impl=OFFSET_THREEFRY)
+        return np.asarray(jax.random.normal(offset_key, (stop - start, dim), jnp.float32) * scale)
 
     return LazyArray((rows, dim), np.dtype(np.float32), read)
 
@@ -57,9 +56,9 @@ def _bits_from(key: jax.Array, bit_width: int, shape: tuple[int, ...]) -> jax.Ar
 
     JAX's random bits at a position are a hash of the key and that position, so earlier bits needn't be generated.
     """
-    first, second, skipped_high, skipped_low = key
-    low = skipped_low + jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
-    high = skipped_high + (low < skipped_low)
+    first, second, offset_high, offset_low = key
+    low = offset_low + jnp.arange(np.prod(shape), dtype=np.uint32).reshape(shape)
+    high = offset_high + (low < offset_low)  # the carry
     one, other = threefry2x32_p.bind(first, second, high, low)
     return one ^ other
 

@@ -39,6 +39,38 @@ def optimizer(
 ) -> optax.GradientTransformation:
     """Build an optimizer by name.
 
+    These are the update rules, for a weight `w` with the gradient `g`, at the learning rate `r` and in step `t`, which
+    counts from 1. Other single letters are state, which starts at 0, and longer names are `options`.
+
+    ```text
+    sgd         w -= r g
+    momentum    m = momentum m + g
+                w -= r m                      or, with nesterov, w -= r (momentum m + g)
+    adagrad     n += g^2                      n starts at initial_accumulator_value
+                w -= r g / sqrt(n + eps)
+    adadelta    v = rho v + (1 - rho) g^2
+                d = g sqrt(u + eps) / sqrt(v + eps)
+                u = rho u + (1 - rho) d^2
+                w -= r d
+    rmsprop     v = decay v + (1 - decay) g^2
+                w -= r g / sqrt(v + eps)
+    adam        m = b1 m + (1 - b1) g
+                v = b2 v + (1 - b2) g^2
+                w -= r (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
+    nadam       as adam, with b1 m / (1 - b1^(t+1)) + (1 - b1) g / (1 - b1^t) in place of m / (1 - b1^t)
+    adamax      m = b1 m + (1 - b1) g
+                u = max(b2 u, |g| + eps)
+                w -= r (m / (1 - b1^t)) / u
+    adagrad_da  s += g
+                n += g^2                      n starts at initial_accumulator_value
+                w = -r shrink(s, l1 t) / (l2 t r + sqrt(n))
+    ftrl        z += g + 2 l2_shrinkage w - ((n + g^2)^p - n^p) w / r        with p = -learning_rate_power
+                n += g^2                      n starts at initial_accumulator_value
+                w = -shrink(z, l1) / ((n^p + beta) / r + 2 l2)
+    ```
+
+    `shrink(x, a)` moves `x` towards 0 by `a`, and stops at 0.
+
     Args:
         name: One of sgd, momentum, adagrad, adagrad_da, adadelta, adam, adamax, nadam, rmsprop and ftrl.
         learning_rate: A number, or a function of the step.
@@ -65,11 +97,13 @@ def optimizer(
     for key, value in options.items():
         _check_option(name, key, value)
     if weight_decay and rule.recomputes_weights:
-        raise ValueError(f"{name} works each weight out anew, which would undo weight_decay. Use its option l2.")
-    start = rule.make(1.0, **options).init
+        raise ValueError(
+            f"{name} recomputes each weight from its state, which would undo weight_decay. Use its option l2."
+        )
+    init_rule = rule.make(1.0, **options).init
 
     def init(params: PyTree) -> State:
-        return State(Rate(jnp.int32(0), jnp.float32(1)), start(params))
+        return State(Rate(jnp.int32(0), jnp.float32(1)), init_rule(params))
 
     def update(gradients: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
         steps, scale = state.rate
@@ -118,19 +152,19 @@ def grouped(
     """
     rules = [*groups.values(), default]
 
-    def parts(tree: PyTree) -> list[PyTree]:
-        owners = first_matches(tree, list(groups))
-        return [mask_leaves(tree, [group == index for group in owners]) for index in range(len(rules))]
+    def split_by_group(tree: PyTree) -> list[PyTree]:
+        group_of_leaf = first_matches(tree, list(groups))
+        return [mask_leaves(tree, [group == index for group in group_of_leaf]) for index in range(len(rules))]
 
     def init(params: PyTree) -> list[PyTree]:
-        return [rule.init(part) for rule, part in zip(rules, parts(params), strict=True)]
+        return [rule.init(part) for rule, part in zip(rules, split_by_group(params), strict=True)]
 
     def update(gradients: PyTree, state: list[PyTree], params: PyTree = None) -> tuple[PyTree, list[PyTree]]:
-        weights = [None] * len(rules) if params is None else parts(params)
-        results = [
-            rule.update(*arguments) for rule, *arguments in zip(rules, parts(gradients), state, weights, strict=True)
-        ]
-        return eqx.combine(*(updates for updates, _ in results)), [group_state for _, group_state in results]
+        gradients = split_by_group(gradients)
+        weights = [None] * len(rules) if params is None else split_by_group(params)
+        results = [rule.update(gradients[index], state[index], weights[index]) for index, rule in enumerate(rules)]
+        updates, states = zip(*results, strict=True)
+        return eqx.combine(*updates), list(states)
 
     return _clipped(optax.GradientTransformation(init, update), clip_norm)
 

@@ -1,6 +1,7 @@
 """FTRL and Adagrad dual averaging, as TensorFlow's kernels compute them.
 
-Both recompute each weight from their accumulators at every step, and their L1 term makes weights exactly zero.
+Both recompute each weight from their accumulators at every step, and their L1 term makes weights exactly zero. The
+docstring of `optimizer` has their equations.
 """
 
 from __future__ import annotations
@@ -35,12 +36,7 @@ def ftrl(
     learning_rate_power: float = -0.5,
     initial_accumulator_value: float = 0.1,
 ) -> optax.GradientTransformation:
-    """Build FTRL-Proximal (McMahan et al., 2013). With p = -learning_rate_power:
-
-    n' = n + g^2
-    z' = z + g + 2 l2_shrinkage w - (n'^p - n^p) w / rate
-    w' = -shrink(z', l1) / ((n'^p + beta) / rate + 2 l2)
-    """
+    """Build FTRL-Proximal (McMahan et al., 2013)."""
     if min(l1, l2, l2_shrinkage, beta, initial_accumulator_value, -learning_rate_power) < 0:
         raise ValueError("ftrl's learning_rate_power must be at most 0, and its other options at least 0.")
 
@@ -50,7 +46,7 @@ def ftrl(
     def power(n: jax.Array) -> jax.Array:
         return jnp.sqrt(n) if learning_rate_power == -0.5 else n**-learning_rate_power
 
-    def one(g: jax.Array, w: jax.Array, z: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
+    def update_leaf(g: jax.Array, w: jax.Array, z: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
         squares = n + g * g
         linear = z + g + 2 * l2_shrinkage * w - (power(squares) - power(n)) / learning_rate * w
         weight = _ratio(-_shrink(linear, l1), (power(squares) + beta) / learning_rate + 2 * l2)
@@ -58,7 +54,7 @@ def ftrl(
         return jnp.where(has_rate, weight - w, 0), jnp.where(has_rate, linear, z), jnp.where(has_rate, squares, n)
 
     def update(gradients: PyTree, state: FtrlState, params: PyTree) -> tuple[PyTree, FtrlState]:
-        updates, *slots = _map_to_three(one, gradients, params, *state)
+        updates, *slots = _map_to_three(update_leaf, gradients, params, *state)
         return updates, FtrlState(*slots)
 
     return optax.GradientTransformation(init, update)
@@ -67,12 +63,7 @@ def ftrl(
 def adagrad_da(
     learning_rate: float | jax.Array, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
 ) -> optax.GradientTransformation:
-    """Build Adagrad dual averaging (Duchi et al., 2011). At step t, counted from 1:
-
-    s' = s + g
-    n' = n + g^2
-    w' = -rate shrink(s', l1 t) / (l2 t rate + sqrt(n'))
-    """
+    """Build Adagrad dual averaging (Duchi et al., 2011)."""
     if min(l1, l2, initial_accumulator_value) < 0:
         raise ValueError("adagrad_da's options must be at least 0.")
 
@@ -82,14 +73,14 @@ def adagrad_da(
     def update(gradients: PyTree, state: DualAveragingState, params: PyTree) -> tuple[PyTree, DualAveragingState]:
         steps = optax.safe_increment(state.steps)
 
-        def one(g: jax.Array, w: jax.Array, s: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
+        def update_leaf(g: jax.Array, w: jax.Array, s: jax.Array, n: jax.Array) -> tuple[jax.Array, ...]:
             sums = s + g
             squares = n + g * g
             t = steps.astype(g.dtype)
             weight = _ratio(-learning_rate * _shrink(sums, l1 * t), l2 * t * learning_rate + jnp.sqrt(squares))
             return weight - w, sums, squares
 
-        updates, sums, squares = _map_to_three(one, gradients, params, state.sums, state.squares)
+        updates, sums, squares = _map_to_three(update_leaf, gradients, params, state.sums, state.squares)
         return updates, DualAveragingState(sums, squares, steps)
 
     return optax.GradientTransformation(init, update)

@@ -78,19 +78,20 @@ class ParameterPartition:
         self._ties = _ties(model, shared)
         self._static = eqx.filter(self._tied(model), _is_parameter, inverse=True)
         params = self.params(model)
+        structure = jax.tree.structure(params)
         patterns = [frozen] if isinstance(frozen, str) else list(frozen)
-        is_unfrozen = [match == len(patterns) for match in first_matches(params, patterns)]
-        flags = jax.tree.unflatten(jax.tree.structure(params), is_unfrozen)
-        averages = nodes_of(flags, is_averages)
-        self.frozen_averages = [not (node.mean and node.variance) for node in averages]
-        untrained_averages = [jax.tree.map(lambda _: False, node) for node in averages]
-        self._trained = jax.tree.leaves(replace_nodes(flags, is_averages, untrained_averages))
+
+        # These trees have the structure of `params`, with a bool for each array.
+        is_unfrozen = structure.unflatten([match == len(patterns) for match in first_matches(params, patterns)])
+        averages = nodes_of(is_unfrozen, is_averages)
+        is_trained = replace_nodes(is_unfrozen, is_averages, jax.tree.map(lambda _: False, averages))
+
+        self.frozen_averages = [not (node.mean and node.variance) for node in averages]  # for each batch norm layer
+        self._trained = jax.tree.leaves(is_trained)
+        self._trained_without_tables = jax.tree.leaves(without_tables(is_trained))
+        self.trained_tables = [index for index, table in enumerate(declared_tables(is_trained)) if table.weight]
         if not any(self._trained):
             raise ValueError("the model has no parameter that isn't frozen, so there is nothing to train.")
-        tables = declared_tables(self.trained(params))
-        self.trained_tables = [index for index, table in enumerate(tables) if table.weight is not None]
-        is_trained = jax.tree.unflatten(jax.tree.structure(params), self._trained)
-        self._trained_without_tables = jax.tree.leaves(without_tables(is_trained))
 
     def params(self, model: Model) -> PyTree:
         return eqx.filter(self._tied(model), _is_parameter)
@@ -140,6 +141,6 @@ def _check_known(name: str, known: Mapping[str, jax.Array]) -> None:
 
 
 def _is_parameter(leaf: object) -> bool:
-    return eqx.is_inexact_array(leaf) or (
-        isinstance(leaf, jax.ShapeDtypeStruct | LazyArray) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    )
+    if isinstance(leaf, jax.ShapeDtypeStruct | LazyArray):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return eqx.is_inexact_array(leaf)

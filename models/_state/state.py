@@ -33,10 +33,19 @@ class Slice(NamedTuple):
 class TrainState(NamedTuple):
     """Everything that a training step changes.
 
-    Attributes:
-        params: The model's float arrays.
+    Args:
+        params: The model's float arrays, as a tree with the model's structure.
         optimizer: The optimizer's state.
         step: The number of steps taken, as an int32 scalar.
+
+    Examples:
+        >>> state = models.TrainState({"w": np.float32([1, 2])}, (), np.int32(7))  # usually from `Trainer.init`
+        >>> [part.name for part in state.layout()], state.to_vector().tolist()
+        (['params.w', 'step'], [1.0, 2.0, 7.0])
+        >>> models.TrainState.average([state, state.with_vector([3, 4, 7])]).params["w"].tolist()
+        [2.0, 3.0]
+        >>> state.clone().equals(state)
+        True
     """
 
     params: PyTree
@@ -49,24 +58,15 @@ class TrainState(NamedTuple):
         Returns:
             A slice for each array, in order, with its `name`, `parameter`, `slot`, `start`, `stop` and `shape`.
         """
-        parameters = sorted(named_arrays(self.params), key=len, reverse=True)
+        parameters = sorted(named_arrays(self.params), key=len, reverse=True)  # so that the longest match wins
         slices = []
-        stop = 0
+        start = 0
         for name, array in named_arrays(self).items():
             parameter = next((p for p in parameters if name.endswith("." + p)), None)
             prefix = name.removesuffix(f".{parameter}") if parameter else name
-            start = stop
-            stop = stop + array.size
-            slices.append(
-                Slice(
-                    name,
-                    parameter,
-                    "value" if prefix == "params" else prefix.rpartition(".")[2],
-                    start,
-                    stop,
-                    array.shape,
-                )
-            )
+            slot = "value" if prefix == "params" else prefix.rpartition(".")[2]
+            slices.append(Slice(name, parameter, slot, start, start + array.size, array.shape))
+            start += array.size
         return slices
 
     def to_vector(self) -> np.ndarray:

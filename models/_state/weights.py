@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,13 +37,11 @@ def to_chunks(tree: PyTree) -> Iterator[memoryview]:
     # The widest dtypes come first, so that every array is aligned.
     arrays = dict(sorted(named_arrays(tree).items(), key=lambda item: -item[1].dtype.itemsize))
     header = {}
-    end = 0
+    start = 0
     for name, array in arrays.items():
+        end = start + array.size * array.dtype.itemsize
+        header[name] = {"dtype": _dtype_code(array.dtype), "shape": array.shape, "data_offsets": [start, end]}
         start = end
-        end = end + math.prod(array.shape) * array.dtype.itemsize
-        dtype = array.dtype
-        code = _dtype_code(dtype)
-        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)
@@ -70,7 +67,7 @@ def from_bytes(like: Tree, data: bytes) -> Tree:
         >>> models.from_bytes({"w": np.zeros(2, "float32")}, data)["w"].tolist()
         [1.0, 2.0]
     """
-    stored = dict(map(_decode_array, safetensors.deserialize(data)))
+    stored = {name: _decode_array(entry, entry["data"]) for name, entry in safetensors.deserialize(data)}
     check_alike(stored, named_arrays(like), "in the file", "in the model")
     return map_named(lambda name, _: jnp.asarray(stored.pop(name)), like)  # `pop` frees each array once it is copied
 
@@ -89,9 +86,7 @@ def views_of(data: np.ndarray) -> dict[str, np.ndarray]:
     header_end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:header_end].tobytes())
     body = data[header_end:]
-    return dict(
-        _decode_array((name, entry | {"data": body[slice(*entry["data_offsets"])]})) for name, entry in header.items()
-    )
+    return {name: _decode_array(entry, body[slice(*entry["data_offsets"])]) for name, entry in header.items()}
 
 
 def _dtype_code(dtype: np.dtype) -> str:
@@ -99,20 +94,24 @@ def _dtype_code(dtype: np.dtype) -> str:
     return codes.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
 
 
-def _decode_array(entry: tuple[str, dict[str, Any]]) -> tuple[str, np.ndarray]:
-    """Decode one safetensors entry. `safetensors.numpy` isn't used, because it knows only NumPy's own dtypes."""
-    name, tensor = entry
-    code = tensor["dtype"]
+def _decode_array(entry: Mapping[str, Any], data: np.ndarray | bytes) -> np.ndarray:
+    """View the bytes of one safetensors entry. `safetensors.numpy` isn't used, because it lacks bfloat16."""
+    code = entry["dtype"]
     dtype = NAMED_CODES.get(code) or f"{code[0].lower()}{int(code[1:]) // 8}"
-    return name, np.frombuffer(tensor["data"], jnp.dtype(dtype)).reshape(tensor["shape"])
+    return np.frombuffer(data, jnp.dtype(dtype)).reshape(entry["shape"])
 
 
 def check_alike(one: Mapping[str, Array | LazyArray], other: Mapping[str, Array], here: str, there: str) -> None:
     """Raise `ValueError` if the arrays' names, dtypes or shapes differ. `here` and `there` label the two sides."""
+
+    def describe(array: Array | LazyArray | None) -> str:
+        return "absent" if array is None else f"{array.dtype} {array.shape}"
+
     for name in sorted(one.keys() | other.keys()):
-        a, b = (f"{d[name].dtype} {d[name].shape}" if name in d else "absent" for d in (one, other))
-        if a != b:
-            raise ValueError(f"{name!r} is {a} {here}, and {b} {there}.")
+        first = describe(one.get(name))
+        second = describe(other.get(name))
+        if first != second:
+            raise ValueError(f"{name!r} is {first} {here}, and {second} {there}.")
 
 
 def weights_sha256(tree: PyTree) -> str:

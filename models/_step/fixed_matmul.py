@@ -67,10 +67,12 @@ def _lower_on_cpu(left: jax.Array, right: jax.Array, **params: Any) -> jax.Array
     result = jax.eval_shape(lambda: dot_general_p.bind(left, right, **params))
     if not jnp.issubdtype(result.dtype, jnp.floating) or not left.size or not right.size:
         return dot_general_p.bind(left, right, **params)
-    summed, batched = params["dimension_numbers"]
-    wide = jnp.promote_types(result.dtype, jnp.float32)  # 16-bit kernels differ between processors
-    rows = _merge_axes(left, batched[0], _other_axes(left, *batched[0], *summed[0]), summed[0]).astype(wide)
-    columns = _merge_axes(right, batched[1], summed[1], _other_axes(right, *batched[1], *summed[1])).astype(wide)
+    (left_contracted, right_contracted), (left_batch, right_batch) = params["dimension_numbers"]
+    left_free = _other_axes(left, *left_batch, *left_contracted)
+    right_free = _other_axes(right, *right_batch, *right_contracted)
+    dtype = jnp.promote_types(result.dtype, jnp.float32)  # 16-bit kernels differ between processors
+    rows = _merge_axes(left, left_batch, left_free, left_contracted).astype(dtype)
+    columns = _merge_axes(right, right_batch, right_contracted, right_free).astype(dtype)
     return _batched_product(rows, columns).reshape(result.shape).astype(result.dtype)
 
 

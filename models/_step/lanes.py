@@ -23,20 +23,23 @@ def map_lanes(
     shared: PyTree,
     batch: PyTree,
     lane_indices: jax.Array,
-    read: Callable[[PyTree], PyTree],
+    gather: Callable[[PyTree], PyTree],
 ) -> tuple[PyTree, PyTree]:
-    """Run `function(shared, read(lane_batch), lane_index) -> (terms, rows)` separately on each lane of a device.
+    """Run `function(shared, gather(lane_batch), lane_index)` separately on each lane of a device.
 
-    Returns the `terms` added by `tree_sum`, and the `rows` concatenated in order. A device holds consecutive lanes, so
-    its sum is a subtree of the sum over all lanes. `read` must do no arithmetic that rounds.
+    `function` returns two trees. The first is summed over the lanes by `tree_sum`, and the second is concatenated. A
+    device holds consecutive lanes, so its sum is a subtree of the sum over all lanes. `gather` must do no arithmetic
+    that rounds.
     """
 
-    def one(lane: tuple[PyTree, jax.Array]) -> PyTree:
-        return call_isolated(function, (shared, read(lane[0]), lane[1]), lane[1] >= 0)
+    def run_lane(lane: tuple[PyTree, jax.Array]) -> PyTree:
+        lane_batch, index = lane
+        return call_isolated(function, (shared, gather(lane_batch), index), always=index >= 0)
 
-    by_lane = jax.tree.map(lambda x: x.reshape(len(lane_indices), len(x) // len(lane_indices), *x.shape[1:]), batch)
-    terms, rows = jax.lax.map(one, (by_lane, lane_indices))
-    return jax.tree.map(tree_sum, terms), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rows)
+    lanes = len(lane_indices)
+    by_lane = jax.tree.map(lambda x: x.reshape(lanes, len(x) // lanes, *x.shape[1:]), batch)
+    to_sum, to_concatenate = jax.lax.map(run_lane, (by_lane, lane_indices))
+    return jax.tree.map(tree_sum, to_sum), jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), to_concatenate)
 
 
 def call_isolated(function: Callable[..., PyTree], arguments: tuple[PyTree, ...], always: jax.Array) -> PyTree:
@@ -49,8 +52,12 @@ def call_isolated(function: Callable[..., PyTree], arguments: tuple[PyTree, ...]
     traced = jax.jit(function)
     barrier = jax.lax.optimization_barrier
     shapes = traced.eval_shape(*arguments)
+
+    def never_taken(*_: PyTree) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, shapes)
+
     return jax.lax.platform_dependent(
         *arguments,
-        cpu=lambda *given: jax.lax.cond(always, traced, lambda *_: jax.tree.map(jnp.zeros_like, shapes), *given),
+        cpu=lambda *given: jax.lax.cond(always, traced, never_taken, *given),
         default=lambda *given: barrier(traced(*barrier(given))),
     )

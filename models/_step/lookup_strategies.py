@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -39,8 +39,8 @@ class LookupRequest(NamedTuple):
 class LookupResult(NamedTuple):
     """Where a device's lookups read their vectors, and how their gradients are reduced.
 
-    Lookup `i` reads `sources[table][slots[i]]`. `reduce_gradients` takes the gradients from `Step.gradients`, and returns the
-    gradients by row, with the segments of the touched rows.
+    Lookup `i` reads `sources[table][slots[i]]`. `reduce_gradients` takes the tables' gradients from `Step.gradients`,
+    and returns the gradients by row, with the segments of the touched rows.
     """
 
     sources: Tables
@@ -51,92 +51,97 @@ class LookupResult(NamedTuple):
 class LookupStrategy:
     """The strategy for a single device, and the base class of the others.
 
-    A sparse table's gradient has a row for each touched row, padded to a multiple of `chunk`. A dense table's gradient
-    has the table's shape.
+    `lanes` is the number of lanes on one device. `is_row_wise` says that the optimizer treats each row by itself, so
+    that it can run on a chunk of rows at a time. A sparse table's gradient has a row for each touched row, padded to a
+    multiple of `chunk_rows`. A dense table's gradient has the table's shape.
     """
 
     gradients_are_sharded = False  # whether each device gets the gradients of only the rows that it owns
 
     def __init__(self, lookup: Lookup, devices: Devices, lanes: int, is_row_wise: bool) -> None:
-        """`lanes` is the number of lanes on one device."""
         self.lookup = lookup
         self._devices = devices
         self._lanes = lanes
         self._is_row_wise = is_row_wise
         self._sharding = RowSharding(lookup.rows, 1)
 
-    def chunk(self, lookups: int) -> int:
+    def chunk_rows(self, num_lookups: int) -> int:
         """Choose how many rows to update at a time, given the number of lookups on a device.
 
         Only a CPU's chunks are capped, because each chunk costs a GPU a few kernel launches.
         """
         if not (self._is_row_wise and self.lookup.sparse):
             return 1
-        rows = -(-lookups // self._lanes // 128) * 128
+        rows = math.ceil(num_lookups / self._lanes / 128) * 128
         return min(rows, CPU_CHUNK_ROWS) if self._devices.are_cpus else rows
 
     def request(self, rows: np.ndarray) -> LookupRequest:
         """Group this process's lookups. This uses no collective, so any thread may call it."""
         devices = self._devices
-        lookups = len(rows) // len(devices.local)
+        num_lookups = len(rows) // len(devices.local)
         if devices.count > 1:
-            return LookupRequest(devices.shard(rows), self._group_pairs(rows, lookups))
+            return LookupRequest(devices.shard(rows), self._group_pairs(rows, num_lookups))
         if not devices.are_cpus:
-            pairs = self._group_pairs(rows, lookups)
-            return LookupRequest(
-                devices.shard(rows), pairs, self._group_rows(pairs.keys, self.lookup.rows, lookups, is_sorted=True)
-            )
+            pairs = self._group_pairs(rows, num_lookups)
+            touched = self._group_rows(pairs.keys, self.lookup.rows, num_lookups, is_sorted=True)
+            return LookupRequest(devices.shard(rows), pairs, touched)
         # A pair's index is the position of one of its lookups, so `rows` also gives each pair's row.
         # The indices that belong to no pair get gradients of zero.
-        touched = self._group_rows(rows, self.lookup.rows, lookups)
-        return LookupRequest(
-            rows, Segments(None, pair_representatives(touched, self._lanes), rows, touched.num_segments), touched
-        )
+        touched = self._group_rows(rows, self.lookup.rows, num_lookups)
+        pairs = Segments(None, pair_representatives(touched, self._lanes), rows, touched.num_segments)
+        return LookupRequest(rows, pairs, touched)
 
     def fetch(self, request: LookupRequest, tables: Tables) -> LookupResult:
         """Make the requested rows available to each device."""
         touched = request.touched
         assert touched is not None
-        return LookupResult(tables, request.rows, lambda sums: (sums, touched))  # `Step.gradients` has summed by row
+        # `Step.gradients` is given the touched rows, so it has already summed by row.
+        return LookupResult(tables, request.rows, lambda row_gradients: (row_gradients, touched))
 
-    def read(self, rows: np.ndarray, tables: Tables) -> tuple[Tables, Array]:
+    def fetch_for_inference(self, rows: np.ndarray, tables: Tables) -> tuple[Tables, Array]:
         """Return the `sources` and `slots` of a `LookupResult`, for lookups that need no gradients."""
         if not self.lookup.sharded:
             return tables, self._devices.shard(rows)
-        return self.fetch(self.request(rows), tables)[:2]
+        result = self.fetch(self.request(rows), tables)
+        return result.sources, result.slots
 
-    def _group_pairs(self, rows: np.ndarray, lookups: int) -> Segments:
+    def _group_pairs(self, rows: np.ndarray, num_lookups: int) -> Segments:
         """Group each device's lookups into (lane, row) pairs, sorted by the device that owns the row."""
         devices = self._devices
         sharding = self._sharding
-        keys = (
-            rows
-            if sharding.devices == 1
-            else np.where(rows < sharding.rows, sharding.key(rows), np.uint32(sharding.end))
-        )
-        if not devices.are_cpus:
-            program = functools.partial(find_segments, end=sharding.end, size=lookups, lanes=self._lanes)
-            return devices.run(program, devices.sharded, devices.shard(keys))
-        return devices.run_on_host(
-            functools.partial(
-                pairs_by_owner, end=sharding.end, rows_per_shard=sharding.rows_per_shard, lanes=self._lanes
-            ),
-            keys,
-        )
+        end = sharding.end
+        keys = rows
+        if sharding.devices > 1:
+            keys = np.where(rows < sharding.rows, sharding.key(rows), np.uint32(end))
+        if devices.are_cpus:
+            return devices.run_on_host(
+                pairs_by_owner, keys, end=end, rows_per_shard=sharding.rows_per_shard, lanes=self._lanes
+            )
+        keys = devices.shard(keys)
+        return devices.run(find_segments, devices.sharded, keys, end=end, size=num_lookups, lanes=self._lanes)
 
     def _group_rows(
-        self, keys: Array, end: int, lookups: int, is_sorted: bool = False, is_replicated: bool = False
+        self, keys: Array, end: int, num_lookups: int, is_sorted: bool = False, is_replicated: bool = False
     ) -> Segments:
-        """Group pairs by row. `keys` is split between the devices or, with `is_replicated`, replicated on them."""
+        """Group pairs by row. `keys` has their rows, and is sharded between the devices unless `is_replicated`."""
         devices = self._devices
-        chunk = self.chunk(lookups)
-        items = len(keys) if is_replicated else len(keys) // len(devices.local)
-        capacity = -(-min(items, end) // chunk) * chunk
+        chunk = self.chunk_rows(num_lookups)
+        keys_per_device = len(keys) if is_replicated else len(keys) // len(devices.local)
+        capacity = math.ceil(min(keys_per_device, end) / chunk) * chunk
         if not devices.are_cpus:
-            program = functools.partial(find_segments, end=end, size=capacity, is_sorted=is_sorted)
-            return devices.run(program, devices.replicated if is_replicated else devices.sharded, keys)
-        on_host = functools.partial(segments_by_key, end=end, size=capacity)
-        return devices.replicate(on_host(np.asarray(keys))) if is_replicated else devices.run_on_host(on_host, keys)
+            out_sharding = devices.replicated if is_replicated else devices.sharded
+            return devices.run(find_segments, out_sharding, keys, end=end, size=capacity, is_sorted=is_sorted)
+        if is_replicated:
+            return devices.replicate(segments_by_key(np.asarray(keys), end, capacity))
+        return devices.run_on_host(segments_by_key, keys, end=end, size=capacity)
+
+
+class Routing(NamedTuple):
+    """Which pairs a device has asked the owners for, and which rows the other devices have asked it for."""
+
+    num_lookups: int  # on one device
+    pair_indices: jax.Array  # (devices, capacity + 1): the pair in each slot of the message to each owner
+    requested_rows: jax.Array  # (devices, capacity + 1): the row of this shard in each slot of each received message
 
 
 class AllToAllStrategy(LookupStrategy):
@@ -155,63 +160,57 @@ class AllToAllStrategy(LookupStrategy):
 
     def fetch(self, request: LookupRequest, tables: Tables) -> LookupResult:
         if not self.lookup.sharded:
-            return LookupResult(
-                tables, request.rows, lambda sums: self._reduce_gradients(sums, *self._send_requests(request.pairs))
-            )
-        devices = self._devices
-        lookups, pair_indices, requested_rows = self._send_requests(request.pairs)
-        responses = devices.all_to_all(devices.run(_gather_rows, devices.sharded, tables, requested_rows))
-        sources, slots = devices.run(_unpack_responses, devices.sharded, responses, pair_indices, request.pairs)
-        return LookupResult(
-            sources, slots, lambda sums: self._reduce_gradients(sums, lookups, pair_indices, requested_rows)
-        )
+            # Every device holds the table, so the owners needn't hear of the rows until there are gradients.
+            def reduce_gradients(pair_gradients: Tables) -> tuple[Tables, Segments]:
+                return self._reduce_gradients(self._send_requests(request.pairs), pair_gradients)
 
-    def _send_requests(self, pairs: Segments) -> tuple[int, jax.Array, jax.Array]:
+            return LookupResult(tables, request.rows, reduce_gradients)
+
+        devices = self._devices
+        routing = self._send_requests(request.pairs)
+        responses = devices.all_to_all(devices.run(_gather_rows, devices.sharded, tables, routing.requested_rows))
+        sources, slots = devices.run(_unpack_responses, devices.sharded, responses, routing.pair_indices, request.pairs)
+        return LookupResult(sources, slots, functools.partial(self._reduce_gradients, routing))
+
+    def _send_requests(self, pairs: Segments) -> Routing:
         """Tell each owner which of its rows this device looks up.
 
-        Returns the number of lookups on a device, the pair in each slot of its messages, and the rows that the devices
-        request from it. Each message also carries the size that its sender's largest message needed, so all devices
-        learn together that the capacity is too small, and retry with a larger one.
+        Each message also carries the size that its sender's largest message needed, so all devices learn together that
+        the capacity is too small, and retry with a larger one.
         """
         devices = self._devices
-        lookups = len(pairs.ids) // len(devices.local)
+        rows_per_shard = self._sharding.rows_per_shard
+        num_lookups = len(pairs.ids) // len(devices.local)
         while True:
-            capacity = self._capacities.get(lookups, 1)
-            pair_indices, requests = devices.run(
-                functools.partial(_pack_requests, sharding=self._sharding, capacity=capacity), devices.sharded, pairs
+            capacity = self._capacities.get(num_lookups, 1)
+            pair_indices, messages = devices.run(
+                _pack_requests, devices.sharded, pairs, sharding=self._sharding, capacity=capacity
             )
-            requested_rows = devices.all_to_all(requests)
-            needed = int(np.asarray(requested_rows)[:, -1].max()) - self._sharding.rows_per_shard
+            requested_rows = devices.all_to_all(messages)
+            needed = int(np.asarray(requested_rows)[:, -1].max()) - rows_per_shard
             if needed <= capacity:
-                return lookups, pair_indices, requested_rows
-            spare = needed // 16 + math.isqrt(needed)  # headroom, because each new capacity needs a compilation
-            self._capacities[lookups] = min(needed + spare, lookups, self._lanes * self._sharding.rows_per_shard)
+                return Routing(num_lookups, pair_indices, requested_rows)
+            headroom = needed // 16 + math.isqrt(needed)  # because each new capacity needs a compilation
+            self._capacities[num_lookups] = min(needed + headroom, num_lookups, self._lanes * rows_per_shard)
 
-    def _reduce_gradients(
-        self, sums: Tables, lookups: int, pair_indices: jax.Array, requested_rows: jax.Array
-    ) -> tuple[Tables, Segments]:
+    def _reduce_gradients(self, routing: Routing, pair_gradients: Tables) -> tuple[Tables, Segments]:
         """Send the pairs' gradients to the owners, and sum them by row there."""
         devices = self._devices
-        received = devices.all_to_all(devices.run(_gather_rows, devices.sharded, sums, pair_indices))
-        keys = (
-            np.asarray(requested_rows).ravel()
-            if devices.are_cpus
-            else devices.run(jnp.ravel, devices.sharded, requested_rows)
-        )
-        touched = self._group_rows(keys, self._sharding.rows_per_shard, lookups)
+        rows_per_shard = self._sharding.rows_per_shard
+        received = devices.all_to_all(devices.run(_gather_rows, devices.sharded, pair_gradients, routing.pair_indices))
+        if devices.are_cpus:
+            keys = np.asarray(routing.requested_rows).ravel()
+        else:
+            keys = devices.run(jnp.ravel, devices.sharded, routing.requested_rows)
+        touched = self._group_rows(keys, rows_per_shard, routing.num_lookups)
         if self.lookup.sharded:
             return devices.run(_sum_pairs_by_row_jit, devices.sharded, received, touched), touched
-        owned_rows = devices.run(
-            functools.partial(_sum_pairs_by_row_jit, dense_rows=self._sharding.rows_per_shard),
-            devices.sharded,
-            received,
-            touched,
+
+        shard_gradients = devices.run(
+            _sum_pairs_by_row_jit, devices.sharded, received, touched, dense_rows=rows_per_shard
         )
-        return devices.run(
-            functools.partial(_in_row_order, sharding=self._sharding),
-            devices.replicated,
-            devices.exchange((), owned_rows)[1],
-        ), touched
+        by_key = devices.all_gather(shard_gradients)
+        return devices.run(_in_row_order, devices.replicated, by_key, sharding=self._sharding), touched
 
 
 class AllGatherStrategy(LookupStrategy):
@@ -224,33 +223,30 @@ class AllGatherStrategy(LookupStrategy):
     def fetch(self, request: LookupRequest, tables: Tables) -> LookupResult:
         devices = self._devices
 
-        @functools.cache
+        @functools.cache  # A replicated table that is frozen never needs this.
         def touched() -> Segments:
-            keys = devices.exchange((), devices.shard(request.pairs.keys))[1]
+            keys = devices.all_gather(devices.shard(request.pairs.keys))
             return self._group_rows(keys, self.lookup.rows, len(keys) // devices.count, is_replicated=True)
 
-        def reduce_gradients(sums: Tables) -> tuple[Tables, Segments]:
+        def reduce_gradients(pair_gradients: Tables) -> tuple[Tables, Segments]:
             segments = touched()
-            return devices.run(
-                _sum_pairs_by_row_jit, devices.replicated, devices.exchange((), sums)[1], segments
-            ), segments
+            all_gradients = devices.all_gather(pair_gradients)
+            return devices.run(_sum_pairs_by_row_jit, devices.replicated, all_gradients, segments), segments
 
         if not self.lookup.sharded:
             return LookupResult(tables, request.rows, reduce_gradients)
-        gathered = {
-            table: self._layout.gather_rows(rows, self.lookup, touched().keys) for table, rows in tables.items()
-        }
-        return LookupResult(
-            gathered, devices.run(jnp.searchsorted, devices.sharded, touched().keys, request.rows), reduce_gradients
-        )
+        rows = touched().keys
+        sources = {index: self._layout.gather_rows(table, self.lookup, rows) for index, table in tables.items()}
+        slots = devices.run(jnp.searchsorted, devices.sharded, rows, request.rows)
+        return LookupResult(sources, slots, reduce_gradients)
 
 
-def sum_pairs_by_row(sums: Mapping[int, jax.Array], touched: Segments, dense_rows: int | None = None) -> Tables:
+def sum_pairs_by_row(pair_gradients: Tables, touched: Segments, dense_rows: int | None = None) -> Tables:
     """Sum the pairs' gradients by touched row. With `dense_rows`, scatter the sums into a table of that many rows."""
-    totals = {table: sum_segments(jax.lax.collapse(x, 0, -1), touched) for table, x in sums.items()}
+    sums = {table: sum_segments(jax.lax.collapse(x, 0, -1), touched) for table, x in pair_gradients.items()}
     if dense_rows is None:
-        return totals
-    return {table: _scatter_rows(x, touched.keys, dense_rows) for table, x in totals.items()}
+        return sums
+    return {table: _scatter_rows(x, touched.keys, dense_rows) for table, x in sums.items()}
 
 
 _sum_pairs_by_row_jit = jax.jit(sum_pairs_by_row, static_argnames="dense_rows")
@@ -260,18 +256,19 @@ _sum_pairs_by_row_jit = jax.jit(sum_pairs_by_row, static_argnames="dense_rows")
 def _pack_requests(pairs: Segments, sharding: RowSharding, capacity: int) -> tuple[jax.Array, jax.Array]:
     """Build a request for each owner: the indices of its pairs, and their rows within its shard.
 
-    Both arrays are `(devices, capacity + 1)`. Unused slots, which include the last column, have the row `sharding.rows_per_shard`
-    plus the size of the largest request. That is past the end of a shard, and tells the receiver the size.
+    Both arrays are `(devices, capacity + 1)`. The row in an unused slot, such as the last, is `rows_per_shard` plus the
+    size of the largest request. That is past the end of a shard, and tells the receiver the size.
     """
-    first_keys = jnp.arange(sharding.devices + 1, dtype=np.uint32)[:, None] * np.uint32(sharding.rows_per_shard)
-    bounds = (pairs.keys < first_keys).sum(axis=1, keepdims=True, dtype=np.uint32)
-    columns = jnp.arange(capacity + 1, dtype=np.uint32)
-    is_used = (columns < bounds[1:] - bounds[:-1]) & (columns < capacity)
+    rows_per_shard = np.uint32(sharding.rows_per_shard)
+    first_keys = jnp.arange(sharding.devices + 1, dtype=np.uint32)[:, None] * rows_per_shard
+    offsets = (pairs.keys < first_keys).sum(axis=1, keepdims=True, dtype=np.uint32)  # where each owner's pairs start
+    sizes = offsets[1:] - offsets[:-1]
+    slots = jnp.arange(capacity + 1, dtype=np.uint32)
+    is_used = (slots < sizes) & (slots < capacity)
     out_of_bounds = len(pairs.keys) + jnp.arange(is_used.size, dtype=np.uint32).reshape(is_used.shape)
-    pair_indices = jnp.where(is_used, bounds[:-1] + columns, out_of_bounds)
-    largest = (bounds[1:] - bounds[:-1]).max()
+    pair_indices = jnp.where(is_used, offsets[:-1] + slots, out_of_bounds)
     rows = jnp.asarray(pairs.keys).at[pair_indices].get(mode="clip") - first_keys[:-1]
-    return pair_indices, jnp.where(is_used, rows, np.uint32(sharding.rows_per_shard) + largest)
+    return pair_indices, jnp.where(is_used, rows, rows_per_shard + sizes.max())
 
 
 @jax.jit
@@ -282,9 +279,8 @@ def _gather_rows(tables: Tables, rows: jax.Array) -> Tables:
 @jax.jit
 def _unpack_responses(responses: Tables, pair_indices: jax.Array, pairs: Segments) -> tuple[Tables, jax.Array]:
     """Put the received vectors in the order of the pairs, and return them with each lookup's pair."""
-    return {table: _scatter_rows(x, pair_indices, len(pairs.keys)) for table, x in responses.items()}, segment_ids(
-        pairs
-    )
+    by_pair = {table: _scatter_rows(x, pair_indices, len(pairs.keys)) for table, x in responses.items()}
+    return by_pair, segment_ids(pairs)
 
 
 @functools.partial(jax.jit, static_argnames="sharding")
@@ -294,7 +290,6 @@ def _in_row_order(by_key: Tables, sharding: RowSharding) -> Tables:
     return {table: x[keys] for table, x in by_key.items()}
 
 
-def _scatter_rows(values: jax.Array, pair_indices: Array, size: int) -> jax.Array:
-    return (
-        jnp.zeros((size, values.shape[-1]), values.dtype).at[pair_indices].set(values, mode="drop", unique_indices=True)
-    )
+def _scatter_rows(values: jax.Array, rows: Array, size: int) -> jax.Array:
+    zeros = jnp.zeros((size, values.shape[-1]), values.dtype)
+    return zeros.at[rows].set(values, mode="drop", unique_indices=True)

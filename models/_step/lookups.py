@@ -18,11 +18,11 @@ class Lookup(NamedTuple):
     Tables with equal descriptions, such as a model's embeddings and its linear weights, share the work of a lookup.
     """
 
-    names: tuple[str, ...]
+    inputs: tuple[str, ...]  # the batch entries that hold the ids
     rows: int
-    padding: int | None
-    sparse: bool
-    sharded: bool
+    padding_id: int | None
+    sparse: bool  # whether a step updates only the rows that it looks up
+    sharded: bool  # whether the rows are split between the devices
 
 
 def rows_read(batch: Mapping[str, np.ndarray], lookup: Lookup, lanes: int) -> np.ndarray:
@@ -31,7 +31,7 @@ def rows_read(batch: Mapping[str, np.ndarray], lookup: Lookup, lanes: int) -> np
     Padding ids and the ids of invalid rows become `lookup.rows`, which reads zeros and trains nothing. If there are no
     lookups, each lane gets one of those. Raises `IndexError` for an id outside the table.
     """
-    by_lane = [_ids(batch, name, lookup).reshape(lanes, -1) for name in lookup.names]
+    by_lane = [_ids(batch, name, lookup).reshape(lanes, -1) for name in lookup.inputs]
     joined = by_lane[0] if len(by_lane) == 1 else np.concatenate(by_lane, axis=1)
     return joined.ravel() if joined.size else np.full(lanes, lookup.rows, np.uint32)
 
@@ -39,7 +39,8 @@ def rows_read(batch: Mapping[str, np.ndarray], lookup: Lookup, lanes: int) -> np
 def check_batch_ids(model: Model, batch: Mapping[str, np.ndarray]) -> None:
     """Raise `IndexError` for an id outside a declared table. JAX would silently read another row."""
     for table in declared_tables(model):
-        rows_read(batch, Lookup(table.inputs, len(table.weight), table.padding_id, sparse=False, sharded=False), 1)
+        lookup = Lookup(table.inputs, len(table.weight), table.padding_id, sparse=False, sharded=False)
+        rows_read(batch, lookup, lanes=1)
 
 
 def _ids(batch: Mapping[str, np.ndarray], name: str, lookup: Lookup) -> np.ndarray:
@@ -48,8 +49,8 @@ def _ids(batch: Mapping[str, np.ndarray], name: str, lookup: Lookup) -> np.ndarr
     check_ids(batch[name], lookup.rows, f"batch[{name!r}]")
     ids = batch[name].astype(np.uint32)
     ids[~batch["_valid"]] = lookup.rows
-    if lookup.padding is not None:
-        ids[ids == lookup.padding] = lookup.rows
+    if lookup.padding_id is not None:
+        ids[ids == lookup.padding_id] = lookup.rows
     return ids
 
 

@@ -15,7 +15,7 @@ from .lookups import check_batch_ids, checked_batch
 from .runtime import compiler_options
 from .step import PRECISIONS
 
-Forward = Callable[[Model, Batch], PyTree]
+Forward = Callable[[Model, Batch], PyTree]  # It must be hashable, since each has its own compiled program.
 
 
 class Predictor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-Numbers = TypeVar("Numbers", np.ndarray, jax.Array)
+RowIds = TypeVar("RowIds", np.ndarray, jax.Array)
 
 
 class RowSharding(NamedTuple):
@@ -23,20 +24,21 @@ class RowSharding(NamedTuple):
     @property
     def rows_per_shard(self) -> int:
         """The number of rows in each device's shard."""
-        return -(-self.rows // self.devices)
+        return math.ceil(self.rows / self.devices)
 
     @property
     def end(self) -> int:
         """The first key past the last shard, which stands for no row."""
         return self.rows_per_shard * self.devices
 
-    def owner(self, rows: Numbers) -> Numbers:
+    def owner(self, rows: RowIds) -> RowIds:
         """Return the index of the device that owns each of the uint32 row ids."""
-        mixed = rows // np.uint32(self.devices) * np.uint32(0x9E3779B1)
-        mixed = (mixed ^ mixed >> np.uint32(15)) * np.uint32(0x85EBCA6B)
-        return (rows + (mixed >> np.uint32(16))) & np.uint32(self.devices - 1)
+        hashed = rows // np.uint32(self.devices) * np.uint32(0x9E3779B1)
+        hashed = (hashed ^ (hashed >> np.uint32(15))) * np.uint32(0x85EBCA6B)
+        rotation = hashed >> np.uint32(16)  # the same for all rows of a round
+        return (rows + rotation) & np.uint32(self.devices - 1)
 
-    def key(self, rows: Numbers) -> Numbers:
+    def key(self, rows: RowIds) -> RowIds:
         """Return each row's position in the concatenation of all devices' shards."""
         return self.owner(rows) * np.uint32(self.rows_per_shard) + rows // np.uint32(self.devices)
 

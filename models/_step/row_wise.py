@@ -32,8 +32,9 @@ def tables_of_leaves(function: Callable[[PyTree], PyTree], params: PyTree) -> li
     base = shapes({})
     table_of_leaf: list[int | None] = [None] * len(base)
     for index, table in enumerate(declared_tables(params)):
-        for leaf, (before, after) in enumerate(zip(base, shapes({index: len(table.weight) + 1}), strict=True)):
-            if before != after:
+        grown = shapes({index: len(table.weight) + 1})
+        for leaf, shape in enumerate(base):
+            if shape != grown[leaf]:
                 table_of_leaf[leaf] = index
     return table_of_leaf
 
@@ -63,4 +64,5 @@ def _is_row_wise_equation(equation: JaxprEqn) -> bool:
     shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
     if name in CALLS or not any(SENTINEL_ROWS in shape for shape in shapes):
         return all(map(_is_row_wise_jaxpr, jaxprs_in_params(equation.params)))
-    return name in ELEMENT_WISE or (name == "broadcast_in_dim" and not shapes[0])
+    broadcasts_a_scalar = name == "broadcast_in_dim" and not shapes[0]
+    return name in ELEMENT_WISE or broadcasts_a_scalar

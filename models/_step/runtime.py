@@ -17,6 +17,8 @@ from .._nn.types import PyTree
 from .portable import is_portable_by_default, make_portable, undo_portable
 
 THREADS = 8
+
+# glibc's parameters of `mallopt`, and Linux's values for `madvise`.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 M_ARENA_MAX = -8
@@ -100,13 +102,15 @@ def advise_huge_pages(tree: PyTree) -> None:
     if sys.platform != "linux":
         return
     madvise = ctypes.CDLL(None).madvise
-    for shard in (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards):
-        if shard.device.platform == "cpu" and shard.data.nbytes >= 2 * HUGE_PAGE:
-            address = shard.data.block_until_ready().unsafe_buffer_pointer()
-            start = -(-address // HUGE_PAGE) * HUGE_PAGE
-            stop = address + shard.data.nbytes
-            for advice in (MADV_HUGEPAGE, MADV_COLLAPSE):  # a kernel may decline; that costs only speed
-                madvise(ctypes.c_void_p(start), ctypes.c_size_t((stop - start) // HUGE_PAGE * HUGE_PAGE), advice)
+    shards = [shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards]
+    for shard in shards:
+        if shard.device.platform != "cpu" or shard.data.nbytes < 2 * HUGE_PAGE:
+            continue
+        address = shard.data.block_until_ready().unsafe_buffer_pointer()
+        start = address + -address % HUGE_PAGE  # the first page boundary inside the array
+        length = (address + shard.data.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+        for advice in (MADV_HUGEPAGE, MADV_COLLAPSE):  # A kernel may decline, which costs only speed.
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
 
 
 @functools.cache
@@ -115,17 +119,16 @@ def compiler_options(device: jax.Device, small_loops: bool = False) -> dict[str,
 
     With `small_loops`, a CPU doesn't split loops into parallel tasks, which would take longer to dispatch than to run.
     """
-    wanted: dict[str, dict[str, Any]] = {
+    by_platform: dict[str, dict[str, Any]] = {
         # YNN's fused reductions are slow, and wrong in jaxlib 0.10.2. Its plain matrix products are fast.
         "cpu": {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"},
         # Autotuning picks kernels by timing them, so two processes could pick ones that round differently.
         "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
     }
     if small_loops:
-        wanted["cpu"]["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return {
-        name: value for name, value in wanted.get(device.platform, {}).items() if _is_supported(name, value, device)
-    }
+        by_platform["cpu"]["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    options = by_platform.get(device.platform, {})
+    return {name: value for name, value in options.items() if _is_supported(name, value, device)}
 
 
 def _is_supported(name: str, value: str | bool, device: jax.Device) -> bool:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._nn.types import Array
 from .runtime import compiler_options
 from .step import PRECISIONS
 
-BLOCK_USERS = 256  # users in a block
-MAX_BLOCK_ITEMS = 1 << 14  # items in a block, at most
-GROUP_ITEMS = 32  # items in a group; see `_merge_top_k`
+BLOCK_USERS = 256
+MAX_BLOCK_ITEMS = 1 << 14
+GROUP_ITEMS = 32  # see `_merge_top_k`
 MIN_EXCLUDED_SIZE = 1 << 12  # the smallest size that excluded (user, item) pairs are padded to
 
 
@@ -32,11 +34,12 @@ class ItemSearch:
     """
 
     def __init__(self, items: np.ndarray, device: jax.Device) -> None:
-        self._count = len(items)
-        blocks = max(-(-len(items) // MAX_BLOCK_ITEMS), 1)
-        self._size = GROUP_ITEMS * max(-(-len(items) // (blocks * GROUP_ITEMS)), 1)
-        padded = np.pad(items.astype(np.float32, copy=False), [(0, blocks * self._size - len(items)), (0, 0)])
-        self._blocks = [jax.device_put(np.ascontiguousarray(block.T), device) for block in np.split(padded, blocks)]
+        self._num_items = len(items)
+        num_blocks = max(math.ceil(len(items) / MAX_BLOCK_ITEMS), 1)
+        groups_per_block = max(math.ceil(len(items) / (num_blocks * GROUP_ITEMS)), 1)
+        self._block_items = groups_per_block * GROUP_ITEMS
+        blocks = np.split(_pad_rows(items, num_blocks * self._block_items), num_blocks)
+        self._blocks = [jax.device_put(np.ascontiguousarray(block.T), device) for block in blocks]
         self._merge = jax.jit(_merge_top_k, compiler_options=compiler_options(device))
 
     def best(self, users: np.ndarray, k: int, excluded: tuple[np.ndarray, np.ndarray]) -> TopItems:
@@ -44,29 +47,35 @@ class ItemSearch:
 
         `excluded` lists the pairs to leave out, as two arrays: indices of users, in ascending order, and of items.
         """
-        best = TopItems(np.empty((len(users), k), np.int32), np.empty((len(users), k), np.float32))
+        excluded_users, excluded_items = excluded
+        indices = np.empty((len(users), k), np.int32)
+        scores = np.empty((len(users), k), np.float32)
         for start in range(0, len(users), BLOCK_USERS):
-            span = slice(*np.searchsorted(excluded[0], [start, start + BLOCK_USERS]))
-            top = self._search_block(
-                users[start : start + BLOCK_USERS], k, excluded[0][span] - start, excluded[1][span]
-            )
-            for output, part in zip(best, top, strict=True):
-                output[start : start + BLOCK_USERS] = np.asarray(part)[: len(users) - start]
-        best.places[best.scores == -np.inf] = -1
-        return best
+            stop = min(start + BLOCK_USERS, len(users))
+            pairs = slice(*np.searchsorted(excluded_users, [start, stop]))
+            top = self._search_block(users[start:stop], k, excluded_users[pairs] - start, excluded_items[pairs])
+            indices[start:stop], scores[start:stop] = (np.asarray(array)[: stop - start] for array in top)
+        indices[scores == -np.inf] = -1
+        return TopItems(indices, scores)
 
     def _search_block(
-        self, users: np.ndarray, k: int, rows: np.ndarray, places: np.ndarray
-    ) -> tuple[jax.Array, jax.Array]:
-        """Search all items for one block of users, leaving out the (user, item) pairs in `rows` and `places`."""
-        users = np.pad(users.astype(np.float32, copy=False), [(0, BLOCK_USERS - len(users)), (0, 0)])
-        best = np.full((BLOCK_USERS, k), -1, np.int32), np.full((BLOCK_USERS, k), -np.inf, np.float32)
+        self, users: np.ndarray, k: int, excluded_users: np.ndarray, excluded_items: np.ndarray
+    ) -> tuple[Array, Array]:
+        """Search all items for one block of users, and return the indices and scores, each `(BLOCK_USERS, k)`."""
+        users = _pad_rows(users, BLOCK_USERS)
+        size = self._block_items
+        top = np.full((BLOCK_USERS, k), -1, np.int32), np.full((BLOCK_USERS, k), -np.inf, np.float32)
         for number, block in enumerate(self._blocks):
-            first = number * self._size
-            in_block = (first <= places) & (places < first + self._size)
-            cells = np.unique(rows[in_block] * self._size + (places[in_block] - first))
-            best = self._merge(best, users, block, _padded(cells, BLOCK_USERS * self._size), first, self._count)
-        return best  # type: ignore[return-value]
+            first_item = number * size
+            in_block = (first_item <= excluded_items) & (excluded_items < first_item + size)
+            # These are positions in the flattened `(BLOCK_USERS, size)` matrix of scores.
+            cells = np.unique(excluded_users[in_block] * size + (excluded_items[in_block] - first_item))
+            top = self._merge(top, users, block, _padded(cells, BLOCK_USERS * size), first_item, self._num_items)
+        return top
+
+
+def _pad_rows(vectors: np.ndarray, rows: int) -> np.ndarray:
+    return np.pad(vectors.astype(np.float32, copy=False), [(0, rows - len(vectors)), (0, 0)])
 
 
 def _padded(cells: np.ndarray, end: int) -> np.ndarray:
@@ -78,26 +87,35 @@ def _padded(cells: np.ndarray, end: int) -> np.ndarray:
 
 
 def _merge_top_k(
-    best: tuple[jax.Array, jax.Array], users: jax.Array, block: jax.Array, excluded: jax.Array, first: int, count: int
+    top: tuple[jax.Array, jax.Array],
+    users: jax.Array,
+    block: jax.Array,
+    excluded_cells: jax.Array,
+    first_item: int,
+    num_items: int,
 ) -> tuple[jax.Array, jax.Array]:
-    """Score one block of items, and merge it into the top k so far.
+    """Score one block of items, `(dim, items)`, and merge it into `top`, the indices and scores of the best so far.
 
     Sorting all scores would cost more than the product. The top k items lie in the k groups with the highest maxima, so
     only those groups are ranked.
     """
-    places, scores = best
-    k = places.shape[1]
+    top_indices, top_scores = top
+    k = top_indices.shape[1]
     cells = jnp.matmul(users, block, precision=PRECISIONS["float32"]).ravel()
-    cells = cells.at[excluded].set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
-    groups = cells.reshape(BLOCK_USERS, -1, GROUP_ITEMS)
-    item_indices = first + jnp.arange(block.shape[1], dtype=jnp.int32).reshape(-1, GROUP_ITEMS)
+    cells = cells.at[excluded_cells].set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
+    scores = cells.reshape(BLOCK_USERS, -1, GROUP_ITEMS)
+    indices = first_item + jnp.arange(block.shape[1], dtype=jnp.int32).reshape(-1, GROUP_ITEMS)
 
-    def comparable(scores: jax.Array, places: jax.Array) -> jax.Array:
-        return jnp.where(places < count, jnp.where(scores == 0, 0, scores), -jnp.inf)  # -0.0 would rank below 0.0
+    def comparable(scores: jax.Array, indices: jax.Array) -> jax.Array:
+        """Rank the items that pad the last block last, and -0.0 level with 0.0."""
+        return jnp.where(indices < num_items, jnp.where(scores == 0, 0, scores), -jnp.inf)
 
-    _, top_groups = jax.lax.top_k(comparable(groups, item_indices).max(axis=2), min(k, len(item_indices)))
-    top_groups = jnp.sort(top_groups, axis=1)
-    candidates = comparable(jnp.take_along_axis(groups, top_groups[..., None], axis=1), item_indices[top_groups])
-    scores, order = jax.lax.top_k(jnp.concatenate([scores, candidates.reshape(BLOCK_USERS, -1)], axis=1), k)
-    places = jnp.concatenate([places, item_indices[top_groups].reshape(BLOCK_USERS, -1)], axis=1)
-    return jnp.take_along_axis(places, order, axis=1), scores
+    _, groups = jax.lax.top_k(comparable(scores, indices).max(axis=2), min(k, len(indices)))
+    groups = jnp.sort(groups, axis=1)  # so that a tie goes to the earlier item
+    new_indices = indices[groups]
+    new_scores = comparable(jnp.take_along_axis(scores, groups[..., None], axis=1), new_indices)
+
+    all_scores = jnp.concatenate([top_scores, new_scores.reshape(BLOCK_USERS, -1)], axis=1)
+    all_indices = jnp.concatenate([top_indices, new_indices.reshape(BLOCK_USERS, -1)], axis=1)
+    top_scores, order = jax.lax.top_k(all_scores, k)
+    return jnp.take_along_axis(all_indices, order, axis=1), top_scores

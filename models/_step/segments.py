@@ -44,12 +44,10 @@ def find_segments(keys: jax.Array, end: int, size: int, *, lanes: int = 1, is_so
 
 def segment_ids(segments: Segments) -> jax.Array:
     """Return each item's segment, in the items' original order."""
-    segment = jnp.asarray(segments.ids)
-    return (
-        segment
-        if segments.order is None
-        else jnp.zeros_like(segment).at[segments.order].set(segment, unique_indices=True)
-    )
+    ids = jnp.asarray(segments.ids)
+    if segments.order is None:
+        return ids
+    return jnp.zeros_like(ids).at[segments.order].set(ids, unique_indices=True)
 
 
 def sum_segments(values: jax.Array, segments: Segments) -> jax.Array:
@@ -78,7 +76,8 @@ def sum_pairwise(zeros: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Arr
         is_same_segment = (other < items) & (ids.at[other].get(mode="clip") == ids)
         return jnp.where(is_same_segment[:, None], sums + sums.at[other].get(mode="clip"), sums)
 
-    return _set_at_starts(zeros, ids, jax.lax.fori_loop(0, (items - 1).bit_length(), add_neighbours, values))
+    rounds = (items - 1).bit_length()
+    return _set_at_starts(zeros, ids, jax.lax.fori_loop(0, rounds, add_neighbours, values))
 
 
 def _set_at_starts(by_segment: jax.Array, ids: jax.Array, by_item: jax.Array) -> jax.Array:

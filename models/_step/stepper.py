@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +18,16 @@ from .lookups import Lookup
 from .row_wise import is_row_wise, tables_of_leaves
 from .runtime import compiler_options
 from .state_layout import StateLayout
-from .step import LookupInputs, Step
+from .step import LaneSums, LookupInputs, Step
 from .update import BatchGradients, Leaves, SparseGradients, Update, clipping_scale, squared_norm
+
+
+class SparseUpdate(NamedTuple):
+    """The gradients of the sparse tables that share a lookup, and how the optimizer is to run on them."""
+
+    strategy: LookupStrategy
+    touched: SparseGradients
+    chunk_rows: int
 
 
 class Stepper:
@@ -32,34 +41,40 @@ class Stepper:
         self, step: Step, lookups: Sequence[Lookup], shapes: TrainState, l2: float, devices: Devices, lanes: int
     ) -> None:
         self._devices = devices
-        self._lanes = lanes // devices.count
+        self._device_lanes = lanes // devices.count
         self._lane_indices = devices.shard_globally(np.arange(lanes, dtype=np.int32))
-        sparse = [table for table, lookup in enumerate(lookups) if lookup.sparse]
-        table_of_leaf = tables_of_leaves(step.init, shapes.params) if lookups else []
-        self._weight_leaves = [
-            table_of_leaf.index(table) for table in range(len(lookups))
-        ]  # the leaf of each table's weight
-        # The leaves that have a row for each row of a sparse table: its weight and its optimizer state.
-        self._table_leaves = {
-            table: [leaf for leaf, index in enumerate(table_of_leaf) if index == table] for table in sparse
-        }
-        sharded = [table for table in sparse if lookups[table].sharded]
-        self.layout = StateLayout(devices, {leaf: lookups[t].rows for t in sharded for leaf in self._table_leaves[t]})
 
+        table_of_leaf = tables_of_leaves(step.init, shapes.params) if lookups else []
+        self._weight_leaves = [table_of_leaf.index(table) for table in range(len(lookups))]
+        # The leaves that have a row for each row of a sparse table: its weight and its optimizer state.
+        self._sparse_leaves: dict[int, list[int]] = {}
+        sharded_sizes = {}
+        for leaf, table in enumerate(table_of_leaf):
+            if table is not None and lookups[table].sparse:
+                self._sparse_leaves.setdefault(table, []).append(leaf)
+                if lookups[table].sharded:
+                    sharded_sizes[leaf] = lookups[table].rows
+        self.layout = StateLayout(devices, sharded_sizes)
+
+        # A row-wise optimizer sees a chunk of rows at a time, so the step has to do its clipping for it.
         optimizer = step.optimizer
         clipping = optimizer.update if isinstance(optimizer.update, Clipping) else None
         unclipped = clipping.inner if clipping else optimizer
-        self._is_row_wise = bool(sparse) and is_row_wise(unclipped, step.partition.trained(shapes.params), sparse)
+        trained = step.partition.trained(shapes.params)
+        self._is_row_wise = bool(self._sparse_leaves) and is_row_wise(unclipped, trained, self._sparse_leaves)
         self._clip_norm = clipping.norm if clipping and self._is_row_wise else None
         update = Update(step.partition, unclipped if self._is_row_wise else optimizer, shapes, l2)
 
-        self._tables = {lookup: [t for t, other in enumerate(lookups) if other == lookup] for lookup in lookups}
-        self.strategies = list(map(self._choose_strategy, self._tables))
+        self._tables_by_lookup: dict[Lookup, list[int]] = {}
+        for table, lookup in enumerate(lookups):
+            self._tables_by_lookup.setdefault(lookup, []).append(table)
+        self.strategies = [self._choose_strategy(lookup) for lookup in self._tables_by_lookup]
+
         jit = functools.partial(jax.jit, compiler_options=compiler_options(devices.local[0]))
         jit_chunked = functools.partial(
             jax.jit, static_argnames="chunk", compiler_options=compiler_options(devices.local[0], small_loops=True)
         )
-        self._gradients = jit(functools.partial(step.gradients, list(self._tables)))
+        self._gradients = jit(functools.partial(step.gradients, list(self._tables_by_lookup)))
         self._forward = jit(step.forward, static_argnums=0)
         self._update_whole = jit(update.apply, donate_argnums=0)
         self._update_rows = jit_chunked(update.apply_to_rows, donate_argnums=0)
@@ -70,69 +85,61 @@ class Stepper:
         """Look up the rows, compute the gradients, reduce them across devices, and run the optimizer."""
         devices = self._devices
         flat, structure = jax.tree.flatten(state)
-        results = [
-            strategy.fetch(request, self._tables_of(strategy, flat))
-            for strategy, request in zip(self.strategies, requests, strict=True)
-        ]
-        lookup_inputs = [
-            LookupInputs(result.sources, result.slots, request.pairs, request.touched)
-            for result, request in zip(results, requests, strict=True)
-        ]
+        results = []
+        lookup_inputs = []
+        for strategy, request in zip(self.strategies, requests, strict=True):
+            result = strategy.fetch(request, self._tables_of(strategy, flat))
+            results.append(result)
+            lookup_inputs.append(LookupInputs(result.sources, result.slots, request.pairs, request.touched))
+
         params = self._without_tables(state.params)
-        lane_sums, sums = devices.run(
+        lane_sums, by_lookup = devices.run(
             self._gradients, devices.sharded, params, state.step, batch, lookup_inputs, self._lane_indices
         )
 
-        dense: Tables = {}
-        touched = {}
-        chunks = {}
-        for strategy, result, request, pair_gradients in zip(self.strategies, results, requests, sums, strict=True):
-            if not pair_gradients:  # its tables are frozen
+        dense_tables: Tables = {}
+        sparse_updates = []
+        for strategy, request, result, gradients in zip(self.strategies, requests, results, by_lookup, strict=True):
+            if not gradients:  # Its tables are frozen.
                 continue
-            gradients, segments = result.reduce_gradients(pair_gradients)
+            gradients, segments = result.reduce_gradients(gradients)
             if strategy.lookup.sparse:
-                touched[strategy] = SparseGradients(gradients, segments)
-                chunks[strategy] = strategy.chunk(len(request.rows) // len(devices.local))
+                chunk_rows = strategy.chunk_rows(len(request.rows) // len(devices.local))
+                sparse_updates.append(SparseUpdate(strategy, SparseGradients(gradients, segments), chunk_rows))
             else:
-                dense |= gradients
+                dense_tables |= gradients
+        totals = self._all_reduce(lane_sums, dense_tables, sparse_updates)
 
         leaves = dict(enumerate(flat))
-        if self._is_row_wise:
-            changed, loss = self._update_row_wise(
-                leaves, self._reduce(lane_sums, dense, touched, chunks), touched, chunks
-            )
-        else:
-            changed, loss = self._update_gathered_rows(
-                leaves, BatchGradients(devices.exchange(lane_sums, ())[0], dense), touched
-            )
+        update = self._update_row_wise if self._is_row_wise else self._update_gathered_rows
+        changed, loss = update(leaves, totals, sparse_updates)
         return jax.tree.unflatten(structure, (leaves | changed).values()), loss
 
     def forward(
         self, function: Callable[[PyTree, PyTree], PyTree], params: PyTree, batch: Batch, rows: Sequence[np.ndarray]
     ) -> PyTree:
         """Run `function(model, batch)` on all devices. `rows` has the looked-up row ids for each strategy."""
+        devices = self._devices
         leaves = jax.tree.leaves(params)
         lookup_inputs = [
-            LookupInputs(*strategy.read(row_ids, self._tables_of(strategy, leaves)))
+            LookupInputs(*strategy.fetch_for_inference(row_ids, self._tables_of(strategy, leaves)))
             for strategy, row_ids in zip(self.strategies, rows, strict=True)
         ]
         program = functools.partial(self._forward, function)
-        return self._devices.run(
-            program, self._devices.sharded, self._without_tables(params), batch, lookup_inputs, self._lane_indices
-        )
+        params = self._without_tables(params)
+        return devices.run(program, devices.sharded, params, batch, lookup_inputs, self._lane_indices)
 
     def _choose_strategy(self, lookup: Lookup) -> LookupStrategy:
-        """Choose the lookup strategy for a table."""
-        common = lookup, self._devices, self._lanes, self._is_row_wise
+        arguments = lookup, self._devices, self._device_lanes, self._is_row_wise
         if self._devices.count == 1:
-            return LookupStrategy(*common)
+            return LookupStrategy(*arguments)
         if not lookup.sparse or (lookup.sharded and self._is_row_wise):
-            return AllToAllStrategy(*common)
-        return AllGatherStrategy(*common, self.layout)
+            return AllToAllStrategy(*arguments)
+        return AllGatherStrategy(*arguments, self.layout)
 
     def _tables_of(self, strategy: LookupStrategy, leaves: Sequence[jax.Array]) -> Tables:
         """Return the weights of the tables that a strategy reads."""
-        return {table: leaves[self._weight_leaves[table]] for table in self._tables[strategy.lookup]}
+        return {table: leaves[self._weight_leaves[table]] for table in self._tables_by_lookup[strategy.lookup]}
 
     def _without_tables(self, params: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(params)
@@ -140,71 +147,64 @@ class Stepper:
             leaves[index] = None
         return jax.tree.unflatten(structure, leaves)
 
-    def _reduce(
-        self,
-        lane_sums: PyTree,
-        dense: Tables,
-        touched: dict[LookupStrategy, SparseGradients],
-        chunks: dict[LookupStrategy, int],
-    ) -> BatchGradients:
+    def _all_reduce(self, lane_sums: LaneSums, dense_tables: Tables, updates: list[SparseUpdate]) -> BatchGradients:
         """Add up the devices' sums. With clipping, also compute the scale from the global norm of the gradients."""
         devices = self._devices
         if self._clip_norm is None:
-            return BatchGradients(devices.exchange(lane_sums, ())[0], dense)
-        squared_norms = [
-            devices.run(
-                functools.partial(self._squared_norm, chunk=chunks[strategy]), self._sharding(strategy), gradients
-            )
-            for strategy, gradients in touched.items()
-        ]
-        owned = {
-            index: squared_norms[index] for index, strategy in enumerate(touched) if strategy.gradients_are_sharded
-        }
-        lane_sums, added = devices.exchange((lane_sums, owned), ())[0]
-        totals = BatchGradients(lane_sums, dense)
-        squared_norms = [added.get(index, sums) for index, sums in enumerate(squared_norms)]
-        program = functools.partial(self._clipping_scale, norm=self._clip_norm)
-        return totals._replace(scale=devices.run(program, devices.replicated, totals, squared_norms))
+            return BatchGradients(devices.all_reduce(lane_sums), dense_tables)
+
+        norms = {}
+        for index, (strategy, touched, chunk_rows) in enumerate(updates):
+            norms[index] = devices.run(self._squared_norm, self._sharding_of(strategy), touched, chunk=chunk_rows)
+        # Where each device has seen only its own rows, the norms travel with the other sums.
+        partial_norms = {index: norm for index, norm in norms.items() if updates[index].strategy.gradients_are_sharded}
+        lane_sums, summed_norms = devices.all_reduce((lane_sums, partial_norms))
+        squared_norms = list((norms | summed_norms).values())
+
+        totals = BatchGradients(lane_sums, dense_tables)
+        scale = devices.run(self._clipping_scale, devices.replicated, totals, squared_norms, norm=self._clip_norm)
+        return totals._replace(scale=scale)
 
     def _update_row_wise(
-        self,
-        leaves: Leaves,
-        totals: BatchGradients,
-        touched: dict[LookupStrategy, SparseGradients],
-        chunks: dict[LookupStrategy, int],
+        self, leaves: Leaves, totals: BatchGradients, updates: list[SparseUpdate]
     ) -> tuple[Leaves, jax.Array]:
         """Update each touched row on the devices that hold it, and then all other leaves."""
         devices = self._devices
-        others = self._dense_leaves(leaves)
+        dense = self._dense_leaves(leaves)
         changed: Leaves = {}
-        for strategy, sparse in touched.items():
-            tables = {leaf: leaves[leaf] for table in sparse.gradients for leaf in self._table_leaves[table]}
-            program = functools.partial(self._update_rows, chunk=chunks[strategy])
-            changed |= devices.run(program, self._sharding(strategy), tables, sparse, others, totals)
-        others, loss = devices.run(self._update_whole, devices.replicated, others, totals)
-        return changed | others, loss
+        for strategy, touched, chunk_rows in updates:
+            tables = {leaf: leaves[leaf] for leaf in self._leaves_of(touched.gradients)}
+            sharding = self._sharding_of(strategy)
+            changed |= devices.run(self._update_rows, sharding, tables, touched, dense, totals, chunk=chunk_rows)
+        dense, loss = devices.run(self._update_whole, devices.replicated, dense, totals)
+        return changed | dense, loss
 
     def _update_gathered_rows(
-        self, leaves: Leaves, totals: BatchGradients, touched: dict[LookupStrategy, SparseGradients]
+        self, leaves: Leaves, totals: BatchGradients, updates: list[SparseUpdate]
     ) -> tuple[Leaves, jax.Array]:
-        """Run the optimizer on all touched rows on every device, as if the tables had only those rows."""
-        rows = {
-            leaf: (strategy.lookup, sparse.segments.keys)
-            for strategy, sparse in touched.items()
-            for table in sparse.gradients
-            for leaf in self._table_leaves[table]
-        }
-        gathered = {leaf: self.layout.gather_rows(leaves[leaf], *location) for leaf, location in rows.items()}
-        gradients = {table: x for sparse in touched.values() for table, x in sparse.gradients.items()}
-        arguments = self._dense_leaves(leaves) | gathered, totals._replace(tables=totals.tables | gradients)
-        changed, loss = self._devices.run(self._update_whole, self._devices.replicated, *arguments)
-        for leaf, location in rows.items():
-            changed[leaf] = self.layout.scatter_rows(leaves[leaf], *location, changed[leaf])
+        """Run the optimizer once on every device, as if the sparse tables had only their touched rows."""
+        devices = self._devices
+        gathered = self._dense_leaves(leaves)
+        gradients = dict(totals.tables)
+        for strategy, touched, _ in updates:
+            gradients |= touched.gradients
+            for leaf in self._leaves_of(touched.gradients):
+                gathered[leaf] = self.layout.gather_rows(leaves[leaf], strategy.lookup, touched.segments.keys)
+
+        changed, loss = devices.run(self._update_whole, devices.replicated, gathered, totals._replace(tables=gradients))
+
+        for strategy, touched, _ in updates:
+            rows = touched.segments.keys
+            for leaf in self._leaves_of(touched.gradients):
+                changed[leaf] = self.layout.scatter_rows(leaves[leaf], strategy.lookup, rows, changed[leaf])
         return changed, loss
 
+    def _leaves_of(self, sparse_tables: Iterable[int]) -> list[int]:
+        return [leaf for table in sparse_tables for leaf in self._sparse_leaves[table]]
+
     def _dense_leaves(self, leaves: Leaves) -> Leaves:
-        sparse = {leaf for table_leaves in self._table_leaves.values() for leaf in table_leaves}
+        sparse = set(self._leaves_of(self._sparse_leaves))
         return {index: leaf for index, leaf in leaves.items() if index not in sparse}
 
-    def _sharding(self, strategy: LookupStrategy) -> jax.sharding.Sharding:
+    def _sharding_of(self, strategy: LookupStrategy) -> jax.sharding.Sharding:
         return self._devices.sharded if strategy.gradients_are_sharded else self._devices.replicated

@@ -70,6 +70,8 @@ class Trainer:
         >>> state, loss = trainer.step(trainer.init(model), trainer.prepare(batch))
         >>> float(loss), trainer.predict(state.params, batch)[0].item()
         (4.0, 2.0)
+        >>> trainer.model(state).bias.item()
+        1.0
     """
 
     def __init__(
@@ -88,29 +90,30 @@ class Trainer:
         shared: Mapping[str, str] | None = None,
         devices: Sequence[jax.Device] | None = None,
     ) -> None:
-        self._devices = device_group = Devices(devices or jax.devices())
-        check_lanes(lanes, device_group.count)
+        self._devices = Devices(devices or jax.devices())
+        check_lanes(lanes, self._devices.count)
         if precision not in PRECISIONS:
             raise ValueError(f"precision is 'float32' or 'bfloat16', not {precision!r}.")
         sparse_from = _sparse_from(embedding_updates, embedding_l2, shard_tables)
         self._partition = ParameterPartition(model, frozen, shared or {})
-        self._lanes = lanes // device_group.processes
+        self._process_lanes = lanes // self._devices.processes
         self._step = Step(self._partition, loss, optimizer, seed, precision)
         params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._partition.params(model))
-        self._normalizes = has_batch_norm(params) and not all(self._partition.frozen_averages)
+        self._uses_batch_statistics = has_batch_norm(params) and not all(self._partition.frozen_averages)
         self.shapes: TrainState = jax.eval_shape(self._step.init, params)
         """The state with shapes and dtypes in place of its arrays. Pass it to `from_bytes` to load a state."""
 
         if shard_tables is None:
-            memory = (device_group.local[0].memory_stats() or {}).get("bytes_limit", np.inf)
-            shard_tables = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes)) > memory / 2
+            memory_stats = self._devices.local[0].memory_stats() or {}
+            state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.shapes))
+            shard_tables = state_bytes > memory_stats.get("bytes_limit", np.inf) / 2
         lookups = []
         for table in declared_tables(params):
             rows = len(table.weight)
             sparse = rows >= sparse_from
-            sharded = sparse and shard_tables and 1 < device_group.count <= rows
+            sharded = sparse and shard_tables and 1 < self._devices.count <= rows
             lookups.append(Lookup(table.inputs, rows, table.padding_id, sparse, sharded))
-        self._stepper = Stepper(self._step, lookups, self.shapes, embedding_l2, device_group, lanes)
+        self._stepper = Stepper(self._step, lookups, self.shapes, embedding_l2, self._devices, lanes)
         self._layout = self._stepper.layout
 
     def init(self, model: Model) -> TrainState:
@@ -124,7 +127,8 @@ class Trainer:
         """
         params = self._layout.place(self._partition.params(model), copy=True)
         shardings = [self._layout.sharding(leaf) for leaf in range(len(jax.tree.leaves(self.shapes)))]
-        return self.place(self._devices.run(jax.jit(self._step.init, donate_argnums=0), shardings, params))
+        init = jax.jit(self._step.init, donate_argnums=0)
+        return self.place(self._devices.run(init, shardings, params))
 
     def place(self, state: TrainState) -> TrainState:
         """Put a state on the trainer's devices.
@@ -179,11 +183,12 @@ class Trainer:
             ValueError: If an entry is missing, isn't numeric or has another length, if the lanes don't divide `n`, or
                 if batch norm would get fewer than two rows in a lane.
         """
-        batch = checked_batch(batch, self._lanes)
+        batch = checked_batch(batch, self._process_lanes)
         requests = [
-            strategy.request(rows_read(batch, strategy.lookup, self._lanes)) for strategy in self._stepper.strategies
+            strategy.request(rows_read(batch, strategy.lookup, self._process_lanes))
+            for strategy in self._stepper.strategies
         ]
-        if self._normalizes and len(next(iter(batch.values()))) < 2 * self._lanes:
+        if self._uses_batch_statistics and len(batch["_valid"]) < 2 * self._process_lanes:
             raise ValueError("batch norm needs two rows or more in each lane. Use a larger batch, or fewer lanes.")
         return StepInputs(self._devices.shard(batch), requests)
 
@@ -223,8 +228,8 @@ class Trainer:
             TypeError: If ids aren't integers.
             ValueError: If the batch is malformed, as for `prepare`.
         """
-        batch = checked_batch(batch, self._lanes)
-        rows = [rows_read(batch, strategy.lookup, self._lanes) for strategy in self._stepper.strategies]
+        batch = checked_batch(batch, self._process_lanes)
+        rows = [rows_read(batch, strategy.lookup, self._process_lanes) for strategy in self._stepper.strategies]
         outputs = self._stepper.forward(function or _call, params, self._devices.shard(batch), rows)
         return jax.tree.map(np.asarray, outputs)
 
@@ -287,7 +292,9 @@ def _sparse_from(updates: str, l2: float, shard_tables: bool | None) -> float:
         raise ValueError("embedding_l2 changes every row at every step. Use dense updates, or weight_decay instead.")
     if shard_tables and (l2 or updates == "dense"):
         raise ValueError("shard_tables needs sparse embedding_updates, and so no embedding_l2.")
-    return np.inf if l2 or updates == "dense" else SPARSE_FROM_ROWS if updates == "auto" else 0
+    if l2 or updates == "dense":
+        return np.inf
+    return SPARSE_FROM_ROWS if updates == "auto" else 0
 
 
 def _call(model: Model, batch: Batch) -> PyTree:

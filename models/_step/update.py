@@ -15,10 +15,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .._nn.batch_norm import is_averages
+from .._nn.batch_norm import update_averages
 from .._nn.embedding import Embedding, declared_tables, replace_tables, with_weight
-from .._nn.names import nodes_of, replace_nodes
-from .._nn.types import PyTree
+from .._nn.types import Array, PyTree, Tree
 from .._state.parameters import ParameterPartition
 from .._state.state import TrainState
 from .exact_sum import MAX_TERMS, digit_sums, to_float
@@ -47,6 +46,8 @@ class SparseGradients(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Update:
+    """The optimizer's side of a training step. `shapes` is the whole state, with shapes in place of its arrays."""
+
     partition: ParameterPartition
     optimizer: optax.GradientTransformation
     shapes: TrainState
@@ -54,30 +55,28 @@ class Update:
 
     def apply(self, leaves: Leaves, totals: BatchGradients) -> tuple[Leaves, jax.Array]:
         """Run the optimizer on `leaves`, and return their new values and the mean loss."""
-        shapes, structure = jax.tree.flatten(self.shapes)
-        state = jax.tree.unflatten(
-            structure, [leaves[i] if i in leaves else _without_rows(x) for i, x in enumerate(shapes)]
-        )
-        count, loss, gradients, batch_stats = jax.tree.map(lambda x: x[0], totals.lane_sums)
+        state = self._state_of(leaves)
+        sums: LaneSums = jax.tree.map(lambda x: x[0], totals.lane_sums)
         trained = self.partition.trained(state.params)
-        tables = [
-            table if table.weight is None else with_weight(table, totals.tables.get(index, _without_rows(table.weight)))
-            for index, table in enumerate(declared_tables(trained))
-        ]
-        inverse_count = 1 / jnp.maximum(count, 1)
-        scale = inverse_count if totals.scale is None else totals.scale
-        gradients = jax.tree.map(lambda x: x * scale.astype(x.dtype), replace_tables(gradients, tables))
+
+        tables = declared_tables(trained)
+        for index, table in enumerate(tables):
+            if table.weight is not None:  # A frozen table has no weight here, and gets no gradient.
+                tables[index] = with_weight(table, totals.tables.get(index, _without_rows(table.weight)))
+        inverse_rows = 1 / jnp.maximum(sums.rows, 1)
+        scale = inverse_rows if totals.scale is None else totals.scale
+        gradients = jax.tree.map(lambda x: x * scale.astype(x.dtype), replace_tables(sums.gradients, tables))
         if self.embedding_l2:
-            gradients = jax.tree.map(self._penalized, gradients, trained, is_leaf=lambda x: isinstance(x, Embedding))
-        updates, opt_state = self.optimizer.update(gradients, state.optimizer, trained)
+            gradients = jax.tree.map(self._with_l2, gradients, trained, is_leaf=lambda x: isinstance(x, Embedding))
+
+        updates, optimizer_state = self.optimizer.update(gradients, state.optimizer, trained)
         params = eqx.combine(optax.apply_updates(trained, updates), state.params)
-        averages = zip(nodes_of(params, is_averages), batch_stats, strict=True)
-        averaged = [node if sums is None else node.updated(sums, state.step) for node, sums in averages]
-        after = jax.tree.leaves(TrainState(replace_nodes(params, is_averages, averaged), opt_state, state.step + 1))
-        return {index: after[index] for index in leaves}, loss * inverse_count
+        params = update_averages(params, sums.batch_stats, state.step)
+        after = jax.tree.leaves(TrainState(params, optimizer_state, state.step + 1))
+        return {index: after[index] for index in leaves}, sums.loss * inverse_rows
 
     def apply_to_rows(
-        self, tables: Leaves, touched: SparseGradients, others: Leaves, totals: BatchGradients, chunk: int
+        self, tables: Leaves, touched: SparseGradients, dense: Leaves, totals: BatchGradients, chunk: int
     ) -> Leaves:
         """Run the optimizer on the touched rows of `tables`, and return the updated tables.
 
@@ -86,28 +85,31 @@ class Update:
         still in its cache.
         """
 
-        def updated(rows: Leaves, gradients: Tables, others: Leaves, totals: BatchGradients) -> Leaves:
-            after, _ = self.apply(others | rows, totals._replace(tables=totals.tables | gradients))
+        def updated(rows: Leaves, gradients: Tables, dense: Leaves, totals: BatchGradients) -> Leaves:
+            after, _ = self.apply(dense | rows, totals._replace(tables=totals.tables | gradients))
             return {index: after[index] for index in rows}
 
-        def one_chunk(number: jax.Array, tables: Leaves) -> Leaves:
-            keys, gradients = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk),
-                (touched.segments.keys, touched.gradients),
-            )
+        def update_chunk(number: jax.Array, tables: Leaves) -> Leaves:
+            keys, gradients = _chunk_of((touched.segments.keys, touched.gradients), number, chunk)
             # A key past the end reads the last row, and is never written back.
             rows = {index: x.at[keys].get(mode="clip") for index, x in tables.items()}
-            rows = call_isolated(updated, (rows, gradients, others, totals), number >= 0)
+            rows = call_isolated(updated, (rows, gradients, dense, totals), always=number >= 0)
             return {index: x.at[keys].set(rows[index], mode="drop", unique_indices=True) for index, x in tables.items()}
 
-        chunks = (touched.segments.num_segments[0].astype(jnp.int32) + chunk - 1) // chunk
-        return jax.lax.fori_loop(0, chunks, one_chunk, tables)
+        return jax.lax.fori_loop(0, _count_chunks(touched.segments, chunk), update_chunk, tables)
 
-    def _penalized(self, gradient: PyTree, table: PyTree) -> PyTree:
+    def _state_of(self, leaves: Leaves) -> TrainState:
+        """Build a state from some of its leaves. The others become arrays with no rows."""
+        shapes, structure = jax.tree.flatten(self.shapes)
+        filled = [leaves[index] if index in leaves else _without_rows(shape) for index, shape in enumerate(shapes)]
+        return jax.tree.unflatten(structure, filled)
+
+    def _with_l2(self, gradient: PyTree, table: PyTree) -> PyTree:
         """Add the gradient of the L2 penalty to a table's gradient, except in its padding row."""
         if not isinstance(table, Embedding) or table.weight is None:
             return gradient
-        is_real = jnp.arange(len(table.weight))[:, None] != (-1 if table.padding_id is None else table.padding_id)
+        padding_id = -1 if table.padding_id is None else table.padding_id
+        is_real = jnp.arange(len(table.weight))[:, None] != padding_id
         return with_weight(table, gradient.weight + jnp.where(is_real, self.embedding_l2 * table.weight, 0))
 
 
@@ -116,15 +118,17 @@ def squared_norm(touched: SparseGradients, chunk: int) -> jax.Array:
     if len(touched.segments.keys) > MAX_TERMS:
         raise ValueError(f"clip_norm allows a batch to touch {MAX_TERMS:,} rows of a table. Use a smaller batch.")
 
-    def of_chunk(gradients: Tables) -> jax.Array:
-        return digit_sums(jnp.square(jnp.concatenate(list(gradients.values()), axis=1, dtype=jnp.float32)).sum(axis=1))
+    def sum_of_squares(gradients: Tables) -> jax.Array:
+        rows = jnp.concatenate(list(gradients.values()), axis=1, dtype=jnp.float32)
+        return digit_sums(jnp.square(rows).sum(axis=1))
 
-    def one_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
-        gradients = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk), touched.gradients)
-        return sums + call_isolated(of_chunk, (gradients,), number >= 0)
+    def add_chunk(number: jax.Array, sums: jax.Array) -> jax.Array:
+        gradients = _chunk_of(touched.gradients, number, chunk)
+        return sums + call_isolated(sum_of_squares, (gradients,), always=number >= 0)
 
-    chunks = (touched.segments.num_segments[0].astype(jnp.int32) + chunk - 1) // chunk
-    return jax.lax.fori_loop(0, chunks, one_chunk, digit_sums(jnp.zeros(1, jnp.float32)))[None]
+    chunks = _count_chunks(touched.segments, chunk)
+    zero = digit_sums(jnp.zeros(1, jnp.float32))
+    return jax.lax.fori_loop(0, chunks, add_chunk, zero)[None]
 
 
 def clipping_scale(totals: BatchGradients, squared_norms: Sequence[jax.Array], norm: float) -> jax.Array:
@@ -133,8 +137,18 @@ def clipping_scale(totals: BatchGradients, squared_norms: Sequence[jax.Array], n
     `squared_norms` has the results of `squared_norm` for the sparse tables.
     """
     dense = jax.tree.leaves((totals.lane_sums.gradients, totals.tables))
-    total = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense) + sum(to_float(x[0]) for x in squared_norms)
-    return jnp.minimum(1 / jnp.maximum(totals.lane_sums.rows[0], 1), norm / jnp.sqrt(total))
+    dense_squares = sum(jnp.square(x.astype(jnp.float32)).sum() for x in dense)
+    squares = dense_squares + sum(to_float(x[0]) for x in squared_norms)
+    inverse_rows = 1 / jnp.maximum(totals.lane_sums.rows[0], 1)
+    return jnp.minimum(inverse_rows, norm / jnp.sqrt(squares))
+
+
+def _count_chunks(touched: Segments, chunk: int) -> Array:
+    return (touched.num_segments[0].astype(jnp.int32) + chunk - 1) // chunk
+
+
+def _chunk_of(tree: Tree, number: jax.Array, chunk: int) -> Tree:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number * chunk, chunk), tree)
 
 
 def _without_rows(like: jax.Array) -> jax.Array:

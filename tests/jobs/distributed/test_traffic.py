@@ -22,7 +22,7 @@ WORKER = """
     with connected({rank}, 2, "127.0.0.1", "127.0.0.1:{port}", seconds=2000):
         at_start = peers()
         devices = Devices(jax.devices())
-        total, _ = devices.exchange(devices.shard_globally(np.float32([1, 2, 3, 4])), ())
+        total = devices.all_reduce(devices.shard_globally(np.float32([1, 2, 3, 4])))
         print(at_start > 0, peers() == at_start, ProcessGroup().each({rank}), total.item(), peers() == at_start)
 """
 
