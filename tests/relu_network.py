@@ -22,14 +22,15 @@ def loss(model, batch, key):
 
 
 def two_steps(name, options, runs):
-    trainer = models.Trainer(network(), loss, models.optimizer(name, 0.01, **options))
+    model = network()
+    trainer = models.Trainer(model, loss, models.optimizer(name, 0.01, **options))
+    first_state = trainer.init(model)
     for _ in range(runs):
-        rng, state, losses = np.random.default_rng(0), trainer.init(network()), []
+        rng, state, losses = np.random.default_rng(0), first_state.clone(), []
         before = models.weights_sha256(state.params)
         for _ in range(2):
-            state, value = trainer.step(
-                state, trainer.prepare({"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)})
-            )
+            batch = {"x": rng.standard_normal((64, 20), np.float32), "y": rng.integers(2, size=64)}
+            state, value = trainer.step(state, trainer.prepare(batch))
             losses.append(float(value))
         yield {"losses": losses, "before": before, "after": models.weights_sha256(state.params)}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -40,6 +41,34 @@ def sasrec():
     return models.SASRec(spec, key=jax.random.key(0), blocks=2, heads=2, dropout=0.1)
 
 
+def randomized(build, *arguments, **options):
+    """Build a model with normal weights from NumPy. JAX's initializers would cost a compilation for each shape."""
+    rng = np.random.default_rng(1)
+    shapes = eqx.filter_eval_shape(build, *arguments, **options)
+    values = {name: rng.normal(0, 0.5, array.shape) for name, array in models.parameters(shapes).items()}
+    values |= {name: abs(x) + 1 for name, x in values.items() if "variance" in name}
+    return models.with_parameters(shapes, {name: np.float32(x) for name, x in values.items()})
+
+
+def check_gradient(function, *arguments):
+    """Compare the gradient with a finite difference in a random direction, in float64, and return the outputs."""
+
+    def total(arguments):
+        outputs = function(*arguments)
+        return sum(jax.numpy.sin(leaf).sum() for leaf in jax.tree.leaves(outputs)), outputs
+
+    rng = np.random.default_rng(0)
+    point = jax.tree.map(lambda x: np.asarray(x, np.float64), arguments)
+    step = jax.tree.map(lambda x: 1e-6 * rng.standard_normal(x.shape), point)
+    with jax.enable_x64():
+        program = jax.jit(jax.value_and_grad(total, has_aux=True))
+        (_, outputs), gradient = jax.device_get(program(point))
+        after, before = (float(program(jax.tree.map(move, point, step))[0][0]) for move in (np.add, np.subtract))
+    predicted = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, step)))
+    np.testing.assert_allclose(predicted, (after - before) / 2, rtol=1e-5)
+    return outputs
+
+
 def loss_of(name):
     return models.in_batch_loss if name == "two_tower" else models.binary_loss
 
@@ -65,7 +94,7 @@ def draw(size=32, rows=40, seed=0):
 
 
 def trained_hash(name, steps=3, size=512, **options):
-    """Of the whole state and the predictions, after steps that use all that could change the order of a sum."""
+    """Hash the whole state and the predictions, after steps that use all that could change the order of a sum."""
     model = build(name, 3001, hidden=(96, 32), dim=8, encoded=True, dropout=0.1, batch_norm=True)
     optimizer = models.optimizer("adam", 0.01, clip_norm=0.1)
     trainer = models.Trainer(model, loss_of(name), optimizer, **{"embedding_updates": "sparse"} | options)
@@ -77,8 +106,11 @@ def trained_hash(name, steps=3, size=512, **options):
 
 
 @contextlib.contextmanager
-def programs_run(trainer):
-    """Notes each program that the trainer runs on its devices, with the shapes of one device's arguments."""
+def programs_run(trainer, only_trace=False):
+    """Record each program that the trainer runs on its devices, with the shapes of one device's arguments.
+
+    With `only_trace`, for a single device, nothing is compiled, and each program gives zeros.
+    """
     devices = trainer._devices
     calls = []
 
@@ -88,6 +120,9 @@ def programs_run(trainer):
 
     def run(program, sharding, *arguments, **options):
         calls.append((program, jax.tree.map(of_one_device, arguments), options))
+        if only_trace:
+            shapes = program.eval_shape(*arguments, **options)
+            return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         return type(devices).run(devices, program, sharding, *arguments, **options)
 
     devices.run = run

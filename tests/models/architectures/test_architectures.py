@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 import zoo
-from jax.test_util import check_grads
 from scipy.special import expit, logsumexp, softmax
 
 from tensorspan import models
@@ -99,60 +98,71 @@ def two_tower(w, row):
     return user @ item / np.linalg.norm(user) / np.linalg.norm(item) / 0.5
 
 
-def randomized(model):
-    rng = np.random.default_rng(1)
-    values = {name: rng.normal(0, 0.5, array.shape) for name, array in models.parameters(model).items()}
-    return models.with_parameters(model, {name: abs(x) + 1 if "variance" in name else x for name, x in values.items()})
+def weights_of(model):
+    return {name: np.asarray(array, np.float64) for name, array in models.parameters(model).items()}
+
+
+def by_formula(formula, weights, batch, *options):
+    rows = [{key: array[row] for key, array in batch.items()} for row in range(len(batch["ids"]))]
+    return [formula(weights, row, *options) for row in rows]
+
+
+def small(name, **options):
+    """Build a model with the fields that its formula knows."""
+    return zoo.randomized(zoo.build, name, bags=zoo.BAGS[1:2] if name == "din" else [], **options)
+
+
+def outputs_of(model, batch):
+    return np.asarray(jax.jit(lambda model: model(batch))(model))
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_a_model_follows_its_formula_and_has_that_gradient(name):
-    model, batch = randomized(zoo.build(name, bags=zoo.BAGS[1:2] if name == "din" else [])), zoo.draw(8)
-    weights = {key: np.asarray(x, np.float64) for key, x in models.parameters(model).items()}
-    expected = [globals()[name](weights, {key: x[i] for key, x in batch.items()}) for i in range(8)]
-    np.testing.assert_allclose(jax.jit(lambda model: model(batch))(model), expected, rtol=1e-4, atol=1e-5)
-    with jax.enable_x64():
-        loss = jax.jit(lambda model: zoo.loss_of(name)(model, batch, None))
-        wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), model)
-        check_grads(loss, (wide,), order=1, modes=["rev"], eps=1e-6, rtol=1e-5, atol=1e-7)
+    model, batch = small(name), zoo.draw(8)
+    outputs = zoo.check_gradient(lambda model: model(batch), model)
+    np.testing.assert_allclose(outputs, by_formula(globals()[name], weights_of(model), batch), rtol=1e-5, atol=1e-6)
+
+
+def second_output_alone(several, single):
+    """Slice the weights of a model with several outputs to the shapes of the model with one."""
+    weights = weights_of(several)
+    for key, like in models.parameters(single).items():
+        if weights[key].shape != like.shape:
+            weights[key] = weights[key][1] if key == "bilinear" else weights[key][..., 1].reshape(like.shape)
+    return weights
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in ("two_tower", "mmoe")])
 def test_each_of_several_outputs_is_the_single_model_with_its_own_slice_of_the_head(name):
-    bags = zoo.BAGS[:2]
-    several = randomized(zoo.build(name, bags=bags, outputs=3))
-    single = zoo.build(name, bags=bags)
-    weights = models.parameters(several)
+    several, batch = small(name, outputs=3), zoo.draw(8)
     if name in ("fm", "deepfm"):  # the second output weighs all dimensions alike, as the single one does
-        several = models.with_parameters(several, {"fields.pair_weights": np.tile([0, 1, 2], (4, 1))})
-    sliced = {}
-    for key, like in models.parameters(single).items():
-        array = weights[key]
-        if array.shape != like.shape:
-            array = array[1] if key == "bilinear" else array[..., 1].reshape(like.shape)
-        sliced[key] = array
-    batch = zoo.draw(8)
-    call = jax.jit(lambda model: model(batch))
-    outputs = call(several)
+        several = models.with_parameters(several, {"fields.pair_weights": np.tile(np.float32([0, 1, 2]), (4, 1))})
+    outputs = outputs_of(several, batch)
     assert outputs.shape == (8, 3) and not np.allclose(outputs[:, 0], outputs[:, 1])
-    np.testing.assert_allclose(outputs[:, 1], call(models.with_parameters(single, sliced)), rtol=1e-4, atol=1e-5)
+    expected = by_formula(globals()[name], second_output_alone(several, small(name)), batch)
+    np.testing.assert_allclose(outputs[:, 1], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_bag_has_a_linear_weight_for_each_output():
+    several, single = (zoo.randomized(zoo.build, "lr", outputs=outputs) for outputs in (3, None))
+    single, batch = models.with_parameters(single, second_output_alone(several, single)), zoo.draw(8)
+    np.testing.assert_allclose(outputs_of(several, batch)[:, 1], outputs_of(single, batch), rtol=1e-4, atol=1e-5)
 
 
 def test_each_of_mmoes_tasks_has_its_own_gate_and_tower():
-    model, batch = randomized(zoo.build("mmoe", bags=[], outputs=2)), zoo.draw(1)
-    weights = {key: np.asarray(x, np.float64) for key, x in models.parameters(model).items()}
+    model, batch = small("mmoe", outputs=2), zoo.draw(1)
+    weights, outputs = weights_of(model), outputs_of(model, batch)
     for task in range(2):
         own = {name: weights[name][:, task] for name in ("fields.linear.weight", "fields.linear_numbers")}
-        expected = mmoe(weights | own, {key: x[0] for key, x in batch.items()}, task)
-        assert model(batch)[0, task] == pytest.approx(expected, rel=1e-4)
+        np.testing.assert_allclose(outputs[:, task], by_formula(mmoe, weights | own, batch, task), rtol=1e-4)
 
 
 def test_numbers_become_fields_by_projection_and_by_pieces():
     spec = models.FieldSpec(5, 1, 5, dim=3, projected=[(1, 3)], piecewise=[(0, 4), (4, 2)])
-    fields = randomized(models.FM(spec, key=jax.random.key(0))).fields
+    fields = zoo.randomized(models.FM, spec, key=jax.random.key(0)).fields
     batch = {"ids": np.array([[2]] * 2), "numbers": np.float32([[0.625, 2, -3, 9, 1], [-1, 0, 0, 9, 0]])}
-    (projection,), (four, two) = fields.projections, fields.piecewise.weight
-    found = fields.vectors(batch)
+    (projection,), (four, two) = jax.device_get((fields.projections, fields.piecewise.weight))
+    found = np.asarray(jax.jit(lambda: fields.vectors(batch))())
     assert found.shape == (2, spec.fields, 3)
     np.testing.assert_allclose(found[0, 1], 2 * projection[0] - 3 * projection[1], rtol=1e-5)
     np.testing.assert_allclose(
@@ -169,37 +179,39 @@ def test_multiclass_loss_is_the_log_of_a_softmax_and_nan_for_no_class():
 
 
 def test_in_batch_loss_is_a_softmax_over_the_other_items_less_their_log_share():
-    model, batch = randomized(zoo.build("two_tower", bags=[])), zoo.draw(6)
+    model, batch = small("two_tower"), zoo.draw(6)
     batch |= {"_item": np.array([0, 1, 1, 2, 3, 4]), "_item_share": np.float32([0.1, 0.3, 0.3, 0.2, 0.05, 0.05])}
     batch |= {"_valid": np.arange(6) < 5, "label": np.float32([1, 1, 1, 0, 1, 1])}
-    users, items = model.towers(batch)
-    logits = np.asarray(users @ items.T) - np.log(batch["_item_share"])
+    (users, items), losses = jax.device_get(
+        jax.jit(lambda model: (model.towers(batch), models.in_batch_loss(model, batch, None)))(model)
+    )
+    logits = users @ items.T - np.log(batch["_item_share"])
     among = {0: [0, 1, 2, 3, 4], 1: [0, 1, 3, 4], 2: [0, 2, 3, 4], 4: [0, 1, 2, 3, 4]}
     expected = [logsumexp(logits[i, among[i]]) - logits[i, i] if i in among else 0 for i in range(5)]
-    np.testing.assert_allclose(models.in_batch_loss(model, batch, None)[:5], expected, rtol=1e-5)
+    np.testing.assert_allclose(losses[:5], expected, rtol=1e-5)
 
 
 @pytest.mark.slow
 def test_histories_and_weighted_rows_train_through_touched_rows_as_by_the_plain_gradient():
-    model, batch = randomized(zoo.build("deepfm", rows=400)), zoo.draw(rows=400)
+    model, batch = zoo.randomized(zoo.build, "deepfm", rows=400), zoo.draw(rows=400)
     batch["_weight"] = np.linspace(0, 3, 32, dtype=np.float32)
     plain = jax.jit(jax.grad(lambda m: (models.binary_loss(m, batch, None) * batch["_weight"]).mean()))(model)
     trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), embedding_updates="sparse")
     state, _ = trainer.step(trainer.init(model), trainer.prepare(batch))
     only_in_history = np.setdiff1d(batch["clicks"], [0, *batch["ids"].ravel(), *batch["history"].ravel()])
-    assert len(only_in_history) and plain.fields.embedding.weight[only_in_history].all()
-    expected = jax.tree.map(jnp.subtract, model, plain)
+    assert len(only_in_history) and np.asarray(plain.fields.embedding.weight)[only_in_history].all()
+    expected = jax.tree.map(np.subtract, model, plain)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), state.params, expected)
 
 
 def test_embedding_l2_pulls_on_every_row_but_padding():
-    model, batch = zoo.build("fm", bags=[]), zoo.draw()
+    model, batch = small("fm"), zoo.draw()
 
     def table(**options):
         trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), **options)
         return trainer.step(trainer.init(model), trainer.prepare(batch))[0].params.fields.embedding.weight
 
-    pull = 0.25 * model.fields.embedding.weight.at[0].set(0)
+    pull = 0.25 * np.asarray(model.fields.embedding.weight) * (np.arange(40) > 0)[:, None]
     np.testing.assert_allclose(table() - table(embedding_l2=0.25), pull, atol=1e-6)
     with pytest.raises(ValueError, match="every row at every step"):
         table(embedding_l2=0.25, embedding_updates="sparse")

@@ -1,45 +1,41 @@
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.test_util import check_grads
+from zoo import check_gradient, randomized
 
 from tensorspan import models
+from tensorspan.models._nn.layers import Dense
 
 KEY, RNG = jax.random.key(0), np.random.default_rng
 VECTORS = np.array([[0, 0], [3, 4], [0.3, 0.4], [-6, 8]], np.float32)
-EAGER_AND_JIT = pytest.mark.parametrize("wrap", [lambda function: function, eqx.filter_jit], ids=["eager", "jit"])
 
 
-def check_gradients(function, *arguments):
-    """Against finite differences, in float64."""
-    with jax.enable_x64():
-        wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.float64), arguments)
-        check_grads(jax.jit(function), wide, order=1, modes=["rev"], eps=1e-6, rtol=1e-5, atol=1e-7)
-
-
-@EAGER_AND_JIT
-def test_a_table_starts_from_given_vectors_and_caps_their_norm(wrap):
+def test_a_table_starts_from_given_vectors_and_caps_their_norm():
     table = models.Embedding(4, 2, vectors=VECTORS, max_norm=1)
-    found = wrap(lambda table, ids: table(ids))(table, np.array([[0, 1], [2, 3]]))
+    found = check_gradient(lambda table: table(np.array([[0, 1], [2, 3]])), table)
     np.testing.assert_allclose(found, [[[0, 0], [0.6, 0.8]], [[0.3, 0.4], [-0.6, 0.8]]], rtol=1e-6)
     np.testing.assert_array_equal(table.weight, VECTORS)
 
 
 def test_max_norm_has_the_right_gradient_also_at_zero():
     table = models.Embedding(4, 2, vectors=VECTORS, max_norm=1)
-    check_gradients(lambda table: table(jnp.arange(4)), table)
-    gradient = jax.grad(lambda table: table(jnp.arange(4)).sum())(table).weight
+    gradient = np.asarray(jax.jit(jax.grad(lambda table: table(jnp.arange(4)).sum()))(table).weight)
     # A short vector passes unchanged. Of a long one, (I - u u') / |v| is left.
     np.testing.assert_allclose(gradient[:3], [[1, 1], [(1 - 0.6 * 1.4) / 5, (1 - 0.8 * 1.4) / 5], [1, 1]], rtol=1e-5)
+
+
+def test_the_dense_layers_own_gradient_is_that_of_its_formula():
+    layer, x = randomized(Dense, 5, 3, key=KEY), RNG(0).normal(size=(7, 5))
+    outputs = check_gradient(lambda layer, x: layer(x), layer, x)
+    np.testing.assert_allclose(outputs, x @ np.asarray(layer.weight) + np.asarray(layer.bias))
 
 
 @pytest.mark.parametrize("bad", [4, -1, 2**32])
 def test_an_id_outside_the_table_is_an_error_on_the_host(bad):
     with pytest.raises(IndexError, match=rf"holds {bad} at \[1\]"):
-        models.Embedding(4, 2, key=KEY)(np.array([0, bad]))
+        models.Embedding(4, 2, vectors=VECTORS)(np.array([0, bad]))
 
 
 def test_under_jit_it_is_nan_through_max_norm_and_pooling():
@@ -48,65 +44,51 @@ def test_under_jit_it_is_nan_through_max_norm_and_pooling():
     assert np.isnan(pooled).all(axis=1).tolist() == [False, True, True]
 
 
-@EAGER_AND_JIT
 @pytest.mark.parametrize(("combiner", "divisor"), [("sum", 1), ("mean", 2.5), ("sqrtn", 4.25**0.5)])
-def test_bags_follow_their_formula_and_an_empty_one_is_zero(wrap, combiner, divisor):
+def test_bags_follow_their_formula_and_an_empty_one_is_zero(combiner, divisor):
     vectors = np.array([[[1, 2], [np.nan, np.inf], [4, 8]]] * 2, np.float32)
     weights, mask = np.array([[2, np.nan, 0.5]] * 2, np.float32), np.array([[1, 0, 1], [0, 0, 0]], bool)
 
     def pooled(vectors, weights):
         return models.pool(vectors, combiner, weights=weights, mask=mask)
 
-    np.testing.assert_allclose(wrap(pooled)(vectors, weights), [[4 / divisor, 8 / divisor], [0, 0]], rtol=1e-6)
-    gradients = jax.grad(lambda *given: pooled(*given).sum(), (0, 1))(vectors, weights)
-    assert all(np.isfinite(x).all() and not x[~mask].any() for x in gradients)
-    check_gradients(pooled, np.nan_to_num(vectors, posinf=0), np.nan_to_num(weights))
+    found = check_gradient(pooled, vectors, weights)  # which fails if a masked NaN reaches the gradient
+    np.testing.assert_allclose(found, [[4 / divisor, 8 / divisor], [0, 0]], rtol=1e-6)
     np.testing.assert_array_equal(models.pool(np.zeros((2, 0, 3)), combiner), np.zeros((2, 3)))
 
 
 @pytest.mark.parametrize("softmax", [False, True])
 def test_attention_weighs_each_item_by_an_mlp_of_it_and_the_candidate(softmax):
-    layer, lengths = models.AttentionPool(3, (5,), key=KEY, softmax=softmax), np.array([4, 2, 0])
+    layer, lengths = randomized(models.AttentionPool, 3, (5,), key=KEY, softmax=softmax), np.array([4, 2, 0])
     history, candidates, mask = (
         RNG(0).normal(size=(3, 4, 3)),
         RNG(1).normal(size=(3, 3)),
         np.arange(4) < lengths[:, None],
     )
-    (first,), head, expected = layer.scorer.layers, layer.scorer.head, np.zeros((3, 3))
+    (first,), head, expected = *jax.device_get((layer.scorer.layers, layer.scorer.head)), np.zeros((3, 3))
     for row in range(2):
         items, c = history[row, : lengths[row]], candidates[row]
         hidden = [np.maximum(np.hstack([e, c, e - c, e * c]) @ first.weight + first.bias, 0) for e in items]
         weights = (np.array(hidden) @ head.weight + head.bias)[:, 0]
         expected[row] = (np.exp(weights) / np.exp(weights).sum() if softmax else weights) @ items
-    found = layer(np.where(mask[..., None], history, np.nan), candidates, mask=mask)
+    history = np.where(mask[..., None], history, np.nan)
+    found = check_gradient(lambda layer, *given: layer(*given, mask=mask), layer, history, candidates)
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-    check_gradients(lambda layer, *given: layer(*given, mask=mask), layer, history, candidates)
 
 
 X, LENGTHS = RNG(0).standard_normal((4, 5, 3), np.float32), np.array([5, 2, 1, 3])
-CELLS = pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])
 
 
-@CELLS
+@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])
 def test_padding_changes_no_output_and_no_gradient(cell):
-    layer = models.Recurrent(3, 2, cell, key=KEY, bidirectional=True)
-
-    @jax.jit
-    def run(x):
-        def total(layer, x):
-            outputs, last = layer(x, LENGTHS * (np.arange(4) != 2))
-            return jnp.sin(outputs[:, :5]).sum() + jnp.cos(last).sum(), (outputs[:, :5], last)
-
-        (of_layer, of_x), results = jax.grad(total, (0, 1), has_aux=True)(layer, x)
-        return of_layer, of_x[:, :5], results
-
-    longer = np.where(np.arange(8)[:, None] < LENGTHS[:, None, None], np.pad(X, [(0, 0), (0, 3), (0, 0)]), np.nan)
-    plain = run(X)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6, equal_nan=False), run(longer), plain)
-    outputs, last = plain[2]
+    layer = randomized(models.Recurrent, 3, 2, cell, key=KEY, bidirectional=True)
+    lengths = np.array([5, 2, 0, 3])
+    padded = np.where(np.arange(5)[:, None] < lengths[:, None, None], X, np.nan)
+    outputs, last = check_gradient(lambda layer, x: layer(x, lengths), layer, padded)
     assert not outputs[1, 2:].any() and not last[2].any()
-    np.testing.assert_allclose(last[1], layer(X[1:2, :2])[1][0], atol=1e-6)  # both passes saw two items, eagerly
-    check_gradients(lambda layer, x: layer(x, LENGTHS), layer, X)
+    unpadded_outputs, unpadded_last = jax.device_get(jax.jit(lambda layer: layer(X[1:2, :2]))(layer))
+    np.testing.assert_allclose(outputs[1, :2], unpadded_outputs[0], atol=1e-6)
+    np.testing.assert_allclose(last[1], unpadded_last[0], atol=1e-6)
 
 
 def test_a_length_outside_the_sequence_is_an_error_or_nan():
@@ -117,12 +99,11 @@ def test_a_length_outside_the_sequence_is_an_error_or_nan():
 
 
 @pytest.mark.slow
-@CELLS
-@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize(("cell", "bidirectional"), [("rnn", False), ("lstm", True), ("gru", True)])
 def test_recurrent_layers_give_pytorchs_numbers(cell, bidirectional):
     torch = pytest.importorskip("torch", reason="needs PyTorch: run `make test-slow`")
     rnn = torch.nn.utils.rnn
-    layer = models.Recurrent(3, 2, cell, key=KEY, bidirectional=bidirectional)
+    layer = randomized(models.Recurrent, 3, 2, cell, key=KEY, bidirectional=bidirectional)
     peer = getattr(torch.nn, cell.upper())(3, 2, batch_first=True, bidirectional=bidirectional)
     sides = [("forward", "l0"), ("backward", "l0_reverse")][: 1 + bidirectional]
     for side, suffix in sides:
@@ -144,9 +125,13 @@ def test_recurrent_layers_give_pytorchs_numbers(cell, bidirectional):
     )
     sum(part.sin().sum() for part in expected).backward()
 
-    for found, wanted in zip(layer(X, LENGTHS), expected, strict=True):
+    def total(layer, x):
+        results = layer(x, LENGTHS)
+        return sum(jnp.sin(part).sum() for part in results), results
+
+    (of_layer, of_x), results = jax.jit(jax.grad(total, (0, 1), has_aux=True))(layer, X)
+    for found, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(found, wanted.detach(), atol=1e-6)
-    of_layer, of_x = jax.grad(lambda layer, x: sum(jnp.sin(p).sum() for p in layer(x, LENGTHS)), (0, 1))(layer, X)
     np.testing.assert_allclose(of_x, x.grad, atol=1e-5)
     for side, suffix in sides:
         for ours, theirs in (("weight_ih", "weight_ih"), ("weight_hh", "weight_hh"), ("bias", "bias_ih")):

@@ -22,51 +22,69 @@ class Table(eqx.Module):
 
 
 def table_of(weights):
-    embedding = models.Embedding(*np.shape(weights), key=jax.random.key(0), inputs=["ids"])
-    return Table(eqx.tree_at(lambda e: e.weight, embedding, jnp.array(weights, jnp.float32)), jnp.array([-0.0, 1.0]))
+    return Table(models.Embedding(*np.shape(weights), vectors=weights, inputs=["ids"]), np.float32([-0.0, 1.0]))
 
 
 def steered(model, batch, key):
-    """A loss whose gradient for row `ids[i]` is `push[i]`, and for the bias 1."""
-    return (model.table(batch["ids"]) * batch["push"]).sum(1) * batch["count"] + model.bias.sum()
+    """A loss whose gradient is `push[i]` for the row `ids[i]` of each table, and 1 for each bias."""
+    parts = model if isinstance(model, list) else [model]
+    return sum(
+        (part.table(batch["ids"]) * batch["push"]).sum(1) * len(batch["ids"]) + part.bias.sum() for part in parts
+    )
 
 
-def push(weights, optimizer, steps, **options):
-    model = table_of(weights)
+def trained(model, optimizer, steps, **options):
     trainer = models.Trainer(model, steered, optimizer, lanes=1, **options)
     state = trainer.init(model)
     for ids, gradients in steps:
-        batch = {"ids": np.int32(ids), "push": np.float32(gradients), "count": np.float32([len(ids)] * len(ids))}
-        state, _ = trainer.step(state, trainer.prepare(batch))
+        state, _ = trainer.step(state, trainer.prepare({"ids": np.int32(ids), "push": np.float32(gradients)}))
     return state
 
 
+def push(weights, optimizer, steps, **options):
+    return trained(table_of(weights), optimizer, steps, **options)
+
+
+def push_each(weights, optimizers, steps, **options):
+    """Train a table with each optimizer, all in one compiled step, and return their weights."""
+    groups = {str(index): optimizer for index, optimizer in enumerate(optimizers[1:], 1)}
+    state = trained([table_of(weights) for _ in optimizers], models.grouped(optimizers[0], groups), steps, **options)
+    return [np.asarray(part.table.weight) for part in state.params]
+
+
+def updated(weights, optimizer, gradients):
+    """Apply the optimizer to a plain array, without a `Trainer`."""
+    weights = np.float32(weights)
+    state = optimizer.init(weights)
+    for gradient in gradients:
+        updates, state = optimizer.update(np.float32(gradient), state, weights)
+        weights = weights + np.asarray(updates)
+    return weights
+
+
 @pytest.mark.parametrize("updates", ["dense", "sparse"])
-@pytest.mark.parametrize("case", TENSORFLOW["cases"], ids=lambda case: f"{case['name']} {case['options']}")
-def test_against_tensorflows_kernels(case, updates):
+def test_against_tensorflows_kernels(updates):
     touched = TENSORFLOW["touched"] if updates == "sparse" else [range(5)] * 4
     steps = [
         (rows, np.array(gradients)[rows]) for rows, gradients in zip(touched, TENSORFLOW["gradients"], strict=True)
     ]
-    optimizer = models.optimizer(case["name"], TENSORFLOW["rate"], **case["options"])
-    weights = push(TENSORFLOW["start"], optimizer, steps, embedding_updates=updates).params.table.weight
-    np.testing.assert_allclose(weights, case[updates], rtol=1e-5, atol=1e-6)
-    np.testing.assert_array_equal(weights == 0, np.array(case[updates]) == 0)
+    cases = TENSORFLOW["cases"]
+    optimizers = [models.optimizer(case["name"], TENSORFLOW["rate"], **case["options"]) for case in cases]
+    tables = push_each(TENSORFLOW["start"], optimizers, steps, embedding_updates=updates)
+    for case, weights in zip(cases, tables, strict=True):
+        np.testing.assert_allclose(weights, case[updates], rtol=1e-5, atol=1e-6, err_msg=str(case["options"]))
+        np.testing.assert_array_equal(weights == 0, np.array(case[updates]) == 0)
 
 
-@pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
-def test_repeated_ids_are_summed_and_updated_once_as_in_a_dense_step(name, options):
+@pytest.mark.parametrize("updates", ["dense", "sparse"])
+def test_repeated_ids_are_summed_and_updated_once_as_without_a_table(updates):
     rng = np.random.default_rng(0)
     start, ids, pushes = rng.normal(size=(3, 2)), [0, 1, 2, 1, 1, 0, 1, 1], rng.normal(size=(3, 8, 2))
-    optimizer = models.optimizer(name, 0.1, **options)
-    weights = jnp.float32(start)
-    state = optimizer.init(weights)
-    for step in pushes:
-        updates, state = optimizer.update(jnp.float32(np.eye(3)[ids].T @ step), state, weights)
-        weights += updates
-    for way in ("sparse", "dense"):
-        trained = push(start, optimizer, [(ids, step) for step in pushes], embedding_updates=way)
-        np.testing.assert_allclose(trained.params.table.weight, weights, rtol=1e-4, atol=1e-6)
+    optimizers = [models.optimizer(name, 0.1, **options) for name, options in OPTIMIZERS]
+    tables = push_each(start, optimizers, [(ids, step) for step in pushes], embedding_updates=updates)
+    for (name, _), optimizer, weights in zip(OPTIMIZERS, optimizers, tables, strict=True):
+        expected = updated(start, optimizer, np.eye(3)[ids].T @ pushes)
+        np.testing.assert_allclose(weights, expected, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -76,18 +94,28 @@ def test_repeated_ids_are_summed_and_updated_once_as_in_a_dense_step(name, optio
         ("momentum", {"momentum": 0.5}, 1 - 0.1 * (2 + 3)),
         ("momentum", {"momentum": 0.5, "nesterov": True}, 1 - 0.1 * (3 + 3.5)),
         ("sgd", {"weight_decay": 0.5}, (1 * 0.95 - 0.2) * 0.95 - 0.2),
-        ("sgd", {"clip_norm": 0.5}, 1 - 0.1 * 2 * 0.5 * 2 / 6**0.5),  # the bias has a gradient of (1, 1)
-        ("adam", {}, 0.8),
+        ("adagrad", {"eps": 1}, 1 - 0.1 * (2 / 5.1**0.5 + 2 / 9.1**0.5)),
+        ("adadelta", {"rho": 0.5, "eps": 2}, 1 - 0.1 * (2**0.5 + 2 * (3 / 5) ** 0.5)),
+        ("rmsprop", {"decay": 0.5, "eps": 1}, 1 - 0.1 * (2 / 3**0.5 + 1)),
+        ("adam", {"eps": 2}, 1 - 0.1 * 2 * 2 / (2 + 2)),
+        ("nadam", {"b1": 0.5}, 1 - 0.1 * ((0.5 / 0.75 + 1 / 0.5) + (0.75 / 0.875 + 1 / 0.75)) / 2),
+        ("adamax", {"eps": 1}, 1 - 0.1 * 2 * 2 / 3),
     ],
 )
-def test_two_steps_worked_out_by_hand(name, options, expected):
-    state = push([[1.0]], models.optimizer(name, 0.1, **options), [([0], [[2.0]])] * 2)
-    assert float(state.params.table.weight[0, 0]) == pytest.approx(expected, rel=1e-4)
+def test_two_steps_with_a_gradient_of_2_follow_the_documented_equations(name, options, expected):
+    weights = updated(np.ones((3, 2)), models.optimizer(name, 0.1, **options), np.full((2, 3, 2), 2))
+    np.testing.assert_allclose(weights, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("updates", ["dense", "sparse"])
+def test_clipping_counts_the_table_and_the_other_weights(updates):
+    state = push([[1.0]], models.optimizer("sgd", 0.1, clip_norm=0.5), [([0], [[2.0]])], embedding_updates=updates)
+    norm = (2**2 + 1 + 1) ** 0.5  # The bias has a gradient of (1, 1).
+    assert state.params.table.weight.item() == pytest.approx(1 - 0.1 * 2 * 0.5 / norm, rel=1e-5)
 
 
 def test_a_schedule_gets_the_step():
-    state = push([[0.0]], models.optimizer("sgd", lambda step: 10.0**step), [([0], [[1.0]])] * 3)
-    assert float(state.params.table.weight[0, 0]) == pytest.approx(-111)
+    assert updated(0, models.optimizer("sgd", lambda step: 10.0**step), [1, 1, 1]) == pytest.approx(-111)
 
 
 def test_untouched_rows_neither_coast_nor_decay():
@@ -104,7 +132,7 @@ def test_groups_and_frozen_layers(updates):
     start, steps = [[1.0], [-0.0], [1e-42]], [([0, 0], [[1.0], [2.0]])]
     ftrl, adam = models.optimizer("ftrl", 0.1), models.optimizer("adam", 0.1)
     mixed = push(start, models.grouped(adam, {"tab*": ftrl}), steps, embedding_updates=updates)
-    assert mixed.params.table.weight[0] == push(start, ftrl, steps, embedding_updates=updates).params.table.weight[0]
+    np.testing.assert_allclose(mixed.params.table.weight[0], updated([1], ftrl, [[3]]), rtol=1e-5)
     np.testing.assert_allclose(mixed.params.bias, [-0.1, 0.9], rtol=1e-4)
     slots = {(part.parameter, part.slot) for part in mixed.layout() if part.parameter and part.slot != "value"}
     assert slots == {("table.weight", "linear"), ("table.weight", "squares"), ("bias", "mu"), ("bias", "nu")}
@@ -130,7 +158,7 @@ def test_mistakes_are_refused():
             models.optimizer(name, 0.1, **options)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def state():
     return push([[1.0, 2.0], [3.0, 4.0]], models.optimizer("adam", 0.1), [([1], [[1.0, -2.0]])])
 
@@ -148,15 +176,16 @@ def test_the_state_as_a_vector(state):
 
 
 def test_a_clone_outlives_the_original(state):
-    clone, vector = state.clone(), state.to_vector()
-    jax.tree.map(lambda array: array.delete(), state)
-    np.testing.assert_array_equal(clone.to_vector(), vector)
+    original = state.with_vector(state.to_vector())
+    clone = original.clone()
+    jax.tree.map(lambda array: array.delete(), original)
+    assert clone.equals(state)
 
 
 def test_replicas_are_averaged_with_exact_counters():
-    replicas = [push([[1.0]], models.optimizer("momentum", 1.0), [([0], [[g]])]) for g in (1.0, 2.0, 6.0)]
+    replicas = [models.TrainState(np.float32([x]), np.float32([-x]), np.int32(1)) for x in (1, 2, 6)]
     mean = models.TrainState.average(replicas)
-    assert (float(mean.params.table.weight[0, 0]), mean.step.dtype, int(mean.step)) == (-2, jnp.int32, 1)
+    assert (mean.to_vector().tolist(), mean.step.dtype) == ([3, -3, 1], jnp.int32)
     assert models.TrainState.average([replicas[0]] * 3).equals(replicas[0])
     with pytest.raises(ValueError, match="counter 'step' differs"):
         models.TrainState.average([mean, mean._replace(step=jnp.int32(2))])
@@ -172,11 +201,11 @@ def test_saved_state_is_plain_safetensors_and_is_not_copied(state):
 
 
 @pytest.mark.slow
-def test_twenty_runs_of_each_optimizer_give_the_same_bits():
-    script = TESTS / "relu_network.py"
-    fresh = [json.loads(subprocess.check_output([sys.executable, script], env=child_environment())) for _ in range(2)]
-    for index, (name, options) in enumerate(OPTIMIZERS):
-        runs = [*two_steps(name, options, 18), *(process[index] for process in fresh)]
-        assert len(runs) == 20 and all(run == runs[0] for run in runs), name
-        assert runs[0]["after"] != runs[0]["before"] and np.isfinite(runs[0]["losses"]).all()
-    assert len({process["after"] for process in fresh[0]}) == len(OPTIMIZERS)
+def test_twenty_runs_of_each_optimizer_give_the_same_bits(tmp_path):
+    """One run is in another process, which has a compilation cache of its own."""
+    environment = child_environment(JAX_COMPILATION_CACHE_DIR=str(tmp_path))
+    fresh = json.loads(subprocess.check_output([sys.executable, TESTS / "relu_network.py"], env=environment))
+    for (name, options), expected in zip(OPTIMIZERS, fresh, strict=True):
+        assert list(two_steps(name, options, 19)) == [expected] * 19, name
+        assert expected["after"] != expected["before"] and np.isfinite(expected["losses"]).all()
+    assert len({run["after"] for run in fresh}) == len(OPTIMIZERS)

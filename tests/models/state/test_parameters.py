@@ -48,7 +48,7 @@ def test_a_shared_parameter_is_kept_once_and_gets_both_gradients():
     model, batch = twins(), zoo.draw()
     trainer = models.Trainer(model, loss, optax.sgd(1.0), shared={"right": "left"})
     state, _ = trainer.step(trainer.init(model), trainer.prepare(batch))
-    gradient = jax.grad(lambda one: loss(Twins(one, one), batch, None).mean())(model.left)
+    gradient = jax.jit(jax.grad(lambda one: loss(Twins(one, one), batch, None).mean()))(model.left)
     trained = trainer.model(state)
     assert eqx.tree_equal(trained.left, trained.right) and not any("right" in part.name for part in state.layout())
     jax.tree.map(lambda a, b, g: np.testing.assert_allclose(a, b - g, atol=1e-6), trained.left, model.left, gradient)
@@ -57,14 +57,16 @@ def test_a_shared_parameter_is_kept_once_and_gets_both_gradients():
 
 
 def test_a_frozen_batch_norm_keeps_its_averages():
-    model = zoo.build("deepfm", bags=[], batch_norm=True)
+    model = zoo.randomized(zoo.build, "wide_deep", bags=[], batch_norm=True)
     trainer = models.Trainer(model, models.binary_loss, optax.sgd(1.0), frozen=["deep.norms.0"])
     norms = trainer.step(trainer.init(model), trainer.prepare(zoo.draw()))[0].params.deep.norms
-    assert eqx.tree_equal(norms[0], model.deep.norms[0]) and norms[1].averages.mean.all()
+    assert eqx.tree_equal(norms[0], model.deep.norms[0]) and not eqx.tree_equal(
+        norms[1].averages, model.deep.norms[1].averages
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int32", "uint8", "bool"])
 def test_weights_of_any_dtype_load_as_they_were_saved(dtype):
-    tree = {"matrix": jax.numpy.arange(6).reshape(2, 3).astype(dtype), "scalar": jax.numpy.ones((), dtype)}
-    loaded = models.from_bytes(jax.tree.map(jax.numpy.zeros_like, tree), b"".join(models.to_chunks(tree)))
+    tree = {"matrix": np.arange(6).reshape(2, 3).astype(dtype), "scalar": np.ones((), dtype)}
+    loaded = models.from_bytes(jax.tree.map(np.zeros_like, tree), b"".join(models.to_chunks(tree)))
     assert loaded["matrix"].dtype == dtype and models.weights_sha256(loaded) == models.weights_sha256(tree)

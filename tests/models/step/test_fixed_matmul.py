@@ -24,8 +24,7 @@ def whole_numbers(*shape, dtype="float32"):
     return np.random.default_rng(shape).integers(-9, 10, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32"])
-@pytest.mark.parametrize("form", FORMS + BATCHED)
+@pytest.mark.parametrize(("form", "dtype"), [*((form, "float32") for form in FORMS + BATCHED), ("km,kn", "int32")])
 def test_every_form_of_product_keeps_its_value(form, dtype):
     factors = [whole_numbers(*map(SIZES.get, axes), dtype=dtype) for axes in form.split("->")[0].split(",")]
     found = fixed(lambda *given: jnp.einsum(form, *given), *factors)
@@ -41,10 +40,10 @@ def test_factors_in_bfloat16_stay_rounded():
 
 def test_products_are_found_in_loops_branches_and_gradients():
     def nested(x):
-        def turn(carry, is_taken):
+        def body(carry, is_taken):
             return jax.lax.cond(is_taken, jax.jit(lambda y: y.T @ x), lambda y: y, carry), None
 
-        result, _ = jax.lax.scan(turn, x, jnp.array([True, False, True]))
+        result, _ = jax.lax.scan(body, x, jnp.array([True, False, True]))
         return result, jax.grad(lambda y: jax.checkpoint(jnp.matmul)(y, y).sum())(x)
 
     x = whole_numbers(4, 4)

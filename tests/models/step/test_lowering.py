@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import zoo
 from support import run_python
@@ -34,15 +35,16 @@ def serial_scatters(text):
 
 
 def lowered_step(name, **options):
-    model = zoo.build(name, encoded=True, dropout=0.1, batch_norm=True)
+    bags = zoo.BAGS if name == "din" else zoo.BAGS[:1]  # All models pool their bags with the same code.
+    model = zoo.randomized(zoo.build, name, bags=bags, encoded=True, dropout=0.1, batch_norm=True)
     return lowered_on(model, zoo.loss_of(name), zoo.draw(), **options)
 
 
 def lowered_on(model, loss, batch, **options):
     trainer = models.Trainer(model, loss, models.optimizer("adam", 0.1, clip_norm=1), **options)
     trainer._devices.are_cpus = False  # so that the devices find the touched rows too
-    state = trainer.init(model)
-    with zoo.programs_run(trainer) as calls:
+    state = trainer.place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), trainer.shapes))
+    with zoo.programs_run(trainer, only_trace=jax.device_count() == 1) as calls:
         trainer.step(state, trainer.prepare(batch))
     return "\n".join(lowered(function, *shapes, **keywords) for function, shapes, keywords in calls)
 
@@ -63,13 +65,13 @@ def test_the_step_lowers_for_cuda_and_tpu_without_a_serial_scatter(name):
 
 
 def test_so_do_the_steps_with_sampled_negatives_and_the_search():
-    ones = jax.device_get(jnp.ones((32, 9), int))
-    runs = {"ids": ones[:, :1], "history": ones, "_sequences": ones[:, :6], "_expected": ones[:, 6:] / 2}
+    ones = np.ones((32, 9), np.int32)
+    histories = {"ids": ones[:, :1], "history": ones, "_sequences": ones[:, :6], "_expected": ones[:, 6:] / 2}
     rows = zoo.draw() | {"_item": ones[:, 0], "_expected": ones[:, 0] / 2}
     best = jnp.zeros((search.BLOCK_USERS, 3), int), jnp.zeros((search.BLOCK_USERS, 3))
     for text in (
-        lowered_on(zoo.sasrec(), all_positions_loss, runs),
-        lowered_on(zoo.build("two_tower"), functools.partial(sampled_rows_loss, 2), rows),
+        lowered_on(zoo.randomized(zoo.sasrec), all_positions_loss, histories),
+        lowered_on(zoo.randomized(zoo.build, "two_tower", bags=[]), functools.partial(sampled_rows_loss, 2), rows),
         lowered(
             search._merge_top_k,
             best,

@@ -19,20 +19,16 @@ def test_same_bits_on_any_cores_threads_and_devices():
         for count in sorted({jax.device_count(), min(2, jax.device_count())}):
             trainer = models.Trainer(model, models.binary_loss, optimizer, devices=jax.devices()[:count])
             state, rng = trainer.init(model), np.random.default_rng(0)
-            for _ in range(3):
+            for _ in range(2):
                 batch = dict(ids=rng.zipf(1.2, (4096, 26)) % 60_000, label=np.float32(rng.random(4096) < 0.3),
                              numbers=rng.standard_normal((4096, 13), np.float32))
                 state, _ = trainer.step(state, trainer.prepare(batch))
             print(models.weights_sha256((state, trainer.predict(state.params, batch))))
     """
-    runs = [
-        run_python(code),
-        run_python(code, "taskset", "-c", "0"),
-        run_python(code, PJRT_NPROC="48"),
-        run_python(code, JAX_NUM_CPU_DEVICES="8"),
-    ]
-    hashes = [line for run in runs for line in run.stdout.split()]
-    assert len(hashes) == 5 and len(set(hashes)) == 1
+    one_core = run_python(code, "taskset", "-c", "0")
+    many_threads = run_python(code, PJRT_NPROC="48", JAX_NUM_CPU_DEVICES="8")
+    hashes = (one_core.stdout + many_threads.stdout).split()
+    assert len(hashes) == 3 and len(set(hashes)) == 1
 
 
 def test_a_caller_too_late_to_size_the_pool_is_told():

@@ -38,21 +38,23 @@ def in_pairs(rows):
 @pytest.mark.parametrize("kind", KEYS)
 def test_an_accelerator_sums_each_segment_pairwise(kind):
     keys = KEYS[kind].astype(np.uint32)
-    runs = jax.tree.map(np.asarray, find_segments(keys, 30, 96, lanes=4))
+    segments = jax.tree.map(np.asarray, find_segments(keys, 30, 96, lanes=4))
     pairs = sorted({(key, lane) for key, lane in zip(keys, LANES, strict=True) if key < 30})
-    assert runs.num_segments.tolist() == [len(pairs)] and runs.keys[: len(pairs)].tolist() == [key for key, _ in pairs]
-    assert len(set(runs.keys[len(pairs) :]) - set(range(30))) == 96 - len(pairs)
+    assert segments.num_segments.tolist() == [len(pairs)] and segments.keys[: len(pairs)].tolist() == [
+        key for key, _ in pairs
+    ]
+    assert len(set(segments.keys[len(pairs) :]) - set(range(30))) == 96 - len(pairs)
     expected = np.zeros((96, 3), np.float32)
-    for run, (key, lane) in enumerate(pairs):
+    for segment, (key, lane) in enumerate(pairs):
         members = (keys == key) & (lane == LANES)
-        np.testing.assert_array_equal(segment_ids(runs) == run, members)
-        expected[run] = in_pairs(list(VALUES[members]))
-    found = sum_pairwise(jnp.zeros((96, 3)), jnp.asarray(runs.ids), jnp.asarray(VALUES[runs.order]))
+        np.testing.assert_array_equal(segment_ids(segments) == segment, members)
+        expected[segment] = in_pairs(list(VALUES[members]))
+    found = sum_pairwise(jnp.zeros((96, 3)), jnp.asarray(segments.ids), jnp.asarray(VALUES[segments.order]))
     np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("kind", KEYS)
-@pytest.mark.parametrize("stride", [1, 33, 2**26], ids=["marked", "marked apart", "sorted"])
+@pytest.mark.parametrize("stride", [1, 33, 2**26], ids=["one word of a bitmap", "many words", "sorted"])
 def test_a_cpu_sums_each_lanes_items_in_order_and_then_the_lanes(kind, stride):
     keys, end = (KEYS[kind] * stride).astype(np.uint32), 30 * stride
     distinct = sorted(set(keys) - {end})
@@ -101,10 +103,10 @@ def test_optimizers_that_mix_rows_are_recognized():
         assert not is_row_wise(mixing, params, [0, 1])
 
 
-def test_a_deferred_table_has_the_vectors_of_one_that_is_drawn_at_once():
+def test_a_lazy_table_has_the_vectors_of_one_that_is_drawn_at_once():
     def table():
         return models.Embedding(5000, 1030, key=jax.random.key(3), inputs=["ids"]).weight
 
     with lazy_tables():
-        deferred = table()
-    np.testing.assert_array_equal(materialize(deferred), table())
+        lazy = table()
+    np.testing.assert_array_equal(materialize(lazy), table())

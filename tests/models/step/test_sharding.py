@@ -1,4 +1,4 @@
-"""Tables whose rows have owners, on simulated devices in a process of their own."""
+"""Sharded tables, on four simulated devices in a process of their own."""
 
 import textwrap
 
@@ -13,7 +13,7 @@ from tensorspan import models
 from tensorspan.models._step.row_sharding import RowSharding
 models.configure()
 ROWS = 60_001
-model = zoo.build("deepfm", ROWS, bags=zoo.BAGS[:1])
+model = zoo.randomized(zoo.build, "fm", ROWS, bags=zoo.BAGS[:1])
 adam = models.optimizer("adam", 0.01, clip_norm=0.01)
 
 def trained(devices, batches, optimizer=adam, **options):
@@ -29,13 +29,18 @@ def hashed(devices, batches, **options):
 """
 
 
-def check(code):
-    assert (
-        run_python(PRELUDE + textwrap.dedent(code) + "print('checked')", JAX_NUM_CPU_DEVICES="4").stdout == "checked\n"
-    )
+@pytest.fixture(scope="module")
+def check(tmp_path_factory):
+    """Run some code after the prelude. The processes share their compiled programs."""
+    environment = {"JAX_NUM_CPU_DEVICES": "4", "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("compiled"))}
+
+    def check(code):
+        assert run_python(PRELUDE + textwrap.dedent(code) + "print('checked')", **environment).stdout == "checked\n"
+
+    return check
 
 
-def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit():
+def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit(check):
     check("""
         rows = np.arange(1, ROWS, dtype=np.uint32)
         of_one_owner = rows[RowSharding(ROWS, 4).owner(rows) == 2][:768].reshape(256, 3).astype(np.int32)
@@ -49,15 +54,15 @@ def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit():
     """)
 
 
-def test_an_optimizer_that_mixes_rows_and_a_frozen_table_keep_their_bits_when_sharded():
+def test_an_optimizer_that_mixes_rows_and_a_frozen_table_keep_their_bits_when_sharded(check):
     check("""
-        batches = [zoo.draw(64, ROWS, seed) for seed in range(2)]
+        batches = [zoo.draw(256, ROWS, seed) for seed in range(2)]
         options = {"optimizer": optax.lamb(0.01), "frozen": ["fields.linear.weight"]}
         assert hashed(4, batches, shard_tables=True, **options) == hashed(1, batches, **options)
     """)
 
 
-def test_each_of_four_devices_holds_a_quarter_of_a_table_and_checkpoints_do_not_show_it():
+def test_each_of_four_devices_holds_a_quarter_of_a_table_and_checkpoints_do_not_show_it(check):
     check("""
         from tensorspan.models._nn import lazy_array
         lazy_array.BLOCK_BYTES = 1  # so that the tables travel in several rounds

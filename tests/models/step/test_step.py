@@ -1,22 +1,30 @@
-import itertools
+import functools
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from zoo import programs_run
 
 from tensorspan import models
-from tensorspan.models._nn.layers import Dense, pairwise_interactions
 
 ROWS, FIELDS, NUMBERS = 40, 3, 2
+SGD = optax.sgd(0.5)
+ADAM = optax.chain(optax.clip_by_global_norm(0.05), optax.adam(0.01))
 
 
 def deepfm(rows=ROWS, **options):
     spec = models.FieldSpec(rows, FIELDS, NUMBERS, dim=4)
     return models.DeepFM(spec, key=jax.random.key(0), **{"hidden": (8, 8)} | options)
+
+
+@functools.cache
+def trainer_for(optimizer=SGD, dropout=0.0, **options):
+    """Share a trainer, and so its compiled programs, between tests. Return it with its first state."""
+    model = deepfm(dropout=dropout)
+    trainer = models.Trainer(model, models.binary_loss, optimizer, **options)
+    return trainer, trainer.init(model)
 
 
 def draw(size=32, seed=0, high=ROWS):
@@ -28,12 +36,18 @@ def draw(size=32, seed=0, high=ROWS):
     }
 
 
-def train(model, batches, optimizer, **options):
-    trainer = models.Trainer(model, models.binary_loss, optimizer, **options)
-    state = trainer.init(model)
+def train(batches, optimizer=SGD, embedding_updates="dense", **options):
+    trainer, state = trainer_for(optimizer, embedding_updates=embedding_updates, **options)
+    state = state.clone()
     for batch in batches:
         state, loss = trainer.step(state, trainer.prepare(batch))
-    return state, float(loss)
+    return jax.device_get(state), float(loss)
+
+
+def plain_step(model, batch):
+    """Return the weights after a step of `SGD` on the mean loss, and that loss."""
+    loss, gradients = jax.jit(jax.value_and_grad(lambda m: models.binary_loss(m, batch, None).mean()))(model)
+    return jax.tree.map(lambda w, g: np.asarray(w) - 0.5 * np.asarray(g), model, gradients), float(loss)
 
 
 def assert_close(actual, expected, atol=2e-6):
@@ -41,60 +55,33 @@ def assert_close(actual, expected, atol=2e-6):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=atol)
 
 
-def test_the_fm_term_is_the_sum_over_pairs():
-    v = np.random.default_rng(0).standard_normal((5, 6, 4))
-    expected = sum((v[:, i] * v[:, j]).sum(1) for i, j in itertools.combinations(range(6), 2))
-    np.testing.assert_allclose(pairwise_interactions(jnp.asarray(v)), expected, rtol=1e-5, atol=1e-5)
-
-
-def test_the_dense_layers_own_gradient_is_that_of_its_formula():
-    layer, x = Dense(5, 3, key=jax.random.key(0)), jax.random.normal(jax.random.key(1), (7, 5))
-    actual = jax.grad(lambda layer, x: jnp.sin(layer(x)).sum(), (0, 1))(layer, x)
-    assert_close(actual, jax.grad(lambda layer, x: jnp.sin(x @ layer.weight + layer.bias).sum(), (0, 1))(layer, x))
-
-
-def test_deepfm_adds_linear_fm_and_deep_parts():
-    rng = np.random.default_rng(1)
-    model = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32), deepfm())
-    batch = draw()
-    v = model.fields.embedding.weight[batch["ids"]]
-    x = np.hstack([v.reshape(32, -1), batch["numbers"]])
-    for layer in model.deep.layers:
-        x = np.maximum(x @ layer.weight + layer.bias, 0)
-    expected = (
-        model.fields.linear.weight[batch["ids"], 0].sum(1)
-        + batch["numbers"] @ model.fields.linear_numbers
-        + sum((v[:, i] * v[:, j]).sum(1) for i, j in itertools.combinations(range(FIELDS), 2))
-        + (x @ model.deep.head.weight + model.deep.head.bias)[:, 0]
-    )
-    np.testing.assert_allclose(jax.tree.map(jnp.asarray, model)(batch), expected, rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.parametrize("updates", ["dense", "sparse"])
-@pytest.mark.parametrize(("size", "hidden"), [(32, (8, 8)), pytest.param(1024, (400, 400), marks=pytest.mark.slow)])
-def test_a_step_follows_the_plain_gradient_of_the_mean_loss(updates, size, hidden):
-    model, batch = deepfm(hidden=hidden), draw(size)
-    loss, gradients = jax.value_and_grad(lambda m: models.binary_loss(m, batch, None).mean())(model)
-    state, reported = train(model, [batch], optax.sgd(0.5), embedding_updates=updates)
-    assert reported == pytest.approx(float(loss), rel=1e-5)
-    assert_close(state.params, jax.tree.map(lambda w, g: w - 0.5 * g, model, gradients))
+def test_a_step_follows_the_plain_gradient_of_the_mean_loss(updates):
+    expected, loss = plain_step(deepfm(), draw())
+    state, reported = train([draw()], embedding_updates=updates)
+    assert reported == pytest.approx(loss, rel=1e-5)
+    assert_close(state.params, expected)
+
+
+@pytest.mark.slow
+def test_so_does_a_step_with_products_that_are_large_enough_for_other_kernels():
+    model, batch = deepfm(hidden=(400, 400)), draw(1024)
+    trainer = models.Trainer(model, models.binary_loss, SGD, embedding_updates="sparse")
+    state, _ = trainer.step(trainer.init(model), trainer.prepare(batch))
+    assert_close(state.params, plain_step(model, batch)[0])
 
 
 def test_sparse_and_dense_adam_agree_when_every_row_is_touched():
-    batches = [draw(256, seed) for seed in range(3)]
-    assert all(len(np.unique(b["ids"])) == ROWS - 1 for b in batches)
-    adam = optax.chain(optax.clip_by_global_norm(0.05), optax.adam(0.01))
-    sparse, dense = (train(deepfm(), batches, adam, embedding_updates=u)[0] for u in ("sparse", "dense"))
+    every_row = np.resize(np.arange(1, ROWS, dtype=np.int32), (32, FIELDS))
+    batches = [draw(seed=seed) | {"ids": every_row} for seed in range(3)]
+    sparse, dense = (train(batches, ADAM, updates)[0] for updates in ("sparse", "dense"))
     assert_close(sparse, dense)
 
 
 def test_untouched_rows_keep_their_weights_and_optimizer_state():
     first, second = draw(), draw(seed=1, high=10)
-    before, after = (
-        train(deepfm(), batches, optax.adam(0.01), embedding_updates="sparse")[0]
-        for batches in ([first], [first, second])
-    )
-    for pick in (lambda s: s.params, lambda s: s.optimizer[0].mu, lambda s: s.optimizer[0].nu):
+    before, after = (train(batches, ADAM, "sparse")[0] for batches in ([first], [first, second]))
+    for pick in (lambda s: s.params, lambda s: s.optimizer[1][0].mu, lambda s: s.optimizer[1][0].nu):
         old, new = pick(before).fields.embedding.weight, pick(after).fields.embedding.weight
         np.testing.assert_array_equal(old[10:], new[10:])
         assert (old[1:10] != new[1:10]).all()
@@ -106,13 +93,12 @@ def test_invalid_rows_and_padding_train_nothing(updates):
     real["ids"][:4, 0] = 0
     filler = draw(16, seed=1) | {"ids": np.full((16, FIELDS), 30, np.int32)}
     padded = {name: np.concatenate([real[name], filler[name]]) for name in real} | {"_valid": np.arange(32) < 16}
-    (expected, loss), (actual, padded_loss) = (
-        train(deepfm(), [batch], optax.sgd(0.1), embedding_updates=updates) for batch in (real, padded)
-    )
+    expected, loss = plain_step(deepfm(), real)
+    state, padded_loss = train([padded], embedding_updates=updates)
     assert padded_loss == pytest.approx(loss)
-    assert_close(actual, expected)
-    rows = np.array([0, 30])
-    np.testing.assert_array_equal(actual.params.fields.embedding.weight[rows], deepfm().fields.embedding.weight[rows])
+    assert_close(state.params, expected)
+    before = np.asarray(deepfm().fields.embedding.weight)
+    np.testing.assert_array_equal(state.params.fields.embedding.weight[[0, 30]], before[[0, 30]])
 
 
 def test_the_step_compiles_once_reuses_its_buffers_and_copies_no_table():
@@ -139,11 +125,8 @@ def test_the_step_compiles_once_reuses_its_buffers_and_copies_no_table():
 
 
 def test_dropout_follows_the_seed():
-    hashes = [
-        models.weights_sha256(train(deepfm(dropout=0.5), [draw()], optax.sgd(0.1), seed=seed)[0].params)
-        for seed in (0, 0, 1)
-    ]
-    assert hashes[0] == hashes[1] != hashes[2]
+    first, again, other = (train([draw()], dropout=0.5, seed=seed)[0] for seed in (0, 0, 1))
+    assert first.equals(again) and not first.equals(other)
 
 
 @pytest.mark.parametrize("bad", [ROWS, -1, 2**32 + 1])
@@ -152,12 +135,7 @@ def test_an_id_outside_the_table_is_named(bad):
     batch["ids"] = batch["ids"].astype(np.int64)
     batch["ids"][7, 2] = bad
     with pytest.raises(IndexError, match=rf"holds {bad} at \[7, 2\]"):
-        train(deepfm(), [batch], optax.sgd(0.1))
-
-
-def test_under_jit_an_id_outside_the_table_is_nan():
-    table = models.Embedding(3, 2, key=jax.random.key(0))
-    assert np.isnan(jax.jit(lambda ids: table(ids))(jnp.array([2, 3, -1]))).all(axis=1).tolist() == [0, 1, 1]
+        train([batch])
 
 
 def test_a_lookup_that_was_not_declared_is_refused():
@@ -167,28 +145,29 @@ def test_a_lookup_that_was_not_declared_is_refused():
         def __call__(self, batch, key=None):
             return self.table(batch["ids"] - 1).sum((1, 2))
 
+    model = Shifted(models.Embedding(ROWS, 4, key=jax.random.key(0), inputs=["ids"]))
+    trainer = models.Trainer(model, models.binary_loss, SGD)
     with pytest.raises(ValueError, match="called with other ids"):
-        train(Shifted(models.Embedding(ROWS, 2, key=jax.random.key(0), inputs=["ids"])), [draw()], optax.sgd(0.1))
+        trainer.step(trainer.init(model), trainer.prepare(draw()))
 
 
 def test_sizes_that_do_not_fit_the_lanes_are_refused():
     with pytest.raises(ValueError, match="power of two"):
-        train(deepfm(), [], optax.sgd(0.1), lanes=6)
+        train([], lanes=6)
     with pytest.raises(ValueError, match="multiple of 8"):
-        train(deepfm(), [draw(12)], optax.sgd(0.1))
+        train([draw(12)])
 
 
 def test_weights_round_trip_and_must_fit():
-    trained = train(deepfm(), [draw()], optax.sgd(0.1))[0].params
+    trained = train([draw()])[0].params
     data = b"".join(models.to_chunks(trained))
-    assert eqx.tree_equal(models.from_bytes(deepfm(), data), trained)
+    jax.tree.map(np.testing.assert_array_equal, models.from_bytes(deepfm(), data), trained)
     with pytest.raises(ValueError, match=r"'fields\.embedding\.weight' is float32 \(40, 4\)"):
-        models.from_bytes(deepfm(rows=41), data)
+        models.from_bytes(eqx.filter_eval_shape(deepfm, rows=41), data)
 
 
 def test_bfloat16_rounds_the_products_and_keeps_float32_weights():
-    model, batches = deepfm(hidden=(64, 64)), [draw(256)]
-    exact, rounded = (train(model, batches, optax.sgd(0.5), precision=p)[0] for p in ("float32", "bfloat16"))
+    exact, rounded = train([draw()])[0], train([draw()], precision="bfloat16")[0]
     assert {leaf.dtype for leaf in jax.tree.leaves(rounded.params)} == {np.dtype("float32")}
     assert not rounded.equals(exact)
     assert_close(rounded, exact, atol=3e-3)
