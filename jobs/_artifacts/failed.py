@@ -26,7 +26,7 @@ from .run import CHECKPOINTS, DATA, is_finished
 FAILED = "failed"  # an empty marker file
 DATA_AGAIN = "data-again"  # where the ETL writes if the folder already holds prepared data
 # An identity's keys with these prefixes can't change the prepared data.
-AFTER_THE_ETL = ("[train]", "[optimizer]", "the order of [optimizer")
+TRAINING_ONLY_KEYS = ("[train]", "[optimizer]", "the order of [optimizer")
 
 
 def has_work(folder: Folder) -> bool:
@@ -52,22 +52,22 @@ def keeping_data(folder: Folder, console: Console) -> Iterator[None]:
         raise
 
 
-def holds_other_data(folder: Folder, now: StartedRecord) -> bool:
+def holds_other_data(folder: Folder, new: StartedRecord) -> bool:
     """Return whether a failed job's folder has prepared data that the new job may not prepare identically."""
-    return is_prepared(folder.child(DATA)) and not _prepares_the_same(read_record(folder, StartedRecord), now)
+    return is_prepared(folder.child(DATA)) and not _prepares_the_same(read_record(folder, StartedRecord), new)
 
 
-def adopt(folder: Folder, now: StartedRecord, config: Config) -> None:
+def adopt(folder: Folder, new: StartedRecord, config: Config) -> None:
     """Hand the folder to a new job that doesn't need to replace any prepared data in it."""
     data = folder.child(DATA)
-    if is_prepared(data) and not holds_other_data(folder, now):
+    if is_prepared(data) and not holds_other_data(folder, new):
         write_record(data, dataclasses.replace(read_record(data, PreparedRecord), given=config.given))
-    write_record(folder, now)
+    write_record(folder, new)
     discard_prepared(folder.child(DATA_AGAIN))
     folder.discard(FAILED)
 
 
-def replace_data(folder: Folder, now: StartedRecord) -> None:
+def replace_data(folder: Folder, new: StartedRecord) -> None:
     """Hand the folder to a new job that has prepared its data in `DATA_AGAIN`, and move that data into place.
 
     The steps are ordered so that, wherever the process is killed, the folder's record never names one job while `data`
@@ -78,7 +78,7 @@ def replace_data(folder: Folder, now: StartedRecord) -> None:
     discard_prepared(data)
     if is_prepared(data):
         raise JobError(f"can't delete the earlier job's data in {data.shown}. Choose another --out.")
-    write_record(folder, now)
+    write_record(folder, new)
     fresh = folder.child(DATA_AGAIN)
     for name in sorted(prepared_files(fresh), key=lambda name: name == PreparedRecord.FILE):
         data.make(posixpath.dirname(name))
@@ -97,10 +97,10 @@ def discard_other_data(folder: Folder, used: Prepared) -> None:
         discard_prepared(data)
 
 
-def _prepares_the_same(before: StartedRecord, now: StartedRecord) -> bool:
-    same_files = now.files is not None and now.files == before.files
-    return same_files and _etl_identity(before.identity) == _etl_identity(now.identity)
+def _prepares_the_same(before: StartedRecord, new: StartedRecord) -> bool:
+    same_files = new.files is not None and new.files == before.files
+    return same_files and _etl_identity(before.identity) == _etl_identity(new.identity)
 
 
 def _etl_identity(identity: Identity) -> Identity:
-    return {key: value for key, value in identity.items() if not key.startswith(AFTER_THE_ETL)}
+    return {key: value for key, value in identity.items() if not key.startswith(TRAINING_ONLY_KEYS)}

@@ -12,7 +12,7 @@ from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import Cache, DataFile
 
 MAPPED_FROM_BYTES = 64 << 20
-PIECE_BYTES = 8 << 20
+CHUNK_BYTES = 8 << 20
 
 
 def check_file(folder: Folder, name: str, sha256: str) -> None:
@@ -46,7 +46,7 @@ def checked_bytes(folder: Folder, name: str, sha256: str, cache: Cache) -> np.nd
 
 def _check(file: IO[bytes], folder: Folder, name: str, sha256: str) -> None:
     digest = hashlib.sha256()
-    while chunk := file.read(PIECE_BYTES):
+    while chunk := file.read(CHUNK_BYTES):
         digest.update(chunk)
     if digest.hexdigest() != sha256:
         raise folder.damaged(name, "its checksum doesn't match")

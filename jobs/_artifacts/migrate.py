@@ -52,16 +52,19 @@ def prepared(body: Json) -> Json:
     if body["version"] > 1:
         return body
     given = body["config"]
-    config = _config_of_given(given, _has_gaps(body))
-    return _data(body, config) | {"given": given, "config": {title: config[title] for title in ("data", "split")}}
+    config = _full_config(given, _is_after_first_release(body))
+    return _data_record(body, config) | {
+        "given": given,
+        "config": {title: config[title] for title in ("data", "split")},
+    }
 
 
 def run(body: Json) -> Json:
     if body["version"] > 1:
         return body
     given = body["config"]
-    config = _config_of_given(given, _has_gaps(body["data"]))
-    return body | {"given": given, "config": config, "data": _data(body["data"], config)}
+    config = _full_config(given, _is_after_first_release(body["data"]))
+    return body | {"given": given, "config": config, "data": _data_record(body["data"], config)}
 
 
 def started(body: Json, prepared_body: Json | None) -> Json:
@@ -78,9 +81,11 @@ def started(body: Json, prepared_body: Json | None) -> Json:
     # The identity has a learning rate even if the user gave none, so the default rate counts as not given.
     optimizer = DEFAULTS_1["optimizer"] | tables["optimizer"]
     is_default_optimizer = optimizer == DEFAULTS_1["optimizer"] | {"learning_rate": RATES_1["adam"]}
-    has_gaps = "unknown_share" in tables["train"] and (prepared_body is None or _has_gaps(prepared_body))
+    after_first_release = "unknown_share" in tables["train"] and (
+        prepared_body is None or _is_after_first_release(prepared_body)
+    )
     return {
-        "config": _config(tables, is_default_optimizer, has_gaps),
+        "config": _fill_config(tables, is_default_optimizer, after_first_release),
         "given": {"features": tables["features"]},
         "parent": body["identity"]["--init-from, by its weights,"],
         "files": body["files"],
@@ -100,7 +105,7 @@ def checkpoint(body: Json) -> Json:
     return {"parts": []} | body | {"identity": identity, "progress": {"stripes": 1} | body["progress"]}
 
 
-def _has_gaps(data: Json) -> bool:
+def _is_after_first_release(data: Json) -> bool:
     """Return whether a data record has `gaps`, which only those of the first release lack.
 
     By default, a job on data without them neither annealed its learning rate nor replaced ids with the unknown id.
@@ -108,18 +113,18 @@ def _has_gaps(data: Json) -> bool:
     return "gaps" in data
 
 
-def _config_of_given(given: Json, has_gaps: bool) -> Json:
+def _full_config(given: Json, after_first_release: bool) -> Json:
     """Return the full config of a version 1 job, from the part that the user wrote."""
     tables = {title: dict(given.get(title, {})) for title in DEFAULTS_1}
     if tables["data"].get("events"):
         tables |= {title: defaults | tables[title] for title, defaults in EVENT_DEFAULTS_1.items()}
         tables["optimizer"] = tables["optimizer"] or EVENT_OPTIMIZER_1
     is_default_optimizer = DEFAULTS_1["optimizer"] | tables["optimizer"] == DEFAULTS_1["optimizer"]
-    return _config(tables, is_default_optimizer, has_gaps)
+    return _fill_config(tables, is_default_optimizer, after_first_release)
 
 
-def _config(tables: Json, is_optimizer_open: bool, has_gaps: bool) -> Json:
-    """Fill in every key of a version 1 config. `is_optimizer_open` means that `[optimizer]` has only defaults."""
+def _fill_config(tables: Json, is_default_optimizer: bool, after_first_release: bool) -> Json:
+    """Fill in every key of a version 1 config. `is_default_optimizer` means that `[optimizer]` has only defaults."""
     config = {title: defaults | tables.get(title, {}) for title, defaults in DEFAULTS_1.items()}
     data, split, optimizer, train = (config[title] for title in ("data", "split", "optimizer", "train"))
 
@@ -130,26 +135,26 @@ def _config(tables: Json, is_optimizer_open: bool, has_gaps: bool) -> Json:
         if split["time"] is None and split.get(key) is None:
             split[key] = 0.1
     if optimizer["anneal"] is None:
-        optimizer["anneal"] = has_gaps and is_optimizer_open and train["plateau_factor"] is None
-    optimizer["groups"] = {pattern: _rule(rule) for pattern, rule in optimizer["groups"].items()}
+        optimizer["anneal"] = after_first_release and is_default_optimizer and train["plateau_factor"] is None
+    optimizer["groups"] = {pattern: _fill_rule(rule) for pattern, rule in optimizer["groups"].items()}
     if train["unknown_share"] is None:
-        train["unknown_share"] = 0.01 if has_gaps else 0.0
-    return config | {"optimizer": _rule(optimizer)}
+        train["unknown_share"] = 0.01 if after_first_release else 0.0
+    return config | {"optimizer": _fill_rule(optimizer)}
 
 
-def _rule(rule: Json) -> Json:
+def _fill_rule(rule: Json) -> Json:
     name = rule.get("name", "adam")
     rate = rule.get("learning_rate") or RATES_1.get(name)
     return {"name": name, "weight_decay": 0.0, **rule, "learning_rate": rate}
 
 
-def _data(data: Json, config: Json) -> Json:
+def _data_record(data: Json, config: Json) -> Json:
     """Add the fields that version 1 lacks to the record of the ETL's decisions."""
     settings = config["data"]
     kept_every_row = config["split"]["negatives"] == 1 and not settings["events"]
     old_rules = {"missing_words_in_text": True, "date_format_in_utc": settings["date_format"] is not None}
     return data | {
-        "habits": (data.get("habits") or _habits(data, settings)) | old_rules,
+        "habits": (data.get("habits") or _csv_options(data, settings)) | old_rules,
         "gaps": data.get("gaps", {}),
         "splits_by_weight": True,
         "repeats": False if settings["events"] else None,
@@ -158,7 +163,7 @@ def _data(data: Json, config: Json) -> Json:
     }
 
 
-def _habits(data: Json, settings: Json) -> Json:
+def _csv_options(data: Json, settings: Json) -> Json:
     """Derive `CsvOptions` from the config, for data of the first release, which didn't store them."""
     columns = [*data["columns"], settings["label"] or ""]
     is_unicode = (settings["encoding"] or "utf").lower().startswith("utf")

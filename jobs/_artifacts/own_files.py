@@ -20,16 +20,16 @@ PREPARING = "preparing"  # an empty marker file that exists while the ETL runs
 TEMPORARY = re.compile(r"[0-9a-f]{32}\.tmp")  # a file that was being published when a job was killed
 SCRATCH_PREFIX = ".tensorspan-scratch-"  # hidden from Spark, pyarrow and a shell's wildcards
 
-WHOLE: Layout = {}  # a folder that we gave a random name, which is deleted with all its contents
-DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": WHOLE}
+ALL_CONTENTS: Layout = {}  # a folder that we gave a random name, which is deleted with all its contents
+DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": ALL_CONTENTS}
 TRANSFORM: Layout = {r"features\.json|vocabulary-\d+\.arrow": None, TEMPORARY.pattern: None}
 PREPARED: Layout = {
     rf"prepared\.json|{PREPARING}|{TEMPORARY.pattern}": None,
     "train|valid|test|refit|users|histories|times": DATASET,
     "features": TRANSFORM,
-    rf"{re.escape(SCRATCH_PREFIX)}.*": WHOLE,
+    rf"{re.escape(SCRATCH_PREFIX)}.*": ALL_CONTENTS,
 }
-MAILBOX_FOLDER: Layout = {"[0-9a-f]{32}": WHOLE}
+MAILBOX_FOLDER: Layout = {"[0-9a-f]{32}": ALL_CONTENTS}
 OUTPUT: Layout = {
     **PREPARED,
     r"started\.json|failed|fitted\.json|weights\.safetensors": None,
@@ -97,33 +97,33 @@ def _prepared_layout(folder: Folder) -> Layout:
 def _discard_with_folder(folder: Folder, layout: Layout) -> None:
     if is_link(folder) or not folder.exists():
         return
-    if layout is not WHOLE:
+    if layout is not ALL_CONTENTS:
         _discard(folder, layout)
-    if layout is WHOLE or not folder.list():
+    if layout is ALL_CONTENTS or not folder.list():
         folder.discard("", folder=True)
 
 
 def _discard(folder: Folder, layout: Layout) -> None:
-    for name, inner in _entries(folder, layout):
-        if inner is None:
+    for name, sublayout in _entries(folder, layout):
+        if sublayout is None:
             folder.discard(name)
         else:
-            _discard_with_folder(folder.child(name), inner)
+            _discard_with_folder(folder.child(name), sublayout)
 
 
 def _files(folder: Folder, layout: Layout) -> Iterator[str]:
-    for name, inner in _entries(folder, layout):
-        if inner is None:
+    for name, sublayout in _entries(folder, layout):
+        if sublayout is None:
             yield name
         else:
-            nested = folder.child(name).files() if inner is WHOLE else _files(folder.child(name), inner)
+            nested = folder.child(name).files() if sublayout is ALL_CONTENTS else _files(folder.child(name), sublayout)
             yield from (f"{name}/{file}" for file in nested)
 
 
 def _entries(folder: Folder, layout: Layout) -> Iterator[tuple[str, Layout | None]]:
     """Yield the name of each entry of the folder that matches the layout, with that entry's own layout."""
     for entry in folder.list():
-        for pattern, inner in layout.items():
-            if re.fullmatch(pattern, entry.base_name) and entry.is_file == (inner is None):
-                yield entry.base_name, inner
+        for pattern, sublayout in layout.items():
+            if re.fullmatch(pattern, entry.base_name) and entry.is_file == (sublayout is None):
+                yield entry.base_name, sublayout
                 break

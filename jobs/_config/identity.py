@@ -63,17 +63,17 @@ def resumed_tables(config: Config, stored: ConfigTables, written: ConfigTables) 
     return tables
 
 
-def _kept_defaults(today: Mapping[str, Any], stored: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the table `today`, with the stored value of each key that the user had left to its default."""
-    table = dict(today)
+def _kept_defaults(current: Mapping[str, Any], stored: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the table `current`, with the stored value of each key that the user had left to its default."""
+    table = dict(current)
     # The defaults of one model or optimizer don't suit another.
-    if today.get("name") != stored.get("name") and "name" in written:
+    if current.get("name") != stored.get("name") and "name" in written:
         return table
     for key, value in stored.items():
         if written.get(key) is None:
             table[key] = value
-        elif isinstance(value, Mapping) and isinstance(today.get(key), Mapping):
-            table[key] = _kept_defaults(today[key], value, written[key])
+        elif isinstance(value, Mapping) and isinstance(current.get(key), Mapping):
+            table[key] = _kept_defaults(current[key], value, written[key])
     return table
 
 

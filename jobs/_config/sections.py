@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-import msgspec.inspect as described
+import msgspec.inspect
 
 from tensorspan.bridge._base.errors import suggestion
 
@@ -17,11 +17,11 @@ from .settings import SECTIONS, Data, Events, Label, Model, Optimizer, Rule, Sec
 
 S = TypeVar("S", Label, Events, Data, Split, Model, Rule, Optimizer, Train)
 
-TYPE_NAMES: dict[type[described.Type], str] = {
-    described.StrType: "text in quotes",
-    described.IntType: "a whole number",
-    described.FloatType: "a number",
-    described.BoolType: "true or false",
+TYPE_NAMES: dict[type[msgspec.inspect.Type], str] = {
+    msgspec.inspect.StrType: "text in quotes",
+    msgspec.inspect.IntType: "a whole number",
+    msgspec.inspect.FloatType: "a number",
+    msgspec.inspect.BoolType: "true or false",
 }
 
 
@@ -37,13 +37,13 @@ def read_section(kind: type[S], entries: Mapping[str, object], title: str) -> S:
                 raise unknown_key(title, key, keys)
             values.setdefault("options", {})[key] = value  # The optimizer checks its own options later.
         elif key == "groups":
-            values[key] = _groups(value)
+            values[key] = _read_groups(value)
         elif key == "labels":
-            values[key] = _labels(value)
+            values[key] = _read_labels(value)
         elif key == "events" and value is not None:
             values[key] = read_section(Events, value if isinstance(value, Mapping) else {}, "data.events")
         else:
-            values[key] = _converted(value, unbounded[key], bounded[key], f"[{title}] {key}")
+            values[key] = _convert(value, unbounded[key], bounded[key], f"[{title}] {key}")
     return kind(**values)
 
 
@@ -65,7 +65,7 @@ def group_title(pattern: str) -> str:
     return f'optimizer.groups."{pattern}"'
 
 
-def _groups(tables: object) -> dict[str, Rule]:
+def _read_groups(tables: object) -> dict[str, Rule]:
     if not isinstance(tables, Mapping):
         raise JobError(f"[optimizer] groups can't be {tables!r}. Give a table.")
     groups = {}
@@ -76,7 +76,7 @@ def _groups(tables: object) -> dict[str, Rule]:
     return groups
 
 
-def _labels(tables: object) -> dict[str, Label]:
+def _read_labels(tables: object) -> dict[str, Label]:
     is_table = isinstance(tables, Mapping) and all(isinstance(entries, Mapping) for entries in tables.values())
     if not isinstance(tables, Mapping) or not is_table:
         raise JobError(
@@ -85,10 +85,10 @@ def _labels(tables: object) -> dict[str, Label]:
     return {name: read_section(Label, tables[name], f'data.labels."{name}"') for name in sorted(tables)}
 
 
-def _converted(value: object, unbounded: object, bounded: object, where: str) -> object:
+def _convert(value: object, unbounded: object, bounded: object, where: str) -> object:
     """Convert a value, checking its type first and its range second, so that each mistake gets its own message."""
-    expected = described.type_info(bounded)
-    if isinstance(expected, described.UnionType):
+    expected = msgspec.inspect.type_info(bounded)
+    if isinstance(expected, msgspec.inspect.UnionType):
         expected = expected.types[0]
     try:
         msgspec.convert(value, unbounded)
@@ -100,18 +100,18 @@ def _converted(value: object, unbounded: object, bounded: object, where: str) ->
         raise JobError(f"{where} must be {_bounds(expected)}, not {value!r}.") from None
 
 
-def _advice(value: object, expected: described.Type) -> str:
-    if isinstance(expected, described.LiteralType):
+def _advice(value: object, expected: msgspec.inspect.Type) -> str:
+    if isinstance(expected, msgspec.inspect.LiteralType):
         return suggestion(str(value), map(str, expected.values))
-    if isinstance(expected, described.VarTupleType):
+    if isinstance(expected, msgspec.inspect.VarTupleType):
         return f"Give a list, each item {TYPE_NAMES[type(expected.item_type)]}."
     return f"Give {TYPE_NAMES[type(expected)]}."
 
 
-def _bounds(expected: described.Type) -> str:
-    if isinstance(expected, described.VarTupleType):
+def _bounds(expected: msgspec.inspect.Type) -> str:
+    if isinstance(expected, msgspec.inspect.VarTupleType):
         expected = expected.item_type
-    assert isinstance(expected, described.IntType | described.FloatType)
+    assert isinstance(expected, msgspec.inspect.IntType | msgspec.inspect.FloatType)
     if expected.le is None:
         return f"at least {expected.ge:g}"
     return f"from {expected.ge:g} to {expected.le:,.10g}"

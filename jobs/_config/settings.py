@@ -137,13 +137,13 @@ class Split:
                 object.__setattr__(self, key, DEFAULT_SHARE)
         valid, test = self.shares
         if not (valid > 0 and test >= 0 and valid + test < 1):
-            raise self._no_shares()
+            raise self._invalid_shares()
 
     @property
     def shares(self) -> tuple[float, float]:
         """Return the shares of the validation rows and of the test rows."""
         if not isinstance(self.valid, int | float) or not isinstance(self.test, int | float):
-            raise self._no_shares()
+            raise self._invalid_shares()
         return self.valid, self.test
 
     def _check_cut_offs(self) -> None:
@@ -152,7 +152,7 @@ class Split:
         if self.valid is None and self.test is not None:
             raise JobError("[split] time with test needs valid too, the value at which validation begins.")
 
-    def _no_shares(self) -> JobError:
+    def _invalid_shares(self) -> JobError:
         return JobError(
             f"[split] valid = {self.valid!r} and test = {self.test!r} must be shares that leave rows for training, "
             "such as 0.1, and valid above 0. For cut-off values, name the column with time."

@@ -14,7 +14,7 @@ LEFT = 62
 RIGHT = 344
 TOP = 12
 BOTTOM = 218
-MOST_DOTS = 40
+MAX_DOTS = 40
 
 BARS_WIDTH = 720
 BAR_LEFT = 220
@@ -42,7 +42,7 @@ def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: boo
     parts += [f'<text x="{x_at(x)}" y="{BOTTOM + 17}" text-anchor="middle">{x:.4g}</text>' for x in x_ticks]
     for name, points in lines.items():
         parts.append(f'<polyline class="{name}" points="{" ".join(f"{x_at(x)},{y_at(y)}" for x, y in points)}"/>')
-        if name != "ideal" and len(points) <= MOST_DOTS:
+        if name != "ideal" and len(points) <= MAX_DOTS:
             radius = 6 if name == "best" else 2.5
             for x, y in points:
                 tip = f"<title>{x:.5g}: {y:.5g}</title>"
@@ -69,10 +69,10 @@ def _figure(title: str, width: int, height: int, parts: Sequence[str]) -> str:
     return f"<figure><figcaption>{html.escape(title)}</figcaption>{svg}</figure>"
 
 
-def _ticks(low: float, high: float, whole: bool) -> list[float]:
-    """Return two to seven round ticks that cover `low` to `high`. With `whole`, they are integers."""
+def _ticks(low: float, high: float, integers: bool) -> list[float]:
+    """Return two to seven round ticks that cover `low` to `high`. With `integers`, they are integers."""
     span = max(high - low, 1e-9 * abs(high)) if high > low else abs(high) or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
-    step = max(next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001), whole)
+    step = max(next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001), integers)
     first = math.floor(low / step + 1e-9)
     return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]

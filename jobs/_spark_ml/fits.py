@@ -30,36 +30,36 @@ class FitIterator(Iterator[tuple[int, Run]]):
     def __init__(self, stages: Sequence[StageParams], frame: DataFrame) -> None:
         self._stages = stages
         self._frame = frame
-        self._keys = [json_sha256(data_settings(stage)) for stage in stages]
-        self._waiting = deque(sorted(range(len(stages)), key=self._keys.__getitem__))
-        self._data: str | None = None
+        self._data_keys = [json_sha256(data_settings(stage)) for stage in stages]
+        self._pending = deque(sorted(range(len(stages)), key=self._data_keys.__getitem__))
+        self._prepared_path: str | None = None
         self._lock = threading.Lock()
 
     def __next__(self) -> tuple[int, Run]:
         with self._lock:
-            if not self._waiting:
+            if not self._pending:
                 raise StopIteration
-            index = self._waiting.popleft()
+            index = self._pending.popleft()
             try:
-                return index, self._trained(self._stages[index])
+                return index, self._train(self._stages[index])
             finally:
-                is_needed = self._waiting and self._keys[self._waiting[0]] == self._keys[index]
-                if self._data and not is_needed:
-                    folder_at(self._data).discard("", folder=True)
-                    self._data = None
+                is_needed = self._pending and self._data_keys[self._pending[0]] == self._data_keys[index]
+                if self._prepared_path and not is_needed:
+                    folder_at(self._prepared_path).discard("", folder=True)
+                    self._prepared_path = None
 
-    def _trained(self, stage: StageParams) -> Run:
+    def _train(self, stage: StageParams) -> Run:
         """Train one stage. The data is prepared first, unless the previous stage's can be reused."""
         parent = shared_parent(self._frame.sparkSession, stage._given("workDir"))
         settings = {title: keys for title, keys in stage._training_config().items() if title not in DATA_SECTIONS}
         with spark_for([self._frame], None):
             check_stage_thresholds(stage, self._frame)
-        if self._data is None:
+        if self._prepared_path is None:
             with spark_for([self._frame], None):
                 rows, sections = training_rows(stage, self._frame)
             check_config(read_config(sections, settings))  # so that a bad config fails before the slow ETL
             path = work_folder(parent)
             prepare(rows, path, sections, progress=False)
-            self._data = path
+            self._prepared_path = path
         workers = stage.getOrDefault("numWorkers")
-        return train(self._data, work_folder(parent), settings, workers=workers, progress=False)
+        return train(self._prepared_path, work_folder(parent), settings, workers=workers, progress=False)

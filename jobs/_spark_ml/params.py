@@ -44,7 +44,7 @@ def _param(name: str, doc: str, converter: Callable[[Any], Any]) -> Param[Any]:
     return Param(Params._dummy(), name, doc, converter)
 
 
-def _names(value: Any) -> str | list[str]:
+def _column_names(value: Any) -> str | list[str]:
     return value if isinstance(value, str) else TypeConverters.toListString(value)
 
 
@@ -55,7 +55,7 @@ def _checked_config(value: Any) -> ConfigTables:
 class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndicatorCol, HasMaxIter, HasSeed):
     """The Params that all stages share. Each has a getter and a setter, such as `setLearningRate`."""
 
-    featuresCol = _param("featuresCol", "a column of vectors, or a list of columns of any types", _names)
+    featuresCol = _param("featuresCol", "a column of vectors, or a list of columns of any types", _column_names)
     config = _param("config", "a job's config, which the other Params override", _checked_config)
     modelName = _param("modelName", "deepfm, lr, fm, dcnv2, or another of the job's models", TypeConverters.toString)
     embeddingDim = _param("embeddingDim", "the width of each feature's vector", TypeConverters.toInt)
@@ -70,8 +70,10 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        usual = read_config()
-        defaults = {name: getattr(getattr(usual, section), key) for name, (section, key) in CONFIG_KEYS.items()}
+        default_config = read_config()
+        defaults = {
+            name: getattr(getattr(default_config, section), key) for name, (section, key) in CONFIG_KEYS.items()
+        }
         self._setDefault(**defaults, featuresCol="features", config={}, numWorkers=1)
         self.setParams(**params)
 

@@ -63,9 +63,9 @@ class ModelReader(DefaultParamsReader[Any]):
         return model
 
 
-def _context(user: ModelWriter | ModelReader) -> Any:
+def _context(reader_or_writer: ModelWriter | ModelReader) -> Any:
     """Return what Spark's metadata calls take: a `SparkContext`, which Spark 3 needs, or on Connect the session."""
-    return user.sparkSession if is_connect(user.sparkSession) else user.sc
+    return reader_or_writer.sparkSession if is_connect(reader_or_writer.sparkSession) else reader_or_writer.sc
 
 
 def _resolve_spark_path(spark: SparkSession, path: str) -> Folder:

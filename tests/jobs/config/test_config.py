@@ -90,7 +90,7 @@ def test_a_resumed_job_keeps_the_defaults_that_it_began_with_and_notices_a_key_t
     assert (resumed.train.seed, resumed.train.restarts) == (0, 3)
 
 
-def test_every_incidental_key_is_a_key():
+def test_every_runtime_key_is_a_key():
     config = read_config()
     for title, keys in identity.RUNTIME_KEYS.items():
         assert set(keys) <= dataclasses.asdict(getattr(config, title)).keys()
