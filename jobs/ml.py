@@ -6,10 +6,10 @@ from ._base.errors import require
 
 require("spark")
 
-from ._assembly.targets.registry import stored_target
 from ._spark_ml.params import ClassifierParams
 from ._spark_ml.scoring import Classes, class_count
 from ._spark_ml.stages import StageEstimator, StageModel
+from ._tasks.registry import stored_target
 
 __all__ = ["TensorspanClassifier", "TensorspanClassifierModel", "TensorspanRegressor", "TensorspanRegressorModel"]
 
@@ -24,6 +24,13 @@ class TensorspanClassifierModel(StageModel, ClassifierParams):
 
     Raises:
         TypeError: If a keyword is not the name of a Param.
+
+    Examples:
+        >>> from tensorspan.jobs.ml import TensorspanClassifier
+        >>> df = spark.sql("SELECT id % 10 AS x, int(id % 10 + id % 3 > 5) AS label FROM range(300)")
+        >>> model = TensorspanClassifier(featuresCol=["x"], modelName="lr", maxIter=1).fit(df)
+        >>> model.numClasses, model.transform(df).columns
+        (2, ['x', 'label', 'rawPrediction', 'probability', 'prediction'])
     """
 
     _OUTPUTS = ("rawPredictionCol", "probabilityCol", "predictionCol")
@@ -45,6 +52,13 @@ class TensorspanRegressorModel(StageModel):
 
     Raises:
         TypeError: If a keyword is not the name of a Param.
+
+    Examples:
+        >>> from tensorspan.jobs.ml import TensorspanRegressor
+        >>> df = spark.sql("SELECT id % 10 AS x, id % 10 + id % 7 AS label FROM range(300)")
+        >>> model = TensorspanRegressor(featuresCol=["x"], modelName="lr", maxIter=1).fit(df)
+        >>> model.transform(df).columns, model.run.metrics["best_epoch"]
+        (['x', 'label', 'prediction'], 1)
     """
 
     _OUTPUTS = ("predictionCol",)
@@ -59,6 +73,12 @@ class TensorspanClassifier(StageEstimator[TensorspanClassifierModel], Classifier
 
     Raises:
         TypeError: If a keyword is not the name of a Param.
+
+    Examples:
+        >>> from tensorspan.jobs.ml import TensorspanClassifier
+        >>> classifier = TensorspanClassifier(featuresCol=["shop", "price"], labelCol="bought").setMaxIter(5)
+        >>> classifier.getModelName(), classifier.getMaxIter()
+        ('deepfm', 5)
     """
 
     _MODEL = TensorspanClassifierModel
@@ -72,6 +92,12 @@ class TensorspanRegressor(StageEstimator[TensorspanRegressorModel]):
 
     Raises:
         TypeError: If a keyword is not the name of a Param.
+
+    Examples:
+        >>> from tensorspan.jobs.ml import TensorspanRegressor
+        >>> regressor = TensorspanRegressor(labelCol="amount", config={"optimizer": {"name": "adagrad"}})
+        >>> regressor.setParams(hiddenLayers=[64, 32]).getHiddenLayers()
+        [64, 32]
     """
 
     _MODEL = TensorspanRegressorModel

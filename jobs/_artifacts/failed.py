@@ -80,7 +80,8 @@ def replace_data(folder: Folder, new: StartedRecord) -> None:
         raise JobError(f"can't delete the earlier job's data in {data.shown}. Choose another --out.")
     write_record(folder, new)
     fresh = folder.child(DATA_AGAIN)
-    for name in sorted(prepared_files(fresh), key=lambda name: name == PreparedRecord.FILE):
+    record_last = sorted(prepared_files(fresh), key=lambda name: name == PreparedRecord.FILE)
+    for name in record_last:
         data.make(posixpath.dirname(name))
         folder.move(f"{DATA_AGAIN}/{name}", f"{DATA}/{name}")
     discard_prepared(fresh)

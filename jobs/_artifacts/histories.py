@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-
 import numpy as np
 
 from tensorspan.bridge._base.storage import json_sha256
@@ -12,8 +10,6 @@ from .records import DataRecord
 from .run import HISTORIES, USERS, StoredRun
 
 TIMES = "times"
-
-_user_keys: dict[int, np.ndarray] = {}  # a cache, by the `id()` of each open run
 
 
 def history_sets(record: DataRecord) -> list[str]:
@@ -38,7 +34,4 @@ def learned_ids(run: StoredRun) -> int:
 
 def user_keys(run: StoredRun) -> np.ndarray:
     """Return the sorted keys of the users whose histories a run stores. They are read once for each open run."""
-    if id(run) not in _user_keys:
-        _user_keys[id(run)] = run.dataset(USERS)[:]["key"]
-        weakref.finalize(run, _user_keys.pop, id(run), None)
-    return _user_keys[id(run)]
+    return run.user_keys

@@ -41,7 +41,8 @@ def checked_bytes(folder: Folder, name: str, sha256: str, cache: Cache) -> np.nd
     if folder.local:
         return folder.attempt("read", name, lambda: mapped(folder.path(name)))
     large_enough_cache = dataclasses.replace(cache, size=max(cache.size, size))
-    return large_enough_cache.use(folder, DataFile(name, rows=0, bytes=size, crc32=int(sha256, 16)), mapped)
+    file = DataFile(name, rows=0, bytes=size, crc32=int(sha256, 16))  # The cache takes the hash only as a key.
+    return large_enough_cache.use(folder, file, mapped)
 
 
 def _check(file: IO[bytes], folder: Folder, name: str, sha256: str) -> None:

@@ -64,7 +64,13 @@ def run(body: Json) -> Json:
         return body
     given = body["config"]
     config = _full_config(given, _is_after_first_release(body["data"]))
-    return body | {"given": given, "config": config, "data": _data_record(body["data"], config)}
+    checksums = body.get("files_sha256") or {}
+    return body | {
+        "given": given,
+        "config": config,
+        "files_sha256": checksums,
+        "data": _data_record(body["data"], config),
+    }
 
 
 def started(body: Json, prepared_body: Json | None) -> Json:
@@ -102,13 +108,19 @@ def checkpoint(body: Json) -> Json:
     identity = {key: value for key, value in body["identity"].items() if key not in KEYS_THAT_FIT_NEVER_USED}
     if "[train] seed" in identity:
         identity.setdefault("[train] portable", False)
-    return {"parts": []} | body | {"identity": identity, "progress": {"stripes": 1} | body["progress"]}
+    progress = {"stripes": 1} | body["progress"]
+    return {"parts": []} | body | {"identity": identity, "progress": progress}
+
+
+def spark_ml_model(metadata: Json) -> Json:
+    """Migrate a saved stage's metadata. Version 1 didn't store the number of classes that the label declared."""
+    return {"numClasses": None} | metadata
 
 
 def _is_after_first_release(data: Json) -> bool:
-    """Return whether a data record has `gaps`, which only those of the first release lack.
+    """Tell whether a data record is newer than the first release, whose records lack the field `gaps`.
 
-    By default, a job on data without them neither annealed its learning rate nor replaced ids with the unknown id.
+    By default, a job of that release neither annealed its learning rate nor replaced ids with the unknown id.
     """
     return "gaps" in data
 

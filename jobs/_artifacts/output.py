@@ -23,7 +23,7 @@ def check_unused(folder: Folder) -> None:
     entries = [entry.base_name for entry in folder.list() if not TEMPORARY.fullmatch(entry.base_name)]
     if not entries:
         return
-    with exclusive(folder):
+    with exclusive(folder):  # This raises if a job is running there, which explains the files best.
         pass
     check_not_half_prepared(folder)
     if RunRecord.FILE in entries:
@@ -88,11 +88,9 @@ def exclusive(folder: Folder) -> contextlib.AbstractContextManager[bool]:
 
 
 def check_not_half_prepared(folder: Folder) -> None:
-    if (
-        folder.info().type == pafs.FileType.Directory
-        and folder.exists(PREPARING)
-        and not folder.exists(PreparedRecord.FILE)
-    ):
+    """Raise `JobError` if the folder holds the output of an ETL that is still running, or that was killed."""
+    is_directory = folder.info().type == pafs.FileType.Directory
+    if is_directory and folder.exists(PREPARING) and not folder.exists(PreparedRecord.FILE):
         with exclusive(folder):
             raise JobError(
                 f"{folder.shown} holds prepared data that was never finished. Delete it, and run prepare again."

@@ -51,7 +51,8 @@ def is_jobs_folder(path: Path) -> bool:
             with open(path / kind.FILE, "rb") as file:
                 if f'"{kind.FORMAT}"'.encode() in file.read(100):
                     return True
-    return os.path.isfile(path / PREPARING) and not os.path.getsize(path / PREPARING)
+    marker = path / PREPARING
+    return os.path.isfile(marker) and os.path.getsize(marker) == 0
 
 
 def is_link(folder: Folder) -> bool:
@@ -116,7 +117,8 @@ def _files(folder: Folder, layout: Layout) -> Iterator[str]:
         if sublayout is None:
             yield name
         else:
-            nested = folder.child(name).files() if sublayout is ALL_CONTENTS else _files(folder.child(name), sublayout)
+            child = folder.child(name)
+            nested = child.files() if sublayout is ALL_CONTENTS else _files(child, sublayout)
             yield from (f"{name}/{file}" for file in nested)
 
 

@@ -85,6 +85,7 @@ def config_for(prepared: Prepared, given: ConfigLike) -> Config:
         stored = record.features.get(name)
         if not same_feature(name, stored, definition):
             raise _contradiction(f"[features] {name}", stored or "no such feature", definition)
+    # `given` may change the labels' weights. All other keys of [data] stay as the data was prepared.
     as_prepared = {key: value for key, value in before.given.get("data", {}).items() if key != "labels"}
     return read_config(before.given, new.given, {"data": as_prepared}, defaults=record.config)
 
@@ -102,7 +103,9 @@ def _is_same_data(key: str, old: Any, new: Any) -> bool:
     """Return whether data that was prepared with the `old` value of a key also serves for the `new` value."""
     if key == "labels":  # A label's weight affects only training.
         old, new = ({name: label | {"weight": 1} for name, label in labels.items()} for labels in (old, new))
-    return bool(set(new) <= set(old) if key == "drop" else new == old)
+    if key == "drop":
+        return set(new) <= set(old)
+    return new == old
 
 
 def same_feature(name: str, stored: Definition | None, given: Definition) -> bool:

@@ -1,6 +1,6 @@
 """The JSON files that describe prepared data, runs and saved weights. These dataclasses define their formats.
 
-`migrate` converts the files of earlier releases to these formats.
+Their fields' names are stored, so they never change. `migrate` converts the files of earlier releases.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ class RunRecord:
     best_steps: int
     weights_file_sha256: str
     environment: Environment
-    files_sha256: dict[str, str] | None = None  # of the metrics and the report, by name
+    files_sha256: dict[str, str] = field(default_factory=dict)  # of the metrics and the report, by name
     refit_steps: int | None = None  # the checkpoint of the refit, if the weights are from one
 
 
@@ -184,7 +184,9 @@ def read_record(folder: Folder, kind: type[R], data: Folder | None = None) -> R:
         elif kind is RunRecord:
             body = migrate.run(body)
         elif kind is StartedRecord:
-            prepared_body = _read_json(data, PreparedRecord) if data and data.exists(PreparedRecord.FILE) else None
+            prepared_body = None
+            if data and data.exists(PreparedRecord.FILE):
+                prepared_body = _read_json(data, PreparedRecord)
             body = migrate.started(body, prepared_body)
         return msgspec.convert(body, kind)
     except (msgspec.ValidationError, KeyError) as error:

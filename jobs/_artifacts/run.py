@@ -52,6 +52,11 @@ class StoredRun:
         except ValueError as error:
             raise self.folder.damaged(METRICS, error) from None
 
+    @functools.cached_property
+    def user_keys(self) -> np.ndarray:
+        """Return the sorted keys of the users whose histories a run on events stores."""
+        return self.dataset(USERS)[:]["key"]
+
     def dataset(self, name: str) -> bridge.Dataset:
         dataset = bridge.open(self.folder.path(name), filesystem=self.folder.fs)
         if dataset.digest != self.record.data.sets[name].digest:
@@ -78,7 +83,8 @@ def open_run(folder: Folder) -> StoredRun:
 
 def scores_by_label(scores: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Return a set's scalar metrics by label, without the confusion matrix. A run's only label has the key ""."""
-    by_label = scores if all(isinstance(metrics, dict) for metrics in scores.values()) else {"": scores}
+    has_several_labels = all(isinstance(metrics, dict) for metrics in scores.values())
+    by_label = scores if has_several_labels else {"": scores}
     return {
         label: {key: value for key, value in metrics.items() if key != "confusion"}
         for label, metrics in by_label.items()
@@ -87,5 +93,8 @@ def scores_by_label(scores: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 def flat_scores(scores: dict[str, Any]) -> dict[str, float]:
     """Return a set's scalar metrics as one dict. With several labels, the keys look like `auc_click`."""
-    by_label = scores_by_label(scores)
-    return {f"{key}_{label}" if label else key: value for label in by_label for key, value in by_label[label].items()}
+    flat = {}
+    for label, metrics in scores_by_label(scores).items():
+        suffix = f"_{label}" if label else ""
+        flat |= {name + suffix: value for name, value in metrics.items()}
+    return flat

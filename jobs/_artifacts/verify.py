@@ -34,7 +34,7 @@ def verify_run(run: StoredRun) -> list[str]:
     if any(prepared_files(folder.child(DATA))):
         for dataset in open_prepared(folder.child(DATA)).sets.values():
             dataset.verify()
-    checksums = run.record.files_sha256 or {}
+    checksums = run.record.files_sha256
     present = [name for name in (METRICS, REPORT, REFITTED_ROWS) if folder.exists(name)]
     for name in checksums.keys() & present:
         folder.read_checked(name, checksums[name])

@@ -57,10 +57,12 @@ def read_config(*layers: ConfigLike, defaults: ConfigTables | None = None) -> Co
     features = {name: from_definition(name, entry) for name, entry in merged.pop("features", {}).items()}
     given: ConfigTables = as_json(merged)
     given["features"] = definitions_of(features)
-    tables = {title: _merge_over_defaults((defaults or {}).get(title, {}), given.get(title, {})) for title in SECTIONS}
+    defaults = defaults or {}
+    tables = {title: _merge_over_defaults(defaults.get(title, {}), given.get(title, {})) for title in SECTIONS}
     data = read_section(Data, tables["data"], "data")
     if data.events:
-        tables |= {title: table | tables[title] for title, table in _event_defaults(data.events, tables).items()}
+        for title, event_defaults in _event_defaults(data.events, tables).items():
+            tables[title] = event_defaults | tables[title]
     return Config(
         given=given,
         data=data,
@@ -87,18 +89,20 @@ def _event_defaults(events: Events, tables: ConfigTables) -> ConfigTables:
 
 def _merge_over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Override `defaults` with the values in `given`, and do the same in nested tables."""
-    if "learning_rate" in defaults and given.get("name") not in (None, defaults.get("name", Optimizer.name)):
+    is_optimizer = "learning_rate" in defaults
+    if is_optimizer and given.get("name") not in (None, defaults.get("name", Optimizer.name)):
         # The user chose another optimizer, so drop the learning rate and the options that suited the former one.
-        defaults = {key: value for key, value in defaults.items() if key in set(keys_of(Optimizer)) - {"learning_rate"}}
+        kept_keys = set(keys_of(Optimizer)) - {"learning_rate"}
+        defaults = {key: value for key, value in defaults.items() if key in kept_keys}
     table = dict(defaults)
     for key, value in given.items():
-        below = defaults.get(key)
-        if not isinstance(value, Mapping) or not isinstance(below, Mapping):
+        default = defaults.get(key)
+        if not isinstance(value, Mapping) or not isinstance(default, Mapping):
             table[key] = value
         elif key in NAMED_TABLES and all(isinstance(entry, Mapping) for entry in value.values()):
-            table[key] = {name: _merge_over_defaults(below.get(name, {}), entry) for name, entry in value.items()}
+            table[key] = {name: _merge_over_defaults(default.get(name, {}), entry) for name, entry in value.items()}
         else:
-            table[key] = _merge_over_defaults(below, value)
+            table[key] = _merge_over_defaults(default, value)
     return table
 
 
@@ -146,16 +150,16 @@ def merged_layers(*layers: ConfigLike) -> ConfigTables:
         tables = layer if isinstance(layer, Mapping) else _read_toml(layer)
         for title, entries in tables.items():
             if title not in titles:
-                raise JobError(
-                    f"the config has no section [{title}]. {section_hint(title) or suggestion(title, titles)}"
-                )
+                advice = section_hint(title) or suggestion(title, titles)
+                raise JobError(f"the config has no section [{title}]. {advice}")
             if not isinstance(entries, Mapping):
                 raise JobError(f"in the config, {title} must be a section, [{title}], not {entries!r}.")
             table = merged.setdefault(title, {})
-            events: list[Any] = [entry.get("events") for entry in (table, entries)]
+            old_events, new_events = table.get("events"), entries.get("events")
             table.update(entries)
-            if title == "data" and all(isinstance(entry, Mapping) for entry in events):
-                table["events"] = {**events[0], **events[1]}
+            # `events` is merged key by key, so that the flag --events keeps a file's `length`.
+            if title == "data" and isinstance(old_events, Mapping) and isinstance(new_events, Mapping):
+                table["events"] = {**old_events, **new_events}
     return merged
 
 

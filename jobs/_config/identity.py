@@ -32,6 +32,7 @@ RUNTIME_KEYS = {
 
 
 def section_identity(title: str, section: Section) -> Identity:
+    """Return those settings of one section that decide the weights."""
     identity = {}
     for key, value in table_of(section).items():
         if key not in RUNTIME_KEYS.get(title, ()):

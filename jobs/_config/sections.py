@@ -77,8 +77,7 @@ def _read_groups(tables: object) -> dict[str, Rule]:
 
 
 def _read_labels(tables: object) -> dict[str, Label]:
-    is_table = isinstance(tables, Mapping) and all(isinstance(entries, Mapping) for entries in tables.values())
-    if not isinstance(tables, Mapping) or not is_table:
+    if not isinstance(tables, Mapping) or not all(isinstance(entries, Mapping) for entries in tables.values()):
         raise JobError(
             f'[data] labels can\'t be {tables!r}. Give each a table, as in labels.click = {{ task = "binary" }}.'
         )
@@ -89,7 +88,7 @@ def _convert(value: object, unbounded: object, bounded: object, where: str) -> o
     """Convert a value, checking its type first and its range second, so that each mistake gets its own message."""
     expected = msgspec.inspect.type_info(bounded)
     if isinstance(expected, msgspec.inspect.UnionType):
-        expected = expected.types[0]
+        expected = expected.types[0]  # A message names only the usual type.
     try:
         msgspec.convert(value, unbounded)
     except msgspec.ValidationError:

@@ -16,6 +16,7 @@ from msgspec import Meta
 from .._base.errors import JobError
 
 DEFAULT_SHARE = 0.1
+MAX_HELD_OUT_EVENTS = 1 << 20
 
 Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -125,8 +126,10 @@ class Split:
     last: int | float | None = None
 
     def __post_init__(self) -> None:
-        if self.last is not None and not (0 < self.last < 0.5 or (type(self.last) is int and 0 < self.last < 1 << 20)):
-            raise JobError(f"[split] last must be a number of events, or a share below 0.5, not {self.last!r}.")
+        if self.last is not None:
+            limit = MAX_HELD_OUT_EVENTS if type(self.last) is int else 0.5
+            if not 0 < self.last < limit:
+                raise JobError(f"[split] last must be a number of events, or a share below 0.5, not {self.last!r}.")
         object.__setattr__(self, "by", self.by or None)
         object.__setattr__(self, "time", self.time or None)
         if self.time is not None:
@@ -161,6 +164,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Model:
+    """The `[model]` section. `ARCHITECTURES` says which keys each model reads."""
+
     name: str = "deepfm"
     embedding_dim: Width = 16
     embedding_scale: Annotated[float, Meta(ge=0, le=1e6)] = 0.01
@@ -206,6 +211,8 @@ class Optimizer(Rule):
 
 @dataclass(frozen=True)
 class Train:
+    """The `[train]` section. docs/config.md explains each key."""
+
     batch_size: Annotated[int, Meta(ge=1, le=1 << 24)] | None = None
     epochs: Positive = 20
     patience: Natural = 2
@@ -244,7 +251,7 @@ class Train:
             ipaddress.ip_network(self.listen or "::1", strict=False)
         except ValueError:
             raise JobError(
-                f"[train] listen = {self.listen!r} is no network. Write it as 10.1.0.0/16 or fd00:1::/64."
+                f"[train] listen = {self.listen!r} is not a network address. Write it as 10.1.0.0/16 or fd00:1::/64."
             ) from None
 
 

@@ -10,6 +10,7 @@ Points = Sequence[Sequence[float]]
 
 WIDTH = 360
 HEIGHT = 260
+# The edges of a line chart's plotting area.
 LEFT = 62
 RIGHT = 344
 TOP = 12
@@ -27,7 +28,7 @@ def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: boo
     """Draw a line chart. Each line's name is its CSS class, and one called "ideal" is a reference without dots."""
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
     x_ticks = _ticks(min(xs), max(xs), whole_x)
-    y_ticks = _ticks(min(ys), max(ys), False)
+    y_ticks = _ticks(min(ys), max(ys), integers=False)
 
     def x_at(x: float) -> str:
         return f"{LEFT + (RIGHT - LEFT) * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]):.1f}"
@@ -41,7 +42,8 @@ def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: boo
         parts.append(f'<text x="{LEFT - 6}" y="{y_at(y)}" dy="4" text-anchor="end">{y:.5g}</text>')
     parts += [f'<text x="{x_at(x)}" y="{BOTTOM + 17}" text-anchor="middle">{x:.4g}</text>' for x in x_ticks]
     for name, points in lines.items():
-        parts.append(f'<polyline class="{name}" points="{" ".join(f"{x_at(x)},{y_at(y)}" for x, y in points)}"/>')
+        coordinates = " ".join(f"{x_at(x)},{y_at(y)}" for x, y in points)
+        parts.append(f'<polyline class="{name}" points="{coordinates}"/>')
         if name != "ideal" and len(points) <= MAX_DOTS:
             radius = 6 if name == "best" else 2.5
             for x, y in points:
@@ -73,6 +75,9 @@ def _ticks(low: float, high: float, integers: bool) -> list[float]:
     """Return two to seven round ticks that cover `low` to `high`. With `integers`, they are integers."""
     span = max(high - low, 1e-9 * abs(high)) if high > low else abs(high) or 1
     power = 10.0 ** math.floor(math.log10(span / 5))
-    step = max(next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001), integers)
+    step = next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 5.001)
+    if integers:
+        step = max(step, 1)
     first = math.floor(low / step + 1e-9)
-    return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
+    last = max(math.ceil(high / step - 1e-9), first + 1)
+    return [index * step for index in range(first, last + 1)]

@@ -10,11 +10,11 @@ from pyspark.sql import DataFrame
 
 from tensorspan.bridge._base.storage import folder_at, json_sha256
 
-from .._assembly.checks import check_config
 from .._config.config import read_config
 from .._io.session import spark_for
 from .._prepare import prepare
 from .._run import Run
+from .._tasks.checks import check_config
 from .._train import train
 from .params import StageParams
 from .rows import DATA_SECTIONS, check_stage_thresholds, data_settings, training_rows
@@ -31,6 +31,7 @@ class FitIterator(Iterator[tuple[int, Run]]):
         self._stages = stages
         self._frame = frame
         self._data_keys = [json_sha256(data_settings(stage)) for stage in stages]
+        # Stages with the same data settings come together, so only one preparation is kept at a time.
         self._pending = deque(sorted(range(len(stages)), key=self._data_keys.__getitem__))
         self._prepared_path: str | None = None
         self._lock = threading.Lock()
@@ -43,8 +44,8 @@ class FitIterator(Iterator[tuple[int, Run]]):
             try:
                 return index, self._train(self._stages[index])
             finally:
-                is_needed = self._pending and self._data_keys[self._pending[0]] == self._data_keys[index]
-                if self._prepared_path and not is_needed:
+                next_shares_data = self._pending and self._data_keys[self._pending[0]] == self._data_keys[index]
+                if self._prepared_path and not next_shares_data:
                     folder_at(self._prepared_path).discard("", folder=True)
                     self._prepared_path = None
 

@@ -60,12 +60,16 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
     modelName = _param("modelName", "deepfm, lr, fm, dcnv2, or another of the job's models", TypeConverters.toString)
     embeddingDim = _param("embeddingDim", "the width of each feature's vector", TypeConverters.toInt)
     hiddenLayers = _param("hiddenLayers", "the widths of the dense layers", TypeConverters.toListInt)
-    dropout = _param("dropout", "the share of their units that a step drops", TypeConverters.toFloat)
-    learningRate = _param("learningRate", "the optimizer's first rate", TypeConverters.toFloat)
+    dropout = _param("dropout", "the dropout rate of the dense layers", TypeConverters.toFloat)
+    learningRate = _param("learningRate", "the optimizer's base learning rate", TypeConverters.toFloat)
     weightDecay = _param("weightDecay", "the optimizer's decoupled weight decay", TypeConverters.toFloat)
-    batchSize = _param("batchSize", "rows in a step; by default it follows the number of rows", TypeConverters.toInt)
-    patience = _param("patience", "stop after so many epochs without progress; 0 for never", TypeConverters.toInt)
-    numWorkers = _param("numWorkers", "train in so many of Spark's tasks; 1 is the driver", TypeConverters.toInt)
+    batchSize = _param("batchSize", "the rows in a batch; by default chosen from the data", TypeConverters.toInt)
+    patience = _param(
+        "patience", "stop after this many epochs without a better score; 0 for never", TypeConverters.toInt
+    )
+    numWorkers = _param(
+        "numWorkers", "the number of Spark tasks to train in; with 1, the driver trains", TypeConverters.toInt
+    )
     workDir = _param("workDir", "a folder that driver and executors share, for data and weights", os.fspath)
 
     def __init__(self, **params: Any) -> None:
@@ -97,7 +101,7 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
     def __getattr__(self, attribute: str) -> Any:
         """Provide the getter and the setter of each Param."""
         match = re.fullmatch("(get|set)([A-Z])(.*)", attribute)
-        name = match[2].lower() + match[3] if match else ""
+        name = match[2].lower() + match[3] if match else ""  # as "setLearningRate" names "learningRate"
         if not match or not self.hasParam(name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {attribute!r}")
         if match[1] == "get":
@@ -113,8 +117,8 @@ class StageParams(HasLabelCol, HasPredictionCol, HasWeightCol, HasValidationIndi
         config = read_config(self.getOrDefault("config"))
         overrides: ConfigTables = {}
         for name, (section, key) in CONFIG_KEYS.items():
-            if (value := self._given(name)) is not None:
-                overrides.setdefault(section, {})[key] = value
+            if self._given(name) is not None:
+                overrides.setdefault(section, {})[key] = self.getOrDefault(name)
         return read_config(config.given, overrides).given
 
 

@@ -55,14 +55,15 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Conf
     weight = stage._given("weightCol") or None
     indicator = stage._given("validationIndicatorCol") or None
     features = _feature_names(stage, config, table)
-    others = [name for name in (indicator, config.data.group, config.split.by, config.split.time) if name]
+    split_columns = [name for name in (indicator, config.data.group, config.split.by, config.split.time) if name]
     for name in {label, weight, indicator}.intersection(features):
         raise JobError(f"featuresCol has {name!r}, which is the label, the weight or the indicator. Leave it out.")
 
     columns = {name: _column(table, name, "for the features") for name in features}
-    columns |= {name: _column(table, name, "for the weights or the split") for name in filter(None, [weight, *others])}
+    for name in filter(None, [weight, *split_columns]):
+        columns[name] = _column(table, name, "for the weights or the split")
     columns[label] = _column(table, label, "for labelCol")
-    data = {"label": label, "weight": weight, "drop": sorted(set(others) - set(features)), "task": "regression"}
+    data = {"label": label, "weight": weight, "drop": sorted(set(split_columns) - set(features)), "task": "regression"}
     if isinstance(stage, ClassifierParams):
         data["task"] = "binary" if _count_classes(table, label) == 2 else "multiclass"
         columns[label] = columns[label].cast("int")
@@ -70,7 +71,7 @@ def training_rows(stage: StageParams, frame: DataFrame) -> tuple[DataFrame, Conf
     if indicator:
         _check_indicator(table, indicator, split)
         columns[indicator] = columns[indicator].cast("int")
-        split = split | {"time": indicator, "valid": 1}
+        split = split | {"time": indicator, "valid": 1}  # As a time, the indicator holds out the rows from 1 on.
     elif config.split.time is None:
         split = {"test": 0} | split  # Spark ML users hold out their own test set
     sections = {"data": config.given.get("data", {}) | data, "split": split, "features": config.given["features"]}
@@ -98,12 +99,14 @@ def _feature_names(stage: StageParams, config: Config, table: Table) -> list[str
     if not stage.isSet("featuresCol") and "features" not in table.names:
         if config_columns:
             return list(config_columns)
+        examples = [name for name in table.names if name != stage.getLabelCol()][:3]
         raise JobError(
             "the DataFrame has no column 'features'. Name a vector, or a list of plain columns, with featuresCol, as "
-            f"in featuresCol={[name for name in table.names if name != stage.getLabelCol()][:3]}."
+            f"in featuresCol={examples}."
         )
     features_col = stage.getOrDefault("featuresCol")
-    return list(dict.fromkeys([*([features_col] if isinstance(features_col, str) else features_col), *config_columns]))
+    named = [features_col] if isinstance(features_col, str) else features_col
+    return list(dict.fromkeys([*named, *config_columns]))
 
 
 def _column(table: Table, name: str, role: str) -> Column:
@@ -113,9 +116,9 @@ def _column(table: Table, name: str, role: str) -> Column:
 def _count_classes(table: Table, label: str) -> int:
     """Count the classes as Spark does: by the label's metadata, or else from 0 to its highest value."""
     fix = "Number the classes from 0, as StringIndexer does, or use TensorspanRegressor for a quantity."
-    type = table.type_of(label)
-    if not isinstance(type, T.NumericType | T.BooleanType):
-        raise JobError(f"the label {label!r} is {type.simpleString()}. {fix}")
+    label_type = table.type_of(label)
+    if not isinstance(label_type, T.NumericType | T.BooleanType):
+        raise JobError(f"the label {label!r} is {label_type.simpleString()}. {fix}")
     value = _column(table, label, "for labelCol").cast("double")
     is_class = (value >= 0) & (value < MOST_LABELS) & (value == F.rint(value))
     highest, wrong = table.frame.select(F.max(value), F.min(F.when(~is_class, value))).collect()[0]
@@ -131,7 +134,8 @@ def _count_classes(table: Table, label: str) -> int:
 
 
 def _check_indicator(table: Table, indicator: str, split: dict[str, Any]) -> None:
-    if not isinstance(type := table.type_of(indicator), T.BooleanType):
-        raise JobError(f"validationIndicatorCol {indicator!r} is {type.simpleString()}. Cast it to boolean.")
+    column_type = table.type_of(indicator)
+    if not isinstance(column_type, T.BooleanType):
+        raise JobError(f"validationIndicatorCol {indicator!r} is {column_type.simpleString()}. Cast it to boolean.")
     if split.keys() - {"negatives"}:
         raise JobError("validationIndicatorCol and the config's [split] both pick validation rows. Remove one.")

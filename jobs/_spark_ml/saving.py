@@ -13,6 +13,7 @@ from tensorspan.bridge._base.spark import is_connect, is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge._base.stores.permissions import apply_umask
 
+from .._artifacts import migrate
 from .._artifacts.records import RunRecord
 from .._artifacts.run import is_finished
 from .._base.errors import JobError
@@ -21,7 +22,7 @@ from .work import work_folder
 
 RUN = "run"
 VERSION_KEY = "tensorspanFormatVersion"
-VERSION = 2  # Version 1 has no count of classes.
+VERSION = 2
 
 
 class ModelWriter(DefaultParamsWriter):
@@ -44,7 +45,7 @@ class ModelWriter(DefaultParamsWriter):
 
 class ModelReader(DefaultParamsReader[Any]):
     def load(self, path: str) -> Any:
-        metadata = DefaultParamsReader.loadMetadata(path, _context(self))
+        metadata = migrate.spark_ml_model(DefaultParamsReader.loadMetadata(path, _context(self)))
         kind = metadata["class"].rpartition(".")[2]
         if kind != self.cls.__name__:
             raise JobError(f"{path} holds a {kind}, not a {self.cls.__name__}. Load it with that class.")
@@ -57,8 +58,9 @@ class ModelReader(DefaultParamsReader[Any]):
         copy = folder_at(work_folder(tempfile.gettempdir()))
         _copy(saved, copy)
         model: Any = self.cls()
-        model._declared_classes = metadata.get("numClasses")
-        model._resetUid(metadata["uid"])._attach(Run(copy if is_this_machine(self.sparkSession) else saved), copy)
+        model._declared_classes = metadata["numClasses"]
+        seen_by_executors = copy if is_this_machine(self.sparkSession) else saved
+        model._resetUid(metadata["uid"])._attach(Run(seen_by_executors), copy)
         DefaultParamsReader.getAndSetParams(model, metadata)
         return model
 

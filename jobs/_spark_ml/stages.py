@@ -49,7 +49,7 @@ class StageModel(StageParams, Model, MLReadable[Any], MLWritable):
         Raises:
             JobError: If the model has no weights.
         """
-        assert self.run
+        _ = self.run  # This raises if there are no weights.
         return ModelWriter(self)
 
     @classmethod

@@ -16,9 +16,11 @@ from .._base.errors import JobError
 
 
 def shared_parent(spark: SparkSession, work_dir: str | None) -> str:
-    """A path or a URI that executors see."""
-    if work_dir or is_local_master(spark):
-        return work_dir or tempfile.gettempdir()
+    """Choose a folder that both the driver and the executors see, as a path or a URI."""
+    if work_dir:
+        return work_dir
+    if is_local_master(spark):
+        return tempfile.gettempdir()
     warehouse = spark.conf.get("spark.sql.warehouse.dir", None) or "file:"
     if warehouse.startswith(("file:", "dbfs:", "/")):
         raise JobError("on a cluster, a stage needs a folder that the driver and executors share. Name it as workDir.")
@@ -26,7 +28,7 @@ def shared_parent(spark: SparkSession, work_dir: str | None) -> str:
 
 
 def work_folder(parent: str) -> str:
-    """A new one. A DataFrame that is scored later needs its model's weights, so it lasts as long as the process."""
+    """Name a new folder in `parent`. It is deleted only at exit, since a lazy DataFrame may need a model's weights."""
     path = posixpath.join(parent, f"tensorspan-{uuid.uuid4().hex}")
     atexit.register(folder_at(path).discard, "", folder=True)
     return path

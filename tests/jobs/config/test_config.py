@@ -3,10 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tensorspan.jobs._assembly.checks import check_config
 from tensorspan.jobs._config import identity
 from tensorspan.jobs._config.config import read_config, without_nones
-from tensorspan.jobs._training.defaults import with_static_defaults
+from tensorspan.jobs._tasks.checks import check_config
+from tensorspan.jobs._tasks.defaults import with_static_defaults
 
 
 @pytest.mark.parametrize(
