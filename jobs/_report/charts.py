@@ -24,10 +24,10 @@ BAR_STEP = 20
 NAME_LENGTH = 30
 
 
-def chart(title: str, x_label: str, lines: Mapping[str, Points], *, whole_x: bool = False) -> str:
+def chart(title: str, x_label: str, lines: Mapping[str, Points], *, integer_x: bool = False) -> str:
     """Draw a line chart. Each line's name is its CSS class, and one called "ideal" is a reference without dots."""
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
-    x_ticks = _ticks(min(xs), max(xs), whole_x)
+    x_ticks = _ticks(min(xs), max(xs), integer_x)
     y_ticks = _ticks(min(ys), max(ys), integers=False)
 
     def x_at(x: float) -> str:

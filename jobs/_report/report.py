@@ -18,8 +18,8 @@ from .._config.config import Config
 from .._config.identity import config_identity
 from .charts import bars, chart
 
-MOST_CLASSES = 20
-MOST_BARS = 20
+MAX_CLASSES = 20
+MAX_BARS = 20
 
 STYLE = """
 :root { color-scheme: light dark; --line: light-dark(#1f63b5, #7db4f5); --rule: #8884 }
@@ -111,15 +111,15 @@ def _charts(target: Target, metrics: Metrics) -> list[str]:
     scores = [(epoch["epoch"], target.monitor.value(epoch["valid"])) for epoch in history]
     kept = {"line": scores, "best": [scores[metrics["best_epoch"] - 1]]}
     charts = [
-        chart("Training loss", "epoch", {"line": losses}, whole_x=True),
-        chart(f"Validation {target.monitor.metric}; the ring is the kept epoch", "epoch", kept, whole_x=True),
+        chart("Training loss", "epoch", {"line": losses}, integer_x=True),
+        chart(f"Validation {target.monitor.metric}; the ring is the kept epoch", "epoch", kept, integer_x=True),
     ]
-    for part, rows, curves in _by_part(target, metrics, metrics["curves"]):
+    for part, rows, curves in _by_label(target, metrics, metrics["curves"]):
         charts += _curves(curves, rows, "share that is right" if part.outputs else "mean label")
     return charts
 
 
-def _by_part(target: Target, metrics: Metrics, entry: dict[str, Any]) -> Iterator[tuple[Target, str, dict[str, Any]]]:
+def _by_label(target: Target, metrics: Metrics, entry: dict[str, Any]) -> Iterator[tuple[Target, str, dict[str, Any]]]:
     """Yield each label's target, a caption for the evaluated rows, and that label's part of a metrics `entry`."""
     rows = "test rows" if metrics["test"] else "validation rows"
     if not target.config.data.labels:
@@ -139,11 +139,11 @@ def _curves(curves: Curves, rows: str, observed: str) -> Iterator[str]:
 
 
 def _confusions(target: Target, metrics: Metrics) -> Iterator[str]:
-    for part, rows, scores in _by_part(target, metrics, metrics["test"] or metrics["valid"]):
+    for part, rows, scores in _by_label(target, metrics, metrics["test"] or metrics["valid"]):
         if isinstance(part.classes, list):
             matrix = scores["confusion"]
-            shown = sorted(sorted(range(len(matrix)), key=lambda index: -sum(matrix[index]))[:MOST_CLASSES])
-            some = f", for the {MOST_CLASSES} commonest" if len(shown) < len(matrix) else ""
+            shown = sorted(sorted(range(len(matrix)), key=lambda index: -sum(matrix[index]))[:MAX_CLASSES])
+            some = f", for the {MAX_CLASSES} commonest" if len(shown) < len(matrix) else ""
             lines = [[part.classes[true], *(f"{matrix[true][other]:,.10g}" for other in shown)] for true in shown]
             caption = f"The {rows}, by their class and, across, the predicted one{some}"
             yield table(caption, ["", *(part.classes[index] for index in shown)], lines, None)
@@ -152,7 +152,7 @@ def _confusions(target: Target, metrics: Metrics) -> Iterator[str]:
 def _importance(target: Target, metrics: Metrics) -> str:
     if not metrics["importance"]:
         return ""
-    greatest = dict(list(metrics["importance"].items())[:MOST_BARS])
+    greatest = dict(list(metrics["importance"].items())[:MAX_BARS])
     return bars(f"How much worse the validation {target.main_metric.metric} gets when a column is shuffled", greatest)
 
 
