@@ -21,6 +21,14 @@ from .charts import bars, chart
 MAX_CLASSES = 20
 MAX_BARS = 20
 
+# The keys of `metrics.json` that hold a set's metrics, and the title of each in a table.
+SET_TITLES = {
+    "valid": "valid",
+    "test": "test",
+    "parent": "its parent, on those rows",
+    "popular": "the most popular items, on those rows",
+}
+
 STYLE = """
 :root { color-scheme: light dark; --line: light-dark(#1f63b5, #7db4f5); --rule: #8884 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 50rem; margin: 2rem auto; padding: 0 1rem }
@@ -41,22 +49,21 @@ circle.best { fill: none; stroke: #d9730d; stroke-width: 2 }
 
 
 def metrics_rows(metrics: Metrics) -> list[list[str]]:
-    titles = {"valid": "valid", "test": "test", "parent": "its parent, on those rows"}
-    titles["popular"] = "the most popular items, on those rows"
-    return score_rows({title: metrics[name] for name, title in titles.items() if metrics.get(name)})
+    return score_rows({title: metrics[key] for key, title in SET_TITLES.items() if metrics.get(key)})
 
 
 def score_rows(sets: Mapping[str, Scores]) -> list[list[str]]:
     """Lay metrics out as rows of text: a header, and then a row for each set and label."""
-    rows = {
-        ": ".join(filter(None, (title, label))): own
-        for title, scores in sets.items()
-        for label, own in scores_by_label(scores).items()
-    }
-    keys = list(dict.fromkeys(key for scores in rows.values() for key in scores))
-    keys.sort(key=lambda key: key == "rows")
-    cells = [[title, *(formatted(own[key]) if key in own else "" for key in keys)] for title, own in rows.items()]
-    return [["", *keys], *cells]
+    by_title = {}
+    for set_title, set_scores in sets.items():
+        for label, scores in scores_by_label(set_scores).items():
+            by_title[": ".join(filter(None, (set_title, label)))] = scores
+    names = list(dict.fromkeys(name for scores in by_title.values() for name in scores))
+    names.sort(key=lambda name: name == "rows")  # The count of rows goes last.
+    rows = [["", *names]]
+    for title, scores in by_title.items():
+        rows.append([title, *(formatted(scores[name]) if name in scores else "" for name in names)])
+    return rows
 
 
 def metrics_table(caption: str, metrics: Metrics) -> str:
@@ -66,20 +73,7 @@ def metrics_table(caption: str, metrics: Metrics) -> str:
 
 def report(name: str, config: Config, target: Target, record: RunRecord, metrics: Metrics) -> str:
     """Render the run's report page."""
-    data = record.data
-    history = metrics["history"]
-    task = f"predicts {', '.join(map(repr, config.data.every_label))}" if target.needs_label else "retrieves items"
-    weights = f"These are the weights of epoch {metrics['best_epoch']} of {len(history)}."
-    if metrics.get("refit"):
-        weights = (
-            f"The metrics are of epoch {metrics['best_epoch']} of {len(history)}. The weights then learned the "
-            f"held-out rows too, in a refit of {metrics['refit']['steps']:,} steps."
-        )
-    summary = (
-        f"{config.model.name} {task}, from {data.sets['train'].rows:,} training rows. {weights} "
-        f"Training took {metrics['steps']:,} steps, at {metrics['examples_per_second']:,.0f} examples a second."
-    )
-    left_out = [["", column, f"left out: {why}"] for column, why in data.left_out.items()]
+    left_out = [["", column, f"left out: {why}"] for column, why in record.data.left_out.items()]
     features = target.inputs.transform._summary() + left_out
     versions = [
         *record.environment.items(),
@@ -99,9 +93,26 @@ def report(name: str, config: Config, target: Target, record: RunRecord, metrics
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{html.escape(name)}</title><style>{STYLE}</style></head>\n"
-        f"<body><h1>{escaped(name)}</h1><p>{escaped(summary)}</p>\n"
+        f"<body><h1>{escaped(name)}</h1><p>{escaped(_summary(config, target, record, metrics))}</p>\n"
         + "".join(f"<h2>{title}</h2><section>{body}</section>\n" for title, body in sections.items() if body)
         + "</body></html>\n"
+    )
+
+
+def _summary(config: Config, target: Target, record: RunRecord, metrics: Metrics) -> str:
+    """Say in a few sentences what was trained, and which weights the run holds."""
+    labels = ", ".join(map(repr, config.data.every_label))
+    purpose = f"predicts {labels}" if target.needs_label else "retrieves items"
+    best_epoch = f"epoch {metrics['best_epoch']} of {len(metrics['history'])}"
+    weights = f"These are the weights of {best_epoch}."
+    if metrics.get("refit"):
+        weights = (
+            f"The metrics are of {best_epoch}. The weights then learned the held-out rows too, "
+            f"in a refit of {metrics['refit']['steps']:,} steps."
+        )
+    return (
+        f"{config.model.name} {purpose}, from {record.data.sets['train'].rows:,} training rows. {weights} "
+        f"Training took {metrics['steps']:,} steps, at {metrics['examples_per_second']:,.0f} examples a second."
     )
 
 
@@ -122,10 +133,11 @@ def _charts(target: Target, metrics: Metrics) -> list[str]:
 def _by_label(target: Target, metrics: Metrics, entry: dict[str, Any]) -> Iterator[tuple[Target, str, dict[str, Any]]]:
     """Yield each label's target, a caption for the evaluated rows, and that label's part of a metrics `entry`."""
     rows = "test rows" if metrics["test"] else "validation rows"
-    if not target.config.data.labels:
-        yield target, rows, entry
-    for label, part in zip(target.config.data.labels, target.parts, strict=False):
-        yield part, f"{rows} of {label!r}", entry[label]
+    for label, part in target.by_label.items():
+        if label:
+            yield part, f"{rows} of {label!r}", entry[label]
+        else:  # A job's only label has no name.
+            yield part, rows, entry
 
 
 def _curves(curves: Curves, rows: str, observed: str) -> Iterator[str]:
@@ -140,13 +152,16 @@ def _curves(curves: Curves, rows: str, observed: str) -> Iterator[str]:
 
 def _confusions(target: Target, metrics: Metrics) -> Iterator[str]:
     for part, rows, scores in _by_label(target, metrics, metrics["test"] or metrics["valid"]):
-        if isinstance(part.classes, list):
-            matrix = scores["confusion"]
-            shown = sorted(sorted(range(len(matrix)), key=lambda index: -sum(matrix[index]))[:MAX_CLASSES])
-            some = f", for the {MAX_CLASSES} commonest" if len(shown) < len(matrix) else ""
-            lines = [[part.classes[true], *(f"{matrix[true][other]:,.10g}" for other in shown)] for true in shown]
-            caption = f"The {rows}, by their class and, across, the predicted one{some}"
-            yield table(caption, ["", *(part.classes[index] for index in shown)], lines, None)
+        if not isinstance(part.classes, list):
+            continue
+        matrix = scores["confusion"]
+        by_frequency = sorted(range(len(matrix)), key=lambda index: -sum(matrix[index]))
+        shown = sorted(by_frequency[:MAX_CLASSES])
+        caption = f"The {rows}, by their class and, across, the predicted one"
+        if len(shown) < len(matrix):
+            caption += f", for the {MAX_CLASSES} commonest"
+        lines = [[part.classes[true], *(f"{matrix[true][other]:,.10g}" for other in shown)] for true in shown]
+        yield table(caption, ["", *(part.classes[index] for index in shown)], lines, None)
 
 
 def _importance(target: Target, metrics: Metrics) -> str:
@@ -159,7 +174,7 @@ def _importance(target: Target, metrics: Metrics) -> str:
 def _config_rows(config: Config) -> list[list[str]]:
     sections: dict[str, list[str]] = {"[data]": [], "[split]": [], "[model]": [], "[optimizer]": [], "[train]": []}
     settings = config_identity(config)
-    if config.data.valid or config.data.events:
+    if config.data.valid or config.split.last is not None:  # Then the shares aren't used.
         del settings["[split] valid"], settings["[split] test"]
     for name, value in settings.items():
         section, _, key = name.partition(" ")

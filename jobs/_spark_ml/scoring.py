@@ -48,15 +48,20 @@ def add_prediction_columns(
     if not outputs:
         return frame
     if len({name.lower() for name in outputs.values()}) < len(outputs):
-        raise JobError(f"two results have one name: {outputs}. Give each its own.")
+        raise JobError(f"two output columns have the same name: {outputs}. Give each its own.")
     if classes and classes.thresholds is not None:
         check_thresholds(classes.thresholds, classes.size)
     table = table_of(frame)
     for param, name in outputs.items():
+        # This raises if the input already has such a column.
         kept_positions(table, None, [name], f"Drop it, or set {param} to another name.")
     types = [pa.float64() if param == PREDICTION_PARAM else pa.list_(pa.float64()) for param in outputs]
-    work = functools.partial(_results, list(outputs), classes)
-    scores = score_on_executors(run, table.frame, table.frame.columns, feature_columns(run, table), work, types, None)
+    score_batch = functools.partial(_score_batch, list(outputs), classes)
+    scores = score_on_executors(
+        run, table.frame, table.frame.columns, feature_columns(run, table), score_batch, types, None
+    )
+
+    # `scores` has the input's columns, which get their metadata back, and then the results as r0, r1 and so on.
     kept = zip(scores.columns, frame.schema, strict=False)
     columns = [scores[name].alias(name, metadata=field.metadata) for name, field in kept]
     size = classes.size if classes else None
@@ -70,10 +75,13 @@ def add_prediction_columns(
 
 
 def class_count(target: Target) -> int:
-    return int(max(target.class_values.to_pylist())) + 1 if isinstance(target, Multiclass) else 2
+    """Count a classifier's classes, from 0 to the highest one that it was trained on."""
+    if isinstance(target, Multiclass):
+        return int(max(target.class_values.to_pylist())) + 1
+    return 2
 
 
-def _results(
+def _score_batch(
     params: list[str],
     classes: Classes | None,
     scorer: Scorer,
