@@ -12,6 +12,8 @@ from tensorspan.jobs._artifacts.output import exclusive
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._inspect import inspect
 
+LINEAR = {"model": {"name": "lr"}, "train": {"epochs": 1}}  # the quickest model to compile
+
 
 def test_verify_finds_a_changed_byte_in_any_file_of_a_run(trained, tmp_path, capsys):
     run = shutil.copytree(trained / "run", tmp_path / "run")
@@ -105,13 +107,13 @@ def test_a_failed_jobs_data_stays_when_it_is_the_input_by_another_path(failed, t
 
 
 def test_a_failed_jobs_data_does_not_pass_for_that_of_a_run_on_other_data(failed):
-    jobs.train(TESTS / "fixtures" / "labels-1" / "data", failed, {"train": {"epochs": 1}})
+    jobs.train(TESTS / "fixtures" / "labels-1" / "data", failed, LINEAR)
     assert [path.name for path in (failed / "data").iterdir()] == ["mine.csv"]
     inspect(str(failed), True, Console(False))
 
 
 def test_a_job_with_other_features_prepares_anew_in_a_failed_jobs_folder(failed):
-    fewer = CONFIG | {"data": {"label": "clicked", "drop": ["row", "price"]}, "train": {"epochs": 1}}
+    fewer = LINEAR | {"data": {"label": "clicked", "drop": ["row", "price"]}}
     jobs.train(failed / "data" / "mine.csv", failed, fewer)
     for features in (failed / "features", failed / "data" / "features"):
         assert "price" not in bridge.features.load(features).columns

@@ -167,7 +167,7 @@ def test_weights_round_trip_and_must_fit():
 
 
 def test_bfloat16_rounds_the_products_and_keeps_float32_weights():
-    exact, rounded = train([draw()])[0], train([draw()], precision="bfloat16")[0]
+    exact, rounded = train([draw(256)])[0], train([draw(256)], precision="bfloat16")[0]
     assert {leaf.dtype for leaf in jax.tree.leaves(rounded.params)} == {np.dtype("float32")}
     assert not rounded.equals(exact)
     assert_close(rounded, exact, atol=3e-3)
