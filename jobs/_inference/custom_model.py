@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ Scoring = Callable[[Arrays], Any]
 def jitted(model: PyTree, function: Callable[[Any, Batch], Any] | None) -> Scoring:
     """Put the model on the device, and return a function that checks a batch and runs the jitted model on it."""
     predictor = Predictor(model, scoring_device("auto", "auto"), tables_on_host=False)
+    if function is not None:
+        function = functools.partial(function)  # jit needs a hash, which a user's callable may lack.
 
     def scoring(batch: Arrays) -> Any:
         for name, array in batch.items():

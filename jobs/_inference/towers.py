@@ -21,7 +21,7 @@ TOWERS: tuple[Tower, Tower] = ("user", "item")
 
 def item_names(run: StoredRun) -> tuple[str, ...]:
     """Return the features or columns that describe an item. The first is its id."""
-    return task_of(run.config).target_class.item_names(run)
+    return task_of(run.config).target_class.item_names(run.config)
 
 
 def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:
@@ -29,7 +29,7 @@ def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:
     if tower is None:
         return run.transform.columns
     features = run.transform.features
-    item_features = resolve_features(features, item_names(run.config), "item")
+    item_features = resolve_features(features, item_names(run), "item")
     user_features = [name for name in features if name not in item_features]
     return columns_of(features, item_features if tower == "item" else user_features)
 

@@ -310,7 +310,7 @@ class Target:
             table = {name: metric for name, metric in table.items() if not metric.is_detail}
         if not self.config.data.group:
             table = {name: metric for name, metric in table.items() if metric.partitioning != "by_group"}
-        metrics = {}
+        metrics: dict[str, Metric] = {}
         for k in self.config.model.recall_at:
             metrics |= {f"{name}@{k}": metric(k=k) for name, metric in table.items() if metric.is_top_k}
         classes = self.outputs or 0
