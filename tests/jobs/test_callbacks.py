@@ -89,14 +89,3 @@ def test_init_from_takes_a_run(spark, tmp_path):
     by_run = jobs.train(tmp_path / "data", tmp_path / "a", init_from=first)
     by_path = jobs.train(tmp_path / "data", tmp_path / "b", init_from=tmp_path / "first")
     assert by_run.metrics["weights_sha256"] == by_path.metrics["weights_sha256"] and "parent" in by_run.metrics
-
-
-@pytest.mark.slow
-def test_the_drivers_callbacks_hear_from_workers_and_stop_them(spark, tmp_path):
-    seen = {1: [], 2: []}
-    hashes = set()
-    for workers, epochs in seen.items():
-        callbacks = [epochs.append, lambda epoch: epoch["epoch"] == 2]
-        run = jobs.train(DATA, tmp_path / str(workers), CONFIG, workers=workers, callbacks=callbacks)
-        hashes.add(run.metrics["weights_sha256"])
-    assert seen[2] == seen[1] and len(seen[2]) == 2 and len(hashes) == 1

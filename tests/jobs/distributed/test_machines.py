@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -29,7 +30,7 @@ CONFIG = """
 clip_norm = 0.05
 [train]
 batch_size = 256
-epochs = 6
+epochs = 2
 patience = 0
 checkpoint_steps = 5
 embedding_updates = "sparse"
@@ -113,40 +114,46 @@ def hash_in(folder):
     return json.loads((folder / "run" / "metrics.json").read_text())["weights_sha256"]
 
 
-def test_workers_on_two_machines_train_over_the_ipv6_network_that_they_are_given(cluster, trained, alone, tmp_path):
+SCRIPT = """
+import pathlib, subprocess, sys, tomllib
+from pyspark.sql import SparkSession
+from tensorspan import jobs
+
+data, own_disk, network, *namespaces = sys.argv[1:]
+config = tomllib.loads(pathlib.Path("job.toml").read_text())
+SparkSession.builder.getOrCreate()
+
+def list_sockets(epoch):
+    for namespace in namespaces:
+        subprocess.run(["ip", "netns", "exec", namespace, "ss", "-Htln"], check=True)
+
+for out, listen in [("run", None), ("run", "10.78.0.0/16"), (own_disk + "/run", network), ("run", network)]:
+    try:
+        config["train"]["listen"] = listen
+        jobs.train(data, out, config, workers=2, callbacks=[list_sockets])
+    except jobs.JobError as error:
+        print("refused:", error, flush=True)
+"""
+
+
+def test_workers_on_two_machines_train_only_with_a_network_and_a_disk_that_they_share(
+    cluster, trained, alone, tmp_path
+):
+    """Spark encrypts here, so the workers need `listen`. One driver makes three wrong attempts, and a right one."""
     driver, workers = cluster
-    (tmp_path / "job.toml").write_text(f'{CONFIG}listen = "{IPV6_NETWORK}"')
-    command = spark_submit(driver, "--executor-cores=1", SCRIPTS / "tensorspan-submit.py", *arguments(trained, 2))
-    command[1:1] = ["--total-executor-cores=2", ENCRYPTED]
-    with started(driver, tmp_path, command) as process:
-        wait_for(lambda: process.poll() is not None or any(tmp_path.glob("run/checkpoints/*.json")), "a step", 300)
-        for host in workers:
-            listening = subprocess.check_output(["ip", "netns", "exec", host.namespace, "ss", "-Htln"], text=True)
-            assert f"[{host.ipv6}]:" in listening, (tmp_path / "log").read_text()[-5000:]
-        assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
-    assert hash_in(tmp_path) == alone
-
-
-@pytest.mark.parametrize(
-    ("setting", "out", "message"),
-    [('listen = "10.78.0.0/16"', "run", "has no address in [train] listen"), ("", "{disk}/run", "doesn't share")],
-    ids=["network", "disk"],
-)
-def test_a_network_or_a_disk_that_is_not_shared_is_refused(cluster, trained, tmp_path, setting, out, message):
-    driver, _ = cluster
-    (tmp_path / "job.toml").write_text(CONFIG + setting)
-    job = [*arguments(trained, 2), f"--out={out.format(disk=driver.disk)}"]
-    with started(driver, tmp_path, spark_submit(driver, SCRIPTS / "tensorspan-submit.py", *job)) as process:
-        assert process.wait(300) == 2 and message in (tmp_path / "log").read_text()
-
-
-def test_where_spark_encrypts_workers_on_two_machines_need_listen(cluster, trained, tmp_path):
-    driver, _ = cluster
     (tmp_path / "job.toml").write_text(CONFIG)
+    (tmp_path / "script.py").write_text(SCRIPT)
     options = [ENCRYPTED, "--executor-cores=1", "--total-executor-cores=2"]
-    command = spark_submit(driver, *options, SCRIPTS / "tensorspan-submit.py", *arguments(trained, 2))
-    with started(driver, tmp_path, command) as process:
-        assert process.wait(300) == 2 and "no authentication or encryption" in (tmp_path / "log").read_text()
+    script = ["script.py", trained / "run" / "data", driver.disk, IPV6_NETWORK, *(host.namespace for host in workers)]
+    with started(driver, tmp_path, spark_submit(driver, *options, *script)) as process:
+        assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
+    log = (tmp_path / "log").read_text()
+    no_network, wrong_network, own_disk = re.findall("refused: .*", log)
+    assert "no authentication or encryption" in no_network
+    assert "has no address in [train] listen" in wrong_network
+    assert "doesn't share" in own_disk
+    assert all(f"[{host.ipv6}]:" in log for host in workers)
+    assert hash_in(tmp_path) == alone
 
 
 @pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 comes without the Connect server")

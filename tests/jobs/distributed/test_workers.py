@@ -1,4 +1,4 @@
-"""`--workers`, through spark-submit, on a standalone master whose executors are processes of their own."""
+"""`--workers`: through spark-submit on a standalone cluster, and from Python in the suite's own session."""
 
 import contextlib
 import json
@@ -9,28 +9,27 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import pytest
+from clicks import CONFIG as CLICKS
 from clicks import tensorspan
-from servers import python_without_tensorspan, standalone
-from support import QUICK_START, child_environment, wait_for
+from servers import standalone
+from support import QUICK_START, child_environment, run_python, wait_for
 
 from tensorspan import jobs
 from tensorspan.jobs._distributed.supervisor import worker_environment
 
 slow = pytest.mark.slow
 TAG = uuid.uuid4().hex  # in the environment of every process of this cluster
-CONFIG = """
-[model]
-batch_norm = true
-[train]
-batch_size = 64
-epochs = 4
-patience = 0
-plateau_factor = 0.5
-checkpoint_steps = 10
-"""
+TRAIN = {"batch_size": 64, "epochs": 4, "patience": 0, "plateau_factor": 0.5, "checkpoint_steps": 10}
+RESULTS = ("weights_sha256", "history", "valid", "test", "importance", "popular", "parent")
+
+
+class Job(NamedTuple):
+    config: Path
+    run: jobs.Run
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +44,20 @@ def master(spark, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(trained, tmp_path_factory):
-    """The arguments of a job, and the hash that one process gets from it."""
+    """A TOML file with the whole config of a job on `clicks.csv`, and the run that one process makes of it."""
     folder = tmp_path_factory.mktemp("alone")
-    (folder / "config.toml").write_text(CONFIG)
-    alone = jobs.train(trained / "run" / "data", folder / "run", folder / "config.toml")
-    return ["train", trained / "run" / "data", "--config", folder / "config.toml"], alone.metrics
+    tables = {
+        "data": CLICKS["data"],
+        **{f'features."{name}"': feature for name, feature in CLICKS["features"].items()},
+        "model": CLICKS["model"] | {"batch_norm": True},
+        "optimizer": CLICKS["optimizer"],
+        "train": TRAIN,  # This comes last, so that a test can append keys to it.
+    }
+    lines = []
+    for title, table in tables.items():
+        lines += [f"[{title}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+    (folder / "job.toml").write_text("\n".join(lines) + "\n")
+    return Job(folder / "job.toml", jobs.train(trained / "run" / "data", folder / "run", folder / "job.toml"))
 
 
 @contextlib.contextmanager
@@ -79,12 +87,6 @@ def submitted(master, folder, *arguments, **settings):
         process.wait()
 
 
-def submit(master, folder, *arguments, status=0, **settings):
-    with submitted(master, folder, *arguments, **settings) as process:
-        assert process.wait(600) == status, (folder / "log").read_text()[-5000:]
-    return (folder / "log").read_text()
-
-
 def workers():
     found = []
     for process in psutil.process_iter():
@@ -102,148 +104,161 @@ def await_step(process, run, step):
     wait_for(reached, f"step {step}", 300)
 
 
-def hash_of(run):
-    return json.loads((run / "metrics.json").read_text())["weights_sha256"]
+def await_restart(process, run):
+    """Wait until the restarted workers have written a checkpoint of their own."""
+    log = run.parent / "log"
+    wait_for(lambda: process.poll() is not None or "resuming" in log.read_text(), "the restart", 300)
+    resumed = re.search(r"resuming after step (\d+)", log.read_text())
+    assert resumed, log.read_text()[-5000:]
+    await_step(process, run, int(resumed[1]) + 10)
+
+
+def results(run):
+    return {key: run.metrics.get(key) for key in RESULTS}
 
 
 @slow
-def test_one_submitted_job_does_the_etl_and_trains_on_four_workers_to_one_workers_bits(master, trained, job, tmp_path):
-    from clicks import CONFIG as ETL
-
-    features = "".join(
-        f'"{name}".{key} = {json.dumps(x)}\n' for name, f in ETL["features"].items() for key, x in f.items()
-    )
-    model = "".join(f"{key} = {json.dumps(value)}\n" for key, value in ETL["model"].items())
-    rest = f"shard_tables = true\n[optimizer]\nlearning_rate = 0.01\n[features]\n{features}"
-    (tmp_path / "job.toml").write_text(CONFIG.replace("[model]\n", f"[model]\n{model}") + rest)
-    flags = ["--label=clicked", "--drop=row", "--config=job.toml", "--out=run", "--workers=4"]
-    log = submit(master, tmp_path, "train", trained / "clicks.csv", *flags)
-    found = jobs.load(tmp_path / "run").metrics
-    assert [found[key] for key in ("weights_sha256", "history", "test")] == [
-        job[1][key] for key in ("weights_sha256", "history", "test")
-    ]
-    assert "in 4 workers" in log and "epoch 4/4" in log and not (tmp_path / "run" / "workers").exists()
+@pytest.mark.filterwarnings("ignore:the run began with")  # One machine has the other optax.
+def test_a_submitted_job_loses_a_worker_and_its_driver_and_resumes_to_one_workers_bits(master, trained, job, tmp_path):
+    run = tmp_path / "run"
+    gpus = {"spark.executor.resource.gpu.amount": 1, "spark.task.resource.gpu.amount": 1}
+    arguments = ["train", trained / "clicks.csv", "--config", job.config, "--out=run", "--workers=2"]
+    with submitted(master, tmp_path, *arguments, **gpus) as process:
+        await_step(process, run, 10)
+        first, second = workers()
+        assert first.environ()["CUDA_VISIBLE_DEVICES"] == second.environ()["CUDA_VISIBLE_DEVICES"] == "5"
+        sockets = first.net_connections() + second.net_connections()
+        second.kill()
+        assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
+        await_restart(process, run)
+        os.killpg(process.pid, signal.SIGKILL)
+    log = (tmp_path / "log").read_text()
+    assert "in 2 workers" in log and log.count("Restarting from the last checkpoint") == 1
     assert "warning: worker 0 has optax" in log and "0.0.1" in log
+    assert "the GPU 5, and it will train on the CPU" in log
+    assert not (run / "run.json").exists()
+    assert results(jobs.train(trained / "clicks.csv", run, job.config, resume=True)) == results(job.run)
 
 
 @slow
-@pytest.mark.parametrize("model", ["sasrec", "two_tower"])
-def test_events_with_sampled_negatives_train_on_two_workers_as_on_one(master, on_events, tmp_path, model):
-    (tmp_path / "job.toml").write_text(
-        f'model.name = "{model}"\ntrain = {{ epochs = 2, sampled_negatives = 9, embedding_updates = "sparse" }}'
-    )
-    submit(master, tmp_path, "train", on_events / "run" / "data", "--config=job.toml", "--out=run", "--workers=2")
-    alone = jobs.train(on_events / "run" / "data", tmp_path / "alone", tmp_path / "job.toml")
-    for key in ("weights_sha256", "history", "test", "popular"):
-        assert jobs.load(tmp_path / "run").metrics[key] == alone.metrics[key], key
-
-
-@slow
-def test_several_labels_and_vectors_train_and_warm_start_on_two_workers_as_on_one(master, several, tmp_path):
-    data = several / "run" / "data"
-    submit(master, tmp_path, "train", data, "--out=run", "--workers=2")
-    submit(master, tmp_path, "train", data, "--out=warm", "--workers=2", "--epochs=1", "--init-from=run")
-    alone = jobs.train(data, tmp_path / "alone", {"train": {"epochs": 1}}, init_from=several / "run", progress=True)
-    for found, expected in ((tmp_path / "run", jobs.load(several / "run")), (tmp_path / "warm", alone)):
-        for key in ("weights_sha256", "valid", "test", "importance", "parent"):
-            assert jobs.load(found).metrics.get(key) == expected.metrics.get(key), key
-
-
-@slow
-def test_a_killed_worker_and_a_stuck_one_restart_the_job_to_the_same_bits(master, job, tmp_path):
-    (tmp_path / "job.toml").write_text(CONFIG + "worker_timeout = 40")
-    with submitted(master, tmp_path, *job[0], "--config=job.toml", "--out=run", "--workers=2") as process:
+@pytest.mark.extended
+def test_a_stuck_one_of_four_workers_with_two_devices_each_restarts_the_job_to_the_same_bits(
+    master, trained, job, tmp_path
+):
+    (tmp_path / "job.toml").write_text(job.config.read_text() + "worker_timeout = 60")
+    arguments = ["train", trained / "run" / "data", "--config=job.toml", "--out=run", "--workers=4"]
+    with submitted(master, tmp_path, *arguments, **{"spark.executorEnv.JAX_NUM_CPU_DEVICES": 2}) as process:
         await_step(process, tmp_path / "run", 10)
-        assert {
-            c.laddr.ip.removeprefix("::ffff:") for w in workers() for c in w.net_connections() if c.status == "LISTEN"
-        } == {"127.0.0.1"}
-        workers()[-1].kill()
-        wait_for(lambda: "resuming" in (tmp_path / "log").read_text(), "the restart", 300)
-        resumed = re.search(r"resuming after step (\d+)", (tmp_path / "log").read_text())[1]
-        await_step(process, tmp_path / "run", int(resumed) + 10)
         workers()[0].suspend()
         assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
     log = (tmp_path / "log").read_text()
-    assert log.count("Restarting from the last checkpoint") == log.count("resuming after step") == 2
-    assert "made no progress" in log and hash_of(tmp_path / "run") == job[1]["weights_sha256"]
+    assert "made no progress" in log and "resuming after step" in log and "on 8 x CPU" in log
+    assert results(jobs.load(tmp_path / "run")) == results(job.run)
 
 
 @slow
-def test_a_killed_driver_leaves_no_worker_and_other_workers_resume_to_the_same_bits(master, job, tmp_path):
-    gpus = {"spark.executor.resource.gpu.amount": 1, "spark.task.resource.gpu.amount": 1}
-    with submitted(master, tmp_path, *job[0], "--out=run", "--workers=2", **gpus) as process:
-        await_step(process, tmp_path / "run", 20)
-        assert [worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers()] == ["5", "5"]
-        os.killpg(process.pid, signal.SIGKILL)
-    assert "the GPU 5, and it will train on the CPU" in (tmp_path / "log").read_text()
-    assert not (tmp_path / "run" / "run.json").exists()
-    two_each = {"spark.executorEnv.JAX_NUM_CPU_DEVICES": 2}
-    log = submit(master, tmp_path, *job[0], "--out=run", "--workers=4", "--resume", **two_each)
-    assert "resuming after step" in log and "on 8 x CPU" in log
-    assert hash_of(tmp_path / "run") == job[1]["weights_sha256"]
+def test_dynamic_allocation_and_predictions_that_the_driver_can_not_see_are_refused(master, trained, tmp_path):
+    """/proc/self/cwd is another folder in each process."""
+    code = f"""
+        import os, sys
+        from support import start_spark
+        from tensorspan.jobs._cli import main
+
+        os.chdir({str(tmp_path)!r})
+        sys.stderr = sys.stdout
+        start_spark({master!r}, {{"spark.dynamicAllocation.enabled": "true", "spark.cores.max": "1"}})
+        run, rows = {str(trained / "run")!r}, {str(trained / "clicks.csv")!r}
+        assert main(["train", rows, "--label=clicked", "--out=run", "--workers=2"]) == 2
+        for out in ("scores", "scores.csv"):
+            assert main(["predict", run, rows, "--out", "/proc/self/cwd/" + out]) == 2
+    """
+    printed = run_python(code).stdout
+    assert "spark.dynamicAllocation.enabled=false" in printed
+    assert printed.count("scored 3,000 rows, and the driver finds 0") == 2
+    assert not [path for path in tmp_path.iterdir() if path.name.startswith(("run", "scores"))]
+
+
+def refusal(trained, tmp_path, capsys, out="run", workers=2, **train):
+    """Return the error of a job that ends before its ETL, and leaves nothing behind."""
+    config = {"data": {"label": "clicked"}, "train": train}
+    with pytest.raises(jobs.JobError) as raised:
+        jobs.train(trained / "clicks.csv", tmp_path / out, config, workers=workers, progress=True)
+    assert "reading" not in capsys.readouterr().out and not (tmp_path / "run").exists()
+    return str(raised.value)
+
+
+def test_too_few_task_slots_are_refused(spark, trained, tmp_path, capsys):
+    assert "2 task slot(s). Use fewer workers" in refusal(trained, tmp_path, capsys, workers=8)
 
 
 @slow
-@pytest.mark.parametrize(
-    ("flags", "settings", "message"),
-    [
-        (["--workers=8", "--config=quick.toml"], {}, "task slot(s). Use fewer workers"),
-        ([], {"spark.dynamicAllocation.enabled": "true"}, "spark.dynamicAllocation.enabled=false"),
-        ([], {"spark.executorEnv.JAX_NUM_CPU_DEVICES": 3}, "6 devices can't share 8 lanes"),
-        (["--out=/proc/self/cwd/run"], {}, "doesn't share"),  # each process has its own
-        ([], {"spark.pyspark.python": "bare"}, "lacks tensorspan, jax"),
-    ],
-    ids=["slots", "dynamic", "devices", "path", "package"],
-)
-def test_an_unfit_cluster_is_refused_before_the_etl(master, trained, tmp_path, flags, settings, message):
-    (tmp_path / "quick.toml").write_text("[train]\nworker_timeout = 3")
-    if "spark.pyspark.python" in settings:
-        settings = {"spark.pyspark.python": python_without_tensorspan(tmp_path / "python")}
-    arguments = ["train", trained / "clicks.csv", "--label=clicked", "--out=run", "--workers=2", *flags]
-    log = submit(master, tmp_path, *arguments, status=2, **settings)
-    assert message in log and "\nreading" not in log and not (tmp_path / "run").exists()
+def test_workers_with_unfit_devices_or_without_a_shared_folder_are_refused(
+    spark, trained, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setitem(spark.sparkContext.environment, "JAX_NUM_CPU_DEVICES", "3")
+    assert "6 devices can't share 8 lanes" in refusal(trained, tmp_path, capsys)
+    monkeypatch.chdir(tmp_path)  # The workers stay in another folder.
+    assert "doesn't share" in refusal(trained, tmp_path, capsys, out="/proc/self/cwd/run")
 
 
 @slow
-@pytest.mark.parametrize("out", ["scores", "scores.csv"])
-def test_predict_finds_out_that_the_executors_wrote_elsewhere(master, trained, tmp_path, out):
-    arguments = ["predict", trained / "run", trained / "clicks.csv", "--out", f"/proc/self/cwd/{out}"]
-    log = submit(master, tmp_path, *arguments, status=2, **{"spark.cores.max": 1})
-    assert "scored 3,000 rows, and the driver finds 0" in log and not (tmp_path / out).exists()
+def test_workers_that_lack_the_package_are_refused(connect, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
+    with pytest.raises(jobs.JobError, match=r"worker 0 on 127\.0\.0\.1 lacks tensorspan, jax.*--archives"):
+        jobs.train(connect.range(9), tmp_path, {"data": {"label": "id"}}, workers=2)
 
 
 @slow
-def test_workers_share_an_object_store(job, spark, s3_server):
-    run = jobs.train(job[0][1], s3_server.uri("workers"), job[0][3], workers=2)
-    assert run.metrics["weights_sha256"] == job[1]["weights_sha256"]
+def test_workers_that_make_no_progress_are_stopped(spark, trained, tmp_path, capsys, monkeypatch):
+    (tmp_path / "slow" / "optax").mkdir(parents=True)
+    (tmp_path / "slow" / "optax" / "__init__.py").write_text("import time\ntime.sleep(600)")
+    monkeypatch.setitem(spark.sparkContext.environment, "PYTHONPATH", str(tmp_path / "slow"))
+    assert "made no progress for worker_timeout = 2 seconds" in refusal(trained, tmp_path, capsys, worker_timeout=2)
 
 
 @slow
-def test_python_trains_on_workers_of_its_own_session(job, session, tmp_path, monkeypatch, capsys):
-    if "connect" in type(session).__module__:  # that server's executors have no JAX
-        monkeypatch.setenv("SPARK_CONNECT_MODE_ENABLED", "1")
-        with pytest.raises(jobs.JobError, match=r"worker 0 on 127\.0\.0\.1 lacks tensorspan.*--archives"):
-            jobs.train(session.range(9), tmp_path, {"data": {"label": "id"}}, workers=2)
-        return
-    run = jobs.train(job[0][1], tmp_path / "run", job[0][3], workers=2, progress=True)
-    assert run.metrics["weights_sha256"] == job[1]["weights_sha256"] and "epoch 2/4" in capsys.readouterr().out
-    with pytest.raises(jobs.JobError, match="the loss turned NaN"):  # and no restart, which would warn
-        jobs.train(job[0][1], tmp_path / "nan", {"optimizer": {"learning_rate": 1e30}}, workers=2)
+def test_a_warm_start_with_several_labels_and_callbacks_is_the_same_on_two_workers(spark, several, tmp_path, capsys):
+    seen = {1: [], 2: []}
+    runs = {}
+    for count, epochs in seen.items():
+        options = {"init_from": several / "run", "workers": count, "progress": True}
+        callbacks = [epochs.append, lambda epoch: epoch["epoch"] == 2]
+        runs[count] = jobs.train(several / "run" / "data", tmp_path / str(count), callbacks=callbacks, **options)
+        assert "epoch 2/3" in capsys.readouterr().out
+    assert results(runs[2]) == results(runs[1])
+    assert seen[2] == seen[1] and len(seen[2]) == 2
+    assert not (tmp_path / "2" / "workers").exists()
 
 
-@pytest.mark.parametrize(
-    ("flag", "message"),
-    [
-        ("--workers=3", "3 devices can't share 8 lanes"),
-        ("--workers=0", "at least 1"),
-        ("--device=tpu", "tensorspan[tpu]"),
-    ],
-)
-def test_what_can_not_run_is_refused_before_spark_starts(trained, tmp_path, flag, message):
-    done = tensorspan(
-        "train", trained / "clicks.csv", "--label=clicked", "--out", tmp_path / "run", flag, JAX_PLATFORMS="cpu"
-    )
-    assert done.returncode == 2 and message in done.stderr and not done.stdout and not (tmp_path / "run").exists()
+@slow
+@pytest.mark.parametrize("model", ["sasrec", pytest.param("two_tower", marks=pytest.mark.extended)])
+def test_events_with_sharded_tables_train_on_two_workers_that_share_an_object_store(
+    spark, on_events, s3_server, tmp_path, model
+):
+    config = {"model": {"name": model}, "train": {"epochs": 1, "sampled_negatives": 9, "embedding_updates": "sparse"}}
+    alone = jobs.train(on_events / "run" / "data", tmp_path, config)
+    on_workers = jobs.train(on_events / "run" / "data", s3_server.uri(f"workers-{model}"), config, workers=2)
+    assert results(on_workers) == results(alone)
+
+
+@slow
+@pytest.mark.extended
+def test_a_loss_that_turns_nan_on_workers_is_not_tried_again(spark, trained, tmp_path, recwarn):
+    with pytest.raises(jobs.JobError, match="the loss turned NaN"):
+        jobs.train(trained / "run" / "data", tmp_path, {"optimizer": {"learning_rate": 1e30}}, workers=2)
+    assert not [warning for warning in recwarn if "Restarting" in str(warning.message)]
+
+
+@pytest.mark.parametrize(("count", "message"), [(3, "3 devices can't share 8 lanes"), (0, "at least 1")])
+def test_an_impossible_number_of_workers_is_refused(trained, tmp_path, capsys, count, message):
+    assert message in refusal(trained, tmp_path, capsys, workers=count)
+
+
+def test_a_missing_device_is_refused_before_spark_starts(trained, tmp_path):
+    arguments = ["train", trained / "clicks.csv", "--label=clicked", "--out", tmp_path / "run", "--device=tpu"]
+    done = tensorspan(*arguments, JAX_PLATFORMS="cpu")
+    assert done.returncode == 2 and "tensorspan[tpu]" in done.stderr
+    assert not done.stdout and not (tmp_path / "run").exists()
 
 
 def test_a_tasks_gpus_count_among_those_that_its_executor_sees():

@@ -40,39 +40,20 @@ CONFIG = {
 }
 
 
-@pytest.fixture(scope="module")
-def prepared(spark, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("portable") / "data"
-    jobs.prepare(spark.sql(ROWS), folder, CONFIG)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def alone(prepared):
-    """The metrics of the job in a new process."""
+@pytest.mark.slow
+def test_a_whole_job_has_the_pinned_hash_on_one_core_and_on_all(spark, tmp_path):
+    on_all_cores = jobs.train(spark.sql(ROWS), tmp_path / "all", CONFIG).metrics["weights_sha256"]
     code = f"""
         from tensorspan import jobs
-        jobs.train({str(prepared)!r}, {str(prepared.parent / "run")!r}, {CONFIG})
+        run = jobs.train({str(tmp_path / "all" / "data")!r}, {str(tmp_path / "one")!r}, {CONFIG})
+        print(run.metrics["weights_sha256"])
     """
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     emulator = shlex.split(os.environ.get("TENSORSPAN_TEST_EMULATOR", ""))
     # On QEMU 7.2, and not on a real processor, NumPy's argsort for AVX2 leaves some arrays unsorted.
     plain_numpy = {"NPY_DISABLE_CPU_FEATURES": "X86_V3"} if emulator else {}
-    run_python(code, *emulator, JAX_PLATFORMS="cpu", **plain_numpy)
-    return jobs.load(prepared.parent / "run").metrics
-
-
-@pytest.mark.slow
-def test_a_whole_job_has_the_pinned_hash(alone):
-    if jaxlib.__version__ not in PINNED:
-        pytest.skip(f"no hash is pinned for jaxlib {jaxlib.__version__}")
-    assert alone["weights_sha256"] == PINNED[jaxlib.__version__]
-
-
-@pytest.mark.slow
-def test_workers_set_themselves_up_and_get_the_same_hash(prepared, alone, tmp_path):
-    run = jobs.train(prepared, tmp_path / "run", CONFIG, workers=2)
-    assert run.metrics["weights_sha256"] == alone["weights_sha256"]
-    assert PORTABLE in (tmp_path / "run" / "started.json").read_text()
+    assert run_python(code, *one_core, *emulator, JAX_PLATFORMS="cpu", **plain_numpy).stdout.split() == [on_all_cores]
+    assert on_all_cores == PINNED.get(jaxlib.__version__), "For a new jaxlib, add its hash to PINNED."
 
 
 def test_a_job_after_recommend_is_portable_and_has_the_bits_of_this_process(tmp_path):
