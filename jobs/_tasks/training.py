@@ -18,9 +18,10 @@ from .._artifacts.refit import refit_checkpoints
 from .._artifacts.run import CHECKPOINTS, open_run
 from .._assembly.inputs import Arrays, Inputs
 from .._assembly.long_rows import check_long_rows
+from .._assembly.metrics.metric import Scores
 from .._assembly.model import build_model
 from .._assembly.optimizer import build_optimizer
-from .._assembly.targets.target import Scores, StepContext, Target, map_training_sample
+from .._assembly.targets.target import StepContext, Target, map_training_sample
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from tensorspan import bridge, models
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Batch, PyTree, Traces
+from tensorspan.models.internal import PyTree, Traces
 
 from .._artifacts.checkpoint_files import read_description, saved_steps
+from .._assembly.inputs import Arrays
 from .._base.console import Console
 from .._config.identity import Identity, check_same, section_identity
 from .fit_validation import Validation
@@ -91,7 +92,7 @@ def _code_identity(job: TrainingJob, validation: Validation | None) -> Identity:
     """Hash the traced programs of the loss and the optimizer, and whatever picks the best epoch."""
     traces = Traces(job.model, job.loss, job.optimizer, job.frozen, job.shared)
 
-    def first_lane(dataset: bridge.Dataset) -> Batch:
+    def first_lane(dataset: bridge.Dataset) -> Arrays:
         batches = dataset.batches(job.batch_size // job.settings.lanes, last="pad", prefetch=0)
         return next(batches)
 

@@ -13,7 +13,7 @@ from tensorspan import bridge, models
 from tensorspan.models.internal import Batch, PyTree
 
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Scores
+from .._assembly.metrics.metric import Scores
 from .._base.console import Console
 from .._base.errors import JobError
 from .process_group import ProcessGroup

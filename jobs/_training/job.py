@@ -12,7 +12,8 @@ from tensorspan import bridge, models
 from tensorspan.models.internal import Loss, PyTree
 
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Monitor, Scores
+from .._assembly.metrics.metric import Scores
+from .._assembly.targets.target import Monitor
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.identity import Identity

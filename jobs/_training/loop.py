@@ -19,7 +19,7 @@ from tensorspan.models.internal import Rate, StepInputs, change_rates
 from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._artifacts.run import flat_scores
 from .._assembly.inputs import Arrays
-from .._assembly.targets.target import Scores
+from .._assembly.metrics.metric import Scores
 from .._base.console import Console
 from .._base.epochs import StopRule
 from .._base.errors import JobError

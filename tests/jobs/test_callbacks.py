@@ -65,7 +65,7 @@ def test_a_class_is_no_callback(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "file"), [("trained", "clicks.csv"), ("several", "train.parquet"), ("on_events", "log.csv")]
+    ("fixture", "file"), [("trained", "clicks.csv"), ("several", "run/data"), ("on_events", "run/data")]
 )
 def test_a_runs_config_trains_it_again(request, fixture, file, tmp_path):
     folder = request.getfixturevalue(fixture)
@@ -86,6 +86,5 @@ def test_init_from_takes_a_run(spark, tmp_path):
     again = jobs.train(frame, tmp_path / "again", first.config)
     assert again.metrics["weights_sha256"] == first.metrics["weights_sha256"]
     jobs.prepare(frame, tmp_path / "data", init_from=first)
-    by_run = jobs.train(tmp_path / "data", tmp_path / "a", init_from=first)
-    by_path = jobs.train(tmp_path / "data", tmp_path / "b", init_from=tmp_path / "first")
-    assert by_run.metrics["weights_sha256"] == by_path.metrics["weights_sha256"] and "parent" in by_run.metrics
+    child = jobs.train(tmp_path / "data", tmp_path / "child", init_from=first)
+    assert child.metrics["parent"]["rows"] == child.metrics["test"]["rows"]

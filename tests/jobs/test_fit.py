@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from tensorspan import bridge, jobs, models
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs import Fitted, JobError
+from tensorspan.jobs._inference.custom_model import jitted
 
 Net, loss = in_main()
 
@@ -79,7 +80,7 @@ def test_a_wrong_call_names_its_fix(data, options, message):
 
 def test_it_scores_a_dataframe(spark, fitted):
     table = shop_table(300, 9)
-    frame = dataframe_from_arrow(spark, table).selectExpr("*", "date'2024-01-01' AS day")
+    frame = dataframe_from_arrow(spark, table).selectExpr("*", "date'2024-01-01' AS day").coalesce(1)
     expected = np.asarray(fitted.model(bridge.to_numpy(table)))
     scored = fitted.predict(frame, ["shop", "x"])
     assert scored.columns == [*frame.columns, "prediction"]
@@ -92,10 +93,15 @@ def test_it_scores_a_dataframe(spark, fitted):
         frame, ["shop", "x"], returns="positive boolean, vector array<float>", forward=forward
     ).first()
     assert first.positive == (expected[0] > 0) and first.vector == fitted.model.shops.weight[first.shop].tolist()
-    with pytest.raises(Exception, match="'day' is no number"):
-        fitted.predict(frame).collect()
-    with pytest.raises(Exception, match=r"holds 20 at .*, and the table has rows 0 to 19"):
-        fitted.predict(frame.selectExpr("shop + 1 AS shop", "x")).collect()
+
+
+def test_scoring_refuses_a_column_that_is_no_number_and_an_id_outside_its_table(fitted):
+    score = jitted(fitted.model, None)
+    batch = bridge.to_numpy(shop_table(300, 9))
+    with pytest.raises(bridge.ConversionError, match="'day' is no number"):
+        score(batch | {"day": np.zeros(300, "datetime64[D]")})
+    with pytest.raises(IndexError, match=r"holds 20 at .*, and the table has rows 0 to 19"):
+        score(batch | {"shop": batch["shop"] + 1})
 
 
 def test_its_weights_load_again_beside_its_class(fitted, tmp_path):

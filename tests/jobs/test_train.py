@@ -62,16 +62,19 @@ def test_a_config_that_contradicts_prepared_data_is_refused(trained, tmp_path, c
 
 
 def test_the_shuffle_is_chosen_by_the_number_of_rows(trained, tmp_path, monkeypatch):
-    asked, fed = [], _loop.read_batches
-    monkeypatch.setattr(
-        _loop, "read_batches", lambda rows, order, *rest: asked.append(order) or fed(rows, order, *rest)
-    )
+    def recording(dataset, order, *rest):
+        orders.append(order)
+        return read_batches(dataset, order, *rest)
+
+    orders = []
+    read_batches = _loop.read_batches
+    monkeypatch.setattr(_loop, "read_batches", recording)
     jobs.train(trained / "run" / "data", tmp_path / "whole", {"train": {"epochs": 1}})
-    assert [(order.block_size, order.stripes) for order in asked] == [(None, 8)]
-    asked.clear()
+    assert [(order.block_size, order.stripes) for order in orders] == [(None, 8)]
+    orders.clear()
     monkeypatch.setattr(_loop, "BLOCKS_FROM_ROWS", 1000)
     jobs.train(trained / "run" / "data", tmp_path / "in blocks", {"train": {"epochs": 1}})
-    assert asked[0].block_size * asked[0].blocks * asked[0].stripes == _loop.BLOCK_ROWS * _loop.BLOCKS
+    assert orders[0].block_size * orders[0].blocks * orders[0].stripes == _loop.BLOCK_ROWS * _loop.BLOCKS
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A new target, model, feature kind or optimizer is a class or a function, and an entry in one table."""
+"""A new task, target, metric, model, feature kind or optimizer is a class or a function, and an entry in one table."""
 
 import sys
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from tensorspan.jobs._assembly.architectures import ARCHITECTURES, EMBEDDED, Arc
 from tensorspan.jobs._assembly.metrics.metric import MeanMetric
 from tensorspan.jobs._assembly.targets.target import Target
 from tensorspan.jobs._assembly.targets.tasks import TASKS
+from tensorspan.jobs._tasks import registry
+from tensorspan.jobs._tasks.tabular import TabularTask
 from tensorspan.models._architectures.body import Body
 from tensorspan.models._architectures.fields import Fields, concat_features
 from tensorspan.models._optim.rules import RULES, Rule
@@ -116,3 +118,59 @@ def test_a_job_takes_all_four_from_the_config_to_the_report_and_the_export(added
     assert "Validation accuracy" in (tmp_path / "run" / "report.html").read_text()
     run.export(tmp_path / "served")
     assert '"meaning": "quarter"' in (tmp_path / "served" / "schema.json").read_text()
+
+
+class Oddity(Target):
+    """Tell real rows from odd ones, which are made by negating the first standardized number of every second row."""
+
+    meaning = "oddity"
+    metric_table: ClassVar = {"accuracy": Hits}
+    default_monitor = "accuracy"
+    needs_label = False
+
+    def values(self, outputs, xp=np):
+        return (outputs > 0).astype("float32")
+
+    def loss(self):
+        return models.binary_loss
+
+    def batch(self, stored):
+        return super().batch(self._half_odd(stored))
+
+    def observe(self, forward, stored):
+        return super().observe(forward, self._half_odd(stored))
+
+    def _half_odd(self, stored):
+        is_odd = np.arange(len(stored["numbers"])) % 2 == 1
+        numbers = stored["numbers"].copy()
+        numbers[is_odd, 0] *= -1
+        return stored | {"numbers": numbers, "label": is_odd.astype("float32")}
+
+
+class OutlierTask(TabularTask):
+    """Find rows that are unlike those of training, with no label. A refit takes two epochs."""
+
+    target_class = Oddity
+
+    @classmethod
+    def applies_to(cls, config):
+        return config.data.task == "outliers"
+
+    def refit_epochs(self, best_epoch, steps_per_epoch):
+        return 2
+
+
+def test_a_new_kind_of_job_is_prepared_trained_refitted_and_served(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "TASK_CLASSES", [OutlierTask, *registry.TASK_CLASSES])
+    frame = spark.sql("SELECT id / 10 AS metres, id / 3 AS feet FROM range(1000)")
+    config = {
+        "data": {"task": "outliers"},
+        "features": {"metres": {"kind": "numeric"}, "feet": {"kind": "numeric"}},
+        "model": {"hidden": [16]},
+        "optimizer": {"learning_rate": 0.03},
+        "train": {"epochs": 3, "refit": True},
+    }
+    metrics = jobs.train(frame, tmp_path, config).metrics
+    assert metrics["test"]["accuracy"] > 0.85 and metrics["refit"]["epochs"] == 2
+    rows = {"metres": [9, 90, 9, 90], "feet": [30, 300, 300, 30]}
+    assert jobs.load(tmp_path).predict(rows).tolist() == [0, 0, 1, 1]

@@ -7,7 +7,7 @@ import pytest
 from support import TESTS
 
 from tensorspan import jobs, models
-from tensorspan.jobs._assembly.optimizer import build_optimizer
+from tensorspan.jobs._assembly.optimizer import build_optimizer, schedule
 from tensorspan.jobs._config.config import read_config
 
 FALLS = {
@@ -18,8 +18,19 @@ FALLS = {
 }
 
 
-@pytest.mark.parametrize("schedule", FALLS)
-def test_each_step_is_as_long_as_the_clipping_the_warm_up_and_the_schedule_say(tmp_path, monkeypatch, schedule):
+def factors(name):
+    """The share of the peak rate in each of 12 steps, of which 3 warm up."""
+    return [1 / 4, 2 / 4, 3 / 4] + [FALLS[name](done / 9) for done in range(9)]
+
+
+@pytest.mark.parametrize("name", FALLS)
+def test_a_schedule_warms_up_and_then_falls(name):
+    settings = read_config({"optimizer": {"warmup_steps": 3, "schedule": name}}).optimizer
+    rate = schedule(settings, peak=2, total_steps=12)
+    assert np.asarray(rate(np.arange(12))) == pytest.approx([2 * factor for factor in factors(name)], rel=1e-5)
+
+
+def test_each_step_is_as_long_as_the_clipping_the_warm_up_and_the_schedule_say(tmp_path, monkeypatch):
     def weights(state):
         return np.concatenate([np.array(array, np.float64).ravel() for array in jax.tree.leaves(state.params)])
 
@@ -32,13 +43,11 @@ def test_each_step_is_as_long_as_the_clipping_the_warm_up_and_the_schedule_say(t
     lengths = []
     step = models.Trainer.step
     monkeypatch.setattr(models.Trainer, "step", measuring)
-    optimizer = {"name": "sgd", "learning_rate": 20, "clip_norm": 1e-3, "warmup_steps": 3, "schedule": schedule}
+    optimizer = {"name": "sgd", "learning_rate": 20, "clip_norm": 1e-3, "warmup_steps": 3, "schedule": "cosine"}
     optimizer["anneal"] = False
     train = {"epochs": 2, "batch_size": 16, "patience": 0}  # 81 rows, so 12 steps
     jobs.train(TESTS / "fixtures" / "run-1" / "data", tmp_path, {"optimizer": optimizer, "train": train})
-    rising = [1 / 4, 2 / 4, 3 / 4]
-    falling = [FALLS[schedule](done / 9) for done in range(9)]
-    assert lengths == pytest.approx([20 * 1e-3 * factor for factor in rising + falling], rel=1e-3)
+    assert lengths == pytest.approx([20 * 1e-3 * factor for factor in factors("cosine")], rel=1e-3)
 
 
 def test_a_rules_options_its_default_rate_and_the_decay_give_optaxs_updates():

@@ -77,14 +77,18 @@ def test_workers_that_would_share_a_gpu_are_refused(first, second, shared):
 
 
 @pytest.mark.skipif(jax.default_backend() == "tpu", reason="needs a machine without a TPU")
-def test_a_device_that_is_asked_for_must_be_there_and_the_runs_own_need_not(trained, spark):
+def test_a_device_that_is_asked_for_must_be_there_and_the_runs_own_need_not(trained):
     assert scoring_device(None, "tpu") == jax.local_devices()[0]
-    run = jobs.load(trained / "run", device="tpu")
-    frame = spark.read.csv(str(trained / "clicks.csv"), header=True, inferSchema=True)
     with pytest.raises(jobs.JobError, match="JAX finds no tpu here"):
-        run.predict({})
+        jobs.load(trained / "run", device="tpu").predict({})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() == "tpu", reason="needs a machine without a TPU")
+def test_a_device_that_is_asked_for_must_be_on_the_executors(trained, spark):
+    frame = spark.read.csv(str(trained / "clicks.csv"), header=True, inferSchema=True)
     with pytest.raises(Exception, match="JAX finds no tpu here"):
-        run.predict(frame.limit(1)).collect()
+        jobs.load(trained / "run", device="tpu").predict(frame.limit(1)).collect()
 
 
 def test_certificates_that_jax_would_ignore_are_refused(monkeypatch):

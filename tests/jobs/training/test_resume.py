@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 import safetensors.numpy
-from clicks import CONFIG, click_table, tensorspan
+from clicks import CONFIG, click_table
 from support import TESTS, child_environment, wait_for
 
 from tensorspan import bridge, jobs, models
@@ -134,12 +134,9 @@ def test_plateaus_cut_the_rate_and_survive_a_resume(repeated, tmp_path, stop_at)
     }
     alone = fit(repeated, **options)
     losses = [epoch["valid"]["loss"] for epoch in alone.history]
-    assert (
-        len(losses) == 4
-        and losses[1] > 1.1 * losses[0]
-        and losses[2:] == pytest.approx([losses[1]] * 2)
-        and int(alone.state.step) == 10
-    )
+    assert len(losses) == 4 and int(alone.state.step) == 10
+    assert losses[1] > 1.1 * losses[0]
+    assert losses[2:] == pytest.approx([losses[1]] * 2)
     stop_at(30)
     with pytest.raises(KeyboardInterrupt):
         fit(repeated, out=tmp_path / "out", **options)
@@ -157,19 +154,16 @@ def test_a_model_and_a_loss_of_ones_own(tmp_path):
     line = eqx.nn.Linear("scalar", "scalar", key=jax.random.key(0))
     first = jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=3)
     assert (first.model.weight.item(), first.model.bias.item()) == pytest.approx((3, 1), abs=0.01)
-    assert (
-        int(
-            jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=1, state=first.state).state.step
-        )
-        == 64
-    )
+    second = jobs.fit(line, squared_error, dataset, models.optimizer("sgd", 0.1), epochs=1, state=first.state)
+    assert int(second.state.step) == 64
 
 
-def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained, tmp_path, spark):
+def test_resume_on_a_finished_run_does_nothing_and_names_any_difference(trained, tmp_path, spark, capsys):
     run = tmp_path / "run"
     shutil.copytree(trained / "run", run)
     before = {file: file.read_bytes() for file in run.rglob("*") if file.is_file()}
-    assert jobs.train(trained / "clicks.csv", run, CONFIG, resume=True).metrics == jobs.load(trained / "run").metrics
+    again = jobs.train(trained / "clicks.csv", run, CONFIG, resume=True, progress=True)
+    assert again.metrics == jobs.load(trained / "run").metrics and "finished already" in capsys.readouterr().out
     with pytest.raises(jobs.JobError, match=r"\[optimizer\] learning_rate was 0.01, and is now 0.5"):
         jobs.train(trained / "clicks.csv", run, CONFIG | {"optimizer": {"learning_rate": 0.5}}, resume=True)
     with pytest.raises(jobs.JobError, match=r"the train data was '2,\d+ rows.*and is now '1,"):
@@ -232,10 +226,9 @@ def test_init_from_keeps_ids_rows_state_and_scaling(trained, tmp_path, spark):
 
 
 @pytest.mark.slow
-def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp_path):
+def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp_path, capsys):
     (tmp_path / "config.toml").write_text("[train]\nepochs = 2\nbatch_size = 8\ncheckpoint_steps = 7\n")
     arguments = ["train", trained / "run" / "data", "--config", tmp_path / "config.toml", "--resume", "--out"]
-    assert tensorspan(*arguments, tmp_path / "alone").returncode == 0
     folder = tmp_path / "run" / "checkpoints"
     for number, after, status in [(signal.SIGKILL, 50, -9), (signal.SIGTERM, 350, 143)]:
         command = [sys.executable, "-m", "tensorspan.jobs", *arguments, tmp_path / "run"]
@@ -249,11 +242,16 @@ def test_the_command_resumes_after_sigkill_and_sigterm_in_mid_epoch(trained, tmp
         newest = json.loads((folder / f"step-{saved_steps(folder)[-1]:012}.json").read_text())["progress"]
         assert process.returncode == status and newest["batch"] > 0
     assert f"saved after step {newest['steps']}" in printed
-    assert f"resuming after step {newest['steps']}" in tensorspan(*arguments, tmp_path / "run").stdout
-    assert "finished already" in tensorspan(*arguments, tmp_path / "run").stdout
-    timings = {"examples_per_second": 0, "input_wait_share": 0}
-    alone, resumed = (jobs.load(tmp_path / name).metrics | timings for name in ("alone", "run"))
-    assert resumed == alone
+
+    def train(name):
+        run = jobs.train(
+            trained / "run" / "data", tmp_path / name, tmp_path / "config.toml", resume=True, progress=True
+        )
+        return run.metrics | {"examples_per_second": 0, "input_wait_share": 0}
+
+    resumed = train("run")
+    assert f"resuming after step {newest['steps']}" in capsys.readouterr().out
+    assert resumed == train("alone")
 
 
 def test_a_second_job_in_a_runs_folder_is_refused(trained):

@@ -14,22 +14,22 @@ from tensorspan.jobs._assembly.inputs import Inputs
 from tensorspan.jobs._training.id_dropout import IdDropout
 
 
-def test_gaps_are_topped_up_alike_on_any_number_of_workers(trained):
+def test_ids_are_dropped_out_up_to_the_share_and_alike_on_any_number_of_workers(trained):
     inputs = Inputs(jobs.load(trained / "run").transform)
     column = inputs.fields.index("city")
     batch = {"ids": np.full((64, len(inputs.fields)), 9999), "bag0": np.full((64, 2), 9999), "bag1": np.zeros((64, 1))}
 
-    def hidden(step, workers):
+    def dropped(step, workers):
         parts = [{key: np.split(array, workers)[rank] for key, array in batch.items()} for rank in range(workers)]
-        gaps = {"city": FeatureCoverage(missing=0.2, unseen=0.04)}
+        coverage = {"city": FeatureCoverage(missing=0.2, unseen=0.04)}
         return np.concatenate(
-            [IdDropout(inputs, gaps, 0.1, 3, rank).apply(part, step)["ids"] for rank, part in enumerate(parts)]
+            [IdDropout(inputs, coverage, 0.1, 3, rank).apply(part, step)["ids"] for rank, part in enumerate(parts)]
         )
 
-    cities = np.array([hidden(step, 1)[:, column] for step in range(200)]) - inputs.starts["city"]
+    cities = np.array([dropped(step, 1)[:, column] for step in range(200)]) - inputs.starts["city"]
     assert (cities == 2).mean() == pytest.approx(0.06, abs=0.005) and not (cities == 1).any()
     assert (cities == 2).any(axis=0).all() and (batch["ids"] == 9999).all()
-    np.testing.assert_array_equal(hidden(5, 1), hidden(5, 4))
+    np.testing.assert_array_equal(dropped(5, 1), dropped(5, 4))
 
 
 def test_a_new_user_is_predicted_to_be_like_the_average_one(spark, tmp_path):

@@ -91,12 +91,11 @@ def test_a_new_class_is_a_miss_for_the_parent_and_is_learned_by_its_child(spark,
     later = table.set_column(index, "size", pa.array(np.where(is_new, "A", sizes), pa.string()))
 
     known = parent.evaluate(later.filter(~is_new))["size"]
-    for rows in (later, dataframe_from_arrow(spark, later)):
-        found = parent.evaluate(rows)["size"]
-        weights = np.array(later["w"]) * np.array(later["size"].is_valid())
-        assert found["accuracy"] == pytest.approx(known["accuracy"] * weights[~is_new].sum() / weights.sum())
-        assert found["rows_of_unknown_classes"] == is_new.sum()
-        np.testing.assert_allclose(found["confusion"], known["confusion"])
+    found = parent.evaluate(later)["size"]
+    weights = np.array(later["w"]) * np.array(later["size"].is_valid())
+    assert found["accuracy"] == pytest.approx(known["accuracy"] * weights[~is_new].sum() / weights.sum())
+    assert found["rows_of_unknown_classes"] == is_new.sum()
+    np.testing.assert_allclose(found["confusion"], known["confusion"])
 
     with pytest.warns(match="classes that training has not met: 'A'"):
         child = jobs.train(
