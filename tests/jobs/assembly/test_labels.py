@@ -41,6 +41,8 @@ def test_each_label_is_learned_and_scored_on_its_own_rows_as_scikit_learn_does(s
 
     truth, predicted, weights = labelled("click", found["prediction_click"])
     assert 0.8 < scores["click"]["auc"] == pytest.approx(metrics.roc_auc_score(truth, predicted, **weights), abs=1e-4)
+    false_rates, true_rates = np.array(run.metrics["curves"]["click"]["roc"]).T
+    assert np.trapezoid(true_rates, false_rates) == pytest.approx(scores["click"]["auc"], abs=2e-3)
     truth, predicted, weights = labelled("spend", found["prediction_spend"])
     assert 0.9 < scores["spend"]["r2"] == pytest.approx(metrics.r2_score(truth, predicted, **weights), abs=1e-4)
     truth, predicted, weights = labelled("size", found["prediction_size"])
@@ -94,6 +96,7 @@ def test_a_label_with_the_weight_0_teaches_nothing(several, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:.*has no use for")
 @pytest.mark.parametrize("name", ["lr", "deepfm", "dcnv2", "finalmlp"])
 def test_other_bodies_get_a_head_for_each_label(several, tmp_path, name):

@@ -9,6 +9,7 @@ from clicks import click_table
 from sklearn import metrics
 
 from tensorspan import jobs
+from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs._assembly.inputs import Inputs
 
 SMALL = {"embedding_dim": 8, "hidden": [16]}
@@ -36,6 +37,7 @@ def sessions(rows=4000):
 
 @pytest.mark.filterwarnings("ignore:.*gives the label away")
 @pytest.mark.slow
+@pytest.mark.extended
 def test_only_order_solves_this_task_so_a_gru_learns_it_and_a_mean_does_not(spark, tmp_path):
     def auc(combiner):
         features = HISTORY | {"history": HISTORY["history"] | {"combiner": combiner}}
@@ -59,7 +61,14 @@ def test_din_attends_to_the_item_that_shares_the_historys_table(spark, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lr", "fm", "wide_deep", "dcnv2", "xdeepfm", "finalmlp"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lr",
+        "finalmlp",
+        *(pytest.param(name, marks=pytest.mark.extended) for name in ("fm", "wide_deep", "dcnv2", "xdeepfm")),
+    ],
+)
 def test_each_model_learns_and_opens_again(trained, tmp_path, name):
     model = {"name": name} | ({"user": ["user_id"], "item": ["price", "tags"]} if name == "finalmlp" else {})
     warns = pytest.warns(match=f"{name} has no use for .*hidden, dropout")
@@ -85,6 +94,7 @@ def test_regression_with_weights_learns_the_weighted_mean_at_any_scale(spark, tm
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_auc_per_group_can_pick_the_best_epoch(spark, tmp_path):
     table = click_table().select(["user_id", "city", "price", "clicked"])
     valid = table[2000:]
@@ -96,9 +106,6 @@ def test_auc_per_group_can_pick_the_best_epoch(spark, tmp_path):
     expected = np.average([metrics.roc_auc_score(g.clicked, g.p) for g in groups], weights=list(map(len, groups)))
     assert run.metrics["valid"]["group_auc"] == pytest.approx(expected, abs=1e-4)
     assert run.metrics["valid"]["group_auc"] == max(epoch["valid"]["group_auc"] for epoch in run.metrics["history"])
-    assert np.trapezoid(*np.array(run.metrics["curves"]["roc"]).T[::-1]) == pytest.approx(
-        run.metrics["valid"]["auc"], abs=2e-3
-    )
 
 
 @pytest.mark.slow
@@ -119,6 +126,8 @@ def test_two_towers_retrieve_a_users_items_without_a_label(spark, tmp_path):
     recall = {f"recall@{k}": metrics.top_k_accuracy_score(item[4000:], users @ items.T, k=k) for k in (5, 2)}
     assert run.metrics["test"] == pytest.approx(recall | {"candidates": 50, "rows": 1000}) and recall["recall@5"] > 0.95
     np.testing.assert_allclose(run.predict(table[4000:]), (users * items[item[4000:]]).sum(1), rtol=1e-4)
+    in_spark = run.evaluate(dataframe_from_arrow(spark, table[4000:]).repartition(2))
+    assert in_spark == pytest.approx(run.metrics["test"])
     scored = run.vectors(spark.createDataFrame(catalogue), "item", keep=["item_id"])
     np.testing.assert_allclose([row.vector for row in scored.collect()], items, atol=1e-5)
 

@@ -23,7 +23,9 @@ def test_an_assembled_vector_and_hashed_words_are_learned_from(spark, tmp_path):
     frame = VectorAssembler(inputCols=["income", "flag"], outputCol="features").transform(
         dataframe_from_arrow(spark, table)
     )
-    frame = HashingTF(inputCol="words", outputCol="tf").transform(frame).select("features", "tf", "y")
+    frame = (
+        HashingTF(inputCol="words", outputCol="tf", numFeatures=1 << 14).transform(frame).select("features", "tf", "y")
+    )
     frame.write.parquet(str(tmp_path / "in"))
     run = jobs.train(tmp_path / "in", tmp_path / "run", CONFIG)
     assert run.metrics["test"]["auc"] > 0.98 and min(run.importance()["importance"].to_pylist()) > 0.1
@@ -53,6 +55,7 @@ def test_a_vector_from_json_takes_part_in_the_pairwise_terms(spark, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_tower_tells_items_by_their_vectors_alone(spark, tmp_path):
     model = SMALL["model"] | {"name": "two_tower", "item": ["look"], "recall_at": [200]}
     run = jobs.train(dataframe_from_arrow(spark, matches()), tmp_path / "run", CONFIG | {"model": model})
@@ -72,6 +75,9 @@ def test_uneven_arrays_are_left_out_unless_they_are_named_and_either_way_with_th
         jobs.prepare(frame, tmp_path / "named", {"data": {"label": "y"}, "features": {"v": {"kind": "vector"}}})
 
 
+@pytest.mark.parametrize(
+    "session", ["spark", pytest.param("connect", marks=[pytest.mark.slow, pytest.mark.extended])], indirect=True
+)
 def test_prepared_vectors_do_not_depend_on_partitions_or_on_where_the_steps_run(session, tmp_path, monkeypatch):
     from tensorspan.jobs._etl import pieces
 

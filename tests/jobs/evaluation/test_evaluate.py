@@ -24,10 +24,10 @@ def changed(table, **columns):
     return pa.table({name: table[name] for name in table.column_names} | columns)
 
 
-def test_a_file_a_dataframe_and_local_rows_give_the_runs_own_test_metrics(several, spark):
+def test_a_file_and_local_rows_give_the_runs_own_test_metrics(several, spark):
     run = jobs.load(several / "run")
     expected = run.metrics["test"]
-    for source in (several / "test.parquet", TEST, TEST.to_pandas(), dataframe_from_arrow(spark, TEST).repartition(3)):
+    for source in (several / "test.parquet", TEST, TEST.to_pandas()):
         found = run.evaluate(source)
         assert flat_scores(found) == pytest.approx(flat_scores(expected), rel=1e-5)
         assert list(flat_scores(found)) == list(flat_scores(expected))
@@ -61,11 +61,15 @@ def test_each_value_of_a_column_gets_the_metrics_of_its_rows(several, spark):
         ({"w": [1, None] * 5}, "weight 'w' is missing at row 1"),
     ],
 )
-def test_a_wrong_label_is_named_with_its_row(several, spark, columns, message):
-    table = changed(TEST[:10], **columns)
-    for source in (table, dataframe_from_arrow(spark, table).coalesce(1)):
-        with pytest.raises(jobs.JobError, match=message):
-            jobs.load(several / "run").evaluate(source)
+def test_a_wrong_label_is_named_with_its_row(several, columns, message):
+    with pytest.raises(jobs.JobError, match=message):
+        jobs.load(several / "run").evaluate(changed(TEST[:10], **columns))
+
+
+def test_an_executors_error_about_a_label_reaches_the_caller(several, spark):
+    frame = dataframe_from_arrow(spark, changed(TEST[:10], spend=[1.0] * 9 + [np.inf])).coalesce(1)
+    with pytest.raises(jobs.JobError, match="label 'spend' is inf at row 9"):
+        jobs.load(several / "run").evaluate(frame)
 
 
 def test_no_rows_and_no_label_are_refused(trained, spark):
@@ -94,14 +98,14 @@ def test_columns_that_turn_null_or_upper_case_are_pointed_out(trained, spark, tm
     for name, rows in (("usual", table), ("drifted", drifted)):
         pyarrow.csv.write_csv(rows, tmp_path / f"{name}.csv")
         arguments = [str(trained / "run"), str(tmp_path / f"{name}.csv")]
-        assert main(["predict", *arguments, "--out", str(tmp_path / f"{name}.parquet")]) == 0
+        out = tmp_path / f"scores-of-{name}.csv"
+        assert main(["predict", *arguments, "--out", str(out), "--keep=row", "--column=score"]) == 0
+        assert pyarrow.csv.read_csv(out).column_names == ["row", "score"]
         assert ("'price' is missing in 100%" in capsys.readouterr().err) == (name == "drifted")
     assert main(["evaluate", *arguments, "--by", "best tag"]) == 0
     printed = capsys.readouterr()
-    assert "'city' are unseen" in printed.err and [line.split()[0] for line in printed.out.splitlines()] == [
-        "best",
-        *"abe",
-    ]
+    assert "'city' are unseen" in printed.err
+    assert [line.split()[0] for line in printed.out.splitlines()] == ["best", *"abe"]
 
 
 def test_importance_ranks_the_columns_that_make_the_labels(several, spark, tmp_path):

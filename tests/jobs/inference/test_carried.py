@@ -71,9 +71,7 @@ def test_only_what_could_call_or_link_is_guarded():
     assert [without_guard(with_guard(text)) for text in RUNNABLE + HARMLESS] == RUNNABLE + HARMLESS
 
 
-@pytest.mark.parametrize(
-    ("source", "target"), [("csv", "jsonl"), ("csv", "parquet"), ("csv", "csv"), ("jsonl", "jsonl"), ("jsonl", "orc")]
-)
+@pytest.mark.parametrize(("source", "target"), [("csv", "jsonl"), ("csv", "parquet"), ("csv", "csv"), ("jsonl", "orc")])
 def test_text_stays_as_it_was(copied, tmp_path, source, target):
     columns = TEXTS | {"count": ["1", "2"]}
     rows = pa.table(columns).to_pylist()

@@ -5,11 +5,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from clicks import click_table, tensorspan
+from clicks import click_table
 from servers import bare_python
 from support import TESTS
 
 from tensorspan import bridge, jobs
+from tensorspan.jobs._cli import main
 
 SERVE = """
 import importlib.util, pathlib, runpy, jax, numpy as np
@@ -24,34 +25,37 @@ assert np.array_equal(predict(dict(np.load("in0.npz"))), np.load("out0.npy"))
 JAX_ALONE = ("jax", "numpy", "scipy", "ml_dtypes", "opt_einsum", "flatbuffers")
 
 
-def test_a_process_with_only_jax_gives_the_runs_predictions(trained, tmp_path):
-    assert tensorspan("export", trained / "run", "--out", tmp_path / "served").returncode == 0
+def test_a_process_with_only_jax_gives_the_runs_predictions(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("logging.disable", lambda: None)
+    assert main(["export", str(trained / "run"), "--out", str(tmp_path / "served")]) == 0
     transform, table = bridge.features.load(tmp_path / "served" / "features"), click_table()
     sources = [table[:100], table.to_pylist()[3], table.to_pylist()[3] | {"tags": None, "shares": None}]
     for index, source in enumerate(sources):
         np.savez(tmp_path / f"in{index}.npz", **transform.apply(source))
     python = bare_python(tmp_path / "python", lambda name: name.startswith(JAX_ALONE))
     subprocess.run([python, "-I", "-c", SERVE], cwd=tmp_path, check=True)
+    run = jobs.load(trained / "run")
     for index, source in enumerate(sources):
-        expected = jobs.load(trained / "run").predict(source)
+        expected = run.predict(source)
         np.testing.assert_allclose(np.load(tmp_path / f"out{index}.npy"), expected, rtol=1e-5)
     schema = json.loads((tmp_path / "served" / "schema.json").read_text())
     assert schema["inputs"].keys() == transform.apply(table).keys() and schema["classes"]["positive"] == "yes"
     assert schema["inputs"]["tags"] == {"dtype": "int32", "shape": ["batch", "width0"]}
     with pytest.raises(jobs.JobError, match="nothing is overwritten"):
-        jobs.load(trained / "run").export(tmp_path / "served")
+        run.export(tmp_path / "served")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "combiner"),
     [
-        ("lr", "sum"),
-        ("dcnv2", "bigru"),
-        ("xdeepfm", "lstm"),
-        ("finalmlp", "rnn"),
         ("din", "attention"),
-        ("two_tower", "gru"),
+        ("two_tower", "bigru"),
+        pytest.param("lr", "sum", marks=pytest.mark.extended),
+        pytest.param("dcnv2", "gru", marks=pytest.mark.extended),
+        pytest.param("xdeepfm", "lstm", marks=pytest.mark.extended),
+        pytest.param("finalmlp", "rnn", marks=pytest.mark.extended),
     ],
 )
 def test_every_kind_of_model_exports_for_any_batch_and_width(spark, tmp_path, model, combiner):

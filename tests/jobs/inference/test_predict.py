@@ -6,7 +6,7 @@ import uuid
 import pyarrow as pa
 import pyarrow.csv
 import pytest
-from clicks import CONFIG, click_table, tensorspan
+from clicks import CONFIG, click_table
 from outcomes import outcome_table
 
 from tensorspan import jobs
@@ -35,14 +35,6 @@ def test_all_results_of_several_labels_take_the_name(several, spark):
     renamed = run.predict(table, column="new")
     assert list(renamed) == names == run.predict(dataframe_from_arrow(spark, table), keep=[], column="new").columns
     assert [values.tolist() for values in renamed.values()] == [values.tolist() for values in usual.values()]
-
-
-@pytest.mark.slow
-def test_the_command_takes_the_name(trained, tmp_path):
-    out = tmp_path / "scores.csv"
-    done = tensorspan("predict", trained / "run", trained / "clicks.csv", "--out", out, "--keep=row", "--column=score")
-    assert done.returncode == 0, done.stderr
-    assert pyarrow.csv.read_csv(out).column_names == ["row", "score"]
 
 
 def test_a_python_worker_loads_the_model_once_for_all_calls(trained, spark):

@@ -165,10 +165,11 @@ def test_evaluate_ranks_a_later_log_after_the_stored_histories(on_events, equipp
     lists = lists_of(run.recommend({"user": users}))
     expected = metrics_of(lists, wanted, 3, ITEMS + 1) | metrics_of(lists, wanted, 10, ITEMS + 1)
     expected |= {"candidates": ITEMS + 1, "users": len(wanted)}
-    sources = log_of(later), dataframe_from_arrow(equipped, log_of(later)).repartition(2)
-    for source in sources:
+    log = log_of(later)
+    frame = dataframe_from_arrow(equipped, log).repartition(2)
+    for source in (log, frame):
         assert run.evaluate(source) == pytest.approx(expected)
-    local, in_spark = (run.evaluate(source, by="at").to_pandas() for source in sources)
+    local, in_spark = (run.evaluate(source, by="at").to_pandas() for source in (log, frame))
     assert list(local) == list(in_spark) and local["users"].tolist()[-1] == 1
     np.testing.assert_allclose(in_spark, local)
 

@@ -1,4 +1,4 @@
-"""A warm start on events has its parent's histories, and no warm start is judged on what its parent has learned."""
+"""A warm start on events has its parent's histories, and no warm start is evaluated on what its parent has learned."""
 
 from pathlib import Path
 
@@ -57,6 +57,9 @@ def test_a_warm_start_keeps_all_histories_and_learns_new_items(on_events, spark,
     assert run.recommend({"history": [[40, 41]]}, k=1)["item"].to_pylist() == [42]
 
 
+@pytest.mark.parametrize(
+    "equipped", ["spark", pytest.param("remote", marks=[pytest.mark.slow, pytest.mark.extended])], indirect=True
+)
 def test_one_more_day_is_split_by_user(on_events, equipped, tmp_path):
     day = pa.table({"user": [*JOURNEYS] * 2, "item": [50] * 400 + [51] * 400, "at": [100.5] * 800})
     jobs.prepare(dataframe_from_arrow(equipped, day), tmp_path, init_from=on_events / "run")
@@ -89,7 +92,7 @@ def test_a_stored_run_whose_histories_have_no_times_is_a_parent(spark, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:this run is no better", "ignore:these rows are unlike")
-def test_a_refit_on_a_table_learns_the_held_out_rows_and_no_child_is_judged_on_those(spark, tmp_path):
+def test_a_refit_on_a_table_learns_the_held_out_rows_and_no_child_is_evaluated_on_those(spark, tmp_path):
     def rows(start, stop):
         """The label is 0 in the first 300 rows, and 9 later."""
         return spark.sql(
