@@ -1,4 +1,9 @@
-"""Send tensorspan's own code to executors, where it may not be installed, and bring their errors back."""
+"""Send tensorspan's own code to executors, where it may not be installed, and bring their errors back.
+
+A task carries only the functions and classes that it uses, pickled by value. With `addPyFile`, executors would import
+whole modules, so they would need all of tensorspan's dependencies, and a reused Python worker would keep whichever
+version of the package it had imported first.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ import pickle
 import re
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,14 +33,17 @@ FREEZE_FROM_OBJECTS = 30_000
 # with no fields.
 DATACLASS_MARKERS = ("MISSING", "_FIELD", "_FIELD_CLASSVAR", "_FIELD_INITVAR")
 
+Reducer = Callable[[Any], Any]
+
 registry_lock = threading.Lock()
+_reduced_functions: dict[types.FunctionType, Any] = {}
 
 
-def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> bytes:
+def pickled(value: object, reduce: Callable[[Any, Reducer], Any]) -> bytes:
     """Pickle a value with Spark's cloudpickle.
 
-    `amend` is called with each class or function that is pickled by value, and with its reduce tuple, which it may
-    change.
+    `reduce(obj, default)` returns how to pickle an object, as `Pickler.reducer_override` does. `default(obj)` gives
+    cloudpickle's own answer, which is `NotImplemented` unless `obj` is a class or function that goes by value.
     """
     from pyspark import cloudpickle
 
@@ -44,10 +53,7 @@ def pickled(value: object, amend: Callable[[Any, Any], None] | None = None) -> b
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in markers:
                 return getattr, (dataclasses, markers[id(obj)])
-            reduced = super().reducer_override(obj)
-            if amend and reduced is not NotImplemented:
-                amend(obj, reduced)
-            return reduced
+            return reduce(obj, super().reducer_override)
 
     file = io.BytesIO()
     Pickler(file).dump(value)
@@ -67,12 +73,31 @@ def ship_by_value(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], I
             if name.startswith(PACKAGE + ".") and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        payload = pickled(with_encoded_errors(function))
+        payload = pickled(_with_encoded_errors(function), _reduce_with_cache)
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         yield from pickle.loads(payload)(batches)
 
     return run
+
+
+def _reduce_with_cache(obj: Any, default: Reducer) -> Any:
+    """Reuse the reduce tuples of tensorspan's top-level functions and methods while their globals stay the same.
+
+    To make one, cloudpickle scans all of `sys.modules`, which takes most of the time of pickling a task.
+    """
+    is_own_function = isinstance(obj, types.FunctionType) and str(obj.__module__).startswith(PACKAGE + ".")
+    if not is_own_function or obj.__closure__ or "<locals>" in obj.__qualname__:
+        return default(obj)
+    reduced = _reduced_functions.get(obj, NotImplemented)
+    if reduced is NotImplemented or _has_stale_globals(obj, reduced):
+        reduced = _reduced_functions[obj] = default(obj)
+    return reduced
+
+
+def _has_stale_globals(function: types.FunctionType, reduced: Any) -> bool:
+    _, attributes = reduced[2]
+    return any(function.__globals__.get(name) is not value for name, value in attributes["__globals__"].items())
 
 
 def ship_task(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
@@ -92,7 +117,7 @@ def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> 
     return function(elements)
 
 
-def with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+def _with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     """Wrap a function for `mapInArrow` so that `executor_errors` can raise its errors again on the driver."""
 
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .ship import pickled, registry_lock
+from .ship import Reducer, pickled, registry_lock
 from .spark import is_connect
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def pickle_for_tasks(value: object, session: SparkSession | None = None) -> Pick
     """
     # While another thread holds the lock, tensorspan's own classes would be pickled by value.
     with registry_lock:
-        payload = pickled(value, _declare_fields)
+        payload = pickled(value, _reduce_with_equinox_fields)
     has_accumulators = b"_deserialize_accumulator" in payload
     return Pickled(uuid.uuid4().hex, send_to_tasks(payload, session), has_accumulators)
 
@@ -104,14 +104,15 @@ def _is_equinox_class(thing: object) -> bool:
     return isinstance(thing, type) and "equinox" in sys.modules and issubclass(thing, sys.modules["equinox"].Module)
 
 
-def _declare_fields(model: Any, reduced: Any) -> None:
+def _reduce_with_equinox_fields(model: Any, default: Reducer) -> Any:
     """Add an Equinox class's fields to the namespace from which cloudpickle will recreate the class.
 
     Cloudpickle creates a notebook's class empty, and fills it in afterwards. Equinox registers a class's fields with
     JAX when the class is created, so without this every `jit` would drop them.
     """
-    if not _is_equinox_class(model):
-        return
+    reduced = default(model)
+    if reduced is NotImplemented or not _is_equinox_class(model):
+        return reduced
     namespace = reduced[1][3]
     fields = dataclasses.fields(model)
     namespace["__annotations__"] = {field.name: object for field in fields}
@@ -121,6 +122,7 @@ def _declare_fields(model: Any, reduced: Any) -> None:
     # Without this, the class would get a generated constructor in place of the one that it inherits.
     if not model.__dataclass_params__.init:
         namespace["__init__"] = _inherited_init(model)
+    return reduced
 
 
 def _inherited_init(model: type) -> Callable[..., None]:

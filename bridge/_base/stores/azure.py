@@ -19,7 +19,7 @@ PREFIX = "fs.azure."
 SERVICE_UMASK = 0o027  # what Azure applies when the client sends no umask
 ENDS_IN_HOST = re.compile(r".*\.(dfs|blob)\.[\w-]+\.[\w.-]+")
 LOGIN_ADVICE = "Give an account key, a fixed SAS token, a client secret, a managed identity or a workload identity."
-KEY_ADVICE = "pyarrow can't use a key of the client's. Let the storage account encrypt with that key."
+KEY_ADVICE = "pyarrow can't use a client-provided key. Let the storage account encrypt with that key."
 ALLOW_LIST = AllowList(
     allowed="""
         account.key account.auth.type account.oauth.* account.oauth2.* sas.* account.hns.enabled

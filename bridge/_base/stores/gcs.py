@@ -18,7 +18,7 @@ ALLOW_LIST = AllowList(
     """,
     refused={
         "auth.*": "Put the account's key file in GOOGLE_APPLICATION_CREDENTIALS, for the driver and the executors.",
-        "encryption.*": "pyarrow can't use a key of the client's. Give the bucket a default key.",
+        "encryption.*": "pyarrow can't use a client-provided key. Give the bucket a default key.",
     },
     refused_for_writing={},
 )

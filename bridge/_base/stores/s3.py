@@ -79,7 +79,7 @@ class BucketSettings:
             if not algorithm or self._is_satisfied(name) or self.settings.is_ignored(self._full_name(name)):
                 continue
             if algorithm == "SSE-C" or algorithm.startswith("CSE"):  # Reading needs the client's key too.
-                self._refuse(name, "pyarrow can't use a key of the client's. Use a bucket with default encryption.")
+                self._refuse(name, "pyarrow can't use a client-provided key. Use a bucket with default encryption.")
             unwritable = unsupported_setting_message(self._full_name(name), ENCRYPTION_ADVICE)
         return unwritable
 
