@@ -1,9 +1,11 @@
 """A function of arrays on the executors, by each of the ways in which its results join the other columns."""
 
+import contextlib
 import datetime
 import os
 import textwrap
 import uuid
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,7 @@ from tensorspan import bridge
 from tensorspan.bridge import ConversionError, Tensor
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._convert.results import result_batch
-from tensorspan.bridge._map_batches import map_arrow_batches
+from tensorspan.bridge._map_batches import _on_gpu, map_arrow_batches
 from tensorspan.bridge._sources import append_columns
 
 NUMBERS = "SELECT id, array(float(id), 2 * float(id)) AS x, concat('row ', id) AS note FROM range(0, 1000, 1, 3)"
@@ -305,3 +307,14 @@ def test_calls_with_one_setup_key_share_their_state_in_a_worker(spark):
         mapped = map_arrow_batches(spark.range(0, 8, 1, 8), [], [0], describe, returns, setup=uuid.uuid4, setup_key="a")
         states |= {tuple(row.r0.split()) for row in mapped.collect()}
     assert len(states) == len(dict(states))
+
+
+def test_the_gpu_that_spark_assigned_becomes_the_default_device(monkeypatch):
+    gpus = [SimpleNamespace(platform="gpu", id=number) for number in range(3)]
+    monkeypatch.setattr("jax.local_devices", lambda: gpus)
+    monkeypatch.setattr("jax.default_device", contextlib.nullcontext)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    with _on_gpu(["2"]) as device:
+        assert device is gpus[2]
+    with pytest.raises(RuntimeError, match="assigned GPU 3, and JAX sees only 3"):
+        _on_gpu(["3"])

@@ -63,7 +63,8 @@ def test_an_executors_error_names_the_partition_and_the_row(session, tmp_path):
     assert stored_files(tmp_path) == []
 
 
-def test_a_retried_task_neither_doubles_nor_loses_rows(spark, tmp_path):
+def test_a_retried_task_neither_doubles_nor_loses_rows(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorspan.bridge._datasets.write.FILE_BYTES", 1)
     written = str(tmp_path / "d")
 
     def flaky(batches):
@@ -80,9 +81,9 @@ def test_a_retried_task_neither_doubles_nor_loses_rows(spark, tmp_path):
                     raise OSError("the executor was lost")
                 time.sleep(0.1)
 
-    frame = spark.range(0, 120_000, 1, 2).selectExpr("id", "CAST(repeat('x', 1000) AS BINARY) AS b")
+    frame = spark.range(0, 40_000, 1, 2).selectExpr("id", "CAST(repeat('x', 1000) AS BINARY) AS b")
     dataset = bridge.materialize(frame.mapInArrow(flaky, frame.schema), written)
-    np.testing.assert_array_equal(np.concatenate([batch["id"] for batch in dataset.batches(9999)]), np.arange(120_000))
+    np.testing.assert_array_equal(np.concatenate([batch["id"] for batch in dataset.batches(9999)]), np.arange(40_000))
     assert stored_files(tmp_path / "d") == sorted([*dataset.files, "manifest.json"])
 
 
@@ -123,8 +124,10 @@ sys.exit("the writer never finished")
 @pytest.mark.parametrize("old", [None, list(range(100))])
 def test_a_writer_killed_at_any_point_leaves_the_old_dataset_or_the_new(tmp_path, old):
     paths, new = [tmp_path / str(step) for step in range(250)], list(range(1000, 1030))
-    for path in paths if old else ():
-        bridge.materialize(numbers(), path)
+    if old:
+        bridge.materialize(numbers(), paths[0])
+        for path in paths[1:]:
+            shutil.copytree(paths[0], path)
     last = int(subprocess.check_output([sys.executable, "-W", "ignore", "-c", KILLED_WRITER, *map(str, paths)]))
     found = []
     for path in paths[: last + 1]:
