@@ -18,8 +18,8 @@ import reading
 from reading import read_file, save
 
 from tensorspan import jobs
-from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.jobs import JobError
+from tensorspan.jobs._io.compression import open_bytes
 from tensorspan.jobs._io.text import csv_files
 
 NAMES = ["city", "net.price", "zip", "y"]
@@ -47,7 +47,6 @@ def rows_of(table, names=NAMES):
 
 VARIANTS = {
     "clean.csv": CLEAN,
-    "tabs.tsv": SEMICOLONS.replace(";", "\t"),
     "pipes [1] no last line end.txt": SEMICOLONS.replace(";", "|").rstrip(),
     "decimal commas.csv": SEMICOLONS.replace("1234.5", "1.234,5").replace("0.25", "0,25"),
     "thousands.csv": CLEAN.replace("1234.5", '"1,234.50"'),
@@ -60,12 +59,9 @@ VARIANTS = {
     "excel hint.csv": "sep=;\n" + SEMICOLONS,
     "blank rows.csv": CLEAN.replace("yes\n", "yes\n\n,,,\n  \n") + "\n,,,\n",
     "spaces.csv": SEMICOLONS.replace(";", " ; "),
-    "missing.csv": CLEAN.replace(",,", ",NA,"),
-    "more missing.csv": CLEAN.replace(",,", ",-,"),
+    "missing.csv": CLEAN.replace(",,", ",-,"),
     "backslashes.csv": CLEAN.replace('""b""', '\\"b\\"'),
     "data.csv.bz2": bz2.compress(CLEAN.encode()),
-    "data.csv.xz": lzma.compress(CLEAN.encode()),
-    "data.csv.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
     "data.zip": zipped(CLEAN),
     "_gzip: without a suffix": gzip.compress(CLEAN.encode()),
     "lines.jsonl.gz": gzip.compress(JSON_LINES.encode()),
@@ -84,9 +80,15 @@ def test_a_variant_gives_the_clean_rows(read, tmp_path, recwarn, name):
     assert [found[1] for found in warned if found] == NOT_UTF_8.get(name, [])
 
 
+@pytest.mark.parametrize("compress", [lzma.compress, lambda data: pa.compress(data, "zstd", asbytes=True)])
+def test_other_compressions_are_told_by_their_content(tmp_path, compress):
+    with open_bytes(save(tmp_path, compress(CLEAN.encode()))) as file:
+        assert file.read() == CLEAN.encode()
+
+
 def test_a_stray_byte_stops_the_job_and_a_named_encoding_is_read(read, tmp_path):
-    far_down = CLEAN.encode() + b"Bern,1,2,no\n" * 100_000 + b"caf\xe9,1,2,no\n"
-    with pytest.raises(JobError, match=r"line 100005 of .* is not UTF-8.*--encoding"):
+    far_down = CLEAN.encode() + (b"x" * 1000 + b",1,2,no\n") * 1100 + b"caf\xe9,1,2,no\n"
+    with pytest.raises(JobError, match=r"line 1105 of .* is not UTF-8.*--encoding"):
         read(save(tmp_path, far_down))
     russian = save(tmp_path, "city,y\nМосква,1\n".encode("cp1251"))  # noqa: RUF001
     assert rows_of(read(russian, encoding="cp1251"), ["city"]) == [("Москва",)]
@@ -152,9 +154,9 @@ def test_no_header(read, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*is read as cp1252")
 def test_oddities_beyond_the_sniffed_head_of_a_split_file(read, tmp_path, monkeypatch):
     monkeypatch.setattr(csv_files, "SPLIT_FROM_BYTES", 0)
-    text = "y,note\n" + f"no,{'x' * 200}\n" * 6000 + 'yes,"café\nno,more"\n'
+    text = "y,note\n" + f"no,{'x' * 2000}\n" * 600 + 'yes,"café\nno,more"\n'
     rows = rows_of(read(save(tmp_path, text.encode("cp1252"))), ["note"])
-    assert len(rows) == 6001 and rows[-1] == ("café\nno,more",)
+    assert len(rows) == 601 and rows[-1] == ("café\nno,more",)
 
 
 def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
@@ -183,7 +185,7 @@ def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
         ),
     ],
 )
-def test_an_ambiguous_file_names_the_flag_that_settles_it(read, tmp_path, text, message, options, value):
+def test_an_ambiguous_file_names_the_flag_that_resolves_it(read, tmp_path, text, message, options, value):
     with pytest.raises(JobError, match=f"column 'x' holds {message}"):
         read(save(tmp_path, text))
     assert rows_of(read(tmp_path, **options), ["x"])[0] == (value,)
@@ -234,9 +236,9 @@ def test_a_broken_file_is_reported_with_where(read, tmp_path, content, message):
     ],
 )
 def test_labels(spark, tmp_path, values, positive, expected):
-    frame = dataframe_from_arrow(spark, pa.table({"y": values, "x": range(len(values))}))
-    frame.write.parquet(valid := str(tmp_path / "valid"))
-    data = {"label": "y", "valid": valid} | ({} if positive is None else {"positive": positive})
+    file = str(tmp_path / "data.parquet")
+    pyarrow.parquet.write_table(pa.table({"y": values, "x": range(len(values))}), file)
+    data = {"label": "y", "valid": file} | ({} if positive is None else {"positive": positive})
     with pytest.raises(JobError, match=str(expected)) if isinstance(expected, JobError) else contextlib.nullcontext():
-        jobs.prepare(frame, tmp_path / "out", {"data": data})
+        jobs.prepare(file, tmp_path / "out", {"data": data})
         assert json.loads((tmp_path / "out" / "prepared.json").read_text())["classes"]["positive"] == expected

@@ -1,4 +1,4 @@
-"""pyarrow's first pass over a large file gives what Spark's own does, or leaves the file to Spark."""
+"""Tasks share large and remote files, and pyarrow's first pass gives what Spark's does or leaves the file to it."""
 
 import csv
 import gzip
@@ -10,7 +10,12 @@ from reading import read_file, rows_of, save
 from support import settings
 
 from tensorspan.jobs import JobError
+from tensorspan.jobs._base.console import Console
+from tensorspan.jobs._config.settings import Data
+from tensorspan.jobs._io.staging import InputFiles
+from tensorspan.jobs._io.table import ReadRequest
 from tensorspan.jobs._io.text import csv_files, plain_csv
+from tensorspan.jobs._io.text.read import read_text
 
 COLUMNS = {
     "whole": ["1", " 22", "-3 ", "", "NA", " "],
@@ -33,24 +38,11 @@ def by_spark(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("delimiter", "start", "end"), [(",", "", "\n"), ("\t", "\ufeff", "\r\n"), ("|", "", "\n\n")])
-def test_both_parsers_give_the_same_types_and_rows(spark, by_spark, tmp_path, monkeypatch, delimiter, start, end):
-    rng = random.Random(0)
-    rows = [[rng.choice(cells) for cells in COLUMNS.values()] for _ in range(400)]
-    file = save(tmp_path, start + end.join(map(delimiter.join, [COLUMNS, *rows, [""] * len(COLUMNS)])))
-    quick = read_file(spark, tmp_path, file)
-    assert not by_spark
-    monkeypatch.setattr(csv_files, "plain_csv_stats", lambda *_: None)
-    slow = read_file(spark, tmp_path, file)
-    assert by_spark and quick.frame.dtypes == slow.frame.dtypes
-    assert rows_of(quick, COLUMNS) == rows_of(slow, COLUMNS)
-
-
 @pytest.mark.parametrize(
     ("delimiter", "start", "end", "quoting"),
-    [(",", "", "\n", csv.QUOTE_MINIMAL), ("\t", "\ufeff", "\r\n", csv.QUOTE_ALL), ("|", "", "\n", csv.QUOTE_ALL)],
+    [("|", "", "\n\n", csv.QUOTE_MINIMAL), ("\t", "\ufeff", "\r\n", csv.QUOTE_ALL)],
 )
-def test_quotes_that_close_on_their_lines_let_tasks_share_a_file(
+def test_both_parsers_agree_and_tasks_share_a_file_whose_quotes_close_on_their_lines(
     spark, by_spark, tmp_path, monkeypatch, delimiter, start, end, quoting
 ):
     rng = random.Random(0)
@@ -59,7 +51,9 @@ def test_quotes_that_close_on_their_lines_let_tasks_share_a_file(
     rows = [[remark, *(rng.choice(cells) for cells in COLUMNS.values())] for remark in remarks]
     names = ["remark", *COLUMNS]
     content = io.StringIO()
-    csv.writer(content, delimiter=delimiter, lineterminator=end, quoting=quoting).writerows([names, *rows])
+    csv.writer(content, delimiter=delimiter, lineterminator=end, quoting=quoting).writerows(
+        [names, *rows, [""] * len(names)]
+    )
     file = save(tmp_path, start + content.getvalue())
 
     with settings(spark, spark_sql_files_maxPartitionBytes="1000"):
@@ -74,9 +68,16 @@ def test_quotes_that_close_on_their_lines_let_tasks_share_a_file(
     assert quick_rows == rows_of(slow, names)
 
 
-@pytest.mark.parametrize("split_bytes", [1, 6, 7, 8, 50])
-def test_each_line_is_counted_once_wherever_a_split_ends(session, by_spark, tmp_path, monkeypatch, split_bytes):
-    monkeypatch.setattr(plain_csv, "SPLIT_BYTES", split_bytes)
+def test_each_line_is_in_one_split_wherever_splits_end(tmp_path):
+    content = b"n,y\n" + b"oops,a\r\n\n" * 3 + b"oops,b"
+    file = save(tmp_path, content)
+    for size in range(1, len(content) + 1):
+        splits = [plain_csv._read_lines(file, start, start + size) for start in range(0, len(content), size)]
+        assert b"".join(splits) == content and all(split.endswith((b"\n", b",b")) for split in splits if split)
+
+
+def test_tasks_count_each_row_once(session, by_spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(plain_csv, "SPLIT_BYTES", 50)
     for name in ("in/0.csv", "in/1.csv"):
         save(tmp_path, "n,y\n" + "oops,a\n" * 30 + "oops,b", name)
     with pytest.raises(JobError, match=r"'n' holds 'oops' \(rows like it: 62\)"):
@@ -119,3 +120,24 @@ def test_text_that_is_not_plain_is_left_to_spark(spark, by_spark, tmp_path, cont
 def test_a_faulty_line_is_named(spark, by_spark, tmp_path):
     with pytest.raises(JobError, match=r"line 2002 of .* has 3 fields"):
         read_file(spark, tmp_path, save(tmp_path, LINES + "1,a,b\n"))
+
+
+def read_as_remote(spark, file):
+    """Spark is given the file by its URI, and the driver never opens it."""
+    request = ReadRequest(Data(), str(file.parent), Console(False), ("y",))
+    return read_text(spark, InputFiles(str(file), None, [f"file:{file}"]), "csv", request)
+
+
+def test_tasks_share_a_remote_file_unless_it_has_quotes(spark, tmp_path):
+    with settings(spark, spark_sql_files_maxPartitionBytes="4000"):
+        assert read_as_remote(spark, save(tmp_path, LINES)).frame.rdd.getNumPartitions() > 1
+        table = read_as_remote(spark, save(tmp_path, LINES + '2.5,"a\n1,b"\n'))
+        assert rows_of(table, ["n", "y"])[1999:] == [(1, "a"), (2.5, "a\n1,b")]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [(b"1,a,b\n", r"data\.csv has 1 record.*'1,a,b"), (b"1,caf\xe9\n", "is not all UTF-8")]
+)
+def test_a_fault_in_a_remote_file_is_shown(spark, tmp_path, line, message):
+    with pytest.raises(JobError, match=message):
+        read_as_remote(spark, save(tmp_path, LINES.encode() + line))

@@ -29,7 +29,7 @@ def refusal(spark, tmp_path_factory):
 
 
 def test_a_cut_json_gz(refusal, tmp_path):
-    text = "".join(f'{{"x": {number}, "y": 1}}\n' for number in range(90_000))
+    text = "".join(f'{{"x": "{number:0500}", "y": 1}}\n' for number in range(4000))
     file = save(tmp_path, gzip.compress(text.encode())[:-500], "data.json.gz")
     assert re.search(r"data\.json\.gz.*cut short", refusal(file))
 

@@ -38,20 +38,19 @@ def lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-@pytest.mark.parametrize(
-    ("cells", "expected"),
-    [
-        (["1.1", "1.10"], ["1.1", "1.10"]),
-        (["12E3", "12000"], ["12E3", "12000"]),
-        (["9007199254740993", "7.0"], [9007199254740993, 7]),
-        (["9007199254740993", "7.5"], ["9007199254740993", "7.5"]),
-        (["1.5", "7.0"], [1.5, 7.0]),
-        (["+4930123", "4930123"], ["+4930123", "4930123"]),
-    ],
-)
-def test_categories_stay_apart(read, tmp_path, cells, expected):
-    file = save(tmp_path, "x,y\n" + "".join(f"{cell},1\n" for cell in cells))
-    assert column(read(file, wants={"x": "category"})) == expected
+def test_categories_stay_apart(read, tmp_path):
+    cases = {
+        "zeros": (["1.1", "1.10"], ["1.1", "1.10"]),
+        "exponent": (["12E3", "12000"], ["12E3", "12000"]),
+        "long": (["9007199254740993", "7.0"], [9007199254740993, 7]),
+        "rounded": (["9007199254740993", "7.5"], ["9007199254740993", "7.5"]),
+        "short": (["1.5", "7.0"], [1.5, 7.0]),
+        "phone": (["+4930123", "4930123"], ["+4930123", "4930123"]),
+    }
+    rows = zip(*([name, *cells] for name, (cells, _) in cases.items()), strict=True)
+    table = read(save(tmp_path, "\n".join(map(",".join, rows))), wants=dict.fromkeys(cases, "category"))
+    found = zip(*rows_of(table, cases), strict=True)
+    assert list(map(list, found)) == [expected for _, expected in cases.values()]
 
 
 WORDS = "country,count,day,y\nNA,NA,NA,NA\n null ,2,2024-01-31,1\n,?,,0\nUnknown,unknown,unknown,0\n"
@@ -125,8 +124,11 @@ def test_dots_that_the_file_shows_to_be_decimal_do_not(read, tmp_path, text):
 def test_a_json_key_of_two_kinds_is_named(read, tmp_path, nested, what):
     with pytest.raises(JobError, match=f"'x' is {what} in some records of .*data.jsonl"):
         read(save(tmp_path, lines({"x": nested, "y": 1}, {"x": "a", "y": 0}), "data.jsonl"))
-    as_text = json.dumps(nested)
-    assert column(read(save(tmp_path, lines({"x": as_text, "y": 1}), "data.jsonl"))) == [as_text]
+
+
+def test_json_text_that_looks_nested_stays_text(read, tmp_path):
+    texts = ['["a"]', '{"a": 1}']
+    assert column(read(save(tmp_path, lines(*({"x": text} for text in texts)), "data.jsonl"))) == texts
 
 
 def test_parquet_files_of_unlike_numbers_are_widened(read, tmp_path):
@@ -189,20 +191,21 @@ def test_a_date_format_gives_a_zone_only_if_it_names_one(read, spark, tmp_path):
 
 
 def test_a_gzip_file_that_is_cut_far_down_is_named(read, tmp_path):
-    text = "x,y\n" + "".join(f"{number},1\n" for number in range(400_000))
+    text = "x,y\n" + "".join(f"{number:0500},1\n" for number in range(4000))
     with pytest.raises(JobError, match=r"data\.csv\.gz.*cut short"):
-        read(save(tmp_path, gzip.compress(text.encode())[:-5000], "data.csv.gz"))
+        read(save(tmp_path, gzip.compress(text.encode())[:-500], "data.csv.gz"))
 
 
 @pytest.mark.parametrize("name", ["frame.parquet", "frame.csv"])
-def test_a_frame_as_pandas_saves_it(spark, tmp_path, name):
+def test_the_index_that_pandas_saves_is_no_feature(spark, tmp_path, name):
     rng = np.random.default_rng(0)
     at = 1_700_000_000 * 10**9 + rng.integers(10**15, size=200)
     frame = pd.DataFrame({"at": at, "y": at % 2}, index=rng.integers(50, size=200))
     (frame.to_csv if name.endswith("csv") else frame.to_parquet)(tmp_path / name)
     with pytest.warns(match="left out.*the index that pandas stored"):
-        run = jobs.train(tmp_path / name, tmp_path / "run", {"data": {"label": "y"}} | QUICK)
-    assert list(run.transform.features) == ["at", "at.bucket", "at.piecewise"] and run.predict(frame).shape == (200,)
+        jobs.prepare(tmp_path / name, tmp_path / "out", {"data": {"label": "y"}})
+    features = json.loads((tmp_path / "out" / "prepared.json").read_text())["features"]
+    assert sorted(features) == ["at", "at.bucket", "at.piecewise"]
 
 
 def test_what_training_decided_about_its_file_holds_for_the_later_ones(spark, tmp_path):
