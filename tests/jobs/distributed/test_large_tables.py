@@ -88,7 +88,7 @@ def test_predictions_from_a_mapped_file_are_the_models(alone, monkeypatch):
     inputs = run._scorer.target.inputs
     logits = run.model(inputs.batch(inputs.pack(run.transform.apply(rows))))
     np.testing.assert_allclose(run.predict(rows), 1 / (1 + np.exp(-logits)), rtol=1e-5)
-    assert not run._scorer._tables[0].weight.flags.owndata
+    assert not run._scorer._predictor._tables[0].weight.flags.owndata
 
 
 @pytest.mark.filterwarnings("ignore:these rows are unlike", "ignore:this run is no better")
