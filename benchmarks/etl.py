@@ -1,9 +1,10 @@
 """`prepare` beside Spark ML's indexer and scaler, on ten times the rows, on a wide table, and from a cold start.
 
-    python benchmarks/etl.py [PART ...] [--peer FOLDER]
+    python benchmarks/etl.py [PART ...] [--case CASE]... [--rounds N] [--peer FOLDER]
 
-The parts are beside, growth, wide and cold. For the last two, FOLDER holds another version of the package `tensorspan`,
-which takes turns with this one. cold needs the bank file in TENSORSPAN_TEST_DATA.
+The parts are compare, growth, wide and cold. compare runs all rows of its table, or those that --case names, such as
+parquet-zipf. For the last two parts, FOLDER holds another version of the package `tensorspan`, which takes turns with
+this one. cold needs the bank file in TENSORSPAN_TEST_DATA.
 """
 
 from __future__ import annotations
@@ -20,7 +21,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -31,12 +31,17 @@ from _report import fresh, table
 from _tables import peak_growth, race, session
 
 from tensorspan import jobs
-from tensorspan.bridge._exchange import start
 
 CONFIG = {"data": {"label": "label"}}
 FILE_ROWS = 125_000
 WIDTH = 2000
-CASES = [("Parquet", 1_000_000), ("CSV", 1_000_000), ("quoted CSV", 1_000_000), ("Parquet", 10_000)]
+INPUTS = {
+    "parquet": ("Parquet", 1_000_000),
+    "csv": ("CSV", 1_000_000),
+    "quoted": ("quoted CSV", 1_000_000),
+    "small": ("Parquet", 10_000),
+}
+CASES = [f"{name}-{values}" for name in INPUTS for values in ("zipf", "uniform")]
 
 
 def tables(rows: int, zipf: bool) -> Iterator[pa.Table]:
@@ -64,11 +69,6 @@ def ours(path: str) -> None:
         jobs.prepare(path, out, CONFIG)
 
 
-def as_on_a_cluster(path: str) -> None:
-    with mock.patch.object(start, "is_this_machine", lambda _: False):
-        ours(path)
-
-
 def spark_ml(spark: Any, path: str) -> None:
     is_csv = path.endswith(".csv")
     frame = spark.read.csv(path, header=True, inferSchema=True) if is_csv else spark.read.parquet(path)
@@ -76,19 +76,22 @@ def spark_ml(spark: Any, path: str) -> None:
         spark_ml_pipeline().fit(frame).transform(frame).select("label", "features").write.parquet(f"{out}/rows")
 
 
-def beside(_: str | None) -> None:
+def compare(cases: list[str], rounds: int | None) -> None:
+    """Both sides take turns in one session. Each gets one untimed round for each input format."""
     results = []
+    warmed_up = set()
     with session() as (spark, folder):
-        for number, (zipf, (format, rows)) in enumerate((zipf, case) for case in CASES for zipf in (True, False)):
-            path = written(folder, format, rows, zipf)
+        for case in cases:
+            name, values = case.split("-")
+            format, rows = INPUTS[name]
+            path = written(folder, format, rows, zipf=values == "zipf")
             sides = {"ours": functools.partial(ours, path), "theirs": functools.partial(spark_ml, spark, path)}
-            if (format, rows) == CASES[0]:
-                sides["cluster"] = functools.partial(as_on_a_cluster, path)
-            seconds = race(sides, rounds=2 if rows > FILE_ROWS else 5, warm_up=number % 2 == 0)
-            speed_ups = [seconds["theirs"] / seconds[side] if side in sides else "" for side in ("ours", "cluster")]
-            name = f"{rows:,} rows of {format}, {'Zipf' if zipf else 'uniform'}"
-            results.append([name, seconds["ours"], seconds["theirs"], *speed_ups])
-    table(["seconds", "`prepare`", "Spark ML", "speed-up", "through Spark's shuffle"], results)
+            default_rounds = 2 if rows > FILE_ROWS else 5
+            seconds = race(sides, rounds or default_rounds, warm_up=name not in warmed_up)
+            warmed_up.add(name)
+            title = f"{rows:,} rows of {format}, {'Zipf' if values == 'zipf' else 'uniform'}"
+            results.append([title, seconds["ours"], seconds["theirs"], seconds["theirs"] / seconds["ours"]])
+    table(["seconds", "`prepare`", "Spark ML", "speed-up"], results)
 
 
 def at_size(rows: int, zipf: bool) -> tuple[float, float, float]:
@@ -102,7 +105,7 @@ def at_size(rows: int, zipf: bool) -> tuple[float, float, float]:
         return seconds, peak / 1e6, sum(file.stat().st_size for file in Path(folder, "out/features").iterdir()) / 1e6
 
 
-def growth(_: str | None) -> None:
+def growth() -> None:
     results = []
     for name, zipf in (("Zipf", True), ("uniform", False)):
         small, large = (fresh(at_size, rows, zipf) for rows in (1_000_000, 10_000_000))
@@ -143,10 +146,17 @@ def cold(peer: str | None) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (beside, growth, wide, cold)}
     parser = argparse.ArgumentParser()
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--case", action="append", choices=CASES)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--peer")
     given = parser.parse_args()
-    for name in given.parts:
-        parts[name](given.peer)
+    parts = {
+        "compare": functools.partial(compare, given.case or CASES, given.rounds),
+        "growth": growth,
+        "wide": functools.partial(wide, given.peer),
+        "cold": functools.partial(cold, given.peer),
+    }
+    for name in given.parts or (["compare"] if given.case else parts):
+        parts[name]()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import uuid
 from collections.abc import Iterator, Sequence
@@ -16,8 +15,8 @@ from .._convert.convert import Converter
 from .._convert.leaf import Defaults
 from .._convert.plan import make_plan
 from .._convert.spec import Spec
-from .._exchange.packed import REPORT, PackedRows, each_bucket, range_partition, records, report
-from .._exchange.pipeline import ShufflePipeline, collect_reports
+from .._exchange.packed import PackedRows, each_bucket, range_partition, records
+from .._exchange.pipeline import Report, Reports, ShufflePipeline
 from .._exchange.rows import head_bytes, pack_rows, unpack_rows
 from . import manifest as _manifest
 from .reports import keep_only_manifest_files, manifest_of
@@ -61,25 +60,25 @@ class RankedWriter:
             yield PackedRows(sort_keys.rows, sort_keys.buckets, pack_rows(parts))
             start += len(sort_keys)
 
-    def write(self, flow: ShufflePipeline) -> list[str]:
-        """Shuffle a flow of rows from `packed`, write the datasets, and return their digests."""
+    def write(self, pipeline: ShufflePipeline) -> tuple[list[str], Reports]:
+        """Write the rows from `packed` that a pipeline yields. Return the datasets' digests, and its reports."""
         for folder in self._folders:
             folder.make(self._into)
-        reports = [json.loads(text) for text in collect_reports(flow.shuffled(self._write_files, REPORT))]
-        reports.sort(key=lambda found: found["partition"])
+        reports = pipeline.shuffled(RANKED, self._write_files).collect_reports()
+        files = sorted(reports.pop("file", []), key=lambda file: file["partition"])
         digests = []
         for dataset, folder in enumerate(self._folders):
-            own = [found for found in reports if self._dataset_of(found["partition"]) == dataset]
-            manifest = manifest_of(self._plan.layout, own)
+            dataset_files = [file for file in files if self._dataset_of(file["partition"]) == dataset]
+            manifest = manifest_of(self._plan.layout, dataset_files)
             keep_only_manifest_files(folder, self._into, manifest, sync=False)
             folder.write_json(_manifest.NAME, manifest.to_json(), self._into)
             digests.append(manifest.digest)
-        return digests
+        return digests, reports
 
     def _dataset_of(self, bucket: int) -> int:
         return int(np.searchsorted(self._first_files, bucket, "right")) - 1
 
-    def _write_files(self, parts: Iterator[PackedRows]) -> Iterator[PackedRows]:
+    def _write_files(self, parts: Iterator[PackedRows]) -> Iterator[Report]:
         layout = self._plan.layout
         for bucket, part in each_bucket(parts):
             ranks = part.rows["rank"]
@@ -88,4 +87,5 @@ class RankedWriter:
                 order = np.lexsort((part.rows["tie"], ranks))
             data = unpack_rows(part.take(order).tails, layout.no_rows())
             folder = self._folders[self._dataset_of(bucket)]
-            yield report(json.dumps(write_files([data], bucket, layout, folder, self._into)))
+            written = write_files([data], bucket, layout, folder, self._into)
+            yield Report("file", written | {"files": [tuple(file) for file in written["files"]]})

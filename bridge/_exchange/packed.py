@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 ODD = np.uint64(0x9E3779B97F4A7C15)
-REPORT = np.dtype([("unused", "u1")])
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,6 @@ def records(dtype: np.dtype, count: int, /, **fields: object) -> np.ndarray:
     for name, values in fields.items():
         rows[name] = values
     return rows
-
-
-def report(text: str) -> PackedRows:
-    """Pack a message from a step to the driver, as one row of dtype `REPORT`."""
-    return PackedRows(records(REPORT, 1), np.zeros(1, np.int32), pa.array([text], pa.large_binary()))
 
 
 def concat_packed(parts: Sequence[PackedRows]) -> PackedRows:

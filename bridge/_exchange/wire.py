@@ -1,7 +1,11 @@
-"""Encode packed rows as Spark records. A record holds many rows of one bucket, as bytes that Spark doesn't parse."""
+"""Encode a step's outputs as Spark records.
+
+A record holds many rows of one bucket, or one report, as bytes that Spark doesn't parse.
+"""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,28 +14,40 @@ import pyarrow as pa
 from .._arrow.lists import binary_of, bytes_of
 from .._arrow.ragged import offsets_of
 from .packed import PackedRows
+from .pipeline import Report, StepOutput
 
 DDL = "bucket int, rows binary, sizes binary, tails binary"
 NAMES = ["bucket", "rows", "sizes", "tails"]
 RECORD_BYTES = 4 << 10  # Spark passes 10,000 records to Python at a time, whatever their size.
 BATCH_RECORDS = 512
+REPORT_BUCKET = -1
 
 
-def to_batches(parts: Iterable[PackedRows]) -> Iterator[pa.RecordBatch]:
-    for part in parts:
-        if len(part):
-            yield from _batches(part.by_bucket())
+def encode(outputs: Iterable[StepOutput]) -> Iterator[pa.RecordBatch]:
+    for output in outputs:
+        if isinstance(output, Report):
+            cells = [pa.array([cell], pa.binary()) for cell in (pickle.dumps(tuple(output)), b"", b"")]
+            yield pa.record_batch([pa.array([REPORT_BUCKET], pa.int32()), *cells], names=NAMES)
+        elif len(output):
+            yield from _batches(output.by_bucket())
 
 
-def from_batches(batches: Iterable[pa.RecordBatch], dtype: np.dtype) -> Iterator[PackedRows]:
-    for batch in batches:
-        if not batch.num_rows:
-            continue
-        edges, rows = bytes_of(batch.column(1))
-        buckets = np.repeat(batch.column(0).to_numpy(), np.diff(edges) // dtype.itemsize)
-        sizes = bytes_of(batch.column(2))[1].view(np.int32)
-        tails = binary_of(offsets_of(sizes), bytes_of(batch.column(3))[1]) if len(sizes) else None
-        yield PackedRows(rows.view(dtype), buckets, tails)
+def split_off_reports(batch: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+    """Split records that are sorted by bucket into those of reports, and those of rows."""
+    reports = np.count_nonzero(batch.column(0).to_numpy() == REPORT_BUCKET)
+    return batch[:reports], batch[reports:]
+
+
+def decode_reports(batch: pa.RecordBatch) -> list[Report]:
+    return [Report(*pickle.loads(cell)) for cell in batch.column(1).to_pylist()]
+
+
+def decode_rows(batch: pa.RecordBatch, dtype: np.dtype) -> PackedRows:
+    edges, rows = bytes_of(batch.column(1))
+    buckets = np.repeat(batch.column(0).to_numpy(), np.diff(edges) // dtype.itemsize)
+    sizes = bytes_of(batch.column(2))[1].view(np.int32)
+    tails = binary_of(offsets_of(sizes), bytes_of(batch.column(3))[1]) if len(sizes) else None
+    return PackedRows(rows.view(dtype), buckets, tails)
 
 
 def _batches(part: PackedRows) -> Iterator[pa.RecordBatch]:

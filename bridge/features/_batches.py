@@ -1,9 +1,10 @@
-"""Encode a chunk of columns as features, and convert the results to Arrow arrays."""
+"""Encode a chunk of columns as features in Arrow's form. This is the part of a transform that executors run."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -20,37 +21,49 @@ from ._kinds.base import Encoder
 BATCH_BYTES = 32 << 20  # Bounds the output, since an indicator is far larger than the value that it encodes.
 
 
-def encoded_batches(
-    encoder: Encoder,
-    outputs: Sequence[Column],
-    columns: Mapping[str, DictionaryColumn],
-    start: RowLocation,
-    gaps: tuple[CoverageCounter, np.ndarray] | None = None,
-) -> Iterator[tuple[slice, list[Ragged]]]:
-    """Encode the columns in slices, and yield each slice of rows with an array for each of `outputs`.
+@dataclass(frozen=True)
+class ArrowEncoder:
+    """Gives an Arrow array for each of `outputs`. Those named in `fixed_size` become fixed-size lists."""
 
-    `gaps`, if given, is a counter to update and a mask of the rows that it should count.
-    """
-    columns = encoder.conformed(columns)
-    inputs = {input: read_input(input, columns[input.column]) for input in encoder.inputs()}
-    count = len(next(iter(inputs.values())))
-    step = max(1, BATCH_BYTES // sum(4 * math.prod(output.inner) for output in outputs))
-    for first in range(0, count, step):
-        rows = slice(first, min(first + step, count))
-        sliced = {input: column.sliced(rows) for input, column in inputs.items()}
-        encoded = encoder.encode(sliced, start._replace(row=start.row + first))
-        if gaps is not None:
-            counter, is_counted = gaps
-            counter.add(sliced, encoded, is_counted[rows])
-        yield rows, [encoded[output.name] for output in outputs]
+    encoder: Encoder
+    outputs: Sequence[Column]
+    fixed_size: Collection[str] = ()
 
+    def fields(self) -> list[pa.Field]:
+        return [pa.field(output.name, self._to_arrow(output.name, output.no_rows()).type) for output in self.outputs]
 
-def to_arrow(ragged: Ragged, fixed_size: bool = False) -> pa.Array:
-    """Convert an encoded feature to Arrow. With `fixed_size`, a 2-D array becomes fixed-size lists."""
-    values = pa.array(ragged.values.reshape(-1))
-    if not ragged.offsets and ragged.values.ndim == 1:
-        return values
-    if not ragged.offsets and fixed_size:
-        return pa.FixedSizeListArray.from_arrays(values, ragged.values.shape[1])
-    lengths = np.diff(ragged.offsets[0]) if ragged.offsets else np.full(ragged.rows, ragged.values.shape[1])
-    return nested(values, lengths).cast(pa.list_(values.type))
+    def encode(
+        self,
+        columns: Mapping[str, DictionaryColumn],
+        start: RowLocation,
+        coverage: CoverageCounter | None = None,
+        is_counted: np.ndarray | None = None,
+    ) -> Iterator[tuple[slice, list[pa.Array]]]:
+        """Encode the columns in slices, and yield each slice of rows with its arrays.
+
+        The rows in the mask `is_counted`, or else all rows, are added to `coverage`.
+        """
+        columns = self.encoder.conformed(columns)
+        inputs = {input: read_input(input, columns[input.column]) for input in self.encoder.inputs()}
+        count = len(next(iter(inputs.values())))
+        row_bytes = sum(4 * math.prod(output.inner) for output in self.outputs)
+        step = max(1, BATCH_BYTES // row_bytes)
+        for first in range(0, count, step):
+            rows = slice(first, min(first + step, count))
+            sliced = {input: column.sliced(rows) for input, column in inputs.items()}
+            encoded = self.encoder.encode(sliced, start._replace(row=start.row + first))
+            if coverage is not None:
+                coverage.add(sliced, encoded, None if is_counted is None else is_counted[rows])
+            yield rows, [self._to_arrow(output.name, encoded[output.name]) for output in self.outputs]
+
+    def _to_arrow(self, name: str, ragged: Ragged) -> pa.Array:
+        values = pa.array(ragged.values.reshape(-1))
+        if ragged.offsets:
+            lengths = np.diff(ragged.offsets[0])
+        elif ragged.values.ndim == 1:
+            return values
+        elif name in self.fixed_size:
+            return pa.FixedSizeListArray.from_arrays(values, ragged.values.shape[1])
+        else:
+            lengths = np.full(ragged.rows, ragged.values.shape[1])
+        return nested(values, lengths).cast(pa.list_(values.type))

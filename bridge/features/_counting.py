@@ -46,13 +46,13 @@ def entries(slot: int, keys: np.ndarray, counts: np.ndarray, tails: pa.Array, bu
     return PackedRows(rows, range_partition(pair_keys(keys, np.array([slot])), buckets), tails)
 
 
-def count_and_select(flow: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[PackedRows]:
-    """Sum the counts in a flow of `entries`, and return each slot's kept items, best first."""
-    flow = flow.shuffled(functools.partial(_count, keeps), ENTRY)
+def count_and_select(pipeline: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[PackedRows]:
+    """Sum the counts in a pipeline of `entries`, and return each slot's kept items, best first."""
+    pipeline = pipeline.shuffled(ENTRY, functools.partial(_count, keeps))
     if any(keep.most or keep.most_bytes for keep in keeps):
-        flow = flow.shuffled(functools.partial(_select_top, keeps), ENTRY, whole=False)
+        pipeline = pipeline.shuffled(ENTRY, functools.partial(_select_top, keeps), whole_buckets=False)
     nothing = PackedRows(records(ENTRY, 0), np.zeros(0, np.int32), pa.array([], pa.large_binary()))
-    kept = concat_packed([nothing, *flow.collect()])
+    kept = concat_packed([nothing, *pipeline.collect_rows(ENTRY)])
     return [_ranked(part, keep) for part, keep in zip(_by_slot(kept, len(keeps)), keeps, strict=True)]
 
 

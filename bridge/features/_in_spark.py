@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn, in_chunks
@@ -15,9 +14,9 @@ from .._base.spark import with_numbered_columns
 from .._convert.layout import Column
 from .._exchange.packed import PackedRows
 from .._exchange.pipeline import ShufflePipeline
-from .._exchange.start import pipeline_from_source
+from .._exchange.spark_pipeline import pipeline_from_source
 from .._sources.opening import feature_source
-from ._batches import encoded_batches, to_arrow
+from ._batches import ArrowEncoder
 from ._inputs import check_fields
 from ._kinds.base import Encoder, columns_of
 from ._records import position_of
@@ -26,6 +25,7 @@ from ._zones import TimeZoneInfo, check_time_type, wall_clock_type
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import DataType
 
 
 class FrameChunks:
@@ -34,19 +34,15 @@ class FrameChunks:
     buckets = 2048  # The DataFrame's size is unknown, so one number serves all sizes.
 
     def __init__(self, frame: DataFrame) -> None:
-        self.source = feature_source(frame)
-        self._session = frame.sparkSession
-        self._names = self.source.schema.names
-
-    def paths(self, columns: Sequence[str]) -> list[tuple[int]]:
-        return [(position_of(self._names, name),) for name in columns]
+        self._source = feature_source(frame)
+        self._names = self._source.schema.names
 
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
-        return {name: self.source.schema[position_of(self._names, name)] for name in columns}
+        return {name: self._source.schema[position_of(self._names, name)] for name in columns}
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
-        on_partition = functools.partial(_on_chunks, step, columns)
-        return pipeline_from_source(self._session, self.source, self.paths(columns), on_partition, dtype)
+    def pipeline(self, columns: Sequence[str], step: ChunkStep) -> ShufflePipeline:
+        paths = [(position_of(self._names, name),) for name in columns]
+        return pipeline_from_source(self._source, paths, functools.partial(_on_chunks, step, columns))
 
 
 def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[PackedRows]:
@@ -55,35 +51,42 @@ def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.Recor
 
 
 def apply_in_spark(
-    frame: DataFrame,
-    keep: Sequence[str],
-    encoder: Encoder,
-    outputs: Sequence[Column],
-    zones: Mapping[str, TimeZoneInfo],
+    frame: DataFrame, keep: Sequence[str], encoder: ArrowEncoder, zones: Mapping[str, TimeZoneInfo]
 ) -> DataFrame:
-    """Return a lazy DataFrame with the columns `keep`, followed by the encoded `outputs`."""
-    from pyspark.sql import types as T
+    """Return a lazy DataFrame with the columns `keep`, followed by the encoder's outputs."""
+    from pyspark.sql.types import StructField, StructType
 
-    for name in {output.name for output in outputs}.intersection(keep):
-        raise FeatureError(f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}.")
+    output_names = [output.name for output in encoder.outputs]
+    for name in keep:
+        if name in output_names:
+            raise FeatureError(
+                f"{name!r} is both kept and a feature. Give the feature another name, and column={name!r}."
+            )
     kept_positions = [position_of(frame.columns, name) for name in keep]
-    frame, read = _with_fitted_times(frame, columns_of(encoder.features), zones)
-    chunks = FrameChunks(frame)
-    fields = {name: chunks.source.schema[position] for name, position in read.items()}
-    check_columns(fields, encoder, zones, frame.sparkSession)
+    frame, input_positions = _with_fitted_times(frame, columns_of(encoder.encoder.features), zones)
+    source = feature_source(frame)
+    fields = {name: source.schema[position] for name, position in input_positions.items()}
+    check_columns(fields, encoder.encoder, zones, frame.sparkSession)
 
     types = [frame.schema[position].dataType for position in kept_positions]
-    for output in outputs:
-        type = T.IntegerType() if output.dtype == "int32" else T.FloatType()
-        types.append(T.ArrayType(type) if output.widths or output.inner else type)
-    schema = T.StructType([T.StructField(f"o{index}", type) for index, type in enumerate(types)])
-    places = {position: place for place, position in enumerate(dict.fromkeys([*read.values(), *kept_positions]))}
-    batch_positions = {name: places[position] for name, position in read.items()}
-    mapper = functools.partial(
-        _encode_partition, batch_positions, [places[position] for position in kept_positions], encoder, outputs
-    )
-    encoded = chunks.source.mapped([(position,) for position in places], mapper, schema)
-    return encoded.toDF(*keep, *(output.name for output in outputs))
+    types += [_spark_type(output) for output in encoder.outputs]
+    schema = StructType([StructField(f"o{index}", type) for index, type in enumerate(types)])
+
+    # A column that is both kept and encoded is read once.
+    read_positions = list(dict.fromkeys([*input_positions.values(), *kept_positions]))
+    index_in_batch = {position: index for index, position in enumerate(read_positions)}
+    input_indices = {name: index_in_batch[position] for name, position in input_positions.items()}
+    kept_indices = [index_in_batch[position] for position in kept_positions]
+    mapper = functools.partial(_encode_partition, input_indices, kept_indices, encoder)
+    encoded = source.mapped([(position,) for position in read_positions], mapper, schema)
+    return encoded.toDF(*keep, *output_names)
+
+
+def _spark_type(output: Column) -> DataType:
+    from pyspark.sql.types import ArrayType, FloatType, IntegerType
+
+    item = IntegerType() if output.dtype == "int32" else FloatType()
+    return ArrayType(item) if output.widths or output.inner else item
 
 
 def _with_fitted_times(
@@ -95,39 +98,38 @@ def _with_fitted_times(
     """
     positions = {name: position_of(frame.columns, name) for name in columns}
     casts: list[str] = []
-    for name, clock in zones.items():
-        if type := wall_clock_type(clock, frame.schema[positions[name]].dataType):
-            casts.append(f"CAST(c{positions[name]} AS {type}) AS wall{len(casts)}")
+    for name, zone in zones.items():
+        cast_to = wall_clock_type(zone, frame.schema[positions[name]].dataType)
+        if cast_to:
+            casts.append(f"CAST(c{positions[name]} AS {cast_to}) AS wall{len(casts)}")
             positions[name] = len(frame.columns) + len(casts) - 1
-    return (with_numbered_columns(frame).selectExpr("*", *casts) if casts else frame), positions
+    if casts:
+        frame = with_numbered_columns(frame).selectExpr("*", *casts)
+    return frame, positions
 
 
 def check_columns(
-    fields: Mapping[str, pa.Field],
-    encoder: Encoder,
-    zones: Mapping[str, TimeZoneInfo],
-    session: SparkSession | None = None,
+    fields: Mapping[str, pa.Field], encoder: Encoder, zones: Mapping[str, TimeZoneInfo], session: SparkSession
 ) -> None:
-    """Refuse unsuitable columns before a job runs. `session` is their DataFrame's, by default the active one."""
+    """Refuse a DataFrame's unsuitable columns before a job runs."""
     check_fields(encoder.inputs(), fields)
-    for name, clock in zones.items():
-        check_time_type(name, clock, fields[name].type, session)
+    for name, zone in zones.items():
+        check_time_type(name, zone, fields[name].type, session)
 
 
 def _encode_partition(
-    read: Mapping[str, int],
-    kept: Sequence[int],
-    encoder: Encoder,
-    outputs: Sequence[Column],
+    input_indices: Mapping[str, int],
+    kept_indices: Sequence[int],
+    encoder: ArrowEncoder,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
     context = TaskContext.get()
-    place = RowLocation(0, context.partitionId() if context else None)
+    start = RowLocation(0, context.partitionId() if context else None)
     for arrays in in_chunks(batches):
-        columns = {name: DictionaryColumn(arrays[index]) for name, index in read.items()}
-        for rows, encoded in encoded_batches(encoder, outputs, columns, place):
-            results = [*(arrays[index][rows] for index in kept), *map(to_arrow, encoded)]
+        columns = {name: DictionaryColumn(arrays[index]) for name, index in input_indices.items()}
+        for rows, encoded in encoder.encode(columns, start):
+            results = [*(arrays[index][rows] for index in kept_indices), *encoded]
             yield pa.record_batch(results, names=[f"o{index}" for index in range(len(results))])
-        place = place._replace(row=place.row + len(arrays[0]))
+        start = start._replace(row=start.row + len(arrays[0]))

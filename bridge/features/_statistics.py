@@ -6,14 +6,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
 from .._exchange.packed import PackedRows, concat_packed
 from .._exchange.pipeline import ShufflePipeline
 from . import _sample, _weight_ranges
-from ._counting import ENTRY, KeepRule, count_and_select, entries
+from ._counting import KeepRule, count_and_select, entries
 from ._kinds.base import Encoder, Input, Sample, VectorSample
 from ._kinds.vocabulary import Vocabulary
 from ._vector_sample import KEEPS, vector_entries, vector_sample
@@ -32,8 +31,8 @@ class Chunks(Protocol):
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
         """Return the columns' Arrow fields. Raises `FeatureError` if a name is missing or ambiguous."""
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
-        """Start a flow whose first step is `step`, run on each chunk of `columns`."""
+    def pipeline(self, columns: Sequence[str], step: ChunkStep) -> ShufflePipeline:
+        """Start a pipeline whose first step is `step`, run on each chunk of `columns`."""
 
 
 class Statistics(NamedTuple):
@@ -77,7 +76,7 @@ def statistics_of(
     inputs = [*(input for _, input in (*values, *vectors)), *(source.input for source in weighted.values()), *numbers]
     conforming = Encoder({}, frozenset(), {}, encoder.rules)  # Tasks don't need the vocabularies.
     step = functools.partial(_entries, conforming, values, vectors, weights, numbers, len(keeps) - 1, chunks.buckets)
-    kept = count_and_select(chunks.flow(list(dict.fromkeys(input.column for input in inputs)), step, ENTRY), keeps)
+    kept = count_and_select(chunks.pipeline(list(dict.fromkeys(input.column for input in inputs)), step), keeps)
     vocabularies = {owner: counted_vocabulary(kept[slot]) for slot, owner in enumerate(counted)}
     samples: dict[str, Sample | VectorSample] = {}
     for owner, (slot, input) in zip(of_vectors, vectors, strict=True):

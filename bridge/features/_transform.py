@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -20,9 +20,10 @@ from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, folder_at
 from .._convert.layout import Arrays, Column, Layout, Output
 from .._convert.spec import Tensor
+from ._batches import ArrowEncoder
 from ._column_types import ColumnType, column_rules
 from ._coverage import CoverageCounter
-from ._in_spark import FrameChunks, apply_in_spark
+from ._in_spark import FrameChunks, apply_in_spark, check_columns
 from ._inputs import check_fields, read_input
 from ._kinds.base import FLOAT32_MAX, Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
@@ -257,10 +258,16 @@ class Transform:
         """
         if is_dataframe(source):
             kept = [keep] if isinstance(keep, str) else list(keep)
-            return apply_in_spark(source, kept, self._encoder, self._layout.columns, self._zones)
+            return apply_in_spark(source, kept, self._arrow_encoder(), self._zones)
         if keep:
             raise FeatureError("keep is for Spark DataFrames. Take other columns from the source itself.")
         return self._applied(source, RowLocation(0))
+
+    def _arrow_encoder(self, fixed_size: Collection[str] = ()) -> ArrowEncoder:
+        return ArrowEncoder(self._encoder, self._layout.columns, fixed_size)
+
+    def _check_columns(self, fields: Mapping[str, pa.Field], session: SparkSession) -> None:
+        check_columns(fields, self._encoder, self._zones, session)
 
     def _applied(self, source: LocalRows, start: RowLocation, gaps: CoverageCounter | None = None) -> Arrays:
         """Apply the features to local data. `start` is the position of the first row, for error messages."""

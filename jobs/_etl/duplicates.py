@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .ranks import DuplicateCounts
-from .sample import SAMPLE_ROWS, sample_of
+from .sample import SAMPLE_ROWS, merge_samples, sample_piece
 from .sets import DataSplits, PieceRows
 from .split import TEST
 
@@ -50,7 +50,7 @@ def _labels_disagree(sets: DataSplits, repeats: DuplicateCounts) -> bool:
 
 def _columns_have_few_values(sets: DataSplits, columns: Sequence[str], repeats: DuplicateCounts) -> bool:
     """Return whether independently drawn columns with these value frequencies would repeat rows about as often."""
-    sample = sample_of(sets, columns, functools.partial(_even_chances, SAMPLE_ROWS / repeats.rows))
+    sample = merge_samples(sets.first.map(functools.partial(_sample_evenly, columns, SAMPLE_ROWS / repeats.rows)))
     values = list(sample["keys"].T)
     if not sets.tables[0].targets.has_few_values:
         values += list(sample["labels"].T)
@@ -61,9 +61,9 @@ def _columns_have_few_values(sets: DataSplits, columns: Sequence[str], repeats: 
     return repeats.rows - repeats.distinct_inputs <= CHANCE_MARGIN * (repeats.rows - expected_distinct)
 
 
-def _even_chances(chance: float, rows: PieceRows) -> np.ndarray:
-    """Give the same sampling probability to every row that is in one of the three sets."""
-    return chance * (rows.sets <= TEST)
+def _sample_evenly(columns: Sequence[str], probability: float, rows: PieceRows) -> np.ndarray:
+    """Sample each row that is in one of the three sets with the same probability."""
+    return sample_piece(rows, columns, probability * (rows.sets <= TEST))
 
 
 def _chance_of_equality(counts: np.ndarray) -> float:

@@ -7,7 +7,7 @@ import dataclasses
 from pyspark.sql import SparkSession
 
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import check_columns, columns_of, fit_chunks
+from tensorspan.bridge.internal import columns_of, fit_chunks
 
 from .._artifacts.prepared import data_tables
 from .._artifacts.records import PreparedRecord, ReadType, Recipe, write_record
@@ -71,7 +71,7 @@ def run_etl(
         else:
             transform = earlier.transform._extended(training_rows)
         for checked in (table, *held_out_tables.values()):
-            check_columns(checked.fields, transform._encoder, transform._zones, spark)
+            transform._check_columns(checked.fields, spark)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
         earlier_transform = earlier.transform if earlier else None
         stored, gaps = store_sets(sets, sizes, transform, earlier_transform, config, target.label_dtype, folder)
@@ -99,7 +99,7 @@ def _with_new_recipe(
     columns = expected_columns(candidates, config)
     while True:
         split = split_rows(table, ingested, columns, config)
-        profiles = dict(zip(candidates, profile(split.sets, candidates, split.training_rows), strict=True))
+        profiles = profile(split.sets, candidates, split.training_rows)
         useless = useless_columns(table, profiles, config)
         left_out |= useless
         candidates = [name for name in candidates if name not in useless]

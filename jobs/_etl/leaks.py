@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from .labels import LabelColumn
-from .sample import SAMPLE_ROWS, sample_of
-from .sets import DataSplits, PieceRows
+from .sample import SAMPLE_ROWS, sample_piece
+from .sets import PieceRows
 from .split import TRAIN
 
 LEAST_ROWS = 20
@@ -18,12 +17,20 @@ ROWS_A_VALUE = 3  # With fewer rows for each value, any column of distinct value
 UNEXPLAINED = 1e-6  # This share of unexplained variance allows for rounding, but not for noise.
 
 
-def copied_labels(sets: DataSplits, names: Sequence[str], training_rows: int) -> dict[str, str]:
-    """Map each column among `names` that copies a label to the name of that label."""
-    labels = sets.tables[0].targets.labels
-    if not labels or not names:
-        return {}
-    sample = sample_of(sets, names, functools.partial(_chances, labels, training_rows))
+def sample_for_leaks(
+    labels: Sequence[LabelColumn], names: Sequence[str], training_rows: int, rows: PieceRows
+) -> np.ndarray:
+    """Sample a piece's training rows so that each class gets about equally many, and rare ones appear too."""
+    probabilities = np.full(rows.piece.rows, SAMPLE_ROWS / training_rows)
+    for label, codes in zip(labels, rows.targets["label"].reshape(rows.piece.rows, -1).T, strict=True):
+        if label.classes:
+            by_class = SAMPLE_ROWS / len(labels) / len(label.counts) / np.maximum(label.counts, 1)
+            probabilities = np.maximum(probabilities, by_class.take(np.nan_to_num(codes).astype(np.intp), mode="clip"))
+    return sample_piece(rows, names, probabilities * (rows.sets == TRAIN))
+
+
+def copied_labels(sample: np.ndarray, labels: Sequence[LabelColumn], names: Sequence[str]) -> dict[str, str]:
+    """Map each of the sample's columns, `names`, that copies a label to the name of that label."""
     copied: dict[str, str] = {}
     for label, values in zip(labels, sample["labels"].T, strict=True):
         rows = sample[~np.isnan(values)]
@@ -32,16 +39,6 @@ def copied_labels(sets: DataSplits, names: Sequence[str], training_rows: int) ->
             if _is_renamed(keys, values) or (label.want == "number" and _is_scaled(numbers, values)):
                 copied.setdefault(name, label.name)
     return copied
-
-
-def _chances(labels: Sequence[LabelColumn], training_rows: int, rows: PieceRows) -> np.ndarray:
-    """Return sampling probabilities that draw about equally many rows of each class, so that rare ones appear too."""
-    chances = np.full(rows.piece.rows, SAMPLE_ROWS / training_rows)
-    for label, codes in zip(labels, rows.targets["label"].reshape(rows.piece.rows, -1).T, strict=True):
-        if label.classes:
-            class_chances = SAMPLE_ROWS / len(labels) / len(label.counts) / np.maximum(label.counts, 1)
-            chances = np.maximum(chances, class_chances.take(np.nan_to_num(codes).astype(np.intp), mode="clip"))
-    return chances * (rows.sets == TRAIN)
 
 
 def _is_renamed(keys: np.ndarray, labels: np.ndarray) -> bool:

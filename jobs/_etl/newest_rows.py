@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-
-from tensorspan.bridge.internal import PackedRows, records
 
 from .._base.errors import JobError
 from .._config.settings import DEFAULT_SHARE, Split
@@ -18,7 +15,6 @@ from .split import TEST
 from .times import CutOff, CutOffLiteral, as_written, cut_off, positions
 
 SAMPLE_ROWS = 1 << 16
-POSITION = np.dtype([("time", "f8"), ("number", "f8")])
 
 
 def newest_cut_offs(
@@ -58,15 +54,14 @@ def _sampled_times(sets: DataSplits) -> tuple[np.ndarray, bool]:
     """Return a sample of the split column as sorted doubles, and whether they are times rather than plain numbers."""
     table = sets.tables[0]
     assert table.splitter.column is not None
-    step = functools.partial(_positions, table.splitter.column, SAMPLE_ROWS / table.counted_rows)
-    sample = np.concatenate([records(POSITION, 0), *(part.rows for part in sets.first.flow(step, POSITION).collect())])
-    is_time = bool(np.isfinite(sample["time"]).any())
-    times = sample["time" if is_time else "number"]
+    sample = functools.partial(_sample_positions, table.splitter.column, SAMPLE_ROWS / table.counted_rows)
+    as_times, as_numbers = np.hstack(sets.first.map(sample))
+    is_time = bool(np.isfinite(as_times).any())
+    times = as_times if is_time else as_numbers
     return np.sort(times[np.isfinite(times)]), is_time
 
 
-def _positions(column: str, chance: float, rows: PieceRows) -> Iterator[PackedRows]:
-    """Sample a piece's values of the split column, each read both as a time and as a number."""
-    values = rows.columns[column].take(sampled_indices(rows, chance * (rows.sets <= TEST))).rows()
-    sample = records(POSITION, len(values), time=positions(values, True), number=positions(values, False))
-    yield PackedRows(sample, np.zeros(len(sample), np.int32))
+def _sample_positions(column: str, probability: float, rows: PieceRows) -> np.ndarray:
+    """Sample a piece's values of the split column. Return them as `(2, n)`: read as times, and read as numbers."""
+    values = rows.columns[column].take(sampled_indices(rows, probability * (rows.sets <= TEST))).rows()
+    return np.stack([positions(values, as_times=True), positions(values, as_times=False)])

@@ -7,6 +7,7 @@ each row's index into them.
 from __future__ import annotations
 
 import contextlib
+import functools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,15 +19,9 @@ import pyarrow as pa
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.spark import is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
-from tensorspan.bridge.internal import (
-    DictionaryColumn,
-    PackedRows,
-    ShufflePipeline,
-    dictionary_encoded,
-    pipeline_from_items,
-    value_keys,
-    vector_keys,
-)
+from tensorspan.bridge._exchange.pipeline import LocalShufflePipeline, Report, ShufflePipeline, StepOutput
+from tensorspan.bridge._exchange.spark_pipeline import pipeline_from_items
+from tensorspan.bridge.internal import DictionaryColumn, dictionary_encoded, value_keys, vector_keys
 
 from .._io.scratch import scratch_name
 
@@ -34,6 +29,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 PROBE = "probe"
 # Up to this size, the driver processes the pieces sooner than Spark would have started its tasks.
@@ -116,8 +112,19 @@ class Engine:
     def buckets(self) -> int:
         return max(LEAST_BUCKETS, self.bytes // BUCKET_BYTES)
 
-    def flow(self, items: Sequence[T], step: Callable[[T], Iterable[PackedRows]], dtype: np.dtype) -> ShufflePipeline:
-        return pipeline_from_items(self.session if self.bytes > LOCAL_BYTES else None, items, step, dtype)
+    def pipeline(self, items: Sequence[T], step: Callable[[T], Iterable[StepOutput]]) -> ShufflePipeline:
+        """Start a pipeline that runs `step` on each item."""
+        if self.bytes <= LOCAL_BYTES:
+            return LocalShufflePipeline(output for item in items for output in step(item))
+        return pipeline_from_items(self.session, items, step)
+
+    def map(self, items: Sequence[T], function: Callable[[T], Result]) -> list[Result]:
+        """Return each item's result, in no particular order. A result must be fit to be the value of a `Report`."""
+        return self.pipeline(items, functools.partial(_report_result, function)).collect_reports()["result"]
+
+
+def _report_result(function: Callable[[T], object], item: T) -> list[Report]:
+    return [Report("result", function(item))]
 
 
 def engine_for(session: SparkSession, tables: Iterable[SpilledTable]) -> Engine:

@@ -8,21 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import (
+from tensorspan.bridge._exchange.packed import (
     PackedRows,
-    as_doubles,
     concat_packed,
     group_pairs,
     pair_keys,
     range_partition,
     records,
 )
+from tensorspan.bridge._exchange.pipeline import Report, StepOutput
+from tensorspan.bridge.internal import as_doubles
 
 from .._io.finite import is_number
-from .leaks import copied_labels
-from .sets import DataSplits, PieceRows
+from .leaks import copied_labels, sample_for_leaks
+from .sample import merge_samples
+from .sets import DataSplits, PieceRows, SplitTable
 from .split import TRAIN
-from .uneven_vectors import uneven_sizes
+from .uneven_vectors import describe_uneven, first_sizes
 
 # One distinct value of a piece, with its counts. `slot` is twice the column's index, plus 1 if the value is missing.
 # `number` is NaN unless the value is a number.
@@ -31,7 +33,7 @@ VALUE = np.dtype([("key", "u8"), ("number", "f8"), ("slot", "i4"), ("rows", "u4"
 SUMS = ("rows", "filled", "distinct", "fractions", "bits", "repeated", "repeated_positives", "impurity")
 LEAST = ("low_positive", "low_negative")
 GREATEST = ("high_positive", "high_negative")
-TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *LEAST, *GREATEST)] + [("column", "i8")])
+TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *LEAST, *GREATEST)])
 
 
 class Profile(NamedTuple):
@@ -55,62 +57,79 @@ class Profile(NamedTuple):
     copied_label: str | None = None
 
 
-def profile(sets: DataSplits, names: Sequence[str], training_rows: int) -> list[Profile]:
-    """Return the profile of each column in `names`."""
+def profile(sets: DataSplits, names: Sequence[str], training_rows: int) -> dict[str, Profile]:
+    """Return the profile of each column in `names`, from one pass over the rows."""
     if not names:
-        return []
-    table, targets, splitter, table_rows = sets.tables[0]
-    step = functools.partial(_values, names, targets.is_binary, splitter.copies > 1, sets.engine.buckets)
-    values = sets.first.flow(step, VALUE)
-    totals = _no_totals(len(names))
-    for part in values.shuffled(functools.partial(_totals, len(names)), TOTALS).collect():
-        columns = part.rows["column"]
-        for fields, operation in ((SUMS, np.add), (LEAST, np.minimum), (GREATEST, np.maximum)):
-            for field in fields:
-                operation.at(totals[field], columns, part.rows[field])
-    uneven = uneven_sizes(sets.engine, table, [name for name in names if name in table.vectors])
-    copied = copied_labels(sets, names, training_rows)
-    by_name = zip(names, totals.view(np.recarray), strict=True)
-    return [
-        _profile(column)._replace(table_rows=table_rows, uneven=uneven.get(name), copied_label=copied.get(name))
-        for name, column in by_name
-    ]
+        return {}
+    table = sets.tables[0]
+    pipeline = sets.first.pipeline(functools.partial(_profile_piece, table, names, training_rows, sets.engine.buckets))
+    reports = pipeline.shuffled(VALUE, functools.partial(_total_values, len(names))).collect_reports()
+    totals = _merge_totals(len(names), reports["totals"])
+    uneven = describe_uneven(table.table, reports["size"])
+    copied = {}
+    if table.targets.labels:
+        copied = copied_labels(merge_samples(reports["sample"]), table.targets.labels, names)
+    return {
+        name: _profile(column)._replace(
+            table_rows=table.counted_rows, uneven=uneven.get(name), copied_label=copied.get(name)
+        )
+        for name, column in zip(names, totals.view(np.recarray), strict=True)
+    }
 
 
-def _values(
-    names: Sequence[str], is_binary: bool, skips_copies: bool, buckets: int, piece: PieceRows
-) -> list[PackedRows]:
+def _profile_piece(
+    table: SplitTable, names: Sequence[str], training_rows: int, buckets: int, rows: PieceRows
+) -> Iterator[StepOutput]:
+    yield _count_values(table, names, buckets, rows)
+    if table.targets.labels:
+        yield Report("sample", sample_for_leaks(table.targets.labels, names, training_rows, rows))
+    for sized_row in first_sizes(table.table.vectors.intersection(names), rows):
+        yield Report("size", sized_row)
+
+
+def _count_values(table: SplitTable, names: Sequence[str], buckets: int, rows: PieceRows) -> PackedRows:
     """Count each column's distinct values in a piece's training rows, and assign each value to a shuffle bucket."""
-    is_training = piece.sets == TRAIN
-    if skips_copies:
-        is_training &= piece.hashes.copies == 1
-    training_rows = np.flatnonzero(is_training)
-    positive_rows = np.flatnonzero(piece.targets["label"] & is_training if is_binary else [])
+    is_counted = rows.sets == TRAIN
+    if table.splitter.copies > 1:
+        is_counted &= rows.hashes.copies == 1
+    is_positive = rows.targets["label"] if table.targets.is_binary else False
+    # A row is in group 0 if it isn't counted, 2 if it is a counted positive, and otherwise 1.
+    groups = is_counted.astype(np.intp) + (is_counted & is_positive)
     parts = []
     for index, name in enumerate(names):
-        column = piece.columns[name]
+        column = rows.columns[name]
         assert column.keys is not None
+        distinct = len(column.values)
+        codes = np.arange(distinct) if column.codes is None else column.codes
+        _, others, positives = np.bincount(groups * distinct + codes, minlength=3 * distinct).reshape(3, distinct)
+        counts = others + positives
         keys = column.keys.fill_null(0).to_numpy().view(np.uint64)
         slots = 2 * index + column.keys.is_null().to_numpy(zero_copy_only=False)
         numbers = as_doubles(column.values) if is_number(column.values.type) else np.nan
-        counts = {"rows": column.take(training_rows).counts(), "positives": column.take(positive_rows).counts()}
-        rows = records(VALUE, len(keys), key=keys, number=numbers, slot=slots, **counts)
-        parts.append(
-            PackedRows(rows, range_partition(pair_keys(keys, slots), buckets)).take(np.flatnonzero(counts["rows"]))
-        )
-    return [concat_packed(parts)]
+        values = records(VALUE, distinct, key=keys, number=numbers, slot=slots, rows=counts, positives=positives)
+        parts.append(PackedRows(values, range_partition(pair_keys(keys, slots), buckets)).take(np.flatnonzero(counts)))
+    return concat_packed(parts)
 
 
 def _no_totals(columns: int) -> np.ndarray:
     extremes = dict.fromkeys(LEAST, np.inf) | dict.fromkeys(GREATEST, -np.inf)
-    return records(TOTALS, columns, column=np.arange(columns), **extremes)
+    return records(TOTALS, columns, **extremes)
 
 
-def _totals(columns: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
+def _total_values(columns: int, parts: Iterable[PackedRows]) -> Iterator[Report]:
     totals = _no_totals(columns)
     for part in parts:
         _add_values(totals, part.rows)
-    yield PackedRows(totals, np.zeros(columns, np.int32))
+    yield Report("totals", totals)
+
+
+def _merge_totals(columns: int, by_task: Iterable[np.ndarray]) -> np.ndarray:
+    totals = _no_totals(columns)
+    for task_totals in by_task:
+        for fields, merge in ((SUMS, np.add), (LEAST, np.minimum), (GREATEST, np.maximum)):
+            for field in fields:
+                totals[field] = merge(totals[field], task_totals[field])
+    return totals
 
 
 def _add_values(totals: np.ndarray, values: np.ndarray) -> None:

@@ -16,18 +16,9 @@ import pyarrow as pa
 
 from tensorspan.bridge._base.hashing import hash_ints, hash_longs, seeds
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import (
-    DictionaryColumn,
-    PackedRows,
-    dictionary_encoded,
-    each_bucket,
-    group_pairs,
-    mix,
-    pair_keys,
-    range_partition,
-    records,
-    value_keys,
-)
+from tensorspan.bridge._exchange.packed import PackedRows, each_bucket, group_pairs, pair_keys, range_partition, records
+from tensorspan.bridge._exchange.pipeline import Report, StepOutput
+from tensorspan.bridge.internal import DictionaryColumn, dictionary_encoded, mix, value_keys
 
 from .labels import TargetColumns
 from .pieces import Engine, Piece, SpilledTable
@@ -75,13 +66,12 @@ class RowHashes(NamedTuple):
 
 def rank_rows(engine: Engine, content: RowHashSpec) -> DuplicateCounts:
     """Hash and number all rows, store the results beside each piece for `ranks_of`, and count the duplicates."""
-    pieces = content.table.pieces
-    distinct = engine.flow(list(enumerate(pieces)), functools.partial(_distinct, content, engine.buckets), DISTINCT)
-    earlier = distinct.shuffled(functools.partial(_earlier_copies, len(pieces)), EARLIER)
-    totals = np.zeros(len(DuplicateCounts._fields), np.int64)
-    for part in earlier.shuffled(functools.partial(_store_earlier, content.table), EARLIER).collect():
-        np.add.at(totals, part.rows["first"], part.rows["copies"])
-    return DuplicateCounts(*totals.tolist())
+    pieces = list(enumerate(content.table.pieces))
+    pipeline = engine.pipeline(pieces, functools.partial(_distinct, content, engine.buckets))
+    pipeline = pipeline.shuffled(DISTINCT, _earlier_copies)
+    pipeline = pipeline.shuffled(EARLIER, functools.partial(_store_earlier, content.table))
+    counts = pipeline.collect_reports()["duplicates"]
+    return DuplicateCounts(*np.sum(counts, axis=0).tolist())
 
 
 def ranks_of(folder: Folder, piece: Piece) -> RowHashes:
@@ -144,28 +134,25 @@ def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
     return distinct.by_row(value_keys(distinct.values).fill_null(0).to_numpy())
 
 
-def _earlier_copies(pieces: int, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
+def _earlier_copies(parts: Iterable[PackedRows]) -> Iterator[StepOutput]:
     """For each piece's distinct rows, count the copies that are numbered first: lighter ones, then earlier pieces'.
 
-    The results go to the bucket of their piece. The fields of `DuplicateCounts` go to one more bucket after those, with
-    each field's index as `first`.
+    The results go to the bucket of their piece, and the fields of `DuplicateCounts` are reported.
     """
     for part in parts:
         order, starts = group_pairs(part.rows["content"], part.rows["inputs"])
-        repeats = _repeats(part.rows, order, starts)
-        counts = records(EARLIER, len(repeats), first=np.arange(len(repeats)), copies=repeats)
-        yield PackedRows(counts, np.full(len(repeats), pieces, np.int32))
+        yield Report("duplicates", tuple(_repeats(part.rows, order, starts)))
 
-        sizes = np.diff(starts, append=len(order))
-        shared = part.rows.take(order[np.repeat(sizes > 1, sizes)])
-        sizes = sizes[sizes > 1]
-        shared = shared.take(np.lexsort((shared["piece"], shared["weight"], np.repeat(np.arange(len(sizes)), sizes))))
-        before = np.cumsum(shared["copies"], dtype=np.int64) - shared["copies"]
-        before -= np.repeat(before[np.cumsum(sizes) - sizes], sizes)
-        earlier = PackedRows(
-            records(EARLIER, len(shared), first=shared["first"], copies=before), shared["piece"].copy()
-        )
-        yield earlier.take(np.flatnonzero(before))
+        group_sizes = np.diff(starts, append=len(order))
+        repeated = part.rows.take(order[np.repeat(group_sizes > 1, group_sizes)])
+        group_sizes = group_sizes[group_sizes > 1]
+        groups = np.repeat(np.arange(len(group_sizes)), group_sizes)
+        repeated = repeated.take(np.lexsort((repeated["piece"], repeated["weight"], groups)))
+        # This is an exclusive cumulative sum of the copies, which starts again in each group.
+        before = np.cumsum(repeated["copies"], dtype=np.int64) - repeated["copies"]
+        before -= np.repeat(before[np.cumsum(group_sizes) - group_sizes], group_sizes)
+        earlier = records(EARLIER, len(repeated), first=repeated["first"], copies=before)
+        yield PackedRows(earlier, repeated["piece"].copy()).take(np.flatnonzero(before))
 
 
 def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> DuplicateCounts:
@@ -178,10 +165,8 @@ def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> Duplica
     return DuplicateCounts(int(copies.sum()), len(starts), len(starts) - int(is_second.sum()), len(repeated))
 
 
-def _store_earlier(table: SpilledTable, parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
-    """Write each piece's counts of earlier copies beside it, and pass on the bucket of `DuplicateCounts`."""
+def _store_earlier(table: SpilledTable, parts: Iterable[PackedRows]) -> list[StepOutput]:
+    """Write each piece's counts of earlier copies beside it."""
     for index, part in each_bucket(parts):
-        if index == len(table.pieces):
-            yield part
-        else:
-            table.folder.publish(f"{table.pieces[index].file}.earlier", part.rows.tobytes())
+        table.folder.publish(f"{table.pieces[index].file}.earlier", part.rows.tobytes())
+    return []

@@ -5,22 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import (
-    REPORT,
-    ChunkStep,
-    DictionaryColumn,
-    PackedRows,
-    ShufflePipeline,
-    collect_reports,
-    is_string,
-    records,
-    report,
-)
+from tensorspan.bridge._exchange.pipeline import ShufflePipeline, StepOutput
+from tensorspan.bridge.internal import DictionaryColumn, is_string
 
 from .._base.errors import JobError
 from .._config.config import Config
@@ -29,13 +20,21 @@ from .pieces import Engine, Piece, SpilledTable
 from .ranks import RowHashes, ranks_of
 from .split import LEFT_OUT, NAMES, NO_TIME, TEST, TRAIN, VALID, Splitter, Stratum
 
-# `rows` and `positives` have a count for each set, of the rows that have that label. Label -1 stands for all rows.
-COUNTS = np.dtype([("label", "i8"), ("rows", "i8", LEFT_OUT + 1), ("positives", "i8", LEFT_OUT + 1)])
-ALL_ROWS = -1
-RANK = np.dtype([("rank", "i8")])
+T = TypeVar("T")
+ColumnsStep = Callable[[Mapping[str, DictionaryColumn]], Iterable[StepOutput]]
 
-# Each set's counts of rows and positives: first for all rows, then for each label's rows if there are several labels.
-Counts = list[dict[str, np.ndarray]]
+
+class SetCounts(NamedTuple):
+    """The numbers of rows and of positives, each indexed by the constants from `TRAIN` to `LEFT_OUT`."""
+
+    rows: np.ndarray
+    positives: np.ndarray
+
+    def size_of(self, set_index: int, is_binary: bool) -> SetSize:
+        return SetSize(int(self.rows[set_index]), int(self.positives[set_index]) if is_binary else None)
+
+
+Counts = list[SetCounts]  # first of all rows, then of the rows that have each label, if there are several labels
 
 
 class SetSize(NamedTuple):
@@ -81,10 +80,16 @@ class DataSplits:
     engine: Engine
     tables: Sequence[SplitTable]
 
-    def flow(self, step: Callable[[PieceRows], Iterable[PackedRows]], dtype: np.dtype) -> ShufflePipeline:
-        """Return a flow that calls `step` on the rows of each piece, and gives records of `dtype`."""
-        items = [(table, piece) for table in self.tables for piece in table.table.pieces]
-        return self.engine.flow(items, functools.partial(_on_rows, step), dtype)
+    def pipeline(self, step: Callable[[PieceRows], Iterable[StepOutput]]) -> ShufflePipeline:
+        """Start a pipeline that runs `step` on the rows of each piece."""
+        return self.engine.pipeline(self._pieces(), functools.partial(_on_rows, step))
+
+    def map(self, function: Callable[[PieceRows], T]) -> list[T]:
+        """Return the result of `function` for the rows of each piece, as `Engine.map` does."""
+        return self.engine.map(self._pieces(), functools.partial(_on_rows, function))
+
+    def _pieces(self) -> list[tuple[SplitTable, Piece]]:
+        return [(table, piece) for table in self.tables for piece in table.table.pieces]
 
     @property
     def first(self) -> DataSplits:
@@ -97,9 +102,9 @@ class DataSplits:
         return replace(self, tables=[first._replace(splitter=splitter), *others])
 
 
-def _on_rows(step: Callable[[PieceRows], Iterable[PackedRows]], item: tuple[SplitTable, Piece]) -> Iterable[PackedRows]:
+def _on_rows(function: Callable[[PieceRows], T], item: tuple[SplitTable, Piece]) -> T:
     table, piece = item
-    return step(table.rows_of(piece))
+    return function(table.rows_of(piece))
 
 
 @dataclass(frozen=True)
@@ -116,12 +121,13 @@ class TrainingChunks:
     def fields(self, columns: Sequence[str]) -> dict[str, pa.Field]:
         return {name: self.table_fields[name] for name in columns}
 
-    def flow(self, columns: Sequence[str], step: ChunkStep, dtype: np.dtype) -> ShufflePipeline:
-        return self.sets.first.flow(functools.partial(_on_training_rows, step, columns), dtype)
+    def pipeline(self, columns: Sequence[str], step: ColumnsStep) -> ShufflePipeline:
+        return self.sets.first.pipeline(functools.partial(_on_training_rows, step, columns))
 
 
-def _on_training_rows(step: ChunkStep, names: Sequence[str], rows: PieceRows) -> Iterator[PackedRows]:
-    if len(training := np.flatnonzero(rows.sets == TRAIN)):
+def _on_training_rows(step: ColumnsStep, names: Sequence[str], rows: PieceRows) -> Iterator[StepOutput]:
+    training = np.flatnonzero(rows.sets == TRAIN)
+    if len(training):
         yield from step({name: rows.columns[name].take(training) for name in names})
 
 
@@ -132,13 +138,15 @@ def stratify_and_count(sets: DataSplits, config: Config) -> tuple[DataSplits, Co
     """
     targets = sets.tables[0].targets
     counts = counts_of(sets)
-    if without_time := counts[0]["rows"][NO_TIME]:
-        raise _no_time(sets, config, without_time)
+    rows_without_time = counts[0].rows[NO_TIME]
+    if rows_without_time:
+        raise _no_time(sets, config, rows_without_time)
     splitter = sets.tables[0].splitter
-    split_off = len(NAMES) if _has_test_set(config) and splitter.has_own_test else TEST
-    if splitter.is_by_rank and (lacking := _lacking_strata(targets, counts[1:] or counts, split_off)):
-        strata = [stratum._replace(starts=_starts_of(stratum, sets, split_off)) for stratum in lacking]
-        sets = sets.with_splitter(replace(splitter, strata=tuple(own for own in strata if own.starts)))
+    set_count = 3 if _has_test_set(config) and splitter.has_own_test else 2
+    lacking = _lacking_strata(targets, counts[1:] or counts, set_count)
+    if splitter.is_by_rank and lacking:
+        strata = [stratum._replace(starts=_starts_of(stratum, sets, set_count)) for stratum in lacking]
+        sets = sets.with_splitter(replace(splitter, strata=tuple(stratum for stratum in strata if stratum.starts)))
         counts = counts_of(sets)
     _checked_sizes(targets, counts, NAMES[:VALID])
     return sets, counts
@@ -151,90 +159,86 @@ def sizes_of(sets: DataSplits, counts: Counts, config: Config) -> dict[str, SetS
 
 def _checked_sizes(targets: TargetColumns, all_counts: Counts, names: Sequence[str]) -> dict[str, SetSize]:
     counts, *by_label = all_counts
-    has_classes = targets.is_binary
     sizes = {}
     for index, name in enumerate(names):
-        sizes[name] = SetSize(int(counts["rows"][index]), int(counts["positives"][index]) if has_classes else None)
+        sizes[name] = counts.size_of(index, targets.is_binary)
         _check_size(f"the {name} set", sizes[name])
         for label, label_counts in zip(targets.labels, by_label, strict=False):
-            positives = int(label_counts["positives"][index]) if label.want == "text" else None
-            _check_size(
-                f"for the label {label.name!r}, the {name} set", SetSize(int(label_counts["rows"][index]), positives)
-            )
+            size = label_counts.size_of(index, is_binary=label.want == "text")
+            _check_size(f"for the label {label.name!r}, the {name} set", size)
     return sizes
 
 
 def counts_of(sets: DataSplits) -> Counts:
-    found = np.concatenate([part.rows for part in sets.flow(_count_rows, COUNTS).collect()])
-    by_label = [found[found["label"] == label] for label in np.unique(found["label"])]
-    return [{field: own[field].sum(axis=0) for field in ("rows", "positives")} for own in by_label]
+    return [SetCounts(*counts) for counts in np.sum(sets.map(_count_rows), axis=0)]
 
 
-def _count_rows(rows: PieceRows) -> Iterator[PackedRows]:
-    """Count a piece's rows and positives in each set, as `COUNTS` records."""
+def _count_rows(rows: PieceRows) -> np.ndarray:
+    """Return a piece's `Counts` as one array."""
 
-    def counted(label: int, is_present: np.ndarray | slice, is_positive: np.ndarray | slice) -> PackedRows:
-        present, positives = (
-            np.bincount(rows.sets[selected], minlength=LEFT_OUT + 1) for selected in (is_present, is_positive)
-        )
-        return PackedRows(records(COUNTS, 1, label=label, rows=present, positives=positives), np.zeros(1, np.int32))
+    def by_set(sets: np.ndarray) -> np.ndarray:
+        return np.bincount(sets, minlength=LEFT_OUT + 1)
 
     labels = rows.targets["label"]
-    yield counted(ALL_ROWS, slice(None), labels == 1 if labels.ndim == 1 else slice(0))
-    for index, column in enumerate(labels.T if labels.ndim == 2 else ()):
-        yield counted(index, ~np.isnan(column), column == 1)
+    if labels.ndim == 1:
+        return np.array([[by_set(rows.sets), by_set(rows.sets[labels == 1])]])
+    of_all_rows = [by_set(rows.sets), np.zeros(LEFT_OUT + 1, np.int64)]
+    by_label = [[by_set(rows.sets[~np.isnan(column)]), by_set(rows.sets[column == 1])] for column in labels.T]
+    return np.array([of_all_rows, *by_label])
 
 
-def _lacking_strata(targets: TargetColumns, by_label: Counts, sets: int) -> list[Stratum]:
-    """Return a stratum for each binary class, and each other label, that has no row in one of the first `sets` sets."""
+def _lacking_strata(targets: TargetColumns, by_label: Counts, set_count: int) -> list[Stratum]:
+    """Return a stratum for each binary class, and each other label, that one of the first `set_count` sets lacks."""
     lacking = []
     for index, counts in enumerate(by_label):
-        rows = counts["rows"][:sets]
-        positives = counts["positives"][:sets]
+        rows = counts.rows[:set_count]
+        positives = counts.positives[:set_count]
         if targets.labels and targets.labels[index].want == "text":
-            lacking += [
-                Stratum(index, code)
-                for code, class_rows in enumerate((rows - positives, positives))
-                if not class_rows.all()
-            ]
+            for code, class_rows in enumerate((rows - positives, positives)):
+                if not class_rows.all():
+                    lacking.append(Stratum(index, code))
         elif not rows.all():
             lacking.append(Stratum(index, None))
     return lacking
 
 
-def _starts_of(stratum: Stratum, sets: DataSplits, split_off: int) -> tuple[int, ...]:
+def _starts_of(stratum: Stratum, sets: DataSplits, set_count: int) -> tuple[int, ...]:
     """Return the rank cut-offs that give each set its share of a stratum's rows, or () if there are too few rows."""
     splitter = sets.tables[0].splitter
-    parts = sets.first.flow(functools.partial(_ranks_in, stratum, splitter.copies), RANK).collect()
-    ranks = np.unique(np.concatenate([records(RANK, 0), *(part.rows for part in parts)])["rank"])
-    held_out = [max(1, round(share * len(ranks))) for share in splitter.shares[: split_off - 1]]
+    ranks = np.unique(np.concatenate(sets.first.map(functools.partial(_ranks_in, stratum, splitter.copies))))
+    held_out = [max(1, round(share * len(ranks))) for share in splitter.shares[: set_count - 1]]
     training = len(ranks) - sum(held_out)
-    return tuple(ranks[np.cumsum([training, *held_out[:-1]])].tolist()) if training >= 1 else ()
+    if training < 1:
+        return ()
+    return tuple(ranks[np.cumsum([training, *held_out[:-1]])].tolist())
 
 
-def _ranks_in(stratum: Stratum, copies: int, rows: PieceRows) -> Iterator[PackedRows]:
-    ranks = rows.hashes.shared_by(copies)[stratum.rows(rows.targets["label"]) & (rows.sets != LEFT_OUT)]
-    yield PackedRows(records(RANK, len(ranks), rank=ranks), np.zeros(len(ranks), np.int32))
+def _ranks_in(stratum: Stratum, copies: int, rows: PieceRows) -> np.ndarray:
+    is_in_stratum = stratum.rows(rows.targets["label"]) & (rows.sets != LEFT_OUT)
+    return rows.hashes.shared_by(copies)[is_in_stratum]
 
 
 def _no_time(sets: DataSplits, config: Config, rows: int) -> JobError:
     """Build the error for rows whose time is missing or unreadable, with an example if there is one."""
     splitter = sets.tables[0].splitter
     where = f"the split's column {config.split.time!r}"
-    examples = collect_reports(sets.first.flow(functools.partial(_unreadable_time, splitter.column or ""), REPORT))
+    by_piece = sets.first.map(functools.partial(_unreadable_time, splitter.column or ""))
+    examples = [example for example in by_piece if example is not None]
     if not examples:
         return JobError(f"{where} is missing in {rows:,} row(s). Fill it in.")
     expected = "a time such as 2024-01-31" if splitter.starts[0].is_time else "a number"
     return JobError(
         f"{where} must hold {expected}, like its cut-off, and doesn't in {rows:,} row(s), such as "
-        f'{min(examples).decode()}. Name its pattern with date_format under [data], such as "d/M/yyyy", or cast it.'
+        f'{min(examples)}. Name its pattern with date_format under [data], such as "d/M/yyyy", or cast it.'
     )
 
 
-def _unreadable_time(column: str, rows: PieceRows) -> Iterator[PackedRows]:
-    values = rows.columns[column].take(np.flatnonzero(rows.sets == NO_TIME)).rows()
-    if is_string(values.type) and len(texts := values.drop_null()):
-        yield report(f"{texts.sort()[0].as_py()!r:.100}")
+def _unreadable_time(column: str, rows: PieceRows) -> str | None:
+    """Quote one of a piece's texts that can't be read as a time, if there is any."""
+    values = rows.columns[column].take(np.flatnonzero(rows.sets == NO_TIME)).rows().drop_null()
+    if not is_string(values.type) or not len(values):
+        return None
+    return f"{values.sort()[0].as_py()!r:.100}"
 
 
 def _has_test_set(config: Config) -> bool:

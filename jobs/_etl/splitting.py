@@ -30,7 +30,7 @@ class SplitOutcome(NamedTuple):
 
     @property
     def training_rows(self) -> int:
-        return int(self.counts[0]["rows"][TRAIN])
+        return int(self.counts[0].rows[TRAIN])
 
 
 def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> DuplicateCounts:

@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
+from tensorspan.bridge._exchange.pipeline import Report, StepOutput
 from tensorspan.bridge.features import Transform
-from tensorspan.bridge.internal import (
-    RANKED,
-    CoverageCounter,
-    Encoder,
-    OutputColumn,
-    PackedRows,
-    Ragged,
-    RankedWriter,
-    encoded_batches,
-    to_arrow,
-)
+from tensorspan.bridge.internal import ArrowEncoder, CoverageCounter, RankedWriter
 
 from .._artifacts.records import FeatureCoverage, SetRecord
 from .._assembly.drift import gaps_of
@@ -32,8 +21,6 @@ from .._config.config import Config
 from .labels import TargetColumns, target_dtypes
 from .sets import DataSplits, PieceRows, SetSize
 from .split import TEST, TRAIN
-
-READERS = 16
 
 
 def store_sets(
@@ -56,28 +43,24 @@ def store_sets(
     aliases = {key: f"{longest}_{key}" for key in dtypes}
     spec = inputs.spec() | {key: bridge.Tensor(aliases[key], dtype=dtype) for key, dtype in dtypes.items()}
 
-    first = sets.tables[0]
-    earlier_sizes = earlier.sizes if earlier else {}
-    encoding = _Encoding(
-        transform._encoder, transform._layout.columns, inputs.vectors, earlier_sizes, first.table.folder
-    )
-    no_rows = encoding.arrays([output.no_rows() for output in encoding.outputs])
-    types = {"label": _label_type(first.targets), "weight": pa.float64(), "group": pa.int64()}
-    fields = [(output.name, array.type) for output, array in zip(encoding.outputs, no_rows, strict=True)]
-    schema = pa.schema(fields + [(aliases[key], types[key]) for key in dtypes])
+    encoder = transform._arrow_encoder(fixed_size=inputs.vectors)
+    types = {"label": _label_type(sets.tables[0].targets), "weight": pa.float64(), "group": pa.int64()}
+    schema = pa.schema([*encoder.fields(), *(pa.field(aliases[key], types[key]) for key in dtypes)])
 
-    pieces = [piece for table in sets.tables for piece in table.table.pieces]
-    list_bytes = sum(piece.list_bytes for piece in pieces) / sum(piece.rows for piece in pieces)
-    list_bytes = max(list_bytes - sum(4 * len(inputs.spans[name]) for name in inputs.vectors), 0)
     folders = [folder.child(name) for name in sizes]
-    writer = RankedWriter(schema, spec, folders, [size.rows for size in sizes.values()], list_bytes)
-    digests = writer.write(sets.flow(functools.partial(encoding.packed, writer), RANKED))
+    writer = RankedWriter(schema, spec, folders, [size.rows for size in sizes.values()], _list_bytes(sets, inputs))
+    earlier_sizes = earlier.sizes if earlier else {}
+    digests, reports = writer.write(sets.pipeline(functools.partial(_encode_piece, encoder, earlier_sizes, writer)))
     stored = {name: SetRecord(*size, digest) for (name, size), digest in zip(sizes.items(), digests, strict=True)}
+    return stored, gaps_of(transform, np.sum(reports["coverage"], axis=0))
 
-    with ThreadPoolExecutor(READERS) as pool:
-        files = pool.map(first.table.folder.read, [f"{piece.file}.gaps" for piece in first.table.pieces])
-        counts = functools.reduce(np.add, (np.frombuffer(file, np.int64) for file in files))
-    return stored, gaps_of(transform, counts)
+
+def _list_bytes(sets: DataSplits, inputs: Inputs) -> float:
+    """Estimate the bytes of one stored row's lists. Dense vectors have a fixed size, and so don't count."""
+    pieces = [piece for table in sets.tables for piece in table.table.pieces]
+    with_vectors = sum(piece.list_bytes for piece in pieces) / sum(piece.rows for piece in pieces)
+    vector_bytes = sum(4 * len(inputs.spans[name]) for name in inputs.vectors)
+    return max(with_vectors - vector_bytes, 0)
 
 
 def _label_type(targets: TargetColumns) -> pa.DataType:
@@ -86,28 +69,22 @@ def _label_type(targets: TargetColumns) -> pa.DataType:
     return pa.bool_() if targets.is_binary or not targets.labels else pa.float64()
 
 
-@dataclass(frozen=True)
-class _Encoding:
-    """Encodes pieces in a task. It writes each piece's counts of missing and unseen values beside it, in `scratch`."""
+def _encode_piece(
+    encoder: ArrowEncoder, earlier_sizes: Mapping[str, int], writer: RankedWriter, rows: PieceRows
+) -> Iterator[StepOutput]:
+    """Pack a piece's encoded rows for the writer, and report its training rows' missing and unseen values."""
+    ranks = rows.ranks
+    coverage = CoverageCounter(encoder.encoder, earlier_sizes)
+    for part, arrays in encoder.encode(rows.columns, rows.piece.start, coverage, rows.sets == TRAIN):
+        arrays += [_target_array(values[part]) for values in rows.targets.values()]
+        kept = rows.sets[part] <= TEST
+        if not kept.all():
+            arrays = [array.filter(kept) for array in arrays]
+        yield from writer.packed(arrays, rows.sets[part][kept], ranks[part][kept], rows.hashes.ties[part][kept])
+    yield Report("coverage", coverage.counts)
 
-    encoder: Encoder
-    outputs: Sequence[OutputColumn]
-    vectors: Sequence[str]
-    earlier_sizes: Mapping[str, int]
-    scratch: Folder
 
-    def arrays(self, encoded: Sequence[Ragged]) -> list[pa.Array]:
-        return [to_arrow(rows, output.name in self.vectors) for output, rows in zip(self.outputs, encoded, strict=True)]
-
-    def packed(self, writer: RankedWriter, rows: PieceRows) -> Iterator[PackedRows]:
-        ranks = rows.ranks
-        counter = CoverageCounter(self.encoder, self.earlier_sizes)
-        gaps = counter, rows.sets == TRAIN
-        for part, encoded in encoded_batches(self.encoder, self.outputs, rows.columns, rows.piece.start, gaps):
-            arrays = self.arrays(encoded)
-            arrays += [to_arrow(Ragged(values[part]), fixed_size=True) for values in rows.targets.values()]
-            kept = rows.sets[part] <= TEST
-            if not kept.all():
-                arrays = [array.filter(kept) for array in arrays]
-            yield from writer.packed(arrays, rows.sets[part][kept], ranks[part][kept], rows.hashes.ties[part][kept])
-        self.scratch.publish(f"{rows.piece.file}.gaps", counter.counts.tobytes())
+def _target_array(values: np.ndarray) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values)
+    return pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])

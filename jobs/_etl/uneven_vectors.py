@@ -2,46 +2,41 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorspan.bridge.internal import PackedRows, records, vector_sizes
+from tensorspan.bridge.internal import vector_sizes
 
-from .pieces import Engine, Piece, SpilledTable
+from .pieces import Piece, SpilledTable
+from .sets import PieceRows
 
-SIZE = np.dtype([("column", "i8"), ("piece", "i8"), ("row", "i8"), ("size", "i8")])
+SizedRow = tuple[str, str, int, int]  # a column's name, a piece's file, a row of that piece, and its vector's size
 
 
-def uneven_sizes(engine: Engine, table: SpilledTable, names: Sequence[str]) -> dict[str, str]:
+def first_sizes(names: Iterable[str], rows: PieceRows) -> Iterator[SizedRow]:
+    """For each column of vectors in a piece, yield the first vector and the first one of another size."""
+    for name in names:
+        sizes = vector_sizes(rows.columns[name].values)
+        present = np.flatnonzero(sizes)
+        different = present[sizes[present] != sizes[present[:1]]]
+        for row in (*present[:1], *different[:1]):
+            yield name, rows.piece.file, int(row), int(sizes[row])
+
+
+def describe_uneven(table: SpilledTable, sized_rows: Iterable[SizedRow]) -> dict[str, str]:
     """Describe each uneven column by its first vector's size and the first different size, with their rows."""
-    if not names:
-        return {}
-    flow = engine.flow(list(enumerate(table.pieces)), functools.partial(_first_sizes, table, names), SIZE)
-    found = np.sort(np.concatenate([records(SIZE, 0), *(part.rows for part in flow.collect())]))
-
-    def described(entry: np.void) -> str:
-        start = table.pieces[entry["piece"]].start
-        return f"{entry['size']:,} at {start._replace(row=start.row + int(entry['row']))}"
-
-    uneven = {}
-    for index, name in enumerate(names):
-        column_sizes = found[found["column"] == index]
-        if len(others := column_sizes[column_sizes["size"] != column_sizes["size"][:1]]):
-            uneven[name] = f"{described(column_sizes[0])}, and {described(others[0])}"
+    piece_index = {piece.file: index for index, piece in enumerate(table.pieces)}
+    in_order = sorted((piece_index[file], row, name, size) for name, file, row, size in sized_rows)
+    firsts: dict[str, tuple[int, str]] = {}
+    uneven: dict[str, str] = {}
+    for index, row, name, size in in_order:
+        description = _describe(table.pieces[index], row, size)
+        first_size, first_description = firsts.setdefault(name, (size, description))
+        if size != first_size:
+            uneven.setdefault(name, f"{first_description}, and {description}")
     return uneven
 
 
-def _first_sizes(table: SpilledTable, names: Sequence[str], item: tuple[int, Piece]) -> Iterator[PackedRows]:
-    """Yield, for each column of a piece, the size of its first vector and the first different size."""
-    number, piece = item
-    columns = table.read(piece)
-    for index, name in enumerate(names):
-        sizes = vector_sizes(columns[name].values)
-        present = np.flatnonzero(sizes)
-        others = present[sizes[present] != sizes[present[:1]]]
-        rows = np.concatenate([present[:1], others[:1]])
-        if len(rows):
-            size_records = records(SIZE, len(rows), column=index, piece=number, row=rows, size=sizes[rows])
-            yield PackedRows(size_records, np.zeros(len(rows), np.int32))
+def _describe(piece: Piece, row: int, size: int) -> str:
+    return f"{size:,} at {piece.start._replace(row=piece.start.row + row)}"

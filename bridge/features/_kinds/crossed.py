@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..._base.errors import FeatureError
+from ..._base.hashing import mix
 from .base import Encoder, Feature, Input
 from .categorical import Categorical, ids_of
-from .keys import MISSING_KEY, bucket_ids, keys_of, mix
+from .keys import MISSING_KEY, bucket_ids, keys_of
 from .options import as_tuple, require, require_count
 
 

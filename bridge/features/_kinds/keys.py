@@ -26,10 +26,3 @@ def with_missing(ids: np.ndarray, array: pa.Array) -> np.ndarray:
     """Return `ids` with the id `MISSING` wherever `array` is null."""
     valid = validity(array)
     return ids if valid is None else np.where(valid, ids, np.int32(MISSING))
-
-
-def mix(x: np.ndarray) -> np.ndarray:
-    """Scramble uint64 values with the finalizer of SplitMix64."""
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)

@@ -13,7 +13,7 @@ from ..._arrow.ragged import concatenated_ranges, offsets_of
 from ..._arrow.schema import is_list, ml_kind, plain
 from ..._arrow.values import read_values, validity
 from ..._arrow.vectors import dense_sizes, dense_vectors, sparse_vectors
-from .keys import mix
+from ..._base.hashing import mix
 
 BLOCK_VALUES = 1 << 14  # Small enough that the work on a block stays in the CPU cache.
 HALF = np.uint64(32)

@@ -3,8 +3,9 @@ import pyarrow as pa
 import pytest
 
 from tensorspan.bridge._arrow.ragged import Ragged, offsets_of
-from tensorspan.bridge._exchange import packed, start, through_files, through_spark
+from tensorspan.bridge._exchange import packed, spark_pipeline
 from tensorspan.bridge._exchange.packed import PackedRows, records
+from tensorspan.bridge._exchange.pipeline import LocalShufflePipeline, Report
 from tensorspan.bridge._exchange.rows import pack_rows, unpack_rows
 
 NUMBER = np.dtype([("number", "i8")])
@@ -33,29 +34,32 @@ def test_packed_rows_come_back_in_any_order(kept):
         np.testing.assert_equal(tuple(found), tuple(column.take(order)))
 
 
-@pytest.mark.parametrize("engine", ["driver", "files", "spark"])
-def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(spark, monkeypatch, engine):
-    monkeypatch.setattr(start, "is_this_machine", lambda _: engine == "files")
-    for module in (through_files, through_spark):
-        monkeypatch.setattr(module, "RUN_BYTES", 50_000)
+@pytest.mark.parametrize("engine", ["driver", "spark"])
+def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(request, monkeypatch, engine):
+    monkeypatch.setattr(spark_pipeline, "PART_BYTES", 50_000)
 
     def tail_of(number):
         return b"%d" % number * (30_000 if number == 77 else number % 9)
 
     def bucket_of(numbers):
-        return np.where(numbers % 3, numbers % 40 + 5, 20)  # one is far larger than a run
+        return np.where(numbers % 3, numbers % 40 + 5, 20)  # Bucket 20 is far larger than a part.
 
     def first(item):
         numbers = np.arange(item * 6000, item * 6000 + (6000 if item != 2 else 0))
         tails = pa.array(map(tail_of, numbers.tolist()), pa.large_binary())
         yield PackedRows(records(NUMBER, len(numbers), number=numbers), bucket_of(numbers).astype(np.int32), tails)
+        yield Report("rows", (item, len(numbers)))
 
-    def sizes(parts):
+    def sums(parts):
         for bucket, part in packed.each_bucket(parts):
             assert part.tails.to_pylist() == [tail_of(number) for number in part.rows["number"].tolist()]
-            yield PackedRows(records(NUMBER, 1, number=part.rows["number"].sum()), np.array([bucket], np.int32))
+            yield Report("sum", (bucket, part.rows["number"].sum()))
 
-    flow = start.pipeline_from_items(None if engine == "driver" else spark, range(5), first, NUMBER)
-    found = packed.concat_packed(list(flow.shuffled(sizes, NUMBER).collect())).by_bucket()
+    if engine == "driver":
+        pipeline = LocalShufflePipeline(output for item in range(5) for output in first(item))
+    else:
+        pipeline = spark_pipeline.pipeline_from_items(request.getfixturevalue("spark"), range(5), first)
+    reports = pipeline.shuffled(NUMBER, sums).collect_reports()
     numbers = np.r_[:12_000, 18_000:30_000]
-    assert found.rows["number"].tolist() == np.bincount(bucket_of(numbers), numbers)[5:].tolist()
+    assert sorted(reports["sum"]) == list(enumerate(np.bincount(bucket_of(numbers), numbers)))[5:]
+    assert sorted(reports["rows"]) == [(0, 6000), (1, 6000), (2, 0), (3, 6000), (4, 6000)]

@@ -16,7 +16,6 @@ from support import TESTS, needs_spark_4
 from tensorspan import bridge
 from tensorspan.bridge import features
 from tensorspan.bridge._base.spark import dataframe_from_arrow
-from tensorspan.bridge._exchange import start
 from tensorspan.bridge.features import (
     Bucketized,
     Crossed,
@@ -250,9 +249,7 @@ def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weig
     assert (moments["mean"], moments["deviation"]) == pytest.approx((x.mean(), x.std()), rel=0.05)
 
 
-@pytest.mark.parametrize("shuffle", ["files", "spark"])
-def test_only_the_commonest_values_are_kept_however_they_are_spread(spark, monkeypatch, shuffle):
-    monkeypatch.setattr(start, "is_this_machine", lambda _: shuffle == "files")
+def test_only_the_commonest_values_are_kept_however_they_are_spread(spark, monkeypatch):
     monkeypatch.setattr(_counting, "HELD_BYTES", 1)
     frame = spark.range(0, 30_000, 1, 5).selectExpr("string(pmod(xxhash64(id), 9000)) AS s")
     counts = collections.Counter(value for (value,) in frame.collect())
@@ -273,9 +270,7 @@ def test_kept_columns_come_through_from_parquet_files(spark, tmp_path):
         assert encoded.collect() == frame.selectExpr(*keep, "id + 3").collect()
 
 
-@pytest.mark.parametrize("shuffle", ["files", "spark"])
-def test_no_rows_fit_to_features_that_know_nothing(frame, monkeypatch, shuffle):
-    monkeypatch.setattr(start, "is_this_machine", lambda _: shuffle == "files")
+def test_no_rows_fit_to_features_that_know_nothing(frame):
     transform = features.fit(frame.where("n < 0"), {"city": Vocabulary(max_size=2), "x": Numeric()})
     assert lists(transform.apply({"city": "oslo", "x": 2})) == {"city": [UNSEEN], "x": [0]}
 

@@ -88,13 +88,10 @@ def in_tasks(monkeypatch):
     monkeypatch.setattr(ranked, "FILE_BYTES", 100_000)
 
 
-@pytest.mark.parametrize(("shuffle", "case"), [("files", "by rank"), ("files", "few positives"), ("spark", "by rank")])
-def test_tasks_store_the_bytes_that_the_driver_does(spark, tmp_path, request, monkeypatch, shuffle, case):
-    from tensorspan.bridge._exchange import start
-
+@pytest.mark.parametrize("case", ["by rank", "few positives"])
+def test_tasks_store_the_bytes_that_the_driver_does(spark, tmp_path, request, case):
     expected = prepared(spark, tmp_path / "driver", case, partitions=1)
     request.getfixturevalue("in_tasks")
-    monkeypatch.setattr(start, "is_this_machine", lambda _: shuffle == "files")
     assert prepared(spark, tmp_path / "tasks", case, partitions=5) == expected
     assert len(list(tmp_path.glob("tasks/train/*/*.arrow"))) > 2
     left = {path.name for path in (tmp_path / "tasks").iterdir()}
