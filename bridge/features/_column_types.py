@@ -17,11 +17,11 @@ from .._arrow.lists import decoded, is_bytes, nested, unnested
 from .._arrow.schema import is_list
 from .._arrow.values import validity
 from .._base.errors import FeatureError
-from ._floats import as_printed, known_fractions, nearest_float32, snap_to_known
+from ._floats import as_printed, known_fractions, snap_to_known
 from ._inputs import as_doubles
-from ._kinds.base import Encoder, Fitted, columns_of
+from ._kinds.base import Encoder, Fitted, columns_of, nearest_float32
+from ._kinds.number_texts import NumberTexts, first_number_text, number_texts
 from ._kinds.vocabulary import Vocabulary
-from ._number_texts import NumberTexts, first_number_text, number_texts
 from ._text_rule import TextRule
 from ._zones import item_type
 

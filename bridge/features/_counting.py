@@ -1,7 +1,7 @@
 """Count items exactly across all tasks, and select the top ones. Only those reach the driver.
 
-An item is, for example, a value of a vocabulary or a row of a sample. Its slot is the index of the statistic that it
-belongs to, and its bytes are the tail of its packed row.
+An item is, for example, a value of a vocabulary or a row of a sample. Items are selected within their slot, of which
+each statistic has one or more.
 """
 
 from __future__ import annotations
@@ -20,86 +20,105 @@ from .._exchange.packed import PackedRows, concat_packed, group_pairs, pair_keys
 from .._exchange.pipeline import ShufflePipeline
 
 ENTRY = np.dtype([("key", "u8"), ("count", "i8"), ("slot", "i4")])
-HELD_BYTES = 32 << 20
+BUFFER_BYTES = 32 << 20
+
+
+class CountedItems(NamedTuple):
+    """Distinct items: their uint64 keys, their counts, and their bytes as a large binary array."""
+
+    keys: np.ndarray
+    counts: np.ndarray
+    values: pa.Array
 
 
 class KeepRule(NamedTuple):
     """Which items of a slot to keep, among those counted at least `min_count` times.
 
-    `merit` ranks them by highest count, highest priority or lowest key. At most `most` are kept, and only as many as
-    have `most_bytes` in their tails.
+    `rank_by` puts first the highest count, the highest priority or the lowest key. At most `max_items` are kept, and
+    only as many as have `max_bytes` together.
     """
 
     min_count: int = 1
-    most: int | None = None
-    merit: Literal["count", "priority", "key"] = "count"
-    most_bytes: int | None = None
+    max_items: int | None = None
+    rank_by: Literal["count", "priority", "key"] = "count"
+    max_bytes: int | None = None
 
-    def cuts(self, part: PackedRows) -> bool:
-        """Return whether `part` exceeds a limit."""
-        return len(part) > (self.most or np.inf) or part.nbytes > (self.most_bytes or np.inf)
-
-
-def entries(slot: int, keys: np.ndarray, counts: np.ndarray, tails: pa.Array, buckets: int) -> PackedRows:
-    """Pack items of one slot for the shuffle, so that equal keys go to the same bucket."""
-    rows = records(ENTRY, len(keys), key=keys, count=counts, slot=slot)
-    return PackedRows(rows, range_partition(pair_keys(keys, np.array([slot])), buckets), tails)
+    def is_exceeded_by(self, part: PackedRows) -> bool:
+        return len(part) > (self.max_items or np.inf) or part.nbytes > (self.max_bytes or np.inf)
 
 
-def count_and_select(pipeline: ShufflePipeline, keeps: Sequence[KeepRule]) -> list[PackedRows]:
-    """Sum the counts in a pipeline of `entries`, and return each slot's kept items, best first."""
-    pipeline = pipeline.shuffled(ENTRY, functools.partial(_count, keeps))
-    if any(keep.most or keep.most_bytes for keep in keeps):
-        pipeline = pipeline.shuffled(ENTRY, functools.partial(_select_top, keeps), whole_buckets=False)
-    nothing = PackedRows(records(ENTRY, 0), np.zeros(0, np.int32), pa.array([], pa.large_binary()))
-    kept = concat_packed([nothing, *pipeline.collect_rows(ENTRY)])
-    return [_ranked(part, keep) for part, keep in zip(_by_slot(kept, len(keeps)), keeps, strict=True)]
+def keys_only(keys: np.ndarray, counts: np.ndarray) -> CountedItems:
+    """Return items whose keys say all there is to know about them."""
+    return CountedItems(keys, counts, pa.array([b""] * len(keys), pa.large_binary()))
 
 
-def priorities(rows: np.ndarray) -> np.ndarray:
+def pack_slots(by_slot: Sequence[CountedItems], buckets: int) -> PackedRows:
+    """Pack each slot's items for the shuffle, so that equal items go to the same bucket."""
+    keys, counts, values = zip(*by_slot, strict=True)
+    all_keys = np.concatenate(keys)
+    slots = np.repeat(np.arange(len(keys)), [len(slot_keys) for slot_keys in keys])
+    rows = records(ENTRY, len(all_keys), key=all_keys, count=np.concatenate(counts), slot=slots)
+    return PackedRows(rows, range_partition(pair_keys(all_keys, slots), buckets), pa.concat_arrays(values))
+
+
+def count_and_select(pipeline: ShufflePipeline, rules: Sequence[KeepRule]) -> list[CountedItems]:
+    """Sum the counts in a pipeline that yields the rows of `pack_slots`. Return each slot's kept items, best first."""
+    pipeline = pipeline.shuffled(ENTRY, functools.partial(_count, rules))
+    if any(rule.max_items or rule.max_bytes for rule in rules):
+        pipeline = pipeline.shuffled(ENTRY, functools.partial(_select_top, rules), whole_buckets=False)
+    no_items = PackedRows(records(ENTRY, 0), np.zeros(0, np.int32), pa.array([], pa.large_binary()))
+    collected = concat_packed([no_items, *pipeline.collect_rows(ENTRY)])
+    by_slot = []
+    for part, rule in zip(_by_slot(collected, len(rules)), rules, strict=True):
+        top = _top_items(part, rule)
+        by_slot.append(CountedItems(top.rows["key"].copy(), top.rows["count"].copy(), top.tails))
+    return by_slot
+
+
+def priorities(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Return each item's sampling priority: its count divided by its key, read as a number in (0, 1]."""
-    return rows["count"] / ((rows["key"] >> np.uint64(11)) + np.uint64(1)) * 2.0**53
+    return counts / ((keys >> np.uint64(11)) + np.uint64(1)) * 2.0**53
 
 
-def _count(keeps: Sequence[KeepRule], parts: Iterator[PackedRows]) -> Iterator[PackedRows]:
-    min_counts = np.array([keep.min_count for keep in keeps])
-    return _select_top(keeps, (_merged(run, min_counts) for run in parts))
+def _count(rules: Sequence[KeepRule], parts: Iterator[PackedRows]) -> Iterator[PackedRows]:
+    min_counts = np.array([rule.min_count for rule in rules])
+    return _select_top(rules, (_merge_equal_items(part, min_counts) for part in parts))
 
 
-def _merged(run: PackedRows, min_counts: np.ndarray) -> PackedRows:
+def _merge_equal_items(part: PackedRows, min_counts: np.ndarray) -> PackedRows:
     """Sum the counts of equal items, and drop the items below their slot's minimum count."""
-    slots = np.ascontiguousarray(run.rows["slot"])
-    order, starts = group_pairs(run.rows["key"], slots)
-    counts = np.add.reduceat(np.ascontiguousarray(run.rows["count"]).take(order), starts)
+    slots = np.ascontiguousarray(part.rows["slot"])
+    order, starts = group_pairs(part.rows["key"], slots)
+    counts = np.add.reduceat(np.ascontiguousarray(part.rows["count"]).take(order), starts)
     firsts = order.take(starts)
-    frequent = counts >= min_counts.take(slots.take(firsts))
-    merged = run.take(firsts[frequent])
-    merged.rows["count"] = counts[frequent]
+    is_frequent = counts >= min_counts.take(slots.take(firsts))
+    merged = part.take(firsts[is_frequent])
+    merged.rows["count"] = counts[is_frequent]
     return merged
 
 
-def _select_top(keeps: Sequence[KeepRule], parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
+def _select_top(rules: Sequence[KeepRule], parts: Iterable[PackedRows]) -> Iterator[PackedRows]:
     """Select each slot's top items, and send each slot to its own bucket.
 
-    Items are pruned whenever they outgrow both `HELD_BYTES` and twice what was last kept, which bounds the memory.
+    Items are pruned whenever they outgrow both `BUFFER_BYTES` and twice what was last kept, which bounds the memory.
     """
-    held: list[PackedRows] = []
+    buffered: list[PackedRows] = []
     size = 0
-    limit = HELD_BYTES
+    limit = BUFFER_BYTES
     for part in parts:
-        held.append(part)
+        buffered.append(part)
         size += part.nbytes
         if size > limit:
-            held = _cut(concat_packed(held), keeps)
-            size = sum(part.nbytes for part in held)
+            buffered = _prune(concat_packed(buffered), rules)
+            size = sum(part.nbytes for part in buffered)
             limit = max(limit, 2 * size)
-    if held:
-        yield concat_packed(_cut(concat_packed(held), keeps))
+    if buffered:
+        yield concat_packed(_prune(concat_packed(buffered), rules))
 
 
-def _cut(part: PackedRows, keeps: Sequence[KeepRule]) -> list[PackedRows]:
-    slots = zip(_by_slot(part, len(keeps)), keeps, strict=True)
-    return [_ranked(items, keep) if keep.cuts(items) else items for items, keep in slots]
+def _prune(part: PackedRows, rules: Sequence[KeepRule]) -> list[PackedRows]:
+    slots = zip(_by_slot(part, len(rules)), rules, strict=True)
+    return [_top_items(items, rule) if rule.is_exceeded_by(items) else items for items, rule in slots]
 
 
 def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
@@ -108,14 +127,16 @@ def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
     return [part.slice(edges[slot], edges[slot + 1]) for slot in range(slots)]
 
 
-def _ranked(part: PackedRows, keep: KeepRule) -> PackedRows:
+def _top_items(part: PackedRows, rule: KeepRule) -> PackedRows:
     """Sort the items best first, and apply the limits. Ties are broken by content, never by order of arrival."""
-    merit = part.rows["count"] if keep.merit == "count" else priorities(part.rows)
-    table = pa.table(
-        {"merit": np.ascontiguousarray(merit), "bytes": part.tails, "key": part.rows["key"].view(np.int64)}
-    )
-    by_merit = [] if keep.merit == "key" else [("merit", "descending"), ("bytes", "ascending")]
-    order = pc.sort_indices(table, [*by_merit, ("key", "ascending")]).to_numpy()[: keep.most].view(np.int64)
-    if keep.most_bytes:
-        order = order[np.cumsum(np.diff(bytes_of(part.tails)[0])[order]) <= keep.most_bytes]
+    keys = part.rows["key"]
+    counts = np.ascontiguousarray(part.rows["count"])
+    scores = counts if rule.rank_by == "count" else priorities(keys, counts)
+    table = pa.table({"score": scores, "bytes": part.tails, "key": keys.view(np.int64)})
+    by_score = [] if rule.rank_by == "key" else [("score", "descending"), ("bytes", "ascending")]
+    order = pc.sort_indices(table, [*by_score, ("key", "ascending")]).to_numpy().view(np.int64)
+    order = order[: rule.max_items]
+    if rule.max_bytes:
+        sizes = np.diff(bytes_of(part.tails)[0])
+        order = order[np.cumsum(sizes[order]) <= rule.max_bytes]
     return part.take(order)

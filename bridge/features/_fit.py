@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from .._arrow.schema import is_list
 from .._base.errors import FeatureError
 from .._base.progress import spark_progress
 from .._base.spark import is_dataframe
-from ._column_types import ColumnType, column_rules, column_types
-from ._floats import float_types, nearest_float32
+from ._column_types import column_rules, column_types
+from ._floats import float_types
 from ._in_spark import FrameChunks
 from ._inputs import check_fields
-from ._kinds.base import Encoder, Feature, Fitted, columns_of
-from ._kinds.bucketized import Bucketized
+from ._kinds.base import Encoder, Feature, columns_of
 from ._kinds.vocabulary import Vocabulary
 from ._registry import from_definition
-from ._statistics import Chunks, statistics_of
+from ._sample import SampledNumbers
+from ._statistics import Chunks, Statistic, compute_statistics
 from ._text_rule import TextRule
 from ._transform import Transform
-from ._vocabulary import given_vocabulary
-from ._weight_ranges import weights_by_feature
+from ._vector_sample import SampledVectors
+from ._vocabulary import CountedVocabulary, given_vocabulary
+from ._weight_ranges import weight_statistics
 from ._zones import time_zones_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+ALL_NUMBERS = ("numbers", "")  # The key of the one sample from which all numeric features learn.
 
 
 def fit(frame: DataFrame, features: Mapping[str, Feature | Mapping[str, object]]) -> Transform:
@@ -81,7 +83,7 @@ def unfitted_encoder(features: Mapping[str, Feature], fields: Mapping[str, pa.Fi
 
 
 def fit_chunks(
-    session: SparkSession, chunks: Chunks, features: Mapping[str, Feature], missing: Sequence[str] | None = None
+    session: SparkSession | None, chunks: Chunks, features: Mapping[str, Feature], missing: Sequence[str] | None = None
 ) -> Transform:
     """Fit `features` on the rows of `chunks`.
 
@@ -93,34 +95,45 @@ def fit_chunks(
     encoder = unfitted_encoder(features, fields)
     encoder = dataclasses.replace(encoder, rules=column_rules(encoder, {}, types, text_rule))
     owners = {name: feature for name, feature in features.items() if encoder.owner(name) == name}
-    vocabularies = {name: feature for name, feature in owners.items() if isinstance(feature, Vocabulary)}
-    given_tables = {
-        name: given_vocabulary(name, feature, types.get(feature.column or name) == "float32", text_rule)
-        for name, feature in vocabularies.items()
-        if not feature.counted
+    type_of = {name: types.get(feature.column or name) for name, feature in features.items()}
+    given_vocabularies = {
+        name: given_vocabulary(name, feature, type_of[name] == "float32", text_rule)
+        for name, feature in owners.items()
+        if isinstance(feature, Vocabulary) and not feature.counted
     }
-    counted = {name: feature for name, feature in vocabularies.items() if feature.counted}
-    sampled = [name for name, feature in owners.items() if feature._needs_sample()]
-
-    counted_tables, samples, weight_ranges = statistics_of(
-        chunks, encoder, counted, sampled, weights_by_feature(encoder)
-    )
-    statistics = given_tables | counted_tables | samples
+    statistics, weight_ranges = _learn_from_rows(chunks, encoder)
+    statistics |= given_vocabularies
     states = {name: feature._fit(statistics.get(name)) for name, feature in owners.items()}
     fitted = {name: state for name, state in states.items() if state is not None}
-    doubles = {name: feature for name, feature in features.items() if types.get(feature.column or name) == "float64"}
+
+    # Doubles that were widened from float32 count as float32.
+    doubles = {name: feature for name, feature in features.items() if type_of[name] == "float64"}
     types |= float_types(doubles, {name: state for name, state in fitted.items() if name in doubles})
-    fitted |= _boundaries_in_float32(owners, fitted, types)
-    clocks = time_zones_of(session, fields, encoder.inputs())
-    return Transform(features, encoder.multi, fitted, clocks, types, text_rule, weight_ranges)
+    for name, state in fitted.items():
+        if types.get(features[name].column or name) == "float32":
+            fitted[name] = features[name]._rounded_to_float32(state)
+    zones = time_zones_of(session, fields, encoder.inputs())
+    return Transform(features, encoder.multi, fitted, zones, types, text_rule, weight_ranges)
 
 
-def _boundaries_in_float32(
-    owners: Mapping[str, Feature], fitted: Mapping[str, Fitted], types: Mapping[str, ColumnType]
-) -> dict[str, np.ndarray]:
-    """Round the bucket boundaries of float32 columns. A float32 0.7 is below 0.7, but must still reach that bucket."""
-    return {
-        name: nearest_float32(fitted[name])
-        for name, feature in owners.items()
-        if isinstance(feature, Bucketized) and types.get(feature.column or name) == "float32"
-    }
+def _learn_from_rows(chunks: Chunks, encoder: Encoder) -> tuple[dict[str, Any], dict[str, tuple[float, float]]]:
+    """Return the counted vocabulary or the sample of each owner that needs one, and each feature's range of weights."""
+    statistics: dict[tuple[str, str], Statistic] = {}
+    number_groups = {}
+    for owner, inputs in encoder.inputs_by_owner().items():
+        feature = encoder.features[owner]
+        if isinstance(feature, Vocabulary) and feature.counted:
+            statistics["values", owner] = CountedVocabulary(inputs, feature.min_count, feature.max_size)
+        elif feature._needs_sample() and inputs[0].want == "vector":
+            statistics["values", owner] = SampledVectors(inputs[0])
+        elif feature._needs_sample():
+            number_groups[owner] = inputs
+    if number_groups:
+        statistics[ALL_NUMBERS] = SampledNumbers(number_groups)
+    for name, statistic in weight_statistics(encoder).items():
+        statistics["weights", name] = statistic
+
+    results = compute_statistics(chunks, encoder, statistics)
+    by_owner = results.pop(ALL_NUMBERS, {})
+    by_owner |= {owner: result for (about, owner), result in results.items() if about == "values"}
+    return by_owner, {name: result for (about, name), result in results.items() if about == "weights"}

@@ -8,22 +8,12 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from ._kinds.base import Feature, Fitted
-from ._kinds.bucketized import Bucketized
-from ._kinds.vocabulary import Vocabulary
-from ._number_texts import fractions_in
+from ._kinds.base import Feature, Fitted, nearest_float32
 
 # pandas' default CSV parser can be off by a few units in the last place, and reads at most 17 decimals.
 PARSER_ERROR = 8 * float(np.finfo(np.float64).eps)
 PARSER_ERROR_NEAR_ZERO = 1e-16
 MOST_PARSER_ERROR = 1e-12  # Relative to the number.
-
-
-def nearest_float32(numbers: np.ndarray) -> np.ndarray:
-    """Round to float32 precision, but return float64. A number beyond float32's range is left unchanged."""
-    with np.errstate(over="ignore"):
-        rounded = numbers.astype(np.float32)
-    return np.where(np.isinf(rounded), numbers, rounded)
 
 
 def as_printed(floats: pa.Array) -> pa.Array:
@@ -48,12 +38,7 @@ def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 def known_fractions(feature: Feature, fitted: Fitted) -> np.ndarray:
     """Return the non-integer numbers at which a feature's result jumps: vocabulary values or bucket boundaries."""
-    if isinstance(feature, Vocabulary):
-        numbers = fractions_in(fitted)
-    elif isinstance(feature, Bucketized):
-        numbers = fitted
-    else:
-        numbers = np.zeros(0)
+    numbers = feature._known_numbers(fitted)
     return numbers[numbers != np.rint(numbers)]
 
 
@@ -67,10 +52,9 @@ def float_types(
     fractions_by_column: dict[str, list[np.ndarray]] = {}
     for name, feature in features.items():
         owner = feature._owner(name)
-        if owner in fitted and not feature.part and _learns_values(features[owner]):
-            fractions_by_column.setdefault(feature.column or name, []).append(
-                known_fractions(features[owner], fitted[owner])
-            )
+        if owner in fitted and not feature.part and features[owner]._learns_known_numbers():
+            fractions = known_fractions(features[owner], fitted[owner])
+            fractions_by_column.setdefault(feature.column or name, []).append(fractions)
     types: dict[str, Literal["float32", "float64"]] = {}
     for column, parts in fractions_by_column.items():
         fractions = np.concatenate(parts)
@@ -79,10 +63,3 @@ def float_types(
         elif (as_printed(pa.array(fractions.astype(np.float32))).to_numpy() != fractions).any():
             types[column] = "float32"
     return types
-
-
-def _learns_values(feature: Feature) -> bool:
-    """Return whether the feature's fitted values come from the training rows, and not from its definition."""
-    if isinstance(feature, Bucketized):
-        return feature.quantiles is not None
-    return isinstance(feature, Vocabulary) and feature.counted

@@ -18,8 +18,14 @@ from ._kinds.vocabulary import Vocabulary
 
 # A kind's name is its class name in lower case. Saved transforms store it, so it must never change.
 KINDS: dict[str, type[Feature]] = {
-    kind.__name__.lower(): kind
-    for kind in (Numeric, Piecewise, Vector, Bucketized, Identity, Vocabulary, Hashed, Crossed)
+    "numeric": Numeric,
+    "piecewise": Piecewise,
+    "vector": Vector,
+    "bucketized": Bucketized,
+    "identity": Identity,
+    "vocabulary": Vocabulary,
+    "hashed": Hashed,
+    "crossed": Crossed,
 }
 
 Definition = dict[str, object]

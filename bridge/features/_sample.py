@@ -7,55 +7,71 @@ counted and then drawn by their priority, count / hash. This is Duffield, Lund a
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import unnested
 from .._arrow.ragged import Ragged, offsets_of
 from .._base.hashing import hash_longs, hash_texts, seeds
-from .._exchange.packed import PackedRows, group_pairs
+from .._exchange.packed import group_pairs
 from .._exchange.rows import pack_rows, unpack_rows
-from ._counting import priorities
+from ._counting import CountedItems, KeepRule, priorities
 from ._inputs import read_input
 from ._kinds.base import Input, Sample, numbers_of
 
 SAMPLE_ROWS = 100_000
 
 
-def row_counts(
-    inputs: Sequence[Input], columns: Mapping[str, DictionaryColumn]
-) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-    """Return the hash keys, the counts and the packed bytes of the distinct rows of numbers in a chunk."""
-    numbers = [_finite(input, columns[input.column]) for input in inputs]
-    keys = seeds(numbers[0].rows)
-    for values, offsets in numbers:
-        keys = hash_longs(hash_texts(8 * offsets[0], values.view(np.uint8)) if offsets else values, keys)
-    order, starts = group_pairs(keys, np.zeros(len(keys), np.int8))
-    firsts = order.take(starts)
-    return keys.take(firsts), np.diff(starts, append=len(keys)), pack_rows(numbers).take(firsts)
+@dataclass(frozen=True)
+class SampledNumbers:
+    """The statistic that samples whole rows of numbers, and gives a `Sample` for each named group of inputs."""
+
+    groups: Mapping[str, tuple[Input, ...]]
+
+    @property
+    def inputs(self) -> list[Input]:
+        return sorted({input for group in self.groups.values() for input in group}, key=repr)
+
+    @property
+    def keep_rules(self) -> list[KeepRule]:
+        return [KeepRule(max_items=SAMPLE_ROWS + 1, rank_by="priority")]
+
+    def count(self, chunk: Mapping[str, DictionaryColumn]) -> list[CountedItems]:
+        columns = [_finite(input, chunk[input.column]) for input in self.inputs]
+        keys = seeds(columns[0].rows)
+        for values, offsets in columns:
+            one_per_row = hash_texts(8 * offsets[0], values.view(np.uint8)) if offsets else values
+            keys = hash_longs(one_per_row, keys)
+        order, starts = group_pairs(keys, np.zeros(len(keys), np.int8))
+        firsts = order.take(starts)
+        return [CountedItems(keys.take(firsts), np.diff(starts, append=len(keys)), pack_rows(columns).take(firsts))]
+
+    def result(self, kept: Sequence[CountedItems]) -> dict[str, Sample]:
+        (rows,) = kept
+        weights = rows.counts.astype(np.float64)
+        # If not all distinct rows fit, one extra row is kept. Its priority is the least weight of a sampled row.
+        if len(weights) > SAMPLE_ROWS:
+            weights = np.maximum(weights, priorities(rows.keys, rows.counts)[-1])
+            weights[-1] = 0
+        inputs = self.inputs
+        templates = [Ragged(np.zeros(0), (np.zeros(1),) if input.multi else ()) for input in inputs]
+        columns = dict(zip(inputs, unpack_rows(rows.values, templates), strict=True))
+        by_group = {
+            group: _sorted_sample([columns[input] for input in group], weights) for group in set(self.groups.values())
+        }
+        return {name: by_group[group] for name, group in self.groups.items()}
 
 
-def samples_of(kept: PackedRows, inputs: Sequence[Input], groups: Sequence[Sequence[Input]]) -> list[Sample]:
-    """Build a sample for each group of inputs. If not all distinct rows fit, `kept` has one extra row.
-
-    That row's priority is the threshold, which is the least weight that a sampled row gets.
-    """
-    weights = kept.rows["count"].astype(np.float64)
-    if len(weights) > SAMPLE_ROWS:
-        weights = np.append(np.maximum(weights[:-1], priorities(kept.rows)[-1]), 0)
-    templates = [Ragged(np.zeros(0), (np.zeros(1),) if input.multi else ()) for input in inputs]
-    columns = dict(zip(inputs, unpack_rows(kept.tails, templates), strict=True))
-    samples = []
-    for group in groups:
-        values = np.concatenate([columns[input].values for input in group])
-        repeats = [np.diff(columns[input].offsets[0]) if input.multi else 1 for input in group]
-        value_weights = np.concatenate([np.repeat(weights, count) for count in repeats])
-        used = np.flatnonzero(~np.isnan(values) & (value_weights > 0))
-        order = used[np.argsort(values[used], kind="stable")]
-        samples.append(Sample(values[order], value_weights[order]))
-    return samples
+def _sorted_sample(columns: Sequence[Ragged], row_weights: np.ndarray) -> Sample:
+    """Pool the columns' values, each with the weight of its row, and sort them."""
+    values = np.concatenate([column.values for column in columns])
+    values_per_row = [np.diff(column.offsets[0]) if column.offsets else 1 for column in columns]
+    weights = np.concatenate([np.repeat(row_weights, count) for count in values_per_row])
+    used = np.flatnonzero(~np.isnan(values) & (weights > 0))
+    order = used[np.argsort(values[used], kind="stable")]
+    return Sample(values[order], weights[order])
 
 
 def _finite(input: Input, column: DictionaryColumn) -> Ragged:

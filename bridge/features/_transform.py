@@ -1,46 +1,41 @@
-"""The fitted transform, and the code that applies it without Spark."""
+"""The fitted transform: the public face of the features, their fitted states and the code that applies them."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import pyarrow as pa
 
-from .._arrow.dictionary import DictionaryColumn
-from .._arrow.ragged import concatenate
 from .._base import html as _html
 from .._base.errors import FeatureError, RowLocation, suggestion
 from .._base.spark import is_dataframe
 from .._base.storage import FileSystem, folder_at
-from .._convert.layout import Arrays, Column, Layout, Output
+from .._convert.layout import Arrays
 from .._convert.spec import Tensor
 from ._batches import ArrowEncoder
 from ._column_types import ColumnType, column_rules
 from ._coverage import CoverageCounter
+from ._extension import extend_vocabularies, first_changed_feature
 from ._in_spark import FrameChunks, apply_in_spark, check_columns
-from ._inputs import check_fields, read_input
-from ._kinds.base import FLOAT32_MAX, Encoder, Feature, Fitted, columns_of
+from ._kinds.base import Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
-from ._kinds.numeric import signed_log
-from ._kinds.vocabulary import KeyIndex, Vocabulary
-from ._records import LocalRows, column_batches
-from ._statistics import Chunks, statistics_of
+from ._kinds.vocabulary import KeyIndex
+from ._local import LocalEncoder
+from ._records import LocalRows
+from ._statistics import Chunks
 from ._stored import State, digest_of, read, without_values, write
 from ._text_rule import TextRule
-from ._zones import TimeZoneInfo, check_time_type, check_times, wall_clock_type
+from ._usual_ranges import usual_ranges
+from ._zones import TimeZoneInfo, time_as_fitted
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import DataType
-
-# A model takes weights of up to this many times training's largest, which is about as far as 10 deviations.
-WEIGHT_REACH = 3.0
 
 
 class Transform:
@@ -63,6 +58,12 @@ class Transform:
         multi: The names of the multi-valued features.
         sizes: Each categorical feature's number of ids.
         text_columns: The columns that were fitted as text, and so must be read as text.
+
+    Examples:
+        >>> frame = spark.sql("VALUES ('oslo', 1.0D), ('rome', 3.0D) AS rows(city, price)")
+        >>> transform = features.fit(frame, {"city": features.Vocabulary(), "price": features.Numeric()})
+        >>> transform.columns, transform.sizes
+        (['city', 'price'], {'city': 5})
     """
 
     def __init__(
@@ -75,26 +76,29 @@ class Transform:
         text_rule: TextRule | None = None,
         weight_ranges: Mapping[str, tuple[float, float]] | None = None,
     ) -> None:
-        self._zones = dict(zones or {})
-        self._types = dict(types or {})
-        self._text_rule = text_rule
-        self._weight_ranges = dict(weight_ranges or {})
         self.features = dict(features)
         self.multi = multi
         self.columns = columns_of(features)
         self._fitted = dict(fitted)
+        self._zones = dict(zones or {})
+        self._state = State(
+            self.features, multi, self._fitted, self._zones, dict(types or {}), text_rule, dict(weight_ranges or {})
+        )
+
         # Executors need only a vocabulary's keys, so the encoder doesn't hold its values.
         definitions = {name: without_values(feature) for name, feature in features.items()}
         encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
-        rules = column_rules(encoder, fitted, self._types, text_rule)
+        rules = column_rules(encoder, fitted, self._state.types, text_rule)
         self._encoder = dataclasses.replace(encoder, rules=rules)
-        texts = [name for name, rule in rules.items() if rule.needs_text]
-        self.text_columns = [name for name in texts if name not in self._multi_columns]
+        self._local = LocalEncoder(self._encoder, self._zones)
+        self._layout = self._local.layout
+        self._multi_columns = self._local.list_columns
+        self.text_columns = [name for name in rules if rules[name].needs_text and name not in self._multi_columns]
+
         self._embedded = {name: feature._as_embedded(name, self._encoder) for name, feature in definitions.items()}
         as_embedded = dataclasses.replace(self._encoder, features=self._embedded)
         categorical = [name for name, feature in self._embedded.items() if isinstance(feature, Categorical)]
         self.sizes = {name: size_of(name, as_embedded) for name in categorical}
-        self._layout = self._make_layout()
 
     def __repr__(self) -> str:
         return f"Transform({list(self.features)})"
@@ -111,21 +115,18 @@ class Transform:
     @property
     def spec(self) -> dict[str, Tensor]:
         """The spec that converts `apply`'s DataFrame to the same arrays that `apply` gives without Spark."""
-        return {
-            c.name: Tensor(pad=0, shape=c.widths) if c.widths else Tensor(shape=c.inner or None)
-            for c in self._layout.columns
-        }
+        spec = {}
+        for column in self._layout.columns:
+            if column.widths:
+                spec[column.name] = Tensor(pad=0, shape=column.widths)
+            else:
+                spec[column.name] = Tensor(shape=column.inner or None)
+        return spec
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash that is equal for transforms with the same features and fitted values."""
         return digest_of(self._state)
-
-    @property
-    def _state(self) -> State:
-        return State(
-            self.features, self.multi, self._fitted, self._zones, self._types, self._text_rule, self._weight_ranges
-        )
 
     def extend(self, frame: DataFrame) -> Transform:
         """Append a DataFrame's new values to the counted vocabularies.
@@ -141,49 +142,28 @@ class Transform:
         Raises:
             FeatureError: If a column is missing or unsuitable for its feature.
             TypeError: If `frame` is not a Spark DataFrame.
+
+        Examples:
+            >>> transform = features.fit(spark.sql("SELECT 'rome' AS city"), {"city": features.Vocabulary()})
+            >>> transform.extend(spark.sql("SELECT 'oslo' AS city")).apply({"city": ["rome", "oslo"]})["city"].tolist()
+            [3, 4]
         """
         if not is_dataframe(frame):
             raise TypeError(f"a transform is extended by a Spark DataFrame, not by a {type(frame).__name__}.")
         return self._extended(FrameChunks(frame))
 
     def _extended(self, chunks: Chunks) -> Transform:
-        indicators = [name for name, feature in self.features.items() if getattr(feature, "indicator", False)]
-        fixed = set(map(self._encoder.owner, indicators))
-        growing = {
-            name: feature
-            for name, feature in self.features.items()
-            if isinstance(feature, Vocabulary) and feature.counted and name in self._fitted and name not in fixed
-        }
-        fitted = dict(self._fitted)
-        counted = [self._encoder.inputs_of(name)[0] for name in self.features if self._encoder.owner(name) in growing]
-        check_fields(counted, chunks.fields([input.column for input in counted]))
-        for name, table in statistics_of(chunks, self._encoder, growing, [], {}).vocabularies.items():
-            is_new = self._encoder.fitted[name].find(table["key"].to_numpy().view(np.uint64)) < 0
-            fitted[name] = pa.concat_tables([fitted[name], table.filter(is_new)]).combine_chunks()
-        return Transform(*self._state._replace(fitted=fitted))
+        return Transform(*extend_vocabularies(self._state, self._encoder, chunks))
 
     def _departure_from(self, earlier: Transform) -> str | None:
-        """Name the first feature that neither equals nor extends its counterpart in `earlier`, or return None."""
-        for name in sorted(self.features.keys() | earlier.features.keys()):
-            if name not in self.features or name not in earlier.features:
-                return name
-            new: Fitted = self._fitted.get(name)
-            old: Fitted = earlier._fitted.get(name)
-            alike = without_values(self.features[name]) == without_values(earlier.features[name])
-            if not alike or (name in self.multi) != (name in earlier.multi):
-                return name
-            if isinstance(old, pa.Table) and not getattr(self.features[name], "indicator", False):
-                new = new[: len(old)]
-            to_json = self.features[name]._to_json
-            if old is not None and not (old.equals(new) if isinstance(old, pa.Table) else to_json(old) == to_json(new)):
-                return name
-        return None
+        return first_changed_feature(self._state, earlier._state)
 
     def _earlier_ids(self, name: str, earlier: Transform) -> np.ndarray:
         """For each id that a feature has gained since `earlier`, return the id that its value had there."""
         added = self.sizes[name] - earlier.sizes[name]
-        keys = self._fitted[name]["key"][-added:].combine_chunks() if added else None
-        return np.zeros(0, np.int32) if keys is None else ids_of(name, earlier._encoder, keys)
+        if not added:
+            return np.zeros(0, np.int32)
+        return ids_of(name, earlier._encoder, self._fitted[name]["key"][-added:].combine_chunks())
 
     def vocabulary(self, name: str) -> pa.Table:
         """List the known values of a vocabulary feature.
@@ -196,6 +176,11 @@ class Transform:
 
         Raises:
             FeatureError: If there is no such feature, or it has no vocabulary.
+
+        Examples:
+            >>> frame = spark.sql("VALUES ('oslo'), ('rome'), ('rome') AS rows(city)")
+            >>> features.fit(frame, {"city": features.Vocabulary()}).vocabulary("city").to_pydict()
+            {'id': [3, 4], 'value': ['rome', 'oslo']}
         """
         if name not in self.features:
             raise FeatureError(f"there is no feature {name!r}. {suggestion(name, self.features)}")
@@ -216,25 +201,12 @@ class Transform:
         single_valued = dataclasses.replace(self.features[owner], **reset_options)
         fitted = {owner: self._fitted[owner]} if owner in self._fitted else {}
         column = self.features[name].column or name
-        types = {owner: self._types[column]} if column in self._types else {}
-        transform = Transform({owner: single_valued}, frozenset(), fitted, types=types, text_rule=self._text_rule)
+        types = {owner: self._state.types[column]} if column in self._state.types else {}
+        transform = Transform({owner: single_valued}, frozenset(), fitted, types=types, text_rule=self._state.text_rule)
         return np.asarray(transform.apply({owner: values})[owner])
 
     def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Return the lowest and highest float32 that a model should get, for each key that `apply` doesn't clip."""
-        ranges = {name: feature._usual_range(name, self._encoder) for name, feature in self.features.items()}
-        for name, ends in self._weight_ranges.items():
-            feature = self._embedded[name]
-            if not isinstance(feature, Categorical):  # A dense vector has no weights.
-                continue
-            widened = WEIGHT_REACH * np.array(ends).clip(-FLOAT32_MAX, FLOAT32_MAX)
-            if getattr(self.features[name], "scale", "raw") != "raw":
-                widened = signed_log(widened)
-            ranges[name if feature.indicator else f"{name}_weights"] = widened[0], widened[1]
-        in_float32 = {
-            key: np.clip(ends, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32) for key, ends in ranges.items() if ends
-        }
-        return {key: (low, high) for key, (low, high) in in_float32.items()}
+        return usual_ranges(self._encoder, self._state.weight_ranges)
 
     @overload
     def apply(self, source: DataFrame, *, keep: Sequence[str] = ()) -> DataFrame: ...  # type: ignore[overload-overlap]
@@ -255,6 +227,13 @@ class Transform:
 
         Raises:
             FeatureError: If a column is missing or unsuitable for its feature, or if `keep` is given for local data.
+
+        Examples:
+            >>> transform = features.fit(spark.range(9), {"band": features.Bucketized("id", boundaries=[5])})
+            >>> transform.apply({"id": [4, 5]})["band"].tolist()
+            [3, 4]
+            >>> transform.apply(spark.range(9), keep=["id"]).columns
+            ['id', 'band']
         """
         if is_dataframe(source):
             kept = [keep] if isinstance(keep, str) else list(keep)
@@ -270,34 +249,10 @@ class Transform:
         check_columns(fields, self._encoder, self._zones, session)
 
     def _applied(self, source: LocalRows, start: RowLocation, gaps: CoverageCounter | None = None) -> Arrays:
-        """Apply the features to local data. `start` is the position of the first row, for error messages."""
-        inputs = self._encoder.inputs()
-        pieces = []
-        for arrays in column_batches(source, self.columns, self._multi_columns):
-            by_name = self._encoder.conformed(dict(zip(self.columns, map(DictionaryColumn, arrays), strict=True)))
-            for column, clock in self._zones.items():
-                check_times(column, clock, by_name[column].values)
-            given = {input: read_input(input, by_name[input.column]) for input in inputs}
-            encoded = self._encoder.encode(given, start)
-            if gaps is not None:
-                gaps.add(given, encoded)
-            pieces.append([encoded[column.name] for column in self._layout.columns])
-            start = start._replace(row=start.row + len(arrays[0]))
-        data = pieces[0] if len(pieces) == 1 else [concatenate(column) for column in zip(*pieces, strict=True)]
-        return self._layout.settled(self._layout.measure(data)).assemble(data)
+        return self._local.encode(source, start, gaps)
 
     def _time_as_fitted(self, column: str, sql: str, type: DataType, session: SparkSession) -> str:
-        """Wrap the SQL for a column of times in any cast that lets `_applied` read it without knowing the session."""
-        clock = self._zones[column]
-        if "timestamp_ntz" in type.simpleString():
-            check_time_type(column, clock, pa.timestamp("us"), session)
-        wall_clock = wall_clock_type(clock, type)
-        return sql if wall_clock is None else f"CAST({sql} AS {wall_clock})"
-
-    @functools.cached_property
-    def _multi_columns(self) -> set[str]:
-        """The columns that hold lists, as opposed to single values or delimited text."""
-        return {input.column for input in self._encoder.inputs() if input.multi and not input.delimiter}
+        return time_as_fitted(column, self._zones[column], sql, type, session)
 
     def save(self, path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> None:
         """Save the transform as JSON and Arrow files, which `load` reads.
@@ -308,22 +263,14 @@ class Transform:
 
         Raises:
             DatasetError: If `path` is a file or a folder with content, or if it can't be written.
+
+        Examples:
+            >>> transform = features.fit(spark.range(9), {"id": features.Hashed(buckets=4)})
+            >>> transform.save("hashed")
+            >>> features.load("hashed").digest == transform.digest
+            True
         """
         write(folder_at(path, filesystem), self._state)
-
-    def _make_layout(self) -> Layout:
-        columns: list[Column] = []
-        for name, feature in self.features.items():
-            columns += feature._output_columns(name, self._encoder)
-        outputs = []
-        for index, column in enumerate(columns):
-            outputs.append(Output(column.name, "padded", (index,)))
-            if column.widths:
-                outputs.append(Output(f"{column.name}_lengths", "lengths", (index,)))
-        for name, count in Counter(output.name for output in outputs).items():
-            if count > 1:
-                raise FeatureError(f"two features would give the key {name!r}. Rename one.")
-        return Layout(tuple(columns), tuple(outputs))
 
 
 def load(path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> Transform:

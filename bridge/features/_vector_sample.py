@@ -6,15 +6,16 @@ vector, it is also among that chunk's lowest, so the counts are exact.
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
 import numpy as np
-import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import binary_of, bytes_of
 from .._arrow.ragged import offsets_of
 from .._base.errors import ElementError, FeatureError
-from .._exchange.packed import PackedRows
-from ._counting import KeepRule, entries
+from ._counting import CountedItems, KeepRule, keys_only
 from ._inputs import read_input
 from ._kinds.base import Input, VectorSample
 from ._kinds.vector import MAX_DENSE_SIZE
@@ -22,25 +23,42 @@ from ._kinds.vector_rows import dense_values, vector_keys, vector_sizes
 
 VALUE_BYTES = 8
 SAMPLE_BYTES = VALUE_BYTES << 20
-KEEPS = (KeepRule(most=1), KeepRule(merit="key", most_bytes=SAMPLE_BYTES))  # For the sizes, and for the vectors.
 
 
-def vector_entries(slot: int, input: Input, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
-    """Return a chunk's entries for two slots: its vector sizes for `slot`, and its sampled vectors for the next."""
-    try:
-        return _entries(slot, read_input(input, column), buckets)
-    except ElementError as fault:
-        raise FeatureError(f"column {input.column!r} {fault.problem}. {fault.fix}") from None
+@dataclass(frozen=True)
+class SampledVectors:
+    """The statistic that gives a `VectorSample`. It has one slot for the vectors' sizes, and one for the vectors."""
+
+    input: Input
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.input]
+
+    @property
+    def keep_rules(self) -> list[KeepRule]:
+        return [KeepRule(max_items=1), KeepRule(rank_by="key", max_bytes=SAMPLE_BYTES)]
+
+    def count(self, chunk: Mapping[str, DictionaryColumn]) -> list[CountedItems]:
+        try:
+            return _count_sizes_and_vectors(read_input(self.input, chunk[self.input.column]))
+        except ElementError as error:
+            raise FeatureError(f"column {self.input.column!r} {error.problem}. {error.fix}") from None
+
+    def result(self, kept: Sequence[CountedItems]) -> VectorSample:
+        sizes, vectors = kept
+        size = int(sizes.keys[0]) if len(sizes.keys) else 0
+        of_that_size = np.flatnonzero(np.diff(bytes_of(vectors.values)[0]) == size * VALUE_BYTES)
+        _, data = bytes_of(vectors.values.take(of_that_size))
+        rows = data.view(np.float64).reshape(len(of_that_size), size)
+        return VectorSample(self.input.column, size, rows, vectors.counts[of_that_size].astype(np.float64))
 
 
-def _entries(slot: int, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
+def _count_sizes_and_vectors(column: DictionaryColumn) -> list[CountedItems]:
     all_sizes = vector_sizes(column.values)
     rows = column.by_row(np.arange(len(all_sizes)))
     rows = rows[all_sizes[rows] > 0]
-    sizes, counts = np.unique(all_sizes[rows], return_counts=True)
-    size_entries = entries(
-        slot, sizes.astype(np.uint64), counts, pa.array([b""] * len(sizes), pa.large_binary()), buckets
-    )
+    sizes, size_counts = np.unique(all_sizes[rows], return_counts=True)
 
     rows = rows[all_sizes[rows] <= MAX_DENSE_SIZE]
     all_keys = vector_keys(column.values) if column.keys is None else column.keys
@@ -48,12 +66,5 @@ def _entries(slot: int, column: DictionaryColumn, buckets: int) -> list[PackedRo
     offsets = offsets_of(all_sizes[rows[first]] * VALUE_BYTES)
     kept = int(np.searchsorted(offsets, SAMPLE_BYTES, "right")) - 1
     values = dense_values(column.values.take(rows[first[:kept]])).astype(np.float64) + 0.0
-    tails = binary_of(offsets[: kept + 1], values)
-    return [size_entries, entries(slot + 1, keys[:kept].view(np.uint64), counts[:kept], tails, buckets)]
-
-
-def vector_sample(input: Input, sizes: PackedRows, vectors: PackedRows) -> VectorSample:
-    size = int(sizes.rows["key"][0]) if len(sizes) else 0
-    same_size = vectors.take(np.flatnonzero(np.diff(bytes_of(vectors.tails)[0]) == size * VALUE_BYTES))
-    rows = bytes_of(same_size.tails)[1].view(np.float64).reshape(len(same_size), size)
-    return VectorSample(input.column, size, rows, same_size.rows["count"].astype(np.float64))
+    vectors = CountedItems(keys[:kept].view(np.uint64), counts[:kept], binary_of(offsets[: kept + 1], values))
+    return [keys_only(sizes.astype(np.uint64), size_counts), vectors]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,35 @@ from .._arrow.dictionary import DictionaryColumn, dictionary_encoded
 from .._arrow.values import validity
 from .._base.encoding import decoded
 from .._base.errors import FeatureError
-from .._exchange.packed import PackedRows
 from ._categories import categories_of, categories_of_objects
+from ._counting import CountedItems, KeepRule
 from ._inputs import items_of
 from ._kinds.base import Input
 from ._kinds.vocabulary import Vocabulary
 from ._text_rule import TextRule
 
 SCHEMA = pa.schema({"value": pa.large_binary(), "key": pa.int64()})
+
+
+@dataclass(frozen=True)
+class CountedVocabulary:
+    """The statistic that counts the values of some inputs together, and gives the table of those that are kept."""
+
+    inputs: Sequence[Input]
+    min_count: int
+    max_size: int | None
+
+    @property
+    def keep_rules(self) -> list[KeepRule]:
+        return [KeepRule(self.min_count, self.max_size)]
+
+    def count(self, chunk: Mapping[str, DictionaryColumn]) -> list[CountedItems]:
+        keys, counts, texts = zip(*(_value_counts(input, chunk[input.column]) for input in self.inputs), strict=True)
+        return [CountedItems(np.concatenate(keys), np.concatenate(counts), pa.concat_arrays(texts))]
+
+    def result(self, kept: Sequence[CountedItems]) -> pa.Table:
+        (items,) = kept
+        return pa.table([items.values, items.keys.view(np.int64)], SCHEMA)
 
 
 def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule: TextRule | None) -> pa.Table:
@@ -44,7 +67,7 @@ def given_vocabulary(name: str, feature: Vocabulary, is_float32: bool, text_rule
     return pa.table([categories.shown(), keys], SCHEMA)
 
 
-def value_counts(input: Input, column: DictionaryColumn) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+def _value_counts(input: Input, column: DictionaryColumn) -> CountedItems:
     """Return the hash keys, the counts and the texts of the distinct values in a chunk."""
     if input.multi or input.part or column.codes is None:
         lengths, items = items_of(input, column.values)
@@ -57,11 +80,7 @@ def value_counts(input: Input, column: DictionaryColumn) -> tuple[np.ndarray, np
     keys = categories.keys() if column.keys is None else column.keys
     present = validity(keys)
     used = counts > 0 if present is None else present & (counts > 0)
-    return keys.filter(used).to_numpy().view(np.uint64), counts[used], categories.shown().filter(used)
-
-
-def counted_vocabulary(kept: PackedRows) -> pa.Table:
-    return pa.table([kept.tails, np.ascontiguousarray(kept.rows["key"]).view(np.int64)], SCHEMA)
+    return CountedItems(keys.filter(used).to_numpy().view(np.uint64), counts[used], categories.shown().filter(used))
 
 
 def _lines(name: str, path: Path) -> list[str]:
@@ -72,4 +91,5 @@ def _lines(name: str, path: Path) -> list[str]:
         raise FeatureError(
             f"feature {name!r}: can't read {path}: {error}. Give a UTF-8 file, one value a line."
         ) from None
-    return [value for line in text.replace("\r", "\n").split("\n") if (value := line.strip(" \t"))]
+    values = (line.strip(" \t") for line in text.replace("\r", "\n").split("\n"))
+    return [value for value in values if value]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -12,61 +13,70 @@ from .._arrow.lists import unnested
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import ml_kind
 from .._base.errors import ElementError
-from .._exchange.packed import PackedRows
-from ._counting import KeepRule, entries
+from ._counting import CountedItems, KeepRule, keys_only
 from ._inputs import read_input
 from ._kinds.base import Encoder, Input, numbers_of
 from ._kinds.vector import MIN_SPARSE_SIZE
 from ._kinds.vector_rows import cells_of, dense_values, vector_sizes
 
 SIGNS = (-1, 1)
-# A magnitude's key is its negated bits, so the largest magnitude has the lowest key.
-KEEPS = (KeepRule(most=1, merit="key"),) * len(SIGNS)
 
 
-class Weights(NamedTuple):
-    """A column of weights, or a column of vectors, whose values act as weights if the vectors stay sparse."""
+@dataclass(frozen=True)
+class WeightRange:
+    """The statistic that gives the lowest and the highest weight, each of which is 0 if no weight has that sign.
+
+    `input` has weights, or vectors, whose values act as weights if the vectors stay sparse. Each sign has a slot. A
+    magnitude's key is its negated bits, so the largest magnitude has the lowest key.
+    """
 
     input: Input
     are_summed: bool  # True for an indicator, which adds up a row's weights.
 
+    @property
+    def inputs(self) -> list[Input]:
+        return [self.input]
 
-def weights_by_feature(encoder: Encoder) -> dict[str, Weights]:
-    inputs = {name: encoder.inputs_of(name)[-1] for name in encoder.features}
+    @property
+    def keep_rules(self) -> list[KeepRule]:
+        return [KeepRule(max_items=1, rank_by="key") for _ in SIGNS]
+
+    def count(self, chunk: Mapping[str, DictionaryColumn]) -> list[CountedItems]:
+        column = chunk[self.input.column]
+        try:
+            lengths, values = _values(self.input, read_input(self.input, column).values)
+        except (pa.ArrowInvalid, ElementError):  # Applying the feature raises this again, and can name the row.
+            return [_as_item(0.0) for _ in SIGNS]
+        is_used = column.counts() > 0
+        if not is_used.all():
+            values = values[np.repeat(is_used, lengths)]
+            lengths = lengths[is_used]
+        by_sign = []
+        for sign in SIGNS:
+            magnitudes = np.where(np.isfinite(values), sign * values, 0).clip(0)
+            if self.are_summed and len(magnitudes):
+                magnitudes = np.add.reduceat(magnitudes, offsets_of(lengths[lengths > 0])[:-1])
+            by_sign.append(_as_item(magnitudes.max(initial=0) + 0.0))
+        return by_sign
+
+    def result(self, kept: Sequence[CountedItems]) -> tuple[float, float]:
+        negative, positive = (float((-items.keys.view(np.int64)).view(np.float64).sum()) for items in kept)
+        return 0.0 - negative, positive
+
+
+def weight_statistics(encoder: Encoder) -> dict[str, WeightRange]:
+    """Return the statistic for each feature that has weights, or may come to have them."""
+    last_inputs = {name: encoder.inputs_of(name)[-1] for name in encoder.features}
     return {
-        name: Weights(input, getattr(encoder.features[name], "indicator", False))
-        for name, input in inputs.items()
+        name: WeightRange(input, are_summed=getattr(encoder.features[name], "indicator", False))
+        for name, input in last_inputs.items()
         if input.want in ("weight", "vector")
     }
 
 
-def weight_entries(slot: int, weights: Weights, column: DictionaryColumn, buckets: int) -> list[PackedRows]:
-    """Return a chunk's largest magnitude of a negative weight for `slot`, and of a positive one for the next slot."""
-    try:
-        lengths, values = _values(weights.input, read_input(weights.input, column).values)
-    # The error is raised when the feature is applied, where it can name the row.
-    except (pa.ArrowInvalid, ElementError):
-        return []
-    is_used = column.counts() > 0
-    if not is_used.all():
-        values = values[np.repeat(is_used, lengths)]
-        lengths = lengths[is_used]
-    parts = []
-    for index, sign in enumerate(SIGNS):
-        magnitudes = np.where(np.isfinite(values), sign * values, 0).clip(0)
-        if weights.are_summed and len(magnitudes):
-            magnitudes = np.add.reduceat(magnitudes, offsets_of(lengths[lengths > 0])[:-1])
-        key = -np.array([magnitudes.max(initial=0) + 0.0], np.float64).view(np.int64)
-        parts.append(
-            entries(slot + index, key.view(np.uint64), np.ones(1), pa.array([b""], pa.large_binary()), buckets)
-        )
-    return parts
-
-
-def weight_range(negative: PackedRows, positive: PackedRows) -> tuple[float, float]:
-    """Decode the lowest and the highest weight from the two slots. Each is 0 if no weight has that sign."""
-    low, high = ((-kept.rows["key"].astype(np.int64)).view(np.float64).sum() for kept in (negative, positive))
-    return 0.0 - float(low), float(high)
+def _as_item(magnitude: float) -> CountedItems:
+    key = -np.array([magnitude], np.float64).view(np.int64)
+    return keys_only(key.view(np.uint64), np.ones(1, np.int64))
 
 
 def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -36,7 +36,7 @@ class TimeZoneInfo(NamedTuple):
 
 
 def time_zones_of(
-    session: SparkSession, fields: Mapping[str, pa.Field], inputs: Iterable[Input]
+    session: SparkSession | None, fields: Mapping[str, pa.Field], inputs: Iterable[Input]
 ) -> dict[str, TimeZoneInfo]:
     """Record the zone information for each column of dates or times from which a feature takes a part."""
     zone = zone_of(session)
@@ -55,6 +55,14 @@ def wall_clock_type(clock: TimeZoneInfo | None, type: DataType) -> str | None:
     """Return the SQL type that removes the zone from a column that has gained one since fitting, or else None."""
     casts = {"timestamp": "TIMESTAMP_NTZ", "array<timestamp>": "ARRAY<TIMESTAMP_NTZ>"}
     return None if clock is None or clock.has_zone else casts.get(type.simpleString())
+
+
+def time_as_fitted(column: str, clock: TimeZoneInfo, sql: str, type: DataType, session: SparkSession) -> str:
+    """Wrap the SQL for a column of times in any cast that lets a transform read it without knowing the session."""
+    if "timestamp_ntz" in type.simpleString():
+        check_time_type(column, clock, pa.timestamp("us"), session)
+    wall_clock = wall_clock_type(clock, type)
+    return sql if wall_clock is None else f"CAST({sql} AS {wall_clock})"
 
 
 def check_time_type(column: str, clock: TimeZoneInfo, type: pa.DataType, session: SparkSession | None = None) -> None:

@@ -94,6 +94,18 @@ class Feature:
         """Compute the fitted state from a sample of the first input, from a vocabulary's table, or else from None."""
         return statistic
 
+    def _rounded_to_float32(self, fitted: Fitted) -> Fitted:
+        """Adjust the fitted state to a column whose values are float32."""
+        return fitted
+
+    def _known_numbers(self, fitted: Fitted) -> np.ndarray:
+        """Return the numbers at which the result jumps, so that an input's rounding error must not move them."""
+        return np.zeros(0)
+
+    def _learns_known_numbers(self) -> bool:
+        """Return whether `_known_numbers` come from the training rows, and not from the definition."""
+        return False
+
     def _to_json(self, fitted: Fitted) -> dict[str, object]:
         """Return the keys to add to the feature's entry in `features.json`. A vocabulary is stored separately."""
         return {}
@@ -144,6 +156,14 @@ class Encoder:
     def inputs(self) -> list[Input]:
         return list(dict.fromkeys(input for name in self.features for input in self.inputs_of(name)))
 
+    def inputs_by_owner(self) -> dict[str, tuple[Input, ...]]:
+        """Map each owner to the first input of every feature that has it. Those inputs are fitted together."""
+        inputs: dict[str, tuple[Input, ...]] = {}
+        for name in self.features:
+            owner = self.owner(name)
+            inputs[owner] = (*inputs.get(owner, ()), self.inputs_of(name)[0])
+        return inputs
+
     def encode(self, given: Mapping[Input, DictionaryColumn], start: RowLocation) -> dict[str, Ragged]:
         """Compute all features. `given` has the result of `read_input` for each of `inputs()`.
 
@@ -166,6 +186,13 @@ def columns_of(features: Mapping[str, Feature], only: Sequence[str] | None = Non
     for name in features if only is None else only:
         columns += features[name]._source_columns(name, features, alone=only is not None)
     return list(dict.fromkeys(columns))
+
+
+def nearest_float32(numbers: np.ndarray) -> np.ndarray:
+    """Round to float32 precision, but return float64. A number beyond float32's range is left unchanged."""
+    with np.errstate(over="ignore"):
+        rounded = numbers.astype(np.float32)
+    return np.where(np.isinf(rounded), numbers, rounded)
 
 
 def numbers_of(array: pa.Array) -> np.ndarray:

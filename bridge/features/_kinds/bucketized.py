@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._base.errors import FeatureError
-from .base import Sample, numbers_of
+from .base import Sample, nearest_float32, numbers_of
 from .categorical import FIRST_ID, MISSING, Categorical
 from .options import as_tuple, is_finite, require, require_count
 from .quantiles import quantile_cuts
@@ -40,6 +40,11 @@ class Bucketized(Categorical):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> transform = features.fit(spark.range(100), {"id": features.Bucketized(quantiles=4)})
+        >>> transform.apply({"id": [0, 25, 99, None]})["id"].tolist()
+        [3, 4, 6, 1]
     """
 
     boundaries: Sequence[float] | None = None
@@ -67,6 +72,16 @@ class Bucketized(Categorical):
         if statistic is None or self.quantiles is None:
             return np.array(self.boundaries, np.float64)
         return quantile_cuts(statistic, self.quantiles)
+
+    def _rounded_to_float32(self, fitted: np.ndarray) -> np.ndarray:
+        """Round the boundaries. A float32 0.7 is below 0.7, but must still reach that bucket."""
+        return nearest_float32(fitted)
+
+    def _known_numbers(self, fitted: np.ndarray) -> np.ndarray:
+        return fitted
+
+    def _learns_known_numbers(self) -> bool:
+        return self.quantiles is not None
 
     def _to_json(self, fitted: np.ndarray) -> dict[str, object]:
         return {"boundaries": fitted.tolist()}

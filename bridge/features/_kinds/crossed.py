@@ -40,6 +40,13 @@ class Crossed(Categorical):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> frame = spark.sql("SELECT 'oslo' AS city, 7 AS hour")
+        >>> transform = features.fit(frame, {"both": features.Crossed(columns=["city", "hour"], buckets=1000)})
+        >>> ids = transform.apply({"city": ["oslo", "oslo", "oslo"], "hour": [7, 7, 8]})["both"]
+        >>> (ids == ids[0]).tolist()
+        [True, True, False]
     """
 
     columns: Sequence[str]

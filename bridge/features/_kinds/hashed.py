@@ -35,6 +35,11 @@ class Hashed(Categorical):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> transform = features.fit(spark.sql("SELECT 'oslo' AS city"), {"city": features.Hashed(buckets=1000)})
+        >>> transform.sizes, transform.apply({"city": [None]})["city"].tolist()
+        ({'city': 1003}, [1])
     """
 
     buckets: int

@@ -37,6 +37,11 @@ class Identity(Categorical):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> transform = features.fit(spark.range(7), {"id": features.Identity(buckets=7)})
+        >>> transform.apply({"id": [0, 6, 7, None]})["id"].tolist()
+        [3, 9, 2, 1]
     """
 
     buckets: int

@@ -56,6 +56,11 @@ class Numeric(Feature):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> frame = spark.sql("VALUES (10), (30) AS rows(x)")
+        >>> features.fit(frame, {"x": features.Numeric()}).apply({"x": [10, 40, None]})["x"].tolist()
+        [-1.0, 2.0, 0.0]
     """
 
     scale: str = "standardized"

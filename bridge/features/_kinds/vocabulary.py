@@ -14,6 +14,7 @@ from ..._arrow.ragged import offsets_of
 from .base import Encoder
 from .categorical import FIRST_ID, UNSEEN, Categorical, size_of
 from .keys import bucket_ids, keys_of, with_missing
+from .number_texts import fractions_in
 from .options import as_tuple, require, require_count
 
 
@@ -71,6 +72,12 @@ class Vocabulary(Categorical):
 
     Raises:
         FeatureError: If an option is invalid.
+
+    Examples:
+        >>> frame = spark.sql("VALUES ('a|b'), ('b') AS rows(tags)")
+        >>> transform = features.fit(frame, {"tags": features.Vocabulary(delimiter="|")})
+        >>> transform.apply({"tags": ["a|b|new", "b"]})["tags"].tolist()
+        [[4, 3, 2], [3, 0, 0]]
     """
 
     values: Sequence[Any] | None = None
@@ -99,6 +106,12 @@ class Vocabulary(Categorical):
     def counted(self) -> bool:
         """Whether the values are counted in the data, and not given by `values` or `file`."""
         return self.values is None and self.file is None
+
+    def _known_numbers(self, fitted: pa.Table) -> np.ndarray:
+        return fractions_in(fitted)
+
+    def _learns_known_numbers(self) -> bool:
+        return self.counted
 
     def _own_ids(self, fitted: KeyIndex) -> int:
         return self.oov_buckets + len(fitted)

@@ -250,7 +250,7 @@ def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weig
 
 
 def test_only_the_commonest_values_are_kept_however_they_are_spread(spark, monkeypatch):
-    monkeypatch.setattr(_counting, "HELD_BYTES", 1)
+    monkeypatch.setattr(_counting, "BUFFER_BYTES", 1)
     frame = spark.range(0, 30_000, 1, 5).selectExpr("string(pmod(xxhash64(id), 9000)) AS s")
     counts = collections.Counter(value for (value,) in frame.collect())
     ranked = sorted(counts, key=lambda value: (-counts[value], value))

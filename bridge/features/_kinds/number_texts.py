@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._base.hashing import hash_longs, seeds
+from ..._base.hashing import hash_longs, seeds
 
 NUMBER = r"^[ \t]*([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|(?i:true|false|[+-]?inf))[ \t]*$"
 CANONICAL = r"^(0|-?[1-9]\d*|true|false)$"  # Such a text is the same category as the value that it spells.
