@@ -1,7 +1,9 @@
 """Private names of the bridge that `tensorspan.jobs` uses, besides those in `_base`. They may change at any time."""
 
+from ._arrow.categories import categories_of, value_keys
 from ._arrow.dictionary import DictionaryColumn, dictionary_encoded, in_chunks
 from ._arrow.lists import bytes_of, decoded, is_string, unnested
+from ._arrow.numbers import as_doubles
 from ._arrow.ragged import Ragged, concatenated_ranges, offsets_of
 from ._arrow.schema import REFUSED, is_list, ml_kind
 from ._base.cache import Cache, DataFile, cache_at
@@ -15,13 +17,10 @@ from ._map_batches import map_arrow_batches
 from ._sources.opening import feature_source
 from ._sources.route import Task
 from .features._batches import ArrowEncoder
-from .features._categories import categories_of, value_keys
 from .features._coverage import COVERAGE_COUNTS, CoverageCounter
 from .features._fit import check_references, fit_chunks, unfitted_encoder
-from .features._inputs import as_doubles
 from .features._kinds.base import Feature, columns_of
 from .features._kinds.categorical import FIRST_ID, MISSING, UNSEEN, Categorical
-from .features._kinds.vector_rows import holds_vectors, vector_keys, vector_sizes
 from .features._records import LocalRows, column_batches
 from .features._registry import Definition, from_definition, to_definition
 
@@ -61,7 +60,6 @@ __all__ = [
     "feature_source",
     "fit_chunks",
     "from_definition",
-    "holds_vectors",
     "in_chunks",
     "is_list",
     "is_string",
@@ -73,8 +71,6 @@ __all__ = [
     "unfitted_encoder",
     "unnested",
     "value_keys",
-    "vector_keys",
-    "vector_sizes",
 ]
 
 check_shared = Folder.check_shared

@@ -15,7 +15,7 @@ from .._convert.convert import Converter
 from .._convert.leaf import Defaults
 from .._convert.plan import make_plan
 from .._convert.spec import Spec
-from .._exchange.packed import PackedRows, each_bucket, range_partition, records
+from .._exchange.packed import PackedRows, range_partition, records, split_by_bucket
 from .._exchange.pipeline import Report, Reports, ShufflePipeline
 from .._exchange.rows import head_bytes, pack_rows, unpack_rows
 from . import manifest as _manifest
@@ -80,12 +80,12 @@ class RankedWriter:
 
     def _write_files(self, parts: Iterator[PackedRows]) -> Iterator[Report]:
         layout = self._plan.layout
-        for bucket, part in each_bucket(parts):
+        for bucket, part in split_by_bucket(parts):
             ranks = part.rows["rank"]
             order = np.argsort(ranks)
             if not np.diff(ranks[order]).all():
                 order = np.lexsort((part.rows["tie"], ranks))
-            data = unpack_rows(part.take(order).tails, layout.no_rows())
+            data = unpack_rows(part.take(order).payloads, layout.no_rows())
             folder = self._folders[self._dataset_of(bucket)]
             written = write_files([data], bucket, layout, folder, self._into)
             yield Report("file", written | {"files": [tuple(file) for file in written["files"]]})

@@ -9,40 +9,40 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-ODD = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class PackedRows:
     """Rows together with the buckets to which the next shuffle sends them.
 
-    `rows` is a structured array `(n,)` of the fixed-size fields, and `buckets` is int32 `(n,)`. `tails` is a large
+    `rows` is a structured array `(n,)` of the fixed-size fields, and `buckets` is int32 `(n,)`. `payloads` is a large
     binary array with each row's variable-length bytes, if there are any.
     """
 
     rows: np.ndarray
     buckets: np.ndarray
-    tails: pa.Array | None = None
+    payloads: pa.Array | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def nbytes(self) -> int:
-        return self.rows.nbytes + (0 if self.tails is None else self.tails.nbytes)
+        return self.rows.nbytes + (0 if self.payloads is None else self.payloads.nbytes)
 
-    def take(self, places: np.ndarray) -> PackedRows:
-        tails = None if self.tails is None else self.tails.take(places)
-        return PackedRows(self.rows.take(places), self.buckets.take(places), tails)
+    def take(self, indices: np.ndarray) -> PackedRows:
+        payloads = None if self.payloads is None else self.payloads.take(indices)
+        return PackedRows(self.rows.take(indices), self.buckets.take(indices), payloads)
 
     def slice(self, start: int, stop: int) -> PackedRows:
-        tails = None if self.tails is None else self.tails[start:stop]
-        return PackedRows(self.rows[start:stop], self.buckets[start:stop], tails)
+        payloads = None if self.payloads is None else self.payloads[start:stop]
+        return PackedRows(self.rows[start:stop], self.buckets[start:stop], payloads)
 
-    def sent_to(self, buckets: np.ndarray) -> PackedRows:
+    def with_buckets(self, buckets: np.ndarray) -> PackedRows:
         return replace(self, buckets=buckets.astype(np.int32))
 
-    def by_bucket(self) -> PackedRows:
+    def sorted_by_bucket(self) -> PackedRows:
         """Sort the rows by bucket, keeping their order within a bucket."""
         if (self.buckets[1:] >= self.buckets[:-1]).all():
             return self
@@ -65,14 +65,14 @@ def concat_packed(parts: Sequence[PackedRows]) -> PackedRows:
     dtype = parts[0].rows.dtype
     # Concatenating as bytes keeps NumPy from copying field by field.
     rows = np.concatenate([part.rows.view(np.uint8) for part in parts]).view(dtype)
-    tails = None if parts[0].tails is None else pa.concat_arrays([part.tails for part in parts])
-    return PackedRows(rows, np.concatenate([part.buckets for part in parts]), tails)
+    payloads = None if parts[0].payloads is None else pa.concat_arrays([part.payloads for part in parts])
+    return PackedRows(rows, np.concatenate([part.buckets for part in parts]), payloads)
 
 
-def each_bucket(parts: Iterable[PackedRows]) -> Iterator[tuple[int, PackedRows]]:
+def split_by_bucket(parts: Iterable[PackedRows]) -> Iterator[tuple[int, PackedRows]]:
     """Yield each bucket's number and rows. No bucket may be split between two parts."""
     for part in parts:
-        part = part.by_bucket()
+        part = part.sorted_by_bucket()
         for start, stop in pairwise(bucket_edges(part)):
             yield int(part.buckets[start]), part.slice(start, stop)
 
@@ -90,7 +90,7 @@ def range_partition(keys: np.ndarray, buckets: int | np.ndarray) -> np.ndarray:
 
 def pair_keys(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Combine each uint64 key with another integer into one uint64 hash."""
-    return keys + others.astype(np.uint64) * ODD
+    return keys + others.astype(np.uint64) * GOLDEN_RATIO
 
 
 def group_pairs(keys: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

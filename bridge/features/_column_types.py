@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import decoded, is_bytes, nested, unnested
+from .._arrow.numbers import as_doubles
 from .._arrow.schema import is_list
 from .._arrow.values import validity
 from .._base.errors import FeatureError
 from ._floats import as_printed, known_fractions, snap_to_known
-from ._inputs import as_doubles
 from ._kinds.base import Encoder, Fitted, columns_of, nearest_float32
 from ._kinds.number_texts import NumberTexts, first_number_text, number_texts
 from ._kinds.vocabulary import Vocabulary
@@ -166,7 +166,7 @@ def column_rules(
             if owner not in by_owner:
                 by_owner[owner] = number_texts(fitted[owner])
             known_texts[column] += (by_owner[owner],)
-    categories = {input.column for input in encoder.inputs() if input.want == "key" and not input.part}
+    categories = {input.column for input in encoder.inputs() if input.form == "key" and not input.part}
     return {
         name: ColumnRule(name, types.get(name), text_rule, name in categories, known_texts[name], fractions[name])
         for name in columns

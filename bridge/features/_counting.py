@@ -71,7 +71,7 @@ def count_and_select(pipeline: ShufflePipeline, rules: Sequence[KeepRule]) -> li
     by_slot = []
     for part, rule in zip(_by_slot(collected, len(rules)), rules, strict=True):
         top = _top_items(part, rule)
-        by_slot.append(CountedItems(top.rows["key"].copy(), top.rows["count"].copy(), top.tails))
+        by_slot.append(CountedItems(top.rows["key"].copy(), top.rows["count"].copy(), top.payloads))
     return by_slot
 
 
@@ -122,7 +122,7 @@ def _prune(part: PackedRows, rules: Sequence[KeepRule]) -> list[PackedRows]:
 
 
 def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
-    part = part.sent_to(part.rows["slot"]).by_bucket()
+    part = part.with_buckets(part.rows["slot"]).sorted_by_bucket()
     edges = offsets_of(np.bincount(part.buckets, minlength=slots)).tolist()
     return [part.slice(edges[slot], edges[slot + 1]) for slot in range(slots)]
 
@@ -132,11 +132,11 @@ def _top_items(part: PackedRows, rule: KeepRule) -> PackedRows:
     keys = part.rows["key"]
     counts = np.ascontiguousarray(part.rows["count"])
     scores = counts if rule.rank_by == "count" else priorities(keys, counts)
-    table = pa.table({"score": scores, "bytes": part.tails, "key": keys.view(np.int64)})
+    table = pa.table({"score": scores, "bytes": part.payloads, "key": keys.view(np.int64)})
     by_score = [] if rule.rank_by == "key" else [("score", "descending"), ("bytes", "ascending")]
     order = pc.sort_indices(table, [*by_score, ("key", "ascending")]).to_numpy().view(np.int64)
     order = order[: rule.max_items]
     if rule.max_bytes:
-        sizes = np.diff(bytes_of(part.tails)[0])
+        sizes = np.diff(bytes_of(part.payloads)[0])
         order = order[np.cumsum(sizes[order]) <= rule.max_bytes]
     return part.take(order)

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.ragged import Ragged
+from .._arrow.vector_rows import vector_sizes
 from ._kinds.base import Encoder, Input
 from ._kinds.categorical import FIRST_ID, UNSEEN
-from ._kinds.vector_rows import vector_sizes
 
 COVERAGE_COUNTS = ("rows", "missing", "values", "unseen", "added")
 
@@ -28,28 +28,31 @@ class CoverageCounter:
         self.counts = np.zeros((len(encoder.features), len(COVERAGE_COUNTS)), np.int64)
 
     def add(
-        self, given: Mapping[Input, DictionaryColumn], encoded: Mapping[str, Ragged], used: np.ndarray | None = None
+        self,
+        given: Mapping[Input, DictionaryColumn],
+        encoded: Mapping[str, Ragged],
+        is_counted: np.ndarray | None = None,
     ) -> None:
-        """Count the inputs and outputs of one call of `Encoder.encode`. `used` is a mask of the rows to count."""
-        if used is None:
-            used = np.ones(len(next(iter(given.values()))), bool)
-        rows = np.count_nonzero(used)
+        """Count the inputs and outputs of one call of `Encoder.encode`. `is_counted` is a mask of the rows to count."""
+        if is_counted is None:
+            is_counted = np.ones(len(next(iter(given.values()))), bool)
+        rows = np.count_nonzero(is_counted)
         for counts, name in zip(self.counts, self._encoder.features, strict=True):
             input = self._encoder.inputs_of(name)[0]
             is_missing = _are_missing(input, given[input].values)
-            missing = np.count_nonzero(given[input].by_row(is_missing) & used) if is_missing.any() else 0
-            counts += np.array([rows, missing, *self._of_ids(name, encoded[name], used)])
+            missing = np.count_nonzero(given[input].by_row(is_missing) & is_counted) if is_missing.any() else 0
+            counts += np.array([rows, missing, *self._count_ids(name, encoded[name], is_counted)])
 
-    def _of_ids(self, name: str, ids: Ragged, used: np.ndarray) -> tuple[int, int, int]:
+    def _count_ids(self, name: str, ids: Ragged, is_counted: np.ndarray) -> tuple[int, int, int]:
         """Count a feature's present values, and the unseen and the added ones among them. Floats give zeros."""
         if ids.dtype != np.int32:
             return 0, 0, 0
         if ids.offsets:
-            used = np.repeat(used, np.diff(ids.offsets[0]))
+            is_counted = np.repeat(is_counted, np.diff(ids.offsets[0]))
         owner = self._encoder.features[self._encoder.owner(name)]
 
         def count_from(first: int) -> int:
-            return int(np.count_nonzero((ids.values >= first) & used))
+            return int(np.count_nonzero((ids.values >= first) & is_counted))
 
         values = count_from(UNSEEN)
         known = count_from(FIRST_ID + getattr(owner, "oov_buckets", 0))

@@ -124,7 +124,7 @@ def _learn_from_rows(chunks: Chunks, encoder: Encoder) -> tuple[dict[str, Any], 
         feature = encoder.features[owner]
         if isinstance(feature, Vocabulary) and feature.counted:
             statistics["values", owner] = CountedVocabulary(inputs, feature.min_count, feature.max_size)
-        elif feature._needs_sample() and inputs[0].want == "vector":
+        elif feature._needs_sample() and inputs[0].form == "vector":
             statistics["values", owner] = SampledVectors(inputs[0])
         elif feature._needs_sample():
             number_groups[owner] = inputs

@@ -13,7 +13,7 @@ from ._kinds.base import Feature, Fitted, nearest_float32
 # pandas' default CSV parser can be off by a few units in the last place, and reads at most 17 decimals.
 PARSER_ERROR = 8 * float(np.finfo(np.float64).eps)
 PARSER_ERROR_NEAR_ZERO = 1e-16
-MOST_PARSER_ERROR = 1e-12  # Relative to the number.
+MAX_RELATIVE_PARSER_ERROR = 1e-12  # Relative to the number.
 
 
 def as_printed(floats: pa.Array) -> pa.Array:
@@ -28,7 +28,7 @@ def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
     """
     nearest = known[np.searchsorted(known[:-1] / 2 + known[1:] / 2, numbers)]
     sizes = np.abs(nearest)
-    tolerance = np.maximum(PARSER_ERROR * sizes, np.minimum(PARSER_ERROR_NEAR_ZERO, MOST_PARSER_ERROR * sizes))
+    tolerance = np.maximum(PARSER_ERROR * sizes, np.minimum(PARSER_ERROR_NEAR_ZERO, MAX_RELATIVE_PARSER_ERROR * sizes))
     is_near = (np.abs(numbers - nearest) <= tolerance) | (numbers == nearest_float32(nearest))
     changes = is_near & (numbers != nearest) & (numbers != np.rint(numbers))
     # A midpoint between two neighbouring doubles is rounded to one of them, so a known value may seem to be the other.

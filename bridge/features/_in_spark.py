@@ -42,10 +42,10 @@ class FrameChunks:
 
     def pipeline(self, columns: Sequence[str], step: ChunkStep) -> ShufflePipeline:
         paths = [(position_of(self._names, name),) for name in columns]
-        return pipeline_from_source(self._source, paths, functools.partial(_on_chunks, step, columns))
+        return pipeline_from_source(self._source, paths, functools.partial(_run_on_chunks, step, columns))
 
 
-def _on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[PackedRows]:
+def _run_on_chunks(step: ChunkStep, names: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[PackedRows]:
     for arrays in in_chunks(batches):
         yield from step(dict(zip(names, map(DictionaryColumn, arrays), strict=True)))
 

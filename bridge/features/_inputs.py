@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow import lists as _lists
+from .._arrow.categories import categories_of
 from .._arrow.dictionary import DictionaryColumn, dictionary_encoded
+from .._arrow.numbers import as_doubles_or_text
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import REFUSED, is_list, ml_kind, plain
-from .._arrow.values import read_values, validity
 from .._base.errors import FeatureError
-from ._categories import categories_of
-from ._kinds.base import Input, numbers_of
+from ._kinds.base import Input
 
 
 def check_fields(inputs: Iterable[Input], fields: Mapping[str, pa.Field]) -> None:
@@ -29,9 +29,9 @@ def check_fields(inputs: Iterable[Input], fields: Mapping[str, pa.Field]) -> Non
 
 def _check_type(input: Input, type: pa.DataType) -> None:
     given = type = plain(type)
-    if pa.types.is_null(type) or (input.want == "vector" and ml_kind(type) == "vector"):
+    if pa.types.is_null(type) or (input.form == "vector" and ml_kind(type) == "vector"):
         return
-    if input.want == "vector" and not is_list(type):
+    if input.form == "vector" and not is_list(type):
         raise FeatureError(
             f"column {input.column!r} is {ml_kind(type) or given}, and its feature needs a vector. "
             "Give an array of numbers, or a vector of Spark ML."
@@ -47,15 +47,15 @@ def _check_type(input: Input, type: pa.DataType) -> None:
     number = types.is_integer(type) or types.is_floating(type) or types.is_decimal(type) or types.is_boolean(type)
     if input.part:
         is_suitable = types.is_date(type) or types.is_timestamp(type)
-        wanted = "a date or a timestamp. Cast it first"
-    elif input.want == "key":
+        expected = "a date or a timestamp. Cast it first"
+    elif input.form == "key":
         is_suitable = number or _lists.is_bytes(type) or types.is_date(type)
-        wanted = "text, a number, a boolean or a date. Cast it or, for a time, choose a part"
+        expected = "text, a number, a boolean or a date. Cast it or, for a time, choose a part"
     else:
-        is_suitable = number or (input.want == "weight" and _lists.is_string(type))
-        wanted = "a number. Cast it first or, for a time, choose a part"
+        is_suitable = number or (input.form == "weight" and _lists.is_string(type))
+        expected = "a number. Cast it first or, for a time, choose a part"
     if not is_suitable and not types.is_null(type):
-        raise FeatureError(f"column {input.column!r} is {given}, and its feature needs {wanted}.")
+        raise FeatureError(f"column {input.column!r} is {given}, and its feature needs {expected}.")
 
 
 def read_input(input: Input, column: DictionaryColumn) -> DictionaryColumn:
@@ -63,15 +63,15 @@ def read_input(input: Input, column: DictionaryColumn) -> DictionaryColumn:
 
     Each distinct value is hashed only once.
     """
-    if input.want == "vector":
+    if input.form == "vector":
         vectors = _lists.decoded(column.values)
         _check_type(input, vectors.type)
         return DictionaryColumn(vectors, column.codes, column.keys)
     if column.keys is not None and input == Input(input.column, "key"):
         return DictionaryColumn(column.keys, column.codes)
     lengths, items = items_of(input, column.values)
-    if input.want != "key":
-        values = _numbers(items)
+    if input.form != "key":
+        values = as_doubles_or_text(items)
     elif lengths is None and column.codes is not None:
         values = categories_of(items).keys()
     else:
@@ -111,20 +111,6 @@ def _split_values(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, p
     items = pc.ascii_trim(items, " ")
     is_nonempty = pc.binary_length(items).to_numpy() > 0
     return np.diff(offsets_of(is_nonempty)[offsets_of(lengths)]), items.filter(is_nonempty)
-
-
-def as_doubles(array: pa.Array) -> np.ndarray:
-    """Convert numbers or booleans to float64, with NaN for a null."""
-    return numbers_of(_numbers(array))
-
-
-def _numbers(array: pa.Array) -> pa.Array:
-    if pa.types.is_null(array.type):
-        return pa.nulls(len(array), pa.float64())
-    if _lists.is_bytes(array.type):  # Weights in text are parsed later, where an error can name their row.
-        return array.cast(pa.large_string())
-    valid = validity(array)
-    return pa.array(read_values(array, valid, np.dtype(np.float64), True, ""), mask=None if valid is None else ~valid)
 
 
 def _part(times: pa.Array, part: str) -> pa.Array:

@@ -50,7 +50,7 @@ def write(folder: Folder, state: State) -> None:
     for name, data in files.items():
         with folder.create(name) as file:
             file.write(data)
-    body["clocks"] = {column: clock._asdict() for column, clock in state.zones.items()}
+    body["clocks"] = {column: zone_info._asdict() for column, zone_info in state.zones.items()}
     body["types"] = dict(state.types)
     body["missing"] = None if state.text_rule is None else list(state.text_rule.missing)
     body["weight_ranges"] = {name: list(ends) for name, ends in state.weight_ranges.items()}
@@ -72,10 +72,10 @@ def read(folder: Folder) -> State:
     multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
     if body["version"] == 1:
         body |= _added_in_version_2(body, features, fitted)
-    clocks = {column: TimeZoneInfo(**clock) for column, clock in body["clocks"].items()}
+    zones = {column: TimeZoneInfo(**zone_info) for column, zone_info in body["clocks"].items()}
     text_rule = None if body["missing"] is None else TextRule(tuple(body["missing"]))
     weight_ranges = {name: (low, high) for name, (low, high) in body["weight_ranges"].items()}
-    return State(features, multi, fitted, clocks, body["types"], text_rule, weight_ranges)
+    return State(features, multi, fitted, zones, body["types"], text_rule, weight_ranges)
 
 
 def _added_in_version_2(

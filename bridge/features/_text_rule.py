@@ -14,10 +14,10 @@ from .._arrow.lists import bytes_of, is_bytes
 
 SPACES = " \t"
 # No-break spaces and curly quotes, which word processors put in place of what was typed.
-AS_TYPED = {"\u00a0": " ", "\u202f": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
-AS_TYPED_TABLE = str.maketrans(AS_TYPED)
+PLAIN_CHARACTERS = {"\u00a0": " ", "\u202f": " ", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
+PLAIN_TABLE = str.maketrans(PLAIN_CHARACTERS)
 # Combining marks, and Hangul's vowels and final consonants, merge with the preceding letter under NFC.
-HAS_ANOTHER_SPELLING = rf"[\p{{M}}\x{{1160}}-\x{{11ff}}{''.join(AS_TYPED)}]"
+MAY_NEED_NORMALIZING = rf"[\p{{M}}\x{{1160}}-\x{{11ff}}{''.join(PLAIN_CHARACTERS)}]"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class TextRule:
     def _apply_to_text(self, values: pa.Array) -> pa.Array:
         # A view skips validation, since Spark's text may not be UTF-8.
         given = values.cast(pa.large_binary()).view(pa.large_string())
-        texts = pc.ascii_trim(_as_typed(given), SPACES)
+        texts = pc.ascii_trim(_normalize(given), SPACES)
         is_missing = pc.equal(pc.binary_length(texts), 0)
         if self.missing:
             words = (re.sub(r"([ -/:-@\[-`{-~])", r"\\\1", _plain(word).strip(SPACES)) for word in self.missing)
@@ -54,11 +54,11 @@ class TextRule:
         return texts.cast(values.type)
 
 
-def _as_typed(texts: pa.Array) -> pa.Array:
+def _normalize(texts: pa.Array) -> pa.Array:
     """Normalize texts as `_plain` does. Only the distinct texts that may change pass through Python."""
     if bytes_of(texts)[1].max(initial=0) < 0x80:
         return texts
-    may_change = pc.match_substring_regex(texts, HAS_ANOTHER_SPELLING).fill_null(False)
+    may_change = pc.match_substring_regex(texts, MAY_NEED_NORMALIZING).fill_null(False)
     if not may_change.true_count:
         return texts
     candidates = texts.filter(may_change).view(pa.large_binary()).dictionary_encode()
@@ -68,7 +68,7 @@ def _as_typed(texts: pa.Array) -> pa.Array:
 
 
 def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", text).translate(AS_TYPED_TABLE)
+    return unicodedata.normalize("NFC", text).translate(PLAIN_TABLE)
 
 
 def _without_value(values: pa.Array, word: str) -> pa.Array:

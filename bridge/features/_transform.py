@@ -248,8 +248,8 @@ class Transform:
     def _check_columns(self, fields: Mapping[str, pa.Field], session: SparkSession) -> None:
         check_columns(fields, self._encoder, self._zones, session)
 
-    def _applied(self, source: LocalRows, start: RowLocation, gaps: CoverageCounter | None = None) -> Arrays:
-        return self._local.encode(source, start, gaps)
+    def _applied(self, source: LocalRows, start: RowLocation, coverage: CoverageCounter | None = None) -> Arrays:
+        return self._local.encode(source, start, coverage)
 
     def _time_as_fitted(self, column: str, sql: str, type: DataType, session: SparkSession) -> str:
         return time_as_fitted(column, self._zones[column], sql, type, session)

@@ -14,12 +14,12 @@ import numpy as np
 from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import binary_of, bytes_of
 from .._arrow.ragged import offsets_of
+from .._arrow.vector_rows import dense_values, vector_keys, vector_sizes
 from .._base.errors import ElementError, FeatureError
 from ._counting import CountedItems, KeepRule, keys_only
 from ._inputs import read_input
 from ._kinds.base import Input, VectorSample
 from ._kinds.vector import MAX_DENSE_SIZE
-from ._kinds.vector_rows import dense_values, vector_keys, vector_sizes
 
 VALUE_BYTES = 8
 SAMPLE_BYTES = VALUE_BYTES << 20

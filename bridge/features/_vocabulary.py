@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from .._arrow.categories import categories_of, categories_of_objects
 from .._arrow.dictionary import DictionaryColumn, dictionary_encoded
 from .._arrow.values import validity
 from .._base.encoding import decoded
 from .._base.errors import FeatureError
-from ._categories import categories_of, categories_of_objects
 from ._counting import CountedItems, KeepRule
 from ._inputs import items_of
 from ._kinds.base import Input

@@ -12,12 +12,12 @@ from .._arrow.dictionary import DictionaryColumn
 from .._arrow.lists import unnested
 from .._arrow.ragged import offsets_of
 from .._arrow.schema import ml_kind
+from .._arrow.vector_rows import cells_of, dense_values, vector_sizes
 from .._base.errors import ElementError
 from ._counting import CountedItems, KeepRule, keys_only
 from ._inputs import read_input
 from ._kinds.base import Encoder, Input, numbers_of
 from ._kinds.vector import MIN_SPARSE_SIZE
-from ._kinds.vector_rows import cells_of, dense_values, vector_sizes
 
 SIGNS = (-1, 1)
 
@@ -70,7 +70,7 @@ def weight_statistics(encoder: Encoder) -> dict[str, WeightRange]:
     return {
         name: WeightRange(input, are_summed=getattr(encoder.features[name], "indicator", False))
         for name, input in last_inputs.items()
-        if input.want in ("weight", "vector")
+        if input.form in ("weight", "vector")
     }
 
 
@@ -81,7 +81,7 @@ def _as_item(magnitude: float) -> CountedItems:
 
 def _values(input: Input, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """Return the number of weights in each row, and all weights end to end."""
-    if input.want == "vector":
+    if input.form == "vector":
         sizes = vector_sizes(array)
         if sizes.max(initial=0) < MIN_SPARSE_SIZE:
             return np.zeros_like(sizes), np.zeros(0)

@@ -51,38 +51,40 @@ def zone_of(session: SparkSession | None) -> str:
     return "UTC" if session is None else str(session.conf.get("spark.sql.session.timeZone"))
 
 
-def wall_clock_type(clock: TimeZoneInfo | None, type: DataType) -> str | None:
+def wall_clock_type(zone_info: TimeZoneInfo | None, type: DataType) -> str | None:
     """Return the SQL type that removes the zone from a column that has gained one since fitting, or else None."""
     casts = {"timestamp": "TIMESTAMP_NTZ", "array<timestamp>": "ARRAY<TIMESTAMP_NTZ>"}
-    return None if clock is None or clock.has_zone else casts.get(type.simpleString())
+    return None if zone_info is None or zone_info.has_zone else casts.get(type.simpleString())
 
 
-def time_as_fitted(column: str, clock: TimeZoneInfo, sql: str, type: DataType, session: SparkSession) -> str:
+def time_as_fitted(column: str, zone_info: TimeZoneInfo, sql: str, type: DataType, session: SparkSession) -> str:
     """Wrap the SQL for a column of times in any cast that lets a transform read it without knowing the session."""
     if "timestamp_ntz" in type.simpleString():
-        check_time_type(column, clock, pa.timestamp("us"), session)
-    wall_clock = wall_clock_type(clock, type)
+        check_time_type(column, zone_info, pa.timestamp("us"), session)
+    wall_clock = wall_clock_type(zone_info, type)
     return sql if wall_clock is None else f"CAST({sql} AS {wall_clock})"
 
 
-def check_time_type(column: str, clock: TimeZoneInfo, type: pa.DataType, session: SparkSession | None = None) -> None:
+def check_time_type(
+    column: str, zone_info: TimeZoneInfo, type: pa.DataType, session: SparkSession | None = None
+) -> None:
     """Refuse times that have gained or lost a zone, unless every zone that they may be in is UTC."""
     type = item_type(type)
-    if not pa.types.is_timestamp(type) or _has_zone(type) == clock.has_zone:
+    if not pa.types.is_timestamp(type) or _has_zone(type) == zone_info.has_zone:
         return
-    zones = [zone_of(session), clock.session_zone, type.tz or "UTC"]
+    zones = [zone_of(session), zone_info.session_zone, type.tz or "UTC"]
     zone = next((zone for zone in zones if zone.removeprefix("Etc/") not in UTC_NAMES), None)
-    if zone is not None and clock.has_zone:
+    if zone is not None and zone_info.has_zone:
         raise FeatureError(
             f"column {column!r} has times without a zone, and its feature was fitted on times with one. They may be "
             f"in {zone}, or in UTC. Give them their zone: in pandas with frame[{column!r}].dt.tz_localize({zone!r}), "
             "in Spark with a cast to TIMESTAMP, and in text with an offset."
         )
     if zone is not None:
-        raise _gained_a_zone(column, zone)
+        raise _gained_zone_error(column, zone)
 
 
-def check_times(column: str, clock: TimeZoneInfo, array: pa.Array) -> None:
+def check_times(column: str, zone_info: TimeZoneInfo, array: pa.Array) -> None:
     """Check an array's times as `check_time_type` does, also if they are ISO 8601 text."""
     array = decoded(array)
     if is_list(array.type):
@@ -90,8 +92,8 @@ def check_times(column: str, clock: TimeZoneInfo, array: pa.Array) -> None:
     if array.null_count == len(array):
         return
     if is_string(array.type):
-        array = _parsed(column, clock, array.cast(pa.large_string()))
-    check_time_type(column, clock, array.type)
+        array = _parsed(column, zone_info, array.cast(pa.large_string()))
+    check_time_type(column, zone_info, array.type)
 
 
 def item_type(type: pa.DataType) -> pa.DataType:
@@ -100,19 +102,19 @@ def item_type(type: pa.DataType) -> pa.DataType:
     return plain(type.value_type) if is_list(type) else type
 
 
-def _parsed(column: str, clock: TimeZoneInfo, text: pa.Array) -> pa.Array:
+def _parsed(column: str, zone_info: TimeZoneInfo, text: pa.Array) -> pa.Array:
     """Parse ISO 8601 text as timestamps. Other text is returned unchanged, and is refused later when it is read."""
-    if not clock.has_zone:  # Check now, because parsing discards the offsets.
+    if not zone_info.has_zone:  # Check now, because parsing discards the offsets.
         is_shifted = pc.and_not(pc.match_substring_regex(text, OFFSET), pc.match_substring_regex(text, ZERO_OFFSET))
         if is_shifted.true_count:
-            raise _gained_a_zone(column, f"the zone of {text.filter(is_shifted)[0].as_py()!r}")
+            raise _gained_zone_error(column, f"the zone of {text.filter(is_shifted)[0].as_py()!r}")
     for type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
             return text.cast(type)
     return text
 
 
-def _gained_a_zone(column: str, zone: str) -> FeatureError:
+def _gained_zone_error(column: str, zone: str) -> FeatureError:
     return FeatureError(
         f"column {column!r} has times with a zone, and its feature was fitted on times without one. Their wall clock "
         f"may be that of {zone}, or of UTC. Take the zone off: in pandas with "

@@ -53,9 +53,9 @@ def useless_columns(table: Table, profiles: Mapping[str, Profile], config: Confi
 
 def expected_columns(candidates: Sequence[str], config: Config) -> list[str]:
     """Return the columns that features would read if no candidate were left out, in the features' order."""
-    settled = _configured_columns(config)
-    stand_ins = {name: Numeric(name) for name in candidates if name not in settled}
-    return list(columns_of(dict(sorted((stand_ins | config.features).items()))))
+    configured = _configured_columns(config)
+    placeholders = {name: Numeric(name) for name in candidates if name not in configured}
+    return list(columns_of(dict(sorted((placeholders | config.features).items()))))
 
 
 def warn_of_columns(profiles: Mapping[str, Profile], config: Config, console: Console) -> None:

@@ -74,13 +74,13 @@ def run_etl(
             transform._check_columns(checked.fields, spark)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
         earlier_transform = earlier.transform if earlier else None
-        stored, gaps = store_sets(sets, sizes, transform, earlier_transform, config, target.label_dtype, folder)
+        stored, coverage = store_sets(sets, sizes, transform, earlier_transform, config, target.label_dtype, folder)
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
     input_rows = sum(piece.rows for split_table in tables for piece in split_table.table.pieces)
     record = PreparedRecord(
-        **decisions, sets=stored, gaps=gaps, input_rows=input_rows, config=data_tables(config), given=config.given
+        **decisions, sets=stored, gaps=coverage, input_rows=input_rows, config=data_tables(config), given=config.given
     )
     write_record(folder, record)
 

@@ -8,20 +8,23 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import is_list, ml_kind
+from tensorspan.bridge._arrow.vector_rows import holds_vectors
 from tensorspan.bridge.features import Bucketized, Identity, Numeric, Piecewise, Vector, Vocabulary
-from tensorspan.bridge.internal import Feature, holds_vectors, is_list, is_string, ml_kind
+from tensorspan.bridge.internal import Feature
 
 from .._io.finite import is_number
 from .profile import Profile
 
 QUANTILES = 16
 # A numeric column also becomes a category if it has at most this many values, and they are common on average.
-MOST_LEVELS = 1024
-ROWS_A_LEVEL = 20
+MAX_LEVELS = 1024
+MIN_ROWS_PER_LEVEL = 20
 EPOCH_NANOSECONDS = (6e17, 2.6e18)  # about 1989 to 2052
 DATE_SERIALS = (25_569, 55_000)  # a spreadsheet's numbers for the days of 1970 to 2050
 DATE_WORDS = {"date", "day", "datetime", "timestamp", "created", "updated", "dob"}
-MOST_VALUES = 1_000_000
+MAX_VOCABULARY_SIZE = 1_000_000
 ID_WORDS = {
     "id",
     "ids",
@@ -96,7 +99,9 @@ def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str 
 def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
     """Return the features for one column, by name."""
     category = Vocabulary(
-        name, min_count=2, max_size=MOST_VALUES if profile.distinct > MOST_VALUES or is_list(type) else None
+        name,
+        min_count=2,
+        max_size=MAX_VOCABULARY_SIZE if profile.distinct > MAX_VOCABULARY_SIZE or is_list(type) else None,
     )
     if holds_vectors(type):
         return {name: Vector(name, scale="standardized")}
@@ -112,7 +117,7 @@ def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
         features[f"{name}.bucket"] = Bucketized(name, quantiles=QUANTILES)
         features[f"{name}.piecewise"] = Piecewise(name)
     numbered = profile.whole and profile.distinct > 200 and _span(profile) < 2 * profile.distinct < profile.filled
-    has_levels = profile.distinct <= min(MOST_LEVELS, profile.filled / ROWS_A_LEVEL)
+    has_levels = profile.distinct <= min(MAX_LEVELS, profile.filled / MIN_ROWS_PER_LEVEL)
     if profile.distinct <= 2 * QUANTILES or has_levels or numbered:
         features[f"{name}.value"] = category
     return features

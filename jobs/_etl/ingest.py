@@ -9,19 +9,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.dictionary import in_chunks
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import REFUSED, is_list
+from tensorspan.bridge._arrow.vector_rows import holds_vectors
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import (
-    REFUSED,
-    Feature,
-    check_shared,
-    columns_of,
-    holds_vectors,
-    in_chunks,
-    is_list,
-    is_string,
-    unfitted_encoder,
-)
+from tensorspan.bridge.internal import Feature, columns_of, unfitted_encoder
 
 from .._artifacts.records import AnyClasses, Recipe
 from .._base.console import Console
@@ -36,7 +30,7 @@ from .labels import (
     TargetStats,
     check_target,
     known_classes,
-    merged_summary,
+    merge_target_stats,
     target_columns,
     with_classes,
     with_label_stats,
@@ -65,18 +59,18 @@ def ingest(
     for name in columns_of(features):
         table.column(name, "for a feature")
     inputs = unfitted_encoder(features, table.fields).inputs()
-    vectors = {input.column for input in inputs if input.want == "vector"}
+    vectors = {input.column for input in inputs if input.form == "vector"}
     vectors |= {
         name for name in candidates if name not in columns_of(features) and holds_vectors(table.arrow_types[name])
     }
-    multi_valued = {input.column for input in inputs if input.multi}
-    multi_valued |= {name for name in candidates if is_list(table.arrow_types[name])} | vectors
+    list_columns = {input.column for input in inputs if input.multi}
+    list_columns |= {name for name in candidates if is_list(table.arrow_types[name])} | vectors
     split_by = [] if splitter.column is None else [splitter.column]
     names = tuple(dict.fromkeys([*columns_of(features), *candidates, *split_by, *targets.names]))
 
     expressions = [_expression(table, name, vectors, targets, config) for name in names]
     pieces = SpilledTable(folder, names, frozenset(vectors))
-    pieces, summary = _store_rows(table, expressions, pieces, targets, multi_valued)
+    pieces, summary = _store_rows(table, expressions, pieces, targets, list_columns)
 
     classes = check_target(summary, table, config, console, known)
     if known is not None and splitter.whole_set in (VALID, TEST):
@@ -89,12 +83,12 @@ def ingest(
     totals = {} if config.data.keep_totals else find_totals(engine, pieces, targets, summary.numbers)
     rows = sum(piece.rows for piece in pieces.pieces)
     weighted_rows = summary.weights.nonzero if targets.weight else rows
-    _tell_of_rows_left_out(table, rows - weighted_rows, totals, console)
+    _report_rows_left_out(table, rows - weighted_rows, totals, console)
     targets = with_label_stats(with_classes(targets, classes), summary, totals)
     return SplitTable(pieces, targets, splitter, weighted_rows), classes
 
 
-def _tell_of_rows_left_out(table: Table, weightless: int, totals: Mapping[str, float], console: Console) -> None:
+def _report_rows_left_out(table: Table, weightless: int, totals: Mapping[str, float], console: Console) -> None:
     if weightless:
         console.say(f"{weightless:,} row(s) of {table.source} have the weight 0, and are left out")
     for name, total in totals.items():
@@ -115,17 +109,17 @@ def _expression(table: Table, name: str, vectors: set[str], targets: TargetColum
 
 
 def _store_rows(
-    table: Table, expressions: list[str], pieces: SpilledTable, targets: TargetColumns, several: set[str]
+    table: Table, expressions: list[str], pieces: SpilledTable, targets: TargetColumns, list_columns: set[str]
 ) -> tuple[SpilledTable, TargetStats]:
     """Spill each partition as pieces. Return the spilled table, and the statistics of its labels and weights."""
-    task = functools.partial(_store_partition, pieces, targets, several)
+    task = functools.partial(_store_partition, pieces, targets, list_columns)
     reports = map_partitions_json(table.frame.selectExpr(*expressions), task, table.is_small)
 
     written = [Piece._make([*sizes, RowLocation(*start)]) for report in reports for *sizes, start in report["pieces"]]
     if not written:
         raise JobError(f"{table.source} is empty: it has columns, and no rows.")
     summaries = [report["summary"] for report in reports if report["pieces"]]
-    return replace(pieces, pieces=tuple(written)), merged_summary(summaries)
+    return replace(pieces, pieces=tuple(written)), merge_target_stats(summaries)
 
 
 def stored_column_sql(table: Table, name: str, targets: TargetColumns) -> str:
@@ -144,10 +138,10 @@ def stored_column_sql(table: Table, name: str, targets: TargetColumns) -> str:
     while is_list(field.type):
         field = field.type.value_field
         text_type = f"ARRAY<{text_type}>"
-    return column if _has_keys(field) else f"CAST({column} AS {text_type})"
+    return column if _is_hashable(field) else f"CAST({column} AS {text_type})"
 
 
-def _has_keys(field: pa.Field) -> bool:
+def _is_hashable(field: pa.Field) -> bool:
     """Return whether values of this field's type can be hashed to 64-bit keys without a cast."""
     type = field.type
     if pa.types.is_null(type):
@@ -160,20 +154,20 @@ def _has_keys(field: pa.Field) -> bool:
 def _store_partition(
     pieces: SpilledTable,
     targets: TargetColumns,
-    several: set[str],
+    list_columns: set[str],
     batches: Iterable[pa.RecordBatch],
     partition: int | None,
 ) -> str:
     """Write one partition's batches as pieces, and return the pieces and their label statistics as JSON."""
-    check_shared(pieces.folder, PROBE)
+    pieces.folder.check_shared(PROBE)
     stored = []
     summaries = []
     rows = 0
     for arrays in in_chunks(batches):
         file, columns = pieces.write(arrays)
         named = dict(zip(pieces.names, arrays, strict=True))
-        list_bytes = sum(named[name].nbytes for name in several)
+        list_bytes = sum(named[name].nbytes for name in list_columns)
         stored.append(Piece(file, len(arrays[0]), size_of(named), list_bytes, RowLocation(rows, partition)))
         summaries.append(targets.summary(columns, len(arrays[0])))
         rows += len(arrays[0])
-    return json.dumps({"pieces": stored, "summary": merged_summary(summaries) if stored else None})
+    return json.dumps({"pieces": stored, "summary": merge_target_stats(summaries) if stored else None})

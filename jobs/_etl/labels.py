@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import DictionaryColumn, as_doubles, dictionary_encoded
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn, dictionary_encoded
+from tensorspan.bridge._arrow.numbers import as_doubles
 
 from .._artifacts.records import AnyClasses, Classes, ReadType, Recipe
 from .._assembly.targets.target import Labels, LabelWant
@@ -33,7 +34,7 @@ class TargetStats(NamedTuple):
     weights: NumberStats
 
 
-def merged_summary(parts: Iterable[Sequence[Any]]) -> TargetStats:
+def merge_target_stats(parts: Iterable[Sequence[Any]]) -> TargetStats:
     """Merge one or more `TargetStats`, which may have been decoded from JSON as plain lists."""
     counts, numbers, weights = zip(*parts, strict=True)
     by_label = [list(zip(*entries, strict=True)) for entries in (counts, numbers)]
@@ -65,8 +66,10 @@ class LabelColumn(NamedTuple):
         """Return each row's label as float64: its number, or the index of its class. A missing label is NaN."""
         if self.want == "number":
             return column.by_row(as_doubles(column.values))
-        places = {MISSING: np.nan} | {text: index for index, text in enumerate(self.classes)}
-        return column.by_row(np.array([places.get(text, UNKNOWN) for text in self.texts(column.values)], np.float64))
+        code_of_text = {MISSING: np.nan} | {text: index for index, text in enumerate(self.classes)}
+        return column.by_row(
+            np.array([code_of_text.get(text, UNKNOWN) for text in self.texts(column.values)], np.float64)
+        )
 
 
 @dataclass(frozen=True)
@@ -148,9 +151,9 @@ def with_classes(targets: TargetColumns, classes: Mapping[str, AnyClasses]) -> T
 def with_label_stats(targets: TargetColumns, summary: TargetStats, totals: Mapping[str, float]) -> TargetColumns:
     """Return `targets` with each label's `counts` and `total` filled in. The labels must have their `classes`."""
     labels = []
-    for label, found in zip(targets.labels, summary.counts, strict=True):
-        found = found or {}
-        counts = [found.get(text, 0) for text in label.classes] if label.classes else found.values()
+    for label, label_counts in zip(targets.labels, summary.counts, strict=True):
+        label_counts = label_counts or {}
+        counts = [label_counts.get(text, 0) for text in label.classes] if label.classes else label_counts.values()
         labels.append(label._replace(counts=tuple(counts), total=totals.get(label.name)))
     return replace(targets, labels=tuple(labels))
 
@@ -168,14 +171,14 @@ def target_column_types(config: Config, recipe: Recipe | None = None) -> dict[st
 
     The group column isn't included, since its feature decides its type.
     """
-    wants: dict[str, ReadType] = {}
+    read_types: dict[str, ReadType] = {}
     if config.data.weight:
-        wants[config.data.weight] = "number"
+        read_types[config.data.weight] = "number"
     for name, label in config.data.every_label.items():
-        wants[name] = task_named(label.task).label_want
-        if wants[name] == "category" and recipe is not None and recipe.types[name] is None:
-            wants[name] = "text"
-    return wants
+        read_types[name] = task_named(label.task).label_want
+        if read_types[name] == "category" and recipe is not None and recipe.types[name] is None:
+            read_types[name] = "text"
+    return read_types
 
 
 def columns_for(config: Config) -> TargetColumns:

@@ -11,10 +11,10 @@ from .sample import SAMPLE_ROWS, sample_piece
 from .sets import PieceRows
 from .split import TRAIN
 
-LEAST_ROWS = 20
-LEAST_MINORITY = 5  # With fewer rows outside the commonest class, a column could match by chance.
-ROWS_A_VALUE = 3  # With fewer rows for each value, any column of distinct values would match any such label.
-UNEXPLAINED = 1e-6  # This share of unexplained variance allows for rounding, but not for noise.
+MIN_ROWS = 20
+MIN_MINORITY_ROWS = 5  # With fewer rows outside the commonest class, a column could match by chance.
+MIN_ROWS_PER_VALUE = 3  # With fewer rows for each value, any column of distinct values would match any such label.
+MAX_UNEXPLAINED_SHARE = 1e-6  # This share of unexplained variance allows for rounding, but not for noise.
 
 
 def sample_for_leaks(
@@ -53,7 +53,7 @@ def _is_renamed(keys: np.ndarray, labels: np.ndarray) -> bool:
 
 def _is_one_to_one(keys: np.ndarray, labels: np.ndarray) -> bool:
     _, firsts, classes, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
-    if len(labels) < max(LEAST_ROWS, ROWS_A_VALUE * len(counts)) or len(labels) - counts.max() < LEAST_MINORITY:
+    if len(labels) < max(MIN_ROWS, MIN_ROWS_PER_VALUE * len(counts)) or len(labels) - counts.max() < MIN_MINORITY_ROWS:
         return False
     return bool((keys[firsts][classes] == keys).all() and len(np.unique(keys[firsts])) == len(firsts))
 
@@ -61,7 +61,7 @@ def _is_one_to_one(keys: np.ndarray, labels: np.ndarray) -> bool:
 def _is_scaled(numbers: np.ndarray, labels: np.ndarray) -> bool:
     """Return whether a column or the label is a linear function of the other, or of the other's logarithm."""
     is_present = np.isfinite(numbers)
-    if is_present.sum() < max(LEAST_ROWS, len(labels) / 2):
+    if is_present.sum() < max(MIN_ROWS, len(labels) / 2):
         return False
     x = numbers[is_present]
     y = labels[is_present]
@@ -77,11 +77,13 @@ def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
     That must also hold without the outermost tenth of the rows, since one huge outlier would correlate any two columns.
     """
     with np.errstate(all="ignore"):
-        if not _unexplained_share(x, y) <= UNEXPLAINED:
+        if not _unexplained_share(x, y) <= MAX_UNEXPLAINED_SHARE:
             return False
         distances = np.abs(y - np.median(y))
         middle = distances <= np.quantile(distances, 0.9)
-        return len(np.unique(y[middle])) >= 3 and _unexplained_share(x[middle], y[middle]) <= 100 * UNEXPLAINED
+        return (
+            len(np.unique(y[middle])) >= 3 and _unexplained_share(x[middle], y[middle]) <= 100 * MAX_UNEXPLAINED_SHARE
+        )
 
 
 def _unexplained_share(x: np.ndarray, y: np.ndarray) -> float:

@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.categories import value_keys
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn, dictionary_encoded
+from tensorspan.bridge._arrow.vector_rows import vector_keys
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.spark import is_this_machine
 from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge._exchange.pipeline import LocalShufflePipeline, Report, ShufflePipeline, StepOutput
 from tensorspan.bridge._exchange.spark_pipeline import pipeline_from_items
-from tensorspan.bridge.internal import DictionaryColumn, dictionary_encoded, value_keys, vector_keys
 
 from .._io.scratch import scratch_name
 
@@ -34,7 +36,7 @@ Result = TypeVar("Result")
 PROBE = "probe"
 # Up to this size, the driver processes the pieces sooner than Spark would have started its tasks.
 LOCAL_BYTES = 32 << 20
-LEAST_BUCKETS = 256
+MIN_BUCKETS = 256
 BUCKET_BYTES = 4 << 20
 CELL_BYTES = 8
 
@@ -110,7 +112,7 @@ class Engine:
 
     @property
     def buckets(self) -> int:
-        return max(LEAST_BUCKETS, self.bytes // BUCKET_BYTES)
+        return max(MIN_BUCKETS, self.bytes // BUCKET_BYTES)
 
     def pipeline(self, items: Sequence[T], step: Callable[[T], Iterable[StepOutput]]) -> ShufflePipeline:
         """Start a pipeline that runs `step` on each item."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorspan.bridge._arrow.numbers import as_doubles
 from tensorspan.bridge._exchange.packed import (
     PackedRows,
     concat_packed,
@@ -17,7 +18,6 @@ from tensorspan.bridge._exchange.packed import (
     records,
 )
 from tensorspan.bridge._exchange.pipeline import Report, StepOutput
-from tensorspan.bridge.internal import as_doubles
 
 from .._io.finite import is_number
 from .leaks import copied_labels, sample_for_leaks
@@ -31,9 +31,9 @@ from .uneven_vectors import describe_uneven, first_sizes
 VALUE = np.dtype([("key", "u8"), ("number", "f8"), ("slot", "i4"), ("rows", "u4"), ("positives", "u4")])
 
 SUMS = ("rows", "filled", "distinct", "fractions", "bits", "repeated", "repeated_positives", "impurity")
-LEAST = ("low_positive", "low_negative")
-GREATEST = ("high_positive", "high_negative")
-TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *LEAST, *GREATEST)])
+MINIMA = ("low_positive", "low_negative")
+MAXIMA = ("high_positive", "high_negative")
+TOTALS = np.dtype([(name, "f8") for name in (*SUMS, *MINIMA, *MAXIMA)])
 
 
 class Profile(NamedTuple):
@@ -112,7 +112,7 @@ def _count_values(table: SplitTable, names: Sequence[str], buckets: int, rows: P
 
 
 def _no_totals(columns: int) -> np.ndarray:
-    extremes = dict.fromkeys(LEAST, np.inf) | dict.fromkeys(GREATEST, -np.inf)
+    extremes = dict.fromkeys(MINIMA, np.inf) | dict.fromkeys(MAXIMA, -np.inf)
     return records(TOTALS, columns, **extremes)
 
 
@@ -126,7 +126,7 @@ def _total_values(columns: int, parts: Iterable[PackedRows]) -> Iterator[Report]
 def _merge_totals(columns: int, by_task: Iterable[np.ndarray]) -> np.ndarray:
     totals = _no_totals(columns)
     for task_totals in by_task:
-        for fields, merge in ((SUMS, np.add), (LEAST, np.minimum), (GREATEST, np.maximum)):
+        for fields, merge in ((SUMS, np.add), (MINIMA, np.minimum), (MAXIMA, np.maximum)):
             for field in fields:
                 totals[field] = merge(totals[field], task_totals[field])
     return totals
@@ -177,7 +177,7 @@ def _profile(column: np.record) -> Profile:
         high=high if low <= high else None,
         whole=not column.fractions,
         bits=float(column.bits / max(column.filled, 1)),
-        decides_label=_is_pure(column) or _sets_classes_apart(column),
+        decides_label=_is_pure(column) or _separates_classes(column),
     )
 
 
@@ -190,7 +190,7 @@ def _is_pure(column: np.record) -> bool:
     return bool(2 * column.repeated > column.rows and expected > 10 and column.impurity < 0.05 * expected)
 
 
-def _sets_classes_apart(column: np.record) -> bool:
+def _separates_classes(column: np.record) -> bool:
     """Return whether a threshold on the column separates the positive rows from the negative ones."""
     has_both = np.isfinite([column.low_positive, column.low_negative]).all()
     apart = column.high_positive < column.low_negative or column.low_positive > column.high_negative

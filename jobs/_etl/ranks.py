@@ -14,11 +14,19 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge._base.hashing import hash_ints, hash_longs, seeds
+from tensorspan.bridge._arrow.categories import value_keys
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn, dictionary_encoded
+from tensorspan.bridge._base.hashing import hash_ints, hash_longs, mix, seeds
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge._exchange.packed import PackedRows, each_bucket, group_pairs, pair_keys, range_partition, records
+from tensorspan.bridge._exchange.packed import (
+    PackedRows,
+    group_pairs,
+    pair_keys,
+    range_partition,
+    records,
+    split_by_bucket,
+)
 from tensorspan.bridge._exchange.pipeline import Report, StepOutput
-from tensorspan.bridge.internal import DictionaryColumn, dictionary_encoded, mix, value_keys
 
 from .labels import TargetColumns
 from .pieces import Engine, Piece, SpilledTable
@@ -64,12 +72,12 @@ class RowHashes(NamedTuple):
         return hash_ints(numbers, hash_longs(self.content, seeds(len(numbers)))).view(np.int64)
 
 
-def rank_rows(engine: Engine, content: RowHashSpec) -> DuplicateCounts:
+def rank_rows(engine: Engine, spec: RowHashSpec) -> DuplicateCounts:
     """Hash and number all rows, store the results beside each piece for `ranks_of`, and count the duplicates."""
-    pieces = list(enumerate(content.table.pieces))
-    pipeline = engine.pipeline(pieces, functools.partial(_distinct, content, engine.buckets))
-    pipeline = pipeline.shuffled(DISTINCT, _earlier_copies)
-    pipeline = pipeline.shuffled(EARLIER, functools.partial(_store_earlier, content.table))
+    pieces = list(enumerate(spec.table.pieces))
+    pipeline = engine.pipeline(pieces, functools.partial(_number_copies, spec, engine.buckets))
+    pipeline = pipeline.shuffled(DISTINCT, _count_earlier_copies)
+    pipeline = pipeline.shuffled(EARLIER, functools.partial(_store_earlier, spec.table))
     counts = pipeline.collect_reports()["duplicates"]
     return DuplicateCounts(*np.sum(counts, axis=0).tolist())
 
@@ -86,12 +94,12 @@ def ranks_of(folder: Folder, piece: Piece) -> RowHashes:
     return RowHashes(rows["content"], copies, rows["inputs"])
 
 
-def _distinct(content: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> Iterator[PackedRows]:
+def _number_copies(spec: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> Iterator[PackedRows]:
     """Number the copies within a piece, and send its distinct rows to the shuffle."""
     index, piece = item
-    columns = content.table.read(piece)
-    hashes, inputs = _hashes(content, columns, piece.rows)
-    weights = content.targets.weights(columns, piece.rows)
+    columns = spec.table.read(piece)
+    hashes, inputs = _hashes(spec, columns, piece.rows)
+    weights = spec.targets.weights(columns, piece.rows)
 
     order, starts = group_pairs(hashes, pair_keys(inputs, weights.view(np.uint64)))
     copies = np.diff(starts, append=piece.rows)
@@ -99,8 +107,8 @@ def _distinct(content: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> It
     rows = records(ROW, piece.rows, content=hashes, inputs=inputs)
     rows["first"][order] = np.repeat(firsts, copies)
     rows["copy"][order] = np.arange(1, piece.rows + 1) - np.repeat(starts, copies)
-    content.table.folder.publish(f"{piece.file}.rows", rows.tobytes())
-    content.table.folder.discard(f"{piece.file}.earlier")  # The table may have been ranked by other columns before.
+    spec.table.folder.publish(f"{piece.file}.rows", rows.tobytes())
+    spec.table.folder.discard(f"{piece.file}.earlier")  # The table may have been ranked by other columns before.
 
     counted = weights[firsts] > 0
     firsts = firsts[counted]
@@ -109,18 +117,18 @@ def _distinct(content: RowHashSpec, buckets: int, item: tuple[int, Piece]) -> It
     yield PackedRows(distinct, range_partition(distinct["inputs"], buckets))
 
 
-def _hashes(content: RowHashSpec, columns: dict[str, DictionaryColumn], rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _hashes(spec: RowHashSpec, columns: dict[str, DictionaryColumn], rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's `content` and `inputs` hashes, as uint64."""
-    targets = content.targets.values(columns, rows)
+    targets = spec.targets.values(columns, rows)
     hashes = seeds(rows)
     for label in targets.pop("label").reshape(rows, -1).T:
         hashes = hash_longs(label.astype(np.int64) if label.dtype == bool else _keys_of_numbers(label), hashes)
-    inputs = np.zeros(rows, np.uint64) if content.targets.has_few_values else hashes
-    if not content.hashes_weight:
+    inputs = np.zeros(rows, np.uint64) if spec.targets.has_few_values else hashes
+    if not spec.hashes_weight:
         targets.pop("weight", None)
 
     def each_column() -> Iterator[np.ndarray]:
-        yield from (columns[name].row_keys() for name in content.columns)
+        yield from (columns[name].row_keys() for name in spec.columns)
         yield from map(_keys_of_numbers, targets.values())
 
     for keys in each_column():
@@ -134,14 +142,14 @@ def _keys_of_numbers(numbers: np.ndarray) -> np.ndarray:
     return distinct.by_row(value_keys(distinct.values).fill_null(0).to_numpy())
 
 
-def _earlier_copies(parts: Iterable[PackedRows]) -> Iterator[StepOutput]:
+def _count_earlier_copies(parts: Iterable[PackedRows]) -> Iterator[StepOutput]:
     """For each piece's distinct rows, count the copies that are numbered first: lighter ones, then earlier pieces'.
 
     The results go to the bucket of their piece, and the fields of `DuplicateCounts` are reported.
     """
     for part in parts:
         order, starts = group_pairs(part.rows["content"], part.rows["inputs"])
-        yield Report("duplicates", tuple(_repeats(part.rows, order, starts)))
+        yield Report("duplicates", tuple(_count_duplicates(part.rows, order, starts)))
 
         group_sizes = np.diff(starts, append=len(order))
         repeated = part.rows.take(order[np.repeat(group_sizes > 1, group_sizes)])
@@ -155,7 +163,7 @@ def _earlier_copies(parts: Iterable[PackedRows]) -> Iterator[StepOutput]:
         yield PackedRows(earlier, repeated["piece"].copy()).take(np.flatnonzero(before))
 
 
-def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> DuplicateCounts:
+def _count_duplicates(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> DuplicateCounts:
     """Count the duplicates among `rows`. `order` groups equal contents, and `starts` has each group's first index."""
     copies = np.add.reduceat(rows["copies"].take(order), starts, dtype=np.int64)
     inputs = rows["inputs"].take(order[starts])
@@ -167,6 +175,6 @@ def _repeats(rows: np.ndarray, order: np.ndarray, starts: np.ndarray) -> Duplica
 
 def _store_earlier(table: SpilledTable, parts: Iterable[PackedRows]) -> list[StepOutput]:
     """Write each piece's counts of earlier copies beside it."""
-    for index, part in each_bucket(parts):
+    for index, part in split_by_bucket(parts):
         table.folder.publish(f"{table.pieces[index].file}.earlier", part.rows.tobytes())
     return []

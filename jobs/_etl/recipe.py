@@ -7,8 +7,10 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.schema import is_list
 from tensorspan.bridge.features import Crossed, Vector
-from tensorspan.bridge.internal import Feature, columns_of, from_definition, is_list, is_string
+from tensorspan.bridge.internal import Feature, columns_of, from_definition
 
 from .._artifacts.records import AnyClasses, ReadType, Recipe
 from .._base.errors import JobError
@@ -28,7 +30,7 @@ def new_recipe(
     return Recipe(
         classes=classes.get(config.data.label or ""),
         labels=classes if config.data.labels else None,
-        columns={name: _want(type, configured.get(name)) for name, type in column_types.items()},
+        columns={name: _read_type(type, configured.get(name)) for name, type in column_types.items()},
         types={name: _value_type(type) for name, type in column_types.items()} | class_types(table, config),
         features=definitions_of(features),
         left_out=left_out,
@@ -49,28 +51,28 @@ def inherit_recipe(table: Table, earlier: Recipe, classes: dict[str, AnyClasses]
 
 def feature_column_types(features: Mapping[str, Feature]) -> dict[str, ReadType]:
     """Return the type that each configured feature needs its column of text to be read as."""
-    wants: dict[str, ReadType] = {}
+    read_types: dict[str, ReadType] = {}
     for name, feature in features.items():
         if isinstance(feature, Crossed):
             continue
         column = feature.column or name
         delimited = getattr(feature, "delimiter", None)
         if feature.part:
-            wants[column] = "time"
+            read_types[column] = "time"
         elif isinstance(feature, Vector):
-            wants[column] = "any"
+            read_types[column] = "any"
         elif delimited:
-            wants[column] = "text"
+            read_types[column] = "text"
         elif feature._reads == "number":
-            wants[column] = "number"
+            read_types[column] = "number"
         else:
-            wants.setdefault(column, "category")
+            read_types.setdefault(column, "category")
         if weights := getattr(feature, "weights", None):
-            wants[weights] = "text" if delimited else "number"
-    return wants
+            read_types[weights] = "text" if delimited else "number"
+    return read_types
 
 
-def _want(type: pa.DataType, configured: ReadType | None) -> ReadType:
+def _read_type(type: pa.DataType, configured: ReadType | None) -> ReadType:
     """Return the type that later files must read a column as, so that they agree with the training data."""
     if is_string(type):
         return "text"
@@ -103,9 +105,9 @@ def check_names(table: Table, config: Config, features: Mapping[str, Feature]) -
     for role, column in roles.items():
         if column is not None:
             table.column(column, role)
-    barred = dict.fromkeys(data.drop, "dropped") | {data.weight: "the weight"}
-    barred |= dict.fromkeys(data.every_label, "the label")
+    forbidden = dict.fromkeys(data.drop, "dropped") | {data.weight: "the weight"}
+    forbidden |= dict.fromkeys(data.every_label, "the label")
     for name in columns_of(features):
         table.column(name, "for a feature")
-        if name in barred:
-            raise JobError(f"a feature reads {name!r}, which is {barred[name]}. Change one.")
+        if name in forbidden:
+            raise JobError(f"a feature reads {name!r}, which is {forbidden[name]}. Change one.")

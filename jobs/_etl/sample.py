@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorspan.bridge._arrow.numbers import as_doubles
 from tensorspan.bridge._exchange.packed import records
-from tensorspan.bridge.internal import as_doubles
 
 from .._io.finite import is_number
 from .sets import PieceRows

@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn
+from tensorspan.bridge._arrow.lists import is_string
 from tensorspan.bridge._exchange.pipeline import ShufflePipeline, StepOutput
-from tensorspan.bridge.internal import DictionaryColumn, is_string
 
 from .._base.errors import JobError
 from .._config.config import Config
@@ -140,12 +141,12 @@ def stratify_and_count(sets: DataSplits, config: Config) -> tuple[DataSplits, Co
     counts = counts_of(sets)
     rows_without_time = counts[0].rows[NO_TIME]
     if rows_without_time:
-        raise _no_time(sets, config, rows_without_time)
+        raise _missing_time_error(sets, config, rows_without_time)
     splitter = sets.tables[0].splitter
     set_count = 3 if _has_test_set(config) and splitter.has_own_test else 2
     lacking = _lacking_strata(targets, counts[1:] or counts, set_count)
     if splitter.is_by_rank and lacking:
-        strata = [stratum._replace(starts=_starts_of(stratum, sets, set_count)) for stratum in lacking]
+        strata = [stratum._replace(starts=_rank_cut_offs(stratum, sets, set_count)) for stratum in lacking]
         sets = sets.with_splitter(replace(splitter, strata=tuple(stratum for stratum in strata if stratum.starts)))
         counts = counts_of(sets)
     _checked_sizes(targets, counts, NAMES[:VALID])
@@ -202,7 +203,7 @@ def _lacking_strata(targets: TargetColumns, by_label: Counts, set_count: int) ->
     return lacking
 
 
-def _starts_of(stratum: Stratum, sets: DataSplits, set_count: int) -> tuple[int, ...]:
+def _rank_cut_offs(stratum: Stratum, sets: DataSplits, set_count: int) -> tuple[int, ...]:
     """Return the rank cut-offs that give each set its share of a stratum's rows, or () if there are too few rows."""
     splitter = sets.tables[0].splitter
     ranks = np.unique(np.concatenate(sets.first.map(functools.partial(_ranks_in, stratum, splitter.copies))))
@@ -218,7 +219,7 @@ def _ranks_in(stratum: Stratum, copies: int, rows: PieceRows) -> np.ndarray:
     return rows.hashes.shared_by(copies)[is_in_stratum]
 
 
-def _no_time(sets: DataSplits, config: Config, rows: int) -> JobError:
+def _missing_time_error(sets: DataSplits, config: Config, rows: int) -> JobError:
     """Build the error for rows whose time is missing or unreadable, with an example if there is one."""
     splitter = sets.tables[0].splitter
     where = f"the split's column {config.split.time!r}"

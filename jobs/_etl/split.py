@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn
+from tensorspan.bridge._arrow.lists import is_string
 from tensorspan.bridge._base.hashing import hash_longs, hash_word, seeds
-from tensorspan.bridge.internal import DictionaryColumn, is_string
 
 from .._config.config import Config
 from .._io.table import Table
@@ -71,7 +72,7 @@ class Splitter:
         elif self.starts:
             sets = columns[self.column].by_row(_sets_by_time(columns[self.column].values, self.starts))
         else:
-            sets = self._dealt_out(columns[self.column].row_keys())
+            sets = self._sets_by_hash(columns[self.column].row_keys())
         if not self.has_own_test:
             sets[sets == TEST] = TRAIN
         if self.negatives < 1:
@@ -80,13 +81,13 @@ class Splitter:
         return sets
 
     def _sets_by_rank(self, ranks: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        sets = self._dealt_out(ranks)
+        sets = self._sets_by_hash(ranks)
         for stratum in self.strata:
             rows = stratum.rows(labels)
             sets[rows] = np.searchsorted(stratum.starts, ranks[rows], "right")
         return sets
 
-    def _dealt_out(self, keys: np.ndarray) -> np.ndarray:
+    def _sets_by_hash(self, keys: np.ndarray) -> np.ndarray:
         """Assign each key to a set by its hash, with the probabilities in `shares`."""
         valid, test = self.shares
         draws = uniform_draws(keys, b"split")

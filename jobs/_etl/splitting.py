@@ -33,20 +33,20 @@ class SplitOutcome(NamedTuple):
         return int(self.counts[0].rows[TRAIN])
 
 
-def rank(taken: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> DuplicateCounts:
+def rank(ingested: SplitTable, columns: Sequence[str], spark: SparkSession, hashes_weight: bool) -> DuplicateCounts:
     """Rank a table's rows by a hash of their targets, the given `columns` and the split's column."""
-    split_by = [] if taken.splitter.column is None else [taken.splitter.column]
-    content = RowHashSpec(taken.table, [*columns, *split_by], taken.targets, hashes_weight)
-    return rank_rows(engine_for(spark, [taken.table]), content)
+    split_by = [] if ingested.splitter.column is None else [ingested.splitter.column]
+    spec = RowHashSpec(ingested.table, [*columns, *split_by], ingested.targets, hashes_weight)
+    return rank_rows(engine_for(spark, [ingested.table]), spec)
 
 
 def split_rows(
-    table: Table, taken: SplitTable, columns: Sequence[str], config: Config, earlier: StoredRun | None = None
+    table: Table, ingested: SplitTable, columns: Sequence[str], config: Config, earlier: StoredRun | None = None
 ) -> SplitOutcome:
-    """Split the rows of `table`. `taken` is its spilled form, and `columns` are those that the features read."""
+    """Split the rows of `table`. `ingested` is its spilled form, and `columns` are those that the features read."""
     spark = table.frame.sparkSession
-    repeats = rank(taken, columns, spark, earlier is not None and earlier.record.data.splits_by_weight)
-    sets = DataSplits(engine_for(spark, [taken.table]), [taken])
+    duplicates = rank(ingested, columns, spark, earlier is not None and earlier.record.data.splits_by_weight)
+    sets = DataSplits(engine_for(spark, [ingested.table]), [ingested])
     if config.split.time and config.split.valid is None:
         type = table.arrow_types[config.split.time]
         parent = earlier.config.split if earlier else None
@@ -55,14 +55,14 @@ def split_rows(
         tables["split"] |= zip(("valid", "test"), cut_offs, strict=False)
         config = config.with_defaults(tables)
         sets = sets.with_splitter(splitter_for(table, config))
-    elif taken.splitter.is_by_rank and repeats.distinct < repeats.rows:
-        sets = sets.with_splitter(replace(taken.splitter, copies=duplicate_block_size(sets, columns, repeats)))
+    elif ingested.splitter.is_by_rank and duplicates.distinct < duplicates.rows:
+        sets = sets.with_splitter(replace(ingested.splitter, copies=duplicate_block_size(sets, columns, duplicates)))
     return SplitOutcome(*stratify_and_count(sets, config), config)
 
 
-def print_split(split: SplitOutcome, asked: Config, console: Console) -> None:
+def print_split(split: SplitOutcome, given: Config, console: Console) -> None:
     chosen = split.config.split
-    if chosen != asked.split:
+    if chosen != given.split:
         test = "" if chosen.test is None else f", and the test set at {chosen.test}"
         console.say(f"split by {chosen.time!r}: the validation set begins at {chosen.valid}{test}")
     if split.sets.tables[0].splitter.copies > 1:

@@ -44,7 +44,7 @@ def _described(classes: AnyClasses) -> str:
     return f"with {len(classes):,} classes: {', '.join(map(repr, classes[:SHOWN_CLASSES]))}{more}"
 
 
-def _size(found: SetSize) -> str:
-    if found.positives is None:
-        return f"{found.rows:,}"
-    return f"{found.rows:,} ({found.positives / found.rows:.1%} positive)"
+def _size(size: SetSize) -> str:
+    if size.positives is None:
+        return f"{size.rows:,}"
+    return f"{size.rows:,} ({size.positives / size.rows:.1%} positive)"

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorspan.bridge.internal import as_doubles, is_string
+from tensorspan.bridge._arrow.lists import is_string
+from tensorspan.bridge._arrow.numbers import as_doubles
 
 from .._base.errors import JobError
 from .._io.finite import is_number

@@ -11,7 +11,7 @@ from .._io.finite import NumberStats
 from .labels import LabelColumn, TargetColumns
 from .pieces import Engine, Piece, SpilledTable
 
-BY_CHANCE = 10  # Among this few numbers, one may be the sum of the others by chance.
+MAX_ROWS_FOR_CHANCE = 10  # Among this few numbers, one may be the sum of the others by chance.
 ROUNDING = 1e-4  # A total may have been computed before the numbers were rounded.
 
 
@@ -22,7 +22,7 @@ def find_totals(
     totals = {}
     for label, numbers in zip(targets.labels, summaries, strict=True):
         largest = max(numbers.lowest, numbers.highest, key=abs)
-        if numbers.nonzero > BY_CHANCE and math.isclose(2 * largest, numbers.total, rel_tol=ROUNDING):
+        if numbers.nonzero > MAX_ROWS_FOR_CHANCE and math.isclose(2 * largest, numbers.total, rel_tol=ROUNDING):
             # Numbers of both signs may add up to one of them by chance, but then other numbers are about as large.
             count_large = functools.partial(_count_large, table, targets, label, abs(largest) / 2)
             if sum(engine.map(table.pieces, count_large)) == 1:

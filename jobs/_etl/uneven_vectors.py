@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorspan.bridge.internal import vector_sizes
+from tensorspan.bridge._arrow.vector_rows import vector_sizes
 
 from .pieces import Piece, SpilledTable
 from .sets import PieceRows

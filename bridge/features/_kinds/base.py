@@ -29,7 +29,7 @@ class Input(NamedTuple):
     """A column, and the form in which a feature wants it: 64-bit keys, numbers, vectors, or weights (maybe text)."""
 
     column: str
-    want: Literal["key", "number", "vector", "weight"]
+    form: Literal["key", "number", "vector", "weight"]
     part: str | None = None
     delimiter: str | None = None
     multi: bool = False
@@ -72,8 +72,8 @@ class Feature:
         """Return the name under which this feature's fitted state is kept. Features that share ids have one owner."""
         return name
 
-    def _source_columns(self, name: str, features: Mapping[str, Feature], alone: bool) -> list[str]:
-        """List the columns that the feature reads. With `alone`, include those read through other features."""
+    def _source_columns(self, name: str, features: Mapping[str, Feature], indirect: bool) -> list[str]:
+        """List the columns that the feature reads. With `indirect`, include those read through other features."""
         return [self.column or name]
 
     def _check_references(self, name: str, features: Mapping[str, Feature]) -> None:
@@ -184,7 +184,7 @@ def columns_of(features: Mapping[str, Feature], only: Sequence[str] | None = Non
     """List the source columns that the features read, or that the features named in `only` read."""
     columns = []
     for name in features if only is None else only:
-        columns += features[name]._source_columns(name, features, alone=only is not None)
+        columns += features[name]._source_columns(name, features, indirect=only is not None)
     return list(dict.fromkeys(columns))
 
 

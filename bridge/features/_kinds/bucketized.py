@@ -56,7 +56,7 @@ class Bucketized(Categorical):
         super().__post_init__()
         if (self.boundaries is None) == (self.quantiles is None):
             raise FeatureError("a bucketized feature needs either boundaries or quantiles.")
-        require_count("quantiles", self.quantiles, optional=True, least=2, most=10_000)
+        require_count("quantiles", self.quantiles, optional=True, minimum=2, maximum=10_000)
         require(self.delimiter is None, "delimiter", self.delimiter, "left out: buckets need an array of numbers")
         if self.boundaries is not None:
             cuts = as_tuple("boundaries", self.boundaries)

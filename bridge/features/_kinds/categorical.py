@@ -56,8 +56,8 @@ class Categorical(Feature):
             require(value is None or (isinstance(value, str) and value != ""), name, value, "some text")
         for name in ("sequence", "indicator", "known_only"):
             require(isinstance(getattr(self, name), bool), name, getattr(self, name), "true or false")
-        require_count("length", self.length, optional=True, most=65_536)
-        require_count("dim", self.dim, optional=True, most=65_536)
+        require_count("length", self.length, optional=True, maximum=65_536)
+        require_count("dim", self.dim, optional=True, maximum=65_536)
         require(self.combiner in COMBINERS, "combiner", self.combiner, f"one of {', '.join(COMBINERS)}")
         require(not (self.part and self.delimiter), "delimiter", self.delimiter, "left out for a part of a time")
 
@@ -72,7 +72,7 @@ class Categorical(Feature):
     def _owner(self, name: str) -> str:
         return self.shared or name
 
-    def _source_columns(self, name: str, features: Mapping[str, Feature], alone: bool) -> list[str]:
+    def _source_columns(self, name: str, features: Mapping[str, Feature], indirect: bool) -> list[str]:
         return [self.column or name, *filter(None, [self.weights])]
 
     def _check_references(self, name: str, features: Mapping[str, Feature]) -> None:

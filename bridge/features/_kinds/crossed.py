@@ -61,12 +61,12 @@ class Crossed(Categorical):
         for name in ("column", "part", "delimiter", "length"):
             require(getattr(self, name) is None, name, getattr(self, name), "left out of a cross")
 
-    def _source_columns(self, name: str, features: Mapping[str, Feature], alone: bool) -> list[str]:
+    def _source_columns(self, name: str, features: Mapping[str, Feature], indirect: bool) -> list[str]:
         columns = []
         for other in self.columns:
             if not _gives_ids(features, other):
                 columns.append(other)
-            elif alone:  # Otherwise the other feature lists its column itself.
+            elif indirect:  # Otherwise the other feature lists its column itself.
                 columns.append(features[other].column or other)
         return [*columns, *filter(None, [self.weights])]
 

@@ -34,7 +34,7 @@ class NumberTexts(NamedTuple):
 
 def first_number_text(texts: pa.Array) -> str | None:
     texts = texts.cast(pa.large_binary())
-    indices = _places(texts)
+    indices = _number_like_indices(texts)
     return str(texts[int(indices[0])].as_py().decode()) if len(indices) else None
 
 
@@ -54,7 +54,7 @@ def fractions_in(vocabulary: pa.Table) -> np.ndarray:
 def _parsed(vocabulary: pa.Table) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Return the values that look like numbers, those numbers, and whether each value's key is that of its number."""
     values = vocabulary["value"].combine_chunks()
-    indices = _places(values)
+    indices = _number_like_indices(values)
     texts = values.take(indices).cast(pa.large_string())
     digits = pc.ascii_lower(pc.ascii_trim(texts, " \t+"))
     digits = pc.replace_substring(pc.replace_substring(digits, "true", "1"), "false", "0")
@@ -63,7 +63,7 @@ def _parsed(vocabulary: pa.Table) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     return texts, numbers, hash_longs(numbers, seeds(len(numbers))) == keys
 
 
-def _places(texts: pa.Array) -> np.ndarray:
+def _number_like_indices(texts: pa.Array) -> np.ndarray:
     """Return the indices of the texts that look like numbers or booleans, but aren't in canonical form."""
     indices = np.flatnonzero(_matches(texts, NUMBER))
     return indices[~_matches(texts.take(indices), CANONICAL)]

@@ -126,7 +126,7 @@ class Numeric(Feature):
     def _limits(self, moments: Moments) -> tuple[np.ndarray, np.ndarray]:
         """Return the lowest and highest value that a standardized number is clipped to."""
         lowest, highest = self._standardized(np.array([moments.low, moments.high]), moments)
-        reach = _reach(moments)
+        reach = _max_deviations(moments)
         return np.minimum(lowest, -reach).clip(-FLOAT32_MAX), np.maximum(highest, reach).clip(max=FLOAT32_MAX)
 
     def _usual_range(self, name: str, encoder: Encoder) -> tuple[Any, Any] | None:
@@ -138,7 +138,7 @@ class Numeric(Feature):
             return None
         missing = self.default or 0.0
         with np.errstate(over="ignore"):
-            reach = _reach(moments) * moments.deviation
+            reach = _max_deviations(moments) * moments.deviation
             lowest = np.minimum(moments.low, moments.mean - reach)
             highest = np.maximum(moments.high, moments.mean + reach)
         return np.minimum(lowest, missing), np.maximum(highest, missing)
@@ -160,7 +160,7 @@ def _exact_sum(values: np.ndarray) -> float:
     return math.fsum(values.data)  # Iterating over a memory view is three times as fast as over the array.
 
 
-def _reach(moments: Moments) -> np.ndarray:
+def _max_deviations(moments: Moments) -> np.ndarray:
     """Return how many deviations a number may lie from the mean: 0 for a constant, as a model knows no other value."""
     return np.where(_is_constant(moments.low, moments.high), 0, MAX_DEVIATIONS)
 

@@ -16,9 +16,11 @@ def require(holds: bool, option: str, value: object, expected: str) -> None:
         raise FeatureError(f"{option} must be {expected}, not {value!r}.")
 
 
-def require_count(option: str, value: object, *, optional: bool = False, least: int = 1, most: int = MAX_IDS) -> None:
-    is_valid = isinstance(value, int) and not isinstance(value, bool) and least <= value <= most
-    require(is_valid or (optional and value is None), option, value, f"a whole number from {least} to {most:,}")
+def require_count(
+    option: str, value: object, *, optional: bool = False, minimum: int = 1, maximum: int = MAX_IDS
+) -> None:
+    is_valid = isinstance(value, int) and not isinstance(value, bool) and minimum <= value <= maximum
+    require(is_valid or (optional and value is None), option, value, f"a whole number from {minimum} to {maximum:,}")
 
 
 def is_finite(value: Any) -> bool:

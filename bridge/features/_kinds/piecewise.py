@@ -46,7 +46,7 @@ class Piecewise(Feature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_count("pieces", self.pieces, most=1024)
+        require_count("pieces", self.pieces, maximum=1024)
 
     def _needs_sample(self) -> bool:
         return True

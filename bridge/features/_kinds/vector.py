@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..._arrow.ragged import Ragged, offsets_of, row_of
+from ..._arrow.vector_rows import blocks_of, cells_of, dense_values, vector_sizes
 from ..._base.errors import ElementError, FeatureError, RowLocation
 from ..._convert.layout import Column
 from .base import FLOAT32_MAX, Encoder, Feature, Input, Sample, VectorSample
@@ -17,7 +18,6 @@ from .categorical import FIRST_ID
 from .identity import Identity
 from .numeric import MIN_SENTINEL, SCALES, Moments, Numeric, signed_log
 from .options import MAX_IDS, require
-from .vector_rows import blocks_of, cells_of, dense_values, vector_sizes
 
 MAX_DENSE_SIZE = 1 << 14
 MIN_SPARSE_SIZE = 256
@@ -113,9 +113,9 @@ class Vector(Feature):
             if moments is None:
                 return dict(zip((name, f"{name}_weights"), self._sparse(arrays[0]), strict=True))
             present = self._scaled(dense_values(arrays[0]).reshape(-1, size), moments)
-        except ElementError as fault:
-            place = start._replace(row=start.row + int(fault.index))
-            raise FeatureError(f"column {self.column or name!r} {fault.problem} at {place}. {fault.fix}") from None
+        except ElementError as error:
+            place = start._replace(row=start.row + int(error.index))
+            raise FeatureError(f"column {self.column or name!r} {error.problem} at {place}. {error.fix}") from None
         if is_present.all():
             return {name: Ragged(present)}
         rows = np.zeros((len(is_present), size), np.float32)

@@ -25,7 +25,7 @@ class KeyIndex:
         keys = keys.view(np.uint64)
         order = np.argsort(keys, kind="stable")
         self._keys = np.append(keys[order], np.uint64(2**64 - 1))
-        self._places = np.append(order, -1).astype(np.int32)
+        self._indices = np.append(order, -1).astype(np.int32)
         bits = len(keys).bit_length() + 1
         self._shift = np.uint64(64 - bits)
         counts = np.bincount((keys >> self._shift).view(np.int64), minlength=1 << bits)
@@ -41,7 +41,7 @@ class KeyIndex:
         while len(behind):
             positions[behind] += 1
             behind = behind[self._keys[positions[behind]] < keys[behind]]
-        return np.where(self._keys.take(positions) == keys, self._places.take(positions), -1)
+        return np.where(self._keys.take(positions) == keys, self._indices.take(positions), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class Vocabulary(Categorical):
         super().__post_init__()
         require_count("min_count", self.min_count)
         require_count("max_size", self.max_size, optional=True)
-        require_count("oov_buckets", self.oov_buckets, least=0)
+        require_count("oov_buckets", self.oov_buckets, minimum=0)
         if self.values is not None:
             require(self.file is None, "file", self.file, "left out when values are given")
             object.__setattr__(self, "values", as_tuple("values", self.values))

@@ -84,7 +84,7 @@ def test_a_vocabulary_file(frame, tmp_path, encoding):
 
 
 def test_numbers_and_their_missing_and_infinite_values(frame):
-    wanted = {
+    definitions = {
         "x": Numeric(),
         "raw": Numeric("x", scale="raw", default=-1),
         "log": Numeric("x", scale="log"),
@@ -92,7 +92,7 @@ def test_numbers_and_their_missing_and_infinite_values(frame):
         "halves": Bucketized("x", quantiles=2),
         "same": Identity("x", buckets=3),
     }
-    out = features.fit(frame, wanted).apply(pa.table({"x": [2.0, 3.5, None, NAN, INF, -INF]}))
+    out = features.fit(frame, definitions).apply(pa.table({"x": [2.0, 3.5, None, NAN, INF, -INF]}))
     seen, filled, logs = np.arange(1.0, 6), np.array([2, 3.5, NAN, NAN, 5, 1]), np.log1p(np.arange(1.0, 6))
     np.testing.assert_allclose(out.pop("x"), np.nan_to_num((filled - seen.mean()) / seen.std()), rtol=1e-6)
     np.testing.assert_allclose(out.pop("log"), np.nan_to_num((np.log1p(filled) - logs.mean()) / logs.std()), rtol=1e-6)
@@ -139,9 +139,9 @@ def test_shared_features_count_together_and_have_the_same_ids(frame):
 
 
 def test_a_cross_tells_combinations_apart(frame):
-    wanted = {"b": Bucketized("x", boundaries=[2]), "c": Crossed(columns=["city", "tags", "b"], buckets=10**9)}
+    definitions = {"b": Bucketized("x", boundaries=[2]), "c": Crossed(columns=["city", "tags", "b"], buckets=10**9)}
     rows = {"city": ["a", "b", None, "a", "a", "a"], "tags": ["b", "a", "a", None, "b", "b"], "x": [0, 0, 0, 0, 3, 1]}
-    ids = features.fit(frame, wanted).apply(rows)["c"]
+    ids = features.fit(frame, definitions).apply(rows)["c"]
     assert len(set(ids[:5])) == 5 and ids[0] == ids[5]
 
 
@@ -237,9 +237,9 @@ def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_f
 def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weight(spark, tmp_path, monkeypatch):
     monkeypatch.setattr(_sample, "SAMPLE_ROWS", 2000)
     frame = spark.range(50_000).selectExpr("IF(id % 5 = 0, sqrt(id), 0) AS x", "string(id % 701) AS s")
-    wanted = {"x": Numeric(), "cut": Bucketized("x", quantiles=50), "s": Vocabulary(max_size=500)}
+    definitions = {"x": Numeric(), "cut": Bucketized("x", quantiles=50), "s": Vocabulary(max_size=500)}
     for name, rows in (("a", frame.coalesce(1)), ("b", frame.repartition(7))):
-        features.fit(rows, wanted).save(tmp_path / name)
+        features.fit(rows, definitions).save(tmp_path / name)
     first, second = ((tmp_path / name / "features.json").read_text() for name in "ab")
     assert first == second
     x, moments = (
@@ -289,7 +289,7 @@ def test_fitting_reads_the_data_once_however_many_columns(spark):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "message"),
+    ("definitions", "message"),
     [
         ({"cty": Vocabulary()}, "no column 'cty'.*Did you mean 'city'"),
         ({"city": Numeric()}, "'city' is string, and its feature needs a number"),
@@ -301,9 +301,9 @@ def test_fitting_reads_the_data_once_however_many_columns(spark):
         ({"n": {"kind": "bucketized", "boundaries": [2, 1]}}, "rising order"),
     ],
 )
-def test_what_cannot_work_is_refused(frame, wanted, message):
+def test_what_cannot_work_is_refused(frame, definitions, message):
     with pytest.raises(FeatureError, match=message):
-        features.fit(frame, wanted)
+        features.fit(frame, definitions)
 
 
 def test_a_stored_transform_is_checked_and_never_overwritten(frame, tmp_path):

@@ -6,9 +6,9 @@ import pytest
 import xxhash
 
 from tensorspan import bridge
+from tensorspan.bridge._arrow.categories import value_keys
 from tensorspan.bridge._arrow.lists import bytes_of
 from tensorspan.bridge._base import hashing
-from tensorspan.bridge.features._categories import value_keys
 
 
 @pytest.mark.parametrize("lengths", [range(140), [8], [0], [32, 64]])

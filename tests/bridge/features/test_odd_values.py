@@ -1,4 +1,4 @@
-"""Markers among numbers, logarithms, and times that have lost their zone."""
+"""Sentinels among numbers, logarithms, and times that have lost their zone."""
 
 import datetime
 import math
@@ -13,20 +13,20 @@ from tensorspan.bridge.features._kinds.numeric import signed_log
 
 
 @pytest.mark.parametrize("scale", ["standardized", "log"])
-@pytest.mark.parametrize("markers", [[sys.float_info.max], [2.0**31 - 1], [-3.4e38, 9_999_999_999.0, 1e300]])
-def test_markers_leave_the_ordinary_values_as_they_would_be_without(spark, scale, markers):
+@pytest.mark.parametrize("sentinels", [[sys.float_info.max], [2.0**31 - 1], [-3.4e38, 9_999_999_999.0, 1e300]])
+def test_sentinels_leave_the_ordinary_values_as_they_would_be_without(spark, scale, sentinels):
     def fitted(values):
         return features.fit(
             spark.createDataFrame([(x,) for x in values], "x double"), {"x": features.Numeric(scale=scale)}
         )
 
     ordinary = [float(x) for x in range(100)]
-    marked = fitted(ordinary + markers * 3)
+    marked = fitted(ordinary + sentinels * 3)
     np.testing.assert_array_equal(marked.apply({"x": ordinary})["x"], fitted(ordinary).apply({"x": ordinary})["x"])
-    assert marked.apply({"x": markers})["x"].tolist() == [np.sign(marker) * 10 for marker in markers]
+    assert marked.apply({"x": sentinels})["x"].tolist() == [np.sign(sentinel) * 10 for sentinel in sentinels]
 
 
-def test_a_long_tail_is_no_marker(spark):
+def test_a_long_tail_is_no_sentinel(spark):
     values = 10.0 ** np.arange(15)
     transform = features.fit(
         spark.createDataFrame([(float(x),) for x in values], "x double"), {"x": features.Numeric()}

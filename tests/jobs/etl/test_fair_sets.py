@@ -29,7 +29,7 @@ def xs_of(sets):
     return [set(arrays["numbers"][:, 0]) for arrays in sets.values()]
 
 
-def taken(columns, rows):
+def rows_of(columns, rows):
     return {name: values[rows] for name, values in columns.items()}
 
 
@@ -43,7 +43,7 @@ def taken(columns, rows):
     ids=["every row twice", "oversampled positives", "a tenth twice"],
 )
 def test_copies_stay_in_one_set_whatever_their_ids(spark, tmp_path, rows, data):
-    _, sets = prepared(spark, tmp_path, taken(NOISE, rows) | {"row_id": np.arange(len(rows))}, data)
+    _, sets = prepared(spark, tmp_path, rows_of(NOISE, rows) | {"row_id": np.arange(len(rows))}, data)
     assert sum(map(len, xs_of(sets))) == 1000
     assert sum(len(arrays["label"]) for arrays in sets.values()) == len(rows)
 
@@ -160,7 +160,7 @@ def test_a_row_of_totals_is_left_out_unless_the_config_keeps_it(spark, tmp_path)
     columns = {"x": np.arange(1001), "y": np.append(y, np.round(y.sum()))}
     with pytest.warns(match="a row of totals is left out.*keep_totals"):
         record, _ = prepared(spark, tmp_path / "out", columns, REGRESSION)
-    clean, _ = prepared(spark, tmp_path / "clean", taken(columns, slice(1000)), REGRESSION)
+    clean, _ = prepared(spark, tmp_path / "clean", rows_of(columns, slice(1000)), REGRESSION)
     assert record["sets"] == clean["sets"]
     _, sets = prepared(spark, tmp_path / "kept", columns, REGRESSION | {"keep_totals": True})
     assert sum(map(len, xs_of(sets))) == 1001

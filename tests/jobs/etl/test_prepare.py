@@ -11,12 +11,12 @@ from tensorspan import bridge, jobs
 RAW = {"kind": "numeric", "scale": "raw"}
 
 
-def about(folder):
+def record_of(folder):
     return json.loads((folder / "prepared.json").read_text())
 
 
 def numbers(folder):
-    return {name: bridge.open(folder / name)[:] for name in about(folder)["sets"]}
+    return {name: bridge.open(folder / name)[:] for name in record_of(folder)["sets"]}
 
 
 def test_the_same_rows_shuffled_split_and_retyped_give_the_same_data(trained, tmp_path):
@@ -27,8 +27,8 @@ def test_the_same_rows_shuffled_split_and_retyped_give_the_same_data(trained, tm
         (folder := tmp_path / "in" / f"part={part}").mkdir(parents=True)
         pyarrow.parquet.write_table(shuffled[part * 1000 : (part + 1) * 1000], folder / "rows.parquet")
     jobs.prepare(tmp_path / "in", tmp_path / "out", CONFIG)
-    assert about(tmp_path / "out")["sets"] == about(trained / "run" / "data")["sets"]
-    assert about(tmp_path / "out")["left_out"] == {"part": "it is a partition column"}
+    assert record_of(tmp_path / "out")["sets"] == record_of(trained / "run" / "data")["sets"]
+    assert record_of(tmp_path / "out")["left_out"] == {"part": "it is a partition column"}
 
 
 def test_inference(spark, tmp_path, capsys):
@@ -38,7 +38,7 @@ def test_inference(spark, tmp_path, capsys):
         "map(1, 2) AS extra", "xxhash64(id) % 3 = 0 AS y", "IF(xxhash64(id) % 3 = 0, 'paid', 'none') AS refund",
     )  # fmt: skip
     jobs.prepare(frame, tmp_path, {"data": {"label": "y"}}, progress=True)
-    assert {name: entry.get("scale", entry["kind"]) for name, entry in about(tmp_path)["features"].items()} == {
+    assert {name: entry.get("scale", entry["kind"]) for name, entry in record_of(tmp_path)["features"].items()} == {
         "shopId": "vocabulary",
         "age": "numeric",
         "age.bucket": "bucketized",
@@ -67,17 +67,19 @@ def test_inference(spark, tmp_path, capsys):
 def test_equal_rows_are_spread_over_the_sets(spark, tmp_path):
     frame = spark.range(8000).selectExpr("id % 2 AS x", "id % 7 < 2 AS y")
     jobs.prepare(frame, tmp_path, {"data": {"label": "y"}, "split": {"valid": 0.25, "test": 0}})
-    sets = about(tmp_path)["sets"]
+    sets = record_of(tmp_path)["sets"]
     assert list(sets) == ["train", "valid"]
     assert (sets["valid"]["rows"], sets["valid"]["positives"]) == pytest.approx((2000, 2000 * 2 / 7), rel=0.1)
 
 
-def test_a_few_positives_are_dealt_out_to_all_sets(spark, tmp_path):
+def test_a_few_positives_are_spread_over_all_sets(spark, tmp_path):
     frame = spark.range(900).selectExpr("id AS x", "id % 225 = 0 AS y")
     jobs.prepare(frame, tmp_path, {"data": {"label": "y"}, "features": {"x": RAW}})
     sets = numbers(tmp_path)
     assert [arrays["label"].sum() for arrays in sets.values()] == [2, 1, 1]
-    assert [len(arrays["label"]) for arrays in sets.values()] == [s["rows"] for s in about(tmp_path)["sets"].values()]
+    assert [len(arrays["label"]) for arrays in sets.values()] == [
+        s["rows"] for s in record_of(tmp_path)["sets"].values()
+    ]
     assert sorted(np.concatenate([arrays["numbers"][:, 0] for arrays in sets.values()])) == list(range(900))
 
 

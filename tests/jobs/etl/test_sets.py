@@ -47,14 +47,14 @@ def prepared(session, folder, case, partitions):
     return json.loads((folder / "prepared.json").read_text())
 
 
-def hash_of_rows(folder, about):
+def hash_of_rows(folder, record):
     """Of whole numbers only, which are the same on any processor, and not of the ids of fractions and text."""
-    kinds = {name: feature["kind"] for name, feature in about["features"].items()}
+    kinds = {name: feature["kind"] for name, feature in record["features"].items()}
     numbers = [name for name in kinds if kinds[name] in ("numeric", "piecewise")]
     fields = [name for name in kinds if name not in (*numbers, "seen", "tags")]
     pinned = [index for index, name in enumerate(fields) if not name.endswith((".bucket", ".value", "text"))]
     digest = hashlib.sha256()
-    for name in about["sets"]:
+    for name in record["sets"]:
         rows = bridge.open(folder / name)[:]
         rows["numbers"] = rows["numbers"][:, numbers.index("n")]
         rows["ids"] = rows["ids"][:, pinned]
@@ -70,7 +70,7 @@ def first_rules(monkeypatch):
     from tensorspan.jobs._etl import splitting
 
     rank = splitting.rank
-    monkeypatch.setattr(splitting, "rank", lambda taken, columns, spark, _: rank(taken, columns, spark, True))
+    monkeypatch.setattr(splitting, "rank", lambda table, columns, spark, _: rank(table, columns, spark, True))
     monkeypatch.setattr(splitting, "duplicate_block_size", lambda *_: 1)
 
 

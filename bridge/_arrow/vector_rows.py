@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow.lists import decoded, unnested
-from ..._arrow.ragged import concatenated_ranges, offsets_of
-from ..._arrow.schema import is_list, ml_kind, plain
-from ..._arrow.values import read_values, validity
-from ..._arrow.vectors import dense_sizes, dense_vectors, sparse_vectors
-from ..._base.hashing import mix
+from .._base.hashing import mix
+from .lists import decoded, unnested
+from .ragged import concatenated_ranges, offsets_of
+from .schema import is_list, ml_kind, plain
+from .values import read_values, validity
+from .vectors import dense_sizes, dense_vectors, sparse_vectors
 
 BLOCK_VALUES = 1 << 14  # Small enough that the work on a block stays in the CPU cache.
 HALF = np.uint64(32)
@@ -23,7 +23,7 @@ class Cells(NamedTuple):
     """The number of values that each row stores, and those values with their indices in their rows."""
 
     counts: np.ndarray
-    places: np.ndarray
+    indices: np.ndarray
     values: np.ndarray
 
 
@@ -50,9 +50,9 @@ def cells_of(array: pa.Array) -> Cells:
     if not ml_kind(array.type):
         sizes = vector_sizes(array)
         return Cells(sizes, concatenated_ranges(0, sizes), dense_values(array))
-    stored, places, _ = sparse_vectors(array)
+    stored, indices, _ = sparse_vectors(array)
     counts, items = unnested(stored)
-    return Cells(counts, places, _floats(items))
+    return Cells(counts, indices, _floats(items))
 
 
 def blocks_of(rows: int, size: int) -> Iterator[slice]:
@@ -77,8 +77,8 @@ def vector_keys(array: pa.Array) -> pa.Array:
     return pa.array(mix(sums + sizes.astype(np.uint64)).view(np.int64), mask=sizes == 0)
 
 
-def _factors(places: np.ndarray) -> np.ndarray:
-    return mix(places.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
+def _factors(indices: np.ndarray) -> np.ndarray:
+    return mix(indices.astype(np.uint64) + np.uint64(1)) | np.uint64(1)
 
 
 def _terms(values: np.ndarray, factors: np.ndarray) -> np.ndarray:

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .._arrow.lists import bytes_of, is_bytes, unnested
-from .._arrow.ragged import offsets_of
-from .._arrow.schema import is_list
-from .._arrow.values import validity
 from .._base.errors import FeatureError
 from .._base.hashing import hash_lists, hash_longs, hash_texts, seeds
+from .lists import bytes_of, is_bytes, unnested
+from .ragged import offsets_of
+from .schema import is_list
+from .values import validity
 
 
 class Categories(NamedTuple):

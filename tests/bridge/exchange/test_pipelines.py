@@ -12,11 +12,11 @@ NUMBER = np.dtype([("number", "i8")])
 
 
 def test_pairs_that_are_mixed_alike_stay_apart():
-    keys = np.array([int(packed.ODD), 0] * 3, np.uint64)
+    keys = np.array([int(packed.GOLDEN_RATIO), 0] * 3, np.uint64)
     others = np.array([0, 1] * 3)
     assert len(set(packed.pair_keys(keys, others))) == 1
     order, starts = packed.group_pairs(keys, others)
-    assert starts.tolist() == [0, 3] and keys[order].tolist() == [0] * 3 + [int(packed.ODD)] * 3
+    assert starts.tolist() == [0, 3] and keys[order].tolist() == [0] * 3 + [int(packed.GOLDEN_RATIO)] * 3
 
 
 @pytest.mark.parametrize("kept", [[0, 1], [2], [0, 2, 1, 3]])
@@ -38,7 +38,7 @@ def test_packed_rows_come_back_in_any_order(kept):
 def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(request, monkeypatch, engine):
     monkeypatch.setattr(spark_pipeline, "PART_BYTES", 50_000)
 
-    def tail_of(number):
+    def payload_of(number):
         return b"%d" % number * (30_000 if number == 77 else number % 9)
 
     def bucket_of(numbers):
@@ -46,13 +46,13 @@ def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(request, mon
 
     def first(item):
         numbers = np.arange(item * 6000, item * 6000 + (6000 if item != 2 else 0))
-        tails = pa.array(map(tail_of, numbers.tolist()), pa.large_binary())
-        yield PackedRows(records(NUMBER, len(numbers), number=numbers), bucket_of(numbers).astype(np.int32), tails)
+        payloads = pa.array(map(payload_of, numbers.tolist()), pa.large_binary())
+        yield PackedRows(records(NUMBER, len(numbers), number=numbers), bucket_of(numbers).astype(np.int32), payloads)
         yield Report("rows", (item, len(numbers)))
 
     def sums(parts):
-        for bucket, part in packed.each_bucket(parts):
-            assert part.tails.to_pylist() == [tail_of(number) for number in part.rows["number"].tolist()]
+        for bucket, part in packed.split_by_bucket(parts):
+            assert part.payloads.to_pylist() == [payload_of(number) for number in part.rows["number"].tolist()]
             yield Report("sum", (bucket, part.rows["number"].sum()))
 
     if engine == "driver":
