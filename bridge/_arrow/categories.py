@@ -99,8 +99,9 @@ def _category_of(value: object) -> bytes | float | None:
         return b"%d" % value
     if isinstance(value, float | decimal.Decimal):
         number = float(value)
-        is_integer = isinstance(value, float) and number.is_integer() and abs(number) < 2**63
-        return b"%d" % number if is_integer else None if math.isnan(number) else number
+        if isinstance(value, float) and number.is_integer() and abs(number) < 2**63:
+            return b"%d" % number
+        return None if math.isnan(number) else number
     if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
         return value.isoformat().encode()
     raise FeatureError(f"{value!r} can't be a category. Use text, numbers, booleans or dates.")

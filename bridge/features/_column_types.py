@@ -106,13 +106,17 @@ class ColumnRule:
             values = as_printed(values)
         if self.type == "float64" and pa.types.is_float64(values.type) and len(self.known_fractions):
             numbers = as_doubles(values)
-            if (restored := snap_to_known(numbers, self.known_fractions)) is not numbers:
+            restored = snap_to_known(numbers, self.known_fractions)
+            if restored is not numbers:
                 return pa.array(restored, from_pandas=True)
         return values
 
     def _check_text(self, texts: pa.Array) -> None:
         """Refuse texts such as "007" and "0.5" for categories fitted on numbers. "7" is the same category as 7."""
-        if self.type not in (None, "text") and (text := first_number_text(texts)) is not None:
+        if self.type in (None, "text"):
+            return
+        text = first_number_text(texts)
+        if text is not None:
             fitted_on = "booleans" if self.type == "boolean" else "numbers"
             raise FeatureError(
                 f"column {self.column!r} holds the text {text!r}, and its categories were fitted on {fitted_on}. "
@@ -137,7 +141,8 @@ class ColumnRule:
                 raise self._error(f"holds a value that its vocabulary knows as the text {text!r}. {as_text}")
         if self.type in ("text", "integer") and pa.types.is_floating(values.type):
             exact_below = 2.0 ** (np.finfo(f"f{values.type.byte_width}").nmant + 1)
-            if (is_rounded := (np.abs(numbers) >= exact_below) & np.isfinite(numbers)).any():
+            is_rounded = (np.abs(numbers) >= exact_below) & np.isfinite(numbers)
+            if is_rounded.any():
                 raise self._error(
                     f"holds the float {numbers[is_rounded][0]:.0f}, which may be another id that has lost its last "
                     "digits. Keep the column as text or whole numbers, in pandas with dtype='Int64'."

@@ -40,7 +40,9 @@ class CoverageCounter:
         for counts, name in zip(self.counts, self._encoder.features, strict=True):
             input = self._encoder.inputs_of(name)[0]
             is_missing = _are_missing(input, given[input].values)
-            missing = np.count_nonzero(given[input].by_row(is_missing) & is_counted) if is_missing.any() else 0
+            missing = 0
+            if is_missing.any():
+                missing = int(np.count_nonzero(given[input].by_row(is_missing) & is_counted))
             counts += np.array([rows, missing, *self._count_ids(name, encoded[name], is_counted)])
 
     def _count_ids(self, name: str, ids: Ragged, is_counted: np.ndarray) -> tuple[int, int, int]:
@@ -56,7 +58,8 @@ class CoverageCounter:
 
         values = count_from(UNSEEN)
         known = count_from(FIRST_ID + getattr(owner, "oov_buckets", 0))
-        return values, values - known, count_from(self._earlier_sizes[name]) if name in self._earlier_sizes else 0
+        added = count_from(self._earlier_sizes[name]) if name in self._earlier_sizes else 0
+        return values, values - known, added
 
 
 def _are_missing(input: Input, values: pa.Array) -> np.ndarray:

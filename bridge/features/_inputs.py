@@ -22,7 +22,9 @@ def check_fields(inputs: Iterable[Input], fields: Mapping[str, pa.Field]) -> Non
     """Raise `FeatureError` if a column's type doesn't suit its feature. This runs before any Spark job."""
     for input in inputs:
         field = fields[input.column]
-        if refused := ((field.type.value_field if is_list(field.type) else field).metadata or {}).get(REFUSED):
+        item_field = field.type.value_field if is_list(field.type) else field
+        refused = (item_field.metadata or {}).get(REFUSED)
+        if refused:
             raise FeatureError(f"column {input.column!r} has the type {refused.decode()}. Cast it first.")
         _check_type(input, field.type)
 

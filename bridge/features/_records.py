@@ -26,12 +26,17 @@ def position_of(names: Sequence[str], column: str) -> int:
     return names.index(column)
 
 
+def _value_of(source: Mapping[str, Any], column: str) -> Any:
+    position_of(list(source), column)  # This raises if the column is absent.
+    return source[column]
+
+
 def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
     """Return whether `source` is a dict of one row's values, and not of columns. `multi` names the list columns."""
     if not isinstance(source, Mapping):
         return False
     for name in sorted(columns, key=multi.__contains__):  # Single-valued columns come first, since they decide at once.
-        value = source[list(source)[position_of(list(source), name)]]
+        value = _value_of(source, name)
         if is_ml_vector(value):
             return True
         if name not in multi or not _is_sequence(value):
@@ -49,14 +54,9 @@ def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iter
     if is_record(source, columns, multi):
         source = [source]
     if isinstance(source, list | tuple):
-        for record in source:
-            if not isinstance(record, Mapping):
-                raise TypeError(f"a list must hold records, as dicts, not {type(record).__name__}.")
-            for name in columns if not record.keys() >= set(columns) else ():
-                position_of(list(record), name)
-        source = {name: [record[name] for record in source] for name in columns}
+        source = _columns_of_records(source, columns)
     if isinstance(source, Mapping):
-        arrays = [_array(name, source[list(source)[position_of(list(source), name)]]) for name in columns]
+        arrays = [_array(name, _value_of(source, name)) for name in columns]
         if len(set(map(len, arrays))) > 1:
             raise FeatureError(f"the columns differ in length: {dict(zip(columns, map(len, arrays), strict=True))}.")
         yield arrays
@@ -65,6 +65,17 @@ def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iter
     paths = [(position_of(opened.schema.names, name),) for name in columns]
     yield [pa.nulls(0)] * len(columns)
     yield from (batch.columns for batch in opened.read(paths))
+
+
+def _columns_of_records(records: Sequence[Any], columns: Sequence[str]) -> dict[str, list[Any]]:
+    needed = set(columns)
+    for record in records:
+        if not isinstance(record, Mapping):
+            raise TypeError(f"a list must hold records, as dicts, not {type(record).__name__}.")
+        if not record.keys() >= needed:
+            for name in columns:
+                _value_of(record, name)
+    return {name: [record[name] for record in records] for name in columns}
 
 
 def _is_sequence(value: Any) -> bool:
@@ -81,18 +92,25 @@ def _check_times_alike(name: str, values: Any) -> None:
 
 
 def _array(name: str, values: Any) -> pa.Array:
-    if isinstance(values, np.ndarray) and values.ndim == 2 and values.dtype.kind in "fiu" and values.shape[1]:
-        return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    if isinstance(values, np.ndarray) and (values.ndim > 1 or values.dtype.kind in "UT"):
-        values = values.tolist()
+    """Convert one column's values to an Arrow array. Raises `FeatureError` unless they are a list of one type."""
+    if isinstance(values, pa.ChunkedArray):
+        return values.combine_chunks()
+    if isinstance(values, pa.Array):
+        return values
+    if isinstance(values, np.ndarray):
+        if values.ndim == 2 and values.dtype.kind in "fiu" and values.shape[1]:
+            return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+        if values.ndim > 1 or values.dtype.kind in "UT":
+            values = values.tolist()
     try:
         if not _is_sequence(values):
             raise TypeError("it is a single value, and other columns are lists")
-        if not isinstance(values, pa.Array | pa.ChunkedArray) and holds_ml_vectors(values):
+        if holds_ml_vectors(values):
             return from_objects(values)
-        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise FeatureError(f"column {name!r} is not a list of values of one type: {error}.") from None
-    if array is not values and pa.types.is_temporal(array.type) and str(getattr(values, "dtype", "object")) == "object":
+    holds_objects = str(getattr(values, "dtype", "object")) == "object"
+    if holds_objects and pa.types.is_temporal(array.type):
         _check_times_alike(name, values)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

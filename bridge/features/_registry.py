@@ -59,8 +59,9 @@ def _feature(definition: object) -> Feature:
     if kind not in KINDS:
         raise FeatureError(f"there is no kind {kind!r}. {suggestion(kind, KINDS)}")
     fields = {field.name: field for field in dataclasses.fields(KINDS[kind])}
-    for key in sorted(options.keys() - fields.keys()):
-        raise FeatureError(f"the kind {kind} has no option {key!r}. {suggestion(key, fields)}")
+    unknown = sorted(options.keys() - fields.keys())
+    if unknown:
+        raise FeatureError(f"the kind {kind} has no option {unknown[0]!r}. {suggestion(unknown[0], fields)}")
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in options:
             raise FeatureError(f"the kind {kind} needs the option {key!r}.")

@@ -15,6 +15,7 @@ from .._base.storage import Folder, json_sha256
 from ._column_types import ColumnType
 from ._floats import float_types
 from ._kinds.base import Feature, Fitted
+from ._kinds.vocabulary import Vocabulary
 from ._registry import from_definition, to_definition
 from ._text_rule import TextRule
 from ._zones import TimeZoneInfo
@@ -67,8 +68,9 @@ def read(folder: Folder) -> State:
         if "vocabulary_sha256" in entry:
             data = folder.read_checked(_vocabulary_file(index), entry["vocabulary_sha256"])
             fitted[name] = pa.ipc.open_file(data).read_all()
-        elif features[name]._owner(name) == name and (values := features[name]._from_json(entry)) is not None:
-            fitted[name] = values
+        elif features[name]._owner(name) == name:
+            fitted[name] = features[name]._from_json(entry)
+    fitted = {name: state for name, state in fitted.items() if state is not None}
     multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
     if body["version"] == 1:
         body |= _added_in_version_2(body, features, fitted)
@@ -95,7 +97,9 @@ def _added_in_version_2(
 
 def without_values(feature: Feature) -> Feature:
     """Empty a vocabulary's given `values`. Its fitted table has them, so the definition only marks them as given."""
-    return dataclasses.replace(feature, values=()) if getattr(feature, "values", None) else feature  # type: ignore[call-arg]
+    if isinstance(feature, Vocabulary) and feature.values:
+        return dataclasses.replace(feature, values=())
+    return feature
 
 
 def _serialized(state: State) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:

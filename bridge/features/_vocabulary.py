@@ -71,7 +71,9 @@ def _value_counts(input: Input, column: DictionaryColumn) -> CountedItems:
     """Return the hash keys, the counts and the texts of the distinct values in a chunk."""
     if input.multi or input.part or column.codes is None:
         lengths, items = items_of(input, column.values)
-        weights = None if column.codes is None else np.repeat(column.counts(), 1 if lengths is None else lengths)
+        weights = None
+        if column.codes is not None:
+            weights = column.counts() if lengths is None else np.repeat(column.counts(), lengths)
         column = dictionary_encoded(items)
         counts = column.counts(weights)
     else:

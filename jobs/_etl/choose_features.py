@@ -38,15 +38,19 @@ def candidates_of(table: Table, config: Config) -> tuple[list[str], dict[str, st
 def useless_columns(table: Table, profiles: Mapping[str, Profile], config: Config) -> dict[str, str]:
     """Return the reason for each profiled column that is left out. A column that the config names is always kept."""
     used = columns_of(config.features)
-    inferred = {name: profile for name, profile in profiles.items() if name not in used}
-    reasons = {
-        name: infer.uninformative_reason(name, table.arrow_types[name], profile) for name, profile in inferred.items()
-    }
-    copies = {
-        name: profile.copied_label for name, profile in inferred.items() if profile.copied_label and not reasons[name]
-    }
+    reasons = {}
+    copies = {}
+    has_other_columns = bool(used)
+    for name, profile in profiles.items():
+        if name in used:
+            continue
+        reasons[name] = infer.uninformative_reason(name, table.arrow_types[name], profile)
+        if not reasons[name] and profile.copied_label:
+            copies[name] = profile.copied_label
+        elif not reasons[name]:
+            has_other_columns = True
     # If a copy of the label is all there is to learn from, the user must have meant to use it.
-    if used or any(not reason and name not in copies for name, reason in reasons.items()):
+    if has_other_columns:
         reasons |= {name: f"it is a copy of the label {label!r}" for name, label in copies.items()}
     return {name: reason for name, reason in reasons.items() if reason}
 
@@ -79,7 +83,9 @@ def choose_features(
     configured = _configured_columns(config)
     features = dict(config.features)
     for name, profile in profiles.items():
-        for key, feature in () if name in configured else infer.infer(name, table.arrow_types[name], profile).items():
+        if name in configured:
+            continue
+        for key, feature in infer.infer(name, table.arrow_types[name], profile).items():
             while key in features or (key != name and key in table.names):
                 key += "_"
             features[key] = feature
@@ -92,6 +98,5 @@ def choose_features(
 
 def _configured_columns(config: Config) -> set[str]:
     """Return the columns that get no inferred feature. One that only a cross reads still gets a feature of its own."""
-    return set(
-        columns_of({name: feature for name, feature in config.features.items() if not isinstance(feature, Crossed)})
-    )
+    not_crossed = {name: feature for name, feature in config.features.items() if not isinstance(feature, Crossed)}
+    return set(columns_of(not_crossed))

@@ -52,12 +52,12 @@ def run_etl(
         sets, counts, config = split
         check_suited(config.model, features)
         held_out_tables = _given_tables(spark, request, recipe, config)
-        tables = list(sets.tables)
-        for whole_set, other in held_out_tables.items():
-            ingested, _ = ingest(other, features, Splitter(whole_set), config, spill_folder, console, recipe)
-            rank(ingested, columns_of(features), spark, recipe.splits_by_weight)
-            tables.append(ingested)
         if held_out_tables:
+            tables = list(sets.tables)
+            for whole_set, other in held_out_tables.items():
+                ingested, _ = ingest(other, features, Splitter(whole_set), config, spill_folder, console, recipe)
+                rank(ingested, columns_of(features), spark, recipe.splits_by_weight)
+                tables.append(ingested)
             sets = DataSplits(engine_for(spark, [split_table.table for split_table in tables]), tables)
             counts = counts_of(sets)
         sizes = sizes_of(sets, counts, config)
@@ -78,7 +78,7 @@ def run_etl(
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
-    input_rows = sum(piece.rows for split_table in tables for piece in split_table.table.pieces)
+    input_rows = sum(piece.rows for split_table in sets.tables for piece in split_table.table.pieces)
     record = PreparedRecord(
         **decisions, sets=stored, gaps=coverage, input_rows=input_rows, config=data_tables(config), given=config.given
     )

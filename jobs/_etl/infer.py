@@ -90,19 +90,17 @@ def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str 
     if profile.distinct == 1 and profile.filled == profile.rows:
         return "it is constant"
     if profile.distinct == profile.rows >= 20:
-        counts_up = profile.whole and _span(profile) < 1.2 * profile.table_rows
-        if is_string(type) or (is_number(type) and profile.whole and (counts_up or _looks_like_id(name, profile))):
+        counts_up = _span(profile) < 1.2 * profile.table_rows
+        is_whole_number = is_number(type) and profile.whole
+        if is_string(type) or (is_whole_number and (counts_up or _looks_like_id(name, profile))):
             return "it is unique in every row, like a row id"
     return None
 
 
 def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
     """Return the features for one column, by name."""
-    category = Vocabulary(
-        name,
-        min_count=2,
-        max_size=MAX_VOCABULARY_SIZE if profile.distinct > MAX_VOCABULARY_SIZE or is_list(type) else None,
-    )
+    may_be_huge = profile.distinct > MAX_VOCABULARY_SIZE or is_list(type)
+    category = Vocabulary(name, min_count=2, max_size=MAX_VOCABULARY_SIZE if may_be_huge else None)
     if holds_vectors(type):
         return {name: Vector(name, scale="standardized")}
     if pa.types.is_date(type) or pa.types.is_timestamp(type):
@@ -116,9 +114,10 @@ def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
     if profile.distinct > 2 * QUANTILES:
         features[f"{name}.bucket"] = Bucketized(name, quantiles=QUANTILES)
         features[f"{name}.piecewise"] = Piecewise(name)
-    numbered = profile.whole and profile.distinct > 200 and _span(profile) < 2 * profile.distinct < profile.filled
+    fills_its_range = _span(profile) < 2 * profile.distinct < profile.filled
+    is_densely_numbered = profile.whole and profile.distinct > 200 and fills_its_range
     has_levels = profile.distinct <= min(MAX_LEVELS, profile.filled / MIN_ROWS_PER_LEVEL)
-    if profile.distinct <= 2 * QUANTILES or has_levels or numbered:
+    if profile.distinct <= 2 * QUANTILES or has_levels or is_densely_numbered:
         features[f"{name}.value"] = category
     return features
 

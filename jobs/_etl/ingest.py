@@ -58,13 +58,7 @@ def ingest(
     targets = target_columns(table, config)
     for name in columns_of(features):
         table.column(name, "for a feature")
-    inputs = unfitted_encoder(features, table.fields).inputs()
-    vectors = {input.column for input in inputs if input.form == "vector"}
-    vectors |= {
-        name for name in candidates if name not in columns_of(features) and holds_vectors(table.arrow_types[name])
-    }
-    list_columns = {input.column for input in inputs if input.multi}
-    list_columns |= {name for name in candidates if is_list(table.arrow_types[name])} | vectors
+    vectors, list_columns = _vector_and_list_columns(table, features, candidates)
     split_by = [] if splitter.column is None else [splitter.column]
     names = tuple(dict.fromkeys([*columns_of(features), *candidates, *split_by, *targets.names]))
 
@@ -74,11 +68,9 @@ def ingest(
 
     classes = check_target(summary, table, config, console, known)
     if known is not None and splitter.whole_set in (VALID, TEST):
-        classes |= {
-            name: label_classes
-            for name, label_classes in known_classes(known, config).items()
-            if isinstance(label_classes, list)
-        }
+        for name, training_classes in known_classes(known, config).items():
+            if isinstance(training_classes, list):
+                classes[name] = training_classes
     engine = engine_for(table.frame.sparkSession, [pieces])
     totals = {} if config.data.keep_totals else find_totals(engine, pieces, targets, summary.numbers)
     rows = sum(piece.rows for piece in pieces.pieces)
@@ -86,6 +78,19 @@ def ingest(
     _report_rows_left_out(table, rows - weighted_rows, totals, console)
     targets = with_label_stats(with_classes(targets, classes), summary, totals)
     return SplitTable(pieces, targets, splitter, weighted_rows), classes
+
+
+def _vector_and_list_columns(
+    table: Table, features: Mapping[str, Feature], candidates: Sequence[str]
+) -> tuple[set[str], set[str]]:
+    """Return the columns that are read as vectors, and all that may give several values for a row."""
+    inputs = unfitted_encoder(features, table.fields).inputs()
+    configured = columns_of(features)
+    vectors = {input.column for input in inputs if input.form == "vector"}
+    vectors |= {name for name in candidates if name not in configured and holds_vectors(table.arrow_types[name])}
+    lists = {input.column for input in inputs if input.multi}
+    lists |= {name for name in candidates if is_list(table.arrow_types[name])}
+    return vectors, lists | vectors
 
 
 def _report_rows_left_out(table: Table, weightless: int, totals: Mapping[str, float], console: Console) -> None:
@@ -115,7 +120,10 @@ def _store_rows(
     task = functools.partial(_store_partition, pieces, targets, list_columns)
     reports = map_partitions_json(table.frame.selectExpr(*expressions), task, table.is_small)
 
-    written = [Piece._make([*sizes, RowLocation(*start)]) for report in reports for *sizes, start in report["pieces"]]
+    written = []
+    for report in reports:
+        for *file_and_sizes, start in report["pieces"]:
+            written.append(Piece._make([*file_and_sizes, RowLocation(*start)]))
     if not written:
         raise JobError(f"{table.source} is empty: it has columns, and no rows.")
     summaries = [report["summary"] for report in reports if report["pieces"]]
@@ -132,7 +140,8 @@ def stored_column_sql(table: Table, name: str, targets: TargetColumns) -> str:
     field = table.fields[name]
     want = next((label.want for label in targets.labels if label.name == name), None)
     is_unreadable_binary_label = want == "text" and not label_texts.is_readable(field.type)
-    if is_unreadable_binary_label or (want == "category" and not class_type(field.type) and not is_string(field.type)):
+    is_unreadable_class = want == "category" and not class_type(field.type) and not is_string(field.type)
+    if is_unreadable_binary_label or is_unreadable_class:
         return f"CAST({column} AS STRING)"
     text_type = "STRING"
     while is_list(field.type):

@@ -37,10 +37,9 @@ class TargetStats(NamedTuple):
 def merge_target_stats(parts: Iterable[Sequence[Any]]) -> TargetStats:
     """Merge one or more `TargetStats`, which may have been decoded from JSON as plain lists."""
     counts, numbers, weights = zip(*parts, strict=True)
-    by_label = [list(zip(*entries, strict=True)) for entries in (counts, numbers)]
     return TargetStats(
-        list(map(merge_label_counts, by_label[0])),
-        list(map(merge_number_stats, by_label[1])),
+        [merge_label_counts(of_one_label) for of_one_label in zip(*counts, strict=True)],
+        [merge_number_stats(of_one_label) for of_one_label in zip(*numbers, strict=True)],
         merge_number_stats(weights),
     )
 
@@ -67,9 +66,8 @@ class LabelColumn(NamedTuple):
         if self.want == "number":
             return column.by_row(as_doubles(column.values))
         code_of_text = {MISSING: np.nan} | {text: index for index, text in enumerate(self.classes)}
-        return column.by_row(
-            np.array([code_of_text.get(text, UNKNOWN) for text in self.texts(column.values)], np.float64)
-        )
+        codes = [code_of_text.get(text, UNKNOWN) for text in self.texts(column.values)]
+        return column.by_row(np.array(codes, np.float64))
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,8 @@ class TargetColumns:
 
     def summary(self, columns: Mapping[str, DictionaryColumn], rows: int) -> TargetStats:
         """Compute the statistics of the weights, and of the labels of the rows whose weight isn't 0."""
-        summary = TargetStats([], [], NumberStats() if self.weight is None else summarize(columns[self.weight], 0))
+        weight_stats = NumberStats() if self.weight is None else summarize(columns[self.weight], 0)
+        summary = TargetStats([], [], weight_stats)
         counted = np.flatnonzero(self.weights(columns, rows))
         for label in self.labels:
             column = columns[label.name]

@@ -81,9 +81,9 @@ def _is_linear(x: np.ndarray, y: np.ndarray) -> bool:
             return False
         distances = np.abs(y - np.median(y))
         middle = distances <= np.quantile(distances, 0.9)
-        return (
-            len(np.unique(y[middle])) >= 3 and _unexplained_share(x[middle], y[middle]) <= 100 * MAX_UNEXPLAINED_SHARE
-        )
+        if len(np.unique(y[middle])) < 3:
+            return False
+        return _unexplained_share(x[middle], y[middle]) <= 100 * MAX_UNEXPLAINED_SHARE
 
 
 def _unexplained_share(x: np.ndarray, y: np.ndarray) -> float:

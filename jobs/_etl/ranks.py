@@ -122,7 +122,8 @@ def _hashes(spec: RowHashSpec, columns: dict[str, DictionaryColumn], rows: int) 
     targets = spec.targets.values(columns, rows)
     hashes = seeds(rows)
     for label in targets.pop("label").reshape(rows, -1).T:
-        hashes = hash_longs(label.astype(np.int64) if label.dtype == bool else _keys_of_numbers(label), hashes)
+        label_keys = label.astype(np.int64) if label.dtype == bool else _keys_of_numbers(label)
+        hashes = hash_longs(label_keys, hashes)
     inputs = np.zeros(rows, np.uint64) if spec.targets.has_few_values else hashes
     if not spec.hashes_weight:
         targets.pop("weight", None)

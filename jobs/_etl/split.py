@@ -91,7 +91,7 @@ class Splitter:
         """Assign each key to a set by its hash, with the probabilities in `shares`."""
         valid, test = self.shares
         draws = uniform_draws(keys, b"split")
-        return np.where(draws < test, TEST, np.where(draws < test + valid, VALID, TRAIN))
+        return np.select([draws < test, draws < test + valid], [TEST, VALID], TRAIN)
 
 
 def splitter_for(table: Table, config: Config) -> Splitter:

@@ -91,12 +91,11 @@ class Categorical(Feature):
         owner = features[self.shared]
         if type(owner) is not type(self) or owner._owner(self.shared) != self.shared or self.shared == name:
             raise FeatureError(f"feature {name!r} can share only with a {type(self).__name__} that shares no other.")
-        unshared_options = {field.name for field in dataclasses.fields(Categorical)} - {"dim"} | {"columns"}
+        # These options say how a feature reads its own column. All others belong to the ids, and so to their owner.
+        own_options = ({field.name for field in dataclasses.fields(Categorical)} - {"dim"}) | {"columns"}
         for field in dataclasses.fields(self):
-            if field.name not in unshared_options and getattr(self, field.name) not in (
-                field.default,
-                getattr(owner, field.name),
-            ):
+            agrees = getattr(self, field.name) in (field.default, getattr(owner, field.name))
+            if not agrees and field.name not in own_options:
                 raise FeatureError(f"feature {name!r} shares {self.shared!r}, so set {field.name} there alone.")
 
     def _is_multi(self, name: str, is_list: Callable[[str], bool]) -> bool:

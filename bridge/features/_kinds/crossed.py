@@ -90,7 +90,7 @@ class Crossed(Categorical):
         for other, array in zip(self.columns, arrays, strict=False):  # `arrays` may end with the weights.
             by_id = _gives_ids(encoder.features, other)
             keys = ids_of(other, encoder, array).astype(np.uint64) if by_id else keys_of(array)
-            mixed = mix(mixed + MISSING_KEY ^ keys)
+            mixed = mix((mixed + MISSING_KEY) ^ keys)
         return bucket_ids(mixed, self.buckets)
 
 

@@ -89,7 +89,8 @@ class Vector(Feature):
         return {"size": fitted.size, "moments": moments}
 
     def _from_json(self, entry: Mapping[str, Any]) -> VectorStatistics:
-        return VectorStatistics(entry["size"], entry["moments"] and np.array(Moments(**entry["moments"])))
+        moments = None if entry["moments"] is None else np.array(Moments(**entry["moments"]))
+        return VectorStatistics(entry["size"], moments)
 
     def _as_embedded(self, name: str, encoder: Encoder) -> Feature:
         size, moments = encoder.fitted[name]
