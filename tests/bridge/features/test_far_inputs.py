@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from fitting import fit_table
 from support import TESTS
 
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge.features import Hashed, Numeric, Vector
 from tensorspan.jobs._assembly.inputs import Inputs
 
@@ -37,9 +37,9 @@ FEATURES = {
 
 
 @pytest.fixture(scope="module")
-def transform(spark, tmp_path_factory):
+def transform(tmp_path_factory):
     folder = tmp_path_factory.mktemp("far")
-    features.fit(dataframe_from_arrow(spark, pa.table(TRAINING)), FEATURES).save(folder)
+    fit_table(TRAINING, FEATURES).save(folder)
     return features.load(folder)
 
 

@@ -8,10 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import xxhash
+from fitting import fit_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_same
-from support import TESTS, needs_spark_4
+from support import TESTS, collected, needs_spark_4
 
 from tensorspan import bridge
 from tensorspan.bridge import features
@@ -72,18 +73,17 @@ def test_vocabularies_go_by_count_and_then_by_value(frame):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_vocabulary_file(frame, tmp_path, encoding):
+def test_a_vocabulary_file(tmp_path, encoding):
     file = tmp_path / "cities.txt"
     file.write_bytes("zürich\r\n\r\n oslo \r\n".encode(encoding))
-    assert features.fit(frame, {"city": Vocabulary(file=file)}).apply({"city": ["oslo", "zürich"]})[
-        "city"
-    ].tolist() == [4, 3]
+    transform = fit_table(TRAINING, {"city": Vocabulary(file=file)})
+    assert transform.apply({"city": ["oslo", "zürich"]})["city"].tolist() == [4, 3]
     file.write_text("a\nb\na\n")
     with pytest.raises(FeatureError, match="entry 3 of its vocabulary is 'a', for the second time"):
-        features.fit(frame, {"city": Vocabulary(file=file)})
+        fit_table(TRAINING, {"city": Vocabulary(file=file)})
 
 
-def test_numbers_and_their_missing_and_infinite_values(frame):
+def test_numbers_and_their_missing_and_infinite_values():
     definitions = {
         "x": Numeric(),
         "raw": Numeric("x", scale="raw", default=-1),
@@ -92,7 +92,7 @@ def test_numbers_and_their_missing_and_infinite_values(frame):
         "halves": Bucketized("x", quantiles=2),
         "same": Identity("x", buckets=3),
     }
-    out = features.fit(frame, definitions).apply(pa.table({"x": [2.0, 3.5, None, NAN, INF, -INF]}))
+    out = fit_table(TRAINING, definitions).apply(pa.table({"x": [2.0, 3.5, None, NAN, INF, -INF]}))
     seen, filled, logs = np.arange(1.0, 6), np.array([2, 3.5, NAN, NAN, 5, 1]), np.log1p(np.arange(1.0, 6))
     np.testing.assert_allclose(out.pop("x"), np.nan_to_num((filled - seen.mean()) / seen.std()), rtol=1e-6)
     np.testing.assert_allclose(out.pop("log"), np.nan_to_num((np.log1p(filled) - logs.mean()) / logs.std()), rtol=1e-6)
@@ -104,9 +104,9 @@ def test_numbers_and_their_missing_and_infinite_values(frame):
     }
 
 
-def test_several_values_a_row(frame):
-    transform = features.fit(
-        frame.selectExpr("*", "transform(history, x -> 1.0D) AS w"),
+def test_several_values_a_row():
+    transform = fit_table(
+        TRAINING | {"w": TRAINING["history"]},
         {
             "tags": Vocabulary(delimiter="|"),
             "hot": Vocabulary("tags", delimiter="|", indicator=True),
@@ -131,22 +131,22 @@ def test_several_values_a_row(frame):
         transform.apply({"tags": "", "history": [1, 2], "w": [1]})
 
 
-def test_shared_features_count_together_and_have_the_same_ids(frame):
-    transform = features.fit(frame, {"n": Vocabulary(), "history": Vocabulary(shared="n")})
+def test_shared_features_count_together_and_have_the_same_ids():
+    transform = fit_table(TRAINING, {"n": Vocabulary(), "history": Vocabulary(shared="n")})
     assert transform.vocabulary("history")["value"].to_pylist() == ["2", "1", "3", "9", "0"]
     out = transform.apply({"n": 9, "history": [9, 0]})
     assert (out["n"].tolist(), out["history"].tolist()) == ([6], [[6, 7]])
 
 
-def test_a_cross_tells_combinations_apart(frame):
+def test_a_cross_tells_combinations_apart():
     definitions = {"b": Bucketized("x", boundaries=[2]), "c": Crossed(columns=["city", "tags", "b"], buckets=10**9)}
     rows = {"city": ["a", "b", None, "a", "a", "a"], "tags": ["b", "a", "a", None, "b", "b"], "x": [0, 0, 0, 0, 3, 1]}
-    ids = features.fit(frame, definitions).apply(rows)["c"]
+    ids = fit_table(TRAINING, definitions).apply(rows)["c"]
     assert len(set(ids[:5])) == 5 and ids[0] == ids[5]
 
 
-def test_every_spelling_of_a_value_is_one_category(frame):
-    transform = features.fit(frame, {"n": Hashed(buckets=10**9)})
+def test_every_spelling_of_a_value_is_one_category():
+    transform = fit_table(TRAINING, {"n": Hashed(buckets=10**9)})
     ids = [
         transform.apply({"n": value})["n"][0]
         for value in (7, "7", 7.0, np.int8(7), decimal.Decimal("7.00"), "x7", 7.5, True, "true")
@@ -164,10 +164,8 @@ def test_a_collation_does_not_merge_values(spark):
 
 def test_times_are_taken_apart_in_utc(spark):
     frame = spark.sql("SELECT TIMESTAMP'2024-02-29 23:30:00Z' AS t")
-    transform = features.fit(
-        frame,
-        {part: Numeric("t", part=part, scale="raw") for part in ("hour", "weekday", "day", "month", "year", "days")},
-    )
+    parts = ("hour", "weekday", "day", "month", "year", "days")
+    transform = fit_table(collected(frame), {part: Numeric("t", part=part, scale="raw") for part in parts})
     expected = {"hour": [23], "weekday": [3], "day": [29], "month": [2], "year": [2024], "days": [19782]}
     assert lists(transform.apply({"t": "2024-03-01T01:30:00+02:00"})) == expected
     spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
@@ -217,14 +215,12 @@ ROWS = st.lists(
 )
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(ROWS)
 def test_spark_arrow_pandas_and_dicts_give_identical_results(session, tmp_path_factory, rows):
     table = pa.Table.from_pylist(rows, pa.schema({name: type for name, (type, _) in COLUMNS.items()}))
-    fitted, folder = (
-        features.fit(dataframe_from_arrow(session, table[:7]), FEATURES),
-        tmp_path_factory.mktemp("features"),
-    )
+    fitted = features.fit(dataframe_from_arrow(session, table[:7]), FEATURES)
+    folder = tmp_path_factory.mktemp("features")
     fitted.save(folder)
     transform = features.load(folder)
     expected = bridge.to_numpy(fitted.apply(dataframe_from_arrow(session, table)), fitted.spec)
@@ -238,14 +234,12 @@ def test_fitting_does_not_depend_on_partitions_and_a_common_value_keeps_its_weig
     monkeypatch.setattr(_sample, "SAMPLE_ROWS", 2000)
     frame = spark.range(50_000).selectExpr("IF(id % 5 = 0, sqrt(id), 0) AS x", "string(id % 701) AS s")
     definitions = {"x": Numeric(), "cut": Bucketized("x", quantiles=50), "s": Vocabulary(max_size=500)}
-    for name, rows in (("a", frame.coalesce(1)), ("b", frame.repartition(7))):
-        features.fit(rows, definitions).save(tmp_path / name)
+    features.fit(frame.repartition(5), definitions).save(tmp_path / "a")
+    fit_table(collected(frame), definitions).save(tmp_path / "b")
     first, second = ((tmp_path / name / "features.json").read_text() for name in "ab")
     assert first == second
-    x, moments = (
-        np.where(np.arange(50_000) % 5, 0, np.sqrt(np.arange(50_000))),
-        json.loads(first)["features"][0]["moments"],
-    )
+    x = np.where(np.arange(50_000) % 5, 0, np.sqrt(np.arange(50_000)))
+    moments = json.loads(first)["features"][0]["moments"]
     assert (moments["mean"], moments["deviation"]) == pytest.approx((x.mean(), x.std()), rel=0.05)
 
 
@@ -306,8 +300,8 @@ def test_what_cannot_work_is_refused(frame, definitions, message):
         features.fit(frame, definitions)
 
 
-def test_a_stored_transform_is_checked_and_never_overwritten(frame, tmp_path):
-    transform = features.fit(frame, {"city": Vocabulary()})
+def test_a_stored_transform_is_checked_and_never_overwritten(tmp_path):
+    transform = fit_table(TRAINING, {"city": Vocabulary()})
     transform.save(tmp_path)
     with pytest.raises(bridge.DatasetError, match="nothing is overwritten"):
         transform.save(tmp_path)

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from fitting import fit_table
 from support import settings
 
 from tensorspan.bridge import features
@@ -14,11 +15,9 @@ from tensorspan.bridge.features._kinds.numeric import signed_log
 
 @pytest.mark.parametrize("scale", ["standardized", "log"])
 @pytest.mark.parametrize("sentinels", [[sys.float_info.max], [2.0**31 - 1], [-3.4e38, 9_999_999_999.0, 1e300]])
-def test_sentinels_leave_the_ordinary_values_as_they_would_be_without(spark, scale, sentinels):
+def test_sentinels_leave_the_ordinary_values_as_they_would_be_without(scale, sentinels):
     def fitted(values):
-        return features.fit(
-            spark.createDataFrame([(x,) for x in values], "x double"), {"x": features.Numeric(scale=scale)}
-        )
+        return fit_table({"x": values}, {"x": features.Numeric(scale=scale)})
 
     ordinary = [float(x) for x in range(100)]
     marked = fitted(ordinary + sentinels * 3)
@@ -26,11 +25,9 @@ def test_sentinels_leave_the_ordinary_values_as_they_would_be_without(spark, sca
     assert marked.apply({"x": sentinels})["x"].tolist() == [np.sign(sentinel) * 10 for sentinel in sentinels]
 
 
-def test_a_long_tail_is_no_sentinel(spark):
+def test_a_long_tail_is_no_sentinel():
     values = 10.0 ** np.arange(15)
-    transform = features.fit(
-        spark.createDataFrame([(float(x),) for x in values], "x double"), {"x": features.Numeric()}
-    )
+    transform = fit_table({"x": values}, {"x": features.Numeric()})
     np.testing.assert_allclose(transform.apply({"x": values})["x"], (values - values.mean()) / values.std(), rtol=1e-6)
 
 

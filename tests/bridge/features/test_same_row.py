@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from fitting import fit_table
 from support import TESTS, settings
 
 from tensorspan import bridge
 from tensorspan.bridge import features
-from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import json_sha256
 from tensorspan.bridge.features import Bucketized, Crossed, FeatureError, Hashed, Identity, Vocabulary
 
@@ -42,9 +42,9 @@ FIRST = 3
 
 
 @pytest.fixture(scope="module")
-def folder(spark, tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("same")
-    features.fit(dataframe_from_arrow(spark, TRAINING), FEATURES).save(folder)
+    fit_table(TRAINING, FEATURES).save(folder)
     return folder
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from fitting import fit_table
 from pyspark.ml.linalg import Vectors
 
 from tensorspan import bridge
@@ -16,13 +17,13 @@ def as_frame(session, rows, type="float"):
 
 
 @pytest.mark.parametrize("scale", ["raw", "standardized", "log"])
-def test_each_place_is_what_a_numeric_feature_makes_of_it(spark, scale):
+def test_each_place_is_what_a_numeric_feature_makes_of_it(scale):
     rows = np.random.default_rng(0).lognormal(size=(300, 4)) * [1, 1e4, -1, 0]
     rows[:40] = rows[40]
     rows[50:55] = [[np.nan, 1, 1, 0], [np.inf, 1, 1, 0], [1, -np.inf, 1, 0], [1, 1, 1.7e308, 0], [1, 1, 1, -0.0]]
     table = pa.table({"v": list(rows)} | {f"x{place}": rows[:, place] for place in range(4)})
     numbers = {f"x{place}": features.Numeric(scale=scale) for place in range(4)}
-    found = features.fit(dataframe_from_arrow(spark, table), {"v": Vector(scale=scale)} | numbers).apply(table)
+    found = fit_table(table, {"v": Vector(scale=scale)} | numbers).apply(table)
     assert found["v"].dtype == np.float32
     np.testing.assert_allclose(found["v"], np.column_stack([found[name] for name in numbers]), rtol=1e-6, atol=1e-7)
 
@@ -86,13 +87,11 @@ def test_a_column_without_vectors_is_refused(spark, column, message):
         features.fit(spark.sql(f"SELECT {column} AS v"), {"v": Vector()})
 
 
-def test_a_sampled_fit_depends_on_neither_partitions_nor_type(session):
+def test_a_sampled_fit_depends_on_neither_partitions_nor_type(spark):
     rows = np.random.default_rng(0).normal(5, 2, (1500, 1024)).astype(np.float32)
     rows[:100] = rows[100]
-    fits = [
-        features.fit(as_frame(session, rows[::step], type).repartition(partitions), {"v": Vector(scale="standardized")})
-        for step, type, partitions in ((1, "float", 1), (-1, "double", 5))
-    ]
-    assert fits[0].digest == fits[1].digest
-    scaled = fits[0].apply({"v": rows})["v"]
+    definitions = {"v": Vector(scale="standardized")}
+    in_spark = features.fit(as_frame(spark, rows).repartition(5), definitions)
+    assert in_spark.digest == fit_table({"v": list(rows[::-1].astype(np.float64))}, definitions).digest
+    scaled = in_spark.apply({"v": rows})["v"]
     assert abs(scaled.mean()) < 0.01 and scaled.std() == pytest.approx(1, abs=0.05)

@@ -17,9 +17,11 @@ NOISE = {"x": np.arange(1000), "z": RANDOM.normal(size=1000), "y": RANDOM.random
 REGRESSION = {"label": "y", "task": "regression"}
 
 
-def prepared(spark, folder, columns, data=None, partitions=2, **config):
+def prepared(spark, folder, columns, data=None, partitions=None, **config):
     """Return the record, and each set's arrays. The first of the numbers is `x`."""
-    frame = dataframe_from_arrow(spark, pa.table(columns)).repartition(partitions)
+    frame = dataframe_from_arrow(spark, pa.table(columns))
+    if partitions:
+        frame = frame.repartition(partitions)
     jobs.prepare(frame, folder, {"data": data or {"label": "y"}, "features": {"_x": RAW | {"column": "x"}}} | config)
     record = json.loads((folder / "prepared.json").read_text())
     return record, {name: bridge.open(folder / name)[:] for name in record["sets"]}

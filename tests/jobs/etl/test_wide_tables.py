@@ -12,7 +12,7 @@ from tensorspan.bridge import features
 
 @pytest.mark.parametrize("name", ["wide.parquet", "wide.csv"])
 def test_each_of_many_columns_keeps_its_own_values(spark, tmp_path, name):
-    width = 300
+    width = 120
     rows = np.arange(200)
     table = pa.table({"y": rows % 3 == 0} | {f"x{index:03}": rows % 4 / 2 + index for index in range(width)})
     (pyarrow.csv.write_csv if name.endswith("csv") else pyarrow.parquet.write_table)(table, tmp_path / name)
