@@ -104,6 +104,12 @@ def group_pairs(keys: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.nd
     return order, np.flatnonzero(is_new)
 
 
+def argsort_with_ties(values: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """Return the order of `values`, and of `ties` where those are equal. It is fast if no two values are."""
+    order = np.argsort(values)
+    return order if _differs(values.take(order)).all() else np.lexsort((ties, values))
+
+
 def _differs(values: np.ndarray) -> np.ndarray:
     """Return whether each value differs from the one before it. The first one always does."""
     differs = np.ones(len(values), bool)

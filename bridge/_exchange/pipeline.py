@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,6 +27,10 @@ Reports = defaultdict[str, list[Any]]  # The reports' values by name, in no part
 class ShufflePipeline(Protocol):
     """A sequence of steps. Each step assigns its rows to buckets, by which they are shuffled to the next."""
 
+    @property
+    def partitions(self) -> int | None:
+        """How many calls of a step share the buckets after a shuffle, or None if that is unknown."""
+
     def shuffled(self, dtype: np.dtype, step: Step, *, whole_buckets: bool = True) -> ShufflePipeline:
         """Shuffle the last step's rows, which have `dtype`, to a new step. Each call of it gets some buckets' rows.
 
@@ -45,6 +49,7 @@ class LocalShufflePipeline:
     """Runs the steps in this process, where one step's rows go straight to the next. It is for small inputs."""
 
     outputs: Iterable[StepOutput]
+    partitions: ClassVar[int] = 1
 
     def shuffled(self, dtype: np.dtype, step: Step, *, whole_buckets: bool = True) -> ShufflePipeline:
         outputs = list(self.outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -16,6 +17,7 @@ from .._sources.opening import open_source
 from .._sources.source import Paths
 from . import wire
 from .packed import PackedRows, bucket_edges, concat_packed
+from .partitioning import round_robin_sql
 from .pipeline import Reports, ShufflePipeline, Step, StepOutput, reports_by_name
 
 if TYPE_CHECKING:
@@ -26,20 +28,29 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PartitionStep = Callable[[Iterable[pa.RecordBatch]], Iterable[StepOutput]]
 
-MAX_ITEMS_PER_TASK = 8
+TASK_BYTES = 256 << 20  # Each task has a fixed cost, so a pipeline has as few as keep all cores busy, up to this size.
 PART_BYTES = 8 << 20  # Small buckets are passed to a step together, up to this size.
 
 
 @dataclass(frozen=True)
 class SparkShufflePipeline:
-    """A pipeline as a lazy DataFrame. Spark's settings and the data's size decide how many buckets a task gets."""
+    """A pipeline as a lazy DataFrame with the schema `wire.DDL`.
 
-    frame: DataFrame  # has the schema `wire.DDL`
+    Each shuffle has `partitions` partitions. If that is None, Spark's settings and adaptive execution decide.
+    """
+
+    frame: DataFrame
+    partitions: int | None
 
     def shuffled(self, dtype: np.dtype, step: Step, *, whole_buckets: bool = True) -> ShufflePipeline:
-        by_bucket = self.frame.repartition("bucket").sortWithinPartitions("bucket")
+        from pyspark.sql.functions import expr
+
+        if self.partitions is None:
+            shuffled = self.frame.repartition("bucket")
+        else:
+            shuffled = self.frame.repartition(self.partitions, expr(round_robin_sql("bucket", self.partitions)))
         task = ship_task(functools.partial(_run_on_shuffled, step, dtype, whole_buckets))
-        return SparkShufflePipeline(by_bucket.mapInArrow(task, wire.DDL))
+        return SparkShufflePipeline(shuffled.sortWithinPartitions("bucket").mapInArrow(task, wire.DDL), self.partitions)
 
     def collect_rows(self, dtype: np.dtype) -> Iterator[PackedRows]:
         return (wire.decode_rows(batch, dtype) for batch in self._batches() if batch.num_rows)
@@ -53,19 +64,21 @@ class SparkShufflePipeline:
 
 
 def pipeline_from_items(
-    session: SparkSession, items: Sequence[T], step: Callable[[T], Iterable[StepOutput]]
+    session: SparkSession, items: Sequence[T], step: Callable[[T], Iterable[StepOutput]], size: int
 ) -> ShufflePipeline:
-    """Start a pipeline that runs `step` on each of some small items, such as the names of files."""
-    slots = task_slots(session) or len(items)
-    tasks = min(len(items), max(2 * slots, len(items) // MAX_ITEMS_PER_TASK))
-    indices = session.range(0, len(items), 1, tasks)
-    return SparkShufflePipeline(indices.mapInArrow(ship_task(functools.partial(_run_on_items, step, items)), wire.DDL))
+    """Start a pipeline that runs `step` on each of some small items, such as files that hold `size` bytes in all."""
+    slots = task_slots(session)
+    partitions = slots * math.ceil(size / (slots * TASK_BYTES)) if slots else None
+    indices = session.range(0, len(items), 1, min(len(items), partitions or len(items)))
+    task = ship_task(functools.partial(_run_on_items, step, items))
+    return SparkShufflePipeline(indices.mapInArrow(task, wire.DDL), partitions)
 
 
 def pipeline_from_source(source: SparkSource, paths: Paths, step: PartitionStep) -> ShufflePipeline:
     """Start a pipeline that runs `step` on each partition of a DataFrame's columns."""
     source.check_ends()
-    return SparkShufflePipeline(source.mapped(paths, functools.partial(_run_on_partition, step), wire.DDL))
+    frame = source.mapped(paths, functools.partial(_run_on_partition, step), wire.DDL)
+    return SparkShufflePipeline(frame, partitions=None)
 
 
 def _run_on_items(

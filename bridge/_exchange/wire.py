@@ -18,8 +18,9 @@ from .pipeline import Report, StepOutput
 
 DDL = "bucket int, rows binary, sizes binary, payloads binary"
 NAMES = ["bucket", "rows", "sizes", "payloads"]
-RECORD_BYTES = 4 << 10  # Spark passes 10,000 records to Python at a time, whatever their size.
-BATCH_RECORDS = 512
+# Spark passes 10,000 records to Python at a time, whatever their size, and larger batches miss the CPU's cache.
+RECORD_BYTES = 1 << 10
+BATCH_RECORDS = 2048
 REPORT_BUCKET = -1
 
 

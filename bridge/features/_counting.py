@@ -16,11 +16,20 @@ import pyarrow.compute as pc
 
 from .._arrow.lists import bytes_of
 from .._arrow.ragged import offsets_of
-from .._exchange.packed import PackedRows, concat_packed, group_pairs, pair_keys, range_partition, records
+from .._exchange.packed import (
+    PackedRows,
+    argsort_with_ties,
+    concat_packed,
+    group_pairs,
+    pair_keys,
+    range_partition,
+    records,
+)
 from .._exchange.pipeline import ShufflePipeline
 
 ENTRY = np.dtype([("key", "u8"), ("count", "i8"), ("slot", "i4")])
 BUFFER_BYTES = 32 << 20
+MAX_MERGED_ON_DRIVER = 4  # The top items of more tasks than this are first merged by another shuffle.
 
 
 class CountedItems(NamedTuple):
@@ -64,7 +73,8 @@ def pack_slots(by_slot: Sequence[CountedItems], buckets: int) -> PackedRows:
 def count_and_select(pipeline: ShufflePipeline, rules: Sequence[KeepRule]) -> list[CountedItems]:
     """Sum the counts in a pipeline that yields the rows of `pack_slots`. Return each slot's kept items, best first."""
     pipeline = pipeline.shuffled(ENTRY, functools.partial(_count, rules))
-    if any(rule.max_items or rule.max_bytes for rule in rules):
+    has_few_tasks = pipeline.partitions is not None and pipeline.partitions <= MAX_MERGED_ON_DRIVER
+    if not has_few_tasks and any(rule.max_items or rule.max_bytes for rule in rules):
         pipeline = pipeline.shuffled(ENTRY, functools.partial(_select_top, rules), whole_buckets=False)
     no_items = PackedRows(records(ENTRY, 0), np.zeros(0, np.int32), pa.array([], pa.large_binary()))
     collected = concat_packed([no_items, *pipeline.collect_rows(ENTRY)])
@@ -130,11 +140,14 @@ def _by_slot(part: PackedRows, slots: int) -> list[PackedRows]:
 def _top_items(part: PackedRows, rule: KeepRule) -> PackedRows:
     """Sort the items best first, and apply the limits. Ties are broken by content, never by order of arrival."""
     keys = part.rows["key"]
-    counts = np.ascontiguousarray(part.rows["count"])
-    scores = counts if rule.rank_by == "count" else priorities(keys, counts)
-    table = pa.table({"score": scores, "bytes": part.payloads, "key": keys.view(np.int64)})
-    by_score = [] if rule.rank_by == "key" else [("score", "descending"), ("bytes", "ascending")]
-    order = pc.sort_indices(table, [*by_score, ("key", "ascending")]).to_numpy().view(np.int64)
+    if rule.rank_by == "count":
+        table = pa.table({"count": part.rows["count"].copy(), "bytes": part.payloads, "key": keys.view(np.int64)})
+        sort_keys = [("count", "descending"), ("bytes", "ascending"), ("key", "ascending")]
+        order = pc.sort_indices(table, sort_keys).to_numpy().view(np.int64)
+    elif rule.rank_by == "priority":
+        order = argsort_with_ties(-priorities(keys, part.rows["count"]), keys)
+    else:
+        order = np.argsort(keys.view(np.int64))
     order = order[: rule.max_items]
     if rule.max_bytes:
         sizes = np.diff(bytes_of(part.payloads)[0])

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
-from .._arrow.lists import unnested
-from .._arrow.ragged import Ragged, offsets_of
+from .._arrow.lists import bytes_of, unnested
+from .._arrow.ragged import Ragged, concatenate, offsets_of
 from .._base.hashing import hash_longs, hash_texts, seeds
 from .._exchange.packed import group_pairs
 from .._exchange.rows import pack_rows, unpack_rows
@@ -46,7 +47,7 @@ class SampledNumbers:
             keys = hash_longs(one_per_row, keys)
         order, starts = group_pairs(keys, np.zeros(len(keys), np.int8))
         firsts = order.take(starts)
-        return [CountedItems(keys.take(firsts), np.diff(starts, append=len(keys)), pack_rows(columns).take(firsts))]
+        return [CountedItems(keys.take(firsts), np.diff(starts, append=len(keys)), _pack(columns).take(firsts))]
 
     def result(self, kept: Sequence[CountedItems]) -> dict[str, Sample]:
         (rows,) = kept
@@ -56,12 +57,37 @@ class SampledNumbers:
             weights = np.maximum(weights, priorities(rows.keys, rows.counts)[-1])
             weights[-1] = 0
         inputs = self.inputs
-        templates = [Ragged(np.zeros(0), (np.zeros(1),) if input.multi else ()) for input in inputs]
-        columns = dict(zip(inputs, unpack_rows(rows.values, templates), strict=True))
+        columns = dict(zip(inputs, _unpack(rows.values, inputs), strict=True))
         by_group = {
             group: _sorted_sample([columns[input] for input in group], weights) for group in set(self.groups.values())
         }
         return {name: by_group[group] for name, group in self.groups.items()}
+
+
+def _pack(columns: Sequence[Ragged]) -> pa.Array:
+    """Serialize rows of doubles for the shuffle, as float32 if that loses nothing. A row starts with its item size."""
+    with np.errstate(over="ignore"):
+        narrowed = [column._replace(values=column.values.astype(np.float32)) for column in columns]
+    pairs = zip(columns, narrowed, strict=True)
+    if all(((wide.values == narrow.values) | np.isnan(wide.values)).all() for wide, narrow in pairs):
+        columns = narrowed
+    item_sizes = Ragged(np.full(columns[0].rows, columns[0].dtype.itemsize, np.int32))
+    return pack_rows([item_sizes, *columns])
+
+
+def _unpack(packed: pa.Array, inputs: Sequence[Input]) -> list[Ragged]:
+    """Invert `_pack` for rows that may come from several calls of it."""
+    edges, data = bytes_of(packed)
+    item_sizes = data.view(np.int32)[edges[:-1] // 4]
+    indices = []
+    by_size = []
+    for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
+        indices.append(np.flatnonzero(item_sizes == dtype.itemsize))
+        templates = [Ragged(np.zeros(0, dtype), (np.zeros(1),) if input.multi else ()) for input in inputs]
+        _, *columns = unpack_rows(packed.take(indices[-1]), [Ragged(np.zeros(0, np.int32)), *templates])
+        by_size.append([column._replace(values=column.values.astype(np.float64)) for column in columns])
+    original_order = np.argsort(np.concatenate(indices), kind="stable")
+    return [concatenate(halves).take(original_order) for halves in zip(*by_size, strict=True)]
 
 
 def _sorted_sample(columns: Sequence[Ragged], row_weights: np.ndarray) -> Sample:

@@ -118,7 +118,7 @@ class Engine:
         """Start a pipeline that runs `step` on each item."""
         if self.bytes <= LOCAL_BYTES:
             return LocalShufflePipeline(output for item in items for output in step(item))
-        return pipeline_from_items(self.session, items, step)
+        return pipeline_from_items(self.session, items, step, self.bytes)
 
     def map(self, items: Sequence[T], function: Callable[[T], Result]) -> list[Result]:
         """Return each item's result, in no particular order. A result must be fit to be the value of a `Report`."""

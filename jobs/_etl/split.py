@@ -91,7 +91,9 @@ class Splitter:
         """Assign each key to a set by its hash, with the probabilities in `shares`."""
         valid, test = self.shares
         draws = uniform_draws(keys, b"split")
-        return np.select([draws < test, draws < test + valid], [TEST, VALID], TRAIN)
+        sets = np.where(draws < test + valid, VALID, TRAIN)
+        sets[draws < test] = TEST
+        return sets
 
 
 def splitter_for(table: Table, config: Config) -> Splitter:

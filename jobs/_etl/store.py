@@ -48,7 +48,9 @@ def store_sets(
     schema = pa.schema([*encoder.fields(), *(pa.field(aliases[key], types[key]) for key in dtypes)])
 
     folders = [folder.child(name) for name in sizes]
-    writer = RankedWriter(schema, spec, folders, [size.rows for size in sizes.values()], _list_bytes(sets, inputs))
+    set_rows = [size.rows for size in sizes.values()]
+    id_counts = {"ids": [transform.sizes[name] for name in inputs.fields]} if inputs.fields else {}
+    writer = RankedWriter(schema, spec, folders, set_rows, _list_bytes(sets, inputs), id_counts)
     earlier_sizes = earlier.sizes if earlier else {}
     digests, reports = writer.write(sets.pipeline(functools.partial(_encode_piece, encoder, earlier_sizes, writer)))
     stored = {name: SetRecord(*size, digest) for (name, size), digest in zip(sizes.items(), digests, strict=True)}

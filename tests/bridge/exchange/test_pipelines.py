@@ -1,11 +1,14 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from pyspark.sql.functions import expr
 
-from tensorspan.bridge._arrow.ragged import Ragged, offsets_of
+from tensorspan.bridge._arrow.ragged import Ragged, Stacked, offsets_of
 from tensorspan.bridge._exchange import packed, spark_pipeline
 from tensorspan.bridge._exchange.packed import PackedRows, records
+from tensorspan.bridge._exchange.partitioning import round_robin_sql
 from tensorspan.bridge._exchange.pipeline import LocalShufflePipeline, Report
+from tensorspan.bridge._exchange.row_format import RowFormat
 from tensorspan.bridge._exchange.rows import pack_rows, unpack_rows
 
 NUMBER = np.dtype([("number", "i8")])
@@ -58,8 +61,26 @@ def test_every_row_arrives_once_with_its_bytes_and_its_whole_bucket(request, mon
     if engine == "driver":
         pipeline = LocalShufflePipeline(output for item in range(5) for output in first(item))
     else:
-        pipeline = spark_pipeline.pipeline_from_items(request.getfixturevalue("spark"), range(5), first)
+        pipeline = spark_pipeline.pipeline_from_items(request.getfixturevalue("spark"), range(5), first, size=1)
     reports = pipeline.shuffled(NUMBER, sums).collect_reports()
     numbers = np.r_[:12_000, 18_000:30_000]
     assert sorted(reports["sum"]) == list(enumerate(np.bincount(bucket_of(numbers), numbers)))[5:]
     assert sorted(reports["rows"]) == [(0, 6000), (1, 6000), (2, 0), (3, 6000), (4, 6000)]
+
+
+@pytest.mark.parametrize("partitions", [1, 2, 7])
+def test_buckets_go_to_sparks_partitions_in_turn(spark, partitions):
+    shuffled = spark.range(-1, 30).repartition(partitions, expr(round_robin_sql("int(id)", partitions)))
+    placed = dict(shuffled.selectExpr("id", "spark_partition_id()").collect())
+    assert placed == {bucket: bucket % partitions for bucket in range(-1, 30)}
+
+
+def test_ids_are_packed_in_the_narrowest_types_and_come_back_whole():
+    ids = np.array([[65_536, 255, 256, 0], [3, 4, 65_535, 9]], np.int32)
+    lists = Ragged(np.array([7, 8, 9], np.int32), (np.array([0, 1, 3]),))
+    columns = [lists, Ragged(ids), Ragged(np.array([0.1, 0.2]))]
+    row_format = RowFormat(columns, {1: [65_537, 256, 65_536, 10]})
+    rows = np.zeros(2, row_format.fields)
+    payloads = row_format.pack([lists, Stacked(tuple(ids.T)), columns[2]], rows)
+    assert rows.itemsize == 4 + 1 + 2 + 1 + 8
+    np.testing.assert_equal(row_format.unpack(rows, payloads), columns)
