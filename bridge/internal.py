@@ -1,14 +1,5 @@
-"""Private names of the bridge that `tensorspan.jobs` uses, besides those in `_base`. They may change at any time."""
+"""The private names that `tensorspan.jobs` imports from the upper layers of the bridge. They may change at will."""
 
-from ._arrow.categories import categories_of, value_keys
-from ._arrow.dictionary import DictionaryColumn, dictionary_encoded, in_chunks
-from ._arrow.lists import bytes_of, decoded, is_string, unnested
-from ._arrow.numbers import as_doubles
-from ._arrow.ragged import Ragged, concatenated_ranges, offsets_of
-from ._arrow.schema import REFUSED, is_list, ml_kind
-from ._base.cache import Cache, DataFile, cache_at
-from ._base.hashing import mix
-from ._base.storage import Folder
 from ._convert.spec import Spec
 from ._datasets.manifest import NAME as MANIFEST
 from ._datasets.order import BatchRows, EpochOrder
@@ -29,48 +20,25 @@ __all__ = [
     "FIRST_ID",
     "MANIFEST",
     "MISSING",
-    "REFUSED",
     "UNSEEN",
     "ArrowEncoder",
     "BatchRows",
-    "Cache",
     "Categorical",
     "CoverageCounter",
-    "DataFile",
     "Definition",
-    "DictionaryColumn",
     "EpochOrder",
     "Feature",
     "LocalRows",
-    "Ragged",
     "RankedWriter",
     "Spec",
     "Task",
-    "as_doubles",
-    "bytes_of",
-    "cache_at",
-    "categories_of",
     "check_references",
-    "check_shared",
     "column_batches",
     "columns_of",
-    "concatenated_ranges",
-    "decoded",
-    "dictionary_encoded",
     "feature_source",
     "fit_chunks",
     "from_definition",
-    "in_chunks",
-    "is_list",
-    "is_string",
     "map_arrow_batches",
-    "mix",
-    "ml_kind",
-    "offsets_of",
     "to_definition",
     "unfitted_encoder",
-    "unnested",
-    "value_keys",
 ]
-
-check_shared = Folder.check_shared

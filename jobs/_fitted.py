@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorspan import bridge
+from tensorspan.bridge._base.cache import cache_at
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.bridge.internal import Spec, cache_at
+from tensorspan.bridge.internal import Spec
 
 from ._artifacts.large_files import checked_bytes
 from ._artifacts.output import claim_folder

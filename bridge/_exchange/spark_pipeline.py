@@ -77,7 +77,7 @@ def pipeline_from_items(
 def pipeline_from_source(source: SparkSource, paths: Paths, step: PartitionStep) -> ShufflePipeline:
     """Start a pipeline that runs `step` on each partition of a DataFrame's columns."""
     source.check_ends()
-    frame = source.mapped(paths, functools.partial(_run_on_partition, step), wire.DDL)
+    frame = source.map_partitions(paths, functools.partial(_run_on_partition, step), wire.DDL)
     return SparkShufflePipeline(frame, partitions=None)
 
 

@@ -78,7 +78,7 @@ def apply_in_spark(
     input_indices = {name: index_in_batch[position] for name, position in input_positions.items()}
     kept_indices = [index_in_batch[position] for position in kept_positions]
     mapper = functools.partial(_encode_partition, input_indices, kept_indices, encoder)
-    encoded = source.mapped([(position,) for position in read_positions], mapper, schema)
+    encoded = source.map_partitions([(position,) for position in read_positions], mapper, schema)
     return encoded.toDF(*keep, *output_names)
 
 

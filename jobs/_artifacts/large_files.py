@@ -8,8 +8,8 @@ from typing import IO
 
 import numpy as np
 
+from tensorspan.bridge._base.cache import Cache, DataFile
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import Cache, DataFile
 
 MAPPED_FROM_BYTES = 64 << 20
 CHUNK_BYTES = 8 << 20

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorspan import bridge
+from tensorspan.bridge._base.cache import cache_at
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import Definition, cache_at
+from tensorspan.bridge.internal import Definition
 
 from .._base.errors import JobError
 from .._config.config import Config, ConfigLike, ConfigTables, read_config

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorspan import bridge
 from tensorspan.bridge import features
+from tensorspan.bridge._base.cache import cache_at
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import cache_at
 
 from .._base.errors import JobError
 from .._config.config import Config, read_config

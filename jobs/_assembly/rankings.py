@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import FIRST_ID, concatenated_ranges, offsets_of
+from tensorspan.bridge._arrow.ragged import concatenated_ranges, offsets_of
+from tensorspan.bridge.internal import FIRST_ID
 
 from .inputs import Arrays
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from tensorspan.bridge.internal import is_string
+from tensorspan.bridge._arrow.lists import is_string
 
 from .._base.errors import JobError
 from .._config.settings import Events

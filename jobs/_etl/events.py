@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from tensorspan.bridge import features
+from tensorspan.bridge._arrow.lists import is_string
 from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import FIRST_ID, is_string
+from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.histories import digest_of_sets
 from .._artifacts.prepared import data_tables

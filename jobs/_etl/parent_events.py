@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
+from tensorspan.bridge._arrow.ragged import concatenated_ranges
 from tensorspan.bridge._base.ship import ship_task
-from tensorspan.bridge.internal import FIRST_ID, concatenated_ranges
+from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.histories import TIMES
 from .._artifacts.run import HISTORIES, USERS, StoredRun

@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from tensorspan.bridge import ConversionError
 from tensorspan.bridge._base.errors import RowLocation
+from tensorspan.bridge._base.hashing import mix
 from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.spark import is_dataframe
-from tensorspan.bridge.internal import LocalRows, mix
+from tensorspan.bridge.internal import LocalRows
 
 from .._artifacts.prepared import is_prepared, open_prepared
 from .._artifacts.records import ReadType

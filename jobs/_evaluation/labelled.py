@@ -9,18 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan.bridge import ConversionError
+from tensorspan.bridge._arrow.categories import value_keys
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn, dictionary_encoded
+from tensorspan.bridge._arrow.lists import decoded, is_string
+from tensorspan.bridge._arrow.numbers import as_doubles
 from tensorspan.bridge._base.errors import RowLocation
-from tensorspan.bridge.internal import (
-    CoverageCounter,
-    DictionaryColumn,
-    LocalRows,
-    as_doubles,
-    column_batches,
-    decoded,
-    dictionary_encoded,
-    is_string,
-    value_keys,
-)
+from tensorspan.bridge.internal import CoverageCounter, LocalRows, column_batches
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays

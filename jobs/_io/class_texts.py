@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorspan.bridge.internal import categories_of
+from tensorspan.bridge._arrow.categories import categories_of
 
 
 def class_texts(values: pa.Array) -> list[str]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import DictionaryColumn, as_doubles
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn
+from tensorspan.bridge._arrow.numbers import as_doubles
 
 from .._base.errors import JobError
 

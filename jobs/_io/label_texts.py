@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pyarrow as pa
 
-from tensorspan.bridge.internal import DictionaryColumn, is_string
+from tensorspan.bridge._arrow.dictionary import DictionaryColumn
+from tensorspan.bridge._arrow.lists import is_string
 
 MOST_LABELS = 1000
 WHOLE_NUMBER = r"(?a)^\+?(-?\d+)([.,]0*)?$"

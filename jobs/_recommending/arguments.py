@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.schema import is_list
 from tensorspan.bridge._base.spark import is_dataframe
-from tensorspan.bridge.internal import is_list
 
 from .._base.errors import JobError
 

@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorspan.bridge._arrow.categories import value_keys
+from tensorspan.bridge._arrow.lists import decoded
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge.features import Vocabulary
-from tensorspan.bridge.internal import FIRST_ID, decoded, value_keys
+from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.prepared import is_prepared, open_prepared
 from .._artifacts.run import DATA, StoredRun

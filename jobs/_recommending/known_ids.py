@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorspan.bridge.internal import FIRST_ID, decoded, feature_source, unnested
+from tensorspan.bridge._arrow.lists import decoded, unnested
+from tensorspan.bridge.internal import FIRST_ID, feature_source
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import StoredRun

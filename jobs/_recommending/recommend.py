@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from tensorspan.bridge._arrow.ragged import concatenated_ranges, offsets_of
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.spark import dataframe_from_arrow, is_dataframe, with_numbered_columns
-from tensorspan.bridge.internal import CoverageCounter, LocalRows, concatenated_ranges, offsets_of
+from tensorspan.bridge.internal import CoverageCounter, LocalRows
 
 from .._artifacts.run import StoredRun
 from .._assembly.rankings import NO_PAIRS

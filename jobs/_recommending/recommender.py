@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
+from tensorspan.bridge._arrow.lists import decoded, unnested
+from tensorspan.bridge._arrow.ragged import offsets_of
 from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge.features import Crossed
-from tensorspan.bridge.internal import FIRST_ID, decoded, offsets_of, unnested
+from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import HISTORIES, StoredRun

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensorspan import bridge
-from tensorspan.bridge.internal import BatchRows, mix
+from tensorspan.bridge._base.hashing import mix
+from tensorspan.bridge.internal import BatchRows
 
 from .._assembly.inputs import Arrays
 from .._assembly.targets.target import ROWS_AT_ONCE

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import FIRST_ID, mix
+from tensorspan.bridge._base.hashing import mix
+from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.prepared import Prepared
 from .._artifacts.refit import REFITTED_ROWS

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorspan import models
+from tensorspan.bridge._base.cache import Cache
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import Cache
 from tensorspan.models.internal import LazyArray, PyTree, is_one_block, views_of
 
 from .._artifacts.checkpoint_files import Parts, files_of, part_name, read_description

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from tensorspan import models
 from tensorspan.bridge import DatasetError
+from tensorspan.bridge._base.cache import cache_at
 from tensorspan.bridge._base.errors import DamagedError
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.internal import cache_at
 from tensorspan.models.internal import LazyArray, block_rows, is_one_block, named_arrays, with_arrays
 
 from .._artifacts.checkpoint_files import (

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorspan.bridge._base.hashing import mix
 from tensorspan.bridge.features import Crossed, Identity, Vocabulary
-from tensorspan.bridge.internal import MISSING, UNSEEN, mix
+from tensorspan.bridge.internal import MISSING, UNSEEN
 
 from .._artifacts.records import FeatureCoverage
 from .._assembly.inputs import Arrays, Inputs

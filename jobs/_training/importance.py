@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorspan.bridge.internal import columns_of, mix
+from tensorspan.bridge._base.hashing import mix
+from tensorspan.bridge.internal import columns_of
 
 from .._assembly.inputs import Arrays
 from .._assembly.targets.target import Target

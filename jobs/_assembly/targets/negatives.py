@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorspan.bridge.internal import mix
+from tensorspan.bridge._base.hashing import mix
 
 from ..inputs import Arrays
 from .target import StepContext

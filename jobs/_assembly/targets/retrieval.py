@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tensorspan import bridge
-from tensorspan.bridge.internal import mix
+from tensorspan.bridge._base.hashing import mix
 
 from ..._artifacts.records import Recipe
 from ..._base.errors import JobError

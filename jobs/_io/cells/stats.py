@@ -15,7 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from tensorspan.bridge.internal import Task, bytes_of, dictionary_encoded, in_chunks
+from tensorspan.bridge._arrow.dictionary import dictionary_encoded, in_chunks
+from tensorspan.bridge._arrow.lists import bytes_of
+from tensorspan.bridge.internal import Task
 
 from ..._config.settings import Data
 from ..formulas import GUARDED

@@ -1,1 +1,0 @@
-from .._tasks.checks import check_config  # noqa: F401
