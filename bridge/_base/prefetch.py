@@ -182,7 +182,9 @@ class _Reader(Generic[T]):
             return self._closed or self._free > 0 or is_awaited
 
         items = iter(stream.items)
-        with contextlib.closing(items) if hasattr(items, "close") else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if hasattr(items, "close"):
+                stack.callback(items.close)
             for item in items:
                 size = self._size_of(item)
                 with self._changed:

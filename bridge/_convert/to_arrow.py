@@ -172,21 +172,28 @@ def _vectors(
     return pa.StructArray.from_arrays(fields, VECTOR, mask=None if valid is None else pa.array(~valid))
 
 
-def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
-    kind = values.dtype.kind
-    nulls = None if valid is None else ~valid
-    if kind in "mM":
-        nulls = np.isnat(values) if nulls is None else nulls | np.isnat(values)
+def _times(values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
+    """Convert dates, timestamps or durations. NaT becomes null."""
+    nulls = np.isnat(values)
+    if valid is not None:
+        nulls |= ~valid
     if counts_months(values.dtype):
         months = np.where(nulls, 0, values.astype(IN_MONTHS).view(np.int64))
         return pa.array(cast(months, np.dtype(np.int32), False, "Spark's intervals end there."), mask=nulls)
+    if values.dtype == np.dtype("datetime64[D]"):
+        days = np.where(nulls, 0, values.view(np.int64))
+        return pa.array(cast(days, np.dtype(np.int32), False), mask=nulls).view(pa.date32())
+    kind = values.dtype.kind
+    fix = "Spark keeps microseconds. Round the times first, with .astype."
+    microseconds = cast(values, np.dtype(f"{kind}8[us]"), False, fix).view(np.int64)
+    return pa.array(microseconds, mask=nulls).view(pa.timestamp("us", "UTC") if kind == "M" else pa.duration("us"))
+
+
+def _scalars(name: str, values: np.ndarray, valid: np.ndarray | None) -> pa.Array:
+    kind = values.dtype.kind
     if kind in "mM":
-        days = values.dtype == np.dtype("datetime64[D]")
-        fix = "Spark keeps microseconds. Round the times first, with .astype."
-        counts = cast(values, values.dtype if days else np.dtype(f"{kind}8[us]"), False, fix).view(np.int64)
-        if days:
-            return pa.array(cast(np.where(nulls, 0, counts), np.dtype(np.int32), False), mask=nulls).view(pa.date32())
-        return pa.array(counts, mask=nulls).view(pa.timestamp("us", "UTC") if kind == "M" else pa.duration("us"))
+        return _times(values, valid)
+    nulls = None if valid is None else ~valid
     if kind in "biuf" and values.dtype.itemsize <= 8:
         column = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), mask=nulls)
         return column.cast(WIDENED.get(values.dtype.name, column.type))

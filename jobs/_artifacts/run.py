@@ -93,7 +93,7 @@ def scores_by_label(scores: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 def flat_scores(scores: dict[str, Any]) -> dict[str, float]:
     """Return a set's scalar metrics as one dict. With several labels, the keys look like `auc_click`."""
-    flat = {}
+    flat: dict[str, float] = {}
     for label, metrics in scores_by_label(scores).items():
         suffix = f"_{label}" if label else ""
         flat |= {name + suffix: value for name, value in metrics.items()}

@@ -82,7 +82,9 @@ class ParameterPartition:
         patterns = [frozen] if isinstance(frozen, str) else list(frozen)
 
         # These trees have the structure of `params`, with a bool for each array.
-        is_unfrozen = structure.unflatten([match == len(patterns) for match in first_matches(params, patterns)])
+        is_unfrozen = jax.tree.unflatten(
+            structure, [match == len(patterns) for match in first_matches(params, patterns)]
+        )
         averages = nodes_of(is_unfrozen, is_averages)
         is_trained = replace_nodes(is_unfrozen, is_averages, jax.tree.map(lambda _: False, averages))
 

@@ -246,7 +246,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_dataset(tmp_path):
     """
     small_disk = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', str(tmp_path)]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace, for a small disk")
+        pytest.skip("this user may not make a mount namespace, for a small disk")
     output = subprocess.check_output([*small_disk, sys.executable, "-c", code, str(tmp_path)], text=True)
     assert re.search(r"can't write .*\.arrow: .*No space left.*Free some space.*\[7\]", output)
 
