@@ -110,7 +110,7 @@ def growth() -> None:
     for name, zipf in (("Zipf", True), ("uniform", False)):
         small, large = (fresh(at_size, rows, zipf) for rows in (1_000_000, 10_000_000))
         results += [[f"1M rows, {name}", *small, ""], [f"10M rows, {name}", *large, large[0] / small[0]]]
-    table(["", "seconds", "rise of the driver's MB", "vocabularies' MB", "time over 1M's"], results)
+    table(["", "seconds", "extra driver memory, MB", "vocabularies' MB", "relative to 1M rows"], results)
 
 
 def commands(title: str, arguments: list[str], peer: str | None, rounds: int) -> None:

@@ -59,7 +59,7 @@ def theirs(frame: Any, name: str) -> Any:
     return frame.withColumn("score", udf("x"))
 
 
-def crossing(frame: Any) -> Any:
+def transfer(frame: Any) -> Any:
     """The rows only reach Python, through Spark's own Arrow writer, and nothing comes back."""
     return frame.select("x").mapInArrow(lambda batches: (batch for batch in batches if not len(batch)), "score float")
 
@@ -77,10 +77,10 @@ def rows_of(spark: Any, folder: str, name: str) -> list[list[object]]:
         samples = [[row.score for row in each.select("score").head(SAMPLE)] for each in scored.values()]
         np.testing.assert_allclose(samples[0], samples[1], atol=1e-4)
         for kept, columns in (("all columns", "*"), ("the score", "score")):
-            frames = {key: each.select(columns) for key, each in scored.items()} | {"crossing": crossing(frame)}
+            frames = {key: each.select(columns) for key, each in scored.items()} | {"transfer": transfer(frame)}
             seconds = race({key: functools.partial(drain, each) for key, each in frames.items()})
             speed_up = seconds["theirs"] / seconds["ours"]
-            rows.append([name, plan, kept, seconds["ours"], seconds["theirs"], speed_up, seconds["crossing"]])
+            rows.append([name, plan, kept, seconds["ours"], seconds["theirs"], speed_up, seconds["transfer"]])
     return rows
 
 
@@ -88,8 +88,8 @@ def main(names: list[str]) -> None:
     with session() as (spark, folder):
         spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 8 * BATCH)  # so the peer's batches are whole
         rows = [row for name in names for row in rows_of(spark, folder, name)]
-    titles = ["table", "from", "written", "`map_batches`, s", "`predict_batch_udf`, s", "speed-up", "crossing alone, s"]
-    table(titles, rows)
+    titles = ["table", "from", "written", "`map_batches`, s", "`predict_batch_udf`, s", "speed-up"]
+    table([*titles, "transfer to Python alone, s"], rows)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def hosts(folder, count):
     """No link leads from them to this machine's own network."""
     names = [f"tensorspan-{uuid.uuid4().hex[:8]}-{index}" for index in range(count)]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("needs iproute2, and the right to make network namespaces")
+        pytest.skip("this user may not make network namespaces, or has no iproute2")
     try:
         ip(f"-n {names[0]} link add eth0 type bridge")
         for index, name in enumerate(names[1:]):
