@@ -101,12 +101,13 @@ def test_the_api_page_has_every_public_name_and_each_functions_parameters(packag
             assert shown == list(inspect.signature(thing).parameters), name
 
 
-EXEMPLIFIED = [name for name, thing in surface.public_things() if inspect.isfunction(thing)]
-
-
-@pytest.mark.parametrize("name", [*EXEMPLIFIED, "tensorspan.models.Trainer"])
-def test_every_public_function_has_an_example_that_runs(name, request, tmp_path, monkeypatch):
-    docstring = dict(surface.public_things())[name].__doc__
+@pytest.mark.parametrize("name", [name for name, thing in surface.public_things() if not surface.is_error(thing)])
+def test_every_public_name_has_examples_that_run(name, request, tmp_path, monkeypatch):
+    """The examples of a class's methods continue that of the class."""
+    thing = dict(surface.public_things())[name]
+    members = surface.members(thing) if inspect.isclass(thing) else {}
+    methods = [getattr(thing, member) for member, parameters in members.items() if parameters is not None]
+    docstring = "\n\n".join(inspect.getdoc(documented) or "" for documented in (thing, *methods))
     names = {"bridge": bridge, "features": bridge.features, "models": models, "jobs": jobs}
     names |= {"jax": jax, "np": numpy, "pa": pyarrow}
     if "spark." in docstring or "(spark," in docstring:
