@@ -17,6 +17,7 @@ from tensorspan.jobs._config.config import read_config
 from tensorspan.models.internal import RULES
 
 RELEASED = json.loads(Path(__file__).with_name("released_api.json").read_text())
+CHANGED_ON_PURPOSE = {"tensorspan.models.configure"}  # CHANGELOG.md has the upgrade step for each of these.
 
 
 def takes_every_call(before, now):
@@ -42,8 +43,9 @@ def test_the_check_of_parameters_tells_a_break_from_an_addition(now, expected):
 def test_every_public_name_takes_the_calls_that_it_took():
     now = surface.names()
     assert RELEASED["names"].keys() <= now.keys()
-    for name, before in RELEASED["names"].items():
-        assert before is None or takes_every_call(before, now[name]), name
+    with_parameters = {name: before for name, before in RELEASED["names"].items() if before is not None}
+    changed = {name for name, before in with_parameters.items() if not takes_every_call(before, now[name])}
+    assert changed == CHANGED_ON_PURPOSE
 
 
 def test_every_error_is_caught_as_before():

@@ -31,7 +31,7 @@ def resolve_features(features: Mapping[str, Feature], names: Sequence[str], key:
     known = [*features, *columns_of(features)]
     for name in names:
         if name not in known:
-            raise JobError(f"[model] {key} has {name!r}, which is no feature. {suggestion(name, known)}")
+            raise JobError(f"[model] {key} has {name!r}, which is not a feature. {suggestion(name, known)}")
     return [name for name in features if name in names or set(columns[name]) <= set(names)]
 
 

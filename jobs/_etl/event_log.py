@@ -43,8 +43,8 @@ def checked_log(table: Table, events: Events) -> DataFrame:
     for role in fractions:
         for (value,) in log.select(f"odd_{role}").dropna().take(1):
             raise JobError(
-                f"the events' {role} {names[role]!r} of {table.source} holds {value}, which is no exact whole number. "
-                "Correct such rows, or cast the column to text."
+                f"the events' {role} {names[role]!r} of {table.source} holds {value}, "
+                "which is not an exact whole number. Correct such rows, or cast the column to text."
             )
     _check_counts(log, table, events)
     return log.select("user", "item", "time")

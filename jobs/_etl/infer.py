@@ -86,7 +86,7 @@ def uninformative_reason(name: str, type: pa.DataType, profile: Profile) -> str 
     if not profile.filled:
         return "it is empty"
     if profile.uneven:
-        return f"its rows differ in size, {profile.uneven}, so it is no vector"
+        return f"its rows differ in size, {profile.uneven}, so it is not a vector"
     if profile.distinct == 1 and profile.filled == profile.rows:
         return "it is constant"
     if profile.distinct == profile.rows >= 20:

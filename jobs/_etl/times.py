@@ -101,7 +101,7 @@ def _numbers_in(texts: pa.Array) -> np.ndarray:
 
 
 def _times_in(texts: pa.Array) -> np.ndarray:
-    """Parse texts as microseconds since 1970, or as NaN where they are no time. Weeks are those of ISO 8601."""
+    """Parse texts as microseconds since 1970, or as NaN where they are not times. Weeks are those of ISO 8601."""
     parts = pc.extract_regex(texts, YEAR_FIRST)
 
     def part(name: str, default: float = 0) -> np.ndarray:

@@ -24,7 +24,9 @@ def jitted(model: PyTree, function: Callable[[Any, Batch], Any] | None) -> Scori
     def scoring(batch: Arrays) -> Any:
         for name, array in batch.items():
             if array.dtype.kind not in "biuf":
-                raise ConversionError(f"{name!r} is no number, so JAX can't take it. Name the model's columns in spec.")
+                raise ConversionError(
+                    f"{name!r} is not a number, so JAX can't take it. Name the model's columns in spec."
+                )
         return predictor(batch, function)
 
     return scoring

@@ -30,7 +30,7 @@ def embedding_table(run: StoredRun, model: Body, name: str, values: Values | Non
         raise JobError(f"{run.config.model.name} has no embeddings. Its weights are run.model.fields.linear.weight.")
     known = [other for other in inputs.owners if not isinstance(inputs.features[other], Crossed | Vector)]
     if name not in known:
-        raise JobError(f"{name!r} is no embedded feature of one column. {suggestion(name, known)}")
+        raise JobError(f"{name!r} is not an embedded feature of one column. {suggestion(name, known)}")
     owner = inputs.owners[name]
     values, ids = _values_and_ids(run, name, owner, values)
     table = fields.embedding if owner in inputs.starts else fields.tables[owner].embedding

@@ -124,7 +124,7 @@ def _id_feature(run: StoredRun) -> str:
     for key, feature in run.transform.features.items():
         if isinstance(feature, Vocabulary) and (feature.column or key) == name and key not in run.transform.multi:
             return key
-    raise JobError(f"the run keeps no list of the values of {name!r}, which is no vocabulary. Pass items.")
+    raise JobError(f"the run keeps no list of the values of {name!r}, which is not a vocabulary. Pass items.")
 
 
 def _training_items(run: StoredRun, inputs: Inputs) -> tuple[pa.Array, Arrays]:

@@ -102,7 +102,9 @@ class TrainState(NamedTuple):
             if not jnp.issubdtype(old.dtype, jnp.inexact):
                 is_too_coarse = given.dtype.kind == "f" and (np.spacing(np.abs(given)) > 1).any()
                 if is_too_coarse or (new != given).any():
-                    raise ValueError(f"{name!r} is a counter, and {given} as {given.dtype} is no exact {old.dtype}.")
+                    raise ValueError(
+                        f"{name!r} is a counter, and {given} as {given.dtype} is not an exact {old.dtype}."
+                    )
             return _placed(new, old)
 
         return TrainState(*map_named(read, self))

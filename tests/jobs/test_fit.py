@@ -98,7 +98,7 @@ def test_it_scores_a_dataframe(spark, fitted):
 def test_scoring_refuses_a_column_that_is_no_number_and_an_id_outside_its_table(fitted):
     score = jitted(fitted.model, None)
     batch = bridge.to_numpy(shop_table(300, 9))
-    with pytest.raises(bridge.ConversionError, match="'day' is no number"):
+    with pytest.raises(bridge.ConversionError, match="'day' is not a number"):
         score(batch | {"day": np.zeros(300, "datetime64[D]")})
     with pytest.raises(IndexError, match=r"holds 20 at .*, and the table has rows 0 to 19"):
         score(batch | {"shop": batch["shop"] + 1})

@@ -153,7 +153,7 @@ def test_the_labels_metadata_counts_the_classes_so_a_fold_may_lack_a_rare_one(fr
 def test_a_regressor_takes_weights_and_validation_rows(frame):
     rows = frame.selectExpr("a", "b", "IF(id % 2 = 0, amount, 5) AS amount", "1 - id % 2 AS w", "id < 200 AS held")
     options = {"featuresCol": ["a", "b"], "labelCol": "amount", "weightCol": "w", "validationIndicatorCol": "held"}
-    model = TensorspanRegressor(**options, **LINEAR).fit(rows)
+    model = TensorspanRegressor(**options, **SMALL).fit(rows)
     assert model.run.metrics["valid"]["rows"] == 100 and sorted(model.run.transform.columns) == ["a", "b"]
     assert RegressionEvaluator(labelCol="amount", metricName="r2").evaluate(model.transform(frame)) > 0.9
 

@@ -86,7 +86,7 @@ class Categorical(Feature):
             return
         if self.shared not in features:
             raise FeatureError(
-                f"feature {name!r} shares {self.shared!r}, which is no feature. {suggestion(self.shared, features)}"
+                f"feature {name!r} shares {self.shared!r}, which is not a feature. {suggestion(self.shared, features)}"
             )
         owner = features[self.shared]
         if type(owner) is not type(self) or owner._owner(self.shared) != self.shared or self.shared == name:

@@ -110,7 +110,8 @@ class Target:
             raise JobError("no label was given. Name its column with --label, or set label under [data] in the config.")
         monitor = config.train.monitor
         if monitor not in (None, *cls.monitors()):
-            raise JobError(f"[train] monitor = {monitor!r} is no {name} metric. Use {' or '.join(cls.monitors())}.")
+            choices = ", ".join(cls.monitors())
+            raise JobError(f"[train] monitor = {monitor!r} is not a {name} metric. Choose from: {choices}.")
         if monitor and cls.metric_table[monitor].partitioning == "by_group" and not config.data.group:
             raise JobError(f"[train] monitor = {monitor!r} needs groups. Name their column with --group.")
         for key, is_set in cls.inapplicable_keys(config).items():

@@ -195,7 +195,7 @@ class TypeInferrer:
         if invalid:
             as_pattern = f" as {pattern}" if pattern else ""
             raise JobError(
-                f"column {column.name!r} holds {invalid[0]!r}, which is no valid time{as_pattern}. "
+                f"column {column.name!r} holds {invalid[0]!r}, which is not a valid time{as_pattern}. "
                 "Correct it, or pass --missing with it if it means missing."
             )
         return value

@@ -107,7 +107,7 @@ def test_a_failed_jobs_data_stays_when_it_is_the_input_by_another_path(failed, t
 
 
 def test_a_failed_jobs_data_does_not_pass_for_that_of_a_run_on_other_data(failed):
-    jobs.train(TESTS / "fixtures" / "labels-1" / "data", failed, LINEAR)
+    jobs.train(TESTS / "fixtures" / "labels-1" / "data", failed, {"train": {"epochs": 1}})
     assert [path.name for path in (failed / "data").iterdir()] == ["mine.csv"]
     inspect(str(failed), True, Console(False))
 

@@ -163,7 +163,7 @@ def test_embeddings_are_the_vectors_that_the_model_reads_for_those_values(traine
         ("1,1", {"data": {"weight": ""}}, "empty name"),
         ("1,1", {"data": {"weight": "y"}}, "can't be the weight"),
         ("1,1", {"data": {"task": "regression", "group": "x"}}, "group can't apply to regression"),
-        ("1,1", {"train": {"monitor": "rmse"}}, "no binary metric"),
+        ("1,1", {"train": {"monitor": "rmse"}}, "not a binary metric"),
         ("1,1", {"train": {"monitor": "group_auc"}}, "--group"),
         ("1,1", {"model": {"name": "two_tower"}}, r"item = \["),
         ("1,1", {"features": {"x": {"kind": "vocabulary", "candidate": "z"}}}, "candidate 'z'"),
@@ -180,7 +180,7 @@ def test_a_wrong_target_is_named(spark, tmp_path, cells, config, message):
     ("model", "message"),
     [
         ({"name": "din"}, "needs a history"),
-        ({"name": "two_tower", "item": ["cty"]}, "no feature.*city"),
+        ({"name": "two_tower", "item": ["cty"]}, "not a feature.*city"),
         ({"name": "finalmlp", "heads": 3}, "must divide"),
     ],
 )

@@ -23,7 +23,7 @@ from tensorspan.jobs._tasks.defaults import with_static_defaults
         ({"train": {"epochs": 0}}, "at least 1, not 0"),
         ({"train": {"batch_size": 100}}, "multiple of lanes"),
         ({"train": {"precision": "bfloat"}}, "Did you mean 'bfloat16'"),
-        ({"train": {"monitor": "acu"}}, "logloss or auc"),
+        ({"train": {"monitor": "acu"}}, "Choose from: auc, logloss"),
         ({"data": {"task": "regresion"}}, "Did you mean 'regression'"),
         ({"data": {"header": "yes"}}, "true or false"),
         ({"data": {"label": 3}}, "text in quotes"),

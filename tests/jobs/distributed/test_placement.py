@@ -47,7 +47,7 @@ def test_where_spark_authenticates_workers_on_two_machines_are_refused_without_l
 
 
 def test_listen_takes_a_network():
-    with pytest.raises(jobs.JobError, match=r"listen = 'eth0' is no network\. Write it as 10"):
+    with pytest.raises(jobs.JobError, match=r"listen = 'eth0' is not a network address\. Write it as 10"):
         read_config({"train": {"listen": "eth0"}})
 
 

@@ -199,7 +199,7 @@ def test_damaged_histories_are_found(on_events, tmp_path):
     [
         ("IF(id = 3, NULL, 1), id, id", {}, "user 'user' is missing in 1 row"),
         ("1, id, IF(id < 2, double('nan'), id)", {}, "time 'at' is missing in 2 row"),
-        ("1, id / 2, id", {}, "item 'item' .* holds 0.5, which is no exact whole number"),
+        ("1, id / 2, id", {}, "item 'item' .* holds 0.5, which is not an exact whole number"),
         ("1e17, id, id", {}, "user 'user' .* holds 1e.17"),
         ("1, array(id), id", {}, "item 'item' .* a whole number or text, and is array"),
         ("1, id, string(id)", {}, "time 'at' .* a number, a date or a timestamp"),
