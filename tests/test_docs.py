@@ -118,8 +118,14 @@ def test_every_public_name_has_examples_that_run(name, request, tmp_path, monkey
     assert attempted and not failed
 
 
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=[] if path.name < "3" else pytest.mark.extended)
+    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_a_notebook_runs_and_shows_a_picture(path, spark, tmp_path):
     import nbclient
     import nbformat

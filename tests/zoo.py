@@ -118,12 +118,12 @@ def programs_run(trainer, only_trace=False):
         part = array if isinstance(array, np.ndarray) else array.addressable_data(0)
         return jax.ShapeDtypeStruct(part.shape, part.dtype)
 
-    def run(program, sharding, *arguments, **options):
+    def run(program, out_sharding, *arguments, **options):
         calls.append((program, jax.tree.map(of_one_device, arguments), options))
         if only_trace:
             shapes = program.eval_shape(*arguments, **options)
             return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        return type(devices).run(devices, program, sharding, *arguments, **options)
+        return type(devices).run(devices, program, out_sharding, *arguments, **options)
 
     devices.run = run
     yield calls

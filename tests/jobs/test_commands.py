@@ -113,9 +113,9 @@ def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(tra
     shutil.copytree(trained / "run" / "data", tmp_path / "moved")
     python = without(tmp_path, ("pyspark", "py4j", "pandas"))
     printed = succeed(
-        "train", "moved", "--out", "run", python=python, cwd=tmp_path, PATH="", JAVA_HOME="", JAX_NUM_CPU_DEVICES="8"
+        "train", "moved", "--out", "run", python=python, cwd=tmp_path, PATH="", JAVA_HOME="", JAX_NUM_CPU_DEVICES="2"
     )
-    assert "on 8 x CPU" in printed and "epoch 3/3" in printed and "\r" not in printed
+    assert "on 2 x CPU" in printed and "epoch 3/3" in printed and "\r" not in printed
     assert metrics(tmp_path / "run")["weights_sha256"] == metrics(trained / "run")["weights_sha256"]
     refused(
         "pip install 'tensorspan[spark]'",
@@ -218,6 +218,7 @@ def test_the_bank_file_is_prepared_to_the_same_bits_by_every_route(spark, real_d
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_synthetic_log_beats_logistic_regression_and_predict_reproduces_its_auc(spark, tmp_path):
     spec = importlib.util.spec_from_file_location("demo", Path(__file__).parents[2] / "scripts" / "demo.py")
     spec.loader.exec_module(demo := importlib.util.module_from_spec(spec))

@@ -158,6 +158,7 @@ def test_a_mistake_in_the_loss_is_shown_and_not_tried_again(spark, data, recwarn
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_model_above_the_limit_of_a_connect_message_trains_on_workers_and_scores(remote, data):
     """Its 129 MiB of random numbers, which no compression shrinks, are a table that is looked up and not trained."""
     table = np.random.default_rng(0).integers(1 << 31, size=(129 << 20) // 4, dtype=np.int32)

@@ -48,11 +48,11 @@ def preparations(monkeypatch):
 
 @pytest.mark.slow
 def test_a_whole_pipeline_is_tuned_and_saved(frame, tmp_path):
-    classifier = TensorspanClassifier(modelName="lr", maxIter=3)
+    classifier = TensorspanClassifier(maxIter=3, hiddenLayers=[8], embeddingDim=4)
     pipeline = Pipeline(stages=[VectorAssembler(inputCols=["a", "b"], outputCol="features"), classifier])
     grid = ParamGridBuilder().addGrid(classifier.learningRate, [0.05]).build()
     tuner = TrainValidationSplit(estimator=pipeline, estimatorParamMaps=grid, evaluator=BinaryClassificationEvaluator())
-    tuned = tuner.fit(frame)
+    tuned = tuner.setSeed(0).fit(frame)
     assert tuned.validationMetrics[0] > 0.8
     assert tuned.bestModel.stages[1].run.config["optimizer"]["learning_rate"] == 0.05
 

@@ -377,6 +377,7 @@ def test_each_package_keeps_out_of_the_others_imports(package, absent):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_one_batch_past_two_gibibytes():
     rows, width = 2100, 1 << 20
     data = np.zeros((rows, width), np.uint8)

@@ -264,11 +264,12 @@ def test_classic_spark_delivers_more_than_max_result_size(spark):
 def test_stream_starts_early_and_cancels_its_jobs_when_dropped(routed):
     # Only the first partition ever ends.
     frame = routed.range(4, numPartitions=1).union(routed.range(0, 10**14, 1, 4).where("xxhash64(id) = 1"))
+    earlier_threads = set(threading.enumerate())
     batches = bridge.stream(frame, batch_size=2)
     assert next(batches)["id"].tolist() == [0, 1]
     time.sleep(0.5)
     del batches
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("tensorspan")]
+    assert not [thread for thread in set(threading.enumerate()) - earlier_threads if "tensorspan" in thread.name]
     counted = []
     threading.Thread(target=lambda: counted.append(routed.range(0, 9, 1, 2).count()), daemon=True).start()
     wait_for(lambda: counted == [9], "the cores that the cancelled jobs held", 60)

@@ -136,6 +136,7 @@ for out, listen in [("run", None), ("run", "10.78.0.0/16"), (own_disk + "/run", 
 """
 
 
+@pytest.mark.extended
 def test_workers_on_two_machines_train_only_with_a_network_and_a_disk_that_they_share(
     cluster, trained, alone, tmp_path
 ):

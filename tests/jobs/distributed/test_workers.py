@@ -119,6 +119,7 @@ def results(run):
 
 @slow
 @pytest.mark.filterwarnings("ignore:the run began with")  # One machine has the other optax.
+@pytest.mark.extended
 def test_a_submitted_job_loses_a_worker_and_its_driver_and_resumes_to_one_workers_bits(master, trained, job, tmp_path):
     run = tmp_path / "run"
     gpus = {"spark.executor.resource.gpu.amount": 1, "spark.task.resource.gpu.amount": 1}
@@ -157,6 +158,7 @@ def test_a_stuck_one_of_four_workers_with_two_devices_each_restarts_the_job_to_t
 
 
 @slow
+@pytest.mark.extended
 def test_dynamic_allocation_and_predictions_that_the_driver_can_not_see_are_refused(master, trained, tmp_path):
     """/proc/self/cwd is another folder in each process."""
     code = f"""
@@ -232,6 +234,7 @@ def test_a_warm_start_with_several_labels_and_callbacks_is_the_same_on_two_worke
 
 @slow
 @pytest.mark.parametrize("model", ["sasrec", pytest.param("two_tower", marks=pytest.mark.extended)])
+@pytest.mark.extended
 def test_events_with_sharded_tables_train_on_two_workers_that_share_an_object_store(
     spark, on_events, s3_server, tmp_path, model
 ):

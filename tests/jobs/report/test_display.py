@@ -84,4 +84,6 @@ bridge.materialize(slowly(), __import__("tempfile").mkdtemp());
         for m in seen
         if m["content"].keys() & {"text", "data"}
     ]
-    assert re.fullmatch(r"asked\n\|(converted  \d00,000 rows\|)+\|(writing  \d+ seconds\|)+", "|".join(texts))
+    cleared = r"\r +\r"
+    expected = rf"asked\n(\rconverted: \d00000 rows [^\r]+)+{cleared}(\rwriting: 00:\d\d *)+{cleared}"
+    assert re.fullmatch(expected, "".join(texts))

@@ -201,6 +201,7 @@ def test_saved_state_is_plain_safetensors_and_is_not_copied(state):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_twenty_runs_of_each_optimizer_give_the_same_bits(tmp_path):
     """One run is in another process, which has a compilation cache of its own."""
     environment = child_environment(JAX_COMPILATION_CACHE_DIR=str(tmp_path))

@@ -40,6 +40,7 @@ def check(tmp_path_factory):
     return check
 
 
+@pytest.mark.extended
 def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit(check):
     check("""
         rows = np.arange(1, ROWS, dtype=np.uint32)
@@ -54,6 +55,7 @@ def test_no_skew_of_ids_drops_a_lookup_or_changes_a_bit(check):
     """)
 
 
+@pytest.mark.extended
 def test_an_optimizer_that_mixes_rows_and_a_frozen_table_keep_their_bits_when_sharded(check):
     check("""
         batches = [zoo.draw(256, ROWS, seed) for seed in range(2)]
