@@ -10,6 +10,7 @@ import pytest
 import surface
 
 from tensorspan.jobs._assembly.architectures import ARCHITECTURES
+from tensorspan.jobs._assembly.targets.next_items import NextItems
 from tensorspan.jobs._assembly.targets.retrieval import Retrieval
 from tensorspan.jobs._assembly.targets.tasks import TASKS
 from tensorspan.jobs._cli import _parser
@@ -65,7 +66,7 @@ def test_every_command_takes_the_flags_that_it_took():
 
 
 def test_every_key_of_the_config_takes_its_choices():
-    monitors = [metric for target in (*TASKS.values(), Retrieval) for metric in target.monitors()]
+    monitors = [metric for target in (*TASKS.values(), Retrieval, NextItems) for metric in target.monitors()]
     named = {"data.task": TASKS, "model.name": ARCHITECTURES, "optimizer.name": RULES, "train.monitor": monitors}
     defaults = read_config().tables
     for path, choices in RELEASED["config"].items():

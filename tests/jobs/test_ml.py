@@ -59,7 +59,7 @@ def test_a_whole_pipeline_is_tuned_and_saved(frame, tmp_path):
     tuned.save(str(tmp_path / "tuned"))
     loaded = TrainValidationSplitModel.load(str(tmp_path / "tuned"))
     assert loaded.transform(frame).collect() == tuned.transform(frame).collect()
-    assert loaded.getEstimator().getStages()[1].getModelName() == "lr"
+    assert loaded.getEstimator().getStages()[1].getEmbeddingDim() == 4
 
 
 @pytest.mark.slow
