@@ -12,8 +12,8 @@ from ._sources.source import Explanation, Rows
 def explain(source: Rows, spec: Spec = None) -> Explanation:
     """Report the route that `to_numpy`, `to_jax`, `stream` and `materialize` take for this source and spec.
 
-    It reads Spark's plan and the footers of Parquet files, but no rows. The session's setting
-    `spark.tensorspan.routes`, such as `"bulk,arrow"`, limits which routes are tried.
+    It reads Spark's plan and the footers of Parquet files. On a large cluster it also samples some rows, to see how
+    many the filters keep. The session's setting `spark.tensorspan.routes`, such as `"bulk,arrow"`, limits the routes.
 
     Args:
         source: A Spark DataFrame, or any object with `__arrow_c_stream__`.
@@ -21,7 +21,7 @@ def explain(source: Rows, spec: Spec = None) -> Explanation:
 
     Returns:
         A named tuple. Its `route` is `"scan"`, `"bulk"` or `"arrow"`, and its `reason` has a line for each faster route
-        that was skipped.
+        that was skipped. A last line may say how the route reads the rows.
 
     Raises:
         ConversionError: If the spec doesn't match the source, or no allowed route can read it.

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib.util
 import itertools
-import operator
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -124,8 +123,12 @@ def map_arrow_batches(
     """
     from ._sources.append_columns import append_columns
 
-    task = _PartitionTask(pickle_for_tasks((function, setup), frame.sparkSession), operator.call, setup_key)
+    task = _PartitionTask(pickle_for_tasks((function, setup), frame.sparkSession), _call, setup_key)
     return append_columns(feature_source(frame), kept, [(position,) for position in read], task, returns)
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    return function(*arguments)
 
 
 def _parse_returns(frame: DataFrame, returns: str | StructType) -> StructType:

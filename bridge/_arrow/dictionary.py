@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from .views import BINARY_VIEW, STRING_VIEW
+
 CHUNK_BYTES = 32 << 20
 CHUNK_ROWS = 1 << 17
 
@@ -56,7 +58,7 @@ def dictionary_encoded(array: pa.Array) -> DictionaryColumn:
         return DictionaryColumn(array)
     if pa.types.is_float16(array.type):
         array = array.cast(pa.float64())
-    if array.type in (pa.string_view(), pa.binary_view()):
+    if array.type.id in (STRING_VIEW, BINARY_VIEW):
         array = array.cast(pa.large_binary())
     encoded = array.dictionary_encode(null_encoding="encode")
     return DictionaryColumn(encoded.dictionary, encoded.indices.to_numpy())

@@ -7,10 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._base.errors import ElementError
-from .ragged import offsets_of
+from .ragged import concatenated_ranges, offsets_of
 from .values import first_failure, validity
-
-VIEWS = (pa.ListViewArray, pa.LargeListViewArray)
+from .views import BINARY_VIEW, LARGE_LIST_VIEW, LIST_VIEWS, STRING_VIEW
 
 
 def decoded(array: pa.Array) -> pa.Array:
@@ -28,12 +27,12 @@ def decoded(array: pa.Array) -> pa.Array:
 
 
 def is_string(type: pa.DataType) -> bool:
-    return type in (pa.string(), pa.large_string(), pa.string_view())
+    return type in (pa.string(), pa.large_string()) or type.id == STRING_VIEW
 
 
 def is_bytes(type: pa.DataType) -> bool:
-    binaries = (pa.binary(), pa.large_binary(), pa.binary_view())
-    return is_string(type) or type in binaries or pa.types.is_fixed_size_binary(type)
+    is_binary = type in (pa.binary(), pa.large_binary()) or type.id == BINARY_VIEW
+    return is_string(type) or is_binary or pa.types.is_fixed_size_binary(type)
 
 
 def child(struct: pa.Array, index: int) -> pa.Array:
@@ -50,14 +49,14 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
     elif not len(lists):
         starts = lengths = np.zeros(0, np.int64)
     else:
-        is_large = isinstance(lists, pa.LargeListArray | pa.LargeListViewArray)
+        is_large = pa.types.is_large_list(lists.type) or lists.type.id == LARGE_LIST_VIEW
         buffers = lists.buffers()
         index = np.dtype(np.int64 if is_large else np.int32)
 
         def numbers(buffer: pa.Buffer, count: int) -> np.ndarray:
             return np.frombuffer(buffer, index, count, lists.offset * index.itemsize).astype(np.int64)
 
-        if isinstance(lists, VIEWS):
+        if lists.type.id in LIST_VIEWS:
             starts = numbers(buffers[1], len(lists))
             lengths = numbers(buffers[2], len(lists))
         else:
@@ -69,7 +68,7 @@ def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.nda
 
 def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
     """Concatenate the items of the given spans. If the spans are contiguous, the result is a zero-copy slice."""
-    if len(starts) and not isinstance(lists, VIEWS):  # Only list views can have spans that overlap or are out of order.
+    if len(starts) and lists.type.id not in LIST_VIEWS:  # Only the spans of views can overlap or be out of order.
         first = int(starts[0])
         total = int(lengths.sum())
         if starts[-1] + lengths[-1] - first == total:
@@ -82,6 +81,8 @@ def items(lists: pa.Array, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
         return lists.values.slice(0, 0)
     if (starts[1:] == starts[:-1] + lengths[:-1]).all():
         return lists.values.slice(int(starts[0]), int(lengths.sum()))
+    if not hasattr(pa, "LargeListViewArray"):  # before pyarrow 16
+        return lists.values.take(concatenated_ranges(starts, lengths))
     return pa.LargeListViewArray.from_arrays(starts, lengths, lists.values).flatten()
 
 

@@ -120,10 +120,14 @@ class Stacked:
 Part = Ragged | Stacked  # One column of a run of rows, as the converter yields it.
 
 
-def concatenate(pieces: Sequence[Part]) -> Ragged:
-    """Concatenate the rows of `pieces` into newly allocated memory."""
+def concatenate(pieces: Sequence[Part], reused: np.ndarray | None = None) -> Ragged:
+    """Concatenate the rows of `pieces` into new memory, or into the start of `reused` if their values fit there."""
     first = pieces[0]
-    values = empty((sum(piece.shape[0] for piece in pieces), *first.shape[1:]), first.dtype)
+    count = sum(piece.shape[0] for piece in pieces)
+    if reused is not None and len(reused) >= count and reused.shape[1:] == first.shape[1:]:
+        values = reused[:count]
+    else:
+        values = empty((count, *first.shape[1:]), first.dtype)
     start = 0
     for piece in pieces:
         piece.write_values(values[start : start + piece.shape[0]])

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
 from .._base.errors import ConversionError, suggestion
+from .views import LIST_VIEWS
 
-MAX_DEPTH = 48  # NumPy arrays have at most 64 axes
+MAX_DEPTH = 24 if np.__version__.startswith("1.") else 48  # NumPy 1 allows 32 axes, and NumPy 2 allows 64.
 
 # Keys of field metadata. A Spark type that Arrow or NumPy lacks is marked with its name, and with a cast that helps.
 REFUSED = b"tensorspan.refused"
@@ -67,8 +69,7 @@ def plain(type: pa.DataType) -> pa.DataType:
 
 
 def is_list(type: pa.DataType) -> bool:
-    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-    return isinstance(type, lists)
+    return isinstance(type, pa.ListType | pa.LargeListType | pa.FixedSizeListType) or type.id in LIST_VIEWS
 
 
 def ml_kind(type: pa.DataType) -> str | None:

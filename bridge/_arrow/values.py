@@ -23,7 +23,7 @@ def natural_dtype(type: pa.DataType) -> np.dtype | None:
     if pa.types.is_boolean(type):
         return np.dtype(bool)
     if pa.types.is_integer(type) or pa.types.is_floating(type):
-        return np.dtype(f"{_number_kind(type)}{type.byte_width}")
+        return np.dtype(f"{_number_kind(type)}{type.bit_width // 8}")
     if pa.types.is_decimal(type) or pa.types.is_null(type):
         return np.dtype(np.float64)
     if pa.types.is_date(type):
@@ -53,7 +53,7 @@ def can_cast(source: np.dtype, target: np.dtype) -> bool:
 def scalar_as(value: Any, dtype: np.dtype) -> Any:
     """Convert a user's `fill` or `pad` value to `dtype`. Return None if it is of another kind or doesn't fit."""
     if isinstance(value, datetime.datetime) and value.tzinfo:
-        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+        value = value.astimezone(datetime.timezone.utc).replace(tzinfo=None)
     if isinstance(value, datetime.date):
         value = np.datetime64(value)
     elif isinstance(value, datetime.timedelta):
@@ -78,6 +78,11 @@ def counts_months(dtype: np.dtype) -> bool:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real | decimal.Decimal) and not isinstance(value, bool | np.timedelta64)
+
+
+def count_true(flags: pa.Array) -> int:
+    """Count a boolean array's true values. In pyarrow 14, `true_count` crashes unless the nulls were counted before."""
+    return 0 if flags.null_count == len(flags) else int(flags.true_count)
 
 
 def validity(array: pa.Array) -> np.ndarray | None:
@@ -112,7 +117,7 @@ def read_values(array: pa.Array, valid: np.ndarray | None, dtype: np.dtype, roun
     natural = natural_dtype(type)
     assert natural is not None
     is_temporal = natural.kind in "mM"
-    stored = np.dtype(f"i{type.byte_width}") if is_temporal else natural
+    stored = np.dtype(f"i{type.bit_width // 8}") if is_temporal else natural
     values = np.frombuffer(array.buffers()[1], stored, len(array), array.offset * stored.itemsize)
     if valid is not None:
         values = zeroed(values, valid)

@@ -58,7 +58,7 @@ def dense_matrices(array: pa.Array) -> pa.Array:
     major, minor = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line_length, 1), counts))
 
     in_sparse = np.repeat(sparse, counts)
-    pointer_counts, pointers = unnested(child(array, 3).filter(sparse))
+    pointer_counts, pointers = unnested(child(array, 3).filter(pa.array(sparse)))
     lines = concatenated_ranges(0, pointer_counts)
     entries = np.where(lines > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
     major[in_sparse] = np.repeat(lines - 1, entries)
@@ -80,7 +80,7 @@ def _is_sparse(array: pa.Array) -> np.ndarray:
 
 def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Return the sparse rows' flat indices. Raise `ElementError` for a bad one, which could land in another row."""
-    lengths, flat = unnested(lists.filter(sparse))
+    lengths, flat = unnested(lists.filter(pa.array(sparse)))
     indices = flat.fill_null(-1).to_numpy()
     rows = np.flatnonzero(sparse)
     fix = "Rebuild or filter that value."

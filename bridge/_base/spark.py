@@ -24,8 +24,17 @@ def is_connect(thing: SparkSession | Column) -> bool:
     return "connect" in type(thing).__module__
 
 
+def session_setting(session: SparkSession, name: str) -> str | None:
+    """Return a setting or its default, or None if it has neither or the platform hides it, as serverless ones do."""
+    try:
+        value = session.conf.get(name, None)
+        return session.conf.get(name) if value is None and name.startswith("spark.sql.") else value
+    except Exception:  # Each platform has an error of its own for this.
+        return None
+
+
 def is_local_master(session: SparkSession) -> bool:
-    return bool(re.match(r"local($|\[)", session.conf.get("spark.master", None) or ""))
+    return bool(re.match(r"local($|\[)", session_setting(session, "spark.master") or ""))
 
 
 def is_this_machine(session: SparkSession) -> bool:
@@ -43,8 +52,13 @@ def task_slots(session: SparkSession) -> int | None:
     """Return how many tasks can run at once, or None if unknown. Cores and GPUs count as for a barrier stage."""
     if is_connect(session) or not is_known_version():
         return None
-    context = session.sparkContext._jsc.sc()
-    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+    from py4j.protocol import Py4JError
+
+    try:
+        context = session.sparkContext._jsc.sc()
+        return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+    except Py4JError:  # A shared cluster may refuse these calls.
+        return None
 
 
 def with_numbered_columns(frame: DataFrame) -> DataFrame:

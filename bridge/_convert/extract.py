@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from .._arrow import lists as _lists
 from .._arrow import vectors as _vectors
 from .._arrow.ragged import Ragged, offsets_of, row_of
-from .._arrow.values import IN_MONTHS, filled, read_values, validity
+from .._arrow.values import IN_MONTHS, count_true, filled, read_values, validity
 from .._base.errors import ConversionError, ElementError, RowLocation
 from .leaf import Leaf, Level
 from .plan import count_offset_levels
@@ -165,11 +165,11 @@ def _refuse_image_files(values: pa.Array, size: int) -> None:
     """Raise `ElementError` for an image file among values of `size` raw bytes. If padded, it would pass for pixels."""
     values = values.cast(pa.large_binary())
     has_other_size = pc.not_equal(pc.binary_length(values), size)
-    if not has_other_size.true_count:
+    if not count_true(has_other_size):
         return
     for format, signature in IMAGE_SIGNATURES.items():
         is_image = pc.and_(has_other_size, pc.match_substring_regex(values, signature))
-        if is_image.true_count:
+        if count_true(is_image):
             raise ElementError(
                 is_image.index(True).as_py(), f"holds a {format} file, and not its pixels,", DECODE_FIRST
             )

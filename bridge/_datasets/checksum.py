@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from .._arrow.ragged import Ragged
+from .._base.crc import crc32_function
 
 POLYNOMIAL = 0xEDB88320  # The CRC-32 polynomial, with the lowest power in the highest bit.
 
 Checksums = list[tuple[int, int]]  # The CRC-32 and the size in bytes of each stream.
-
-
-def crc32_function() -> Callable[..., int]:
-    """Return zlib-ng's `crc32`, which gives zlib's values several times as fast, or zlib's if an executor lacks it."""
-    try:
-        from zlib_ng.zlib_ng import crc32
-    except ImportError:
-        from zlib import crc32
-    return crc32
 
 
 def stream_checksums(data: Sequence[Ragged]) -> Checksums:

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from .._arrow.ragged import Ragged
 from .._base.cache import DataFile
+from .._base.crc import crc32_function
 from .._base.errors import DatasetError
 from .._base.storage import Folder
 from .._convert.layout import Column, Layout
-from .checksum import as_bytes, crc32_function
+from .checksum import as_bytes
 
 
 def write_file(folder: Folder, name: str, layout: Layout, data: Sequence[Ragged]) -> DataFile:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged, as_ragged, concatenate
@@ -53,14 +54,22 @@ def write_files(
 
 
 def _grouped(pieces: Iterable[list[Part]]) -> Iterator[list[Ragged]]:
-    """Concatenate consecutive pieces until they fill a file, and yield each file's columns."""
+    """Concatenate consecutive pieces until they fill a file, and yield each file's columns.
+
+    The next file overwrites their values, since memory that is touched for the first time is much slower.
+    """
+    memory: dict[int, np.ndarray] = {}  # by column
     waiting: list[list[Part]] = []
     size = 0
 
     def joined() -> list[Ragged]:
         if len(waiting) == 1:
             return [as_ragged(part) for part in waiting[0]]
-        return [concatenate(column) for column in zip(*waiting, strict=True)]
+        columns = [concatenate(parts, memory.get(index)) for index, parts in enumerate(zip(*waiting, strict=True))]
+        for index, column in enumerate(columns):
+            if len(column.values) > len(memory.get(index, ())):
+                memory[index] = column.values
+        return columns
 
     for piece in pieces:
         waiting.append(piece)

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import io
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import pyarrow as pa
 import pyspark
 from py4j.java_gateway import JavaObject
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
@@ -30,23 +32,30 @@ from .route import BatchStream, Mapper, Route, Task
 
 def arrow_route(query: Query) -> Route:
     """Choose the implementation of the route that suits the session and Spark's version."""
-    if not is_known_version():
+    if not is_known_version() or query.jvm_refusal:
         return PublicRoute(query)
-    # Spark 3.5's own stream ignores the setting for large types, and its Connect client has never been tried.
-    if pyspark.__version__ < "4" and (is_connect(query.session) or uses_large_types(query.frame)):
+    is_spark_3 = pyspark.__version__ < "4"
+    if is_connect(query.session):
+        return PublicRoute(query) if is_spark_3 else ConnectRoute(query)  # Spark 3.5's client has never been tried.
+    # The classic stream comes without a schema, and that of Spark 3.5 ignores the setting for large types.
+    large_types = uses_large_types(query.frame)
+    if large_types is None or (large_types and is_spark_3):
         return PublicRoute(query)
-    return ConnectRoute(query) if is_connect(query.session) else ClassicRoute(query)
+    return ClassicRoute(query)
 
 
 class PublicRoute:
     """Uses only public calls: Python workers serialize the batches, and the driver fetches one partition at a time."""
 
+    shares_plan = False
+
     def __init__(self, query: Query) -> None:
         self._query = query
         self._frame = with_numbered_columns(query.frame)
 
-    def check(self) -> None:
+    def check(self) -> str:
         """This route never declines."""
+        return ""
 
     def batches(self) -> BatchStream:
         def encode(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -54,7 +63,7 @@ class PublicRoute:
                 sink = pa.BufferOutputStream()
                 with pa.ipc.new_stream(sink, batch.schema) as writer:
                     writer.write_batch(batch)
-                yield pa.record_batch({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
+                yield pa.RecordBatch.from_pydict({"batch": pa.array([sink.getvalue().to_pybytes()], pa.binary())})
 
         with explain_limit_errors():
             for (data,) in self._frame.mapInArrow(encode, "batch binary").toLocalIterator():
@@ -80,13 +89,27 @@ def _report_as_batch(task: Task, batches: Iterable[pa.RecordBatch]) -> Iterator[
 
     context = TaskContext.get()
     assert context is not None
-    yield pa.record_batch({"report": [task(batches, context.partitionId())]})
+    yield pa.RecordBatch.from_pydict({"report": [task(batches, context.partitionId())]})
 
 
 class ClassicRoute(PublicRoute):
     """Runs jobs on classic Spark's RDD of Arrow batches. Finished partitions wait in the driver's JVM until read."""
 
+    shares_plan = True
+
     def batches(self) -> BatchStream:
+        with contextlib.closing(self._batches_from_jvm()) as batches:
+            try:
+                first = list(itertools.islice(batches, 1))
+            except Py4JError as error:
+                if isinstance(error, Py4JJavaError):  # The JVM took the call, and the query failed.
+                    raise
+                yield from super().batches()
+                return
+            yield from first
+            yield from batches
+
+    def _batches_from_jvm(self) -> BatchStream:
         with explain_limit_errors():
             rdd, partitions = self._query.run_job(self._rdd)  # An adaptive plan runs its shuffles here.
             job = functools.partial(self._job, rdd)
@@ -95,7 +118,7 @@ class ClassicRoute(PublicRoute):
                     yield pa.ipc.read_record_batch(message, self._query.schema)
 
     def _rdd(self) -> tuple[JavaObject, int]:
-        rdd = self._frame._jdf.toArrowBatchRdd().toJavaRDD()
+        rdd = self._query.frame._jdf.toArrowBatchRdd().toJavaRDD()
         return rdd, rdd.getNumPartitions()
 
     def _job(self, rdd: JavaObject, partitions: range) -> _ServedMessages:

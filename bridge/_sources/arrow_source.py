@@ -51,7 +51,19 @@ class ArrowSource:
 
 
 def _reader_of(stream: ArrowStream) -> pa.RecordBatchReader:
-    return stream if isinstance(stream, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(stream)
+    if isinstance(stream, pa.RecordBatchReader):
+        return stream
+    try:
+        if hasattr(pa.RecordBatchReader, "from_stream"):
+            return pa.RecordBatchReader.from_stream(stream)
+        return pa.RecordBatchReader._import_from_c_capsule(stream.__arrow_c_stream__())  # pyarrow 14
+    except pa.ArrowInvalid as error:
+        if "format string" not in str(error):
+            raise
+        raise ConversionError(
+            f"pyarrow {pa.__version__} doesn't know a type in this source ({error}).\n"
+            "Upgrade pyarrow, or convert the source to a pyarrow table first, as Polars' to_arrow does."
+        ) from None
 
 
 def from_pandas(frame: pd.DataFrame, spec: Spec) -> pa.Table:

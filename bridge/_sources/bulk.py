@@ -1,4 +1,4 @@
-"""The route `bulk`: Spark runs any plan, and a small Java class copies its rows into Arrow's buffers."""
+"""The route `bulk`: Spark runs any plan, and small Java classes copy its batches or rows into Arrow's buffers."""
 
 from __future__ import annotations
 
@@ -36,6 +36,8 @@ MASKED_FAILURE = "cannot assign instance of java.lang.invoke.SerializedLambda"
 
 
 class BulkRoute:
+    shares_plan = True
+
     def __init__(self, query: Query) -> None:
         query.require_jvm()
         if sys.byteorder != "little":
@@ -52,8 +54,10 @@ class BulkRoute:
                 raise Declined("the DataFrame is observed, and only Spark's own actions report to observers")
             self._classes.send_to_executors(query.context)
 
-    def check(self) -> None:
+    def check(self) -> str:
         self._start_server().close()
+        with decline_on_error("Spark's plan can't be read"):
+            return "Spark's columnar batches are copied as they are." if self._bulk.readsBatches() else ""
 
     def batches(self) -> BatchStream:
         with contextlib.closing(self._start_server()) as server, explain_limit_errors():

@@ -29,7 +29,7 @@ def layout_of(type: pa.DataType) -> str:
         return f"l{layout_of(type.value_type)}."
     if pa.types.is_struct(type):
         return f"s{''.join(layout_of(field.type) for field in type)}."
-    return str(type.byte_width) if pa.types.is_primitive(type) else "b"
+    return str(type.bit_width // 8) if pa.types.is_primitive(type) else "b"
 
 
 class Decoder:

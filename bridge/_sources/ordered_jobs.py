@@ -81,8 +81,8 @@ class _JobSizing:
         # One job is cheaper than several, but gives no row until its slowest partition has finished.
         if has_limit:
             self.partitions_per_job, self.concurrency = 1, 1
-        elif not query.read_whole:
-            self.partitions_per_job, self.concurrency = 1, tasks + 1
+        elif not query.read_whole:  # Jobs start in any order, so with more jobs than cores the first might wait.
+            self.partitions_per_job, self.concurrency = 1, tasks
         elif is_small:
             self.partitions_per_job, self.concurrency = SMALL_RESULT_PARTITIONS, 1
         else:

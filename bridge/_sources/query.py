@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import uuid
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Container, Generator, Iterable
 from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
@@ -14,7 +14,8 @@ import pyspark
 
 from .._base.errors import Declined
 from .._base.prefetch import read_ahead
-from .._base.spark import is_connect, is_known_version
+from .._base.spark import is_connect, is_known_version, session_setting
+from .jvm import decline_on_error
 
 if TYPE_CHECKING:
     from py4j.java_gateway import JavaObject
@@ -26,8 +27,10 @@ LARGE_TYPES = "spark.sql.execution.arrow.useLargeVarTypes"
 MAX_JOBS = 64
 
 
-def uses_large_types(frame: DataFrame) -> bool:
-    return str(frame.sparkSession.conf.get(LARGE_TYPES)).lower() == "true"
+def uses_large_types(frame: DataFrame) -> bool | None:
+    """Return whether Spark's Arrow batches have 64-bit offsets, or None if the session doesn't tell."""
+    setting = session_setting(frame.sparkSession, LARGE_TYPES)
+    return None if setting is None else setting.lower() == "true"
 
 
 class Query:
@@ -38,19 +41,25 @@ class Query:
     nothing from getting the first rows early.
     """
 
-    def __init__(self, frame: DataFrame, schema: pa.Schema, read_whole: bool) -> None:
+    def __init__(self, frame: DataFrame, schema: pa.Schema, read_whole: bool, allowed_routes: Container[str]) -> None:
         self.frame = frame
         self.read_whole = read_whole
         self.schema = schema
+        self.allowed_routes = allowed_routes
         self.session = frame.sparkSession
         self.tag = f"tensorspan-{uuid.uuid4().hex}"
         self._cancelled = threading.Event()
         self._thread_state = threading.local()
+        self.jvm_refusal: str | None = None  # why the driver's JVM can't be used, on classic Spark
         if is_connect(self.session):
             self.connect_tags = {*self.session.getTags(), self.tag}
         elif is_known_version():
-            self.context = self.session.sparkContext
-            self._properties = self._job_properties()
+            try:
+                with decline_on_error("the driver's JVM refuses its calls"):
+                    self.context = self.session.sparkContext
+                    self._properties = self._job_properties()
+            except Declined as reason:
+                self.jvm_refusal = str(reason)
 
     def require_jvm(self) -> None:
         """Raise `Declined` unless this is a batch query on classic Spark, of a version that has been checked."""
@@ -60,6 +69,8 @@ class Query:
             raise Declined("the DataFrame is a stream")
         if not is_known_version():
             raise Declined(f"it has not been checked against Spark {pyspark.__version__}")
+        if self.jvm_refusal:
+            raise Declined(self.jvm_refusal)
 
     def cancel(self) -> None:
         """Make the reading thread stop. Any thread may call this."""

@@ -24,8 +24,11 @@ Mapper = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 class Route(Protocol):
     """A way to read one query's rows. The constructor and every method may raise `Declined`."""
 
-    def check(self) -> None:
-        """Make every check that doesn't need to read a row."""
+    # Whether `batches` runs the query's own physical plan. A new plan may see a newer table, or files in another order.
+    shares_plan: bool
+
+    def check(self) -> str:
+        """Make every check that needs no Spark job, and return a sentence on how the rows would be read, or none."""
 
     def batches(self) -> BatchStream:
         """Yield all rows on the driver, in the order of `collect()`."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from .._arrow.schema import field_at
 from .._base.errors import ConversionError, Declined, suggestion
-from .._base.spark import with_numbered_columns
+from .._base.spark import session_setting, with_numbered_columns
 from .arrow import arrow_route
 from .bulk import BulkRoute
 from .passthrough import passthrough_type
@@ -39,7 +39,7 @@ class SparkSource:
     def __init__(self, frame: DataFrame, *, tensor_forms: bool = True) -> None:
         self.frame = frame
         self._tensor_forms = tensor_forms
-        self.schema = arrow_schema(frame.schema, large=uses_large_types(frame), tensor_forms=tensor_forms)
+        self.schema = arrow_schema(frame.schema, large=bool(uses_large_types(frame)), tensor_forms=tensor_forms)
 
     def read(self, paths: Paths, *, whole: bool = False) -> Batches:
         self.check_ends()
@@ -73,13 +73,13 @@ class SparkSource:
         routes = self._routes(paths)
         for name, route in routes:
             with routes.recording_decline(name):
-                route.check()
-                return Explanation(name, "\n".join(routes.reasons) or "The plan only picks from Parquet files.")
+                how = route.check()
+                return Explanation(name, "\n".join([*routes.reasons, how]).strip())
         raise routes.no_route_error()
 
     def _routes(self, paths: Paths, whole: bool = True) -> _Routes:
         schema = pa.schema([field_at(self.schema, path) for path in paths])
-        return _Routes(Query(self._select(paths), schema, whole))
+        return _Routes(Query(self._select(paths), schema, whole, _allowed_routes(self.frame)))
 
     def _select(self, paths: Paths) -> DataFrame:
         """Return a new DataFrame with one column for each path. Selecting by position keeps users' names out of SQL."""
@@ -119,12 +119,11 @@ class _Routes:
     def __init__(self, query: Query) -> None:
         self.query = query
         self.reasons: list[str] = []
-        self._allowed = _allowed_routes(query.frame)
 
     def __iter__(self) -> Iterator[tuple[str, Route]]:
         for name, start in ROUTES.items():
             with self.recording_decline(name):
-                if name not in self._allowed:
+                if name not in self.query.allowed_routes:
                     raise Declined(f"{SETTING} leaves it out")
                 yield name, start(self.query)
 
@@ -144,12 +143,15 @@ class _Routes:
             self.reasons.append(f"Not {name}: {reason}.")
 
     def no_route_error(self) -> ConversionError:
-        lines = ["no allowed route can read this DataFrame.", *self.reasons, f"Add arrow to {SETTING}, or unset it."]
-        return ConversionError("\n".join(lines))
+        if "arrow" in self.query.allowed_routes:
+            fix = f"Set {SETTING} to arrow."
+        else:
+            fix = f"Add arrow to {SETTING}, or unset it."
+        return ConversionError("\n".join(["no allowed route can read this DataFrame.", *self.reasons, fix]))
 
 
 def _allowed_routes(frame: DataFrame) -> set[str]:
-    setting = frame.sparkSession.conf.get(SETTING, None) or ""
+    setting = session_setting(frame.sparkSession, SETTING) or ""
     names = set(setting.lower().replace(",", " ").split())
     for name in names - ROUTES.keys():
         raise ConversionError(f"{SETTING} names {name!r}, which is not a route. {suggestion(name, ROUTES)}")
@@ -168,6 +170,9 @@ class _RoutedBatches:
         # gives the same rows in the same order every time, so the next route skips the rows that were already yielded.
         rows_yielded = 0
         for name, route in self._routes:
+            if rows_yielded and not route.shares_plan:
+                self._routes.reasons.append(f"Not {name}: it can't go on from row {rows_yielded:,}.")
+                continue
             with (
                 self._routes.recording_decline(name),
                 contextlib.closing(slice_batches(route.batches(), rows_yielded)) as batches,

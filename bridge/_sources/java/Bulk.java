@@ -14,7 +14,6 @@ import org.apache.spark.sql.execution.QueryExecution;
 import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.execution.adaptive.AdaptiveSparkPlanExec;
 import org.apache.spark.sql.execution.adaptive.QueryStageExec;
-import scala.collection.JavaConverters;
 import scala.reflect.ClassTag$;
 
 /** Runs one query's jobs in the driver's JVM, for the route `bulk`. bulk.py calls it. */
@@ -22,7 +21,9 @@ public final class Bulk {
     private static final long FROM_DRIVER = -1L;  // stands in for the attempt id of rows that the driver sends
 
     private final QueryExecution query;
-    private final RowEncoder encoder;
+    private final String layout;
+    private final long messageBytes;
+    private BatchPlan batchPlan;
     private RDD rdd;
     private Object[] localRows;
     private PartitionSender sender;
@@ -31,21 +32,32 @@ public final class Bulk {
 
     public Bulk(QueryExecution query, String layout, long messageBytes) {
         this.query = query;
-        this.encoder = new RowEncoder(layout, messageBytes);
+        this.layout = layout;
+        this.messageBytes = messageBytes;
     }
 
     public boolean isObserved() {
         return isObserved((TreeNode) query.analyzed());
     }
 
+    /** Returns whether the rows will be copied from columnar batches. An adaptive plan may change when it runs. */
+    public boolean readsBatches() {
+        SparkPlan plan = query.executedPlan();
+        if (plan instanceof AdaptiveSparkPlanExec) {
+            plan = ((AdaptiveSparkPlanExec) plan).executedPlan();
+        }
+        return BatchPlan.of(plan) != null;
+    }
+
     /** Returns the encoded rows as an RDD, which Python workers can read. */
     public JavaRDD messages() {
-        return query.toRdd().toJavaRDD().mapPartitions(encoder);
+        RDD elements = batchesOrRows(rootOf(query.executedPlan()));
+        return elements.toJavaRDD().mapPartitions(encoder());
     }
 
     /** Throws unless this JVM can reach the partition server in the Python process. */
     public void connect(int port, byte[] clientSecret, byte[] serverSecret) throws IOException {
-        new PartitionSender(encoder, 0L, port, clientSecret, serverSecret).connect().close();
+        new PartitionSender(encoder(), 0L, port, clientSecret, serverSecret).connect().close();
     }
 
     /**
@@ -60,12 +72,12 @@ public final class Bulk {
         } else if (root instanceof CollectLimitExec) {
             limit = ((CollectLimitExec) root).limit();
             offset = ((CollectLimitExec) root).offset();
-            rdd = ((SparkPlan) JavaConverters.seqAsJavaList(root.children()).get(0)).execute();
+            rdd = ((SparkPlan) Scala.list(root.children()).get(0)).execute();
         } else {
-            rdd = query.toRdd();
+            rdd = batchesOrRows(root);
         }
         long maxRows = limit < 0 ? Long.MAX_VALUE : (long) limit;
-        sender = new PartitionSender(encoder, maxRows, port, clientSecret, serverSecret);
+        sender = new PartitionSender(encoder(), maxRows, port, clientSecret, serverSecret);
         String bytes = query.optimizedPlan().stats().sizeInBytes().toString();
         int partitions = rdd == null ? 1 : rdd.getNumPartitions();
         return partitions + " " + offset + " " + limit + " " + bytes;
@@ -82,7 +94,7 @@ public final class Bulk {
             partitions.add(Integer.valueOf(partition));
         }
         Object[] results = (Object[]) rdd.context().runJob(
-            rdd, sender, JavaConverters.asScalaBuffer(partitions).toList(), ClassTag$.MODULE$.Object());
+            rdd, sender, Scala.seq(partitions), ClassTag$.MODULE$.Object());
         StringBuilder attempts = new StringBuilder();
         for (int i = 0; i < results.length; i++) {
             if (results[i] instanceof byte[][]) {
@@ -92,6 +104,16 @@ public final class Bulk {
             attempts.append(results[i]).append(' ');
         }
         return attempts.toString();
+    }
+
+    /** Returns an RDD of the plan's columnar batches if it has a `BatchPlan`, and otherwise of its rows. */
+    private RDD batchesOrRows(SparkPlan root) {
+        batchPlan = BatchPlan.of(root);
+        return batchPlan == null ? query.toRdd() : batchPlan.source.executeColumnar();
+    }
+
+    private Encoder encoder() {
+        return new Encoder(layout, messageBytes, batchPlan);
     }
 
     private static SparkPlan rootOf(SparkPlan plan) {
@@ -105,7 +127,7 @@ public final class Bulk {
     }
 
     private static boolean isObserved(TreeNode plan) {
-        List children = JavaConverters.seqAsJavaList(plan.children());
+        List children = Scala.list(plan.children());
         for (int i = 0; i < children.size(); i++) {
             if (isObserved((TreeNode) children.get(i))) {
                 return true;

@@ -7,9 +7,10 @@ import java.util.List;
 import org.apache.spark.unsafe.Platform;
 
 /**
- * One node of a schema, with the Arrow buffers that it fills from Spark's "unsafe" rows.
+ * One node of a schema, with the Arrow buffers that it fills from Spark's "unsafe" rows, or that a
+ * `VectorCopier` fills.
  *
- * In that format, a row or a struct starts with a null bitmap in 8-byte words, followed by an 8-byte slot for each
+ * In the unsafe format, a row or a struct starts with a null bitmap in 8-byte words, followed by an 8-byte slot for each
  * field. An array has its length, a null bitmap, and slots as wide as its items. A value of varying size comes after
  * the slots, and its slot holds its size and its offset from the start of the row, struct or array. A map has the size
  * of its array of keys, then that array, and then the array of values.
@@ -17,14 +18,14 @@ import org.apache.spark.unsafe.Platform;
  * bulk_format.py writes the layout that the constructor parses, and reads the buffers.
  */
 public final class Column {
-    private static final int NULL_TYPE = 0;
-    private static final int FIXED = 1;
-    private static final int SHORT_DECIMAL = 2;
-    private static final int LONG_DECIMAL = 3;
-    private static final int BINARY = 4;
-    private static final int LIST = 5;
-    private static final int MAP = 6;
-    private static final int STRUCT = 7;
+    public static final int NULL_TYPE = 0;
+    public static final int FIXED = 1;
+    public static final int SHORT_DECIMAL = 2;
+    public static final int LONG_DECIMAL = 3;
+    public static final int BINARY = 4;
+    public static final int LIST = 5;
+    public static final int MAP = 6;
+    public static final int STRUCT = 7;
     private static final String LETTERS = "n#dDblms";
     private static final int STAGE_BYTES = 24 << 10;  // fits the CPU's L1 cache
     private static final int MIN_STAGED_ROWS = 16;
@@ -35,9 +36,9 @@ public final class Column {
     public final GrowingBuffer offsets = new GrowingBuffer();
     public final GrowingBuffer data = new GrowingBuffer();
 
-    private final int kind;
-    private final int width;  // the bytes of one slot in an array
-    private final Column[] children;
+    public final int kind;
+    public final int width;  // the bytes of one slot in an array
+    public final Column[] children;
 
     // Spreading each row over the buffers of many fields would thrash the cache. So a struct first copies the null
     // bitmaps and slots of some rows to `stage`, and then moves its fields of fixed width out of it one at a time.
@@ -49,23 +50,34 @@ public final class Column {
     private int staged;
 
     /** Parses one node, which is a width in bytes or one of LETTERS. After l, m and s come its children and a dot. */
-    public Column(CharacterIterator layout) {
+    public static Column parse(CharacterIterator layout) {
         char letter = layout.current();
         layout.next();
-        boolean fixed = Character.isDigit(letter);
-        kind = fixed ? FIXED : LETTERS.indexOf((int) letter);
-        width = fixed ? letter - '0' : 8;
-        List parsed = new ArrayList();
+        List children = new ArrayList();
+        if (Character.isDigit(letter)) {
+            return new Column(FIXED, letter - '0', children);
+        }
+        int kind = LETTERS.indexOf((int) letter);
         if (kind >= LIST) {
             while (layout.current() != '.') {
-                parsed.add(new Column(layout));
+                children.add(parse(layout));
             }
             layout.next();
         }
-        children = (Column[]) parsed.toArray(new Column[0]);
+        return new Column(kind, 8, children);
+    }
+
+    public static Column structOf(List fields) {
+        return new Column(STRUCT, 8, fields);
+    }
+
+    private Column(int kind, int width, List children) {
+        this.kind = kind;
+        this.width = width;
+        this.children = (Column[]) children.toArray(new Column[0]);
         fixedFields = fields(true);
         otherFields = fields(false);
-        stride = (int) bitmapBytes(children.length) + 8 * children.length;
+        stride = (int) bitmapBytes(children.size()) + 8 * children.size();
         stageRows = Math.max(STAGE_BYTES / Math.max(stride, 1) & -8, MIN_STAGED_ROWS);
         stage = fixedFields.length == 0 ? null : new byte[stageRows * stride];
         clear();
@@ -202,8 +214,7 @@ public final class Column {
         int size = (int) slot;
         switch (kind) {
             case SHORT_DECIMAL:
-                data.putLong(slot);
-                data.putLong(slot >> 63);
+                appendUnscaled(slot);
                 break;
             case LONG_DECIMAL:
                 appendBigEndian(base, start, size);
@@ -256,7 +267,7 @@ public final class Column {
         }
     }
 
-    private void appendNull() {
+    public void appendNull() {
         markNull(length);
         if (kind == SHORT_DECIMAL || kind == LONG_DECIMAL) {
             data.extend(data.size + 16, (byte) 0);
@@ -273,14 +284,20 @@ public final class Column {
         length++;
     }
 
-    private void markNull(int index) {
+    public void markNull(int index) {
         validity.extend((index >>> 3) + 1, (byte) -1);
         validity.array[index >>> 3] &= (byte) ~(1 << (index & 7));
         nulls++;
     }
 
+    /** Appends a decimal's unscaled value as 16 little-endian bytes. */
+    public void appendUnscaled(long value) {
+        data.putLong(value);
+        data.putLong(value >> 63);
+    }
+
     /** Appends a decimal, which Spark stores in as few big-endian bytes as it needs, as 16 little-endian bytes. */
-    private void appendBigEndian(Object base, long start, int size) {
+    public void appendBigEndian(Object base, long start, int size) {
         int to = data.size;
         data.extend(to + 16, (byte) (Platform.getByte(base, start) >> 7));
         for (int i = 0; i < size && i < 16; i++) {

@@ -6,40 +6,32 @@ import java.text.StringCharacterIterator;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
-import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
 
 /**
  * Encodes rows as a series of messages. A message starts with five little-endian ints for each node of the schema: its
  * length, its null count, and the sizes of its three buffers. The buffers follow. Each part is padded to a multiple of
  * 16 bytes.
  */
-public final class Messages implements Iterator {
+public abstract class Messages implements Iterator {
     private static final byte[] PADDING = new byte[16];
     // The first sixteenth of a message predicts how large its buffers will be.
     private static final int SAMPLE_DIVISOR = 16;
     private static final double HEADROOM = 1.15;
 
-    private final Iterator rows;
-    private final long messageBytes;
-    private final Column root;
+    protected final long messageBytes;
+    protected final Column root;
     private final List nodes = new ArrayList();
     private final List parts = new ArrayList();
-    private long rowsLeft;
     private boolean buffersSized;
     private byte[] reusedMessage = new byte[0];
-    private UnsafeRow pendingRow;  // taken from `rows`, and left for the next message
 
-    public Messages(Iterator rows, String layout, long messageBytes, long maxRows) {
-        this.rows = rows;
+    protected Messages(String layout, long messageBytes) {
         this.messageBytes = messageBytes;
-        rowsLeft = maxRows;
-        root = new Column(new StringCharacterIterator(layout));
+        root = Column.parse(new StringCharacterIterator(layout));
         root.collectNodes(nodes);
     }
 
-    public boolean hasNext() {
-        return pendingRow != null || (rowsLeft > 0 && rows.hasNext());
-    }
+    public abstract boolean hasNext();
 
     /** Returns the next message, perhaps with spare bytes at its end, in an array that the next call may reuse. */
     public Object next() {
@@ -96,26 +88,24 @@ public final class Messages implements Iterator {
         return message;
     }
 
-    private void appendRows() {
-        long taken = 0;
-        while (hasNext()) {
-            UnsafeRow row = pendingRow != null ? pendingRow : (UnsafeRow) rows.next();
-            pendingRow = null;
-            if (taken > 0 && taken + row.getSizeInBytes() > messageBytes) {
-                pendingRow = row;  // it stays valid, since `rows` isn't touched before it is used
-                return;
-            }
-            root.appendStruct(row.getBaseObject(), row.getBaseOffset());
-            taken += row.getSizeInBytes();
-            rowsLeft--;
-            if (!buffersSized && taken > messageBytes / SAMPLE_DIVISOR) {
-                sizeBuffers(HEADROOM * messageBytes / taken);
-            }
+    /** Appends at least one row to the columns below `root`, and about `messageBytes` at most. */
+    protected abstract void appendRows();
+
+    protected long bufferedBytes() {
+        long bytes = 0;
+        for (int i = 0; i < nodes.size(); i++) {
+            bytes += (long) ((Column) nodes.get(i)).offsets.size + ((Column) nodes.get(i)).data.size;
         }
+        return bytes;
     }
 
-    private void sizeBuffers(double times) {
+    /** Gives the buffers their final capacity, as soon as the `taken` bytes of the first message predict it. */
+    protected void sizeBuffersOnce(long taken) {
+        if (buffersSized || taken <= messageBytes / SAMPLE_DIVISOR) {
+            return;
+        }
         buffersSized = true;
+        double times = HEADROOM * messageBytes / taken;
         for (int i = 0; i < nodes.size(); i++) {
             ((Column) nodes.get(i)).offsets.reserveMultiple(times);
             ((Column) nodes.get(i)).data.reserveMultiple(times);

@@ -26,14 +26,14 @@ public final class PartitionSender extends AbstractFunction2 implements Serializ
     private static final long serialVersionUID = 1L;
     private static final int HANDSHAKE_MILLIS = 60000;
 
-    private final RowEncoder encoder;
+    private final Encoder encoder;
     private final long maxRows;
     private final String driverHost;
     private final int port;
     private final byte[] clientSecret;
     private final byte[] serverSecret;
 
-    public PartitionSender(RowEncoder encoder, long maxRows, int port, byte[] clientSecret, byte[] serverSecret) {
+    public PartitionSender(Encoder encoder, long maxRows, int port, byte[] clientSecret, byte[] serverSecret) {
         this.encoder = encoder;
         this.maxRows = maxRows;
         this.driverHost = Utils.localHostName();

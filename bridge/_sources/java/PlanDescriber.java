@@ -9,8 +9,6 @@ import java.util.Iterator;
 import java.util.List;
 import java.util.Map;
 import java.util.zip.DeflaterOutputStream;
-import org.apache.hadoop.conf.Configuration;
-import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.Attribute;
 import org.apache.spark.sql.catalyst.expressions.Expression;
 import org.apache.spark.sql.catalyst.expressions.GetStructField;
@@ -22,14 +20,8 @@ import org.apache.spark.sql.execution.FilterExec;
 import org.apache.spark.sql.execution.ProjectExec;
 import org.apache.spark.sql.execution.QueryExecution;
 import org.apache.spark.sql.execution.SparkPlan;
-import org.apache.spark.sql.execution.datasources.FilePartition;
-import org.apache.spark.sql.execution.datasources.FileScanRDD;
-import org.apache.spark.sql.execution.datasources.HadoopFsRelation;
-import org.apache.spark.sql.execution.datasources.PartitionedFile;
-import org.apache.spark.sql.execution.datasources.parquet.ParquetOptions;
-import org.apache.spark.sql.internal.SQLConf;
+import org.apache.spark.sql.execution.datasources.v2.BatchScanExec;
 import org.apache.spark.sql.types.Decimal;
-import org.apache.spark.sql.types.StructField;
 import org.apache.spark.unsafe.types.UTF8String;
 import scala.collection.JavaConverters;
 
@@ -39,19 +31,23 @@ public final class PlanDescriber {
     private static final int MAX_DEPTH = 100;
 
     private final QueryExecution query;
-    private FileSourceScanExec scan;
+    private TableFiles files;
 
     public PlanDescriber(QueryExecution query) {
         this.query = query;
     }
 
     /** Lists the plan's nodes from the root down, for as long as each has exactly one child. */
-    public byte[] steps() throws IOException {
+    public byte[] steps() throws Throwable {
         List steps = new ArrayList();
         SparkPlan plan = query.executedPlan();
         while (true) {
-            steps.add(step(plan));
-            List children = list(plan.children());
+            try {
+                steps.add(step(plan));
+            } catch (Declined reason) {
+                return declined(reason);
+            }
+            List children = Scala.list(plan.children());
             if (children.size() != 1) {
                 return compressedJson(steps);
             }
@@ -59,32 +55,23 @@ public final class PlanDescriber {
         }
     }
 
-    /** Lists the splits of each partition of the scan that `steps` found: [URI, start, length, size, values]. */
-    public byte[] partitions() throws IOException {
-        StructField[] fields = scan.relation().partitionSchema().fields();
-        List partitions = new ArrayList();
-        Iterator planned = list(((FileScanRDD) scan.inputRDD()).filePartitions()).iterator();
-        while (planned.hasNext()) {
-            PartitionedFile[] files = ((FilePartition) planned.next()).files();
-            List splits = new ArrayList();
-            for (int i = 0; i < files.length; i++) {
-                PartitionedFile file = files[i];
-                InternalRow row = file.partitionValues();
-                Object[] values = new Object[fields.length];
-                for (int f = 0; f < fields.length; f++) {
-                    values[f] = row.isNullAt(f) ? null : value(row.get(f, fields[f].dataType()));
-                }
-                splits.add(new Object[] {file.urlEncodedPath(), file.start(), file.length(), file.fileSize(), values});
-            }
-            partitions.add(splits);
+    /** Lists the splits of each partition of the scan that `steps` found, as `TableFiles.partitions` does. */
+    public byte[] partitions() throws Throwable {
+        try {
+            return compressedJson(files.partitions());
+        } catch (Declined reason) {
+            return declined(reason);
         }
-        return compressedJson(partitions);
     }
 
     /** Returns the scan's Hadoop settings that start with `prefix`. */
-    public byte[] hadoopSettings(String prefix) throws IOException {
-        Configuration hadoop = query.sparkSession().sessionState().newHadoopConfWithOptions(scan.relation().options());
-        return compressedJson(hadoop.getPropsWithPrefix(prefix));
+    public byte[] hadoopSettings(String prefix) throws Throwable {
+        return compressedJson(files.hadoopSettings().getPropsWithPrefix(prefix));
+    }
+
+    /** A reply that is a bare string is the reason to decline. */
+    private static byte[] declined(Declined reason) throws IOException {
+        return compressedJson(reason.getMessage());
     }
 
     /** Compresses a reply, because py4j sends one over 8 KiB in two writes, and TCP delays the second by 40 ms. */
@@ -96,7 +83,7 @@ public final class PlanDescriber {
         return bytes.toByteArray();
     }
 
-    private Map step(SparkPlan plan) {
+    private Map step(SparkPlan plan) throws Throwable {
         Map step = new HashMap();
         step.put("class", plan.getClass().getName());
         if (plan instanceof FilterExec) {
@@ -104,35 +91,31 @@ public final class PlanDescriber {
         } else if (plan instanceof ProjectExec) {
             step.put("columns", expressions(((ProjectExec) plan).projectList(), 0));
             step.put("output", expressions(plan.output(), 0));
-        } else if (plan instanceof FileSourceScanExec) {
-            scan = (FileSourceScanExec) plan;
-            describeScan(step);
+        } else if ((files = filesOf(plan)) != null) {
+            step.put("output", expressions(plan.output(), 0));
+            step.put("hasSubquery", !plan.subqueries().isEmpty());
+            files.describe(step);
         }
         return step;
     }
 
-    private void describeScan(Map step) {
-        HadoopFsRelation relation = scan.relation();
-        SQLConf settings = query.sparkSession().sessionState().conf();
-        ParquetOptions options = new ParquetOptions(relation.options(), settings);
-        step.put("format", relation.fileFormat().getClass().getName());
-        step.put("index", relation.location().getClass().getName());
-        step.put("output", expressions(scan.output(), 0));
-        step.put("schema", scan.requiredSchema().json());
-        step.put("partitionSchema", relation.partitionSchema().json());
-        step.put("hasSubquery", !scan.subqueries().isEmpty());
-        step.put("columns", relation.dataSchema().fieldNames());
-        step.put("ignoresBadFiles", options.ignoreCorruptFiles() || options.ignoreMissingFiles());
-        step.put("datetimeRebase", options.datetimeRebaseModeInRead());
-        step.put("int96Rebase", options.int96RebaseModeInRead());
-        step.put("int96Conversion", settings.isParquetINT96TimestampConversion());
-        step.put("fieldIds", settings.parquetFieldIdReadEnabled());
-        step.put("caseSensitive", settings.caseSensitiveAnalysis());
+    /** Returns null unless the node is a scan of exactly a known class. A platform's subclass may read other rows. */
+    private static TableFiles filesOf(SparkPlan plan) throws Throwable {
+        if (plan.getClass() == FileSourceScanExec.class) {
+            FileSourceScanExec scan = (FileSourceScanExec) plan;
+            boolean isDelta = scan.relation().fileFormat().getClass().getName().equals(DeltaFiles.FORMAT);
+            return isDelta ? (TableFiles) new DeltaFiles(scan) : (TableFiles) new FileSourceFiles(scan);
+        }
+        if (plan.getClass() == BatchScanExec.class) {
+            BatchScanExec scan = (BatchScanExec) plan;
+            return scan.scan().getClass().getName().equals(IcebergFiles.SCAN) ? new IcebergFiles(scan) : null;
+        }
+        return null;
     }
 
     private static List expressions(scala.collection.Seq sequence, int depth) {
         List described = new ArrayList();
-        Iterator each = list(sequence).iterator();
+        Iterator each = Scala.list(sequence).iterator();
         while (each.hasNext()) {
             described.add(expression((Expression) each.next(), depth));
         }
@@ -166,7 +149,7 @@ public final class PlanDescriber {
     }
 
     /** Converts a constant for JSON: bytes to Base64, fractions to exact text, and other types to an empty object. */
-    private static Object value(Object value) {
+    public static Object value(Object value) {
         if (value instanceof UTF8String) {
             return ((UTF8String) value).getBytes();
         }
@@ -178,9 +161,5 @@ public final class PlanDescriber {
         }
         boolean plain = value == null || value instanceof Number || value instanceof Boolean || value instanceof byte[];
         return plain ? value : new HashMap();
-    }
-
-    private static List list(scala.collection.Seq sequence) {
-        return JavaConverters.seqAsJavaList(sequence);
     }
 }

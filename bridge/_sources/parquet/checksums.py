@@ -15,6 +15,7 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
+from ..._base.crc import crc32_function
 from ..._base.errors import Declined
 from .stores import Stores, is_local
 
@@ -29,6 +30,11 @@ ByteRange = tuple[int, int]  # the start and the end
 
 # This is a plain dict because executors without tensorspan could not unpickle a `functools.cache`.
 _shift_tables: dict[tuple[int, int], np.ndarray] = {}
+
+
+def page_checksum_option() -> dict[str, bool]:
+    """Return the option with which `ParquetFile` verifies pages. pyarrow 14 has none, and Spark's is off by default."""
+    return {} if pa.__version__.startswith("14.") else {"page_checksum_verification": True}
 
 
 def verify_checksums(stores: Stores, uri: str, source: pa.NativeFile, ranges: Iterable[ByteRange]) -> bool:
@@ -74,10 +80,11 @@ def _chunk_ranges(ranges: Iterable[ByteRange], chunk_bytes: int) -> list[tuple[i
 def _verify_chunks(source: pa.NativeFile, start: int, chunk_bytes: int, stored: np.ndarray) -> None:
     """Compare the chunks from byte `start` with their stored CRCs. The last is checked alone, as it may be short."""
     last_start = start + (len(stored) - 1) * chunk_bytes
+    crc32 = crc32_function()
     crc = 0
     for position in range(start, last_start, READ_BYTES):
-        crc = zlib.crc32(source.read_at(min(READ_BYTES, last_start - position), position), crc)
-    last_crc = zlib.crc32(source.read_at(chunk_bytes, last_start))
+        crc = crc32(source.read_at(min(READ_BYTES, last_start - position), position), crc)
+    last_crc = crc32(source.read_at(chunk_bytes, last_start))
     if crc != _combined(stored[:-1], chunk_bytes) or last_crc != stored[-1]:
         raise Declined("doesn't match the checksums in its .crc file")
 

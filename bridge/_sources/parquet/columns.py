@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from ..._arrow.lists import is_bytes
 from ..._arrow.schema import REFUSED
 from ..._base.errors import Declined
 from .plan import Scan
+from .stored_fields import StoredField
 
 # Spark may rebase an earlier value from the Julian calendar, or refuse it.
 FIRST_UNREBASED_DAY = -141_426  # 1582-10-16
@@ -20,6 +21,7 @@ FIRST_UNREBASED_TIME = -2_208_902_400_000_000  # 1900-01-02, in microseconds
 # Outside the years 1 to 9999, the two readers' arithmetic on INT96 overflows differently.
 INT96_RANGE = (-62_135_596_800_000_000, 253_402_300_799_999_999)
 SPARK_VERSION = b"org.apache.spark.version"
+FIELD_ID = b"PARQUET:field_id"
 
 # A list whose element has another name may follow one of Parquet's older, ambiguous layouts.
 ELEMENT_NAMES = ("element", "item")
@@ -29,113 +31,121 @@ Path = tuple[str, ...]
 
 
 class Leaf(NamedTuple):
-    """A primitive column of the file, and its index there.
-
-    `steps` lead to it from its top-level column. Each is a struct field's index, or None for the items of a list or
-    map.
-    """
+    """A primitive column of the file. `number` is its index there."""
 
     number: int
-    steps: tuple[int | None, ...]
     bounds: Bounds | None
     in_milliseconds: bool
 
 
 class Match(NamedTuple):
-    """The file's name and primitive columns for one top-level column of the scan."""
+    """The file's field for a `StoredField`. It is a leaf, or has a match for each child that the file doesn't lack."""
 
     name: str
-    leaves: tuple[Leaf, ...]
+    children: tuple[Match | None, ...] = ()
+    leaf: Leaf | None = None
 
 
-def match_columns(scan: Scan, file: pq.ParquetFile) -> list[Match | None]:
-    """Return a `Match` for each of the scan's stored columns, or None where the file lacks it. Raises `Declined`."""
-    matcher = _Matcher(scan, file)
-    return [matcher.match(field) for field in scan.stored]
+Matches = Mapping[int, Match | None]  # by the index of the scan's column
+
+
+def leaves_of(matches: Iterable[Match | None]) -> Iterator[Leaf]:
+    for match in filter(None, matches):
+        if match.leaf:
+            yield match.leaf
+        yield from leaves_of(match.children)
+
+
+def match_columns(scan: Scan, file: pq.ParquetFile, constants: Container[int]) -> Matches:
+    """Match each stored column that isn't among `constants`, or give None if the file lacks it. Raises `Declined`."""
+    columns = {index: column for index, column in scan.stored.items() if index not in constants}
+    matched = _Matcher(scan, file).match_fields(columns.values(), file.schema_arrow, ())
+    matches = dict(zip(columns, matched, strict=True))
+    for index in scan.compared & matches.keys():
+        # Spark rounds a filter's constant to milliseconds too, and so may skip rows that would pass.
+        if any(leaf.in_milliseconds for leaf in leaves_of([matches[index]])):
+            raise Declined(f"stores {columns[index].field.name!r}, which a filter compares, in milliseconds")
+    return matches
 
 
 class _Matcher:
     def __init__(self, scan: Scan, file: pq.ParquetFile) -> None:
-        self._scan = scan
+        self._settings = scan.settings
         self._schema = file.schema
         self._indices = {tuple(path): index for index, path in enumerate(file.reader.column_paths)}
-        self._fields = self._by_name(file.schema_arrow)
         self._writer = file.metadata.created_by or ""
         keys = file.metadata.metadata or {}
         self._has_safe_int96 = _has_safe_int96(self._writer, keys)
         self._rebases_dates = _may_rebase(keys, scan.settings.datetime_rebase, b"3.0.0", b"legacyDateTime")
         self._rebases_int96 = _may_rebase(keys, scan.settings.int96_rebase, b"3.1.0", b"legacyINT96")
 
-    def match(self, spark_field: pa.Field) -> Match | None:
-        file_field = self._find(self._fields, spark_field.name)
-        if file_field is not None:
-            leaves = tuple(self._leaves(spark_field, file_field.type, (file_field.name,), ()))
-            # Spark rounds a filter's constant to milliseconds too, and so may skip rows that would pass.
-            if spark_field.name in self._scan.compared and any(leaf.in_milliseconds for leaf in leaves):
-                raise Declined(f"stores {spark_field.name!r}, which a filter compares, in milliseconds")
-            return Match(file_field.name, leaves)
-        if spark_field.name in self._scan.with_defaults:
-            raise Declined(f"lacks the column {spark_field.name!r}, which has a default")
-        if not spark_field.name.isascii():  # Java and Python may fold the case of such a name differently.
-            raise Declined(f"lacks the column {spark_field.name!r}")
-        _check_supported(spark_field)
-        return None
-
-    def _by_name(self, fields: Any) -> dict[str, list[pa.Field]]:
-        by_name: dict[str, list[pa.Field]] = {}
+    def match_fields(self, wanted: Iterable[StoredField], fields: Iterable[pa.Field], path: Path) -> list[Match | None]:
+        """Match the fields of a struct, or the columns if `path` is empty, among the file's `fields` there."""
+        by_key: dict[str | int, list[pa.Field]] = {}  # by name, and by id
+        has_ids = False
         for field in fields:
-            by_name.setdefault(self._folded(field.name), []).append(field)
-        return by_name
+            by_key.setdefault(self._folded(field.name), []).append(field)
+            if id := (field.metadata or {}).get(FIELD_ID):
+                by_key.setdefault(int(id), []).append(field)
+                has_ids = True
+        matches: list[Match | None] = []
+        for stored in wanted:
+            if stored.id is not None and not has_ids:
+                raise Declined("has no field ids")
+            if found := self._find(stored, by_key):
+                matches.append(self._match(stored, found, path))
+            else:
+                _check_may_be_missing(stored)
+                matches.append(None)
+        return matches
 
     def _folded(self, name: str) -> str:
-        return name if self._scan.settings.case_sensitive else name.lower()
+        return name if self._settings.case_sensitive else name.lower()
 
-    def _find(self, fields: Mapping[str, list[pa.Field]], name: str) -> pa.Field | None:
-        candidates = fields.get(self._folded(name), [])
+    def _find(self, stored: StoredField, by_key: Mapping[str | int, list[pa.Field]]) -> pa.Field | None:
+        candidates = by_key.get(self._folded(stored.name) if stored.id is None else stored.id, [])
         if len(candidates) > 1:
-            raise Declined(f"has {len(candidates)} columns called {name!r}")
-        if candidates and candidates[0].name != name and not (name + candidates[0].name).isascii():
-            raise Declined(f"spells {name!r} as {candidates[0].name!r}")
-        return candidates[0] if candidates else None
+            raise Declined(f"has {len(candidates)} columns called {stored.name!r}")
+        if not candidates:
+            return None
+        name = candidates[0].name
+        if stored.id is None and name != stored.name and not (stored.name + name).isascii():
+            raise Declined(f"spells {stored.name!r} as {name!r}")
+        return candidates[0]
 
-    def _leaves(
-        self, spark_field: pa.Field, file_type: pa.DataType, path: Path, steps: tuple[int | None, ...]
-    ) -> Iterator[Leaf]:
-        """Walk Spark's type and the file's type `file_type` together, and yield the leaves. Raises `Declined`."""
-        _check_supported(spark_field)
-        type = spark_field.type
-        if pa.types.is_struct(type) and pa.types.is_struct(file_type) and type.num_fields:
-            fields = self._by_name(file_type)
-            for index, field in enumerate(type):
-                inner = self._find(fields, field.name)
-                if inner is None or inner.name != field.name:
-                    raise Declined(f"lacks the field {'.'.join((*path, field.name))!r}")
-                yield from self._leaves(field, inner.type, (*path, field.name), (*steps, index))
-        elif pa.types.is_map(type) and pa.types.is_map(file_type):
-            yield from self._leaves(type.key_field, file_type.key_type, (*path, "key_value", "key"), (*steps, None, 0))
-            yield from self._leaves(
-                type.item_field, file_type.item_type, (*path, "key_value", "value"), (*steps, None, 1)
-            )
-        elif pa.types.is_list(type) and pa.types.is_list(file_type) and file_type.value_field.name in ELEMENT_NAMES:
-            inside = (*path, "list", file_type.value_field.name)
-            yield from self._leaves(type.value_field, file_type.value_type, inside, (*steps, None))
-        elif path in self._indices and not pa.types.is_nested(file_type):
-            yield self._leaf(type, path, steps)
+    def _match(self, stored: StoredField, field: pa.Field, parent: Path) -> Match:
+        """Walk Spark's type and that of the file's `field` together. Raises `Declined`."""
+        _check_supported(stored.field)
+        type = stored.field.type
+        path = (*parent, field.name)
+        if pa.types.is_struct(type) and pa.types.is_struct(field.type):
+            children = self.match_fields(stored.children, field.type, path)
+            if not any(children):  # Then nothing that is read shows which of the structs are null.
+                raise Declined(f"lacks all the fields of {'.'.join(path)!r} that are read")
+        elif pa.types.is_map(type) and pa.types.is_map(field.type):
+            parts = zip(stored.children, (field.type.key_field, field.type.item_field), strict=True)
+            children = [self._match(inner, part, (*path, "key_value")) for inner, part in parts]
+        elif pa.types.is_list(type) and pa.types.is_list(field.type) and field.type.value_field.name in ELEMENT_NAMES:
+            children = [self._match(stored.children[0], field.type.value_field, (*path, "list"))]
+        elif path in self._indices and not pa.types.is_nested(field.type):
+            return Match(field.name, leaf=self._leaf(type, path))
         else:
             raise Declined(f"lays out {'.'.join(path)!r} in another way than Spark does")
+        return Match(field.name, tuple(children))
 
-    def _leaf(self, type: pa.DataType, path: Path, steps: tuple[int | None, ...]) -> Leaf:
+    def _leaf(self, type: pa.DataType, path: Path) -> Leaf:
         column = self._schema.column(self._indices[path])
         physical = column.physical_type
         logical = json.loads(column.logical_type.to_json())
-        if not _stores_type(physical, logical, type):
+        is_widened = self._settings.widens and _stores_narrower_type(physical, logical, type)
+        if not is_widened and not _stores_type(physical, logical, type):
             raise Declined(f"stores {'.'.join(path)!r} as {physical} {column.logical_type}, and Spark wants {type}")
-        if physical == "INT96" and self._scan.settings.converts_int96:
+        if physical == "INT96" and self._settings.converts_int96:
             raise Declined("has INT96 timestamps, and spark.sql.parquet.int96TimestampConversion is on")
         if physical == "INT96" and not self._has_safe_int96:
             raise Declined(f"has INT96 timestamps from {self._writer!r}, which neither Spark nor Impala wrote")
         in_milliseconds = logical.get("timeUnit") == "milliseconds"
-        return Leaf(self._indices[path], steps, self._bounds(type, physical), in_milliseconds)
+        return Leaf(self._indices[path], self._bounds(type, physical), in_milliseconds)
 
     def _bounds(self, type: pa.DataType, physical: str) -> Bounds | None:
         """Return the range in which values are sure to be read as Spark reads them, or None if no check is needed."""
@@ -148,6 +158,15 @@ class _Matcher:
         if pa.types.is_decimal(type):  # A writer may have stored more digits than it declared.
             return None, None
         return None
+
+
+def _check_may_be_missing(stored: StoredField) -> None:
+    """Raise `Declined` unless Spark is sure to read nulls for a field that the file lacks."""
+    if stored.has_default:
+        raise Declined(f"lacks the column {stored.field.name!r}, which has a default")
+    if stored.id is None and not stored.name.isascii():  # Java and Python may fold the case of such a name differently.
+        raise Declined(f"lacks the column {stored.name!r}")
+    _check_supported(stored.field)
 
 
 def _check_supported(spark_field: pa.Field) -> None:
@@ -177,6 +196,16 @@ def _stores_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -
         )
     plain = {"BOOLEAN": pa.bool_(), "FLOAT": pa.float32(), "DOUBLE": pa.float64()}
     return annotation == "None" and plain.get(physical) == type
+
+
+def _stores_narrower_type(physical: str, logical: Mapping[str, Any], type: pa.DataType) -> bool:
+    """Return whether the column holds a type of the same kind whose values are all exact in `type`."""
+    if pa.types.is_integer(type):
+        narrower = [other for other in (pa.int8(), pa.int16(), pa.int32()) if other.bit_width < type.bit_width]
+        return any(_stores_type(physical, logical, other) for other in narrower)
+    if pa.types.is_decimal(type):
+        return logical["Type"] == "Decimal" and logical["scale"] == type.scale and logical["precision"] < type.precision
+    return bool(type == pa.float64() and _stores_type(physical, logical, pa.float32()))
 
 
 def _has_safe_int96(writer: str, keys: Mapping[bytes, bytes]) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import base64
 import decimal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -47,12 +47,27 @@ class Expression(NamedTuple):
     argument: Any = None
 
 
-def parse(expression: SparkExpression, attributes: Mapping[int, Expression]) -> Expression:
-    """Translate a Spark expression. `attributes` maps the ids of attributes to their expressions. Raises `Declined`."""
+# The expression of each attribute, by its id, or the reason to decline if the plan uses that attribute.
+Attributes = Mapping[int, Expression | Declined]
+
+
+def parse_or_postpone(expression: SparkExpression, attributes: Attributes) -> Expression | Declined:
+    """Translate a projected column, or return why not. That matters only if a later step uses the column."""
+    try:
+        return parse(expression, attributes)
+    except Declined as reason:
+        return reason
+
+
+def parse(expression: SparkExpression, attributes: Attributes) -> Expression:
+    """Translate a Spark expression. Raises `Declined`."""
     kind = expression["class"].removeprefix(SPARK_PACKAGE)
     children = expression.get("children", [])
     if kind == "AttributeReference":
-        return attributes[expression["id"]]
+        attribute = attributes[expression["id"]]
+        if isinstance(attribute, Declined):
+            raise attribute
+        return attribute
     if kind == "Alias":
         return parse(children[0], attributes)
     if kind == "GetStructField":
@@ -72,7 +87,24 @@ def parse(expression: SparkExpression, attributes: Mapping[int, Expression]) -> 
         _check_text(children[0], [children[1]["value"]])
         pattern = base64.b64decode(children[1]["value"])
         return Expression(MATCHES[kind], pa.bool_(), (parse(children[0], attributes),), pattern)
+    _raise_postponed(expression, attributes)
     raise Declined(f"the plan computes {kind.rpartition('.')[2]}")
+
+
+def _raise_postponed(expression: SparkExpression, attributes: Attributes) -> None:
+    """Raise the reason of any unreadable attribute in the expression, which tells more than the expression's name."""
+    reason = attributes.get(expression.get("id", -1))
+    if isinstance(reason, Declined):
+        raise reason
+    for operand in expression.get("children", []):
+        _raise_postponed(operand, attributes)
+
+
+def columns_in(expression: Expression) -> Iterator[Expression]:
+    if expression.operation == "column":
+        yield expression
+    for operand in expression.operands:
+        yield from columns_in(operand)
 
 
 def compared_columns(expression: Expression, comparing: bool = False) -> set[int]:
@@ -98,7 +130,7 @@ def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
     return pa.scalar(value, type)
 
 
-def evaluate(expression: Expression, columns: Sequence[pa.Array]) -> pa.Array | pa.Scalar:
+def evaluate(expression: Expression, columns: Mapping[int, pa.Array]) -> pa.Array | pa.Scalar:
     if expression.operation == "column":
         return columns[expression.argument]
     if expression.operation == "constant":
@@ -125,7 +157,7 @@ def _is_in(array: pa.Array, values: pa.Array) -> pa.Array:
     return pc.or_kleene(found, unknown) if values.null_count else found
 
 
-def _comparison(kind: str, sides: Sequence[SparkExpression], attributes: Mapping[int, Expression]) -> Expression:
+def _comparison(kind: str, sides: Sequence[SparkExpression], attributes: Attributes) -> Expression:
     _check_comparable(sides)
     if kind in ORDERINGS and sides[0]["type"] == "boolean":
         raise Declined("a filter orders booleans")
@@ -138,9 +170,7 @@ def _comparison(kind: str, sides: Sequence[SparkExpression], attributes: Mapping
     return Expression((EQUALITIES | ORDERINGS)[kind], pa.bool_(), operands)
 
 
-def _membership(
-    children: Sequence[SparkExpression], values: Sequence[Any], attributes: Mapping[int, Expression]
-) -> Expression:
+def _membership(children: Sequence[SparkExpression], values: Sequence[Any], attributes: Attributes) -> Expression:
     _check_comparable(children)
     # The result for a null would depend on Spark's version and settings.
     if not values:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import struct
 import threading
 import urllib.parse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..._arrow.lists import child, is_bytes, unnested
+from ..._arrow.filtering import filtered
+from ..._arrow.values import count_true
 from ..._base.errors import Declined
-from .checksums import ByteRange, verify_checksums
-from .columns import Leaf, Match, match_columns
+from .checksums import ByteRange, page_checksum_option, verify_checksums
+from .columns import Matches, leaves_of, match_columns
+from .conform import conformed_column
+from .deletes import DeleteReader, deletion_flags
 from .expressions import evaluate, scalar_of
-from .plan import Scan, Split
+from .plan import DELETED, Scan, Split
 from .statistics import may_match
 from .stores import Stores, is_local
 
@@ -37,21 +43,25 @@ ARROW_SCHEMA = b"ARROW:schema"
 
 class Footer(NamedTuple):
     metadata: pq.FileMetaData
-    matches: list[Match | None]
+    matches: Matches
     midpoints: list[int]  # the byte offset of the middle of each row group
+    first_rows: list[int]  # the position in the file of each row group's first row
+    deleted_rows: np.ndarray
 
 
 class Reader:
     def __init__(self, scan: Scan, stores: Stores) -> None:
         self._scan = scan
         self._stores = stores
+        self._deletes = DeleteReader(stores)
         self._footers: dict[str, Footer] = {}  # only the latest few; a large file has many splits
         self._lock = threading.Lock()
 
     def row_groups(self, split: Split) -> list[tuple[int, int]]:
-        """Return the number and the size in bytes of each of the split's row groups to read. Raises `Declined`."""
+        """Return the number of each of the split's row groups to read, and the bytes read. Raises `Declined`."""
         with _decline_on_error(split):
             footer = self._footer(split)
+            indices = [leaf.number for leaf in leaves_of(footer.matches.values())]
             groups = []
             for number, midpoint in enumerate(footer.midpoints):
                 if split.start <= midpoint < split.start + split.length:
@@ -59,41 +69,60 @@ class Reader:
                     if group.num_rows and all(
                         may_match(expression, group, footer.matches) for expression in self._scan.filters
                     ):
-                        groups.append((number, group.total_byte_size))
+                        groups.append((number, sum(group.column(index).total_uncompressed_size for index in indices)))
             return groups
+
+    def has_unchecked_values(self, split: Split) -> bool:
+        """Return whether the split has times or decimals whose values may still make the scan decline."""
+        with _decline_on_error(split):
+            return any(leaf.bounds for leaf in leaves_of(self._footer(split).matches.values()))
 
     def batches(self, split: Split, groups: Sequence[int]) -> Iterator[pa.RecordBatch]:
         """Yield the scan's filtered output columns for those row groups. Raises `Declined`."""
         with _decline_on_error(split):
-            types = self._scan.partitioned.types
-            constants = [scalar_of(value, type) for value, type in zip(split.partition_values, types, strict=True)]
-            for rows, stored in self._stored_columns(split, groups):
-                yield self._outputs([*stored, *(pa.repeat(constant, rows) for constant in constants)])
+            for columns in self._columns(split, groups):
+                arrays = [evaluate(expression, columns) for expression in self._scan.outputs]
+                batch = pa.RecordBatch.from_arrays(arrays, names=[""] * len(arrays))
+                yield filtered(batch, self._passes(columns))
 
-    def _outputs(self, columns: list[pa.Array]) -> pa.RecordBatch:
-        arrays = [evaluate(expression, columns) for expression in self._scan.outputs]
-        batch = pa.RecordBatch.from_arrays(arrays, names=[""] * len(arrays))
-        passed = None
-        for expression in self._scan.filters:
-            result = evaluate(expression, columns)
-            passed = result if passed is None else pc.and_kleene(passed, result)
-        return batch if passed is None or passed.true_count == len(passed) else batch.filter(passed)
+    def passing_share(self, split: Split, group: int) -> float:
+        """Return the share of the rows in a row group's first batch that pass the filters. Raises `Declined`."""
+        with _decline_on_error(split), contextlib.closing(self._columns(split, [group])) as batches:
+            passes = self._passes(next(batches))
+        return 1.0 if passes is None else count_true(passes) / len(passes)
 
-    def _stored_columns(self, split: Split, groups: Sequence[int]) -> Iterator[tuple[int, list[pa.Array]]]:
-        """Yield each batch's number of rows, and the columns that come from the file, in Spark's types."""
+    def _passes(self, columns: Mapping[int, pa.Array]) -> pa.Array | None:
+        results = [evaluate(expression, columns) for expression in self._scan.filters]
+        return functools.reduce(pc.and_kleene, results) if results else None
+
+    def _columns(self, split: Split, groups: Sequence[int]) -> Generator[dict[int, pa.Array], None, None]:
+        """Yield all of the scan's columns, by index and in Spark's types, for each batch of those row groups."""
         footer = self._footer(split)
-        indices = sorted(leaf.number for match in footer.matches if match for leaf in match.leaves)
+        types = self._scan.types
+        constants = {index: scalar_of(value, types[index]) for index, value in split.constants if index in types}
+        for first_row, batch in self._read(split, footer, groups):
+            columns = {index: pa.repeat(constant, batch.num_rows) for index, constant in constants.items()}
+            for index, match in footer.matches.items():
+                columns[index] = conformed_column(batch, self._scan.stored[index].field, match)
+            if DELETED in types:
+                columns[DELETED] = deletion_flags(footer.deleted_rows, first_row, batch.num_rows)
+            yield columns
+
+    def _read(self, split: Split, footer: Footer, groups: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield each batch of the matched fields as the file has them, with the position of its first row."""
+        indices = sorted(leaf.number for leaf in leaves_of(footer.matches.values()))
         with self._stores.open(split.uri) as source:
             ranges = (_byte_range(footer.metadata.row_group(n).column(index)) for n in groups for index in indices)
             is_verified = verify_checksums(self._stores, split.uri, source, ranges)
             file = _parquet_file(source, footer.metadata, remote=not is_local(split.uri), is_verified=is_verified)
             for group in groups:
+                position = footer.first_rows[group]
                 for batch in _read_group(file, group, indices):
-                    pairs = zip(self._scan.stored, footer.matches, strict=True)
-                    yield batch.num_rows, [_as_spark_type(batch, field, match) for field, match in pairs]
+                    yield position, batch
+                    position += batch.num_rows
 
     def _footer(self, split: Split) -> Footer:
-        """Read, verify and cache the footer of the split's file."""
+        """Read, verify and cache the footer and the deleted rows of the split's file."""
         if footer := self._footers.get(split.uri):
             return footer
         with self._stores.open(split.uri) as source:
@@ -103,10 +132,12 @@ class Reader:
             footer_range = split.file_size - TRAILER_BYTES - footer_bytes, split.file_size
             verify_checksums(self._stores, split.uri, source, [footer_range])
             metadata = _read_metadata(source, footer_bytes)
-            matches = match_columns(self._scan, _parquet_file(source, metadata, remote=False))
-        whole = split.length == split.file_size
-        midpoints = [0 if whole else _midpoint(metadata.row_group(n)) for n in range(metadata.num_row_groups)]
-        footer = Footer(metadata, matches, midpoints)
+            matches = match_columns(self._scan, _parquet_file(source, metadata, remote=False), dict(split.constants))
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        is_whole = split.length == split.file_size
+        midpoints = [0 if is_whole else _midpoint(group) for group in groups]
+        first_rows = [0, *itertools.accumulate(group.num_rows for group in groups)]
+        footer = Footer(metadata, matches, midpoints, first_rows, self._deletes.deleted_rows(split))
         with self._lock:
             self._footers[split.uri] = footer
             if len(self._footers) > MAX_CACHED_FOOTERS:
@@ -166,7 +197,7 @@ def _parquet_file(
         buffer_size=READ_BYTES,
         pre_buffer=remote,
         coerce_int96_timestamp_unit="us",  # Nanoseconds overflow after 2262.
-        page_checksum_verification=not is_verified,
+        **({} if is_verified else page_checksum_option()),
     )
 
 
@@ -206,31 +237,3 @@ def _batch_rows(rows: int, size: int, columns: int) -> int:
     """Return how many rows to read at a time, given that `rows` rows take `size` bytes."""
     batch_bytes = min(max(BATCH_BYTES, 8 * MIN_WIDE_ROWS * columns), MAX_BATCH_BYTES)
     return max(1, rows * batch_bytes // max(size, 8 * rows))
-
-
-def _as_spark_type(batch: pa.RecordBatch, spark_field: pa.Field, match: Match | None) -> pa.Array:
-    """Return a column in Spark's type, or nulls if the file lacks it. Raises if its values are out of bounds."""
-    if match is None:
-        return pa.nulls(batch.num_rows, spark_field.type)
-    array = batch.column(match.name)
-    if array.type != spark_field.type:
-        array = array.view(spark_field.type) if is_bytes(spark_field.type) else array.cast(spark_field.type)
-    for leaf in match.leaves:
-        if leaf.bounds:
-            _check_bounds(array, leaf, spark_field.name)
-    return array
-
-
-def _check_bounds(array: pa.Array, leaf: Leaf, name: str) -> None:
-    for step in leaf.steps:
-        array = unnested(array)[1] if step is None else child(array, step)
-    if pa.types.is_decimal(array.type):
-        array.validate(full=True)
-        return
-    assert leaf.bounds is not None
-    lowest, highest = leaf.bounds
-    extent = pc.min_max(array)
-    if not extent["min"].is_valid:
-        return
-    if extent["min"].value < lowest or (highest is not None and extent["max"].value > highest):
-        raise Declined(f"has a date or a time in {name!r} that Spark may read by another calendar")

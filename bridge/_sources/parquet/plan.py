@@ -12,52 +12,86 @@ from pyspark.sql.types import StructType
 
 from ..._base.errors import Declined
 from ..spark_types import arrow_schema
-from .expressions import Expression, compared_columns, parse
+from .expressions import Attributes, Expression, columns_in, compared_columns, parse, parse_or_postpone
+from .stored_fields import FIRST_ICEBERG_METADATA_ID, StoredField, from_iceberg, from_spark
 
 Step = Mapping[str, Any]  # a node of the plan, as java/PlanDescriber.java describes it
 
 SPARK_PACKAGE = "org.apache.spark.sql.execution."
+DELTA_PACKAGE = "org.apache.spark.sql.delta."
 TRANSPARENT_STEPS = {"WholeStageCodegenExec", "InputAdapter", "ColumnarToRowExec"}
-# Delta, Hudi and others have classes of their own here, which delete rows and rename columns.
-FORMAT = SPARK_PACKAGE + "datasources.parquet.ParquetFileFormat"
-INDEXES = ("InMemoryFileIndex", "CatalogFileIndex", "MetadataLogFileIndex")
-ROW_INDEX = "_tmp_metadata_row_index"  # Spark's reader fills in a column of this name.
+
+PARQUET = SPARK_PACKAGE + "datasources.parquet.ParquetFileFormat"
+DELTA = DELTA_PACKAGE + "DeltaParquetFileFormat"
+ICEBERG = "org.apache.iceberg.spark.source.SparkBatchQueryScan"
+# The classes that may list each format's files. Hudi and others have classes of their own, which change the rows.
+INDEXES = {
+    PARQUET: [
+        SPARK_PACKAGE + "datasources.InMemoryFileIndex",
+        SPARK_PACKAGE + "datasources.CatalogFileIndex",
+        SPARK_PACKAGE + "streaming.MetadataLogFileIndex",
+        SPARK_PACKAGE + "streaming.runtime.MetadataLogFileIndex",
+    ],
+    DELTA: [DELTA_PACKAGE + "stats.PreparedDeltaFileIndex", DELTA_PACKAGE + "files.TahoeLogFileIndex"],
+}
+# Spark's and Delta's readers fill in columns of these names.
+IS_DELETED = "__delta_internal_is_row_deleted"
+GENERATED_COLUMNS = ("_tmp_metadata_row_index", "__delta_internal_row_index", IS_DELETED)
+
+DELETED = -1  # the index of the int8 column that is 1 for a deleted row, and 0 for any other
 
 
 class Split(NamedTuple):
-    """A part of a file: the row groups whose midpoints lie in the `length` bytes from `start`."""
+    """A part of a file: the row groups whose midpoints lie in the `length` bytes from `start`.
+
+    `constants` has the index and the value of each column that the file is partitioned by. `deletes` say where to find
+    its deleted rows, as deletes.py describes.
+    """
 
     uri: str
     start: int
     length: int
     file_size: int
-    partition_values: Sequence[Any]
+    constants: Sequence[tuple[int, Any]]
+    deletes: Sequence[tuple[str, str | None, Any]]
 
 
 class ParquetReadSettings(NamedTuple):
-    """The settings that change what Spark reads from a file."""
+    """The settings that change what Spark reads from a file.
+
+    With `widens`, an older file may store a column in a narrower type than the table has now.
+    """
 
     case_sensitive: bool
     datetime_rebase: str
     int96_rebase: str
     converts_int96: bool
+    widens: bool
 
 
 @dataclass(frozen=True)
 class Scan:
     """What to read from the Parquet files, and the filters and outputs to compute from it.
 
-    Expressions refer to columns by index: first those of `stored`, which come from the files, and then the partition
-    columns of `partitioned`.
+    Expressions refer to columns by index. A column's values are a constant of the split if it has one, and otherwise
+    those of the file's field in `stored`.
     """
 
-    stored: pa.Schema
-    partitioned: pa.Schema
-    with_defaults: frozenset[str]  # stored columns that have a default value where a file lacks them
-    compared: frozenset[str]  # stored columns whose values a filter looks at
+    types: Mapping[int, pa.DataType]
+    stored: Mapping[int, StoredField]
+    compared: frozenset[int]  # the columns whose values a filter looks at
     settings: ParquetReadSettings
     filters: tuple[Expression, ...]
     outputs: tuple[Expression, ...]
+
+
+class _Table(NamedTuple):
+    """What a plan's leaf reads. `columns` has an expression for each of its outputs that is not metadata."""
+
+    columns: dict[int, Expression]
+    stored: dict[int, StoredField]
+    settings: ParquetReadSettings
+    filters: tuple[Expression, ...] = ()
 
 
 def plan_scan(steps: Sequence[Step]) -> Scan:
@@ -66,58 +100,91 @@ def plan_scan(steps: Sequence[Step]) -> Scan:
     for step in upper:
         if _kind(step) not in {*TRANSPARENT_STEPS, "FilterExec", "ProjectExec"}:
             raise Declined(f"the plan has the step {_simple_name(step['class'])}")
-    _check_leaf(leaf)
-    stored = _schema(leaf["schema"])
-    partitioned = _schema(leaf["partitionSchema"])
-    types = [*stored.types, *partitioned.types]
-    if len(types) != len(leaf["output"]) or ROW_INDEX in stored.names or not set(stored.names) <= set(leaf["columns"]):
-        raise Declined("the plan reads _metadata")
+    if "format" not in leaf:
+        raise Declined(f"the plan has the step {_simple_name(leaf['class'])}")
+    if leaf["hasSubquery"]:
+        raise Declined("a subquery chooses the partitions")
+    table = _iceberg_table(leaf) if leaf["format"] == ICEBERG else _file_source_table(leaf)
 
-    outputs = [Expression("column", type, (), index) for index, type in enumerate(types)]
-    attributes = _by_id(leaf, outputs)
-    filters = []
+    metadata = Declined("the plan reads _metadata")
+    columns = [table.columns.get(index, metadata) for index in range(len(leaf["output"]))]
+    attributes = _by_id(leaf, columns)
+    filters = list(table.filters)
     for step in reversed(upper):
         if _kind(step) == "FilterExec":
             filters.append(parse(step["condition"], attributes))
         elif _kind(step) == "ProjectExec":
-            outputs = [parse(column, attributes) for column in step["columns"]]
-            attributes = _by_id(step, outputs)
-    compared = {index for expression in filters for index in compared_columns(expression)}
-    fields = json.loads(leaf["schema"])["fields"]
+            columns = [parse_or_postpone(column, attributes) for column in step["columns"]]
+            attributes = _by_id(step, columns)
+    outputs = []
+    for column in columns:
+        if isinstance(column, Declined):
+            raise column
+        outputs.append(column)
+    types = {column.argument: column.type for used in (*filters, *outputs) for column in columns_in(used)}
     return Scan(
-        stored=stored,
-        partitioned=partitioned,
-        with_defaults=frozenset(field["name"] for field in fields if "EXISTS_DEFAULT" in field["metadata"]),
-        compared=frozenset(name for index, name in enumerate(stored.names) if index in compared),
-        settings=ParquetReadSettings(
-            leaf["caseSensitive"], leaf["datetimeRebase"], leaf["int96Rebase"], leaf["int96Conversion"]
-        ),
+        types=types,
+        stored={index: field for index, field in table.stored.items() if index in types},
+        compared=frozenset(index for expression in filters for index in compared_columns(expression)),
+        settings=table.settings,
         filters=tuple(filters),
         outputs=tuple(outputs),
     )
 
 
-def _check_leaf(leaf: Step) -> None:
-    if _kind(leaf) != "FileSourceScanExec":
-        raise Declined(f"the plan has the step {_simple_name(leaf['class'])}")
-    if leaf["format"] != FORMAT:
+def _file_source_table(leaf: Step) -> _Table:
+    """Describe a scan of Parquet or Delta. Its outputs are the stored columns, the partition columns and metadata."""
+    if leaf["format"] not in INDEXES:
         raise Declined(f"the files are read by {_simple_name(leaf['format'])}")
-    if not leaf["index"].startswith(SPARK_PACKAGE) or _simple_name(leaf["index"]) not in INDEXES:
+    if leaf["index"] not in INDEXES[leaf["format"]]:
         raise Declined(f"the files are listed by {_simple_name(leaf['index'])}")
-    if leaf["hasSubquery"]:
-        raise Declined("a subquery chooses the partitions")
     if leaf["ignoresBadFiles"]:
         raise Declined("ignoreCorruptFiles or ignoreMissingFiles is on")
-    if leaf["fieldIds"]:
-        raise Declined("spark.sql.parquet.fieldId.read.enabled is on")
+    columns = {}
+    stored = {}
+    schema = _schema(leaf["schema"])
+    for index, (field, described) in enumerate(zip(schema, json.loads(leaf["storedSchema"])["fields"], strict=True)):
+        if field.name == IS_DELETED and leaf.get("hasDeletionVectors"):  # Delta has put a filter on it into the plan.
+            columns[index] = _column(DELETED, pa.int8())
+        elif field.name in leaf["columns"] and field.name not in GENERATED_COLUMNS:
+            columns[index] = _column(index, field.type)
+            stored[index] = from_spark(field, described, uses_ids=leaf["fieldIds"])
+    for index, field in enumerate(_schema(leaf["partitionSchema"]), len(schema)):
+        columns[index] = _column(index, field.type)
+    settings = ParquetReadSettings(
+        case_sensitive=leaf["caseSensitive"],
+        datetime_rebase=leaf["datetimeRebase"],
+        int96_rebase=leaf["int96Rebase"],
+        converts_int96=leaf["int96Conversion"],
+        widens=leaf["format"] == DELTA,
+    )
+    return _Table(columns, stored, settings)
+
+
+def _iceberg_table(leaf: Step) -> _Table:
+    """Describe a scan of Iceberg, whose reader drops the deleted rows itself and never rebases a date."""
+    pairs = zip(_schema(leaf["schema"]), json.loads(leaf["storedSchema"])["fields"], strict=True)
+    stored = {
+        index: from_iceberg(field, described)
+        for index, (field, described) in enumerate(pairs)
+        if described["id"] < FIRST_ICEBERG_METADATA_ID
+    }
+    columns = {index: _column(index, column.field.type) for index, column in stored.items()}
+    settings = ParquetReadSettings(True, "CORRECTED", "CORRECTED", converts_int96=False, widens=True)
+    is_live = Expression("equal", pa.bool_(), (_column(DELETED, pa.int8()), Expression("constant", pa.int8(), (), 0)))
+    return _Table(columns, stored, settings, (is_live,))
+
+
+def _column(index: int, type: pa.DataType) -> Expression:
+    return Expression("column", type, (), index)
 
 
 def _schema(text: str) -> pa.Schema:
     return arrow_schema(StructType.fromJson(json.loads(text)), tensor_forms=False)
 
 
-def _by_id(step: Step, expressions: Sequence[Expression]) -> dict[int, Expression]:
-    return {attribute["id"]: expression for attribute, expression in zip(step["output"], expressions, strict=True)}
+def _by_id(step: Step, columns: Sequence[Expression | Declined]) -> Attributes:
+    return {attribute["id"]: column for attribute, column in zip(step["output"], columns, strict=True)}
 
 
 def _kind(step: Step) -> str:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..._arrow.lists import is_bytes
-from .columns import Match
+from .columns import Matches
 from .expressions import Expression
 
 MIRRORED = {"equal": "equal", "less": "greater", "less_equal": "greater_equal"}
 MIRRORED |= {right: left for left, right in MIRRORED.items()}
 
 
-def may_match(expression: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> bool:
+def may_match(expression: Expression, group: pq.RowGroupMetaData, matches: Matches) -> bool:
     """Return False only if the filter is sure to pass none of the group's rows."""
     if expression.operation == "and_kleene":
         return all(may_match(operand, group, matches) for operand in expression.operands)
@@ -48,15 +47,13 @@ def may_match(expression: Expression, group: pq.RowGroupMetaData, matches: Seque
     return bool(possible[operation])
 
 
-def _min_max(column: Expression, group: pq.RowGroupMetaData, matches: Sequence[Match | None]) -> tuple[Any, Any] | None:
+def _min_max(column: Expression, group: pq.RowGroupMetaData, matches: Matches) -> tuple[Any, Any] | None:
     """Return the lowest and the highest value of a stored, top-level column in the group, or None if unknown."""
-    if column.operation != "column" or column.argument >= len(matches):
-        return None
-    match = matches[column.argument]
+    match = matches.get(column.argument) if column.operation == "column" else None
     # A column with bounds may store its values in another form than Spark's.
-    if match is None or match.leaves[0].bounds:
+    if match is None or match.leaf is None or match.leaf.bounds:
         return None
-    statistics = group.column(match.leaves[0].number).statistics
+    statistics = group.column(match.leaf.number).statistics
     if statistics is None or not statistics.has_min_max:
         return None
     return statistics.min_raw, statistics.max_raw

@@ -108,7 +108,7 @@ def test_only_the_attempt_that_succeeded_is_read(spark):
 
         attempt = TaskContext.get().attemptNumber()
         for batch in batches:
-            yield batch.append_column("attempt", pa.repeat(attempt, batch.num_rows))
+            yield pa.record_batch([*batch.columns, pa.repeat(attempt, batch.num_rows)], names=["id", "b", "attempt"])
         if attempt < 2:
             raise OSError("the executor was lost")
 

@@ -1,23 +1,29 @@
-"""Iceberg, Delta and S3A, in JVMs of their own that have the connectors' jars."""
+"""Iceberg, Delta and S3A, in JVMs of their own that have the connectors' jars.
+
+The connectors lag behind Spark. So where the installed one is newer than 3.5, these tests take Spark 4.0 from .tools.
+"""
 
 import itertools
 import urllib.parse
 
 import pyspark
 import pytest
+from lakes import lake_settings
 from servers import HADOOPS_KEYS
 from support import TOOLS, free_port, run_python
 
-pytestmark = [
-    pytest.mark.skipif(not pyspark.__version__.startswith("3.5."), reason="the connectors are built for Spark 3.5"),
-    pytest.mark.usefixtures("spark"),  # which finds Java
-]
+IS_SPARK_3 = pyspark.__version__.startswith("3.5.")
+LAKE_JARS = ["iceberg-spark-runtime", "delta-spark", "delta-storage"]
+
+pytestmark = [pytest.mark.usefixtures("spark"), *([] if IS_SPARK_3 else [pytest.mark.slow])]  # The fixture finds Java.
 
 
 def run_with(jar_names, settings, code):
-    jars = [jar for name in jar_names for jar in (TOOLS / "jars").glob(f"{name}-*.jar")]
-    if len(jars) != len(jar_names):
-        pytest.skip("needs the connectors: run `make jars`")
+    version = "3.5" if IS_SPARK_3 else "4.0"
+    jars = [jar for name in jar_names for jar in (TOOLS / f"jars-{version}").glob(f"{name}*.jar")]
+    path = [] if IS_SPARK_3 else [TOOLS / "spark-4.0"]
+    if len(jars) != len(jar_names) or not all(folder.exists() for folder in path):
+        pytest.skip("needs the connectors: run `make connectors`")
     settings = settings | {"spark.driver.extraClassPath": ":".join(map(str, jars))}
     start = f"""
         from scanning import check
@@ -25,44 +31,61 @@ def run_with(jar_names, settings, code):
         from tensorspan import bridge
 
         spark = start_spark("local[2]", {settings!r})
+        assert spark.version.startswith({version!r})
         numbers = spark.range(0, 100, 1, 2).selectExpr("id", "string(id) AS text", "int(id % 2) AS part")
     """
-    return run_python(start + code)
+    return run_python(start + code, path=path)
 
 
-def test_iceberg_and_delta_tables_come_without_their_deleted_rows(tmp_path):
-    extensions = [
-        "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
-        "io.delta.sql.DeltaSparkSessionExtension",
-    ]
-    settings = {
-        "spark.sql.extensions": ",".join(extensions),
-        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
-        "spark.sql.catalog.lake.type": "hadoop",
-        "spark.sql.catalog.lake.warehouse": str(tmp_path / "iceberg"),
-        "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
-        "spark.sql.warehouse.dir": str(tmp_path / "delta"),
-        "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
-        "spark.databricks.delta.snapshotPartitions": "1",
-    }
-    code = f"""
-        numbers.writeTo("lake.numbers").tableProperty("write.delete.mode", "merge-on-read").create()
-        numbers.write.format("delta").saveAsTable("numbers")
-        check(spark.table("numbers"), "bulk", "DeltaParquetFileFormat")
-        for name, reason in (("lake.numbers", "BatchScanExec"), ("numbers", "Not scan")):
-            spark.sql(f"DELETE FROM {{name}} WHERE id % 3 = 0")
-            table = spark.table(name)
-            kept = [row.id for row in check(table, "bulk", reason)]
-            assert sorted(kept) == [n for n in range(100) if n % 3]
-            stored = bridge.materialize(table, {str(tmp_path / "dataset")!r}, ["id"], overwrite=True)
-            assert stored[:]["id"].tolist() == kept
-        assert spark.table("lake.numbers.delete_files").count()
+def histories(seeds, folder):
+    return f"""
+        import lakes
+
+        for seed in {seeds}:
+            lakes.IcebergHistory(spark, seed).run({str(folder / "dataset")!r})
+            lakes.DeltaHistory(spark, seed).run({str(folder / "dataset")!r})
     """
-    run_with(["iceberg-spark-runtime", "delta-spark_2.12", "delta-storage"], settings, code)
-    assert list(tmp_path.glob("delta/numbers/deletion_vector_*"))
 
 
-def test_runs_and_scans_on_s3a_use_hadoops_endpoint_and_keys_and_stay_inside_their_prefix(s3_server, relay, tmp_path):
+def test_every_route_gives_the_rows_of_collect_after_random_histories_and_in_odd_tables(tmp_path):
+    """One JVM serves both, since the connectors take long to start."""
+    odd_tables = f"""
+        lakes.check_odd_iceberg_tables(spark, {str(tmp_path)!r})
+        lakes.check_odd_delta_tables(spark, {str(tmp_path)!r})
+    """
+    run_with(LAKE_JARS, lake_settings(tmp_path), histories([0 if IS_SPARK_3 else 1], tmp_path) + odd_tables)
+    assert list(tmp_path.glob("del ta/history_*/deletion_vector_*"))
+    assert list(tmp_path.glob("ice berg/history_*/data/**/*-deletes.*"))
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_every_route_gives_the_rows_of_collect_after_more_histories(tmp_path):
+    run_with(LAKE_JARS, lake_settings(tmp_path), histories([2, 3, 4], tmp_path))
+    assert len(list(tmp_path.glob("*/history_*"))) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_delta_copy_of_the_bank_file_trains_to_the_same_bits_by_scan_and_by_arrow(real_data, tmp_path):
+    code = f"""
+        from tensorspan import jobs
+
+        file = {str(real_data / "bank-additional-full.csv.gz")!r}
+        bank = spark.read.csv(file, sep=";", header=True, inferSchema=True)
+        bank.write.format("delta").saveAsTable("bank")
+        for route in ("scan", "arrow"):
+            with routes(spark, "scan,bulk" if route == "scan" else route):
+                assert bridge.explain(spark.table("bank")).route == route
+                config = {{"data": {{"label": "y", "drop": ["duration"]}}}}
+                print(jobs.train("table:bank", {str(tmp_path)!r} + "/" + route, config).metrics["weights_sha256"])
+    """
+    by_scan, by_arrow = run_with(LAKE_JARS, lake_settings(tmp_path), code).stdout.split()[-2:]
+    assert by_scan == by_arrow
+
+
+@pytest.mark.skipif(not IS_SPARK_3, reason="S3A for Spark 4 takes 500 MB, so this runs on Spark 3.5")
+def test_jobs_and_scans_on_s3a_use_hadoops_endpoint_and_keys_and_stay_inside_their_prefix(s3_server, relay, tmp_path):
     key, secret = HADOOPS_KEYS
     settings = {
         "spark.hadoop.fs.s3a.endpoint": f"http://127.0.0.1:{free_port()}",
@@ -84,13 +107,14 @@ def test_runs_and_scans_on_s3a_use_hadoops_endpoint_and_keys_and_stay_inside_the
         pyarrow.fs.copy_files(os.path.abspath("numbers"), {s3_server.uri("a%20table")!r}, use_threads=False)
         os.environ["AWS_SECRET_ACCESS_KEY"] = "wrong"
         pyarrow.csv.write_csv(click_table(500), "clicks.csv")
-        config = {{"data": {{"label": "clicked", "drop": ["row"]}}, "train": {{"epochs": 1}}}}
-        run = jobs.train("clicks.csv", "s3a://bucket/teams/ours/run", config, progress=True)
-        assert run.metrics["weights_sha256"] == jobs.train("clicks.csv", "here", config).metrics["weights_sha256"]
+        config = {{"data": {{"label": "clicked", "drop": ["row"]}}}}
+        jobs.prepare("clicks.csv", "s3a://bucket/teams/ours/run", config, progress=True)
+        jobs.prepare("clicks.csv", "here", config)
+        assert bridge.open("s3a://bucket/teams/ours/run/train").digest == bridge.open("here/train").digest
 
         stored = spark.read.option("recursiveFileLookup", True).format("binaryFile").load("s3a://bucket/teams/ours/run")
         contents = [row.content for row in stored.collect()]
-        assert len(contents) > 10 and not any(b"{secret}" in content for content in contents)
+        assert len(contents) > 5 and not any(b"{secret}" in content for content in contents)
 
         table = spark.read.parquet("s3a://bucket/a table")
         assert len(check(table.where("part = 1 AND id > 10"))) == 45
@@ -101,7 +125,7 @@ def test_runs_and_scans_on_s3a_use_hadoops_endpoint_and_keys_and_stay_inside_the
             check(table, "bulk", "credentials")
     """
     done = run_with(["hadoop-aws", "aws-java-sdk-bundle"], settings, code)
-    assert "wrote s3a://bucket/teams/ours/run" in done.stdout and secret not in done.stdout + done.stderr
+    assert "rows: train" in done.stdout and secret not in done.stdout + done.stderr
     targets = [urllib.parse.unquote_plus(target) for _, target in relay.requests]
     asked = set(itertools.takewhile(lambda target: "a table" not in target, targets))  # the requests of the run
     outside = [target for target in asked if "teams/ours/run" not in target and target != "/bucket?delete"]

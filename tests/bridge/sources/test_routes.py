@@ -1,16 +1,19 @@
 """Choosing a route, and saying why."""
 
+import sys
 import weakref
 
 import pyarrow as pa
 import pyspark
 import pytest
-from scanning import write
-from support import routes
+from py4j.java_gateway import JavaMember
+from py4j.protocol import Py4JError
+from scanning import check, write
+from support import routes, settings
 
 from tensorspan import bridge
-from tensorspan.bridge import ConversionError
-from tensorspan.bridge._sources import jvm
+from tensorspan.bridge import ConversionError, features
+from tensorspan.bridge._sources import jvm, scan, scan_cost
 
 
 @pytest.fixture
@@ -22,7 +25,8 @@ def test_the_setting_limits_the_routes(spark, path):
     frame = spark.read.parquet(path)
     assert bridge.explain(frame).route == "scan"
     with routes(spark, "Arrow, bulk"):
-        assert bridge.explain(frame) == ("bulk", "Not scan: spark.tensorspan.routes leaves it out.")
+        route, reason = bridge.explain(frame)
+        assert route == "bulk" and reason.startswith("Not scan: spark.tensorspan.routes leaves it out.\n")
     with routes(spark, "scan"), pytest.raises(ConversionError, match=r"(?s)Not scan: the plan computes Add.*unset it"):
         bridge.to_numpy(frame.selectExpr("x + 1"))
     with routes(spark, "scan,bluk"), pytest.raises(ConversionError, match=r"'bluk'.*Did you mean 'bulk'"):
@@ -82,3 +86,62 @@ def test_materialize_reports_to_an_observer(spark, path, tmp_path):
     assert bridge.explain(frame).route == "arrow"
     bridge.materialize(frame, tmp_path / "d")
     assert observation.get == {"total": 3}
+
+
+def refuse_our_calls(monkeypatch, owner, method, error, unless=lambda target: False):
+    """Make a method raise when tensorspan calls it, as a managed platform does. pyspark's own calls go through."""
+    original = getattr(owner, method)
+
+    def refusing(target, *arguments, **options):
+        if sys._getframe(1).f_globals["__name__"].startswith("tensorspan") and not unless(target):
+            raise error
+        return original(target, *arguments, **options)
+
+    monkeypatch.setattr(owner, method, refusing)
+
+
+def check_every_call_works(frame, folder):
+    assert bridge.to_numpy(frame)["x"].tolist() == [1, 2]
+    assert [batch["x"].tolist() for batch in bridge.stream(frame, batch_size=1)] == [[1], [2]]
+    assert bridge.materialize(frame, folder / "dataset")[:]["x"].tolist() == [1, 2]
+    assert bridge.map_batches(frame, lambda batch: -batch["x"], returns="y long").collect() == [(1, -1), (2, -2)]
+    transform = features.fit(frame, {"x": features.Vocabulary(min_count=1)})
+    assert len(set(transform.apply({"x": [1, 2, 3]})["x"].tolist())) == 3
+
+
+def test_a_session_that_hides_its_settings(session, path, monkeypatch, tmp_path):
+    refuse_our_calls(monkeypatch, type(session.conf), "get", RuntimeError("[CONFIG_NOT_AVAILABLE]"))
+    check_every_call_works(session.read.parquet(path), tmp_path)
+
+
+@pytest.mark.parametrize("refused", ["all", "queryExecution toArrowBatchRdd"])
+def test_a_jvm_that_refuses_our_calls(spark, path, monkeypatch, tmp_path, refused):
+    def is_allowed(member):
+        return refused != "all" and member.name not in refused.split()
+
+    refuse_our_calls(monkeypatch, JavaMember, "__call__", Py4JError("Py4JSecurityException"), unless=is_allowed)
+    frame = spark.read.parquet(path)
+    route, reason = bridge.explain(frame)
+    assert route == "arrow" and "Py4JSecurityException" in reason
+    check_every_call_works(frame, tmp_path)
+
+
+def test_a_large_cluster_reads_a_large_table_if_the_filter_drops_most_rows(spark, monkeypatch, tmp_path):
+    """The rates are scaled down, so that this table stands for one of some gigabytes."""
+    for name in ("SCAN_RATE", "SPARK_RATE", "DRIVER_JVM_RATE"):
+        monkeypatch.setattr(scan_cost, name, getattr(scan_cost, name) / 1e5)
+    monkeypatch.setattr(scan, "MAX_THREADS", 2)
+    monkeypatch.setattr(scan, "MAX_SPLITS_CHECKED_ON_DRIVER", 4)
+    for number in range(16):
+        write(spark, "pyarrow", pa.table({"x": range(1000)}), tmp_path / "table" / f"{number}.parquet")
+    frame = spark.read.parquet(str(tmp_path / "table"))
+    with settings(spark, spark_sql_files_maxPartitionBytes="1m"):
+        assert bridge.explain(frame.where("x < 10")).route == "scan"
+        monkeypatch.setattr(scan, "task_slots", lambda session: 200)
+        assert bridge.explain(frame.where("x >= 10")).route == "scan"
+        assert len(check(frame.where("x < 10"), "bulk", "about 1% of their rows")) == 160
+        with routes(spark, "scan"):  # Tasks scan whatever the cluster, and also check the footers.
+            assert len(bridge.materialize(frame.where("x < 10"), tmp_path / "dataset")) == 160
+            write(spark, "pyarrow", pa.table({"x": ["text"]}), tmp_path / "table" / "9.parquet")
+            with pytest.raises(ConversionError, match=r"9\.parquet has changed"):
+                bridge.materialize(frame, tmp_path / "other")

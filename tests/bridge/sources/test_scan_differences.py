@@ -18,7 +18,7 @@ from support import needs_spark_4, routes, settings
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError
 
-UTC = datetime.UTC
+UTC = datetime.timezone.utc
 MICROSECONDS = pa.timestamp("us", "UTC")
 
 
@@ -121,7 +121,7 @@ def test_filters_whose_constants_spark_changes_before_it_skips_row_groups(spark,
 def test_a_column_in_another_letter_case(spark, tmp_path):
     path = write(spark, "pyarrow", pa.table({"UserId": [7], "S": [{"Inner": 8}], "É": [9]}), tmp_path / "f")
     assert check(spark.read.schema("userid long").parquet(path))[0].userid == 7
-    assert check(spark.read.schema("S struct<inner: long>").parquet(path), "bulk", "lacks the field")[0].S.inner == 8
+    assert check(spark.read.schema("S struct<inner: long>").parquet(path))[0].S.inner == 8
     assert check(spark.read.schema("`é` long").parquet(path), "bulk", "spells")[0][0] == 9
     with settings(spark, spark_sql_caseSensitive="true"):
         assert check(spark.read.schema("userid long").parquet(path))[0].userid is None
@@ -153,7 +153,11 @@ def test_field_ids(spark, tmp_path, writer):
         duckdb.sql("SELECT 10::BIGINT AS a, 20::BIGINT AS b").write_parquet(path, field_ids={"a": 1, "b": 2})
     assert check(spark.read.schema(schema(a=2)).parquet(path))[0].a == 10
     with settings(spark, spark_sql_parquet_fieldId_read_enabled="true"):
-        assert check(spark.read.schema(schema(a=2)).parquet(path), "bulk", "fieldId")[0].a == 20
+        assert check(spark.read.schema(schema(a=2)).parquet(path))[0].a == 20
+        assert tuple(check(spark.read.schema(schema(b=1, a=3)).parquet(path))[0]) == (10, None)
+        without_ids = write(spark, "pyarrow", pa.table({"a": [1]}), tmp_path / "g")
+        assert check(spark.read.parquet(without_ids))[0].a == 1
+        check_refused_by_spark(spark.read.schema(schema(a=1)).parquet(without_ids), "field Ids")
 
 
 def test_columns_and_fields_that_a_file_lacks(spark, tmp_path):
@@ -164,7 +168,8 @@ def test_columns_and_fields_that_a_file_lacks(spark, tmp_path):
     frame = spark.read.option("mergeSchema", True).parquet(*paths)
     assert sorted(map(tuple, check(frame.select("a", "l")))) == [(1, None), (2, ["b"])]
     assert len(check(frame.select("l"))) == 2
-    check(frame, "bulk", "lacks the field 's.y'")
+    assert sorted((row.s.x, row.s.y) for row in check(frame)) == [(1, None), (2, 3)]
+    check(frame.select("s.y"), "bulk", "lacks all the fields of 's'")
 
 
 def test_a_default_for_a_column_that_a_file_lacks(spark, tmp_path):
