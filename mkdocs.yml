@@ -8,7 +8,7 @@ nav:
   - Convert and feed: [conversion.md, datasets.md, features.md]
   - Train: [training.md, models.md, evaluation.md, spark-ml.md]
   - Serve and recommend: [serving.md, scoring.md, recommending.md]
-  - Clusters: [clusters.md, stores.md]
+  - Clusters: [clusters.md, stores.md, platforms.md]
   - Reference: [api.md, docstrings.md, config.md, files.md, glossary.md, coming-from.md]
   - How it works: [routes.md, etl.md, step.md, determinism.md, benchmarks.md, architecture.md]
 plugins:

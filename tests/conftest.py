@@ -42,14 +42,6 @@ with contextlib.suppress(ImportError):  # a GPU host needs only pytest
     settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Mark the tests that use Spark, which `make test-oldest` selects."""
-    for item in items:
-        if {"spark", "session", "routed", "equipped"} & set(item.fixturenames):
-            item.add_marker("spark")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI, fail a test that skips for want of a tool. Its reason begins with "needs", or is pytest's own."""

@@ -43,7 +43,7 @@ def leaves(name, type, values, depth=0):
         yield (
             name,
             DTYPES[T.TimestampType],
-            mapped(lambda v: v and v.astimezone(datetime.UTC).replace(tzinfo=None)),
+            mapped(lambda v: v and v.astimezone(datetime.timezone.utc).replace(tzinfo=None)),
             depth,
         )
     else:
@@ -72,4 +72,6 @@ def expected_arrays(schema, rows, fill=0, pad=0):
 def assert_same(actual, expected):
     assert sorted(actual) == sorted(expected)
     for name, array in expected.items():
-        np.testing.assert_array_equal(np.asarray(actual[name]), array, name, strict=True)
+        found = np.asarray(actual[name])
+        assert (found.dtype, found.shape) == (array.dtype, array.shape), name
+        np.testing.assert_array_equal(found, array, name)

@@ -14,7 +14,10 @@ TOOLS = TESTS.parent / ".tools"
 
 # Most of a short-lived JVM's time would go to its optimizing compiler, and to loading classes. `make test-slow` makes
 # an archive of those. A JVM that doesn't find it, or finds it stale, goes on without.
-QUICK_START = f"-XX:TieredStopAtLevel=1 -XX:SharedArchiveFile={sys.prefix}/spark.jsa -Xshare:auto -Xlog:disable"
+QUICK_START = (
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:TieredStopAtLevel=1 "  # Java 8 doesn't know the options that follow.
+    f"-XX:SharedArchiveFile={sys.prefix}/spark.jsa -Xshare:auto -Xlog:disable"
+)
 
 
 def child_environment(**changes):
@@ -23,13 +26,11 @@ def child_environment(**changes):
     return {name: value for name, value in os.environ.items() if name not in own} | changes
 
 
-def run_python(code, *prefix, **environment):
-    """In a new process, which can import the tests' helpers."""
+def run_python(code, *prefix, path=(), **environment):
+    """In a new process, which can import the tests' helpers, and looks in the folders of `path` first."""
     command = [*prefix, sys.executable, "-c", textwrap.dedent(code)]
-    environment = child_environment(
-        PYTHONPATH=os.pathsep.join([str(TESTS), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]).strip(os.pathsep),
-        **environment,
-    )
+    folders = [*path, TESTS, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    environment = child_environment(PYTHONPATH=os.pathsep.join(map(str, folders)), **environment)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=3000)
     assert done.returncode == 0, done.stderr[-3000:]
     return done

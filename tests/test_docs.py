@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import jax
@@ -16,6 +15,7 @@ import pyarrow.csv
 import pyspark
 import pytest
 import surface
+import tomllib
 from clicks import click_table
 from support import child_environment
 
@@ -55,7 +55,7 @@ def test_examples(page, spark, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", COMMAND_PAGES)
+@pytest.mark.parametrize("page", [COMMAND_PAGES[0], pytest.param(COMMAND_PAGES[1], marks=pytest.mark.extended)])
 def test_commands(page, spark, tmp_path):
     """Run the `sh` blocks. Commands that install, or need YARN or Kubernetes, are in `bash` blocks."""
     for name in ("clicks.csv", "today.csv"):

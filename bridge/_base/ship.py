@@ -18,6 +18,7 @@ import re
 import sys
 import threading
 import types
+import zipimport
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,11 +103,17 @@ def _has_stale_globals(function: types.FunctionType, reduced: Any) -> bool:
 
 def ship_task(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     """Like `ship_by_value`, for a function that uses NumPy and pyarrow in one of Spark's own Python workers."""
-    return ship_by_value(functools.partial(_with_frozen_gc, function))
+    return ship_by_value(functools.partial(_in_tuned_worker, function))
 
 
-def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> Iterator[Any]:
-    """Exempt the objects that are alive from garbage collection if there are many, and then call `function`.
+def _in_tuned_worker(function: Callable[[Any], Iterator[Any]], elements: Any) -> Iterator[Any]:
+    _freeze_gc()
+    _forget_zip_importers()
+    return function(elements)
+
+
+def _freeze_gc() -> None:
+    """Exempt the objects that are alive from garbage collection, if there are many.
 
     Spark collects garbage after every task, and visiting all of NumPy's and pyarrow's objects takes longer than
     processing a small partition. The freeze happens once or twice in a worker's life.
@@ -114,7 +121,17 @@ def _with_frozen_gc(function: Callable[[Any], Iterator[Any]], elements: Any) -> 
     if len(gc.get_objects()) > FREEZE_FROM_OBJECTS:
         gc.collect()
         gc.freeze()
-    return function(elements)
+
+
+def _forget_zip_importers() -> None:
+    """Drop the cached importers of zip files, which Python makes anew when an import needs one.
+
+    Spark 3.5 and 4.0 invalidate the import caches before each task. Each of these importers then reads its whole
+    archive's index again, and pyspark has one for every subpackage. That can take a tenth of a second for each task.
+    """
+    for path, importer in list(sys.path_importer_cache.items()):
+        if isinstance(importer, zipimport.zipimporter):
+            del sys.path_importer_cache[path]
 
 
 def _with_encoded_errors(function: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:

@@ -140,7 +140,7 @@ class ColumnRule:
             if (text := known.first_among(numbers)) is not None:
                 raise self._error(f"holds a value that its vocabulary knows as the text {text!r}. {as_text}")
         if self.type in ("text", "integer") and pa.types.is_floating(values.type):
-            exact_below = 2.0 ** (np.finfo(f"f{values.type.byte_width}").nmant + 1)
+            exact_below = 2.0 ** (np.finfo(f"f{values.type.bit_width // 8}").nmant + 1)
             is_rounded = (np.abs(numbers) >= exact_below) & np.isfinite(numbers)
             if is_rounded.any():
                 raise self._error(

@@ -28,7 +28,7 @@ def extend_vocabularies(state: State, encoder: Encoder, chunks: Chunks) -> State
     fitted = dict(state.fitted)
     for owner, table in compute_statistics(chunks, encoder, statistics).items():
         is_new = encoder.fitted[owner].find(table["key"].to_numpy().view(np.uint64)) < 0
-        fitted[owner] = pa.concat_tables([fitted[owner], table.filter(is_new)]).combine_chunks()
+        fitted[owner] = pa.concat_tables([fitted[owner], table.filter(pa.array(is_new))]).combine_chunks()
     return state._replace(fitted=fitted)
 
 

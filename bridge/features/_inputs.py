@@ -112,7 +112,7 @@ def _split_values(array: pa.Array, delimiter: str | None) -> tuple[np.ndarray, p
     lengths, items = _lists.unnested(pc.split_pattern(array.cast(pa.large_string()), delimiter))
     items = pc.ascii_trim(items, " ")
     is_nonempty = pc.binary_length(items).to_numpy() > 0
-    return np.diff(offsets_of(is_nonempty)[offsets_of(lengths)]), items.filter(is_nonempty)
+    return np.diff(offsets_of(is_nonempty)[offsets_of(lengths)]), items.filter(pa.array(is_nonempty))
 
 
 def _part(times: pa.Array, part: str) -> pa.Array:

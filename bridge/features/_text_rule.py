@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .._arrow.lists import bytes_of, is_bytes
+from .._arrow.values import count_true
 
 SPACES = " \t"
 # No-break spaces and curly quotes, which word processors put in place of what was typed.
@@ -59,7 +60,7 @@ def _normalize(texts: pa.Array) -> pa.Array:
     if bytes_of(texts)[1].max(initial=0) < 0x80:
         return texts
     may_change = pc.match_substring_regex(texts, MAY_NEED_NORMALIZING).fill_null(False)
-    if not may_change.true_count:
+    if not count_true(may_change):
         return texts
     candidates = texts.filter(may_change).view(pa.large_binary()).dictionary_encode()
     distinct = (cell.decode(errors="surrogateescape") for cell in candidates.dictionary.to_pylist())
@@ -80,6 +81,6 @@ def _without_value(values: pa.Array, word: str) -> pa.Array:
 
 
 def _without(values: pa.Array, is_missing: pa.BooleanArray) -> pa.Array:
-    if not is_missing.true_count:
+    if not count_true(is_missing):
         return values
     return pc.if_else(is_missing, pa.scalar(None, values.type), values)

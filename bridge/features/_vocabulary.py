@@ -82,7 +82,9 @@ def _value_counts(input: Input, column: DictionaryColumn) -> CountedItems:
     keys = categories.keys() if column.keys is None else column.keys
     present = validity(keys)
     used = counts > 0 if present is None else present & (counts > 0)
-    return CountedItems(keys.filter(used).to_numpy().view(np.uint64), counts[used], categories.shown().filter(used))
+    return CountedItems(
+        keys.filter(pa.array(used)).to_numpy().view(np.uint64), counts[used], categories.shown().filter(pa.array(used))
+    )
 
 
 def _lines(name: str, path: Path) -> list[str]:

@@ -16,7 +16,9 @@ import pyarrow.compute as pc
 
 from .._arrow.lists import decoded, is_string, unnested
 from .._arrow.schema import is_list, plain
+from .._arrow.values import count_true
 from .._base.errors import FeatureError
+from .._base.spark import session_setting
 from ._kinds.base import Input
 
 if TYPE_CHECKING:
@@ -48,7 +50,11 @@ def zone_of(session: SparkSession | None) -> str:
     """Return the session's time zone. The default is the active session's, or UTC if this process has none."""
     if session is None and "pyspark.sql" in sys.modules:
         session = sys.modules["pyspark.sql"].SparkSession.getActiveSession()
-    return "UTC" if session is None else str(session.conf.get("spark.sql.session.timeZone"))
+    if session is None:
+        return "UTC"
+    if zone := session_setting(session, "spark.sql.session.timeZone"):
+        return zone
+    return str(session.sql("SELECT current_timezone()").collect()[0][0])
 
 
 def wall_clock_type(zone_info: TimeZoneInfo | None, type: DataType) -> str | None:
@@ -106,7 +112,7 @@ def _parsed(column: str, zone_info: TimeZoneInfo, text: pa.Array) -> pa.Array:
     """Parse ISO 8601 text as timestamps. Other text is returned unchanged, and is refused later when it is read."""
     if not zone_info.has_zone:  # Check now, because parsing discards the offsets.
         is_shifted = pc.and_not(pc.match_substring_regex(text, OFFSET), pc.match_substring_regex(text, ZERO_OFFSET))
-        if is_shifted.true_count:
+        if count_true(is_shifted):
             raise _gained_zone_error(column, f"the zone of {text.filter(is_shifted)[0].as_py()!r}")
     for type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):

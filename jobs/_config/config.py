@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import os
-import tomllib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,11 @@ from tensorspan.bridge.internal import Definition, Feature, from_definition, to_
 from .._base.errors import JobError
 from .sections import keys_of, read_section, section_hint
 from .settings import SECTIONS, Data, Events, Model, Optimizer, Section, Split, Train
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
 ConfigTables = dict[str, dict[str, Any]]  # JSON values, by section and key

@@ -105,4 +105,4 @@ class _EventReader:
             "time": pa.ListArray.from_arrays(time_offsets, times.ravel()),
             "status": np.where(positions < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
         }
-        return pa.record_batch(columns).filter(is_item)
+        return pa.RecordBatch.from_pydict(columns).filter(pa.array(is_item))

@@ -73,7 +73,7 @@ class SpilledTable:
             stored[f"keys{index}"] = (vector_keys if self.names[index] in self.vectors else value_keys)(column.values)
             if column.codes is not None:
                 stored[f"codes{index}"] = pa.array(column.codes.astype(np.min_scalar_type(len(column.values))))
-        batch = pa.record_batch({name: _as_one_cell(array) for name, array in stored.items()})
+        batch = pa.RecordBatch.from_pydict({name: _as_one_cell(array) for name, array in stored.items()})
         file = f"{uuid.uuid4().hex}.arrow"
         with self.folder.create(file) as sink, pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)

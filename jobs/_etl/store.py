@@ -81,7 +81,7 @@ def _encode_piece(
         arrays += [_target_array(values[part]) for values in rows.targets.values()]
         kept = rows.sets[part] <= TEST
         if not kept.all():
-            arrays = [array.filter(kept) for array in arrays]
+            arrays = [array.filter(pa.array(kept)) for array in arrays]
         yield from writer.packed(arrays, rows.sets[part][kept], ranks[part][kept], rows.hashes.ties[part][kept])
     yield Report("coverage", coverage.counts)
 

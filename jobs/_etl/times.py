@@ -16,7 +16,7 @@ from tensorspan.bridge._arrow.numbers import as_doubles
 from .._base.errors import JobError
 from .._io.finite import is_number
 
-EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
 MICROSECOND = datetime.timedelta(microseconds=1)
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 # Text is read as a time only if its year comes first, since 11/1/2024 could be in January or in November.
@@ -46,7 +46,7 @@ def cut_off(written: CutOffLiteral, type: pa.DataType, name: str) -> CutOff:
         if pa.types.is_timestamp(type) and isinstance(written, str):
             time = datetime.datetime.fromisoformat(written)
             if type.tz or not time.tzinfo:
-                return CutOff((time.replace(tzinfo=time.tzinfo or datetime.UTC) - EPOCH) // MICROSECOND, True)
+                return CutOff((time.replace(tzinfo=time.tzinfo or datetime.timezone.utc) - EPOCH) // MICROSECOND, True)
         elif (is_number(type) or is_string(type)) and re.match(NUMBER, text):
             return CutOff(int(text) if text.lstrip("+-").isdigit() else float(text), False)
         elif is_string(type) and not np.isnan(microseconds := _times_in(pa.array([text]))[0]):
@@ -92,7 +92,7 @@ def has_reached(values: pa.Array, start: CutOff) -> np.ndarray:
 
 
 def _whole_numbers(values: pa.Array) -> pa.Array:
-    return values.view(pa.from_numpy_dtype(f"i{values.type.byte_width}"))
+    return values.view(pa.from_numpy_dtype(f"i{values.type.bit_width // 8}"))
 
 
 def _numbers_in(texts: pa.Array) -> np.ndarray:

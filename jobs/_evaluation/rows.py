@@ -139,4 +139,4 @@ def _rank_batches(
     for batch in batches:
         rows = as_arrays(pa.record_batch(batch.columns, names=names))
         ranked = rank_items(rows, items["item_key"], items["item_vector"])
-        yield pa.record_batch({"rank": ranked["rank"], "candidates": ranked["candidates"].astype(np.int64)})
+        yield pa.RecordBatch.from_pydict({"rank": ranked["rank"], "candidates": ranked["candidates"].astype(np.int64)})

@@ -169,7 +169,7 @@ def _pickled_by_slice(
     def run(batches):  # type: ignore[no-untyped-def]  # pyspark inspects annotations
         for key, value in function(filter(len, batches)):
             pickled = zlib.compress(pickle.dumps(value), 1)  # A large confusion matrix is mostly zeros.
-            yield pa.record_batch({"slice": pa.array([key], pa.int64()), "pickled": pa.array([pickled])})
+            yield pa.RecordBatch.from_pydict({"slice": pa.array([key], pa.int64()), "pickled": pa.array([pickled])})
 
     return frame.mapInArrow(run, "slice long, pickled binary").selectExpr("*", "spark_partition_id() AS task")
 

@@ -42,7 +42,7 @@ def summarize(column: DictionaryColumn, least: float, may_be_missing: bool = Fal
     counts = column.counts()
     is_valid = (values >= least) & (values <= LARGEST)
     is_wrong = ~is_valid & ~np.isnan(values) if may_be_missing else ~is_valid
-    examples = column.values.filter(is_wrong).drop_null().sort()
+    examples = column.values.filter(pa.array(is_wrong)).drop_null().sort()
     is_nonzero = is_valid & (values != 0)
     return NumberStats(
         wrong=int(counts[is_wrong].sum()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -9,9 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-MIN_VERSION = 17
 ADVICE = (
-    f"Spark needs a JDK, {MIN_VERSION} or newer. Install one (apt install openjdk-17-jre-headless, "
+    "Spark needs a JDK, 17 or newer (or 8, for Spark 3.5). Install one (apt install openjdk-17-jre-headless, "
     "brew install openjdk@17, or conda install -c conda-forge openjdk=17), and put it on PATH or in JAVA_HOME."
 )
 
@@ -28,17 +28,19 @@ def java_home() -> Path | None:
 
 def _home_if_suitable(java: str) -> Path | None:
     """Return the home folder of a `java` executable, or None if it can't run Spark."""
-    # Spark asks for this module, which trimmed runtimes lack.
-    command = [java, "--add-modules=jdk.incubator.vector", "-XshowSettings:properties", "-version"]
+    is_spark_3 = any(found.version.startswith("3.") for found in importlib.metadata.distributions(name="pyspark"))
+    modules = [] if is_spark_3 else ["--add-modules=jdk.incubator.vector"]  # Trimmed runtimes lack this one.
+    command = [java, *modules, "-XshowSettings:properties", "-version"]
     try:
         settings = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=60, check=True
         ).stderr
     except (OSError, subprocess.SubprocessError):
         return None
-    version = re.search(r"java\.specification\.version = (\d+)", settings)
+    version = re.search(r"java\.specification\.version = (?:1\.)?(\d+)", settings)
     home = re.search(r"java\.home = (.+)", settings)
-    return Path(home[1].strip()) if version and home and int(version[1]) >= MIN_VERSION else None
+    oldest = 8 if is_spark_3 else 17
+    return Path(home[1].strip()) if version and home and int(version[1]) >= oldest else None
 
 
 if __name__ == "__main__":

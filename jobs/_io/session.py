@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
 from tensorspan.bridge._base.memory import GIB, available
-from tensorspan.bridge._base.spark import is_dataframe
+from tensorspan.bridge._base.spark import is_dataframe, session_setting
 
 from .._base.errors import JobError, require
 from .files import is_sql
@@ -51,7 +51,7 @@ def spark_for(sources: Sequence[object], master: str | None, slots: int = 1) -> 
                 stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             existing = _start(master, reads_tables, slots)
             stack.callback(existing.stop)
-        elif master is not None and master != existing.conf.get("spark.master", None):
+        elif master is not None and master != session_setting(existing, "spark.master"):
             raise JobError(
                 f"a Spark session is running, so master={master!r} can't apply. Stop it, or leave master out."
             )

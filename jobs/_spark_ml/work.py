@@ -9,7 +9,7 @@ import uuid
 
 from pyspark.sql import SparkSession
 
-from tensorspan.bridge._base.spark import is_local_master
+from tensorspan.bridge._base.spark import is_local_master, session_setting
 from tensorspan.bridge._base.storage import folder_at
 
 from .._base.errors import JobError
@@ -21,7 +21,7 @@ def shared_parent(spark: SparkSession, work_dir: str | None) -> str:
         return work_dir
     if is_local_master(spark):
         return tempfile.gettempdir()
-    warehouse = spark.conf.get("spark.sql.warehouse.dir", None) or "file:"
+    warehouse = session_setting(spark, "spark.sql.warehouse.dir") or "file:"
     if warehouse.startswith(("file:", "dbfs:", "/")):
         raise JobError("on a cluster, a stage needs a folder that the driver and executors share. Name it as workDir.")
     return warehouse

@@ -81,4 +81,4 @@ def _check_narrowing(name: str, array: np.ndarray) -> None:
     changed = array.astype(narrow) != array
     if changed.any():
         where = np.argwhere(changed)[0].tolist()
-        raise IndexError(f"batch[{name!r}] holds {array[*where]} at {where}, which JAX's {narrow} can't hold.")
+        raise IndexError(f"batch[{name!r}] holds {array[tuple(where)]} at {where}, which JAX's {narrow} can't hold.")

@@ -145,6 +145,7 @@ def test_results_may_be_tensors_bytes_times_text_and_nulls(spark):
     ]
 
 
+@pytest.mark.jax
 def test_a_model_is_set_up_and_compiled_once_in_each_process(spark):
     setup = in_a_notebook(
         """
@@ -179,6 +180,7 @@ def test_uneven_lists_come_in_few_widths(spark):
     assert [row.length for row in rows] == list(range(1, 65)) and {row.width for row in rows} == {4, 8, 16, 32, 64}
 
 
+@pytest.mark.jax
 def test_equinox_classes_of_a_notebook_keep_their_fields(spark):
     model = in_a_notebook(
         """
@@ -299,7 +301,7 @@ def test_a_refused_result_stops_the_job_and_names_its_partition(spark):
 def test_calls_with_one_setup_key_share_their_state_in_a_worker(spark):
     def describe(state, batches, partition):
         for batch in batches:
-            yield pa.record_batch({"state": [f"{os.getpid()} {state}"] * len(batch)})
+            yield pa.RecordBatch.from_pydict({"state": [f"{os.getpid()} {state}"] * len(batch)})
 
     returns = T.StructType([T.StructField("state", T.StringType())])
     states = set()
@@ -309,6 +311,7 @@ def test_calls_with_one_setup_key_share_their_state_in_a_worker(spark):
     assert len(states) == len(dict(states))
 
 
+@pytest.mark.jax
 def test_the_gpu_that_spark_assigned_becomes_the_default_device(monkeypatch):
     gpus = [SimpleNamespace(platform="gpu", id=number) for number in range(3)]
     monkeypatch.setattr("jax.local_devices", lambda: gpus)

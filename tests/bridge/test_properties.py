@@ -2,9 +2,10 @@
 
 import datetime
 import decimal
+import importlib.util
 import inspect
+import re
 
-import jax
 import numpy as np
 import pyarrow as pa
 from hypothesis import given, settings
@@ -38,7 +39,7 @@ SCALARS = [
     (T.StringType(), st.text(max_size=4)),
     (T.BinaryType(), st.binary(max_size=4)),
     (T.DateType(), TIMES.map(datetime.datetime.date)),
-    (T.TimestampType(), TIMES.map(lambda time: time.replace(tzinfo=datetime.UTC))),
+    (T.TimestampType(), TIMES.map(lambda time: time.replace(tzinfo=datetime.timezone.utc))),
     (T.TimestampNTZType(), TIMES),
     (T.DayTimeIntervalType(), st.timedeltas(-SPAN, SPAN)),
 ]
@@ -95,9 +96,10 @@ def check_entry_points(source, schema, rows, folder, batch_size):
     assert_same(bridge.open(folder)[:], expected)
     assert_same(bridge.open(folder)[picks], {name: array[picks] for name, array in expected.items()})
 
-    if names := [
-        f.name for f in schema if not any(word in f.dataType.simpleString() for word in ("date", "time", "interval"))
-    ]:
+    names = [field.name for field in schema if not re.search("date|time|interval", field.dataType.simpleString())]
+    if names and importlib.util.find_spec("jax"):  # The oldest NumPy has no JAX.
+        import jax
+
         with jax.enable_x64():
             arrays = bridge.to_jax(source, names, **options)
             assert_same(arrays, {key: array for key, array in expected.items() if key.startswith(tuple(names))})
@@ -131,7 +133,8 @@ IN_UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_schema)
 @given(tables(), st.integers(1, 4), st.integers(0, 2))
 def test_sliced_and_chunked_arrow_agrees_with_its_rows(tmp_path_factory, table, batch_size, skip):
     schema, rows = table
-    arrow = pa.Table.from_struct_array(pa.array(rows, pa.struct(to_arrow_schema(schema, **IN_UTC))))
+    row_type = pa.struct(to_arrow_schema(schema, **IN_UTC))
+    arrow = pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(rows, row_type))])
     source = pa.Table.from_batches(arrow.slice(min(skip, len(rows))).to_batches(3), arrow.schema)
     check_entry_points(source, schema, rows[skip:], tmp_path_factory.mktemp("dataset"), batch_size)
 

@@ -2,15 +2,12 @@
 
 import functools
 
-import pytest
 from pyspark import cloudpickle
 from support import run_python
 
 from tensorspan.bridge._base import html
 from tensorspan.bridge._base.ship import ship_by_value
 from tensorspan.bridge._datasets import shuffle
-
-pytestmark = pytest.mark.spark  # Each Spark brings its own cloudpickle.
 
 
 def test_a_task_runs_where_tensorspan_cannot_be_imported(tmp_path):

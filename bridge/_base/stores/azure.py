@@ -103,6 +103,8 @@ def azure_filesystem(host: str, settings: Settings) -> tuple[pafs.FileSystem, st
     account = AccountSettings(settings, host)
     unwritable = account.check()
     options = account.options()
+    if not hasattr(pafs, "AzureFileSystem"):
+        raise DatasetError("this pyarrow can't reach Azure. Upgrade it to 16 or newer, or use a mounted path.")
     try:
         return pafs.AzureFileSystem(**options), unwritable
     except (TypeError, ValueError) as error:  # Older versions of pyarrow accept only an account key.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementInclude, ElementTree
 
 from ..errors import DatasetError
-from ..spark import is_connect
+from ..spark import is_connect, session_setting
 from .tokens import delegation_token
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Settings:
 
     def get(self, name: str) -> str | None:
         value = self._session and (
-            self._session.conf.get(name, None) or self._session.conf.get(SPARK_PREFIX + name, None)
+            session_setting(self._session, name) or session_setting(self._session, SPARK_PREFIX + name)
         )
         return self._expanded(value or self._values.get(name, "")) or None
 
@@ -114,7 +114,10 @@ def hadoop_settings() -> Settings:
     """Return the settings of Spark's JVM if this process has one, and otherwise those of the config files."""
     session = _active_session()
     if session and not is_connect(session):
-        return JvmSettings(session._jvm, session._jsparkSession.sessionState().newHadoopConf())
+        from py4j.protocol import Py4JError
+
+        with contextlib.suppress(Py4JError):  # A shared cluster may refuse these calls.
+            return JvmSettings(session._jvm, session._jsparkSession.sessionState().newHadoopConf())
     # Under spark-submit, the JVM is running before any session exists.
     if session is None and "PYSPARK_GATEWAY_PORT" in os.environ:
         from pyspark import SparkContext

@@ -26,6 +26,8 @@ AWS_PROVIDER = re.compile(r"Default|EnvironmentVariable|Profile|WebIdentity|IAMI
 
 ALGORITHMS = ("encryption.algorithm", "server-side-encryption-algorithm")
 ENCRYPTION_ADVICE = "pyarrow can't ask for it. Make it the bucket's default encryption, which needs no setting."
+# Before version 16, pyarrow puts the bucket into the path at any endpoint but that of AWS.
+HAS_VIRTUAL_HOSTS = "force_virtual_addressing" in (pafs.S3FileSystem.__doc__ or "")
 ALLOW_LIST = AllowList(
     allowed="""
         endpoint endpoint.region path.style.access connection.* access.key secret.key session.token acl.default
@@ -124,8 +126,7 @@ class BucketSettings:
             "endpoint_override": endpoint,
             "scheme": scheme,
             "region": region,
-            "force_virtual_addressing": bool(endpoint) and not is_path_style,
-        }
+        } | ({"force_virtual_addressing": True} if endpoint and not is_path_style and HAS_VIRTUAL_HOSTS else {})
 
     def _credentials(self, setting: str) -> dict[str, Any]:
         """Return the credentials of the first provider in `setting` that has any. Given none, pyarrow searches."""

@@ -204,7 +204,7 @@ def _first_matches(cells: pa.Array, patterns: Mapping[Flag, str], default: Flag)
         matches = _matches(cells, pattern)
         flags[unmatched[matches]] = flag.value
         unmatched = unmatched[~matches]
-        cells = cells.filter(~matches)
+        cells = cells.filter(pa.array(~matches))
     return flags
 
 

@@ -167,7 +167,7 @@ class _StatsTask:
 
             stats.findings |= self._findings(cells)
             used = np.isin(positions, self.classified)
-            for position, group in self._groups(cells.filter(used), counts[used], positions[used]):
+            for position, group in self._groups(cells.filter(pa.array(used)), counts[used], positions[used]):
                 stats.columns[position].add(group)
         return stats.to_json()
 

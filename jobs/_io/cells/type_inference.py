@@ -245,7 +245,7 @@ def _iso_time(column: TextColumn) -> str:
         raise column.error(kinds & ~ISO_TIMES, problem)
     if kinds & CellKind.ZONED_TIME and kinds != CellKind.ZONED_TIME:
         raise column.error(kinds & ~CellKind.ZONED_TIME, problem)
-    finest_kind = max(kinds, default=CellKind.DATE)
+    finest_kind = max((kind for kind in CellKind if kind in kinds), default=CellKind.DATE)
     return column.cast(SQL_TYPES[finest_kind])
 
 

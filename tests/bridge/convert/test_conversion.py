@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import duckdb
-import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -244,14 +243,18 @@ def test_padding_a_large_column_in_steps_keeps_every_value():
 
 def test_nesting_has_a_stated_limit():
     value = 1
-    for _ in range(48):
+    limit = 24 if np.__version__ < "2" else 48
+    for _ in range(limit):
         value = [value]
-    assert convert([value])["x"].shape == (1,) * 49
-    with pytest.raises(ConversionError, match="more than 48 deep"):
+    assert convert([value])["x"].shape == (1,) * (limit + 1)
+    with pytest.raises(ConversionError, match=f"more than {limit} deep"):
         convert([[value]])
 
 
+@pytest.mark.jax
 def test_jax_gets_every_value_or_an_error():
+    import jax
+
     with pytest.raises(ConversionError, match=r"(?s)holds 4294967296.*row 1.*JAX_ENABLE_X64"):
         bridge.to_jax(pa.table({"x": [1, 2**32]}))
     with pytest.raises(ConversionError, match=r"holds 1e\+300"):
@@ -274,12 +277,16 @@ def results_to_adopt():
     return [result[name] for result in results for name in "fl"]
 
 
+@pytest.mark.jax
 def test_jax_adopts_results_without_a_copy():
+    import jax
+
     for array in results_to_adopt():
         assert jax.device_put(array, jax.devices("cpu")[0]).unsafe_buffer_pointer() == array.ctypes.data
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_pytorch_adopts_results_without_a_copy():
     torch = pytest.importorskip("torch")
     for array in results_to_adopt():
@@ -288,6 +295,10 @@ def test_pytorch_adopts_results_without_a_copy():
 
 @pytest.mark.parametrize("wrap", [pd.DataFrame, pl.DataFrame, lambda data: duckdb.from_arrow(pa.table(data))])
 def test_other_libraries_frames(wrap):
+    if wrap is pl.DataFrame and not hasattr(pa, "string_view"):
+        with pytest.raises(ConversionError, match="Upgrade pyarrow"):
+            bridge.to_numpy(wrap({"s": ["a"]}))
+        return
     arrays = bridge.to_numpy(
         wrap({"i": [1, 2], "s": ["a", "a longer text"], "l": [["p"], ["q", "r"]]}),
         {"i": Tensor(), "s": Tensor(dtype="str"), "l": Tensor(dtype="str", pad="-")},
@@ -307,12 +318,17 @@ def test_pandas_index_and_unnamed_columns_are_not_read():
         bridge.to_numpy(frame)
 
 
+LIST_VIEWS = []
+if hasattr(pa, "ListViewArray"):
+    LIST_VIEWS.append((pa.ListViewArray.from_arrays([2, 0, 1], [1, 2, 2], [7, 8, 9]), [[9], [7, 8], [8, 9]]))
+
+
 @pytest.mark.parametrize(
     ("array", "plain"),
     [
         (pa.array(["b", None, "a", "b"]).dictionary_encode(), ["b", None, "a", "b"]),
         (pa.RunEndEncodedArray.from_arrays([2, 3], [5, 6]), [5, 5, 6]),
-        (pa.ListViewArray.from_arrays([2, 0, 1], [1, 2, 2], [7, 8, 9]), [[9], [7, 8], [8, 9]]),
+        *LIST_VIEWS,
         (pa.array([[1, 2], None, [3, 4]], pa.list_(pa.int64(), 2)), [[1, 2], None, [3, 4]]),
         (pa.array([b"ab", b"cd", None], pa.binary(2)), [b"ab", b"cd", None]),
         (pa.array([datetime.date(1960, 1, 2)] * 2, pa.date64()), [datetime.date(1960, 1, 2)] * 2),
@@ -369,7 +385,11 @@ def test_a_log_gets_progress_as_whole_lines(capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("package", "absent"),
-    [("bridge", "jax pyspark pandas"), ("jobs", "jax pyspark"), ("models", "pyspark tensorspan.bridge")],
+    [
+        ("bridge", "jax pyspark pandas"),
+        ("jobs", "jax pyspark"),
+        pytest.param("models", "pyspark tensorspan.bridge", marks=pytest.mark.jax),
+    ],
 )
 def test_each_package_keeps_out_of_the_others_imports(package, absent):
     code = f"import sys, tensorspan.{package}; print([name for name in {absent.split()} if name in sys.modules])"

@@ -146,6 +146,7 @@ def test_a_dataset_can_be_sent_to_another_process(dataset):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_as_a_source_for_pytorch(dataset):
     torch = pytest.importorskip("torch")
     loader = torch.utils.data.DataLoader(dataset, 100, shuffle=True, num_workers=1, multiprocessing_context="spawn")
@@ -155,6 +156,7 @@ def test_as_a_source_for_pytorch(dataset):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_as_a_source_for_grain(dataset):
     grain = pytest.importorskip("grain")
     batches = list(grain.MapDataset.source(dataset).shuffle(seed=0).batch(100).to_iter_dataset())

@@ -31,7 +31,7 @@ def test_the_executors_of_the_connect_server_really_lack_tensorspan(connect):
     def look(batches):
         from importlib.util import find_spec
 
-        yield pa.record_batch(
+        yield pa.RecordBatch.from_pydict(
             {"found": [[name for name in ("numpy", "tensorspan", "jax", "xxhash") if find_spec(name)]]}
         )
 
@@ -271,5 +271,6 @@ def test_one_long_list_is_warned_of_with_its_row(tmp_path):
     table = pa.table({"x": [[1]] * 900 + [[3] * 10**5] + [[2]] * 99})
     with pytest.warns(match=r"'x' has a length of 100,000 at row 900.*ragged=True"):
         bridge.materialize(table, tmp_path / "padded", pad=0)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         bridge.materialize(table, tmp_path / "ragged", {"x": bridge.Tensor(ragged=True)})

@@ -4,6 +4,7 @@ import pickle
 import re
 
 import pyarrow as pa
+import pyarrow.fs
 import pytest
 from servers import LIMITED_KEYS
 from support import free_port, settings, wait_for
@@ -144,6 +145,7 @@ def test_the_default_acl_reaches_executors(site):
     assert options_of(folder_at("s3a://bucket/x").fs)["default_metadata"]["ACL"] == b"bucket-owner-full-control"
 
 
+@pytest.mark.skipif(not hasattr(pyarrow.fs, "AzureFileSystem"), reason="this pyarrow has no Azure")
 def test_an_azure_uri_names_its_cloud(site):
     host = "account.dfs.core.chinacloudapi.cn"
     site({f"fs.azure.account.key.{host}": "a2V5", f"fs.azure.account.auth.type.{ACCOUNT}": "Custom"})
@@ -211,6 +213,7 @@ def test_keys_that_reach_only_what_is_below_a_folder_can_write_and_overwrite_it(
 
 
 @slow
+@pytest.mark.extended
 def test_files_on_hdfs_get_the_modes_that_hadoop_gives_its_own(spark, hadoop):
     home = hadoop.settings["fs.defaultFS"]
     changes = {"dfs.namenode.http-address": hadoop.settings["dfs.namenode.http-address"]}

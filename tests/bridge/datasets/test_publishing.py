@@ -29,6 +29,7 @@ class RefusingServer(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.skipif(not hasattr(pyarrow.fs, "AzureFileSystem"), reason="this pyarrow has no Azure")
 def test_a_failed_write_on_azure_never_opens_the_file_that_it_would_replace():
     """pyarrow's Azure client empties a file as it opens it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), RefusingServer) as server:

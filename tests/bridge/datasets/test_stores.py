@@ -42,6 +42,7 @@ def test_a_buckets_own_settings_go_before_the_common_ones():
     assert common == {"endpoint_override": "common.example", "scheme": "https"} | keys
 
 
+@pytest.mark.skipif(not hasattr(pyarrow.fs, "AzureFileSystem"), reason="this pyarrow has no Azure")
 def test_an_azure_uri_keeps_its_container():
     uri = "abfss://lake@account.dfs.core.windows.net/runs/first"
     folder = folder_at(uri, pyarrow.fs.AzureFileSystem("account", account_key="a2V5"))

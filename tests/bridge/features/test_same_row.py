@@ -137,7 +137,9 @@ def test_times_fitted_with_a_zone_in_utc_are_refused_without_one_in_tokyo(spark)
                 transform.apply(source)
 
 
-@pytest.mark.parametrize("first", [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC)])
+@pytest.mark.parametrize(
+    "first", [datetime.date(2024, 1, 1), datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc)]
+)
 def test_records_that_mix_kinds_of_time_are_refused(first):
     transform = features.Transform(HOUR, frozenset(), {})
     with pytest.raises(FeatureError, match="mixes dates, times with a zone and times without one"):

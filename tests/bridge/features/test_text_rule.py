@@ -25,7 +25,10 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("type", [pa.string(), pa.large_string(), pa.string_view(), pa.large_binary()], ids=str)
+STRING_VIEW = [pa.string_view()] if hasattr(pa, "string_view") else []
+
+
+@pytest.mark.parametrize("type", [pa.string(), pa.large_string(), pa.large_binary(), *STRING_VIEW], ids=str)
 def test_text_is_read_as_it_was_typed(type):
     given = pa.array(["cut off", *TEXTS], type)[1:]
     assert RULE.apply(given).equals(pa.array(TEXTS.values(), type))

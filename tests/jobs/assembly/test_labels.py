@@ -111,7 +111,7 @@ CLASSES = {
     "decimal": [decimal.Decimal("0.10"), decimal.Decimal("2.00"), decimal.Decimal("11.25")],
     "boolean": [False, True],
     "date": [datetime.date(2024, 1, day) for day in (1, 2, 30)],
-    "time": [datetime.datetime(2024, 1, 1, hour, tzinfo=datetime.UTC) for hour in (1, 2, 13)],
+    "time": [datetime.datetime(2024, 1, 1, hour, tzinfo=datetime.timezone.utc) for hour in (1, 2, 13)],
     "wall clock": [datetime.datetime(2024, 1, 1, hour) for hour in (1, 2, 13)],
 }
 

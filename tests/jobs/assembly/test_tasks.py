@@ -109,6 +109,7 @@ def test_auc_per_group_can_pick_the_best_epoch(spark, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_towers_retrieve_a_users_items_without_a_label(spark, tmp_path):
     rng = np.random.default_rng(0)
     user = rng.integers(40, size=5000)

@@ -170,7 +170,8 @@ def test_a_row_of_totals_is_left_out_unless_the_config_keeps_it(spark, tmp_path)
 
 def test_numbers_of_both_signs_that_add_up_to_one_of_them_are_all_kept(spark, tmp_path):
     columns = {"x": np.arange(102), "y": np.append(np.tile([1.0, -1.0], 50), [1, 1])}
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
         _, sets = prepared(spark, tmp_path, columns, REGRESSION)
     assert sum(map(len, xs_of(sets))) == 102
 

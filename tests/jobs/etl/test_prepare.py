@@ -19,6 +19,7 @@ def numbers(folder):
     return {name: bridge.open(folder / name)[:] for name in record_of(folder)["sets"]}
 
 
+@pytest.mark.jax
 def test_the_same_rows_shuffled_split_and_retyped_give_the_same_data(trained, tmp_path):
     table = click_table()
     shuffled = table.take(np.random.default_rng(0).permutation(len(table))).select(table.column_names[::-1])

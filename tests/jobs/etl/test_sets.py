@@ -113,7 +113,7 @@ def test_a_frame_that_gives_other_rows_each_time_is_computed_once(spark, tmp_pat
         for batch in batches:
             computed.add(batch.num_rows)
             numbers = np.random.default_rng().integers(0, 1000, batch.num_rows)
-            yield pa.record_batch({"n": numbers, "y": numbers % 2, "w": numbers + 1})
+            yield pa.RecordBatch.from_pydict({"n": numbers, "y": numbers % 2, "w": numbers + 1})
 
     frame = spark.range(3000).mapInArrow(drawing, "n long, y long, w long")
     jobs.prepare(frame, tmp_path, {"data": {"label": "y", "weight": "w"}, "features": {"n": FEATURES["n"]}})

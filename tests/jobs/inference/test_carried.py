@@ -102,7 +102,7 @@ def test_json_numbers_keep_their_digits_and_nulls_their_keys(copied, tmp_path):
 @pytest.mark.parametrize("target", ["csv", "jsonl"])
 def test_typed_values_are_written_whole(copied, tmp_path, target):
     wall = datetime.datetime(2024, 3, 31, 2, 30, 0, 123456)
-    instant = wall.replace(tzinfo=datetime.UTC)
+    instant = wall.replace(tzinfo=datetime.timezone.utc)
     amount = decimal.Decimal("12345678901234567890.12")
     row = {"wall": wall, "instant": instant, "nested": [wall], "id": 2**53 + 1, "amount": amount, "bytes": b"\xff" * 60}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "in.parquet")

@@ -17,7 +17,7 @@ def stats_of(*partitions):
     """The statistics of one column that is copied to Parquet, with -999 as the user's word for a missing value."""
     request = ReadRequest(Data(missing=("-999",)), "", Console(False), carried=PassthroughColumns("parquet"))
     task = stats_task([0], ["x"], request)
-    batches = [pa.record_batch({"corrupt": pa.nulls(len(cells)), "x": cells}) for cells in partitions]
+    batches = [pa.RecordBatch.from_pydict({"corrupt": pa.nulls(len(cells)), "x": cells}) for cells in partitions]
     return TextStats.merged(json.loads(task([batch], None)) for batch in batches).columns[0]
 
 

@@ -165,7 +165,7 @@ def test_columns_get_the_types_that_all_their_cells_allow(read, tmp_path):
         "9223372036854775807,9223372036854775808,TRUE,2024-02-29,2024-03-31 02:30,2024-01-01T01:00:00+01:00,1\n"
     )
     table = read(save(tmp_path, text))
-    zoned = datetime.datetime(2024, 1, 1, tzinfo=datetime.UTC).astimezone().replace(tzinfo=None)
+    zoned = datetime.datetime(2024, 1, 1, tzinfo=datetime.timezone.utc).astimezone().replace(tzinfo=None)
     assert rows_of(table, table.names[:-1]) == [
         (2**63 - 1, str(2**63), True, datetime.date(2024, 2, 29), datetime.datetime(2024, 3, 31, 2, 30), zoned)
     ]

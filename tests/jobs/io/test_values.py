@@ -208,6 +208,7 @@ def test_the_index_that_pandas_saves_is_no_feature(spark, tmp_path, name):
     assert sorted(features) == ["at", "at.bucket", "at.piecewise"]
 
 
+@pytest.mark.jax
 def test_what_training_decided_about_its_file_holds_for_the_later_ones(spark, tmp_path):
     def predicted(content):
         out = tmp_path / f"scores-{len(content)}.parquet"

@@ -100,8 +100,9 @@ def test_a_length_outside_the_sequence_is_an_error_or_nan():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("cell", "bidirectional"), [("rnn", False), ("lstm", True), ("gru", True)])
+@pytest.mark.extended
 def test_recurrent_layers_give_pytorchs_numbers(cell, bidirectional):
-    torch = pytest.importorskip("torch", reason="needs PyTorch: run `make test-slow`")
+    torch = pytest.importorskip("torch", reason="needs PyTorch: run `make test-extended`")
     rnn = torch.nn.utils.rnn
     layer = randomized(models.Recurrent, 3, 2, cell, key=KEY, bidirectional=bidirectional)
     peer = getattr(torch.nn, cell.upper())(3, 2, batch_first=True, bidirectional=bidirectional)
