@@ -1,6 +1,8 @@
 """A jitted function on executors: `map_batches` beside Spark's `predict_batch_udf`, in turns in one session.
 
-python benchmarks/map_batches.py [arrays] [images]
+python benchmarks/map_batches.py [arrays] [images] [--delta]
+
+With --delta the table is Delta, which needs what `make benchmark-connectors` sets up.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import _storage
 import numpy as np
 from _report import table
 from _tables import CASES, race, session, write_parquet
@@ -68,29 +71,33 @@ def drain(frame: Any) -> None:
     frame.write.format("noop").mode("overwrite").save()
 
 
-def rows_of(spark: Any, folder: str, name: str) -> list[list[object]]:
+def rows_of(spark: Any, folder: str, name: str, as_delta: bool) -> list[list[object]]:
     case = CASES[name]
     rows: list[list[object]] = []
-    files = spark.read.parquet(*write_parquet(folder, name, case.make, case.rows))
-    for plan, frame in (("Parquet", files), ("another plan", files.where(ONLY_SPARK_KNOWS))):
+    paths = write_parquet(folder, name, case.make, case.rows)
+    files = spark.read.parquet(*paths)
+    plans = [("Parquet", files), ("another plan", files.where(ONLY_SPARK_KNOWS))]
+    if as_delta:
+        plans = [next(_storage.lake_frames(spark, name, paths, ["delta"]))]
+    for plan, frame in plans:
         scored = {"ours": ours(frame, name), "theirs": theirs(frame, name)}
         samples = [[row.score for row in each.select("score").head(SAMPLE)] for each in scored.values()]
         np.testing.assert_allclose(samples[0], samples[1], atol=1e-4)
         for kept, columns in (("all columns", "*"), ("the score", "score")):
             frames = {key: each.select(columns) for key, each in scored.items()} | {"transfer": transfer(frame)}
-            seconds = race({key: functools.partial(drain, each) for key, each in frames.items()})
+            seconds = race({key: functools.partial(drain, each) for key, each in frames.items()}, rounds=3)
             speed_up = seconds["theirs"] / seconds["ours"]
             rows.append([name, plan, kept, seconds["ours"], seconds["theirs"], speed_up, seconds["transfer"]])
     return rows
 
 
-def main(names: list[str]) -> None:
-    with session() as (spark, folder):
+def main(names: list[str], as_delta: bool) -> None:
+    with _storage.connector_session() if as_delta else session() as (spark, folder):
         spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 8 * BATCH)  # so the peer's batches are whole
-        rows = [row for name in names for row in rows_of(spark, folder, name)]
+        rows = [row for name in names for row in rows_of(spark, folder, name, as_delta)]
     titles = ["table", "from", "written", "`map_batches`, s", "`predict_batch_udf`, s", "speed-up"]
     table([*titles, "transfer to Python alone, s"], rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["arrays", "images"])
+    main([name for name in sys.argv if name in CASES] or ["arrays", "images"], "--delta" in sys.argv)

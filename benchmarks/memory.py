@@ -1,14 +1,19 @@
 """Peak memory of the Python process, and tensors past 2 GiB. Each figure comes from a fresh process.
 
-python benchmarks/memory.py
+python benchmarks/memory.py [--delta]
+
+With --delta the tables are Delta, which needs what `make benchmark-connectors` sets up.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
+import sys
 import time
 from typing import Any
 
+import _storage
 import numpy as np
 from _report import fresh, table
 from _tables import CASES, peak_growth, session, write_parquet
@@ -37,8 +42,35 @@ def streamed(route: str, times: int) -> float:
         frame = spark.read.parquet(*write_parquet(folder, "arrays", case.make, case.rows // 2) * times)
         bridge.to_numpy(frame.limit(1))
         spark.conf.set("spark.tensorspan.routes", route)
-        release()
-        return peak_growth(lambda: collections.deque(bridge.stream(frame, batch_size=4096), 0))[0] / MB
+        return streaming_peak(frame)
+
+
+def from_delta() -> list[list[Any]]:
+    """Measure tables with 1% of their rows deleted. Delta starts slowly, so they share one process."""
+    peaks: dict[str, list[Any]] = {route: [route] for route in ("scan", "bulk")}
+    with _storage.connector_session() as (spark, folder):
+        for name, case in CASES.items():
+            *_, (_, frame) = _storage.lake_frames(
+                spark, name, write_parquet(folder, name, case.make, case.rows), ["delta"]
+            )
+            for route, row in peaks.items():
+                spark.conf.set("spark.tensorspan.routes", route)
+                release()
+                peak, arrays = peak_growth(functools.partial(bridge.to_numpy, frame, case.spec))
+                row.append(peak / sum(array.nbytes for array in arrays.values()))
+                del arrays
+        paths = write_parquet(folder, "short", CASES["arrays"].make, CASES["arrays"].rows // 4)
+        for times in (1, 10):
+            *_, (_, frame) = _storage.lake_frames(spark, f"times_{times}", paths * times, ["delta"])
+            for route, row in peaks.items():
+                spark.conf.set("spark.tensorspan.routes", route)
+                row.append(streaming_peak(frame))
+    return list(peaks.values())
+
+
+def streaming_peak(frame: Any) -> float:
+    release()
+    return peak_growth(lambda: collections.deque(bridge.stream(frame, batch_size=4096), 0))[0] / MB
 
 
 def large(rows: int, whole: bool) -> list[Any]:
@@ -73,7 +105,7 @@ def release() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-if __name__ == "__main__":
+def main() -> None:
     trials = [(route, route, 1) for route in ROUTES] + [("scan, on half the rows", "scan", 2)]
     peaks = [
         [title, *(fresh(in_memory, route, name, case.rows // divisor) for name, case in CASES.items())]
@@ -84,3 +116,10 @@ if __name__ == "__main__":
     table(["`stream` of arrays, peak MB", "8 partitions", "80 partitions"], peaks)
     rows = [["`stream`", *fresh(large, 8000, False)], ["`to_numpy`", *fresh(large, 3000, True)]]
     table(["byte tensor", "GB", "seconds", "peak MB"], rows)
+
+
+if __name__ == "__main__":
+    if "--delta" in sys.argv:
+        table(["from Delta", *CASES, "`stream`, MB", "ten times the rows"], fresh(from_delta))
+    else:
+        main()
