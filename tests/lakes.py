@@ -35,6 +35,8 @@ def lake_settings(folder):
         "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
         "spark.sql.catalog.lake.type": "hadoop",
         "spark.sql.catalog.lake.warehouse": f"{folder}/ice berg",
+        "spark.sql.catalog.memory": "org.apache.iceberg.spark.SparkCatalog",
+        "spark.sql.catalog.memory.catalog-impl": "org.apache.iceberg.inmemory.InMemoryCatalog",
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
         "spark.sql.warehouse.dir": f"{folder}/del ta",
         "spark.databricks.delta.properties.defaults.enableDeletionVectors": "true",
@@ -227,6 +229,13 @@ def check_odd_iceberg_tables(spark, folder):
 
     spark.sql("CREATE TABLE lake.orc USING iceberg TBLPROPERTIES ('write.format.default' = 'orc') SELECT 1 AS id")
     check(spark.table("lake.orc"), "bulk", "format ORC")
+
+    # Like S3FileIO, this catalog's FileIO has files that neither pyarrow nor Hadoop can open.
+    spark.sql("CREATE NAMESPACE memory.own")
+    on_read = "TBLPROPERTIES ('write.delete.mode' = 'merge-on-read')"
+    spark.sql(f"CREATE TABLE memory.own.io USING iceberg {on_read} SELECT id FROM range(0, 50, 1, 1)")
+    spark.sql("DELETE FROM memory.own.io WHERE id % 9 = 0")
+    assert len(check(spark.table("memory.own.io"), "scan", "the table's own FileIO")) == 44
 
 
 def check_odd_delta_tables(spark, folder):

@@ -99,7 +99,7 @@ class PartitionServer:
     def _serve(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(HANDSHAKE_SECONDS)
-            if hmac.compare_digest(_receive(connection, SECRET_BYTES).to_pybytes(), self.client_secret):
+            if hmac.compare_digest(receive(connection, SECRET_BYTES).to_pybytes(), self.client_secret):
                 connection.settimeout(None)
                 connection.sendall(self.server_secret)
                 self._receive_partition(connection)
@@ -113,12 +113,12 @@ class PartitionServer:
                 del self._receivers[connection]
 
     def _receive_partition(self, connection: socket.socket) -> None:
-        partition, attempt = HEADER.unpack(_receive(connection, HEADER.size))
+        partition, attempt = HEADER.unpack(receive(connection, HEADER.size))
         buffer = _AttemptBuffer(self._budget)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(buffer.discard)
-            while size := SIZE.unpack(_receive(connection, SIZE.size))[0]:
-                buffer.add(_receive(connection, size))
+            while size := SIZE.unpack(receive(connection, SIZE.size))[0]:
+                buffer.add(receive(connection, size))
             with self._lock:
                 if partition > self._last_read:  # Otherwise this is a speculative attempt that lost.
                     self._received.setdefault(partition, {})[attempt] = buffer
@@ -126,15 +126,19 @@ class PartitionServer:
         connection.sendall(b"\0")
 
 
-def _receive(connection: socket.socket, size: int) -> pa.Buffer:
+def receive(connection: socket.socket, size: int) -> pa.Buffer:
     """Read exactly `size` bytes from the connection."""
-    whole = missing = transient_buffer(size)
+    whole = transient_buffer(size)
+    receive_into(connection, whole)
+    return pa.py_buffer(whole)
+
+
+def receive_into(connection: socket.socket, missing: memoryview) -> None:
     while missing.nbytes:
         received = connection.recv_into(missing, 0, socket.MSG_WAITALL)
         if not received:
             raise ConnectionResetError("the sender stopped")
         missing = missing[received:]
-    return pa.py_buffer(whole)
 
 
 class _MemoryBudget:

@@ -21,6 +21,7 @@ from .._base.ship import ship_task
 from .._base.spark import task_slots
 from .jvm import classes_of, decline_on_error
 from .parquet.files import Reader, read_partition
+from .parquet.jvm_file import JvmFile
 from .parquet.plan import Scan, Split, plan_scan
 from .parquet.stores import Stores
 from .query import Query
@@ -50,14 +51,18 @@ class ScanRoute:
             self._splits = [split for splits in self._partitions for split in splits]
             uris = [split.uri for split in self._splits]
             uris += [uri for split in self._splits for _, uri, _ in split.deletes if uri]
-            self._stores = Stores(uris, lambda prefix: _parse_reply(describer.hadoopSettings(prefix)))
+            open_in_jvm = functools.partial(JvmFile, describer.sendFile)
+            self._stores = Stores(uris, lambda prefix: _parse_reply(describer.hadoopSettings(prefix)), open_in_jvm)
         self._reader = Reader(self._scan, self._stores)
         self._threads = min(pa.cpu_count(), MAX_THREADS)
 
     def check(self) -> str:
         self._check_is_fastest()
         self._for_each_split(self._reader.row_groups)
-        return "The plan only selects and filters from Parquet files."
+        how = "The plan only selects and filters from Parquet files."
+        if reason := self._stores.jvm_reason:
+            return f"{how} The driver's JVM fetches their bytes, and materialize takes the next route: {reason}."
+        return how
 
     def batches(self) -> BatchStream:
         self._check_is_fastest()
@@ -105,7 +110,9 @@ class ScanRoute:
             )
 
     def _check_footers(self) -> bool:
-        """Check all footers, in tasks if they are many. Return whether some values may still make the scan decline."""
+        """Check that tasks can read all files, by their footers. Return whether some values may still decline."""
+        if self._stores.jvm_reason:
+            raise Declined(self._stores.jvm_reason)
         if len(self._splits) <= MAX_SPLITS_CHECKED_ON_DRIVER or self._tasks <= self._threads:
             return any(self._for_each_split(self._reader.has_unchecked_values))
         return any(self._run_on_partitions(functools.partial(_check_partition, self._scan, self._stores), _join_flags))

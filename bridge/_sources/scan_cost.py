@@ -13,27 +13,28 @@ from .parquet.files import Reader
 from .parquet.plan import Split
 from .parquet.stores import is_local
 
-# Bytes of uncompressed Parquet a second. `benchmarks/convert.py` measures speeds of this order.
+# Rough figures, in bytes of uncompressed Parquet a second.
 SCAN_RATE = 300e6  # one of the driver's threads, decoding
 SPARK_RATE = 150e6  # one of Spark's cores, decoding
 DRIVER_JVM_RATE = 250e6  # all rows of remote tasks, on their way to Python
+REMOTE_RATE = 100e6  # one stream from a remote store
 JOB_SECONDS = 0.3
 OPEN_SECONDS = {"local": 0.002, "remote": 0.05}  # to open a split and read its footer
 SAMPLED_SPLITS = 5
 
 
 class Workload(NamedTuple):
-    """The size of a scan: the bytes to decode, the share of rows that pass, and the time to open all splits."""
+    """The size of a scan: the bytes to decode, the share of rows that pass, and the time to fetch all splits."""
 
     bytes: float
     passing_share: float
-    open_seconds: float
+    fetch_seconds: float
 
     def scan_seconds(self, threads: int) -> float:
-        return (self.bytes / SCAN_RATE + self.open_seconds) / threads
+        return (self.bytes / SCAN_RATE + self.fetch_seconds) / threads
 
     def bulk_seconds(self, tasks: int) -> float:
-        in_tasks = (self.bytes / SPARK_RATE + self.open_seconds) / tasks
+        in_tasks = (self.bytes / SPARK_RATE + self.fetch_seconds) / tasks
         return JOB_SECONDS + max(in_tasks, self.bytes * self.passing_share / DRIVER_JVM_RATE)
 
 
@@ -49,5 +50,8 @@ def estimate_workload(reader: Reader, splits: Sequence[Split]) -> Workload:
             decoded_bytes += size
             passing_bytes += size * reader.passing_share(split, middle_group)
     scale = sum(split.length for split in splits) / max(sum(split.length for split in sample), 1)
-    open_seconds = len(splits) * OPEN_SECONDS["local" if is_local(splits[0].uri) else "remote"]
-    return Workload(scale * decoded_bytes, passing_bytes / max(decoded_bytes, 1), open_seconds)
+    if is_local(splits[0].uri):
+        fetch_seconds = len(splits) * OPEN_SECONDS["local"]
+    else:
+        fetch_seconds = len(splits) * OPEN_SECONDS["remote"] + scale * decoded_bytes / REMOTE_RATE
+    return Workload(scale * decoded_bytes, passing_bytes / max(decoded_bytes, 1), fetch_seconds)

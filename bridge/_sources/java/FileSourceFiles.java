@@ -1,5 +1,6 @@
 package tensorspan;
 
+import java.io.InputStream;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
@@ -19,6 +20,7 @@ import org.apache.spark.sql.types.StructType;
 /** The files that one of Spark's own file formats reads. */
 public class FileSourceFiles implements TableFiles {
     protected final FileSourceScanExec scan;
+    private Configuration hadoopSettings;
 
     public FileSourceFiles(FileSourceScanExec scan) {
         this.scan = scan;
@@ -59,8 +61,20 @@ public class FileSourceFiles implements TableFiles {
         return partitions;
     }
 
-    public Configuration hadoopSettings() {
-        return scan.relation().sparkSession().sessionState().newHadoopConfWithOptions(scan.relation().options());
+    public synchronized Configuration hadoopSettings() {
+        if (hadoopSettings == null) {
+            HadoopFsRelation relation = scan.relation();
+            hadoopSettings = relation.sparkSession().sessionState().newHadoopConfWithOptions(relation.options());
+        }
+        return hadoopSettings;
+    }
+
+    public InputStream open(String uri) throws Throwable {
+        return HadoopFiles.open(uri, hadoopSettings());
+    }
+
+    public long size(String uri) throws Throwable {
+        return HadoopFiles.size(uri, hadoopSettings());
     }
 
     /** Returns the columns to read, with the names and ids that they have in the files. */

@@ -1,6 +1,6 @@
 package tensorspan;
 
-import java.net.URI;
+import java.io.InputStream;
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.Iterator;
@@ -17,6 +17,7 @@ import org.apache.spark.unsafe.types.UTF8String;
 public final class IcebergFiles implements TableFiles {
     public static final String SCAN = "org.apache.iceberg.spark.source.SparkBatchQueryScan";
     private static final String HADOOP_IO = "org.apache.iceberg.hadoop.HadoopFileIO";
+    private static final String OWN_IO = "iceberg:";  // comes before a location that only the table's FileIO can open
 
     private final BatchScanExec scan;
     private final Object io;
@@ -58,10 +59,27 @@ public final class IcebergFiles implements TableFiles {
     }
 
     public Configuration hadoopSettings() {
-        if (!(io instanceof Configurable)) {
-            throw new Declined("Iceberg reads the files through " + io.getClass().getSimpleName());
-        }
         return ((Configurable) io).getConf();
+    }
+
+    public InputStream open(String uri) throws Throwable {
+        if (!uri.startsWith(OWN_IO)) {
+            return HadoopFiles.open(uri, hadoopSettings());
+        }
+        return (InputStream) Reflection.call(inputFile(uri), "newStream");
+    }
+
+    public long size(String uri) throws Throwable {
+        if (!uri.startsWith(OWN_IO)) {
+            return HadoopFiles.size(uri, hadoopSettings());
+        }
+        return ((Long) Reflection.call(inputFile(uri), "getLength")).longValue();
+    }
+
+    private Object inputFile(String uri) throws Throwable {
+        Class fileIo = Reflection.load(io, "org.apache.iceberg.io.FileIO");
+        Object[] location = {uri.substring(OWN_IO.length())};
+        return fileIo.getMethod("newInputFile", new Class[] {String.class}).invoke(io, location);
     }
 
     private Object[] split(Object task) throws Throwable {
@@ -140,16 +158,16 @@ public final class IcebergFiles implements TableFiles {
 
     /** Resolves a file's location as Hadoop does. Another FileIO has settings of its own for all but local files. */
     private String uriOf(Object file) throws Throwable {
-        Path path = new Path(locationOf(file));
+        String location = locationOf(file);
+        boolean isLocal = (location.startsWith("file:") || location.startsWith("/")) && io instanceof Configurable;
+        if (!isLocal && !io.getClass().getName().equals(HADOOP_IO)) {
+            return OWN_IO + location;
+        }
+        Path path = new Path(location);
         if (path.toUri().getScheme() == null) {
             path = path.getFileSystem(hadoopSettings()).makeQualified(path);
         }
-        URI uri = path.toUri();
-        boolean isLocal = uri.getScheme().equals("file") && io instanceof Configurable;
-        if (!isLocal && !io.getClass().getName().equals(HADOOP_IO)) {
-            throw new Declined("Iceberg reads the files through " + io.getClass().getSimpleName());
-        }
-        return uri.toString();
+        return path.toUri().toString();
     }
 
     private static String locationOf(Object file) throws Throwable {

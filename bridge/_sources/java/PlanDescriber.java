@@ -69,6 +69,11 @@ public final class PlanDescriber {
         return compressedJson(files.hadoopSettings().getPropsWithPrefix(prefix));
     }
 
+    /** Starts a thread that sends one of the scan's files to a port of the Python process. */
+    public void sendFile(String uri, int port, byte[] clientSecret, byte[] serverSecret) {
+        new FileSender(files, uri, new PartitionSender(null, 0L, port, clientSecret, serverSecret)).start();
+    }
+
     /** A reply that is a bare string is the reason to decline. */
     private static byte[] declined(Declined reason) throws IOException {
         return compressedJson(reason.getMessage());

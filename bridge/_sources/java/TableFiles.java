@@ -1,5 +1,6 @@
 package tensorspan;
 
+import java.io.InputStream;
 import java.util.List;
 import java.util.Map;
 import org.apache.hadoop.conf.Configuration;
@@ -16,4 +17,9 @@ public interface TableFiles {
     List partitions() throws Throwable;
 
     Configuration hadoopSettings() throws Throwable;
+
+    /** Opens a file of `partitions` as the table's own reader would. The stream has a method `seek`. */
+    InputStream open(String uri) throws Throwable;
+
+    long size(String uri) throws Throwable;
 }

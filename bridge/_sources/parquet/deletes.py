@@ -61,7 +61,7 @@ class DeleteReader:
             return cached
         with self._stores.open(uri) as source:
             verify_checksums(self._stores, uri, source, [(0, source.size())])
-            file = pq.ParquetFile(source, read_dictionary=["file_path"], **page_checksum_option())
+            file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False, **page_checksum_option())
             table = file.read(["file_path", "pos"], use_threads=False).unify_dictionaries()
         paths: pa.DictionaryArray = table["file_path"].combine_chunks()
         codes = paths.indices.to_numpy()

@@ -41,6 +41,18 @@ MAGIC = b"PAR1"
 ARROW_SCHEMA = b"ARROW:schema"
 
 
+class Buffering(NamedTuple):
+    """How pyarrow asks a file for the bytes of a row group."""
+
+    buffer_size: int
+    pre_buffer: bool
+
+
+IN_SMALL_READS = Buffering(READ_BYTES, pre_buffer=False)
+IN_PARALLEL = Buffering(READ_BYTES, pre_buffer=True)
+BY_COLUMN = Buffering(0, pre_buffer=False)  # Each column is one read, so a stream only moves forwards.
+
+
 class Footer(NamedTuple):
     metadata: pq.FileMetaData
     matches: Matches
@@ -111,15 +123,20 @@ class Reader:
     def _read(self, split: Split, footer: Footer, groups: Sequence[int]) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Yield each batch of the matched fields as the file has them, with the position of its first row."""
         indices = sorted(leaf.number for leaf in leaves_of(footer.matches.values()))
-        with self._stores.open(split.uri) as source:
+        with self._stores.open(split.uri, split.file_size) as source:
             ranges = (_byte_range(footer.metadata.row_group(n).column(index)) for n in groups for index in indices)
             is_verified = verify_checksums(self._stores, split.uri, source, ranges)
-            file = _parquet_file(source, footer.metadata, remote=not is_local(split.uri), is_verified=is_verified)
+            file = _parquet_file(source, footer.metadata, self._buffering(split.uri), is_verified)
             for group in groups:
                 position = footer.first_rows[group]
                 for batch in _read_group(file, group, indices):
                     yield position, batch
                     position += batch.num_rows
+
+    def _buffering(self, uri: str) -> Buffering:
+        if self._stores.is_in_jvm(uri):
+            return BY_COLUMN
+        return IN_SMALL_READS if is_local(uri) else IN_PARALLEL
 
     def _footer(self, split: Split) -> Footer:
         """Read, verify and cache the footer and the deleted rows of the split's file."""
@@ -132,7 +149,7 @@ class Reader:
             footer_range = split.file_size - TRAILER_BYTES - footer_bytes, split.file_size
             verify_checksums(self._stores, split.uri, source, [footer_range])
             metadata = _read_metadata(source, footer_bytes)
-            matches = match_columns(self._scan, _parquet_file(source, metadata, remote=False), dict(split.constants))
+            matches = match_columns(self._scan, _parquet_file(source, metadata, IN_SMALL_READS), dict(split.constants))
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         is_whole = split.length == split.file_size
         midpoints = [0 if is_whole else _midpoint(group) for group in groups]
@@ -189,13 +206,12 @@ def _read_metadata(source: pa.NativeFile, size: int) -> pq.FileMetaData:
 
 
 def _parquet_file(
-    source: pa.NativeFile, metadata: pq.FileMetaData, *, remote: bool, is_verified: bool = False
+    source: pa.NativeFile, metadata: pq.FileMetaData, buffering: Buffering, is_verified: bool = False
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
         metadata=metadata,
-        buffer_size=READ_BYTES,
-        pre_buffer=remote,
+        **buffering._asdict(),
         coerce_int96_timestamp_unit="us",  # Nanoseconds overflow after 2262.
         **({} if is_verified else page_checksum_option()),
     )

@@ -122,7 +122,7 @@ def test_jobs_and_scans_on_s3a_use_hadoops_endpoint_and_keys_and_stay_inside_the
             assert bridge.materialize(table, "dataset", ["id"])[:]["id"].tolist() == [row.id for row in table.collect()]
         # Hadoop keeps the file system that it has made, so only pyarrow would see this.
         with settings(spark, fs_s3a_access_key=""):
-            check(table, "bulk", "credentials")
+            check(table, "scan", "JVM fetches their bytes")
     """
     done = run_with(["hadoop-aws", "aws-java-sdk-bundle"], settings, code)
     assert "rows: train" in done.stdout and secret not in done.stdout + done.stderr

@@ -13,7 +13,7 @@ import pyarrow.parquet.encryption as encryption
 import pytest
 from reference import assert_same, expected_arrays
 from scanning import check, check_refused_by_spark, every_writer, write
-from support import needs_spark_4, routes, settings
+from support import needs_spark_4, routes, settings, wait_for
 
 from tensorspan import bridge
 from tensorspan.bridge import ConversionError
@@ -337,10 +337,23 @@ def test_a_file_that_changed_since_it_was_listed(spark, tmp_path):
     assert "has changed since Spark listed it" in bridge.explain(frame).reason
 
 
-def test_a_file_system_that_only_hadoop_knows(spark, tmp_path):
-    write(spark, "pyarrow", pa.table({"x": [1]}), tmp_path / "f")
+def test_the_jvm_fetches_the_bytes_from_a_file_system_that_only_hadoop_knows(spark, tmp_path):
+    rng = np.random.default_rng(0)
+    table = pa.table({"x": range(600), "bytes": [rng.bytes(3000) for _ in range(600)]})  # several chunks a column
+    write(spark, "pyarrow", table, tmp_path / "a b%2B", group_rows=250)
     mount = {"fs.viewfs.mounttable.table.link./data": tmp_path.as_uri()}
-    assert check(spark.read.options(**mount).parquet("viewfs://table/data/f"), "bulk", "viewfs://")[0].x == 1
+    frame = spark.read.options(**mount).parquet("viewfs://table/data/a b%2B")
+    assert len(check(frame.where("x >= 10"), "scan", "viewfs://")) == 590
+    assert bridge.materialize(frame, tmp_path / "dataset", ["x"])[:]["x"].tolist() == list(range(600))
+
+    def senders():
+        threads = spark._jvm.Thread.getAllStackTraces().keySet().toString()
+        return threads.count("tensorspan-file-sender")
+
+    wait_for(lambda: not senders(), "the JVM's threads to end")
+    (tmp_path / "a b%2B").unlink()
+    assert "FileNotFoundException" in bridge.explain(frame).reason
+    check_refused_by_spark(frame, "not exist")
 
 
 def test_lists_in_an_older_layout(spark, tmp_path):
