@@ -25,7 +25,6 @@ BATCH = 1024
 HIDDEN = 32
 IMAGE = (32, 32, 3)
 ONLY_SPARK_KNOWS = "spark_partition_id() >= 0"
-SAMPLE = 5000
 
 
 def network(name: str) -> Callable[[np.ndarray], Any]:
@@ -81,8 +80,8 @@ def rows_of(spark: Any, folder: str, name: str, as_delta: bool) -> list[list[obj
         plans = [next(_storage.lake_frames(spark, name, paths, ["delta"]))]
     for plan, frame in plans:
         scored = {"ours": ours(frame, name), "theirs": theirs(frame, name)}
-        samples = [[row.score for row in each.select("score").head(SAMPLE)] for each in scored.values()]
-        np.testing.assert_allclose(samples[0], samples[1], atol=1e-4)
+        scores = [bridge.to_numpy(each, ["score"])["score"] for each in scored.values()]
+        np.testing.assert_allclose(scores[0], scores[1], atol=1e-4)
         for kept, columns in (("all columns", "*"), ("the score", "score")):
             frames = {key: each.select(columns) for key, each in scored.items()} | {"transfer": transfer(frame)}
             seconds = race({key: functools.partial(drain, each) for key, each in frames.items()}, rounds=3)
