@@ -4,9 +4,10 @@ from . import features
 from ._base.errors import ConversionError, DatasetError
 from ._base.prefetch import prefetch
 from ._collect import to_jax, to_numpy
-from ._convert.spec import Tensor
+from ._convert.spec import Image, Tensor, Tokens
 from ._datasets.dataset import Dataset
 from ._datasets.materialize import materialize
+from ._datasets.mixing import mix
 from ._datasets.opening import open
 from ._explain import explain
 from ._map_batches import map_batches
@@ -17,11 +18,14 @@ __all__ = [
     "ConversionError",
     "Dataset",
     "DatasetError",
+    "Image",
     "Tensor",
+    "Tokens",
     "explain",
     "features",
     "map_batches",
     "materialize",
+    "mix",
     "open",
     "prefetch",
     "stream",

@@ -1,9 +1,12 @@
 """The private names that `tensorspan.jobs` imports from the upper layers of the bridge. They may change at will."""
 
+from ._convert.layout import check_count, pad_rows
 from ._convert.spec import Spec
+from ._datasets.epoch import Epoch
 from ._datasets.manifest import NAME as MANIFEST
-from ._datasets.order import BatchRows, EpochOrder
+from ._datasets.order import EpochOrder
 from ._datasets.ranked import RankedWriter
+from ._datasets.views.view import Reindexed, View, digest_of
 from ._map_batches import map_arrow_batches
 from ._sources.opening import feature_source
 from ._sources.route import Task
@@ -22,23 +25,28 @@ __all__ = [
     "MISSING",
     "UNSEEN",
     "ArrowEncoder",
-    "BatchRows",
     "Categorical",
     "CoverageCounter",
     "Definition",
+    "Epoch",
     "EpochOrder",
     "Feature",
     "LocalRows",
     "RankedWriter",
+    "Reindexed",
     "Spec",
     "Task",
+    "View",
+    "check_count",
     "check_references",
     "column_batches",
     "columns_of",
+    "digest_of",
     "feature_source",
     "fit_chunks",
     "from_definition",
     "map_arrow_batches",
+    "pad_rows",
     "to_definition",
     "unfitted_encoder",
 ]

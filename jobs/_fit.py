@@ -60,7 +60,7 @@ def fit(
         model: The model with its initial weights: an Equinox module, or any pytree of arrays.
         loss: A function `loss(model, batch, key)` that returns one loss for each row, with shape `(n,)`. On validation
             rows, `key` is None.
-        dataset: The training rows, from `bridge.materialize` or `bridge.open`.
+        dataset: The training rows, from `bridge.materialize` or `bridge.open`, or any view or mix of such datasets.
         optimizer: An optax optimizer, such as one from `models.optimizer`.
         valid: The validation rows. By default their mean loss picks the best epoch. Without them, the last epoch is the
             best.
@@ -123,13 +123,14 @@ def fit(
     if ProcessGroup().size > 1 and (out is None or workers > 1):
         raise JobError("under jax.distributed, fit needs an `out` that all processes share, and starts no workers.")
 
-    validation = Validation(valid, metrics, label, forward) if valid else None
+    batch_size = batch_size_for(len(dataset), train, rows_interact=has_batch_norm(model))
+    validation = Validation(valid, metrics, label, forward, batch_size) if valid else None
     job = TrainingJob(
         model=model,
         loss=loss,
         optimizer=optimizer,
         dataset=dataset,
-        batch_size=batch_size_for(len(dataset), train, rows_interact=has_batch_norm(model)),
+        batch_size=batch_size,
         settings=train,
         monitor=monitor,
         initial_state=functools.partial(_initial_state, model, state),

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorspan import bridge
 from tensorspan.bridge._base.cache import cache_at
+from tensorspan.bridge._base.spark import is_dataframe
 from tensorspan.bridge._base.storage import folder_at
 from tensorspan.bridge.internal import Spec
 
@@ -19,6 +20,7 @@ from ._artifacts.run import WEIGHTS
 from ._base.errors import JobError, require
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from pyspark.sql import DataFrame
 
     from tensorspan import models
@@ -40,30 +42,31 @@ class Fitted(NamedTuple):
 
     def predict(
         self,
-        source: DataFrame,
+        source: DataFrame | bridge.Dataset | Mapping[str, ArrayLike],
         spec: Spec = None,
         *,
         returns: str = "prediction float",
         forward: Callable[[Any, Batch], Any] | None = None,
         batch_size: int = 1024,
-    ) -> DataFrame:
-        """Score a DataFrame with `bridge.map_batches`. The model is jitted on each executor.
+    ) -> Any:
+        """Score a DataFrame on its executors, with `bridge.map_batches`, or other rows in this process, with no JVM.
 
         As in training, an id outside its embedding table is an error.
 
         Args:
-            source: The rows to score.
-            spec: The columns that the model reads, as for `bridge.to_numpy`.
-            returns: The names and types of the new columns, in Spark's DDL.
+            source: The rows to score: a Spark DataFrame, a `Dataset`, or a dict of arrays `(n, ...)`.
+            spec: The columns that the model reads, as for `bridge.to_numpy`. For a dataset or a dict, a list of keys.
+            returns: The names and types of a DataFrame's new columns, in Spark's DDL.
             forward: A function `forward(model, batch)` that returns an array `(n, ...)`, or a dict of arrays if
                 `returns` has several columns. The default is `model(batch)`.
             batch_size: The number of rows in each call of the model.
 
         Returns:
-            `source`, with the new columns appended.
+            A DataFrame with the new columns appended. For other rows, what `forward` returns, as NumPy arrays
+            `(n, ...)` in the rows' order.
 
         Raises:
-            JobError: If the model is not callable and there is no `forward`.
+            JobError: If the model is not callable and there is no `forward`, or the rows are of another kind.
             ConversionError: If the columns can't be converted as `spec` asks.
 
         Examples:
@@ -72,11 +75,15 @@ class Fitted(NamedTuple):
             ...     return model["slope"] * batch["x"]
             >>> fitted.predict(spark.sql("SELECT 2F AS x"), forward=forward).first().prediction
             6.0
+            >>> fitted.predict({"x": np.float32([1, 2])}, forward=forward).tolist()
+            [3.0, 6.0]
         """
-        from ._inference.custom_model import jitted, score
+        from ._inference.custom_model import jitted, score, score_locally
 
         if forward is None and not callable(self.model):
             raise JobError("the model can't be called. Pass forward=, a function of the model and a batch.")
+        if not is_dataframe(source):
+            return score_locally(jitted(self.model, forward), source, spec, batch_size)
         setup = functools.partial(jitted, self.model, forward)
         return bridge.map_batches(source, score, spec, returns=returns, batch_size=batch_size, setup=setup)
 

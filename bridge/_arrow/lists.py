@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,6 +40,14 @@ def is_bytes(type: pa.DataType) -> bool:
 def child(struct: pa.Array, index: int) -> pa.Array:
     """Return a field of a struct array, with nulls wherever the struct itself is null."""
     return pc.struct_field(struct, [index]) if struct.null_count else struct.field(index)
+
+
+def descended(array: pa.Array, fields: Sequence[int | None]) -> pa.Array:
+    """Follow a path of struct fields, and return the array at its end without any encoding."""
+    for index in fields:
+        assert index is not None
+        array = child(decoded(array), index)
+    return decoded(array)
 
 
 def spans(lists: pa.Array, valid: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

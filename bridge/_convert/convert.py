@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import pyarrow as pa
 
 from .._arrow import lists as _lists
 from .._arrow.ragged import Part, Stacked, offsets_of, row_of
 from .._arrow.vectors import dense_sizes
-from .._base.errors import ConversionError, RowLocation
+from .._base.errors import ConversionError, ElementError, RowLocation
 from .._base.memory import GIB, fits_in_memory, is_wasteful
-from .extract import EvenLengths, LeafReader
+from .extract import LeafReader
+from .layout import EvenLengths
 from .leaf import Leaf
-from .plan import Plan
+from .plan import Decoder, Plan
+
+T = TypeVar("T")
 
 PIECE_BYTES = 32 << 20  # Larger batches are converted in slices, which bounds the scratch memory.
 
@@ -44,6 +48,9 @@ class Converter:
             if size > PIECE_BYTES:  # The buffers may belong to a larger batch. `nbytes` is exact, but slower.
                 size = batch.nbytes
             size += sum(self._dense_bytes_of(leaf, batch) for leaf in self._dense)
+            for group in self._plan.groups:
+                if decoder := group.decoder:
+                    size += batch.num_rows * self._call(decoder, decoder.row_bytes, group.column, batch)
             step = max(1, batch.num_rows * PIECE_BYTES // max(size, PIECE_BYTES))
             for start in range(0, batch.num_rows, step):
                 yield self._piece(batch.slice(start, step))
@@ -53,6 +60,9 @@ class Converter:
         arrays = batch.columns
         piece: list[Part] = []
         for group in self._plan.groups:
+            if decoder := group.decoder:
+                piece.append(self._call(decoder, decoder.read, group.column, batch))
+                continue
             even = self.even[group.column]
             leaf_parts = [LeafReader(leaf, start, even).run(arrays[leaf.input]) for leaf in group.leaves]
             if group.stacked:
@@ -61,6 +71,14 @@ class Converter:
                 piece += leaf_parts[0]
         self.rows += batch.num_rows
         return piece
+
+    def _call(self, decoder: Decoder, method: Callable[..., T], column: int, batch: pa.RecordBatch) -> T:
+        """Call a decoder's method on its input, and give its errors the column and the row."""
+        start = RowLocation(self.rows, self._partition)
+        try:
+            return method(batch.column(decoder.input), start, self.even[column])
+        except ElementError as error:
+            raise error.at(decoder.name, start._replace(row=start.row + error.index)) from None
 
     def _dense_bytes_of(self, leaf: Leaf, batch: pa.RecordBatch) -> int:
         """Compute the bytes that this batch's vectors will take when dense, and refuse them if that is too much."""

@@ -13,24 +13,14 @@ from .._arrow import vectors as _vectors
 from .._arrow.ragged import Ragged, offsets_of, row_of
 from .._arrow.values import IN_MONTHS, count_true, filled, read_values, validity
 from .._base.errors import ConversionError, ElementError, RowLocation
+from .layout import EvenLengths
 from .leaf import Leaf, Level
+from .pixels import SIGNATURES
 from .plan import count_offset_levels
 
 PAD_OR_RAGGED = "with Tensor(pad=0), or keep them ragged with Tensor(ragged=True)."
 
-# Regular expressions for the first bytes of an image file.
-IMAGE_SIGNATURES = {
-    "PNG": r"^\x89PNG\r\n\x1a\n",
-    "JPEG": r"^\xff\xd8\xff[\xc0-\xfe]",
-    "GIF": "^GIF8[79]a",
-    "WebP": "(?s)^RIFF....WEBP",
-    "TIFF": r"^(II\*\x00|MM\x00\*)",
-    "BMP": r"(?s)^BM....\x00{4}..\x00\x00[\x0c\x28\x6c\x7c]\x00{3}",
-}
-DECODE_FIRST = "Decode the images first, as with Pillow in map_batches, or leave shape out to get the files' bytes."
-
-# For each level, the length that all its lists must have, and the row that set it.
-EvenLengths = dict[int, tuple[int, RowLocation]]
+DECODE_FIRST = "Decode it with Image(size=...) in place of Tensor, or leave shape out to get the files' bytes."
 
 
 class LeafReader:
@@ -167,7 +157,7 @@ def _refuse_image_files(values: pa.Array, size: int) -> None:
     has_other_size = pc.not_equal(pc.binary_length(values), size)
     if not count_true(has_other_size):
         return
-    for format, signature in IMAGE_SIGNATURES.items():
+    for format, signature in SIGNATURES.items():
         is_image = pc.and_(has_other_size, pc.match_substring_regex(values, signature))
         if count_true(is_image):
             raise ElementError(

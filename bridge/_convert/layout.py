@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from .._arrow.ragged import Part, Ragged, row_of
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, ElementError, RowLocation
 from .._base.memory import GIB, WASTE_BYTES, WASTE_FACTOR, fits_in_memory
 from .keys import CompanionKey, column_key
+from .pixels import decode_all
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,6 +36,9 @@ class Outlier(NamedTuple):
 LARGE_ROW_BYTES = 8 << 10
 
 Extents = dict[tuple[int, int], Extent]  # By (column index, level).
+
+# For each level of a column, the length that all its lists must have, and the row that set it.
+EvenLengths = dict[int, tuple[int, RowLocation]]
 
 
 @dataclass(frozen=True)
@@ -84,10 +89,14 @@ class _Padding(NamedTuple):
 
 @dataclass(frozen=True)
 class Output:
-    """How one key of the result is made. `shape`, if given, replaces a padded, flat or joined array's last axis."""
+    """How one key of the result is made.
+
+    `shape`, if given, replaces a padded, flat or joined array's last axis. An image is decoded from the bytes of its
+    file, to the `shape` of height, width and channels.
+    """
 
     name: str
-    kind: Literal["padded", "joined", "flat", "lengths", "offsets"]
+    kind: Literal["padded", "joined", "flat", "lengths", "offsets", "image"]
     columns: tuple[int, ...]
     level: int = 0
     shape: tuple[int, ...] | None = None
@@ -104,6 +113,10 @@ class Layout:
 
     columns: tuple[Column, ...]
     outputs: tuple[Output, ...]
+
+    @property
+    def ragged_outputs(self) -> list[Output]:
+        return [output for output in self.outputs if not output.by_row]
 
     def no_rows(self) -> list[Ragged]:
         return [column.no_rows() for column in self.columns]
@@ -134,7 +147,10 @@ class Layout:
                 columns[index] = replace(column, widths=widths, widest=widest)
         return Layout(tuple(columns), self.outputs)
 
-    def assemble(self, data: Sequence[Ragged]) -> Arrays:
+    def assemble(self, data: Sequence[Ragged], keys: Collection[str] | None = None) -> Arrays:
+        """Build all outputs, or only those of `keys`."""
+        if keys is not None:
+            return Layout(self.columns, tuple(output for output in self.outputs if output.name in keys)).assemble(data)
         self.check_size(data)
         return {key: self.build(output, data) for key, output in self.keyed_outputs().items()}
 
@@ -157,6 +173,8 @@ class Layout:
             return ragged.offsets[output.level]
         if output.kind == "lengths":
             return ragged.lengths(output.level).padded(column.axes[: output.level], 0)
+        if output.kind == "image":
+            return _decoded_images(column, output, ragged)
         if output.kind == "flat":
             array = (_decoded(ragged) if column.text else ragged).values
         elif output.kind == "padded":
@@ -217,23 +235,24 @@ class Layout:
         is_waste = row_bytes > max(LARGE_ROW_BYTES, WASTE_FACTOR * stored_row_bytes)
         return max(outliers, key=lambda outlier: outlier.length) if is_waste else None
 
-    def pad_rows(self, arrays: Arrays, rows: int, size: int) -> Arrays:
-        """Pad a batch of `rows` rows to `size` with empty rows of zeros, and add the mask `_valid`."""
-        if "_valid" in arrays:
-            raise ConversionError("last='pad' adds the key '_valid', which a column has too. Rename that column.")
-        padded = arrays | {"_valid": np.arange(size) < rows}
-        if rows >= size:
-            return padded
-        for output in self.outputs:
-            array = arrays[output.name]
-            if output.by_row:
-                filler = np.zeros((size - rows, *array.shape[1:]), array.dtype)
-                if array.dtype.hasobject:
-                    filler[...] = ""
-                padded[output.name] = np.concatenate([array, filler])
-            elif output.kind == "offsets" and output.level == 0:
-                padded[output.name] = np.pad(array, (0, size - rows), "edge")
+
+def pad_rows(arrays: Arrays, rows: int, size: int, ragged_outputs: Sequence[Output]) -> Arrays:
+    """Pad a batch of `rows` rows to `size` with empty rows of zeros, and add the mask `_valid`."""
+    if "_valid" in arrays:
+        raise ConversionError("last='pad' adds the key '_valid', which a column has too. Rename that column.")
+    padded = arrays | {"_valid": np.arange(size) < rows}
+    if rows >= size:
         return padded
+    ragged = {output.name: output for output in ragged_outputs}
+    for key, array in arrays.items():
+        if key not in ragged:
+            filler = np.zeros((size - rows, *array.shape[1:]), array.dtype)
+            if array.dtype.hasobject:
+                filler[...] = ""
+            padded[key] = np.concatenate([array, filler])
+        elif ragged[key].kind == "offsets" and ragged[key].level == 0:
+            padded[key] = np.pad(array, (0, size - rows), "edge")
+    return padded
 
 
 def merge_extents(extents: Extents, later: Extents) -> None:
@@ -243,11 +262,37 @@ def merge_extents(extents: Extents, later: Extents) -> None:
             extents[key] = extent
 
 
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
 def check_batching(batch_size: int, last: str) -> None:
-    if isinstance(batch_size, bool) or not isinstance(batch_size, int | np.integer) or batch_size < 1:
-        raise ValueError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
+    check_count("batch_size", batch_size)
     if last not in ("keep", "drop", "pad"):
         raise ValueError(f"last is 'keep', 'drop' or 'pad', not {last!r}.")
+
+
+def files_of(ragged: Ragged) -> list[memoryview]:
+    """Return a view of each row's bytes."""
+    data = ragged.values.data
+    return [data[start:stop] for start, stop in pairwise(ragged.offsets[0].tolist())]
+
+
+def _decoded_images(column: Column, output: Output, files: Ragged) -> np.ndarray:
+    assert output.shape is not None
+    height, width, channels = output.shape
+    size = files.rows * height * width * channels
+    if not fits_in_memory(size):
+        raise ConversionError(
+            f"{files.rows:,} images of {output.name!r} would take {size / GIB:,.1f} GiB. Read them in smaller batches."
+        )
+    try:
+        return decode_all(files_of(files), (height, width), channels)
+    except ElementError as error:
+        raise ConversionError(
+            f"column {column.name!r} {error.problem}. It decoded when it was stored, so upgrade Pillow here."
+        ) from None
 
 
 def _padded(column: Column, ragged: Ragged) -> np.ndarray:

@@ -34,12 +34,16 @@ class Level:
 
 @dataclass(frozen=True)
 class Defaults:
-    """The call's `fill` and `pad`, and JAX's limits: no text or times and, with `narrow`, no 64-bit dtypes."""
+    """The call's `fill` and `pad`, and JAX's limits: no text or times and, with `narrow`, no 64-bit dtypes.
+
+    With `keeps_files`, images stay encoded, to be stored.
+    """
 
     fill: object = None
     pad: object = None
     numbers_only: bool = False
     narrow: bool = False
+    keeps_files: bool = False
 
 
 @dataclass(frozen=True)

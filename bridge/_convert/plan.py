@@ -13,17 +13,26 @@ import pyarrow as pa
 from .._arrow.schema import SchemaLeaf, find_leaves
 from .._arrow.values import IN_MONTHS, natural_dtype
 from .._base.errors import ConversionError
+from .images import ImageDecoder, find_image_leaf
 from .layout import Column, Layout, Output
 from .leaf import Defaults, Leaf, Level, plan_leaf
-from .spec import Spec, Tensor, source_columns, tensors_of
+from .pixels import CHANNELS
+from .spec import Image, Spec, Tensor, Tokens, entries_of, source_columns
+from .tokens import TokenDecoder, configured_tokenizer, find_text_leaf
+
+Decoder = ImageDecoder | TokenDecoder
 
 
 class Group(NamedTuple):
-    """Leaves that fill the layout's columns from index `column` on: one leaf, or scalars `stacked` side by side."""
+    """Leaves that fill the layout's columns from index `column` on: one leaf, or scalars `stacked` side by side.
+
+    A group with a `decoder` has no leaves, and that fills its one column.
+    """
 
     leaves: tuple[Leaf, ...]
     column: int
     stacked: bool = False
+    decoder: Decoder | None = None
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,13 @@ def make_plan(schema: pa.Schema, spec: Spec, defaults: Defaults) -> Plan:
     if not schema.names:
         raise ConversionError("the source has no columns. Select at least one.")
     planner = _Planner(schema, defaults)
-    for name, tensor in tensors_of(schema.names if spec is None else spec):
-        planner.add(name, tensor)
+    for name, entry in entries_of(schema.names if spec is None else spec):
+        if isinstance(entry, Image):
+            planner.add_image(name, entry)
+        elif isinstance(entry, Tokens):
+            planner.add_tokens(name, entry)
+        else:
+            planner.add(name, entry)
     _check_keys_differ(planner.outputs, planner.columns)
     layout = Layout(tuple(planner.columns), tuple(planner.outputs))
     return Plan(tuple(planner.paths), tuple(planner.groups), layout)
@@ -91,9 +105,32 @@ class _Planner:
                 name + path_in_struct, self._leaf(leaf, tensor, self.defaults, strict=len(schema_leaves) == 1)
             )
 
+    def add_image(self, name: str, image: Image) -> None:
+        leaf, is_raw = find_image_leaf(self.schema, name, image.column)
+        column = ".".join(leaf.names[:-1]) if is_raw else leaf.name
+        channels = CHANNELS[image.mode]
+        keeps_files = self.defaults.keeps_files
+        self._add_decoded(
+            name, ImageDecoder(column, self._input(leaf), leaf.descent, is_raw, image.size, channels, keeps_files)
+        )
+
+    def add_tokens(self, name: str, tokens: Tokens) -> None:
+        (column,) = source_columns(name, tokens)
+        leaf = find_text_leaf(self.schema, column)
+        tokenizer, pad_id = configured_tokenizer(tokens.tokenizer, tokens.length)
+        self._add_decoded(name, TokenDecoder(column, self._input(leaf), leaf.descent, tokenizer, pad_id, tokens.length))
+
+    def _add_decoded(self, name: str, decoder: Decoder) -> None:
+        column = self._add_column(decoder.column())
+        self.groups.append(Group((), column, decoder=decoder))
+        self.outputs += decoder.outputs(name, column)
+
+    def _input(self, schema_leaf: SchemaLeaf) -> int:
+        """Return the position of the leaf's column in an input batch."""
+        return self.paths.setdefault(schema_leaf.path, len(self.paths))
+
     def _leaf(self, schema_leaf: SchemaLeaf, tensor: Tensor, defaults: Defaults, *, strict: bool) -> Leaf:
-        input = self.paths.setdefault(schema_leaf.path, len(self.paths))
-        return plan_leaf(schema_leaf, input, tensor, defaults, strict=strict)
+        return plan_leaf(schema_leaf, self._input(schema_leaf), tensor, defaults, strict=strict)
 
     def _add_single(self, name: str, leaf: Leaf) -> None:
         """Add the output `name` for a leaf's values, and its companion keys, such as lengths, offsets and masks."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 from .._arrow.ragged import Ragged, as_ragged, concatenate
 from .._base.memory import aligned
 from .convert import Converter
-from .layout import Arrays, Extent, Extents, Layout
+from .layout import Arrays, Extent, Extents, Layout, pad_rows
 from .plan import Plan
 
 
@@ -30,7 +30,7 @@ class UnpaddedBatch(NamedTuple):
     def arrays(self, layout: Layout, pad_to: int | None) -> Arrays:
         arrays = layout.settled(self.extents | self.even).assemble(self.data)
         if pad_to is not None:
-            arrays = layout.pad_rows(arrays, self.rows, pad_to)
+            arrays = pad_rows(arrays, self.rows, pad_to, layout.ragged_outputs)
         return {name: aligned(array) for name, array in arrays.items()}
 
 
@@ -42,8 +42,9 @@ def unpadded_batches(
     unsized_vectors = [
         (group.column, i)
         for group in plan.groups
-        for i, level in enumerate(group.leaves[0].levels)
-        if level.allows_null and level.size is None and None not in group.leaves[0].descent
+        for leaf in group.leaves[:1]
+        for i, level in enumerate(leaf.levels)
+        if level.allows_null and level.size is None and None not in leaf.descent
     ]
     buffer = _RowBuffer()
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._arrow.values import IN_MONTHS
 from .._base.errors import ConversionError
+from .pixels import CHANNELS, MAX_PIXELS
 
 
 @dataclass(frozen=True)
@@ -68,23 +69,115 @@ class Tensor:
             raise ConversionError(f"mask is False, True or 'all', not {self.mask!r}.")
 
 
-Spec = Mapping[str, Tensor] | Sequence[str] | None
+@dataclass(frozen=True)
+class Image:
+    """Describes an array of uint8 pixels `(n, height, width, channels)` that is decoded from JPEG, PNG or WebP files.
+
+    Each image is turned upright by its EXIF orientation. A dataset stores the files, and decodes them when it is read.
+    This needs the extra `images`.
+
+    Args:
+        column: The source column, if its name isn't the output's. It holds the files' bytes, or is the struct of
+            Spark's `image` source. For Spark's `binaryFile` source, the default is `content`.
+        size: `(height, width)`. Each image is scaled until it just covers that, and its centre is cropped. Without it,
+            all images must have one size.
+        mode: `"RGB"`, `"L"` for one channel of grey, or `"RGBA"`. Files in other modes are converted.
+
+    Raises:
+        ConversionError: If an option is invalid.
+
+    Examples:
+        >>> import io, PIL.Image
+        >>> PIL.Image.new("RGB", (50, 30), "red").save(file := io.BytesIO(), "PNG")
+        >>> table = pa.table({"photo": [file.getvalue()]})
+        >>> bridge.to_numpy(table, {"photo": bridge.Image(size=(1, 2))})["photo"].tolist()
+        [[[[255, 0, 0], [255, 0, 0]]]]
+    """
+
+    column: str | None = None
+    _: KW_ONLY
+    size: tuple[int, int] | None = None
+    mode: Literal["RGB", "L", "RGBA"] = "RGB"
+
+    def __post_init__(self) -> None:
+        _check_column(self.column)
+        if self.mode not in CHANNELS:
+            raise ConversionError(f"mode is 'RGB', 'L' or 'RGBA', not {self.mode!r}.")
+        if self.size is not None:
+            is_pair = isinstance(self.size, Sequence) and len(self.size) == 2 and all(map(_is_count, self.size))
+            if not is_pair or int(self.size[0]) * int(self.size[1]) > MAX_PIXELS:
+                raise ConversionError(
+                    f"size is (height, width), such as (224, 224), of up to {MAX_PIXELS:,} pixels, not {self.size!r}."
+                )
+            object.__setattr__(self, "size", tuple(map(int, self.size)))
 
 
-def tensors_of(spec: Mapping[str, Tensor] | Sequence[str]) -> list[tuple[str, Tensor]]:
+@dataclass(frozen=True)
+class Tokens:
+    """Describes int32 token ids `(n, length)` that are made from a column of text, and their `<name>_lengths`.
+
+    The ids include the tokenizer's special tokens. Shorter rows are padded at the end, with the tokenizer's padding id
+    if it has one, and else with 0. This needs the extra `tokens`.
+
+    Args:
+        column: The source column, if its name isn't the output's.
+        tokenizer: A `tokenizers.Tokenizer`, which is not changed, or the path of its JSON file.
+        length: The number of ids in a row. The tokenizer cuts longer texts, and keeps their special tokens.
+
+    Raises:
+        ConversionError: If an option is invalid.
+
+    Examples:
+        >>> import tokenizers
+        >>> words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0, "?": 1, "tea": 2}, "?"))
+        >>> words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        >>> spec = {"text": bridge.Tokens(tokenizer=words, length=3)}
+        >>> bridge.to_numpy(pa.table({"text": ["green tea"]}), spec)["text"].tolist()
+        [[1, 2, 0]]
+    """
+
+    column: str | None = None
+    _: KW_ONLY
+    tokenizer: Any
+    length: int
+
+    def __post_init__(self) -> None:
+        _check_column(self.column)
+        if not _is_count(self.length):
+            raise ConversionError(f"length must be a whole number of at least 1, not {self.length!r}.")
+        object.__setattr__(self, "length", int(self.length))
+
+
+Entry = Tensor | Image | Tokens
+Spec = Mapping[str, Entry] | Sequence[str] | None
+
+
+def entries_of(spec: Mapping[str, Entry] | Sequence[str]) -> list[tuple[str, Entry]]:
     names = _names([spec] if isinstance(spec, str) else spec, "the spec")
     if not isinstance(spec, Mapping):
         return [(name, Tensor()) for name in names]
-    for name, tensor in spec.items():
-        if not isinstance(tensor, Tensor):
-            raise ConversionError(f"the spec maps {name!r} to {tensor!r}. Map it to a bridge.Tensor(...).")
+    for name, entry in spec.items():
+        if not isinstance(entry, Entry):
+            raise ConversionError(
+                f"the spec maps {name!r} to {entry!r}. Map it to a bridge.Tensor(...), an Image(...) or Tokens(...)."
+            )
     return list(spec.items())
 
 
-def source_columns(name: str, tensor: Tensor) -> list[str]:
+def source_columns(name: str, entry: Entry) -> list[str]:
     """Return the columns that the spec's entry `name` reads."""
-    columns = name if tensor.columns is None else tensor.columns
+    given = entry.columns if isinstance(entry, Tensor) else entry.column
+    columns = name if given is None else given
     return [columns] if isinstance(columns, str) else list(columns)
+
+
+def _check_column(column: object) -> None:
+    if column is not None and not isinstance(column, str):
+        raise ConversionError(f"column is the name of one column, not {column!r}. Pass the other options by keyword.")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 
 def _names(names: Any, what: str) -> tuple[str, ...]:

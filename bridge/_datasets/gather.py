@@ -17,6 +17,7 @@ from .._arrow.ragged import Ragged, concatenated_ranges, offsets_of
 from .._convert.layout import Column, Layout
 
 OFFSET_BYTES = 8
+LONG_RUN_BYTES = 512  # From this average size on, a slice for each run is faster than an address for each item.
 
 
 def addresses_of(data: Sequence[Ragged]) -> list[int]:
@@ -59,7 +60,18 @@ def _read_runs(addresses: np.ndarray, lengths: np.ndarray, item_bytes: int) -> n
     """Concatenate the `lengths[i]` items at each `addresses[i]`. Runs of equal length are read whole, for speed."""
     if len(lengths) and lengths.min() == lengths.max():
         return _read(addresses, item_bytes * int(lengths[0]))
+    sizes = lengths * item_bytes
+    if len(sizes) and sizes.mean() >= LONG_RUN_BYTES:
+        return _read_long_runs(addresses[sizes > 0], sizes[sizes > 0])
     return _read(concatenated_ranges(addresses, lengths, step=item_bytes or 1), item_bytes)
+
+
+def _read_long_runs(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    lowest = int(addresses.min())
+    starts = addresses - lowest
+    stops = starts + sizes
+    span = _view(lowest, "|u1", items=int(stops.max()), stride=1)
+    return np.concatenate([span[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
 
 
 def _read(addresses: np.ndarray, size: int) -> np.ndarray:

@@ -13,7 +13,8 @@ from .._convert.layout import Column, Layout, Output
 
 NAME = "manifest.json"
 FORMAT = "tensorspan.dataset"
-VERSION = 1
+VERSION = 2
+VERSION_WITHOUT_IMAGES = 1  # Version 2 only adds images, so other datasets stay readable by earlier releases.
 WRITE_FOLDER = re.compile(r"data-[0-9a-f]{32}")
 FILE_PATH = re.compile(WRITE_FOLDER.pattern + r"/[0-9a-f-]+\.arrow")
 
@@ -25,9 +26,10 @@ class Manifest:
     digest: str
 
     def to_json(self) -> dict[str, Any]:
+        has_images = any(output.kind == "image" for output in self.layout.outputs)
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if has_images else VERSION_WITHOUT_IMAGES,
             "rows": sum(file.rows for file in self.files),
             "digest": self.digest,
             **layout_to_json(self.layout),

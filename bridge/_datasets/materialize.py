@@ -10,6 +10,7 @@ import warnings
 
 import pyarrow.fs as pafs
 
+from .._base.cache import cache_at
 from .._base.errors import DatasetError, PaddingWarning
 from .._base.progress import spark_progress
 from .._base.spark import is_dataframe
@@ -20,9 +21,11 @@ from .._convert.spec import Spec
 from .._sources.opening import open_source
 from .._sources.source import Rows, Source
 from . import manifest as _manifest
+from .concatenation import single_member
 from .dataset import Dataset
 from .manifest import WRITE_FOLDER, Manifest, is_manifest
 from .reports import keep_only_manifest_files, manifest_of
+from .views.stored import Stored
 from .write import PROBE, write_rows
 
 
@@ -62,14 +65,15 @@ def materialize(
     """
     opened = open_source(source, spec)
     folder = folder_at(path, filesystem)
-    plan = make_plan(opened.schema, spec, Defaults(fill, pad))
+    plan = make_plan(opened.schema, spec, Defaults(fill, pad, keeps_files=True))
     _check_target(folder, overwrite)
     folder.make("")
     with (
         folder.locked(_concurrent_write_error(folder)) as is_locked,
         spark_progress("writing", source.sparkSession if is_dataframe(source) else None),
     ):
-        dataset = Dataset(folder, _write(opened, plan, folder, overwrite, is_locked))
+        manifest = _write(opened, plan, folder, overwrite, is_locked)
+    dataset = Dataset(Stored([single_member(folder, manifest)], cache_at(None, None)))
     if outlier := dataset._outlier():
         warnings.warn(
             f"column {outlier.column!r} has a length of {outlier.length:,} at row {outlier.row}, far more than in "

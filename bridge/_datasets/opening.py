@@ -11,9 +11,10 @@ from fnmatch import fnmatchcase
 from .._base.cache import cache_at
 from .._base.errors import DatasetError
 from .._base.storage import FileSystem, Folder, folder_at
-from .concatenation import join, single_member
+from .concatenation import single_member
 from .dataset import Dataset
 from .manifest import NAME, read_manifest
+from .views.stored import Stored
 
 WILDCARD = re.compile(r"[*?\[]")
 MANIFEST_THREADS = 16  # Threads that read manifests, since an object store is slow to answer.
@@ -56,11 +57,7 @@ def open(
         folders = [folder for matches in pool.map(_matches, patterns) for folder in matches]
         _check_no_duplicates(folders)
         manifests = list(pool.map(read_manifest, folders))
-    file_cache = cache_at(cache, cache_size)
-    if len(folders) == 1:
-        return Dataset(folders[0], manifests[0], file_cache)
-    manifest, members = join(list(map(single_member, folders, manifests)))
-    return Dataset(folders[0], manifest, file_cache, members)
+    return Dataset(Stored(list(map(single_member, folders, manifests)), cache_at(cache, cache_size)))
 
 
 def _check_no_duplicates(folders: Sequence[Folder]) -> None:

@@ -25,6 +25,8 @@ class EpochOrder:
     With several `stripes`, the rows are split into that many contiguous ranges, and each batch into as many parts. A
     part takes its rows from one stripe, so a rank reads only the files of its own stripes. The order doesn't depend on
     the number of ranks.
+
+    `slots`, if given, are the positions in each global batch to read in place of the rank's own. It needs one stripe.
     """
 
     size: int
@@ -35,22 +37,32 @@ class EpochOrder:
     block_size: int | None = None
     blocks: int = 4
     stripes: int = 1
+    slots: range | None = None
 
     @property
     def local(self) -> int:
         """The number of rows that one rank gets in a batch."""
         return self.batch_size // self.shard[1]
 
-    def batches(self, start: int, stop: int) -> Iterator[BatchRows]:
-        """Yield this rank's rows for the batches numbered from `start` up to `stop`."""
-        batches_per_step = max(1, ORDER_ROWS // self.local)
+    @property
+    def own_slots(self) -> range:
+        """This rank's positions in a global batch."""
+        return range(self.shard[0] * self.local, (self.shard[0] + 1) * self.local)
+
+    @property
+    def read_slots(self) -> range:
+        return self.slots or self.own_slots
+
+    def chunks(self, numbers: range) -> Iterator[list[BatchRows]]:
+        """Yield this rank's rows for these batches, several at a time. With stripes, they must be consecutive."""
+        batches_per_step = max(1, ORDER_ROWS // len(self.read_slots))
         pick = self._unstriped if self.stripes == 1 else self._striped
-        for first in range(start, stop, batches_per_step):
-            yield from pick(np.arange(first, min(first + batches_per_step, stop)))
+        for first in range(0, len(numbers), batches_per_step):
+            yield list(pick(np.array(numbers[first : first + batches_per_step])))
 
     def _unstriped(self, numbers: np.ndarray) -> Iterator[BatchRows]:
-        local = self.local
-        firsts = numbers * self.batch_size + self.shard[0] * local
+        local = len(self.read_slots)
+        firsts = numbers * self.batch_size + self.read_slots.start
         positions = (firsts[:, None] + np.arange(min(local, self.size))).ravel()
         rows = self._shuffled(positions[positions < self.size], self.size, self.epoch)
         return (BatchRows(rows[index * local : (index + 1) * local]) for index in range(len(numbers)))

@@ -20,7 +20,7 @@ def permuted(positions: np.ndarray, size: int, *key: object) -> np.ndarray:
     is known as cycle walking.
     """
     bits = max(6, (size - 1).bit_length())
-    keys = _words(*key)
+    keys = key_words(*key)
     rows = _feistel(positions, bits, keys)
     outside = np.flatnonzero(rows >= size)
     while len(outside):
@@ -46,13 +46,13 @@ def rows_at(positions: np.ndarray, size: int, seed: int, epoch: int, block_size:
         places[part] = start + permuted(positions[part] - start, min(window, size - start), seed, epoch, number)
     step, stripe = np.divmod(places, blocks)
     lengths = size // blocks + (np.arange(blocks) < size % blocks)
-    backwards = np.array([_words(seed, epoch, "direction", i)[0] & 1 for i in range(blocks)], bool)
-    high, low = map(int, _words(seed, epoch, "start")[:2])
+    backwards = np.array([key_words(seed, epoch, "direction", i)[0] & 1 for i in range(blocks)], bool)
+    high, low = map(int, key_words(seed, epoch, "start")[:2])
     within = np.where(backwards[stripe], lengths[stripe] - 1 - step, step)
     return ((np.cumsum(lengths) - lengths)[stripe] + within + (high << 32 | low) % size) % size
 
 
-def _words(*key: object) -> np.ndarray:
+def key_words(*key: object) -> np.ndarray:
     """Derive a uint32 for each Feistel round from `key`."""
     return np.frombuffer(hashlib.sha256(" ".join(map(str, key)).encode()).digest(), "<u4", ROUNDS)
 

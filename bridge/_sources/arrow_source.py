@@ -11,7 +11,7 @@ import pyarrow as pa
 from .._arrow.lists import child
 from .._arrow.vectors import from_objects, holds_ml_vectors
 from .._base.errors import ConversionError
-from .._convert.spec import Spec, Tensor, source_columns, tensors_of
+from .._convert.spec import Entry, Image, Spec, entries_of, source_columns
 from .route import BatchStream, Task
 from .source import ArrowStream, Batches, Explanation, Paths
 
@@ -77,8 +77,10 @@ def from_pandas(frame: pd.DataFrame, spec: Spec) -> pa.Table:
     return pa.Table.from_arrays(arrays, names=names)
 
 
-def _columns_named_in(spec: Mapping[str, Tensor] | Sequence[str]) -> set[str]:
-    return {column for name, tensor in tensors_of(spec) for column in source_columns(name, tensor)}
+def _columns_named_in(spec: Mapping[str, Entry] | Sequence[str]) -> set[str]:
+    entries = entries_of(spec)
+    named = {column for name, entry in entries for column in source_columns(name, entry)}
+    return named | {"content" for _, entry in entries if isinstance(entry, Image) and entry.column is None}
 
 
 def _from_series(series: pd.Series, name: str) -> pa.Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
@@ -74,7 +74,7 @@ class TabularTask(Task):
         rows = bridge.open(paths, filesystem=prepared.folder.fs, cache=settings.cache, cache_size=settings.cache_size)
         share = self.config.split.negatives
         if share < 1:
-            rows = cast(bridge.Dataset, DownsampledRows(rows, len(prepared.sets["train"]), share))
+            rows = bridge.Dataset(DownsampledRows(rows, len(prepared.sets["train"]), share))
         return rows, target
 
     def check_parent(self, parent: StoredRun, prepared: Prepared) -> None:

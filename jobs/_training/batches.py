@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from tensorspan import bridge
 from tensorspan.bridge._base.prefetch import map_ahead
-from tensorspan.bridge.internal import BatchRows, EpochOrder
+from tensorspan.bridge.internal import Epoch, EpochOrder
 
 from .._assembly.inputs import Arrays
 
@@ -20,9 +19,9 @@ def read_batches(
 ) -> Generator[T, None, None]:
     """Yield `prepare(batch, number)` for each padded batch from number `start` on. Threads do both ahead of time."""
 
-    def read(numbered_rows: tuple[int, BatchRows]) -> T:
-        number, rows = numbered_rows
-        return prepare(dataset._padded(rows, order.local), number)
+    def read(numbered_reader: tuple[int, Callable[[], Arrays]]) -> T:
+        number, read_batch = numbered_reader
+        return prepare(read_batch(), number)
 
-    stop = math.ceil(order.size / order.batch_size)
-    return map_ahead(read, enumerate(order.batches(start, stop), start))
+    epoch = Epoch(dataset._view, order, last="pad")
+    return map_ahead(read, enumerate(epoch.readers(range(start, len(epoch))), start))

@@ -17,7 +17,9 @@ from .._assembly.metrics.metric import Scores
 from .._base.console import Console
 from .._base.errors import JobError
 from .process_group import ProcessGroup
-from .sharded_map import for_each_row
+from .sharded_map import EVALUATION_ROWS, for_each_row
+
+LARGE_ROW_BYTES = 4 << 10  # Images and long windows are validated in the training's batch size, which fits in memory.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Validation:
     metrics: Mapping[str, Callable[[Any, Any], float]]
     label: str
     forward: Callable[[Any, Batch], Any] | None
+    training_batch_size: int
 
     def scores(self, trainer: models.Trainer, params: PyTree, console: Console) -> Scores:
         structure = None
@@ -41,7 +44,9 @@ class Validation:
                 observed |= {str(index): array for index, array in enumerate(outputs)}
             return observed
 
-        rows = for_each_row(observe, self.rows, stripes=1, group=ProcessGroup(), console=console)
+        has_large_rows = self.rows._view.row_bytes() > LARGE_ROW_BYTES
+        batch_size = self.training_batch_size if has_large_rows else EVALUATION_ROWS
+        rows = for_each_row(observe, self.rows, 1, ProcessGroup(), console, batch_size)
         scores = {"loss": float(rows.pop("loss").mean(dtype="float64"))}
         if structure is None or not math.isfinite(scores["loss"]):
             return scores

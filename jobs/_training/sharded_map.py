@@ -19,12 +19,17 @@ EVALUATION_ROWS = 4096
 
 
 def for_each_row(
-    function: Callable[[Arrays], Arrays], dataset: bridge.Dataset, stripes: int, group: ProcessGroup, console: Console
+    function: Callable[[Arrays], Arrays],
+    dataset: bridge.Dataset,
+    stripes: int,
+    group: ProcessGroup,
+    console: Console,
+    batch_size: int = EVALUATION_ROWS,
 ) -> Arrays:
     """Apply `function` to batches of one shape, and return its arrays for all rows, in order, on every worker."""
-    total = math.ceil(len(dataset) / EVALUATION_ROWS)
+    total = math.ceil(len(dataset) / batch_size)
     results = []
-    order = EpochOrder(len(dataset), EVALUATION_ROWS, shard=group.shard, stripes=stripes)
+    order = EpochOrder(len(dataset), batch_size, shard=group.shard, stripes=stripes)
     for batch in read_batches(dataset, order, 0, lambda batch, _: batch):
         results.append(function(batch) | {"_valid": batch["_valid"]})
         console.progress("evaluating", len(results), total)
@@ -32,8 +37,8 @@ def for_each_row(
     def in_order(key: str) -> np.ndarray:
         by_worker = group.join(np.stack([result[key] for result in results]))  # (workers, batches, rows, ...)
         row_shape = by_worker.shape[3:]
-        by_batch = by_worker.swapaxes(0, 1).reshape(total, stripes, EVALUATION_ROWS // stripes, *row_shape)
-        return by_batch.swapaxes(0, 1).reshape(total * EVALUATION_ROWS, *row_shape)
+        by_batch = by_worker.swapaxes(0, 1).reshape(total, stripes, batch_size // stripes, *row_shape)
+        return by_batch.swapaxes(0, 1).reshape(total * batch_size, *row_shape)
 
     is_real = in_order("_valid")
     return {key: in_order(key)[is_real] for key in results[0] if key != "_valid"}

@@ -138,7 +138,8 @@ def test_stored_weights_still_load():
 
 
 @pytest.mark.slow
-def test_two_workers_reach_the_bits_of_one_and_obey_the_drivers_callbacks(spark, data, tmp_path):
+def test_two_workers_reach_the_bits_of_one_on_views_and_obey_the_drivers_callbacks(spark, data, tmp_path):
+    data = noisy_mix(data[0]), data[1]
     seen = {1: [], 2: []}
     fits = {}
     for workers, epochs in seen.items():
@@ -148,6 +149,43 @@ def test_two_workers_reach_the_bits_of_one_and_obey_the_drivers_callbacks(spark,
     assert fits[2].state.equals(fits[1].state) and fits[2].history == fits[1].history
     assert seen[2] == seen[1] and [epoch["epoch"] for epoch in seen[2]] == [1, 2, 3]
     assert not (tmp_path / "2" / "workers").exists()
+
+
+def noisy_mix(dataset):
+    def add_noise(batch, rng):
+        return batch | {"x": batch["x"] + rng.normal(0, 0.1, batch["x"].shape).astype(np.float32)}
+
+    by_label = [dataset.filter(lambda batch, label=label: batch["label"] == label) for label in (0, 1)]
+    return bridge.mix(by_label, [1, 1], rows=500).map(add_noise)
+
+
+def test_views_train_and_resume_to_the_same_bits(data, tmp_path):
+    views = noisy_mix(data[0]), data[1].select(range(300))
+    unbroken = fit(views)
+    assert unbroken.history[-1]["valid"]["auc"] > 0.7
+
+    def interrupt(epoch):
+        if epoch["epoch"] == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(views, out=tmp_path, callbacks=[interrupt])
+    with pytest.raises(JobError, match="the dataset's digest"):
+        fit((noisy_mix(data[1]), views[1]), out=tmp_path, resume=True)
+    assert fit((noisy_mix(data[0]), views[1]), out=tmp_path, resume=True).state.equals(unbroken.state)
+
+
+def test_it_scores_arrays_and_datasets_in_this_process(data, fitted):
+    rows = data[1][:]
+    scores = fitted.predict(data[1], batch_size=64)
+    np.testing.assert_allclose(scores, fitted.model(rows), atol=1e-5)
+    assert (fitted.predict(rows | {"name": ["text"] * 500}, ["shop", "x"], batch_size=64) == scores).all()
+    both = fitted.predict(data[1].select([]), forward=lambda model, batch: {"y": model(batch), "x": batch["x"]})
+    assert both["y"].shape == (0,) and both["x"].shape == (0, 3)
+    with pytest.raises(JobError, match="same number of rows"):
+        fitted.predict(rows | {"shop": rows["shop"][:3]})
+    with pytest.raises(IndexError):
+        fitted.predict(rows | {"shop": rows["shop"] + 20})
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from journeys import ITEMS, journeys, log_of
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
 from tensorspan.bridge._base.storage import folder_at
-from tensorspan.bridge.internal import BatchRows
 from tensorspan.jobs._artifacts.prepared import open_prepared
 from tensorspan.jobs._base.console import Console
 from tensorspan.jobs._recommending.catalogue import keys_of
@@ -127,6 +126,6 @@ def test_a_refit_on_a_table_learns_the_held_out_rows_and_no_child_is_evaluated_o
 def test_a_refit_takes_the_same_share_of_held_out_negatives_as_training_had(tmp_path):
     numbers = np.arange(4000)
     rows = DownsampledRows(bridge.materialize(pa.table({"label": numbers % 2, "row": numbers}), tmp_path), 100, 0.2)
-    kept = rows._padded(BatchRows(np.arange(len(rows))), len(rows))["row"]
+    kept = bridge.Dataset(rows)[:]["row"]
     assert set(kept) >= {*range(100), *range(1, 4000, 2)} and len(set(kept)) == len(kept)
     assert (kept[100:] % 2 == 0).sum() == pytest.approx(0.2 * 1950, rel=0.15)
