@@ -97,15 +97,16 @@ $(VENV)/spark.jsa: $(VENV)/.test | java
 
 # The peers of the extended tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test
-	$(BIN)/pip install -q --no-compile grain torch==2.13.0 && touch $@
+	$(BIN)/pip install -q --no-compile grain torchdata torch==2.13.0 && touch $@
 
 # FRAPPE and TABLES name folders with public data; docs/benchmarks.md says where it comes from.
 benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
-	for name in convert memory map_batches read features etl vectors step job workers large_state checkpoint; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in convert memory map_batches read feed features etl vectors step job workers large_state checkpoint; do $(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/processors.py cost
 	$(BIN)/python benchmarks/recommend.py speed
 	$(if $(FRAPPE),$(BIN)/python benchmarks/accuracy.py "$(FRAPPE)",@echo "For the accuracy table, add FRAPPE=FOLDER.")
 	$(if $(TABLES),$(BIN)/python benchmarks/tables.py "$(TABLES)" && $(BIN)/python benchmarks/unseen.py "$(TABLES)/u.data",@echo "For the default jobs' tables, add TABLES=FOLDER.")
+	$(if $(TABLES),$(BIN)/python benchmarks/forecast.py "$(TABLES)/ETTh1.csv")
 	$(if $(TABLES),$(BIN)/python benchmarks/recommend.py movielens "$(TABLES)/u.data" && $(BIN)/python benchmarks/recommend.py beauty "$(TABLES)/Beauty.txt")
 
 benchmark-connectors: $(VENV)/.test java s3 connectors

@@ -1,4 +1,4 @@
-"""Other loaders, for read.py. This runs in each peer's environment, and prints its best rows a second."""
+"""Other loaders, for read.py and feed.py. This runs in each peer's environment, and prints its best rows a second."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-BATCH, SECONDS = 4096, 3
+BATCH = 4096
+IMAGE_BATCH = 64
+WORKERS = 2
+SECONDS = 3
 
 Epochs = Callable[[int], Any]
 
@@ -54,6 +57,13 @@ def datasets(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
             }
 
     yield from_arrow
+    if "x" not in arrays:
+        from torch.utils.data import DataLoader
+
+        loader = DataLoader(
+            stored.with_format("torch"), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True
+        )
+        yield lambda epoch: loader
     sharded = stored.to_iterable_dataset(num_shards=64).with_format("numpy")
     yield lambda epoch: sharded.shuffle(seed=epoch, buffer_size=10_000).iter(BATCH)
 
@@ -69,9 +79,29 @@ def streaming(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
     loader = DataLoader(
         mosaic.StreamingDataset(local=folder, shuffle=True, batch_size=BATCH),
         BATCH,
-        num_workers=2,
+        num_workers=WORKERS,
         persistent_workers=True,
     )
+    yield lambda epoch: loader
+
+
+def write_litdata(rows: Iterable[dict[str, Any]], folder: str) -> None:
+    from litdata.streaming import Cache
+
+    cache = Cache(folder, chunk_bytes="64MB")
+    for index, row in enumerate(rows):
+        cache[index] = row
+    cache.done()
+    cache.merge()
+
+
+def litdata(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
+    import litdata as lit
+
+    columns = [x.tolist() if x.ndim == 1 else x for x in arrays.values()]  # It would pickle NumPy's scalars.
+    write_litdata((dict(zip(arrays, row, strict=True)) for row in zip(*columns, strict=True)), folder)
+    stored = lit.StreamingDataset(folder, shuffle=True)
+    loader = lit.StreamingDataLoader(stored, batch_size=BATCH, num_workers=WORKERS, persistent_workers=True)
     yield lambda epoch: loader
 
 
@@ -106,5 +136,5 @@ def petastorm(arrays: dict[str, np.ndarray], folder: str) -> Iterator[Epochs]:
 
 
 if __name__ == "__main__":
-    peer = {"datasets": datasets, "streaming": streaming, "petastorm": petastorm}[sys.argv[1]]
+    peer = {"datasets": datasets, "streaming": streaming, "litdata": litdata, "petastorm": petastorm}[sys.argv[1]]
     print(max(map(rate, peer(dict(np.load(sys.argv[2])), sys.argv[3]))))

@@ -77,6 +77,8 @@ def rows_of(spark: Any, folder: str, name: str, as_delta: bool) -> list[list[obj
     files = spark.read.parquet(*paths)
     plans = [("Parquet", files), ("another plan", files.where(ONLY_SPARK_KNOWS))]
     if as_delta:
+        # Delta can't plan a write to the `noop` sink from a table that may have deletion vectors.
+        spark.conf.set("spark.databricks.delta.properties.defaults.enableDeletionVectors", "false")
         plans = [next(_storage.lake_frames(spark, name, paths, ["delta"]))]
     for plan, frame in plans:
         scored = {"ours": ours(frame, name), "theirs": theirs(frame, name)}

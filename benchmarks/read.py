@@ -2,7 +2,7 @@
 
     python benchmarks/read.py
 
-Each peer is installed into an environment of its own, under .venv-peers, and left out if that fails.
+The peers are installed under .venv-peers.
 """
 
 from __future__ import annotations
@@ -10,26 +10,18 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from _environments import TITLES, peer_rates
 from _read_peers import BATCH, rate
 from _report import table
 from _tables import peak_growth
 
 from tensorspan import bridge
 
-PEERS = {
-    "datasets": ["datasets"],
-    "streaming": ["mosaicml-streaming"],
-    "petastorm": ["petastorm", "pyarrow<15", "numpy<2", "pandas<2.2"],  # it uses an API that pyarrow 15 dropped
-}
-TITLES = {"datasets": "Hugging Face `datasets`", "streaming": "Mosaic Streaming", "petastorm": "Petastorm"}
+PEERS = ("petastorm", "datasets", "streaming")
 
 
 def draw(name: str) -> dict[str, np.ndarray]:
@@ -47,17 +39,7 @@ def store(arrays: dict[str, np.ndarray], path: str, times: int = 1) -> None:
     bridge.materialize(pa.concat_tables([pa.table(columns)] * times), path)
 
 
-def environment(name: str) -> Path | None:
-    folder = Path(__file__).parents[1] / ".venv-peers" / name
-    if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        if subprocess.run([folder / "bin" / "pip", "install", "-q", "--no-compile", *PEERS[name]]).returncode:
-            return None
-        (folder / "ready").touch()
-    return folder / "bin" / "python"
-
-
-def measure(name: str, folder: str, pythons: dict[str, Path]) -> dict[str, float]:
+def measure(name: str, folder: str) -> dict[str, float]:
     arrays = draw(name)
     np.savez(f"{folder}/{name}.npz", **arrays)
     store(arrays, f"{folder}/{name}")
@@ -71,19 +53,8 @@ def measure(name: str, folder: str, pythons: dict[str, Path]) -> dict[str, float
         "tensorspan": rate(lambda epoch: dataset.batches(BATCH, seed=0, epoch=epoch)),
         "NumPy in memory": rate(in_memory),
     }
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-    for peer, python in pythons.items():
-        command = [
-            python,
-            Path(__file__).with_name("_read_peers.py"),
-            peer,
-            f"{folder}/{name}.npz",
-            f"{folder}/{name}-{peer}",
-        ]
-        result = subprocess.run(command, env=offline, capture_output=True, text=True)
-        if result.returncode:
-            print(f"{peer} failed: {result.stderr[-1000:]}", file=sys.stderr)
-        rates[TITLES[peer]] = float("nan") if result.returncode else float(result.stdout.split()[-1])
+    for peer in PEERS:
+        (rates[TITLES[peer]],) = peer_rates("_read_peers.py", peer, f"{folder}/{name}.npz", f"{folder}/{name}-{peer}")
     return rates
 
 
@@ -92,9 +63,8 @@ def epoch_memory(path: str) -> float:
 
 
 def main() -> None:
-    pythons = {name: python for name in PEERS if (python := environment(name))}
     with tempfile.TemporaryDirectory() as folder:
-        rates = {name: measure(name, folder, pythons) for name in ("tabular", "images")}
+        rates = {name: measure(name, folder) for name in ("tabular", "images")}
         rows = [
             [route, *(f"{r[route] / 1e6:.3g} ({r[route] / r['tensorspan']:.2g}x)" for r in rates.values())]
             for route in rates["tabular"]
