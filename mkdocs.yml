@@ -5,7 +5,7 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Convert and feed: [conversion.md, datasets.md, features.md]
+  - Convert and feed: [conversion.md, datasets.md, views.md, pytorch.md, features.md]
   - Train: [training.md, models.md, evaluation.md, spark-ml.md]
   - Serve and recommend: [serving.md, scoring.md, recommending.md]
   - Clusters: [clusters.md, stores.md, platforms.md]
