@@ -54,6 +54,8 @@ def pickled(value: object, reduce: Callable[[Any, Reducer], Any]) -> bytes:
         def reducer_override(self, obj: Any) -> Any:
             if id(obj) in markers:
                 return getattr, (dataclasses, markers[id(obj)])
+            if type(obj) is functools.cached_property:  # Before Python 3.12, it holds a lock.
+                return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
             return reduce(obj, super().reducer_override)
 
     file = io.BytesIO()

@@ -1,4 +1,9 @@
-"""Feature transforms, which are fitted on Spark and give identical results with Spark or without it."""
+"""Feature transforms, which are fitted on Spark and give identical results with Spark or without it.
+
+Examples:
+    >>> features.fit(spark.range(3), {"id": features.Vocabulary()}).apply({"id": [2, 7]})["id"].tolist()
+    [5, 2]
+"""
 
 from .._base.errors import FeatureError
 from ._fit import fit

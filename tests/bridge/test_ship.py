@@ -25,4 +25,4 @@ def test_a_task_runs_where_tensorspan_cannot_be_imported(tmp_path):
 def test_a_task_gets_the_current_value_of_a_constant(monkeypatch):
     for rounds in (8, 3):
         monkeypatch.setattr(shuffle, "ROUNDS", rounds)
-        assert len(list(ship_by_value(shuffle._words)("key"))) == rounds
+        assert len(list(ship_by_value(shuffle.key_words)("key"))) == rounds

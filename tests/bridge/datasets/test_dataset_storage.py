@@ -218,7 +218,7 @@ def test_a_damaged_file_is_named(tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda body: body.update(version=2), "format version 2.*Upgrade"),
+        (lambda body: body.update(version=3), "format version 3.*Upgrade"),
         (lambda body: body["files"][0].update(path="../other/secret.arrow"), "secret.arrow.*outside"),
         (lambda body: body["files"][0].update(path="/etc/passwd"), "passwd.*outside"),
         (lambda body: body["files"].clear(), "checksum"),

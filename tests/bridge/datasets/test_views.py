@@ -38,7 +38,7 @@ def ids(dataset, size=16, **options):
 
 def noisy(batch, rng):
     """Its results depend on the generator, and on the other rows of the call."""
-    return batch | {"noise": rng.random(batch["id"].shape) + batch["id"].mean()}
+    return batch | {"noise": rng.random(batch["id"].shape) + batch["id"].sum()}
 
 
 def is_odd(batch):

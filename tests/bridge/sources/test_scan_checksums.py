@@ -21,7 +21,7 @@ def test_any_changed_byte_in_a_range_is_found_and_none_outside_it(tmp_path, size
     crcs = b"".join(struct.pack(">I", zlib.crc32(data[start : start + chunk])) for start in range(0, size, chunk))
     (tmp_path / ".a b.crc").write_bytes(b"crc\0" + struct.pack(">i", chunk) + crcs)
     uri = (tmp_path / "a b").as_uri()
-    stores = Stores([uri], lambda prefix: {})
+    stores = Stores([uri], lambda prefix: {}, None)
     assert verify_checksums(stores, uri, pa.BufferReader(data), [(0, size)])
     for place in {0, size - 1, *rng.integers(size, size=10).tolist()}:
         damaged = pa.BufferReader(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
