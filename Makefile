@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST ?= -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-extended test-oldest matrix lint docs benchmarks benchmark-connectors java s3 connectors hadoop
+.PHONY: demo test test-slow test-extended test-oldest matrix lint docs benchmarks benchmark-connectors java s3 connectors hadoop onnx
 
 demo: java
 	@$(BIN)/python scripts/demo.py
@@ -12,7 +12,7 @@ demo: java
 test: $(VENV)/.test java
 	$(BIN)/pytest $(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/spark.jsa s3 hadoop connectors
+test-slow: $(VENV)/spark.jsa s3 hadoop connectors onnx
 	$(BIN)/pytest $(PYTEST) -m "slow and not extended"
 
 # Too slow for every change. docs/architecture.md says when to run these.
@@ -71,6 +71,10 @@ connectors: .tools/spark-4.0
 .tools/spark-4.0: | $(BIN)/python
 	$(BIN)/pip install -q --no-compile --no-deps --target $@ pyspark==4.0.1
 
+# ONNX Runtime for Java.
+onnx:
+	@scripts/get-jars.sh .tools/onnx com.microsoft.onnxruntime:onnxruntime:1.22.0
+
 # HDFS and YARN, in the version of the Hadoop client that pyspark ships.
 hadoop: $(VENV)/.run
 	@version=$$(basename $(VENV)/lib/*/site-packages/pyspark/jars/hadoop-client-api-*.jar .jar | cut -d - -f 4) && \
@@ -97,7 +101,7 @@ $(VENV)/spark.jsa: $(VENV)/.test | java
 
 # The peers of the extended tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test
-	$(BIN)/pip install -q --no-compile grain torchdata torch==2.13.0 && touch $@
+	$(BIN)/pip install -q --no-compile grain torchdata torch==2.13.0 catboost lightgbm shap && touch $@
 
 # FRAPPE and TABLES name folders with public data; docs/benchmarks.md says where it comes from.
 benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
@@ -106,6 +110,7 @@ benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
 	$(BIN)/python benchmarks/recommend.py speed
 	$(if $(FRAPPE),$(BIN)/python benchmarks/accuracy.py "$(FRAPPE)",@echo "For the accuracy table, add FRAPPE=FOLDER.")
 	$(if $(TABLES),$(BIN)/python benchmarks/tables.py "$(TABLES)" && $(BIN)/python benchmarks/unseen.py "$(TABLES)/u.data",@echo "For the default jobs' tables, add TABLES=FOLDER.")
+	$(if $(TABLES),$(BIN)/python benchmarks/serve.py "$(TABLES)")
 	$(if $(TABLES),$(BIN)/python benchmarks/forecast.py "$(TABLES)/ETTh1.csv")
 	$(if $(TABLES),$(BIN)/python benchmarks/recommend.py movielens "$(TABLES)/u.data" && $(BIN)/python benchmarks/recommend.py beauty "$(TABLES)/Beauty.txt")
 

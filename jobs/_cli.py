@@ -25,7 +25,10 @@ from ._base.errors import JobError
 from ._config.config import ConfigTables, merged_layers, read_config
 from ._config.settings import DeviceKind
 from ._evaluation.evaluate import evaluate
+from ._export.export import Format
+from ._inference.contributions import Contributions
 from ._inference.executors import scorer_of
+from ._inference.predict import Wanted
 from ._inference.predict_files import predict_files
 from ._inspect import inspect
 from ._io.session import start_quickly_for
@@ -43,7 +46,7 @@ EXAMPLES = """examples:
   tensorspan evaluate runs/first yesterday.csv --by country
   tensorspan train log.csv --events user_id item_id at --out runs/next
   tensorspan recommend runs/next users.csv --out best.csv
-  tensorspan export runs/first --out served
+  tensorspan export runs/first --out served --format onnx
   tensorspan inspect runs/first
   spark-submit $(which tensorspan-submit.py) train table:clicks --label clicked --out s3://bucket/run --workers 8
 
@@ -114,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--out", required=True, metavar="DATA", help="a new file, a folder for Parquet, or table:NAME")
     predict.add_argument("--keep", action="append", metavar="COLUMN", help="write only these input columns; repeatable")
     predict.add_argument("--column", default=PREDICTION, metavar="NAME", help="the result's (default: prediction)")
+    predict.add_argument("--contributions", action="store_true", help="also write each column's Shapley value")
 
     evaluate = add_command("evaluate", _evaluate, "print a run's metrics on labelled DATA")
     evaluate.add_argument("run", metavar="RUN")
@@ -136,9 +140,10 @@ def _parser() -> argparse.ArgumentParser:
     for reading_command in (train, prepare, predict, evaluate, recommend):
         _add_reading_arguments(reading_command)
 
-    export = add_command("export", _export, "write a run's model as StableHLO, for a process that has only JAX")
+    export = add_command("export", _export, "write a run's model for JAX, ONNX Runtime or MLflow")
     export.add_argument("run", metavar="RUN")
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new or empty folder")
+    export.add_argument("--format", choices=get_args(Format), default="jax", help="default: jax")
 
     inspect = add_command("inspect", _inspect, "describe a dataset, prepared data or a run")
     inspect.add_argument("path", metavar="PATH")
@@ -229,7 +234,7 @@ def _predict(arguments: argparse.Namespace) -> None:
         arguments.master,
         Console(True),
         arguments.device,
-        arguments.column,
+        Wanted(arguments.column, contributions=Contributions.of(run) if arguments.contributions else None),
     )
 
 
@@ -256,7 +261,7 @@ def _recommend(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    load(arguments.run).export(arguments.out)
+    load(arguments.run).export(arguments.out, arguments.format)
     print(f"wrote {arguments.out}")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorspan import bridge
+from tensorspan.bridge._base.errors import RowLocation
 from tensorspan.bridge._base.spark import dataframe_from_arrow, is_dataframe
 from tensorspan.bridge._base.storage import Folder, folder_at
 from tensorspan.bridge.internal import LocalRows
@@ -23,11 +24,14 @@ from ._base.errors import JobError, require
 from ._config.config import without_nones
 from ._config.settings import DeviceKind
 from ._evaluation.evaluate import AnyRows, evaluate, importance
+from ._export.export import Format, export
+from ._inference.contributions import Contributions
 from ._inference.embeddings import Values, embedding_table
 from ._inference.executors import scorer_of
-from ._inference.predict import predict_frame, result_column_name
-from ._inference.towers import TOWERS, VECTOR, Tower
+from ._inference.predict import Wanted, predict_frame, result_column_name
+from ._inference.towers import TOWERS, Tower
 from ._recommending.recommend import recommend
+from ._recommending.recommender import warm_up_search
 from ._report.report import metrics_table
 from ._tasks.registry import stored_target, task_of
 
@@ -186,13 +190,47 @@ class Run:
             A pyarrow table of each `column` and its `importance`, with the greatest first.
 
         Raises:
-            JobError: If the run was trained on events, or there are no valid labelled rows to measure on.
+            JobError: If the run was trained on events, or there are fewer than 10 valid labelled rows.
 
         Examples:
             >>> run.importance()["column"].to_pylist()
             ['shop_id']
         """
         return importance(self._stored, lambda: self._scorer, source, Console(False))
+
+    def contributions(
+        self, source: DataFrame | LocalRows, *, keep: Sequence[str] | None = None, orders: int = 1, seed: int = 0
+    ) -> DataFrame | pa.Table:
+        """Explain each row's prediction by the Shapley value of each input column.
+
+        A row is compared with 64 validation rows that the run stores. `base` is their mean output, and the
+        contributions add up to the rest of the row's output: its log-odds, its classes' logits, or its number.
+
+        Args:
+            source: Rows in any form that `predict` takes. A DataFrame is explained on its executors.
+            keep: The columns of a DataFrame to keep in the result. By default all are kept.
+            orders: How many random orders of the columns each background row gets. Four times as many take four times
+                as long, and halve the error.
+            seed: The seed of those orders, which are the same for every row.
+
+        Returns:
+            The doubles `base`, and `contribution_<column>` for each column that the features read. For a multiclass
+                label, each is a list in the order of `classes`. With several labels, each name ends in its label's
+                name. A DataFrame gives a DataFrame with its kept columns first, and local rows give a pyarrow table.
+
+        Raises:
+            FeatureError: If local rows lack a column that the features read.
+            JobError: If the run was trained on events, or for the same reasons as `predict`.
+
+        Examples:
+            >>> run.contributions({"shop_id": 3}).column_names
+            ['base', 'contribution_shop_id']
+        """
+        request = Contributions.of(self._stored, orders, seed)
+        if is_dataframe(source):
+            return predict_frame(self._stored, source, keep, Wanted(None, contributions=request), self._device)
+        _check_no_keep(keep)
+        return request.table(self._scorer, source, RowLocation(0))
 
     def recommend(
         self,
@@ -278,40 +316,57 @@ class Run:
         table = embedding_table(self._stored, self.model, feature, values)
         return table if spark is None else dataframe_from_arrow(spark, table)
 
-    def export(self, out: str | os.PathLike[str]) -> None:
-        """Export the model as StableHLO for CPU, CUDA and TPU, with its weights, schema and features.
+    def export(self, out: str | os.PathLike[str], format: Format = "jax") -> None:
+        """Export the model with its features, for serving.
 
         Args:
             out: A new or empty folder.
+            format: "jax" is StableHLO for CPU, CUDA and TPU, whose inputs come from the exported features. "onnx" is
+                one graph from the raw columns to the predictions, which needs only ONNX Runtime. "mlflow" is a pyfunc
+                model. The last two need the extra of the same name.
 
         Raises:
-            JobError: If the folder is in use.
+            FeatureError: If the format is "onnx", and a feature is hashed.
+            JobError: If the folder is in use, or ONNX Runtime's predictions differ from the run's.
 
         Examples:
             >>> import runpy
-            >>> run.export("served")
+            >>> run.export("served", format="onnx")
             >>> predict = runpy.run_path("served/load.py")["load"]()
-            >>> predict(run.transform.apply({"shop_id": [0, 3]})).shape
+            >>> predict([{"shop_id": 0}, {"shop_id": 3}])["prediction"].shape
             (2,)
         """
-        require("train")
-        from ._inference.export import export
+        export(lambda: self._scorer, folder_at(out), format)
 
-        export(self._stored, self.model, folder_at(out))
+    def warm_up(self, longest_list: int = 32) -> None:
+        """Load the model and compile it now, so that no later call of `predict` on local rows has to.
+
+        A run that recommends also computes its items' vectors, and compiles its search for ten items.
+
+        Args:
+            longest_list: The most values that a list of no fixed `length` is expected to have. Shorter lists are padded
+                to this, and a longer one compiles once more for each power of two.
+
+        Examples:
+            >>> run.warm_up()
+        """
+        self._scorer.warm_up(longest_list)
+        if task_of(self._stored.config).target_class.retrieves:
+            warm_up_search(self._scorer)
 
     def _scored(
         self, source: DataFrame | LocalRows, keep: Sequence[str] | None, tower: Tower | None, column: str = PREDICTION
     ) -> Any:
         """Score rows with the whole model, or with one `tower`. This serves both `predict` and `vectors`."""
         if is_dataframe(source):
-            return predict_frame(self._stored, source, keep, tower, self._device, column)
-        if keep is not None:
-            raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
-        results = {name: _as_numpy(array) for name, array in self._scorer.results(source, tower).items()}
+            return predict_frame(self._stored, source, keep, Wanted(column, tower), self._device)
+        _check_no_keep(keep)
+        if tower is not None:
+            return self._scorer.vectors(source, tower)
+        results = self._scorer.predict(source)
         renamed = {result_column_name(name, column): array for name, array in results.items()}
-        if list(results) in ([PREDICTION], [VECTOR]):  # A single result that is named after no label needs no dict.
-            (array,) = renamed.values()
-            return array
+        if list(results) == [PREDICTION]:  # A single result that is named after no label needs no dict.
+            return renamed[column]
         return renamed
 
     @functools.cached_property
@@ -323,10 +378,9 @@ def stored_run(run: Run | str | os.PathLike[str]) -> StoredRun:
     return open_run(run._stored.folder if isinstance(run, Run) else folder_at(run))
 
 
-def _as_numpy(array: pa.Array) -> np.ndarray:
-    if pa.types.is_fixed_size_list(array.type):
-        return _as_numpy(array.flatten()).reshape(len(array), array.type.list_size)
-    return array.to_numpy(zero_copy_only=False, writable=True)
+def _check_no_keep(keep: Sequence[str] | None) -> None:
+    if keep is not None:
+        raise JobError("keep is for Spark DataFrames. Take other columns from the source itself.")
 
 
 def load(path: str | os.PathLike[str], *, device: DeviceKind | None = None) -> Run:

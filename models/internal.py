@@ -3,7 +3,7 @@
 from ._architectures.body import Body, body_class
 from ._architectures.sasrec import all_positions_loss
 from ._nn.batch_norm import has_batch_norm
-from ._nn.embedding import declared_tables, gather_on_host, with_vectors, without_tables
+from ._nn.embedding import declared_tables, with_vectors, without_tables
 from ._nn.lazy_array import LazyArray, block_rows, is_one_block
 from ._nn.metrics import ScoreCounts, ranks_among, total_log_loss
 from ._nn.names import map_named, named_arrays
@@ -50,7 +50,6 @@ __all__ = [
     "compiler_options",
     "declared_tables",
     "described_processor",
-    "gather_on_host",
     "has_batch_norm",
     "is_one_block",
     "is_portable",

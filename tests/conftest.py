@@ -17,6 +17,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="test",
     AWS_SECRET_ACCESS_KEY="test",
     MLFLOW_DISABLE_TELEMETRY="true",
+    ORT_DISABLE_TELEMETRY="1",
 )
 
 # Many tests compile the same programs. The cache lasts for one run, and xdist's workers inherit it.

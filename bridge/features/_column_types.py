@@ -82,14 +82,7 @@ class ColumnRule:
         return column if values is array else DictionaryColumn(values, column.codes)
 
     def _cleaned(self, values: pa.Array) -> pa.Array:
-        if self.text_rule is None:
-            return values
-        # A fast path for a server that scores one record at a time, where Arrow's calls would take a third of the time.
-        if len(values) == 1 and not self.text_rule.missing and values.type == pa.string() and not values.null_count:
-            text = values[0].as_buffer().to_pybytes()
-            if text.isascii() and text and text == text.strip():
-                return values
-        return self.text_rule.apply(values)
+        return values if self.text_rule is None else self.text_rule.apply(values)
 
     def _conformed(self, values: pa.Array) -> pa.Array:
         """Check flat values against the fitted type, and convert floats to the fitted precision."""

@@ -27,13 +27,16 @@ def snap_to_known(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
     `known` is in ascending order. If nothing changes, the result is `numbers` itself.
     """
     nearest = known[np.searchsorted(known[:-1] / 2 + known[1:] / 2, numbers)]
-    sizes = np.abs(nearest)
-    tolerance = np.maximum(PARSER_ERROR * sizes, np.minimum(PARSER_ERROR_NEAR_ZERO, MAX_RELATIVE_PARSER_ERROR * sizes))
-    is_near = (np.abs(numbers - nearest) <= tolerance) | (numbers == nearest_float32(nearest))
+    is_near = (np.abs(numbers - nearest) <= parser_tolerance(nearest)) | (numbers == nearest_float32(nearest))
     changes = is_near & (numbers != nearest) & (numbers != np.rint(numbers))
     # A midpoint between two neighbouring doubles is rounded to one of them, so a known value may seem to be the other.
     changes[changes] = ~np.isin(numbers[changes], known)
     return np.where(changes, nearest, numbers) if changes.any() else numbers
+
+
+def parser_tolerance(numbers: np.ndarray) -> np.ndarray:
+    sizes = np.abs(numbers)
+    return np.maximum(PARSER_ERROR * sizes, np.minimum(PARSER_ERROR_NEAR_ZERO, MAX_RELATIVE_PARSER_ERROR * sizes))
 
 
 def known_fractions(feature: Feature, fitted: Fitted) -> np.ndarray:

@@ -2,52 +2,108 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
-from .._arrow.ragged import concatenate
+from .._arrow.ragged import Ragged, concatenate
 from .._base.errors import FeatureError, RowLocation
 from .._convert.layout import Arrays, Column, Layout, Output
+from ._column_types import ColumnRule
 from ._coverage import CoverageCounter
 from ._inputs import read_input
-from ._kinds.base import Encoder, columns_of
-from ._records import LocalRows, column_batches
-from ._zones import TimeZoneInfo, check_times
+from ._kinds.base import Encoder, Input, columns_of
+from ._known_values import KnownValues
+from ._plan import Plan
+from ._records import LocalRows, Record, array_of, column_batches, few_records
+from ._stored import State
+from ._zones import check_times
+
+
+class Plans(NamedTuple):
+    """What is prepared once for requests of a few records. `whole` serves if some value is not among the known ones.
+
+    `others` is the layout of the features that are not elementwise, and `keys` are those of the result.
+    """
+
+    known_values: KnownValues
+    beside_known: Plan
+    whole: Plan
+    others: Layout
+    keys: list[str]
 
 
 class LocalEncoder:
     """Encodes local rows. `list_columns` are those that hold lists, as opposed to single values or delimited text."""
 
-    def __init__(self, encoder: Encoder, zones: Mapping[str, TimeZoneInfo]) -> None:
+    def __init__(self, encoder: Encoder, state: State, rules: Mapping[str, ColumnRule]) -> None:
         self._encoder = encoder
-        self._zones = zones
+        self._zones = state.zones
+        self._fitted = state.fitted
+        self._rules = rules
         self._columns = columns_of(encoder.features)
         self._inputs = encoder.inputs()
         self.list_columns = {input.column for input in self._inputs if input.multi and not input.delimiter}
-        self.layout = _layout_of(encoder)
+        self.layout = _layout_of(encoder, encoder.features)
 
     def encode(self, source: LocalRows, start: RowLocation, coverage: CoverageCounter | None) -> Arrays:
         """Encode the rows, and add them to `coverage`. `start` is the first row's position, for error messages."""
+        records = few_records(source, self._columns, self.list_columns) if coverage is None else None
+        if records is not None:
+            return self._encode_few(records, start)
         batches = []
         for arrays in column_batches(source, self._columns, self.list_columns):
-            columns = self._encoder.conformed(dict(zip(self._columns, map(DictionaryColumn, arrays), strict=True)))
-            for name, zone in self._zones.items():
-                check_times(name, zone, columns[name].values)
-            inputs = {input: read_input(input, columns[input.column]) for input in self._inputs}
+            inputs = self._read(dict(zip(self._columns, arrays, strict=True)))
             encoded = self._encoder.encode(inputs, start)
             if coverage is not None:
                 coverage.add(inputs, encoded)
             batches.append([encoded[column.name] for column in self.layout.columns])
             start = start._replace(row=start.row + len(arrays[0]))
         data = batches[0] if len(batches) == 1 else [concatenate(column) for column in zip(*batches, strict=True)]
-        return self.layout.settled(self.layout.measure(data)).assemble(data)
+        return _assembled(self.layout, data)
+
+    def _encode_few(self, records: Sequence[Record], start: RowLocation) -> Arrays:
+        plans = self._plans
+        known = plans.known_values.look_up(records)
+        plan = plans.whole if known is None else plans.beside_known
+        features, inputs = plan.encode(records, self._read_records)
+        features.update(known or {})
+        if plan.others:
+            encoded = self._encoder.encode(inputs, start, plan.others)
+            features |= _assembled(plans.others, [encoded[column.name] for column in plans.others.columns])
+        return {key: features[key] for key in plans.keys}
+
+    @functools.cached_property
+    def _plans(self) -> Plans:
+        encoder = self._encoder
+        known = KnownValues(encoder, self._rules, self._fitted)
+        whole = Plan(encoder, self._rules, list(encoder.features))
+        beside_known = Plan(encoder, self._rules, [name for name in encoder.features if name not in known.names])
+        return Plans(known, beside_known, whole, _layout_of(encoder, whole.others), list(self.layout.keyed_outputs()))
+
+    def _read_records(self, records: Sequence[Record], columns: Sequence[str]) -> dict[Input, DictionaryColumn]:
+        return self._read({name: array_of(name, [record[name] for record in records]) for name in columns})
+
+    def _read(self, arrays: Mapping[str, pa.Array]) -> dict[Input, DictionaryColumn]:
+        """Apply these columns' rules, and read every input that they supply."""
+        columns = self._encoder.conformed({name: DictionaryColumn(array) for name, array in arrays.items()})
+        for name, zone in self._zones.items():
+            check_times(name, zone, columns[name].values)
+        return {input: read_input(input, columns[input.column]) for input in self._inputs if input.column in columns}
 
 
-def _layout_of(encoder: Encoder) -> Layout:
+def _assembled(layout: Layout, data: Sequence[Ragged]) -> Arrays:
+    return layout.settled(layout.measure(data)).assemble(data)
+
+
+def _layout_of(encoder: Encoder, names: Iterable[str]) -> Layout:
     columns: list[Column] = []
-    for name, feature in encoder.features.items():
-        columns += feature._output_columns(name, encoder)
+    for name in names:
+        columns += encoder.features[name]._output_columns(name, encoder)
     outputs = []
     for index, column in enumerate(columns):
         outputs.append(Output(column.name, "padded", (index,)))

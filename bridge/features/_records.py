@@ -17,6 +17,8 @@ from .._sources.source import ArrowStream
 Record = Mapping[str, object]  # Maps each name to one row's value, or to a whole column.
 LocalRows = ArrowStream | Record | Sequence[Record]
 
+FEW_ROWS = 256  # For more rows than this, Arrow's calls cost less than Python's work on each cell.
+
 
 def position_of(names: Sequence[str], column: str) -> int:
     if column not in names:
@@ -27,7 +29,8 @@ def position_of(names: Sequence[str], column: str) -> int:
 
 
 def _value_of(source: Mapping[str, Any], column: str) -> Any:
-    position_of(list(source), column)  # This raises if the column is absent.
+    if column not in source:
+        position_of(list(source), column)  # This raises the error.
     return source[column]
 
 
@@ -35,9 +38,10 @@ def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
     """Return whether `source` is a dict of one row's values, and not of columns. `multi` names the list columns."""
     if not isinstance(source, Mapping):
         return False
-    for name in sorted(columns, key=multi.__contains__):  # Single-valued columns come first, since they decide at once.
+    # Single-valued columns come first, since they decide at once.
+    for name in sorted(columns, key=multi.__contains__) if multi else columns:
         value = _value_of(source, name)
-        if is_ml_vector(value):
+        if isinstance(value, str | int | float) or is_ml_vector(value):
             return True
         if name not in multi or not _is_sequence(value):
             return not _is_sequence(value)
@@ -49,6 +53,20 @@ def is_record(source: object, columns: Sequence[str], multi: set[str]) -> bool:
     return True
 
 
+def few_records(source: Any, columns: Sequence[str], multi: set[str]) -> Sequence[Record] | None:
+    """Return the records if `source` is a few complete ones, or a dict of short lists, and otherwise None."""
+    if is_record(source, columns, multi):
+        source = [source]
+    elif isinstance(source, Mapping) and all(type(source.get(name)) is list for name in columns):
+        lengths = {len(source[name]) for name in columns}
+        if len(lengths) == 1 and max(lengths) <= FEW_ROWS:
+            source = [{name: source[name][row] for name in columns} for row in range(max(lengths))]
+    if not isinstance(source, list | tuple) or not 0 < len(source) <= FEW_ROWS:
+        return None
+    needed = set(columns)
+    return source if all(isinstance(record, dict) and record.keys() >= needed for record in source) else None
+
+
 def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iterator[list[pa.Array]]:
     """Yield at least one batch, each as a list with an array for each of `columns`."""
     if is_record(source, columns, multi):
@@ -56,7 +74,7 @@ def column_batches(source: Any, columns: Sequence[str], multi: set[str]) -> Iter
     if isinstance(source, list | tuple):
         source = _columns_of_records(source, columns)
     if isinstance(source, Mapping):
-        arrays = [_array(name, _value_of(source, name)) for name in columns]
+        arrays = [array_of(name, _value_of(source, name)) for name in columns]
         if len(set(map(len, arrays))) > 1:
             raise FeatureError(f"the columns differ in length: {dict(zip(columns, map(len, arrays), strict=True))}.")
         yield arrays
@@ -91,7 +109,7 @@ def _check_times_alike(name: str, values: Any) -> None:
         raise FeatureError(f"column {name!r} mixes dates, times with a zone and times without one. Give one kind.")
 
 
-def _array(name: str, values: Any) -> pa.Array:
+def array_of(name: str, values: Any) -> pa.Array:
     """Convert one column's values to an Arrow array. Raises `FeatureError` unless they are a list of one type."""
     if isinstance(values, pa.ChunkedArray):
         return values.combine_chunks()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -36,9 +37,23 @@ class TextRule:
             return self._apply_to_text(values)
         checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
         if any(check(values.type) for check in checks):
-            for word in self.missing:
-                values = _without_value(values, word)
+            for missing in self.missing_values(values.type):
+                with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow can't compare values of this type.
+                    values = _without(values, pc.equal(values, missing))
         return values
+
+    def missing_values(self, type: pa.DataType) -> list[pa.Scalar]:
+        """Return the numbers or times of this `type` that the words in `missing` spell."""
+        values = []
+        for word in self.missing:
+            spelling = re.sub(r"(?<=\d)\.0+$", "", word.strip(SPACES))  # "-999.0" must also match the integer -999.
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # It is no value of this type.
+                values.append(pa.scalar(spelling).cast(type))
+        return values
+
+    @property
+    def missing_texts(self) -> list[str]:
+        return [plain_text(word).strip(SPACES) for word in self.missing]
 
     def _apply_to_text(self, values: pa.Array) -> pa.Array:
         # A view skips validation, since Spark's text may not be UTF-8.
@@ -46,17 +61,21 @@ class TextRule:
         texts = pc.ascii_trim(_normalize(given), SPACES)
         is_missing = pc.equal(pc.binary_length(texts), 0)
         if self.missing:
-            words = (re.sub(r"([ -/:-@\[-`{-~])", r"\\\1", _plain(word).strip(SPACES)) for word in self.missing)
-            is_word = pc.match_substring_regex(texts, f"^(?:{'|'.join(words)})$", ignore_case=True)
-            is_missing = pc.or_(is_missing, is_word)
+            is_missing = pc.or_(is_missing, pc.match_substring_regex(texts, f"^{pattern_of(self.missing_texts)}$"))
         texts = _without(texts, is_missing)
         if texts.equals(given):
             return values
         return texts.cast(values.type)
 
 
+def pattern_of(words: Iterable[str]) -> str:
+    """Return an RE2 pattern that matches any of the words, in any letter case."""
+    escaped = (re.sub(r"([ -/:-@\[-`{-~])", r"\\\1", word) for word in words)
+    return f"(?i:{'|'.join(escaped)})"
+
+
 def _normalize(texts: pa.Array) -> pa.Array:
-    """Normalize texts as `_plain` does. Only the distinct texts that may change pass through Python."""
+    """Normalize texts as `plain_text` does. Only the distinct texts that may change pass through Python."""
     if bytes_of(texts)[1].max(initial=0) < 0x80:
         return texts
     may_change = pc.match_substring_regex(texts, MAY_NEED_NORMALIZING).fill_null(False)
@@ -64,20 +83,12 @@ def _normalize(texts: pa.Array) -> pa.Array:
         return texts
     candidates = texts.filter(may_change).view(pa.large_binary()).dictionary_encode()
     distinct = (cell.decode(errors="surrogateescape") for cell in candidates.dictionary.to_pylist())
-    plain = pa.array([_plain(text).encode(errors="surrogateescape") for text in distinct], pa.large_binary())
+    plain = pa.array([plain_text(text).encode(errors="surrogateescape") for text in distinct], pa.large_binary())
     return pc.replace_with_mask(texts, may_change, plain.take(candidates.indices).view(pa.large_string()))
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     return unicodedata.normalize("NFC", text).translate(PLAIN_TABLE)
-
-
-def _without_value(values: pa.Array, word: str) -> pa.Array:
-    """Replace with null the values equal to the number or time that `word` spells."""
-    spelling = re.sub(r"(?<=\d)\.0+$", "", word.strip(SPACES))  # "-999.0" must also match the integer -999.
-    with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # The word is no value of this type.
-        return _without(values, pc.equal(values, pa.scalar(spelling).cast(values.type)))
-    return values
 
 
 def _without(values: pa.Array, is_missing: pa.BooleanArray) -> pa.Array:

@@ -26,6 +26,7 @@ from ._kinds.base import Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
 from ._kinds.vocabulary import KeyIndex
 from ._local import LocalEncoder
+from ._raw_columns import RawColumn, example_records, raw_columns
 from ._records import LocalRows
 from ._statistics import Chunks
 from ._stored import State, digest_of, read, without_values, write
@@ -36,6 +37,8 @@ from ._zones import TimeZoneInfo, time_as_fitted
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import DataType
+
+    from .._base.onnx_graph import Graph, Value
 
 
 class Transform:
@@ -90,7 +93,8 @@ class Transform:
         encoder = Encoder(definitions, multi, {name: _indexed(state) for name, state in fitted.items()})
         rules = column_rules(encoder, fitted, self._state.types, text_rule)
         self._encoder = dataclasses.replace(encoder, rules=rules)
-        self._local = LocalEncoder(self._encoder, self._zones)
+        self._rules = rules
+        self._local = LocalEncoder(self._encoder, self._state, rules)
         self._layout = self._local.layout
         self._multi_columns = self._local.list_columns
         self.text_columns = [name for name in rules if rules[name].needs_text and name not in self._multi_columns]
@@ -253,6 +257,17 @@ class Transform:
 
     def _time_as_fitted(self, column: str, sql: str, type: DataType, session: SparkSession) -> str:
         return time_as_fitted(column, self._zones[column], sql, type, session)
+
+    def _raw_columns(self) -> dict[str, RawColumn]:
+        return raw_columns(self._state, self._encoder)
+
+    def _example_records(self, count: int, odd_share: float) -> list[dict[str, Any]]:
+        return example_records(self._state, self._encoder, count, odd_share)
+
+    def _add_to_graph(self, graph: Graph) -> tuple[dict[str, Value], dict[str, dict[str, Any]]]:
+        from ._onnx.features import add_features
+
+        return add_features(graph, self._state, self._encoder, self._rules)
 
     def save(self, path: str | os.PathLike[str], *, filesystem: FileSystem | None = None) -> None:
         """Save the transform as JSON and Arrow files, which `load` reads.

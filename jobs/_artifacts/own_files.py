@@ -33,7 +33,6 @@ MAILBOX_FOLDER: Layout = {"[0-9a-f]{32}": ALL_CONTENTS}
 OUTPUT: Layout = {
     **PREPARED,
     r"started\.json|failed|fitted\.json|weights\.safetensors": None,
-    r"model\.jax|load\.py|weights\.npz|schema\.json": None,
     "data": PREPARED,
     "workers": MAILBOX_FOLDER,
 }
@@ -65,7 +64,7 @@ def prepared_files(folder: Folder) -> Iterator[str]:
 
 
 def discard_output(folder: Folder) -> None:
-    """Delete what a job, an export or a saved model had written when it failed. The folder itself stays."""
+    """Delete what a job or a saved model had written when it failed. The folder itself stays."""
     _discard(folder, OUTPUT)
 
 

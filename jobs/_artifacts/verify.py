@@ -5,6 +5,7 @@ from __future__ import annotations
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 
+from .background import BACKGROUND
 from .checkpoint_files import files_of, read_description, saved_steps
 from .histories import history_sets
 from .large_files import check_file
@@ -35,7 +36,7 @@ def verify_run(run: StoredRun) -> list[str]:
         for dataset in open_prepared(folder.child(DATA)).sets.values():
             dataset.verify()
     checksums = run.record.files_sha256
-    present = [name for name in (METRICS, REPORT, REFITTED_ROWS) if folder.exists(name)]
+    present = [name for name in (METRICS, REPORT, REFITTED_ROWS, BACKGROUND) if folder.exists(name)]
     for name in checksums.keys() & present:
         folder.read_checked(name, checksums[name])
     return [name for name in present if name not in checksums]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -102,7 +103,7 @@ class Inputs:
     def _usual_ranges(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Return, by batch key, the bounds to which raw numbers and weights are clipped to keep outliers out."""
         by_output = self.transform._usual_ranges()
-        ranges = {key: by_output[name] for key, name in self._bag_keys().items() if name in by_output}
+        ranges = {key: by_output[name] for key, name in self._bag_keys.items() if name in by_output}
         if not by_output.keys().isdisjoint(self.numbers):
             low = np.full(self.width, -np.inf, np.float32)
             high = np.full(self.width, np.inf, np.float32)
@@ -138,16 +139,19 @@ class Inputs:
     def spec(self) -> dict[str, Tensor]:
         """Return the spec that converts the transform's output DataFrame to a dataset's keys."""
         spec = {key: Tensor(names) for key, names in (("ids", self.fields), ("numbers", self.numbers)) if names}
-        for key, name in self._bag_keys().items():
+        for key, name in self._bag_keys.items():
             spec[key] = dataclasses.replace(self.transform.spec[name], columns=name)
         return spec
 
     def pack(self, features: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
         """Pack the transform's output arrays into a dataset's keys. `xp` is `numpy` or `jax.numpy`."""
-        packed = {key: features[name] for key, name in self._bag_keys().items()}
+        packed = {key: features[name] for key, name in self._bag_keys.items()}
         for key, names in (("ids", self.fields), ("numbers", self.numbers)):
-            if names:
-                packed[key] = xp.column_stack([features[name] for name in names])
+            columns = [features[name] for name in names]
+            if xp is np and columns and len(columns[0]) == 1:  # For one row, this is several times as fast.
+                packed[key] = np.concatenate(columns, axis=None)[None]
+            elif columns:
+                packed[key] = xp.column_stack(columns)
         return packed
 
     def batch(self, stored: Mapping[str, np.ndarray], xp: ModuleType = np) -> Arrays:
@@ -156,7 +160,7 @@ class Inputs:
         batch = {"_valid": stored["_valid"]} if "_valid" in stored else {}
         batch["ids"] = stored["ids"] + self._field_starts if self.fields else xp.zeros((rows, 0), np.int32)
         batch["numbers"] = stored["numbers"] if self.numbers else xp.zeros((rows, 0), np.float32)
-        for key, name in self._bag_keys().items():
+        for key, name in self._bag_keys.items():
             values = stored[key] if stored[key].ndim == 2 else stored[key][:, None]
             start = self.starts.get(self.owners[name], 0) if key.startswith("bag") else 0
             if start:  # The padding stays 0.
@@ -166,9 +170,7 @@ class Inputs:
 
     def mixed(self, stored: Arrays, other: Arrays, features: Sequence[str]) -> Arrays:
         """Return the dataset rows `stored`, with the values of `features` taken from equally many `other` rows."""
-        mixed = stored | {
-            key: other[key] for key, name in self._bag_keys().items() if self._feature_of(name) in features
-        }
+        mixed = stored | {key: other[key] for key, name in self._bag_keys.items() if self._feature_of(name) in features}
         fields, numbers = self.places(features)
         for key, columns in (("ids", [field for field in fields if field < len(self.fields)]), ("numbers", numbers)):
             if columns:
@@ -176,9 +178,39 @@ class Inputs:
                 mixed[key][:, columns] = other[key][:, columns]
         return mixed
 
+    def features_by_cell(self) -> dict[str, list[str]]:
+        """Name, for each key of a dataset, the feature in each of its columns. A bag has one name for all of them."""
+        numbers = [name for name, span in self.spans.items() for _ in span]
+        names = {"ids": self.fields, "numbers": numbers}
+        names |= {key: [self._feature_of(output)] for key, output in self._bag_keys.items()}
+        return {key: own for key, own in names.items() if own}
+
+    @functools.cached_property
+    def variable_widths(self) -> dict[str, str]:
+        """Name the width of each output of the transform that is a list of no fixed length. Weights share theirs."""
+        spec = self.transform.spec
+        widths: dict[str, str] = {}
+        for index, name in enumerate(sorted(self.transform.multi)):
+            if spec[name].shape == (None,):
+                widths |= {output: f"width{index}" for output in (name, f"{name}_weights") if output in spec}
+        return widths
+
+    @functools.cached_property
+    def variable_keys(self) -> dict[str, str]:
+        """The same names of widths, by the keys of a batch."""
+        widths = self.variable_widths
+        return {key: widths[output] for key, output in self._bag_keys.items() if output in widths}
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, list[str]]:
+        """The outputs of the transform that each key of a dataset holds, side by side."""
+        outputs = {key: [output] for key, output in self._bag_keys.items()}
+        return outputs | {key: names for key, names in (("ids", self.fields), ("numbers", self.numbers)) if names}
+
     def _feature_of(self, output: str) -> str:
         return output if output in self.features else output.removesuffix("_weights")
 
+    @functools.cached_property
     def _bag_keys(self) -> dict[str, str]:
         """Map the batch keys `bag<i>` and `weights<i>` to the names of the transform's outputs."""
         keys = {}

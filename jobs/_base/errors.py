@@ -7,7 +7,8 @@ import importlib.util
 EXTRAS = {
     "spark": ("pyspark", "pandas"),
     "train": ("jax", "equinox", "optax", "safetensors"),
-    "mlflow": ("mlflow",),
+    "onnx": ("onnx", "onnxruntime"),
+    "mlflow": ("mlflow", "pandas"),
     "tensorboard": ("tensorboard",),
 }
 

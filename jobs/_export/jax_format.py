@@ -5,45 +5,44 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import io
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow as pa
 
 from tensorspan import models
-from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import Body
+from tensorspan.bridge._base.storage import folder_at
 
-from .._artifacts.output import claim_folder
 from .._artifacts.records import Classes
-from .._artifacts.run import FEATURES, StoredRun
+from .._artifacts.run import FEATURES
+from .._assembly.inputs import Inputs
 from .._assembly.targets.target import Target
-from .._tasks.registry import stored_target
-from . import load
+from .._inference.scorer import Scorer
+from . import load_jax
 
 FORMAT = "tensorspan.export"
 VERSION = 2
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def export(run: StoredRun, model: Body, folder: Folder) -> None:
-    """Write the program, its weights, its features, its schema and a loader into `folder`.
+def write_jax(scorer: Scorer, folder: Path) -> None:
+    """Write the program, its weights, its features, its schema and a loader into a local folder.
 
     The weights are arguments of the program, because its constants can't exceed 2 GiB.
     """
-    target = stored_target(run)
+    run = scorer.run
+    model = scorer.model_on_file
+    target = scorer.target
     inputs = target.inputs
-    schema = _input_schema(run)
+    schema = _input_schema(inputs)
     weights = models.parameters(model)
-    variable_width = [name for name, entry in schema.items() if _is_variable_width(entry["shape"][-1])]
 
     def predict(weights: dict[str, jax.Array], features: dict[str, Any]) -> Any:
         # JAX can't trace a scan over a width that may be 0, and one more column of padding changes no result.
-        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in variable_width}
+        features = features | {name: jnp.pad(features[name], [(0, 0), (0, 1)]) for name in inputs.variable_widths}
         batch = inputs.batch(inputs.pack(features, jnp), jnp)
         with jax.default_matmul_precision("highest"):
             outputs = models.with_parameters(model, weights)(batch)
@@ -54,23 +53,22 @@ def export(run: StoredRun, model: Body, folder: Folder) -> None:
     for name, entry in schema.items():
         shape = jax.export.symbolic_shape(", ".join(map(_symbolic_size, entry["shape"])), scope=scope)
         shapes[name] = jax.ShapeDtypeStruct(shape, entry["dtype"])
-    with claim_folder(folder), _without_source_paths():
+    with _without_source_paths():
         exported = jax.export.export(jax.jit(predict), platforms=PLATFORMS)(weights, shapes)
-        folder.publish("model.jax", bytes(exported.serialize()))
-        folder.publish("load.py", inspect.getsource(load).encode())
-        with folder.create("weights.npz") as file:
-            np.savez(_Unseekable(file), **dict[str, Any](weights))
-        run.transform.save(folder.path(FEATURES), filesystem=folder.fs)
-        description = {
-            "format": FORMAT,
-            "version": VERSION,
-            "inputs": schema,
-            **_output_schema(target),
-            "platforms": PLATFORMS,
-            "weights_sha256": run.metrics["weights_sha256"],
-            "jax": jax.__version__,
-        }
-        folder.write_json("schema.json", description)
+    (folder / "model.jax").write_bytes(exported.serialize())
+    (folder / "load.py").write_text(inspect.getsource(load_jax))
+    np.savez(folder / "weights.npz", **dict[str, Any](weights))
+    run.transform.save(folder / FEATURES)
+    description = {
+        "format": FORMAT,
+        "version": VERSION,
+        "inputs": schema,
+        **_output_schema(target),
+        "platforms": PLATFORMS,
+        "weights_sha256": run.metrics["weights_sha256"],
+        "jax": jax.__version__,
+    }
+    folder_at(folder).write_json("schema.json", description)
 
 
 def _values(part: Target, outputs: jax.Array) -> jax.Array:
@@ -103,34 +101,15 @@ def _output_schema(target: Target) -> dict[str, Any]:
     return {"output": target.join_labels(outputs), "classes": target.join_labels(classes)}
 
 
-def _input_schema(run: StoredRun) -> dict[str, Any]:
+def _input_schema(inputs: Inputs) -> dict[str, Any]:
     """Describe the dtype and shape of each key of `transform.apply`. A width that varies by batch gets a name."""
-    layout = run.transform._layout
-    multi = sorted(run.transform.multi)
     schema = {}
-    widths = {key: f"width{index}" for index, name in enumerate(multi) for key in (name, f"{name}_weights")}
-    for output, example in zip(layout.outputs, run.transform.apply([]).values(), strict=True):
-        has_variable_width = output.name in widths and layout.columns[output.columns[0]].widths == (None,)
-        row_shape = [widths[output.name]] if has_variable_width else example.shape[1:]
-        schema[output.name] = {"dtype": str(example.dtype), "shape": ["batch", *row_shape]}
+    for name, example in inputs.transform.apply([]).items():
+        row_shape = [inputs.variable_widths[name]] if name in inputs.variable_widths else example.shape[1:]
+        schema[str(name)] = {"dtype": str(example.dtype), "shape": ["batch", *row_shape]}
     return schema
-
-
-def _is_variable_width(size: int | str) -> bool:
-    """Return whether a size in the input schema is the name of a variable width."""
-    return str(size).startswith("width")
 
 
 def _symbolic_size(size: int | str) -> str:
     # JAX's symbolic sizes are at least 1, but all lists of a batch may be empty.
-    return f"{size} - 1" if _is_variable_width(size) else str(size)
-
-
-class _Unseekable(io.RawIOBase):
-    """A write-only view of a file, through which `np.savez` writes its archive without seeking."""
-
-    def __init__(self, file: pa.NativeFile) -> None:
-        self._file = file
-
-    def write(self, data: Any) -> int:
-        return int(self._file.write(data))
+    return f"{size} - 1" if str(size).startswith("width") else str(size)

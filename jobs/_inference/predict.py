@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ from .._base.errors import JobError
 from .._config.settings import DeviceKind
 from .._io.table import Table
 from .._tasks.registry import stored_target
+from .contributions import Contributions
 from .executors import score_on_executors
 from .towers import VECTOR, Tower, columns_read
 
@@ -29,18 +30,44 @@ if TYPE_CHECKING:
 OTHER_COLUMN = "Rename it, --keep only others, or give the result another name with --column."
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to add to rows: predictions, which `column` names, or one `tower`'s vectors, and contributions."""
+
+    column: str | None = PREDICTION
+    tower: Tower | None = None
+    contributions: Contributions | None = None
+
+    def schema(self, run: StoredRun) -> pa.Schema:
+        fields = []
+        if self.column is not None:
+            fields += [
+                field.with_name(result_column_name(field.name, self.column)) for field in result_schema(run, self.tower)
+            ]
+        if self.contributions is not None:
+            fields += self.contributions.schema(run)
+        return pa.schema(fields)
+
+    def compute(
+        self, scorer: Scorer, columns: dict[str, pa.Array], start: RowLocation, coverage: CoverageCounter | None
+    ) -> Iterator[pa.Array]:
+        if self.column is not None:
+            yield from scorer.results(columns, self.tower, start, coverage).values()
+        if self.contributions is not None:
+            yield from (column.chunk(0) for column in self.contributions.table(scorer, columns, start).columns)
+
+
+PREDICTIONS = Wanted()
+
+
 def predict_frame(
-    run: StoredRun,
-    frame: DataFrame,
-    keep: Sequence[str] | None,
-    tower: Tower | None,
-    device: DeviceKind | None,
-    column: str = PREDICTION,
+    run: StoredRun, frame: DataFrame, keep: Sequence[str] | None, wanted: Wanted, device: DeviceKind | None
 ) -> DataFrame:
     table = Table(with_numbered_columns(frame), tuple(frame.columns), "the DataFrame")
-    results = [result_column_name(name, column) for name in result_schema(run, tower).names]
-    kept = kept_positions(table, keep, results, "Rename it." if tower else OTHER_COLUMN)
-    scores = score_table(run, table, [f"c{position}" for position in kept], device, tower)
+    results = wanted.schema(run).names
+    fix = "Rename it, or keep only others." if wanted.tower or wanted.contributions else OTHER_COLUMN
+    kept = kept_positions(table, keep, results, fix)
+    scores = score_table(run, table, [f"c{position}" for position in kept], device, wanted)
     return scores.toDF(*(table.names[position] for position in kept), *results)
 
 
@@ -88,22 +115,10 @@ def score_table(
     table: Table,
     kept: Sequence[str],
     device: DeviceKind | None,
-    tower: Tower | None = None,
+    wanted: Wanted,
     count_coverage: bool = False,
 ) -> DataFrame:
     """Score a table on the executors. The result has the columns that `score_on_executors` describes."""
-    read = feature_columns(run, table, tower)
-    function = functools.partial(_results, tower)
-    return score_on_executors(
-        run, table.frame, kept, read, function, result_schema(run, tower).types, device, count_coverage
-    )
-
-
-def _results(
-    tower: Tower | None,
-    scorer: Scorer,
-    columns: dict[str, pa.Array],
-    start: RowLocation,
-    coverage: CoverageCounter | None,
-) -> Iterable[pa.Array]:
-    return scorer.results(columns, tower, start, coverage).values()
+    read = feature_columns(run, table, wanted.tower)
+    types = wanted.schema(run).types
+    return score_on_executors(run, table.frame, kept, read, wanted.compute, types, device, count_coverage)

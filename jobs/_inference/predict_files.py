@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 
 from .._artifacts.run import StoredRun
 from .._assembly.drift import warn_of_counted_drift
-from .._assembly.targets.target import PREDICTION
 from .._base.console import Console
 from .._config.settings import DeviceKind
 from .._io.table import PassthroughColumns, Table
 from .executors import COVERAGE, sum_coverage
 from .output_files import as_written, output_to
-from .predict import OTHER_COLUMN, kept_positions, result_column_name, result_schema, score_table
+from .predict import OTHER_COLUMN, PREDICTIONS, Wanted, kept_positions, score_table
 from .read_request import request_for
 
 if TYPE_CHECKING:
@@ -30,9 +29,9 @@ def predict_files(
     master: str | None,
     console: Console,
     device: DeviceKind | None = None,
-    column: str = PREDICTION,
+    wanted: Wanted = PREDICTIONS,
 ) -> None:
-    results = [result_column_name(name, column) for name in result_schema(run).names]
+    results = wanted.schema(run).names
     with output_to(out, [source], options, master) as output:
         from pyspark.sql import Observation
         from pyspark.sql import functions as F
@@ -45,7 +44,7 @@ def predict_files(
         table = read_table(output.spark, source, request)
         kept = kept_positions(table, keep, results, OTHER_COLUMN)
         observation = Observation()
-        frame = _in_order(run, table, kept, device, one_file=bool(output.format))
+        frame = _in_order(run, table, kept, device, wanted, one_file=bool(output.format))
         # The counts travel as text, because Spark 3.5 can't pass an observed list to Python.
         coverage = F.concat_ws(" ", F.collect_list(F.hex(COVERAGE)))
         frame = frame.observe(observation, coverage.alias(COVERAGE)).drop(COVERAGE)
@@ -54,7 +53,9 @@ def predict_files(
     console.say(f"wrote {out}  ({rows:,} rows)")
 
 
-def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, one_file: bool) -> DataFrame:
+def _in_order(
+    run: StoredRun, table: Table, kept: list[int], device: DeviceKind | None, wanted: Wanted, one_file: bool
+) -> DataFrame:
     """Score the table, with the result's rows in the order of the input."""
     frame = table.frame
     columns = as_written(table, kept)
@@ -62,7 +63,9 @@ def _in_order(run: StoredRun, table: Table, kept: list[int], device: DeviceKind 
         frame = frame.selectExpr("*", "monotonically_increasing_id() AS place")
     elif not one_file:
         frame = frame.orderBy("place")
-    scores = score_table(run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, count_coverage=True)
+    scores = score_table(
+        run, dataclasses.replace(table, frame=frame), [*columns, "place"], device, wanted, count_coverage=True
+    )
     place = f"k{len(columns)}"
     if one_file:  # The rows are scored in parallel, and then one task writes them.
         scores = scores.repartition(1).sortWithinPartitions(place)

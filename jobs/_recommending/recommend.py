@@ -29,7 +29,7 @@ from .arguments import check_rows, check_single_ids
 from .catalogue import MAX_ITEMS, Catalogue, catalogue_of, item_column, keys_of
 from .known_ids import values_of
 from .local_rows import as_table, names_of, select_columns
-from .recommender import USERS_AT_ONCE, recommender_class, recommender_for
+from .recommender import USERS_AT_ONCE, default_catalogue, recommender_class, recommender_for
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -57,7 +57,10 @@ def recommend(
         if rows is not None:
             check_rows(role, rows)
     item_rows = None if items is None else _item_rows(run, items)
-    catalogue = catalogue_of(run, item_rows, Console(False))
+    if item_rows is None and not is_dataframe(users):
+        catalogue = default_catalogue(scorer())
+    else:
+        catalogue = catalogue_of(run, item_rows, Console(False))
     if not is_dataframe(users):
         return _recommend_locally(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
     table = _table_of(users, "users")

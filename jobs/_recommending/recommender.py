@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,12 +22,13 @@ from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import HISTORIES, StoredRun
 from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, concatenate_pairs
 from .._assembly.targets.next_items import event_batch, events_of
+from .._base.console import Console
 from .._base.errors import JobError
 from .._inference.embeddings import known_values
 from .._inference.towers import columns_read, stored_for_tower
 from .._tasks.registry import task_of
 from .arguments import check_history, check_single_ids
-from .catalogue import Catalogue, find_sorted, item_column, keys_of
+from .catalogue import Catalogue, catalogue_of, find_sorted, item_column, keys_of
 from .known_ids import check_known_histories, check_known_users
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from .._inference.scorer import Scorer
 
 USERS_AT_ONCE = 1 << 13
+DEFAULT_K = 10
 
 
 class Recommender:
@@ -173,6 +176,7 @@ class EventRecommender(Recommender):
 RECOMMENDERS: dict[str, type[Recommender]] = {"example": Recommender, "event": EventRecommender}
 
 _last_used: weakref.WeakKeyDictionary[Scorer, Recommender] = weakref.WeakKeyDictionary()
+_default_catalogues: weakref.WeakKeyDictionary[Scorer, Catalogue] = weakref.WeakKeyDictionary()
 
 
 def recommender_class(run: StoredRun) -> type[Recommender]:
@@ -181,6 +185,23 @@ def recommender_class(run: StoredRun) -> type[Recommender]:
 
 def recommender_for(scorer: Scorer, catalogue: Catalogue) -> Recommender:
     """Return a recommender for this catalogue. Each scorer keeps that of the last catalogue that it ranked."""
-    if scorer not in _last_used or _last_used[scorer].digest != catalogue.digest:
-        _last_used[scorer] = recommender_class(scorer.run)(weakref.proxy(scorer), catalogue)
-    return _last_used[scorer]
+    recommender = _last_used.get(scorer)  # Another thread may replace the entry, so it is read only once.
+    if recommender is None or recommender.digest != catalogue.digest:
+        recommender = recommender_class(scorer.run)(weakref.proxy(scorer), catalogue)
+        _last_used[scorer] = recommender
+    return recommender
+
+
+def default_catalogue(scorer: Scorer) -> Catalogue:
+    """Return the catalogue of the items of training, which each scorer builds once."""
+    if scorer not in _default_catalogues:
+        _default_catalogues[scorer] = catalogue_of(scorer.run, None, Console(False))
+    return _default_catalogues[scorer]
+
+
+def warm_up_search(scorer: Scorer) -> None:
+    """Compute the default items' vectors, and compile the user tower and the search. A run may have no such items."""
+    with contextlib.suppress(JobError):
+        recommender = recommender_for(scorer, default_catalogue(scorer))
+        columns = {name: pa.nulls(1) for name in recommender.user_columns(scorer.run, [])}
+        recommender.top_items(columns, DEFAULT_K, NO_PAIRS, RowLocation(0))

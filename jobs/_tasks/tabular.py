@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 
+from .._artifacts.background import BACKGROUND, background_file
 from .._artifacts.prepared import Prepared
 from .._artifacts.records import PreparedRecord
 from .._artifacts.refit import REFITTED_ROWS
 from .._artifacts.run import StoredRun
+from .._assembly.inputs import Inputs
 from .._assembly.targets.target import Target
 from .._base.console import Console
 from .._base.errors import JobError
@@ -90,14 +92,17 @@ class TabularTask(Task):
     def overlaps_refit(self, parent: StoredRun, prepared: Prepared) -> bool:
         return read_refitted_rows(parent)[-1].share_of_held_out(prepared) > 0
 
-    def files_for_warm_starts(self, prepared: Prepared, parent: ParentState | None) -> dict[str, bytes]:
-        """Return a file with the hashes of the held-out rows of every refit that led to this run's weights."""
+    def own_files(self, prepared: Prepared, parent: ParentState | None) -> dict[str, bytes]:
+        """Return the background, and the hashes of the held-out rows of every refit that led to this run's weights."""
         refits = []
         if parent:
             refits = read_refitted_rows(parent.run) if parent.is_after_refit else _refits_of_ancestors(parent.run)
         if self.config.train.refit:
             refits.append(RefittedRows.of(prepared))
-        return {REFITTED_ROWS: refitted_rows_file(refits)} if refits else {}
+        files = {BACKGROUND: background_file(prepared.sets["valid"], Inputs(prepared.transform).spec())}
+        if refits:
+            files[REFITTED_ROWS] = refitted_rows_file(refits)
+        return files
 
 
 def _refits_of_ancestors(run: StoredRun) -> list[RefittedRows]:

@@ -127,6 +127,6 @@ class Task(abc.ABC):
     def overlaps_refit(self, parent: StoredRun, prepared: Prepared) -> bool:
         """Return whether the refit of `parent` has learned rows that this data holds out."""
 
-    def files_for_warm_starts(self, prepared: Prepared, parent: ParentState | None) -> dict[str, bytes]:
-        """Return, by name, any files that the run must store for `check_parent` and `overlaps_refit`."""
+    def own_files(self, prepared: Prepared, parent: ParentState | None) -> dict[str, bytes]:
+        """Return, by name, the files that only this task's runs store, as for `check_parent` and `overlaps_refit`."""
         return {}

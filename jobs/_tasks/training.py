@@ -80,7 +80,7 @@ def train_run(
     if ProcessGroup().rank != 0:
         return
     metrics = metrics_of(progress, len(rows), final_metrics, weights, refit_progress)
-    task_files = task.files_for_warm_starts(prepared, parent)
+    task_files = task.own_files(prepared, parent)
     write_run(folder, prepared, target, progress.best_steps, weights, metrics, task_files)
     checkpoints.keep_only({progress.best_steps})  # --init-from starts from this checkpoint, or from the refit's.
     print_results(folder, metrics, console)

@@ -16,7 +16,7 @@ from .._assembly.inputs import Arrays
 from .._assembly.metrics.metric import Scores
 from .._assembly.targets.target import Target
 from .._base.console import Console
-from .importance import importances
+from .importance import MIN_IMPORTANCE_ROWS, importances
 from .process_group import ProcessGroup
 from .sharded_map import EVALUATION_ROWS, for_each_row, for_one_batch
 
@@ -77,6 +77,8 @@ class Evaluator:
 
     def _importance(self, params: PyTree) -> dict[str, float] | None:
         if len(self.prepared.transform.columns) > MAX_IMPORTANCE_COLUMNS:
+            return None
+        if len(self.prepared.sets["valid"]) < MIN_IMPORTANCE_ROWS:
             return None
         observe = functools.partial(self.target.observe, functools.partial(self.trainer.predict, params))
         rows = self.prepared.sets["valid"][:EVALUATION_ROWS]

@@ -11,6 +11,9 @@ from tensorspan.bridge.internal import columns_of
 
 from .._assembly.inputs import Arrays
 from .._assembly.targets.target import Target
+from .._base.errors import JobError
+
+MIN_IMPORTANCE_ROWS = 10
 
 
 def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arrays]) -> dict[str, float]:
@@ -18,12 +21,18 @@ def importances(target: Target, stored: Arrays, observe: Callable[[Arrays], Arra
 
     All features that read a column are shuffled together.
     """
+    count = len(stored["label"])
+    if count < MIN_IMPORTANCE_ROWS:
+        raise JobError(
+            f"importance shuffles each column among the rows, and {count} are too few for that. Pass at least "
+            f"{MIN_IMPORTANCE_ROWS} labelled rows. To explain single rows, use contributions."
+        )
     features = target.inputs.features
     features_by_column: dict[str, list[str]] = {}
     for name in features:
         for column in columns_of(features, [name]):
             features_by_column.setdefault(column, []).append(name)
-    order = np.argsort(mix(np.arange(1, len(stored["label"]) + 1, dtype=np.uint64)))
+    order = np.argsort(mix(np.arange(1, count + 1, dtype=np.uint64)))
     shuffled = {key: array[order] for key, array in stored.items()}
 
     def cost(rows: Arrays) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -115,12 +115,19 @@ class GatheredEmbedding(eqx.Module):
         )
 
 
-def gather_on_host(table: Embedding, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Look up the `vectors` for a `GatheredEmbedding` with NumPy, so that the table can be a memory-mapped file."""
-    vectors = {name: np.take(table.weight, batch[name], axis=0) for name in table.inputs}
-    for name, rows in vectors.items():
-        rows[batch[name] == table.padding_id] = 0
-    return vectors
+class HostTable(NamedTuple):
+    """A declared table as a NumPy array, which can be a memory-mapped file."""
+
+    weight: Any
+    inputs: tuple[str, ...]
+    padding_id: int | None
+
+    def gather(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Look up the `vectors` for a `GatheredEmbedding`."""
+        vectors = {name: self.weight.take(batch[name], axis=0) for name in self.inputs}
+        for name, rows in vectors.items():
+            rows[batch[name] == self.padding_id] = 0
+        return vectors
 
 
 def with_vectors(model: Model, batch: Mapping[str, Any], vectors: Sequence[dict[str, jax.Array]]) -> Model:

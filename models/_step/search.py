@@ -14,6 +14,7 @@ from .runtime import compiler_options
 from .step import PRECISIONS
 
 BLOCK_USERS = 256
+BLOCK_USERS_ON_CPU = 32  # A smaller block makes a single user wait less, and costs a CPU little.
 MAX_BLOCK_ITEMS = 1 << 14
 GROUP_ITEMS = 32  # see `_merge_top_k`
 MIN_EXCLUDED_SIZE = 1 << 12  # the smallest size that excluded (user, item) pairs are padded to
@@ -35,6 +36,7 @@ class ItemSearch:
 
     def __init__(self, items: np.ndarray, device: jax.Device) -> None:
         self._num_items = len(items)
+        self._block_users = BLOCK_USERS_ON_CPU if device.platform == "cpu" else BLOCK_USERS
         num_blocks = max(math.ceil(len(items) / MAX_BLOCK_ITEMS), 1)
         groups_per_block = max(math.ceil(len(items) / (num_blocks * GROUP_ITEMS)), 1)
         self._block_items = groups_per_block * GROUP_ITEMS
@@ -50,8 +52,8 @@ class ItemSearch:
         excluded_users, excluded_items = excluded
         indices = np.empty((len(users), k), np.int32)
         scores = np.empty((len(users), k), np.float32)
-        for start in range(0, len(users), BLOCK_USERS):
-            stop = min(start + BLOCK_USERS, len(users))
+        for start in range(0, len(users), self._block_users):
+            stop = min(start + self._block_users, len(users))
             pairs = slice(*np.searchsorted(excluded_users, [start, stop]))
             top = self._search_block(users[start:stop], k, excluded_users[pairs] - start, excluded_items[pairs])
             indices[start:stop], scores[start:stop] = (np.asarray(array)[: stop - start] for array in top)
@@ -61,16 +63,16 @@ class ItemSearch:
     def _search_block(
         self, users: np.ndarray, k: int, excluded_users: np.ndarray, excluded_items: np.ndarray
     ) -> tuple[Array, Array]:
-        """Search all items for one block of users, and return the indices and scores, each `(BLOCK_USERS, k)`."""
-        users = _pad_rows(users, BLOCK_USERS)
+        """Search all items for one block of users, and return the indices and scores, each `(block's users, k)`."""
+        users = _pad_rows(users, self._block_users)
         size = self._block_items
-        top = np.full((BLOCK_USERS, k), -1, np.int32), np.full((BLOCK_USERS, k), -np.inf, np.float32)
+        top = np.full((self._block_users, k), -1, np.int32), np.full((self._block_users, k), -np.inf, np.float32)
         for number, block in enumerate(self._blocks):
             first_item = number * size
             in_block = (first_item <= excluded_items) & (excluded_items < first_item + size)
-            # These are positions in the flattened `(BLOCK_USERS, size)` matrix of scores.
+            # These are positions in the flattened `(block's users, size)` matrix of scores.
             cells = np.unique(excluded_users[in_block] * size + (excluded_items[in_block] - first_item))
-            top = self._merge(top, users, block, _padded(cells, BLOCK_USERS * size), first_item, self._num_items)
+            top = self._merge(top, users, block, _padded(cells, self._block_users * size), first_item, self._num_items)
         return top
 
 
@@ -103,7 +105,7 @@ def _merge_top_k(
     k = top_indices.shape[1]
     cells = jnp.matmul(users, block, precision=PRECISIONS["float32"]).ravel()
     cells = cells.at[excluded_cells].set(-jnp.inf, mode="drop", unique_indices=True, indices_are_sorted=True)
-    scores = cells.reshape(BLOCK_USERS, -1, GROUP_ITEMS)
+    scores = cells.reshape(len(users), -1, GROUP_ITEMS)
     indices = first_item + jnp.arange(block.shape[1], dtype=jnp.int32).reshape(-1, GROUP_ITEMS)
 
     def comparable(scores: jax.Array, indices: jax.Array) -> jax.Array:
@@ -115,7 +117,7 @@ def _merge_top_k(
     new_indices = indices[groups]
     new_scores = comparable(jnp.take_along_axis(scores, groups[..., None], axis=1), new_indices)
 
-    all_scores = jnp.concatenate([top_scores, new_scores.reshape(BLOCK_USERS, -1)], axis=1)
-    all_indices = jnp.concatenate([top_indices, new_indices.reshape(BLOCK_USERS, -1)], axis=1)
+    all_scores = jnp.concatenate([top_scores, new_scores.reshape(len(users), -1)], axis=1)
+    all_indices = jnp.concatenate([top_indices, new_indices.reshape(len(users), -1)], axis=1)
     top_scores, order = jax.lax.top_k(all_scores, k)
     return jnp.take_along_axis(all_indices, order, axis=1), top_scores

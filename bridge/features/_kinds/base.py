@@ -6,7 +6,7 @@ class is sent to executors, so it may use only NumPy, pyarrow and the standard l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -21,6 +21,8 @@ from .options import require
 
 PARTS = ("hour", "weekday", "day", "month", "year", "days")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+EXACT_INTEGERS = 2**53  # Every integer below this is a double too.
+MISSING_KEY = np.uint64(0x9E3779B97F4A7C15)
 
 Fitted = Any  # What a feature has learned. Each kind has its own type.
 
@@ -133,6 +135,24 @@ class Feature:
     def _describe(self, name: str, encoder: Encoder) -> str:
         raise NotImplementedError
 
+    # These methods let one call compute several features, each from its own column of a matrix.
+
+    def _is_elementwise(self, name: str, encoder: Encoder) -> bool:
+        """Return whether the feature's only output is what its owner's `_mapped` gives for its only input."""
+        return False
+
+    def _mapped(self, fitted: Fitted, values: np.ndarray) -> np.ndarray:
+        """Map each number or key, in the form of `values_of`, to its float32 or its int32 id."""
+        raise NotImplementedError
+
+    def _stack_key(self, fitted: Fitted) -> Hashable | None:
+        """Return what features of this kind must have in common to be stacked, or None if this one stays alone."""
+        return None
+
+    def _stacked(self, states: Sequence[Fitted]) -> Fitted:
+        """Join fitted states into one, with which `_mapped` applies each to its own column of `(n, len(states))`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Encoder:
@@ -153,8 +173,10 @@ class Encoder:
     def inputs_of(self, name: str) -> list[Input]:
         return self.features[name]._inputs(name, self)
 
-    def inputs(self) -> list[Input]:
-        return list(dict.fromkeys(input for name in self.features for input in self.inputs_of(name)))
+    def inputs(self, only: Iterable[str] | None = None) -> list[Input]:
+        """List the distinct inputs of all features, or of those named in `only`."""
+        names = self.features if only is None else only
+        return list(dict.fromkeys(input for name in names for input in self.inputs_of(name)))
 
     def inputs_by_owner(self) -> dict[str, tuple[Input, ...]]:
         """Map each owner to the first input of every feature that has it. Those inputs are fitted together."""
@@ -164,13 +186,16 @@ class Encoder:
             inputs[owner] = (*inputs.get(owner, ()), self.inputs_of(name)[0])
         return inputs
 
-    def encode(self, given: Mapping[Input, DictionaryColumn], start: RowLocation) -> dict[str, Ragged]:
-        """Compute all features. `given` has the result of `read_input` for each of `inputs()`.
+    def encode(
+        self, given: Mapping[Input, DictionaryColumn], start: RowLocation, only: Iterable[str] | None = None
+    ) -> dict[str, Ragged]:
+        """Compute all features, or those in `only`. `given` has the result of `read_input` for each of their inputs.
 
         A feature with one dictionary-encoded input is computed once for each distinct value, if that is less work.
         """
         encoded: dict[str, Ragged] = {}
-        for name, feature in self.features.items():
+        for name in self.features if only is None else only:
+            feature = self.features[name]
             first, *others = (given[input] for input in self.inputs_of(name))
             if others or first.codes is None or len(first.values) > len(first.codes):
                 encoded |= feature._encode(name, self, [column.rows() for column in (first, *others)], start)
@@ -198,3 +223,14 @@ def nearest_float32(numbers: np.ndarray) -> np.ndarray:
 def numbers_of(array: pa.Array) -> np.ndarray:
     """Convert an Arrow array of doubles to float64 `(n,)`, with NaN for a null."""
     return array.to_numpy(zero_copy_only=False)
+
+
+def keys_of(array: pa.Array) -> np.ndarray:
+    """Convert an Arrow array of keys to uint64 `(n,)`, with `MISSING_KEY` for a null."""
+    if array.null_count:
+        array = array.fill_null(int(MISSING_KEY.view(np.int64)))
+    return array.to_numpy().view(np.uint64)
+
+
+def values_of(array: pa.Array, form: str) -> np.ndarray:
+    return keys_of(array) if form == "key" else numbers_of(array)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow as pa
 
 from ..._base.errors import FeatureError
-from .base import Sample, nearest_float32, numbers_of
+from .base import Sample, nearest_float32
+from .boundaries import MAX_STACKED_BOUNDARIES, boundaries_reached, stacked_boundaries
 from .categorical import FIRST_ID, MISSING, Categorical
 from .options import as_tuple, is_finite, require, require_count
 from .quantiles import quantile_cuts
@@ -92,7 +92,12 @@ class Bucketized(Categorical):
     def _own_ids(self, fitted: np.ndarray) -> int:
         return len(fitted) + 1
 
-    def _ids(self, fitted: np.ndarray, array: pa.Array) -> np.ndarray:
-        numbers = numbers_of(array)
-        ids = FIRST_ID + np.searchsorted(fitted, numbers, "right")
-        return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)
+    def _mapped(self, fitted: np.ndarray, values: np.ndarray) -> np.ndarray:
+        ids = FIRST_ID + boundaries_reached(fitted, values)
+        return np.where(np.isnan(values), MISSING, ids).astype(np.int32)
+
+    def _stack_key(self, fitted: np.ndarray) -> Hashable | None:
+        return () if len(fitted) <= MAX_STACKED_BOUNDARIES else None
+
+    def _stacked(self, states: Sequence[np.ndarray]) -> np.ndarray:
+        return stacked_boundaries(states)

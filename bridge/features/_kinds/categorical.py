@@ -15,7 +15,7 @@ from ..._arrow.ragged import Ragged, concatenated_ranges, offsets_of, row_of
 from ..._arrow.values import first_failure
 from ..._base.errors import FeatureError, RowLocation, suggestion
 from ..._convert.layout import Column
-from .base import FLOAT32_MAX, Encoder, Feature, Fitted, Input, numbers_of
+from .base import FLOAT32_MAX, Encoder, Feature, Fitted, Input, numbers_of, values_of
 from .options import require, require_count
 
 # The ids that every categorical feature reserves, and the first id of a real value.
@@ -65,9 +65,8 @@ class Categorical(Feature):
         """Return the number of ids, without the reserved ones."""
         raise NotImplementedError
 
-    def _ids(self, fitted: Fitted, array: pa.Array) -> np.ndarray:
-        """Map flat keys or numbers to int32 ids `(n,)`."""
-        raise NotImplementedError
+    def _is_elementwise(self, name: str, encoder: Encoder) -> bool:
+        return not (name in encoder.multi or self.weights or self.indicator)
 
     def _owner(self, name: str) -> str:
         return self.shared or name
@@ -170,7 +169,7 @@ def size_of(name: str, encoder: Encoder) -> int:
 
 def ids_of(name: str, encoder: Encoder, array: pa.Array) -> np.ndarray:
     owner, fitted = _owner_and_state(name, encoder)
-    return owner._ids(fitted, array)
+    return owner._mapped(fitted, values_of(array, owner._reads))
 
 
 def _owner_and_state(name: str, encoder: Encoder) -> tuple[Categorical, Fitted]:

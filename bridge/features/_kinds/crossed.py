@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from ..._base.errors import FeatureError
 from ..._base.hashing import mix
-from .base import Encoder, Feature, Input
+from .base import MISSING_KEY, Encoder, Feature, Input, keys_of
 from .categorical import Categorical, ids_of
-from .keys import MISSING_KEY, bucket_ids, keys_of
+from .keys import bucket_ids
 from .options import as_tuple, require, require_count
 
 
@@ -81,6 +81,9 @@ class Crossed(Categorical):
         if any(input.multi for input in inputs):
             raise FeatureError(f"feature {name!r} crosses a multi-valued feature. Cross single values only.")
         return inputs
+
+    def _is_elementwise(self, name: str, encoder: Encoder) -> bool:
+        return False
 
     def _own_ids(self, fitted: None) -> int:
         return self.buckets

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
-import pyarrow as pa
 
 from .categorical import Categorical
-from .keys import bucket_ids, keys_of, with_missing
+from .keys import bucket_ids, with_missing
 from .options import require_count
 
 
@@ -53,5 +52,5 @@ class Hashed(Categorical):
     def _own_ids(self, fitted: None) -> int:
         return self.buckets
 
-    def _ids(self, fitted: None, array: pa.Array) -> np.ndarray:
-        return with_missing(bucket_ids(keys_of(array), self.buckets), array)
+    def _mapped(self, fitted: None, values: np.ndarray) -> np.ndarray:
+        return with_missing(bucket_ids(values, self.buckets), values)

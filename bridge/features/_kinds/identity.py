@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import pyarrow as pa
 
-from .base import numbers_of
 from .categorical import FIRST_ID, MISSING, UNSEEN, Categorical
 from .options import require, require_count
 
@@ -56,8 +54,7 @@ class Identity(Categorical):
     def _own_ids(self, fitted: None) -> int:
         return self.buckets
 
-    def _ids(self, fitted: None, array: pa.Array) -> np.ndarray:
-        numbers = numbers_of(array)
-        known = (numbers >= 0) & (numbers < self.buckets) & (numbers == np.trunc(numbers))
-        ids = np.where(known, numbers + FIRST_ID, UNSEEN)
-        return np.where(np.isnan(numbers), MISSING, ids).astype(np.int32)
+    def _mapped(self, fitted: None, values: np.ndarray) -> np.ndarray:
+        known = (values >= 0) & (values < self.buckets) & (values == np.trunc(values))
+        ids = np.where(known, values + FIRST_ID, UNSEEN)
+        return np.where(np.isnan(values), MISSING, ids).astype(np.int32)

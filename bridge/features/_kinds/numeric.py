@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -100,8 +100,22 @@ class Numeric(Feature):
     def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
         return {name: Ragged(self._scaled(numbers_of(arrays[0]), encoder.fitted[name]))}
 
+    def _is_elementwise(self, name: str, encoder: Encoder) -> bool:
+        return True
+
+    def _mapped(self, fitted: Moments, values: np.ndarray) -> np.ndarray:
+        return self._scaled(values, fitted)
+
+    def _stack_key(self, fitted: Moments) -> Hashable | None:
+        return self.scale, self.default
+
+    def _stacked(self, states: Sequence[Moments]) -> Moments:
+        return Moments(*np.array(states).T.copy())
+
     def _scaled(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
         """Scale numbers to float32. The moments may be arrays, which broadcast along the last axis."""
+        if self.scale != "raw" and ((numbers >= moments.low) & (numbers <= moments.high)).all():  # and so not NaN
+            return _as_float32(self._standardized(numbers, moments))
         is_default: np.ndarray | bool = False
         if not np.isfinite(numbers).all():
             numbers = np.where(np.isinf(numbers), np.where(numbers > 0, moments.high, moments.low), numbers)
@@ -116,8 +130,7 @@ class Numeric(Feature):
                 is_sentinel = _are_sentinels(numbers, moments.low, moments.high)
                 scaled = np.where(is_sentinel, np.copysign(MAX_DEVIATIONS, scaled), clipped)
             numbers = scaled
-        # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
-        return np.where(np.isnan(numbers), 0, numbers.clip(-FLOAT32_MAX, FLOAT32_MAX) + 0.0).astype(np.float32)
+        return _as_float32(np.where(np.isnan(numbers), 0, numbers))
 
     def _standardized(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -150,6 +163,11 @@ class Numeric(Feature):
         return signed_log(numbers) if self.scale == "log" else numbers
 
 
+def _as_float32(numbers: np.ndarray) -> np.ndarray:
+    # Adding zero turns -0.0, which Spark doesn't always keep, into 0.0.
+    return (np.minimum(np.maximum(numbers, -FLOAT32_MAX), FLOAT32_MAX) + 0.0).astype(np.float32)
+
+
 def signed_log(numbers: np.ndarray) -> np.ndarray:
     """Compute sign(x) log(1 + |x|) with the C library's logarithm. NumPy's own for AVX-512 gives other last bits."""
     logs = pc.log1p(np.abs(numbers).ravel()).to_numpy()
@@ -176,10 +194,16 @@ def _is_constant(low: float, high: float) -> np.ndarray:
     return (extremes[0] == extremes[1]) | (are_close & ~are_whole)
 
 
+def sentinel_margin(low: float, high: float) -> np.ndarray:
+    """Return how far a sentinel lies outside the ordinary values at least."""
+    with np.errstate(over="ignore"):
+        return np.where(high > low, SENTINEL_DISTANCE * (high - low), math.inf)
+
+
 def _are_sentinels(numbers: np.ndarray, low: float, high: float) -> np.ndarray:
     """Mark the numbers that are sentinels, given that ordinary values range from `low` to `high`."""
+    margin = sentinel_margin(low, high)
     with np.errstate(over="ignore"):
-        margin = np.where(high > low, SENTINEL_DISTANCE * (high - low), math.inf)
         return (np.abs(numbers) >= MIN_SENTINEL) & ((numbers < low - margin) | (numbers > high + margin))
 
 

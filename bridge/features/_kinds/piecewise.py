@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ..._arrow.ragged import Ragged
+from ..._arrow.ragged import Ragged, offsets_of
 from ..._base.errors import RowLocation
 from ..._convert.layout import Column
 from .base import Encoder, Feature, Sample, numbers_of
+from .boundaries import MAX_STACKED_BOUNDARIES, boundaries_reached, stacked_boundaries
 from .numeric import without_sentinels
 from .options import require_count
 from .quantiles import quantile_cuts
 
 MISSING_POSITION = -1
+
+
+class Pieces(NamedTuple):
+    """The pieces of one feature, or of several stacked ones. Numbers are halved, so that no difference overflows.
+
+    `starts` and `widths` have an entry for each piece. Each feature has `counts` of those, from the index `first` on.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    boundaries: np.ndarray
+    starts: np.ndarray
+    widths: np.ndarray
+    counts: np.ndarray
+    first: np.ndarray
+
+
+def pieces_of(knots: np.ndarray) -> Pieces:
+    """Describe the pieces between `knots`. A single knot makes one piece, in which every position is 0."""
+    halves = (knots if len(knots) > 1 else knots.repeat(2)) / 2
+    widths = np.maximum(np.diff(halves), np.finfo(np.float64).tiny)
+    return Pieces(halves[0], halves[-1], halves[1:-1], halves[:-1], widths, np.array(len(widths)), np.array(0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +60,7 @@ class Piecewise(Feature):
         FeatureError: If an option is invalid.
 
     Examples:
-        >>> frame = spark.sql("VALUES (0), (10), (1000) AS rows(x)")
+        >>> frame = spark.sql("VALUES (0), (1), (10), (1000) AS rows(x)")
         >>> features.fit(frame, {"x": features.Piecewise(pieces=2)}).apply({"x": [5, 505, None]})["x"].tolist()
         [0.25, 0.75, -1.0]
     """
@@ -68,18 +91,34 @@ class Piecewise(Feature):
         return [Column(name, "float32")]
 
     def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
-        knots = encoder.fitted[name]
-        numbers = numbers_of(arrays[0])
-        positions = np.zeros(len(numbers))
-        if len(knots) > 1:
-            # np.interp is avoided because its rounding depends on the processor. Halving keeps differences from
-            # overflowing.
-            halves = knots / 2
-            within = numbers.clip(knots[0], knots[-1]) / 2
-            piece = np.searchsorted(halves[1:-1], within, "right")
-            widths = np.maximum(np.diff(halves), np.finfo(np.float64).tiny)
-            positions = (piece + (within - halves[piece]) / widths[piece]) / len(widths)
-        return {name: Ragged(np.where(np.isnan(numbers), MISSING_POSITION, positions).astype(np.float32))}
+        return {name: Ragged(self._mapped(encoder.fitted[name], numbers_of(arrays[0])))}
+
+    def _is_elementwise(self, name: str, encoder: Encoder) -> bool:
+        return True
+
+    def _mapped(self, fitted: np.ndarray | Pieces, values: np.ndarray) -> np.ndarray:
+        # np.interp is avoided because its rounding depends on the processor.
+        pieces = fitted if isinstance(fitted, Pieces) else pieces_of(fitted)
+        within = np.minimum(np.maximum(values / 2, pieces.low), pieces.high)
+        piece = boundaries_reached(pieces.boundaries, within)
+        index = piece + pieces.first
+        positions = (piece + (within - pieces.starts.take(index)) / pieces.widths.take(index)) / pieces.counts
+        return np.where(np.isnan(values), MISSING_POSITION, positions).astype(np.float32)
+
+    def _stack_key(self, fitted: np.ndarray) -> Hashable | None:
+        return () if len(fitted) <= MAX_STACKED_BOUNDARIES else None
+
+    def _stacked(self, states: Sequence[np.ndarray]) -> Pieces:
+        low, high, boundaries, starts, widths, counts, _ = zip(*map(pieces_of, states), strict=True)
+        return Pieces(
+            np.array(low),
+            np.array(high),
+            stacked_boundaries(boundaries),
+            np.concatenate(starts),
+            np.concatenate(widths),
+            np.array(counts),
+            offsets_of(np.array(counts))[:-1],
+        )
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         return f"piecewise ({len(encoder.fitted[name]) - 1:,} pieces)"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -13,9 +14,11 @@ import pyarrow as pa
 from ..._arrow.ragged import offsets_of
 from .base import Encoder
 from .categorical import FIRST_ID, UNSEEN, Categorical, size_of
-from .keys import bucket_ids, keys_of, with_missing
+from .keys import bucket_ids, with_missing
 from .number_texts import fractions_in
 from .options import as_tuple, require, require_count
+
+MAX_STACKED_VALUES = 1 << 17  # Stacking copies an index, which is not worth the memory for a larger one.
 
 
 class KeyIndex:
@@ -27,21 +30,36 @@ class KeyIndex:
         self._keys = np.append(keys[order], np.uint64(2**64 - 1))
         self._indices = np.append(order, -1).astype(np.int32)
         bits = len(keys).bit_length() + 1
-        self._shift = np.uint64(64 - bits)
+        self._shift = np.array(64 - bits, np.uint64)
         counts = np.bincount((keys >> self._shift).view(np.int64), minlength=1 << bits)
         self._first = offsets_of(counts).astype(np.int32)
+        self._first_slot = np.zeros((), np.int64)
+
+    @staticmethod
+    def stacked(indexes: Sequence[KeyIndex]) -> KeyIndex:
+        """Join indexes into one that looks up each column of keys `(n, len(indexes))` in its own vocabulary."""
+        stack = copy.copy(indexes[0])
+        key_starts = offsets_of(np.array([len(index._keys) for index in indexes]))
+        stack._keys = np.concatenate([index._keys for index in indexes])
+        stack._indices = np.concatenate([index._indices for index in indexes])
+        stack._shift = np.array([index._shift for index in indexes])
+        stack._first = np.concatenate([index._first + start for index, start in zip(indexes, key_starts, strict=False)])
+        stack._first_slot = offsets_of(np.array([len(index._first) for index in indexes]))[:-1]
+        return stack
 
     def __len__(self) -> int:
         return len(self._keys) - 1
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """Return each key's index in the vocabulary, or -1 if it isn't there."""
-        positions = self._first.take((keys >> self._shift).view(np.int64))
-        behind = np.flatnonzero(self._keys.take(positions) < keys)
+        shape = keys.shape
+        positions = self._first.take((keys >> self._shift).view(np.int64) + self._first_slot).ravel()
+        keys = keys.ravel()
+        (behind,) = (self._keys.take(positions) < keys).nonzero()
         while len(behind):
             positions[behind] += 1
             behind = behind[self._keys[positions[behind]] < keys[behind]]
-        return np.where(self._keys.take(positions) == keys, self._indices.take(positions), -1)
+        return np.where(self._keys.take(positions) == keys, self._indices.take(positions), -1).reshape(shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +134,16 @@ class Vocabulary(Categorical):
     def _own_ids(self, fitted: KeyIndex) -> int:
         return self.oov_buckets + len(fitted)
 
-    def _ids(self, fitted: KeyIndex, array: pa.Array) -> np.ndarray:
-        keys = keys_of(array)
-        indices = fitted.find(keys)
-        unseen = bucket_ids(keys, self.oov_buckets) if self.oov_buckets else np.int32(UNSEEN)
-        return with_missing(np.where(indices < 0, unseen, indices + np.int32(FIRST_ID + self.oov_buckets)), array)
+    def _mapped(self, fitted: KeyIndex, values: np.ndarray) -> np.ndarray:
+        indices = fitted.find(values)
+        unseen = bucket_ids(values, self.oov_buckets) if self.oov_buckets else np.int32(UNSEEN)
+        return with_missing(np.where(indices < 0, unseen, indices + np.int32(FIRST_ID + self.oov_buckets)), values)
+
+    def _stack_key(self, fitted: KeyIndex) -> Hashable | None:
+        return self.oov_buckets if len(fitted) <= MAX_STACKED_VALUES else None
+
+    def _stacked(self, states: Sequence[KeyIndex]) -> KeyIndex:
+        return KeyIndex.stacked(states)
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         several = ", several a row" if name in encoder.multi else ""

@@ -111,6 +111,13 @@ class MultiTask(Target):
             for column, array in part.results(part_outputs).items()
         }
 
+    def result_arrays(self, outputs: np.ndarray) -> Arrays:
+        return {
+            f"{column}_{name}": array
+            for name, part, part_outputs in self.split_outputs(outputs)
+            for column, array in part.result_arrays(part_outputs).items()
+        }
+
     def start(self, train: bridge.Dataset, labels: Callable[[], np.ndarray], parent: Target | None) -> None:
         sample = functools.cache(labels)
 

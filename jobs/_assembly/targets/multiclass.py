@@ -91,6 +91,10 @@ class Multiclass(Target):
             PROBABILITY: pa.FixedSizeListArray.from_arrays(probabilities.ravel(), self.outputs),
         }
 
+    def result_arrays(self, outputs: np.ndarray) -> Arrays:
+        classes = self.class_values.take(outputs.argmax(axis=1)).to_numpy(zero_copy_only=False, writable=True)
+        return {PREDICTION: classes, PROBABILITY: self.values(outputs.astype(np.float64))}
+
     def loss(self) -> Loss:
         from tensorspan import models
 

@@ -216,7 +216,11 @@ class Target:
 
     def results(self, outputs: np.ndarray) -> dict[str, pa.Array]:
         """Return the columns that `predict` adds for these model outputs."""
-        return {PREDICTION: pa.array(self.values(outputs.astype(np.float64)))}
+        return {name: pa.array(array) for name, array in self.result_arrays(outputs).items()}
+
+    def result_arrays(self, outputs: np.ndarray) -> Arrays:
+        """Return the same results as NumPy arrays."""
+        return {PREDICTION: self.values(outputs.astype(np.float64))}
 
     @property
     def result_schema(self) -> pa.Schema:
