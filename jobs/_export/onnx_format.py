@@ -30,6 +30,7 @@ MAX_CHECKED_ERROR = (
     1e-4  # This leaves room for the rounding of float32 on extreme cells. A wrong id is off by far more.
 )
 CHECKED_ROWS = 128
+CHECKED_CELLS = 1 << 22  # There are fewer rows if vectors are very wide.
 ODD_SHARE = 0.1  # the share of missing, unseen and extreme cells in the rows that are checked
 
 
@@ -123,7 +124,9 @@ def _dtype_name(value: Value) -> str:
 
 def _check(scorer: Scorer, folder: Path) -> None:
     """Compare ONNX Runtime with the run on made-up rows. A number may be off by a share of its label's scale."""
-    records = scorer.run.transform._example_records(CHECKED_ROWS, ODD_SHARE)
+    transform = scorer.run.transform
+    cells = sum(column.size or 1 for column in transform._raw_columns().values())
+    records = transform._example_records(min(CHECKED_ROWS, math.ceil(CHECKED_CELLS / cells)), ODD_SHARE)
     expected = scorer.predict(records)
     found = load_onnx.load(folder)(records)
     for label, part in scorer.target.by_label.items():
