@@ -50,8 +50,20 @@ def bare_python(folder, packages):
 
 
 def python_without_tensorspan(folder):
-    """An interpreter with what pyspark needs, and no more."""
-    needed = ("numpy", "pyarrow", "pandas", "dateutil", "six", "pytz", "tzdata")
+    """An interpreter with what pyspark needs, the decoders of images and text, and no more."""
+    needed = (
+        "numpy",
+        "pyarrow",
+        "pandas",
+        "dateutil",
+        "six",
+        "pytz",
+        "tzdata",
+        "PIL",
+        "pillow",
+        "cykooz",
+        "tokenizers",
+    )
     return bare_python(folder, lambda name: name.startswith(needed))
 
 

@@ -42,10 +42,13 @@ def first_two_columns(text):
 
 
 COMMAND_PAGES = ["docs/training.md", "docs/serving.md"]
+MARKS = dict.fromkeys(["docs/recommending.md", "docs/coming-from.md"], (pytest.mark.slow, pytest.mark.extended))
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=MARKS.get(page, ())) for page in PAGES if blocks(page, "python")]
+)
 def test_examples(page, spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(
@@ -55,7 +58,8 @@ def test_examples(page, spark, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [COMMAND_PAGES[0], pytest.param(COMMAND_PAGES[1], marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("page", COMMAND_PAGES)
 def test_commands(page, spark, tmp_path):
     """Run the `sh` blocks. Commands that install, or need YARN or Kubernetes, are in `bash` blocks."""
     for name in ("clicks.csv", "today.csv"):
@@ -119,7 +123,7 @@ def test_every_public_name_has_examples_that_run(name, request, tmp_path, monkey
 
 
 NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=[] if path.name < "3" else pytest.mark.extended)
+    pytest.param(path, id=path.stem, marks=[] if path.name < "2" else pytest.mark.extended)
     for path in sorted(ROOT.glob("notebooks/*.ipynb"))
 ]
 

@@ -109,6 +109,7 @@ def without(folder, package):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(trained, tmp_path):
     shutil.copytree(trained / "run" / "data", tmp_path / "moved")
     python = without(tmp_path, ("pyspark", "py4j", "pandas"))
@@ -130,6 +131,7 @@ def test_moved_prepared_data_trains_to_the_same_bits_without_java_or_pyspark(tra
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_terminal_gets_a_progress_bar(trained, tmp_path):
     import termios
 

@@ -138,6 +138,7 @@ def test_stored_weights_still_load():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_workers_reach_the_bits_of_one_on_views_and_obey_the_drivers_callbacks(spark, data, tmp_path):
     data = noisy_mix(data[0]), data[1]
     seen = {1: [], 2: []}
@@ -189,6 +190,7 @@ def test_it_scores_arrays_and_datasets_in_this_process(data, fitted):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_mistake_in_the_loss_is_shown_and_not_tried_again(spark, data, recwarn):
     with pytest.raises(JobError, match="KeyError: 'lable'"):
         fit(data, workers=2, loss=lambda model, batch, key: batch["lable"])

@@ -47,6 +47,7 @@ def preparations(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_whole_pipeline_is_tuned_and_saved(frame, tmp_path):
     classifier = TensorspanClassifier(maxIter=3, hiddenLayers=[8], embeddingDim=4)
     pipeline = Pipeline(stages=[VectorAssembler(inputCols=["a", "b"], outputCol="features"), classifier])

@@ -47,6 +47,7 @@ def test_executors_write_and_overwrite(session, s3_server, tmp_path, monkeypatch
     assert sum(entry.is_file for entry in listed) == len(new.files) + 1
 
 
+@pytest.mark.extended
 def test_ten_times_the_cache_downloads_each_file_about_once(s3_server, relay, size, tmp_path):
     dataset = bridge.open(s3_server.uri("large", relay.port), cache=tmp_path, cache_size=size // 10)
     for epoch in range(2):

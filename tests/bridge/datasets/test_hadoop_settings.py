@@ -228,6 +228,7 @@ def test_files_on_hdfs_get_the_modes_that_hadoop_gives_its_own(spark, hadoop):
 
 
 @slow
+@pytest.mark.extended
 def test_a_delegation_token_is_renewed_while_the_jvm_runs(spark, hadoop, monkeypatch):
     """The mini cluster issues tokens without Kerberos. Its log of edits has a token's name once for each renewal."""
     monkeypatch.setattr(tokens, "RENEW_SECONDS", 0.1)

@@ -15,7 +15,8 @@ from support import TOOLS, free_port, run_python
 IS_SPARK_3 = pyspark.__version__.startswith("3.5.")
 LAKE_JARS = ["iceberg-spark-runtime", "delta-spark", "delta-storage"]
 
-pytestmark = [pytest.mark.usefixtures("spark"), *([] if IS_SPARK_3 else [pytest.mark.slow])]  # The fixture finds Java.
+# The fixture finds Java. CI runs these tests on Spark 3.5.
+pytestmark = [pytest.mark.usefixtures("spark"), *([] if IS_SPARK_3 else [pytest.mark.slow, pytest.mark.extended])]
 
 
 def run_with(jar_names, settings, code):

@@ -85,6 +85,7 @@ def test_a_device_that_is_asked_for_must_be_there_and_the_runs_own_need_not(trai
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() == "tpu", reason="needs a machine without a TPU")
+@pytest.mark.extended
 def test_a_device_that_is_asked_for_must_be_on_the_executors(trained, spark):
     frame = spark.read.csv(str(trained / "clicks.csv"), header=True, inferSchema=True)
     with pytest.raises(Exception, match="JAX finds no tpu here"):

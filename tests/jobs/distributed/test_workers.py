@@ -194,6 +194,7 @@ def test_too_few_task_slots_are_refused(spark, trained, tmp_path, capsys):
 
 
 @slow
+@pytest.mark.extended
 def test_workers_with_unfit_devices_or_without_a_shared_folder_are_refused(
     spark, trained, tmp_path, capsys, monkeypatch
 ):

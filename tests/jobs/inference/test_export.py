@@ -51,7 +51,7 @@ def test_a_process_with_only_jax_gives_the_runs_predictions(trained, tmp_path, m
     ("model", "combiner"),
     [
         ("din", "attention"),
-        ("two_tower", "bigru"),
+        pytest.param("two_tower", "bigru", marks=pytest.mark.extended),
         pytest.param("lr", "sum", marks=pytest.mark.extended),
         pytest.param("dcnv2", "gru", marks=pytest.mark.extended),
         pytest.param("xdeepfm", "lstm", marks=pytest.mark.extended),

@@ -64,6 +64,7 @@ def test_an_optimizer_that_mixes_rows_and_a_frozen_table_keep_their_bits_when_sh
     """)
 
 
+@pytest.mark.extended
 def test_each_of_four_devices_holds_a_quarter_of_a_table_and_checkpoints_do_not_show_it(check):
     check("""
         from tensorspan.models._nn import lazy_array
