@@ -33,7 +33,7 @@ from ._inference.predict_files import predict_files
 from ._inspect import inspect
 from ._io.session import start_quickly_for
 from ._prepare import prepare
-from ._recommending.recommend_files import Sources, recommend_files
+from ._recommending.recommend_files import Sources, recommend_files, similar_files
 from ._report.report import score_rows
 from ._run import load
 from ._train import Job
@@ -46,6 +46,7 @@ EXAMPLES = """examples:
   tensorspan evaluate runs/first yesterday.csv --by country
   tensorspan train log.csv --events user_id item_id at --out runs/next
   tensorspan recommend runs/next users.csv --out best.csv
+  tensorspan similar runs/next --out alike.csv
   tensorspan export runs/first --out served --format onnx
   tensorspan inspect runs/first
   spark-submit $(which tensorspan-submit.py) train table:clicks --label clicked --out s3://bucket/run --workers 8
@@ -56,7 +57,7 @@ DATA is a file, a folder, a glob, table:NAME or sql:QUERY."""
 FILE_KEYS = ("format", "delimiter", "encoding", "header", "skip_rows", "decimal", "date_format", "missing")
 EVENT_KEYS = ("USER", "ITEM", "TIME")
 FLAGS = {
-    "data": ("label", "positive", "task", "weight", "group", "valid", "test", *FILE_KEYS),
+    "data": ("label", "positive", "task", "weight", "group", "valid", "test", "items", "users", *FILE_KEYS),
     "train": ("epochs", "seed", "device"),
 }
 
@@ -132,12 +133,18 @@ def _parser() -> argparse.ArgumentParser:
     recommend.add_argument("--items", metavar="DATA", help="the catalogue (default: the items of training)")
     recommend.add_argument("--exclude", metavar="DATA", help="rows of a user and an item, such as the training log")
 
-    for scoring_command in (predict, evaluate, recommend):
+    similar = add_command("similar", _similar, "write the items that are most like each item of DATA")
+    similar.add_argument("run", metavar="RUN")
+    similar.add_argument("data", nargs="?", metavar="DATA", help="a table of items (default: all that the run knows)")
+    similar.add_argument("--out", required=True, metavar="DATA", help="as for predict")
+    similar.add_argument("--k", type=int, default=10, metavar="N", help="items for each one (default: 10)")
+
+    for scoring_command in (predict, evaluate, recommend, similar):
         scoring_command.add_argument(
             "--device", choices=get_args(DeviceKind), help="default: the run's, or else the best"
         )
 
-    for reading_command in (train, prepare, predict, evaluate, recommend):
+    for reading_command in (train, prepare, predict, evaluate, recommend, similar):
         _add_reading_arguments(reading_command)
 
     export = add_command("export", _export, "write a run's model for JAX, ONNX Runtime or MLflow")
@@ -157,6 +164,8 @@ def _add_etl_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--label", metavar="COLUMN", help="the column to predict")
     command.add_argument("--events", nargs=3, metavar=EVENT_KEYS, help="a log's columns, to learn what comes next")
     command.add_argument("--then-by", action="append", metavar="COLUMN", help="orders events of one time; repeatable")
+    command.add_argument("--items", metavar="DATA", help="for events: a row of features for each item")
+    command.add_argument("--users", metavar="DATA", help="for events: a row of features for each user")
     command.add_argument("--task", choices=list(TASKS), help="default: binary, a label with two values")
     command.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
     command.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
@@ -257,6 +266,14 @@ def _recommend(arguments: argparse.Namespace) -> None:
     options = _given_flags(arguments, FILE_KEYS)
     recommend_files(
         run, sources, arguments.k, arguments.out, options, arguments.master, Console(True), arguments.device
+    )
+
+
+def _similar(arguments: argparse.Namespace) -> None:
+    run = open_run(folder_at(arguments.run))
+    options = _given_flags(arguments, FILE_KEYS)
+    similar_files(
+        run, arguments.data, arguments.k, arguments.out, options, arguments.master, Console(True), arguments.device
     )
 
 

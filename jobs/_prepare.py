@@ -21,6 +21,7 @@ from ._io.files import check_exists
 from ._io.scratch import scratch_in
 from ._io.session import spark_for
 from ._io.table import DataSource
+from ._io.views import frames_as_views
 from ._run import Run, stored_run
 from ._tasks.checks import check_config
 from ._tasks.inheritance import inherited_config, warn_of_new_rows
@@ -59,7 +60,18 @@ def prepare(
         >>> sum(len(bridge.open(f"prepared/{name}")) for name in ("train", "valid", "test"))
         400
     """
-    folder = folder_at(out)
+    with frames_as_views(config) as tables:
+        _prepare(source, folder_at(out), tables, init_from, master, Console(progress))
+
+
+def _prepare(
+    source: DataSource | None,
+    folder: Folder,
+    config: ConfigLike,
+    init_from: Run | str | os.PathLike[str] | None,
+    master: str | None,
+    console: Console,
+) -> None:
     if init_from is None:
         parent = None
         job_config = read_config(config)
@@ -68,7 +80,6 @@ def prepare(
         job_config = inherited_config(parent, config, None)
     check_unused(folder)
     source = checked_source(source, job_config)
-    console = Console(progress)
     with claim_folder(folder):
         prepare_into(source, folder, job_config, parent, master, console)
         prepared = open_prepared(folder)
@@ -82,7 +93,7 @@ def checked_source(source: DataSource | None, config: Config) -> DataSource:
     source = config.data.path if source is None else source
     if source is None:
         raise JobError("no data was given. Name it, or set path under [data] in the config.")
-    for data in (source, config.data.valid, config.data.test):
+    for data in (source, *config.data.other_sources):
         check_exists(data)
     check_config(config)
     if config.data.valid and config.split != Split(negatives=config.split.negatives):
@@ -103,7 +114,7 @@ def prepare_into(
     folder.make("")
     folder.publish(PREPARING, b"")
     with (
-        spark_for([source, config.data.valid, config.data.test], master) as spark,
+        spark_for([source, *config.data.other_sources], master) as spark,
         scratch_in(spark, folder.root if folder.local else folder.shown) as scratch,
         spark_progress("preparing", spark, console.shows),
     ):

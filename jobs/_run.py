@@ -32,6 +32,7 @@ from ._inference.predict import Wanted, predict_frame, result_column_name
 from ._inference.towers import TOWERS, Tower
 from ._recommending.recommend import recommend
 from ._recommending.recommender import warm_up_search
+from ._recommending.similar import similar
 from ._report.report import metrics_table
 from ._tasks.registry import stored_target, task_of
 
@@ -246,7 +247,8 @@ class Run:
         scores, the one with the smaller id comes first.
 
         Args:
-            users: A row for each user. A DataFrame is ranked on its executors, and local rows need no JVM.
+            users: A row for each user. A DataFrame is ranked on its executors, and local rows need no JVM. On events,
+                it has the user's id, a `history`, the columns of the run's table of users, or several of those.
             items: The items to choose from, with the item's columns. By default they are the items of training. Items
                 that the model knows nothing about are left out, with a warning.
             k: The number of items for each user, from 1 to 1,000.
@@ -264,6 +266,27 @@ class Run:
             ['user', 'item', 'score', 'rank']
         """
         return recommend(self._stored, lambda: self._scorer, users, items, k, exclude, self._device)
+
+    def similar(self, items: DataFrame | LocalRows, *, k: int = 10) -> DataFrame | pa.Table:
+        """Find the `k` other items whose vectors have the highest cosine with each item's.
+
+        Args:
+            items: Rows as for `recommend`, which may be of new items. Items that the model knows nothing about are left
+                out, with a warning. A DataFrame is searched for on its executors.
+            k: The number of items for each one, from 1 to 1,000. They are among the items that the run knows.
+
+        Returns:
+            The item's id, `similar`, `score`, and `rank` from 1, for each distinct item. It is a DataFrame if `items`
+                is one, and otherwise a pyarrow table.
+
+        Raises:
+            JobError: If the model is not `two_tower` or `sasrec`, or `items` has the wrong form or lacks a column.
+
+        Examples:
+            >>> next_items.similar({"item": [7]}, k=2).column_names
+            ['item', 'similar', 'score', 'rank']
+        """
+        return similar(self._stored, lambda: self._scorer, items, k, self._device)
 
     def vectors(
         self, source: DataFrame | LocalRows, tower: Literal["user", "item"], *, keep: Sequence[str] | None = None

@@ -36,6 +36,7 @@ from ._config.identity import check_same, resumed_tables
 from ._io.files import fingerprint, is_sql
 from ._io.session import end_jvm
 from ._io.table import DataSource
+from ._io.views import frames_as_views
 from ._io.yarn import report_to_yarn
 from ._prepare import checked_source, prepare_into
 from ._run import Run, stored_run
@@ -94,7 +95,8 @@ def train(
         True
     """
     job = Job(folder_at(out), master, workers, Console(progress), own_process=False, should_stop=stop_rule(callbacks))
-    return job.run(source, config, resume, init_from)
+    with frames_as_views(config) as tables:
+        return job.run(source, tables, resume, init_from)
 
 
 @dataclass(frozen=True)
@@ -178,7 +180,7 @@ class Job:
 
         if self.workers == 1:
             set_up(config.train, allocator=self.own_process)
-        return runner_for(config.train, self.workers, self.master, [data, config.data.valid, config.data.test])
+        return runner_for(config.train, self.workers, self.master, [data, *config.data.other_sources])
 
     def _train_unless_finished(
         self,

@@ -26,6 +26,7 @@ from ._kinds.base import Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
 from ._kinds.vocabulary import KeyIndex
 from ._local import LocalEncoder
+from ._parts import joined, of_columns
 from ._raw_columns import RawColumn, example_records, raw_columns
 from ._records import LocalRows
 from ._statistics import Chunks
@@ -158,6 +159,14 @@ class Transform:
 
     def _extended(self, chunks: Chunks) -> Transform:
         return Transform(*extend_vocabularies(self._state, self._encoder, chunks))
+
+    def _of_columns(self, columns: Collection[str]) -> Transform:
+        """Return the transform of those features that read only these columns."""
+        return Transform(*of_columns(self._state, columns))
+
+    def _joined(self, other: Transform) -> Transform:
+        """Return the transform with these features and then those of `other`, which reads other columns."""
+        return Transform(*joined(self._state, other._state))
 
     def _departure_from(self, earlier: Transform) -> str | None:
         return first_changed_feature(self._state, earlier._state)

@@ -10,11 +10,13 @@ from .records import DataRecord
 from .run import HISTORIES, USERS, StoredRun
 
 TIMES = "times"
+ITEM_FEATURES = "item_features"
+USER_FEATURES = "user_features"
 
 
 def history_sets(record: DataRecord) -> list[str]:
     """Return the names of the datasets that a run on events copies from its prepared data. Other runs have none."""
-    return [name for name in (USERS, HISTORIES, TIMES) if name in record.sets]
+    return [name for name in (USERS, HISTORIES, TIMES, ITEM_FEATURES, USER_FEATURES) if name in record.sets]
 
 
 def digest_of_sets(record: DataRecord) -> str:

@@ -25,7 +25,7 @@ DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": ALL_CONTENTS}
 TRANSFORM: Layout = {r"features\.json|vocabulary-\d+\.arrow": None, TEMPORARY.pattern: None}
 PREPARED: Layout = {
     rf"prepared\.json|{PREPARING}|{TEMPORARY.pattern}": None,
-    "train|valid|test|refit|users|histories|times": DATASET,
+    "train|valid|test|refit|users|histories|times|item_features|user_features": DATASET,
     "features": TRANSFORM,
     rf"{re.escape(SCRATCH_PREFIX)}.*": ALL_CONTENTS,
 }

@@ -61,6 +61,8 @@ class Recipe:
     labels: dict[str, AnyClasses] | None = field(default=None, kw_only=True)
     splits_by_weight: bool = field(default=False, kw_only=True)  # whether a row's weight is hashed to choose its set
     trained_ids: int | None = field(default=None, kw_only=True)  # item ids from this one on are only in held-out events
+    item_columns: list[str] = field(default_factory=list, kw_only=True)  # those of an event log's side tables
+    user_columns: list[str] = field(default_factory=list, kw_only=True)
 
     def classes_of(self, label: str | None) -> AnyClasses:
         return self.classes if self.labels is None or label is None else self.labels[label]

@@ -21,6 +21,7 @@ def build_model(target: Target) -> Body:
     options = {key: getattr(settings, key) for key in architecture.keys if key not in NOT_FOR_THE_CLASS}
     for key in options.keys() & {"user", "item"}:
         options[key] = models.Side(*inputs.places(resolve_features(inputs.features, options[key], key)))
+    options |= target.model_options()
     if architecture.takes_tasks:
         options["tasks"] = [part.outputs or 1 for part in target.parts]
     spec = models.FieldSpec(

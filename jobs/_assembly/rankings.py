@@ -67,3 +67,9 @@ def are_in_lists(pairs: Pairs, lists: ItemLists) -> np.ndarray:
 def _pair_keys(pairs: Pairs) -> np.ndarray:
     users, indices = pairs
     return (users << 32) + indices
+
+
+def find_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """Return the index of each key in the sorted array `sorted_keys`, or -1 if it is absent."""
+    indices = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    return np.where(sorted_keys[indices] == keys, indices, -1)

@@ -15,7 +15,7 @@ SHOWN_CHANGES = 4
 
 # These keys say where a job runs and how it survives failures. They may change when the job is resumed.
 RUNTIME_KEYS = {
-    "data": ("path", "valid", "test"),
+    "data": ("path", "valid", "test", "items", "users"),
     "train": (
         "checkpoint_steps",
         "checkpoint_seconds",

@@ -78,6 +78,8 @@ class Data:
     task: str = "binary"
     labels: dict[str, Label] = field(default_factory=dict)
     events: Events | None = None
+    items: str | None = None
+    users: str | None = None
     weight: str | None = None
     group: str | None = None
     drop: tuple[str, ...] = ()
@@ -100,6 +102,11 @@ class Data:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise JobError(f"there is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+
+    @property
+    def other_sources(self) -> tuple[str | None, ...]:
+        """Return the tables that a job may read besides its main one."""
+        return self.valid, self.test, self.items, self.users
 
     @property
     def every_label(self) -> dict[str, Label]:

@@ -20,24 +20,25 @@ MAX_EVENTS_PER_USER = 1_000_000
 DOUBLES_PER_TIME = 2
 
 
-def checked_log(table: Table, events: Events) -> DataFrame:
-    """Check the log, and return a checkpointed DataFrame of `user`, `item` and `time`.
+def checked_log(table: Table, events: Events, weight: str | None) -> DataFrame:
+    """Check the log, and return a checkpointed DataFrame of `user`, `item`, `time` and `weight`.
 
     `user` is the 64-bit key that `value_keys` gives the id. `time` is an array of doubles that sorts as the time
-    columns do.
+    columns do. Without a column of weights, each is 1.
     """
     names = {"user": events.user, "item": events.item}
-    ids = {role: _checked_column(table, role, name) for role, name in names.items()}
-    fractions = {role: column for role, column in ids.items() if is_fractional(table.arrow_types[names[role]])}
-    ids |= {role: f"try_cast({column} AS BIGINT)" for role, column in fractions.items()}
-    key = f"IF({ids['user']} IS NULL, NULL, xxhash64(CAST({ids['user']} AS STRING)))"
+    ids = {role: id_sql(table, role, name) for role, name in names.items()}
+    fractions = [role for role, name in names.items() if is_fractional(table.arrow_types[name])]
     times = [part for name in events.times for part in _as_doubles(table, name)]
-    inexact_ids = [
-        f"IF({column} = {ids[role]} AND abs({column}) < {2**53}, NULL, {column}) AS odd_{role}"
-        for role, column in fractions.items()
-    ]
     log = table.frame.selectExpr(
-        f"{key} AS user", f"{ids['item']} AS item", f"array({', '.join(times)}) AS time", *inexact_ids
+        f"{key_sql(ids['user'])} AS user",
+        f"{ids['item']} AS item",
+        f"array({', '.join(times)}) AS time",
+        f"float({_checked_column(table, 'weight', weight) if weight else 1}) AS weight",
+        *(
+            f"IF({ids[role]} IS NULL, {_checked_column(table, role, names[role])}, NULL) AS odd_{role}"
+            for role in fractions
+        ),
     )
     log = log.localCheckpoint()
     for role in fractions:
@@ -47,7 +48,22 @@ def checked_log(table: Table, events: Events) -> DataFrame:
                 "which is not an exact whole number. Correct such rows, or cast the column to text."
             )
     _check_counts(log, table, events)
-    return log.select("user", "item", "time")
+    if weight:
+        _check_weights(log, weight)
+    return log.select("user", "item", "time", "weight")
+
+
+def id_sql(table: Table, role: str, name: str) -> str:
+    """Return SQL for the id of a user or an item, as text or an integer. It is null for an inexact number."""
+    column = _checked_column(table, role, name)
+    if not is_fractional(table.arrow_types[name]):
+        return column
+    whole = f"try_cast({column} AS BIGINT)"
+    return f"IF({column} = {whole} AND abs({column}) < {2**53}, {whole}, NULL)"
+
+
+def key_sql(id: str) -> str:
+    return f"IF({id} IS NULL, NULL, xxhash64(CAST({id} AS STRING)))"
 
 
 def is_fractional(type: pa.DataType) -> bool:
@@ -60,9 +76,9 @@ def _checked_column(table: Table, role: str, name: str) -> str:
     column = table.column(name, f"for the events' {role}")
     type = table.arrow_types[name]
     is_time = pa.types.is_date(type) or pa.types.is_timestamp(type)
-    is_allowed = is_time if role == "time" else is_string(type)
+    is_allowed = is_time if role == "time" else role != "weight" and is_string(type)
     if not (is_number(type) or is_allowed) and not table.frame.isEmpty():
-        expected = "a number, a date or a timestamp" if role == "time" else "a whole number or text"
+        expected = {"time": "a number, a date or a timestamp", "weight": "a number"}.get(role, "a whole number or text")
         actual = table.type_of(name).simpleString()
         raise JobError(f"the events' {role} {name!r} of {table.source} must be {expected}, and is {actual}. Cast it.")
     return f"IF(isnan({column}), NULL, {column})" if pa.types.is_floating(type) else column
@@ -106,3 +122,14 @@ def _check_counts(log: DataFrame, table: Table, events: Events) -> None:
         raise JobError(
             f"one user has {max_events:,} events, and the limit is {MAX_EVENTS_PER_USER:,}. Filter such users out."
         )
+
+
+def _check_weights(log: DataFrame, name: str) -> None:
+    is_wrong = "weight IS NULL OR weight < 0 OR weight = float('inf')"
+    wrong, largest = log.selectExpr(f"count_if({is_wrong})", "max(weight)").collect()[0]
+    if wrong:
+        raise JobError(
+            f"the events' weight {name!r} is missing, negative or too large in {wrong:,} row(s). Correct those rows."
+        )
+    if not largest:
+        raise JobError(f"the events' weight {name!r} is 0 in every row, so there is nothing to learn. Correct it.")

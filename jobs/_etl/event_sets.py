@@ -10,6 +10,8 @@
 | times | the same user | `times`, ragged, of those events; `trained`, how many are not held out |
 
 If a user has simultaneous events, train and refit also have `tied`: 1 for an event at the time of the one before it.
+If events have weights, those two and times have `weights`. With a table of users, they have `users`, each event's user
+by key, and valid and test have `user`.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from .._artifacts.histories import TIMES
 from .._artifacts.records import SetRecord
 from .._artifacts.refit import REFIT
 from .._artifacts.run import HISTORIES, USERS
+from .._config.config import Config
 from .._config.settings import Events
 from .event_split import SplitHistories
 
@@ -35,9 +38,16 @@ RAGGED = Tensor(ragged=True)
 
 
 def store_event_sets(
-    histories: SplitHistories, transform: features.Transform, trained_ids: int, events: Events, folder: Folder
+    histories: SplitHistories,
+    transform: features.Transform,
+    trained_ids: int,
+    config: Config,
+    has_users: bool,
+    folder: Folder,
 ) -> dict[str, SetRecord]:
     """Write all the datasets. Items with an id of `trained_ids` or more occur only in held-out events."""
+    events = config.data.events
+    assert events is not None
     by_user = _with_ids(histories.by_user, transform, events)
     by_key = by_user.orderBy("user")
     width = events.length + 1
@@ -46,6 +56,13 @@ def store_event_sets(
     if histories.has_baskets:
         run_spec["tied"] = Tensor(shape=(width,), pad=0)
     held_out_spec = {"earlier": RAGGED, "wanted": RAGGED}
+    times_spec = {"times": RAGGED, "trained": Tensor("valid_start")}
+    if config.data.weight:
+        run_spec["weights"] = Tensor(shape=(width,), pad=0)
+        times_spec["weights"] = RAGGED
+    if has_users:
+        run_spec["users"] = Tensor(shape=(width,), pad=0)
+        held_out_spec["user"] = Tensor()
     contents = {
         "train": (_packed(by_user, "valid_start", width, buckets), run_spec),
         "valid": (_held_out(by_key, "valid_start", "test_start", trained_ids, histories.repeats), held_out_spec),
@@ -53,7 +70,7 @@ def store_event_sets(
         REFIT: (_packed(by_user, "size(items)", width, buckets), run_spec),
         USERS: (by_key, {"key": Tensor("user")}),
         HISTORIES: (by_key, {"items": RAGGED}),
-        TIMES: (histories.by_user.orderBy("user"), {"times": RAGGED, "trained": Tensor("valid_start")}),
+        TIMES: (histories.by_user.orderBy("user"), times_spec),
     }
     sets = {}
     for name, (frame, spec) in contents.items():
@@ -67,7 +84,7 @@ def _with_ids(by_user: DataFrame, transform: features.Transform, events: Events)
     any_length = features.Vocabulary("raw", sequence=True)
     fitted = {"items": transform._fitted[events.item]}
     untruncated = features.Transform({"items": any_length}, frozenset(["items"]), fitted)
-    kept = ["user", "starts", "valid_start", "test_start"]
+    kept = ["user", "starts", "weights", "valid_start", "test_start"]
     return untruncated.apply(by_user.withColumnRenamed("items", "raw"), keep=kept).localCheckpoint()
 
 
@@ -77,10 +94,10 @@ def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repea
     `start` and `stop` are SQL. Users with nothing to predict are left out.
     """
     parts = by_user.selectExpr(
-        f"slice(items, 1, {start}) AS earlier", f"slice(items, {start} + 1, {stop} - {start}) AS later"
+        "user", f"slice(items, 1, {start}) AS earlier", f"slice(items, {start} + 1, {stop} - {start}) AS later"
     )
     wanted = "array_distinct(later)" if repeats else "array_except(later, earlier)"
-    lists = parts.selectExpr(f"filter(earlier, id -> id < {trained_ids}) AS earlier", f"{wanted} AS wanted")
+    lists = parts.selectExpr("user", f"filter(earlier, id -> id < {trained_ids}) AS earlier", f"{wanted} AS wanted")
     return lists.where("size(wanted) > 0")
 
 
@@ -95,7 +112,9 @@ def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFra
                 sequence({count}, 1, -{width}),
                 stop -> transform(
                     sequence(greatest(stop - {width}, 0), stop - 1),
-                    place -> struct(items[place] AS item, tinyint(starts[place] < place) AS tied)
+                    place -> struct(
+                        items[place] AS item, tinyint(starts[place] < place) AS tied, weights[place] AS weight, user
+                    )
                 )
             )) AS (number, events)
             FROM {{users}}
@@ -112,7 +131,7 @@ def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFra
             SELECT flatten(sort_array(collect_list(struct(draw, events))).events) AS events, run, bucket, place
             FROM places GROUP BY run, bucket, place
         )
-        SELECT events.item AS items, events.tied AS tied, run
+        SELECT events.item AS items, events.tied AS tied, events.weight AS weights, events.user AS users, run
         FROM packed ORDER BY xxhash64(run, bucket, place), run, bucket, place
     """
     return by_user.sparkSession.sql(query, users=by_user)

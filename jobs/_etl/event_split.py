@@ -21,8 +21,8 @@ MIN_REPEAT_SHARE = 0.2  # `repeats` defaults to true if at least this share of e
 class SplitHistories(NamedTuple):
     """The users' sorted and split events. `by_user` has one row for each `user`.
 
-    The arrays `items` and `times` are sorted by time, and `starts` has the index at which each event's basket begins.
-    The validation events begin at the index `valid_start`, and the test events at `test_start`.
+    The arrays `items`, `times` and `weights` are sorted by time, and `starts` has the index at which each event's
+    basket begins. The validation events begin at the index `valid_start`, and the test events at `test_start`.
     """
 
     by_user: DataFrame
@@ -38,7 +38,8 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
     Raises `JobError` if the validation set or the test set would be empty.
     """
     if parent is None:
-        distinct = log.repartition("user").distinct().selectExpr("*", f"{NEW} AS status")
+        distinct = log.repartition("user").groupBy("user", "item", "time").max("weight").toDF(*log.columns)
+        distinct = distinct.selectExpr("*", f"{NEW} AS status")
     else:
         distinct = with_parents_events(log, parent, events)
     ordered = _ordered(distinct).localCheckpoint()
@@ -98,14 +99,16 @@ def _ordered(events: DataFrame) -> DataFrame:
         ),
         collected AS (
             SELECT user,
-                sort_array(collect_list(struct(start, xxhash64(user, CAST(item AS STRING)), item, time))) AS events,
+                sort_array(collect_list(
+                    struct(start, xxhash64(user, CAST(item AS STRING)), item, time, weight)
+                )) AS events,
                 min(stop) AS first_end,
                 max(IF(status = {TRAINED}, stop, 0)) AS trained,
                 max(IF(status >= {HELD_OUT}, stop, 0)) AS known
             FROM placed GROUP BY user
         )
         SELECT user, events.item AS items, events.start AS starts, flatten(events.time) AS times,
-            first_end, trained, known
+            events.weight AS weights, first_end, trained, known
         FROM collected
     """
     return events.sparkSession.sql(query, events=events)
@@ -128,7 +131,7 @@ def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
         validated AS (
             SELECT *, get(starts, test - held) AS valid, pmod(xxhash64(user, n), 3) AS draw FROM tested
         )
-        SELECT user, items, starts, times,
+        SELECT user, items, starts, times, weights,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN valid
                 WHEN draw > 0 THEN greatest(test, earliest) ELSE n END AS valid_start,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN test

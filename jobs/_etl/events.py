@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from .._io.read import read_table
 from .._io.table import DataSource, ReadRequest, Table
 from .event_log import checked_log, is_fractional
 from .event_sets import store_event_sets
+from .event_sides import store_sides
 from .event_split import split_histories, too_few_users_error
 
 if TYPE_CHECKING:
@@ -43,18 +45,24 @@ def prepare_events(
     last = config.split.last
     assert events is not None and last is not None
     table = read_table(spark, source, _request(config, events, parent, scratch, console))
-    log = checked_log(table, events)
+    log = checked_log(table, events, config.data.weight)
+    types = {name: _id_type(table, name, parent) for name in (events.user, events.item)}
+    read_types: dict[str, ReadType] = {name: "text" if type is None else "category" for name, type in types.items()}
+    sides = store_sides(log, read_types, config, parent, folder, scratch, console)
     with executor_errors():
         histories = split_histories(log, events, last, parent)
     transform, trained_ids = _fit_vocabulary(histories.by_user, events, parent)
-    sets = store_event_sets(histories, transform, trained_ids, events, folder)
+    sets = store_event_sets(histories, transform, trained_ids, config, bool(sides.user_columns), folder) | sides.sets
+    transform = functools.reduce(features.Transform._joined, sides.transforms, transform)
     if not sets["valid"].rows or not sets["test"].rows:
         advice = "The other held-out items are ones that their users have had. Set repeats = true in [data] events."
         raise too_few_users_error(last, sets["valid"].rows, sets["test"].rows, advice)
 
-    accounted_for = {events.user, events.item, *events.times, *config.data.drop}
+    accounted_for = {events.user, events.item, *events.times, config.data.weight, *config.data.drop}
     left_out = {
-        name: "events have only a user, an item and a time" for name in table.names if name not in accounted_for
+        name: "an event has only a user, an item, a time and a weight"
+        for name in table.names
+        if name not in accounted_for
     }
     if left_out:
         console.note(
@@ -66,14 +74,15 @@ def prepare_events(
         f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
     )
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
-    types = {name: _id_type(table, name, parent) for name in (events.user, events.item)}
     record = PreparedRecord(
         classes=None,
-        columns={name: "text" if type is None else "category" for name, type in types.items()},
-        types=types,
+        columns=sides.columns | read_types,
+        types=sides.types | types,
         features=definitions_of(transform.features),
-        left_out=left_out,
-        habits=table.habits,
+        left_out=sides.left_out | left_out,
+        habits=sides.with_own_habits(table.habits),
+        item_columns=sides.item_columns,
+        user_columns=sides.user_columns,
         trained_ids=trained_ids,
         sets=sets,
         repeats=histories.repeats,
@@ -89,10 +98,12 @@ def _request(config: Config, events: Events, parent: StoredRun | None, scratch: 
     ids: dict[str, ReadType] = {events.user: "category", events.item: "category"}
     habits = CsvOptions()
     if parent is not None:
-        ids |= parent.record.data.columns
+        ids = {name: parent.record.data.columns[name] for name in ids}
         habits = parent.record.data.habits
     times: dict[str, ReadType] = dict.fromkeys(events.times, "any")
     wants = ids | times
+    if config.data.weight:
+        wants[config.data.weight] = "number"
     return ReadRequest(
         config.data,
         scratch,
@@ -128,6 +139,6 @@ def _fit_vocabulary(by_user: DataFrame, events: Events, parent: StoredRun | None
         history = features.Vocabulary(shared=events.item, sequence=True, length=events.length, known_only=True)
         transform = features.fit(training, {events.item: features.Vocabulary(), events.history: history})
     else:
-        transform = parent.transform.extend(training)
+        transform = parent.transform._of_columns(training.columns).extend(training)
     held_out = items_of("slice(items, valid_start + 1, size(items))")
     return transform.extend(held_out), transform.sizes[events.item]

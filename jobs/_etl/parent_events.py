@@ -31,17 +31,18 @@ USERS_PER_BATCH = 1 << 13
 
 
 def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> DataFrame:
-    """Return the distinct `user`, `item` and `time` of both sources, each with its `status`. Items become text.
+    """Return the distinct `user`, `item` and `time` of both sources, each with its `weight` and `status`.
 
-    A stored event without a time counts as the same event as the log's first one of that user and item, if there is
-    one.
+    Items become text. A stored event without a time counts as the same event as the log's first one of that user and
+    item, if there is one.
     """
     query = f"""
         WITH distinct_events AS (
-            SELECT user, item, time, max(status) AS status, time[0] = double('-inf') AS is_untimed
+            SELECT user, item, time, max(weight) AS weight, max(status) AS status,
+                time[0] = double('-inf') AS is_untimed
             FROM (
                 SELECT /*+ REPARTITION(user) */ * FROM (
-                    SELECT user, CAST(item AS STRING) AS item, time, {NEW} AS status FROM {{log}}
+                    SELECT user, CAST(item AS STRING) AS item, time, weight, {NEW} AS status FROM {{log}}
                     UNION ALL SELECT * FROM {{stored}}
                 )
             )
@@ -54,7 +55,7 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
                 row_number() OVER (PARTITION BY user, item, status = {NEW}, is_untimed ORDER BY time) AS occurrence
             FROM distinct_events
         )
-        SELECT user, item, time, IF(status = {NEW} AND occurrence <= untimed, {TRAINED}, status) AS status
+        SELECT user, item, time, weight, IF(status = {NEW} AND occurrence <= untimed, {TRAINED}, status) AS status
         FROM counted WHERE NOT is_untimed OR occurrence <= untimed - fresh
     """
     reader = _EventReader(
@@ -65,7 +66,9 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
         time_width=DOUBLES_PER_TIME * len(events.times),
     )
     starts = log.sparkSession.range(0, len(reader.users), USERS_PER_BATCH)
-    stored = starts.mapInArrow(ship_task(reader), "user bigint, item string, time array<double>, status int")
+    stored = starts.mapInArrow(
+        ship_task(reader), "user bigint, item string, time array<double>, weight float, status int"
+    )
     return log.sparkSession.sql(query, log=log, stored=stored)
 
 
@@ -88,6 +91,7 @@ class _EventReader:
         histories = self.histories[rows]
         lengths = np.diff(histories["items_offsets"])
         positions = concatenated_ranges(0, lengths)
+        weights = np.ones(len(positions), np.float32)
         if self.times is None:  # Events without a stored time keep their order, and come before all that have one.
             times = np.full((len(positions), self.time_width), -np.inf)
             times[:, 1] = positions
@@ -96,6 +100,7 @@ class _EventReader:
             stored = self.times[rows]
             times = stored["times"]
             trained = stored["trained"]
+            weights = stored.get("weights", weights)
         ids = histories["items"]
         is_item = ids >= FIRST_ID
         time_offsets = np.arange(len(positions) + 1, dtype=np.int32) * self.time_width
@@ -103,6 +108,7 @@ class _EventReader:
             "user": np.repeat(self.users[rows]["key"], lengths),
             "item": self.items.take(pa.array(ids - FIRST_ID, mask=~is_item)).cast(pa.string()),
             "time": pa.ListArray.from_arrays(time_offsets, times.ravel()),
+            "weight": weights,
             "status": np.where(positions < np.repeat(trained, lengths), TRAINED, HELD_OUT).astype(np.int32),
         }
         return pa.RecordBatch.from_pydict(columns).filter(pa.array(is_item))

@@ -19,12 +19,17 @@ def print_summary(
     for label in labels:
         console.say(f"label: {label!r}, {_described(recipe.classes_of(label))}")
 
+    print_columns("columns", recipe, transform, console)
+    console.say("rows: " + ", ".join(f"{name} {_size(rows)}" for name, rows in sets.items()))
+
+
+def print_columns(title: str, recipe: Recipe, transform: Transform, console: Console) -> None:
     uses: dict[str, list[str]] = {}
     for name, feature in transform.features.items():
         uses.setdefault(feature.column or name, []).append(transform._described(name))
     used = [[column, " + ".join(descriptions)] for column, descriptions in uses.items()]
     left_out = [[column, f"left out: {reason}"] for column, reason in recipe.left_out.items()]
-    console.say("columns:")
+    console.say(f"{title}:")
     console.table(used + left_out)
     if recipe.left_out and not console.shows:
         reasons = "; ".join(f"{column!r}: {reason}" for column, reason in recipe.left_out.items())
@@ -32,7 +37,6 @@ def print_summary(
             f"columns are left out. {reasons}. To use one, name it under [features]. To silence this, name them in "
             "drop under [data]."
         )
-    console.say("rows: " + ", ".join(f"{name} {_size(rows)}" for name, rows in sets.items()))
 
 
 def _described(classes: AnyClasses) -> str:

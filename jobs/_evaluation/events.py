@@ -18,7 +18,7 @@ from .._artifacts.run import StoredRun
 from .._assembly.inputs import Arrays
 from .._assembly.metrics.metric import Accumulator, Scores
 from .._assembly.metrics.ranking import observe_rankings
-from .._assembly.rankings import ItemLists, are_in_lists
+from .._assembly.rankings import NO_PAIRS, ItemLists, are_in_lists
 from .._assembly.targets.next_items import events_of
 from .._base.console import Console
 from .._base.errors import JobError
@@ -121,5 +121,7 @@ def _observe_users(catalogue: Catalogue, scorer: Scorer, users: pa.Array, item_l
     if not events_of(config).repeats:
         is_relevant &= ~are_in_lists(later.pairs, histories)
 
-    top = recommender.top_items_after(histories, max(config.model.recall_at)).places
+    top = recommender.top_items(
+        {events_of(config).user: users}, max(config.model.recall_at), NO_PAIRS, RowLocation(0)
+    ).places
     return observe_rankings(top, later.filter(is_relevant), len(catalogue.values))

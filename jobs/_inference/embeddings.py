@@ -59,14 +59,14 @@ def known_values(run: StoredRun, name: str) -> tuple[pa.ChunkedArray, np.ndarray
     feature = run.transform.features[name]
     vocabulary = run.transform.vocabulary(name)
     type = "int32" if feature.part else run.record.data.types[feature.column or name]
-    return _typed(vocabulary["value"], type), vocabulary["id"].to_numpy()
+    return as_id_type(vocabulary["value"], type), vocabulary["id"].to_numpy()
 
 
 def as_lists(vectors: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]).cast(pa.list_(pa.float32()))
 
 
-def _typed(texts: pa.ChunkedArray, type: str | None) -> pa.ChunkedArray:
+def as_id_type(texts: pa.ChunkedArray, type: str | None) -> pa.ChunkedArray:
     try:
         return texts.cast(pa.type_for_alias(type)) if type else texts
     # A vocabulary that the user gave, or that other files extended, may have values of other types.

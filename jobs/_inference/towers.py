@@ -21,7 +21,7 @@ TOWERS: tuple[Tower, Tower] = ("user", "item")
 
 def item_names(run: StoredRun) -> tuple[str, ...]:
     """Return the features or columns that describe an item. The first is its id."""
-    return task_of(run.config).target_class.item_names(run.config)
+    return task_of(run.config).target_class.item_names(run.config, run.record.data)
 
 
 def columns_read(run: StoredRun, tower: Tower | None) -> list[str]:

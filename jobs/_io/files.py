@@ -46,7 +46,7 @@ def check_exists(source: object) -> None:
 def fingerprint(source: object, config: Config) -> str | None:
     """Return a hash that changes when the local files that a job reads do, or None if the job reads anything else."""
     vocabularies = [getattr(feature, "file", None) for feature in config.features.values()]
-    sources = [source, config.data.valid, config.data.test, *vocabularies]
+    sources = [source, *config.data.other_sources, *vocabularies]
     listed = []
     for path in (_local_pattern(source) for source in sources if source is not None):
         if path is None:

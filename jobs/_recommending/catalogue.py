@@ -19,12 +19,13 @@ from tensorspan.bridge.internal import FIRST_ID
 from .._artifacts.prepared import is_prepared, open_prepared
 from .._artifacts.run import DATA, StoredRun
 from .._assembly.inputs import Arrays, Inputs, resolve_features
+from .._assembly.targets.next_items import NextItems
 from .._assembly.targets.target import ROWS_AT_ONCE
 from .._base.console import Console
 from .._base.errors import JobError
-from .._inference.embeddings import known_values
+from .._inference.embeddings import as_id_type, known_values
 from .._inference.towers import columns_read, item_names, stored_for_tower
-from .._tasks.registry import task_of
+from .._tasks.registry import stored_target, task_of
 from .arguments import check_single_ids
 
 MAX_ITEMS = 50_000_000
@@ -50,12 +51,6 @@ def keys_of(values: pa.Array) -> np.ndarray:
     return value_keys(decoded(values)).fill_null(0).to_numpy()
 
 
-def find_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
-    """Return the index of each key in the sorted array `sorted_keys`, or -1 if it is absent."""
-    indices = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
-    return np.where(sorted_keys[indices] == keys, indices, -1)
-
-
 def item_column(run: StoredRun) -> str:
     """Return the name of the column that holds an item's id."""
     name = item_names(run)[0]
@@ -68,13 +63,16 @@ def item_column(run: StoredRun) -> str:
 def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Catalogue:
     """Build a catalogue of the distinct `items`, sorted by id. The default is the items of training.
 
-    `items` has the columns that the item tower reads. Items that the model knows nothing about are left out, with a
-    warning.
+    `items` has the columns that the item tower reads, or only the id if the run stores a table of items. Items that the
+    model knows nothing about are left out, with a warning.
     """
     inputs = Inputs(run.transform)
     name = item_column(run)
     columns = columns_read(run, "item")
-    if items is None and columns == [name]:
+    is_given = items is not None
+    if items is None and run.record.data.item_columns:
+        items = pa.table({name: catalogue_by_id(run).values})
+    elif items is None and columns == [name]:
         items = pa.table({name: learned_items(run)[0]})
     if items is None:
         values, stored = _training_items(run, inputs)
@@ -84,8 +82,11 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
         values = decoded(items[name].combine_chunks())
         if name not in inputs.transform._multi_columns:
             check_single_ids("items", name, values.type)
-        arrays = {column: items[column].combine_chunks() for column in columns}
-        (stored,) = stored_for_tower(inputs, arrays, columns, RowLocation(0))
+        if run.record.data.item_columns and items.column_names == [name]:
+            stored = event_target(run).rows.of_items(run.transform._ids_of(name, values), keys_of(values))
+        else:
+            arrays = {column: items[column].combine_chunks() for column in columns}
+            (stored,) = stored_for_tower(inputs, arrays, columns, RowLocation(0))
     if pa.types.is_nested(values.type):
         raise JobError(f"the item's id is the first of [model] item, and {name!r} is {values.type}. Put the id first.")
 
@@ -95,7 +96,7 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     if not len(kept):
         raise JobError(f"the model knows none of the {len(first_rows):,} items. Check how {name!r} is spelled.")
     left_out = len(first_rows) - len(kept)
-    if left_out:
+    if left_out and is_given:
         console.warn(f"{left_out:,} of {len(first_rows):,} items are left out, as the model knows nothing of them.")
     kept = kept[pc.sort_indices(values.take(kept)).to_numpy()]
     plain = values.cast(pa.string()) if pa.types.is_large_string(values.type) else values
@@ -103,10 +104,20 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
 
 
 def catalogue_by_id(run: StoredRun) -> Catalogue:
-    """Build the catalogue for the metrics of a run on events: its learned items, in the order of their table ids."""
-    values, ids = learned_items(run)
-    histories = np.zeros((len(ids), 1), np.int32)
-    return Catalogue(values.combine_chunks(), {"ids": ids[:, None], "bag0": histories})
+    """Build the catalogue for the metrics of a run on events, in the order of the items' table ids."""
+    target = event_target(run)
+    name = item_column(run)
+    ids, keys = target.ranked_items(len(learned_items(run)[1]))
+    texts = run.transform.vocabulary(name)["value"][: len(ids)]
+    if len(texts) < len(ids):
+        texts = pa.chunked_array([*texts.chunks, target.rows.items.ids().filter(target.rows.is_without_events)])
+    return Catalogue(as_id_type(texts, run.record.data.types[name]).combine_chunks(), target.rows.of_items(ids, keys))
+
+
+def event_target(run: StoredRun) -> NextItems:
+    target = stored_target(run)
+    assert isinstance(target, NextItems)
+    return target
 
 
 def learned_items(run: StoredRun) -> tuple[pa.ChunkedArray, np.ndarray]:
@@ -171,7 +182,7 @@ def _is_known(run: StoredRun, inputs: Inputs, stored: Arrays) -> np.ndarray:
         else:
             ids = stored[f"bag{list(inputs.bags).index(name)}"]
         is_learned = ids >= FIRST_ID + getattr(inputs.features[inputs.owners[name]], "oov_buckets", 0)
-        if first_unlearned is not None:
+        if first_unlearned is not None and name == item_column(run):
             is_learned &= ids < first_unlearned
         is_known |= is_learned if is_learned.ndim == 1 else is_learned.any(axis=1)
     return is_known

@@ -15,11 +15,12 @@ from tensorspan.bridge.internal import FIRST_ID, feature_source
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import StoredRun
+from .._assembly.rankings import find_sorted
 from .._assembly.targets.next_items import events_of
 from .._base.console import Console
 from .._base.errors import JobError
 from .._io.table import collect_arrow
-from .catalogue import find_sorted, keys_of
+from .catalogue import event_target, keys_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -39,7 +40,15 @@ def values_of(frame: DataFrame) -> Iterator[pa.Array]:
 def check_known_users(run: StoredRun, batches: Iterable[pa.Array]) -> None:
     events = events_of(run.config)
     advice = f"For users who are all new, pass a column {events.history!r} of empty lists."
-    _check_known(run, events.user, batches, lambda users: find_sorted(keys_of(users), user_keys(run)) >= 0, advice)
+
+    def is_known(users: pa.Array) -> np.ndarray:
+        keys = keys_of(users)
+        has_history = find_sorted(keys, user_keys(run)) >= 0
+        if has_history.any() or not run.record.data.user_columns:
+            return has_history
+        return find_sorted(keys, event_target(run).rows.users.keys) >= 0
+
+    _check_known(run, events.user, batches, is_known, advice)
 
 
 def check_known_histories(run: StoredRun, batches: Iterable[pa.Array]) -> None:

@@ -26,7 +26,7 @@ def names_of(source: Any) -> list[str]:
 
 
 def as_table(source: Any, role: str) -> pa.Table:
-    if _is_arrow_stream(source):
+    if is_arrow_stream(source):
         return pa.table(source)
     return select_columns(source, names_of(source), role)
 
@@ -34,7 +34,7 @@ def as_table(source: Any, role: str) -> pa.Table:
 def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
     """Return the columns `names` as a pyarrow table. `role` names the argument in a `JobError`."""
     check_rows(role, source)
-    if _is_arrow_stream(source):
+    if is_arrow_stream(source):
         source = pa.table(source)
     if not names:
         raise JobError(f"{role} has no columns. Give some.")
@@ -54,7 +54,7 @@ def select_columns(source: Any, names: Sequence[str], role: str) -> pa.Table:
     return pa.concat_tables(pa.table(arrays, names=names) for arrays in batches)
 
 
-def _is_arrow_stream(source: Any) -> bool:
+def is_arrow_stream(source: Any) -> bool:
     return not isinstance(source, list | tuple | Mapping) and not hasattr(source, "iloc")
 
 

@@ -28,11 +28,13 @@ from .._tasks.registry import task_of
 from .arguments import check_rows, check_single_ids
 from .catalogue import MAX_ITEMS, Catalogue, catalogue_of, item_column, keys_of
 from .known_ids import values_of
-from .local_rows import as_table, names_of, select_columns
+from .local_rows import as_table, is_arrow_stream, names_of, select_columns
 from .recommender import USERS_AT_ONCE, default_catalogue, recommender_class, recommender_for
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+    from tensorspan.models.internal import TopItems
 
     from .._config.settings import DeviceKind
     from .._inference.scorer import Scorer
@@ -56,11 +58,11 @@ def recommend(
     for role, rows in {"items": items, "exclude": exclude}.items():
         if rows is not None:
             check_rows(role, rows)
-    item_rows = None if items is None else _item_rows(run, items)
-    if item_rows is None and not is_dataframe(users):
+    given = None if items is None else item_rows(run, items)
+    if given is None and not is_dataframe(users):
         catalogue = default_catalogue(scorer())
     else:
-        catalogue = catalogue_of(run, item_rows, Console(False))
+        catalogue = catalogue_of(run, given, Console(False))
     if not is_dataframe(users):
         return _recommend_locally(run, scorer(), as_table(users, "users"), catalogue, k, exclude)
     table = _table_of(users, "users")
@@ -72,9 +74,9 @@ def recommend(
     return ranked.toDF(*table.names, *result_names(run))
 
 
-def check_request(run: StoredRun, k: int) -> None:
+def check_request(run: StoredRun, k: int, call: str = "recommend") -> None:
     if not task_of(run.config).target_class.retrieves:
-        raise JobError(f"recommend needs a run of sasrec or two_tower, and this one is of {run.config.model.name}.")
+        raise JobError(f"{call} needs a run of sasrec or two_tower, and this one is of {run.config.model.name}.")
     if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MAX_K:
         raise JobError(f"k must be a whole number from 1 to {MAX_K:,}, not {k!r}.")
 
@@ -94,7 +96,7 @@ def result_names(run: StoredRun) -> list[str]:
 
 def item_table(run: StoredRun, items: Table) -> pa.Table:
     """Collect the distinct rows of the item's columns on the driver."""
-    names = _item_columns(run)
+    names = _item_columns(run, items.names)
     frame = items.frame.select(*(items.column(name, "for the item") for name in names))
     with executor_errors():
         return collect_arrow(frame.distinct().limit(MAX_ITEMS + 1)).rename_columns(names)
@@ -115,14 +117,18 @@ def recommend_in_spark(
     read = {name: users.column(name, "for the user") for name in recommender.user_columns(run, users.names)}
     for name, column in read.items():
         values = () if frame.isStreaming else values_of(frame.select(column))
-        recommender.check_user_column(run, name, users.arrow_types[name], values)
+        recommender.check_user_column(run, list(read), name, users.arrow_types[name], values)
     if exclude is not None:
         frame = _with_excluded_items(run, users, exclude)
         read[EXCLUDED] = "excluded"
     function = functools.partial(_top_k_lists, catalogue, k)
     types = [pa.list_(catalogue.values.type), pa.list_(pa.float64())]
-    lists = score_on_executors(run, frame, kept, read, function, types, device)
-    passthrough = lists.columns[: len(kept)]
+    return exploded(score_on_executors(run, frame, kept, read, function, types, device))
+
+
+def exploded(lists: DataFrame) -> DataFrame:
+    """Turn the last two columns, which have the lists of `as_lists`, into rows of `item`, `score` and `rank`."""
+    passthrough = lists.columns[:-2]
     rows = lists.selectExpr(*passthrough, "posexplode(arrays_zip(r0, r1)) AS (place, best)")
     return rows.selectExpr(*passthrough, "best.r0 AS item", "best.r1 AS score", "place + 1 AS rank")
 
@@ -159,11 +165,16 @@ def _top_k_lists(
     start: RowLocation,
     coverage: CoverageCounter | None = None,
 ) -> Iterator[pa.Array]:
-    """Yield two list arrays for a batch of users: each user's top `k` items, and their scores."""
+    """Find the top `k` items for a batch of users, in the form of `as_lists`."""
     recommender = recommender_for(scorer, catalogue)
     user_columns = {name: array for name, array in columns.items() if name != EXCLUDED}
     excluded = recommender.pairs(columns[EXCLUDED]) if EXCLUDED in columns else NO_PAIRS
-    indices, scores = recommender.top_items(user_columns, k, excluded, start)
+    return as_lists(catalogue, recommender.top_items(user_columns, k, excluded, start))
+
+
+def as_lists(catalogue: Catalogue, top: TopItems) -> Iterator[pa.Array]:
+    """Yield each row's items as a list array, and then their scores."""
+    indices, scores = top
     is_item = indices >= 0
     offsets = pa.array(offsets_of(is_item.sum(axis=1)), pa.int32())
     yield pa.ListArray.from_arrays(offsets, catalogue.values.take(indices[is_item]))
@@ -181,7 +192,7 @@ def _recommend_locally(
     recommender = recommender_class(run)
     read = select_columns(users, recommender.user_columns(run, names), "users")
     for field in read.schema:
-        recommender.check_user_column(run, field.name, field.type, read[field.name].chunks)
+        recommender.check_user_column(run, read.column_names, field.name, field.type, read[field.name].chunks)
     lists_for = None if exclude is None else _lists_by_user(_exclusions(run, exclude, names))
     parts = []
     for start in range(0, max(len(users), 1), USERS_AT_ONCE):
@@ -215,14 +226,20 @@ def _lists_by_user(exclusions: pa.Table) -> Callable[[pa.Table], pa.Array]:
     return lists_for
 
 
-def _item_columns(run: StoredRun) -> list[str]:
+def _item_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
+    """Return the columns to read of a table of items. The id is enough if the run stores the items' features."""
+    side = run.record.data.item_columns
+    if side and set(side).isdisjoint(names):
+        return [item_column(run)]
     return list(dict.fromkeys([item_column(run), *columns_read(run, "item")]))
 
 
-def _item_rows(run: StoredRun, items: AnyRows) -> pa.Table:
+def item_rows(run: StoredRun, items: AnyRows) -> pa.Table:
     if is_dataframe(items):
         return item_table(run, _table_of(items, "items"))
-    return select_columns(items, _item_columns(run), "items")
+    if is_arrow_stream(items):
+        items = as_table(items, "items")
+    return select_columns(items, _item_columns(run, names_of(items)), "items")
 
 
 def _exclusions(run: StoredRun, exclude: AnyRows, user_names: Sequence[str]) -> pa.Table:

@@ -20,15 +20,16 @@ from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.histories import learned_ids, user_keys
 from .._artifacts.run import HISTORIES, StoredRun
-from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, concatenate_pairs
-from .._assembly.targets.next_items import event_batch, events_of
+from .._assembly.inputs import Arrays
+from .._assembly.rankings import NO_PAIRS, ItemLists, Pairs, concatenate_pairs, find_sorted
+from .._assembly.targets.next_items import NextItems, events_of
 from .._base.console import Console
 from .._base.errors import JobError
 from .._inference.embeddings import known_values
 from .._inference.towers import columns_read, stored_for_tower
 from .._tasks.registry import task_of
 from .arguments import check_history, check_single_ids
-from .catalogue import Catalogue, catalogue_of, find_sorted, item_column, keys_of
+from .catalogue import Catalogue, catalogue_of, item_column, keys_of
 from .known_ids import check_known_histories, check_known_users
 
 if TYPE_CHECKING:
@@ -71,8 +72,10 @@ class Recommender:
         return max(usable, key=sizes.__getitem__)
 
     @staticmethod
-    def check_user_column(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
-        """Raise `JobError` for one of `user_columns` that is wrong in a way that the features wouldn't notice."""
+    def check_user_column(
+        run: StoredRun, names: Sequence[str], name: str, type: pa.DataType, values: Iterable[pa.Array]
+    ) -> None:
+        """Raise `JobError` if one of the `user_columns`, `names`, is wrong in a way that features wouldn't notice."""
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         from tensorspan.models.internal import ItemSearch
@@ -80,10 +83,13 @@ class Recommender:
         self.digest = catalogue.digest
         self._scorer = scorer
         self._inputs = scorer.target.inputs
-        self._search = ItemSearch(scorer.tower(self._inputs.batch(catalogue.stored), "item"), scorer.device)
+        self._search = ItemSearch(self.item_vectors(catalogue.stored), scorer.device)
         keys = keys_of(catalogue.values)
         self._indices_by_key = np.argsort(keys)
         self._sorted_keys = keys[self._indices_by_key]
+
+    def item_vectors(self, stored: Arrays) -> np.ndarray:
+        return self._scorer.tower(self._inputs.batch(stored), "item")
 
     def top_items(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
         """Find each user's top `k` items, from the `user_columns`."""
@@ -102,45 +108,65 @@ class Recommender:
 
 
 class EventRecommender(Recommender):
-    """A recommender for users who are described by a history: one that is given, or the one stored for their id."""
+    """A recommender for users who are described by a history and side features: given ones, or those of their id."""
 
     @staticmethod
     def user_columns(run: StoredRun, names: Sequence[str]) -> list[str]:
         events = events_of(run.config)
-        return columns_read(run, "user") if events.history in names else [events.user]
+        side = run.record.data.user_columns
+        given_side = side if not set(side).isdisjoint(names) else []
+        if events.history not in names:
+            return given_side if given_side and events.user not in names else [events.user, *given_side]
+        needs_id = side and not given_side and events.user in names
+        return [events.history, events.user] if needs_id else [events.history, *given_side]
 
     @staticmethod
     def user_id_column(run: StoredRun, candidates: Sequence[str]) -> str:
         return events_of(run.config).user
 
     @staticmethod
-    def check_user_column(run: StoredRun, name: str, type: pa.DataType, values: Iterable[pa.Array]) -> None:
-        if name == events_of(run.config).history:
+    def check_user_column(
+        run: StoredRun, names: Sequence[str], name: str, type: pa.DataType, values: Iterable[pa.Array]
+    ) -> None:
+        events = events_of(run.config)
+        if name == events.history:
             check_history(name, type)
             check_known_histories(run, values)
-        else:
+        elif name == events.user:
             check_single_ids("users", name, type)
-            check_known_users(run, values)
+            if len(names) == 1:  # Otherwise the users may well all be new, and still get lists of their own.
+                check_known_users(run, values)
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue) -> None:
         super().__init__(scorer, catalogue)
+        assert isinstance(scorer.target, NextItems)
+        self._rows = scorer.target.rows
         self._events = events_of(scorer.run.config)
 
     def top_items(self, columns: Mapping[str, pa.Array], k: int, excluded: Pairs, start: RowLocation) -> TopItems:
+        """Find each user's top `k` items. Those of the user's history are left out, unless events may repeat."""
+        count = len(next(iter(columns.values())))
+        users = columns.get(self._events.user, pa.nulls(count))
         if self._events.history in columns:
-            histories = self._given_histories(columns[self._events.history])
+            lists = _as_lists(columns[self._events.history])
+            histories = self._given_histories(lists)
+            seen = self.pairs(lists)
         else:
-            histories = self.histories(columns[self._events.user])
-        return self.top_items_after(histories, k, excluded)
-
-    def top_items_after(self, histories: ItemLists, k: int, excluded: Pairs = NO_PAIRS) -> TopItems:
-        """Find the top `k` items after each history. Its own items are left out, unless events may repeat."""
+            histories = self.histories(users)
+            seen = ItemLists(self._indices_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets).pairs
         if not self._events.repeats:
-            seen = ItemLists(self._indices_by_id[histories.ids - FIRST_ID] + FIRST_ID, histories.offsets)
-            excluded = concatenate_pairs(excluded, seen.pairs)
-        last = histories.last(self._events.length)
-        users = self._scorer.tower(event_batch(np.zeros(len(last)), last), "user")
-        return self._search.best(users, k, excluded)
+            excluded = concatenate_pairs(excluded, seen)
+        last = self._only_learned(histories).last(self._events.length)
+        stored = self._rows.of_users(last, self._side_features(columns, users, start))
+        return self._search.best(self._scorer.tower(self._inputs.batch(stored), "user"), k, excluded)
+
+    def _side_features(self, columns: Mapping[str, pa.Array], users: pa.Array, start: RowLocation) -> Arrays:
+        table = self._rows.users
+        if not table.columns:
+            return {}
+        if table.columns[0] in columns:
+            return table.transform._applied({name: columns[name] for name in table.columns}, start)
+        return table.features_of(keys_of(users))
 
     def histories(self, users: pa.Array) -> ItemLists:
         """Return the users' stored histories. An unknown user's is empty."""
@@ -148,14 +174,12 @@ class EventRecommender(Recommender):
         stored = ItemLists.of(self._stored_histories[rows[rows >= 0]], "items")
         lengths = np.zeros(len(rows), np.int64)
         lengths[rows >= 0] = stored.lengths
-        return self._only_learned(ItemLists(stored.ids, offsets_of(lengths)))
+        return ItemLists(stored.ids, offsets_of(lengths))
 
     def _given_histories(self, lists: pa.Array) -> ItemLists:
-        if pa.types.is_null(lists.type):
-            lists = lists.cast(pa.list_(pa.null()))
         lengths, items = unnested(decoded(lists))
         ids = self._inputs.transform._ids_of(self._events.item, items)
-        return self._only_learned(ItemLists(ids, offsets_of(lengths)))
+        return ItemLists(ids, offsets_of(lengths))
 
     def _only_learned(self, histories: ItemLists) -> ItemLists:
         """Remove the items that the model was not trained on from the histories."""
@@ -172,10 +196,14 @@ class EventRecommender(Recommender):
         return self._scorer.run.dataset(HISTORIES)
 
 
+def _as_lists(lists: pa.Array) -> pa.Array:
+    return lists.cast(pa.list_(pa.null())) if pa.types.is_null(lists.type) else lists
+
+
 # The keys are the values of `Task.row_kind`.
 RECOMMENDERS: dict[str, type[Recommender]] = {"example": Recommender, "event": EventRecommender}
 
-_last_used: weakref.WeakKeyDictionary[Scorer, Recommender] = weakref.WeakKeyDictionary()
+_last_used: weakref.WeakKeyDictionary[Scorer, dict[type, Recommender]] = weakref.WeakKeyDictionary()
 _default_catalogues: weakref.WeakKeyDictionary[Scorer, Catalogue] = weakref.WeakKeyDictionary()
 
 
@@ -183,12 +211,13 @@ def recommender_class(run: StoredRun) -> type[Recommender]:
     return RECOMMENDERS[task_of(run.config).row_kind]
 
 
-def recommender_for(scorer: Scorer, catalogue: Catalogue) -> Recommender:
-    """Return a recommender for this catalogue. Each scorer keeps that of the last catalogue that it ranked."""
-    recommender = _last_used.get(scorer)  # Another thread may replace the entry, so it is read only once.
+def recommender_for(scorer: Scorer, catalogue: Catalogue, kind: type[Recommender] | None = None) -> Recommender:
+    """Return a recommender for this catalogue. Each scorer keeps the last one of each `kind`, by default the run's."""
+    kind = kind or recommender_class(scorer.run)
+    by_kind = _last_used.setdefault(scorer, {})
+    recommender = by_kind.get(kind)  # Another thread may replace the entry, so it is read only once.
     if recommender is None or recommender.digest != catalogue.digest:
-        recommender = recommender_class(scorer.run)(weakref.proxy(scorer), catalogue)
-        _last_used[scorer] = recommender
+        recommender = by_kind[kind] = kind(weakref.proxy(scorer), catalogue)
     return recommender
 
 

@@ -16,6 +16,8 @@ def check_config(config: Config) -> None:
         raise JobError(f"[model] heads = {model.heads} must divide the last widths of hidden and second_hidden.")
     if uses_setting(model, "blocks") and model.embedding_dim % model.heads:
         raise JobError(f"[model] heads = {model.heads} must divide embedding_dim = {model.embedding_dim}.")
+    if (data.items or data.users) and not data.events:
+        raise JobError("[data] items and users are for a job on events. For any other, join them to its rows first.")
     task = task_of(config)
     task.check_config()
     if config.train.sampled_negatives and not task.target_class.retrieves:

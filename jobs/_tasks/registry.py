@@ -27,4 +27,5 @@ def stored_target(run: StoredRun) -> Target:
     """Rebuild the target of a finished run."""
     target = task_of(run.config).target_class(run.config, Inputs(run.transform), run.record.data)
     target.restore(run.record.link)
+    target.open_sets(run.dataset)
     return target

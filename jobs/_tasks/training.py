@@ -100,6 +100,7 @@ def _fitted_target(task: Task, prepared: Prepared, parent: ParentState | None) -
     """Build the task's target, and fit what it takes from the training rows, such as its link."""
     rows = prepared.sets["train"]
     target = task.target_class(task.config, Inputs(prepared.transform), prepared.record)
+    target.open_sets(prepared.sets.__getitem__)
     target.scale_weights(rows)
     sample_labels = functools.partial(map_training_sample, rows, lambda stored: stored["label"])
     target.start(rows, sample_labels, parent.target if parent else None)
@@ -120,7 +121,9 @@ def _training_job(
     group = ProcessGroup()
     lanes_per_worker = settings.lanes // group.size
     own_lanes = range(group.rank * lanes_per_worker, (group.rank + 1) * lanes_per_worker)
-    id_dropout = IdDropout(target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, group.rank)
+    id_dropout = IdDropout(
+        target.inputs, prepared.record.gaps, settings.unknown_share, settings.seed, group.rank, target.never_replaced
+    )
 
     def to_batch(stored: Arrays, step: int) -> Arrays:
         context = StepContext(earlier_steps + step, own_lanes)

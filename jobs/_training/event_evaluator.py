@@ -17,14 +17,14 @@ from .._assembly.inputs import Arrays
 from .._assembly.metrics.metric import Accumulator, Scores
 from .._assembly.metrics.ranking import observe_rankings
 from .._assembly.rankings import NO_PAIRS, ItemLists
-from .._assembly.targets.next_items import NextItems, event_batch, events_of
+from .._assembly.targets.next_items import NextItems, events_of
 from .._assembly.targets.retrieval import MAX_QUERIES, item_tower, user_tower
 from .._assembly.targets.target import Target, take_rows
 from .evaluator import Evaluator
 from .hardware import devices_of
 from .sharded_map import EVALUATION_ROWS, for_one_batch
 
-UserVectors = Callable[[ItemLists], np.ndarray]  # computes users' vectors from their earlier items
+UserVectors = Callable[[ItemLists, np.ndarray], np.ndarray]  # from users' earlier items and their keys
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class EventEvaluator(Evaluator):
         # As vectors of one number, the items get minus their rank by count, and every user gets 1.
         commonest_first = np.argsort(-self.target.counts, kind="stable")
         popularity = -np.argsort(commonest_first)[:, None]
-        popular = self._score_rankings(popularity, lambda earlier: np.ones((len(earlier.lengths), 1)), "test")
+        popular = self._score_rankings(popularity, lambda earlier, keys: np.ones((len(keys), 1)), "test")
         test = self._score_model(params, self.target.items, "test")
         return {"valid": valid, "test": test, "popular": popular, "curves": {}, "importance": None}
 
@@ -51,19 +51,20 @@ class EventEvaluator(Evaluator):
         return {"parent": scores, "better_than_parent": cost(metrics["test"]) < cost(scores)}
 
     def _score_model(self, params: PyTree, item_count: int, name: str, max_users: int | None = None) -> Scores:
-        """Compute the model's ranking metrics on the set `name`, for a catalogue of the first `item_count` items."""
+        """Compute the model's ranking metrics on the set `name`, if it has learned the first `item_count` items."""
         events = events_of(self.target.config)
         predict = functools.partial(self.trainer.predict, params)
         items = []
-        for start in range(0, item_count, EVALUATION_ROWS):
-            ids = FIRST_ID + np.arange(start, min(start + EVALUATION_ROWS, item_count))
-            rows = event_batch(ids, np.zeros((len(ids), events.length), np.int32))
+        ids, keys = self.target.ranked_items(item_count)
+        for start in range(0, len(ids), EVALUATION_ROWS):
+            part = slice(start, start + EVALUATION_ROWS)
+            rows = self.target.inputs.batch(self.target.rows.of_items(ids[part], keys[part]))
             results = for_one_batch(lambda batch: {"vectors": predict(batch, item_tower)}, rows, self.process_group)
             items.append(results["vectors"])
 
-        def users(earlier: ItemLists) -> np.ndarray:
-            histories = earlier.last(events.length)
-            return np.asarray(predict(event_batch(np.zeros(len(histories)), histories), user_tower))
+        def users(earlier: ItemLists, keys: np.ndarray) -> np.ndarray:
+            rows = self.target.rows.of_users(earlier.last(events.length), self.target.rows.users.features_of(keys))
+            return np.asarray(predict(self.target.inputs.batch(rows), user_tower))
 
         return self._score_rankings(np.concatenate(items), users, name, max_users)
 
@@ -89,7 +90,9 @@ class EventEvaluator(Evaluator):
             excluded = NO_PAIRS if events_of(config).repeats else earlier.pairs
             real_users = len(stored["earlier_offsets"]) - 1
             top = np.full((users_per_worker, k), -1, np.int32)
-            top[:real_users] = search.best(user_vectors(earlier)[:real_users], k, excluded).places
+            keys = np.zeros(users_per_worker, np.int64)
+            keys[:real_users] = stored.get("user", 0)
+            top[:real_users] = search.best(user_vectors(earlier, keys)[:real_users], k, excluded).places
             return observe_rankings(top, ItemLists.of(stored, "wanted", users_per_worker), len(items))
 
         accumulator = Accumulator(self.target.metrics())

@@ -6,7 +6,7 @@ and a new user would get a prediction far from any known user's.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,17 +31,22 @@ class DropoutRule(NamedTuple):
 
 
 class IdDropout:
-    """Replace ids until each feature's shares of missing and of unseen values reach `share`.
+    """Replace ids until each feature's shares of missing and of unseen values reach `share`. Those in `kept` stay.
 
     Which ids are replaced depends only on the seed, the step and the row's position in the global batch.
     """
 
     def __init__(
-        self, inputs: Inputs, coverage: Mapping[str, FeatureCoverage], share: float, seed: int, rank: int
+        self,
+        inputs: Inputs,
+        coverage: Mapping[str, FeatureCoverage],
+        share: float,
+        seed: int,
+        rank: int,
+        kept: Collection[str] = (),
     ) -> None:
-        self._rules = [
-            rule for name in inputs.owners for rule in _dropout_rules(inputs, name, coverage.get(name), share)
-        ]
+        names = [name for name in inputs.owners if name not in kept]
+        self._rules = [rule for name in names for rule in _dropout_rules(inputs, name, coverage.get(name), share)]
         self._salts = mix(np.arange(len(self._rules), dtype=np.uint64) + np.uint64(seed << 32))
         self._rank = rank
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from .._nn.attention import CausalBlock, LayerNorm
 from .._nn.layers import apply_dropout, branch_key, matmul
-from .._nn.sampled import sampled_softmax
+from .._nn.sampled import sampled_losses
 from .._nn.types import Batch
 from .body import Body
-from .fields import Fields, FieldSpec
+from .fields import Fields, FieldSpec, Side
 
 
 class SASRec(Body):
@@ -24,16 +24,20 @@ class SASRec(Body):
     attention has a bias for each distance in place of position embeddings, so that several short histories can share a
     row in training.
 
+    Any further inputs are side features. The vectors of the item's are added to its embedding, and those of the user's
+    to the state.
+
     Args:
-        spec: The layout of the batches: one column of `ids` for the item, and one bag for the history.
+        spec: The layout of the batches. The first column of `ids` is the item, and the first bag is the history.
         key: The random key for the initial weights.
+        item: The side features that describe the item. All others describe the user.
         blocks: The number of transformer blocks.
         heads: The number of attention heads.
         dropout: The dropout rate in training.
 
     Raises:
-        ValueError: If the spec has other inputs, `outputs` or a separate table for the bag, or if `heads` doesn't
-            divide its `dim`.
+        ValueError: If the spec lacks those two inputs, has `outputs` or a separate table for the history, or if `heads`
+            doesn't divide its `dim`.
 
     Examples:
         >>> spec = models.FieldSpec(rows=9, ids=1, bags=[models.Bag("history")])
@@ -45,13 +49,23 @@ class SASRec(Body):
     opening: jax.Array
     blocks: tuple[CausalBlock, ...]
     norm: LayerNorm
+    item_numbers: jax.Array | None
+    user_numbers: jax.Array | None
+    sides: tuple[Side, Side] = eqx.field(static=True)
     dropout: float = eqx.field(static=True)
 
     def __init__(
-        self, spec: FieldSpec, *, key: jax.Array, blocks: int = 1, heads: int = 1, dropout: float = 0.0
+        self,
+        spec: FieldSpec,
+        *,
+        key: jax.Array,
+        item: Side | None = None,
+        blocks: int = 1,
+        heads: int = 1,
+        dropout: float = 0.0,
     ) -> None:
-        if (spec.ids, len(spec.bags), spec.numbers, spec.outputs) != (1, 1, 0, None) or spec.bags[0].table:
-            raise ValueError("SASRec takes one column of ids and one bag in the same table, and gives one score.")
+        if not (spec.ids and spec.bags) or spec.outputs is not None or spec.bags[0].table:
+            raise ValueError("SASRec takes a column of ids and a bag in the same table, and gives one score.")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
         if heads < 1 or spec.dim % heads:
@@ -62,6 +76,19 @@ class SASRec(Body):
         self.blocks = tuple(CausalBlock(spec.dim, heads, dropout, key=block_key) for block_key in block_keys)
         self.norm = LayerNorm(spec.dim)
         self.dropout = dropout
+
+        item = item or Side()
+        item._width(spec)  # This checks that the side fits the spec.
+        side_fields = [field for field in range(spec.fields) if field not in (0, spec.ids)]
+        item = Side([field for field in side_fields if field in item.fields], item.numbers)
+        user = Side(
+            [field for field in side_fields if field not in item.fields],
+            [number for number in range(spec.numbers) if number not in item.numbers],
+        )
+        self.sides = user, item
+        self.user_numbers, self.item_numbers = (
+            jnp.zeros((len(side.numbers), spec.dim), jnp.float32) if side.numbers else None for side in self.sides
+        )
 
     def towers(self, batch: Batch, *, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """Compute the user and item vectors whose dot product is the score.
@@ -80,11 +107,28 @@ class SASRec(Body):
         states = self._states(vectors, jnp.zeros(vectors.shape[:2], jnp.int32), key)
         is_next = jnp.arange(vectors.shape[1]) == (history != 0).sum(axis=1, keepdims=True)
         users = jnp.where(is_next[..., None], states, 0).sum(axis=1)
-        return users, self.fields.embedding(batch["ids"])[:, 0]
+        of_users, of_items = self._side_vectors(batch)
+        return users + of_users, self.fields.embedding(batch["ids"])[:, 0] + of_items
 
     def __call__(self, batch: Batch, *, key: jax.Array | None = None) -> jax.Array:
         user, item = self.towers(batch, key=key)
         return (user * item).sum(axis=1)
+
+    def _side_vectors(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """Sum the vectors of the user's side features, and those of the item's. Each sum is `(n, dim)`."""
+        dim = self.fields.spec.dim
+        sums = [jnp.zeros((batch["ids"].shape[0], dim), jnp.float32)] * 2
+        if self.sides == (Side(), Side()):
+            return sums[0], sums[1]
+        vectors = self.fields.vectors(batch)
+        for index, (side, weights) in enumerate(zip(self.sides, (self.user_numbers, self.item_numbers), strict=True)):
+            if side.fields:
+                selected = Side(side.fields)._select(vectors, batch["numbers"])
+                sums[index] += selected.reshape(selected.shape[0], len(side.fields), dim).sum(axis=1)
+            if weights is not None:
+                numbers = Side(numbers=side.numbers)._select(vectors, batch["numbers"])
+                sums[index] += matmul(numbers, weights) / len(side.numbers) ** 0.5
+        return sums[0] * dim**0.5, sums[1]  # A state is that much longer than an embedding.
 
     def _states(self, vectors: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
         """Compute each position's state, `(n, length, dim)`, from the earlier items with its id in `sequences`."""
@@ -96,21 +140,35 @@ class SASRec(Body):
         return self.norm(x)
 
 
-def all_positions_loss(model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
-    """Compute the sampled softmax loss of predicting each item from the earlier ones, averaged over a row's positions.
+def all_positions_loss(
+    length: int, count: int, model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None
+) -> jax.Array:
+    """Compute the sampled softmax loss of predicting each event's item from the earlier ones, weighted by `label`.
 
-    In each row, the bag holds the items and then the row's share of the lane's negatives. `_sequences` says which
-    history each item belongs to, and `_expected` has the negatives' expected counts. With `_basket_starts`, an item is
-    predicted only from the items before the start of its basket, so that simultaneous events don't see each other.
+    A lane has a row for each event, in sequences of `length`, and then `count` rows that only supply the negatives. The
+    batch's history is not read. It has these further entries:
+
+    - `_item` has the items' ids, and `_expected` the negatives' expected counts.
+    - `_sequences` says which history each event belongs to.
+    - With `_basket_starts`, an event is predicted only from those before the start of its basket, so that simultaneous
+      events don't see each other.
+    - With `_hides_id`, those rows' items are known only by their side features, and with `_hides_history`, so are
+      those rows' users.
     """
     assert model.fields.embedding is not None
-    ids = batch[model.fields.spec.bags[0].name]
-    vectors = model.fields.embedding(ids)
-    length = batch["_sequences"].shape[1]
-    states = model._states(vectors[:, :length], batch["_sequences"], key)
+
+    def by_sequence(array: jax.Array) -> jax.Array:
+        return array[:-count].reshape(-1, length, *array.shape[1:])
+
+    embedded = model.fields.embedding(batch["ids"])[:, 0]
+    states = model._states(by_sequence(embedded), by_sequence(batch["_sequences"]), key)
     if "_basket_starts" in batch:  # This is a one-hot product and not a gather, whose gradient would be a scatter.
-        states = matmul(jax.nn.one_hot(batch["_basket_starts"], length, dtype=states.dtype), states)
-    users, targets, negatives = (jax.lax.collapse(x, 0, 2) for x in (states, vectors[:, :length], vectors[:, length:]))
-    are_equal = ids[:, :length].reshape(-1, 1) == ids[:, length:].ravel()
-    losses = sampled_softmax(users, targets, negatives, are_equal, batch["_expected"].ravel())
-    return jnp.where(ids[:, :length] != 0, losses.reshape(-1, length), 0).mean(axis=1)
+        states = matmul(jax.nn.one_hot(by_sequence(batch["_basket_starts"]), length, dtype=states.dtype), states)
+    if "_hides_history" in batch:  # A sequence's first state is that of an empty history.
+        states = jnp.where(by_sequence(batch["_hides_history"])[..., None], states[:, :1], states)
+    if "_hides_id" in batch:
+        embedded = jnp.where(batch["_hides_id"][:, None], 0, embedded)
+
+    of_users, of_items = model._side_vectors(batch)
+    users = jax.lax.collapse(states, 0, 2) + of_users[:-count]
+    return sampled_losses(count, users, embedded + of_items, batch)

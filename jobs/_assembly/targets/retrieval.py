@@ -55,7 +55,7 @@ class Retrieval(Target):
 
     def __init__(self, config: Config, inputs: Inputs, recipe: Recipe) -> None:
         super().__init__(config, inputs, recipe)
-        item_features = resolve_features(inputs.features, self.item_names(config), "item")
+        item_features = resolve_features(inputs.features, self.item_names(config, recipe), "item")
         self._item_fields, self._item_numbers = inputs.places(item_features)
         self._max_queries: int | None = None
         self._negatives: NegativeSampler | None = None

@@ -138,7 +138,7 @@ class Target:
         return None
 
     @classmethod
-    def item_names(cls, config: Config) -> tuple[str, ...]:
+    def item_names(cls, config: Config, recipe: Recipe) -> tuple[str, ...]:
         """Return the features or columns that describe an item to a retrieval model. The first is its id."""
         return config.model.item
 
@@ -208,6 +208,13 @@ class Target:
         suffix = f"@{self.config.model.recall_at[0]}" if self.metric_table[name].is_top_k else ""
         return Monitor(name + suffix, self.monitors()[name])
 
+    def open_sets(self, open_set: Callable[[str], bridge.Dataset]) -> None:
+        """Give the target a way to open the datasets of its prepared data or its run, by name."""
+
+    def model_options(self) -> dict[str, Any]:
+        """Return the model's options that follow from the data, and not from the config."""
+        return {}
+
     # Predictions.
 
     def values(self, outputs: Array, xp: ModuleType = np) -> Any:
@@ -249,6 +256,11 @@ class Target:
         if not (self.config.data.weight and self.config.train.relative_weights):
             return None
         return map_training_sample(train, lambda stored: stored["weight"].astype(np.float64))
+
+    @property
+    def never_replaced(self) -> tuple[str, ...]:
+        """The features whose ids training doesn't replace with those of unseen and missing values."""
+        return ()
 
     def loss(self) -> Loss:
         raise NotImplementedError

@@ -9,8 +9,7 @@ from journeys import EVENTS, lists_of, metrics_of
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
-from tensorspan.jobs._assembly.targets.negatives import NegativeSample
-from tensorspan.jobs._assembly.targets.next_items import _sasrec_batch, _two_tower_batch
+from tensorspan.jobs._assembly.targets.event_batches import earlier_items, sequence_entries
 
 AISLES = 4  # of three items each
 DAYS = 6
@@ -78,9 +77,9 @@ def test_users_in_another_spelling_than_whole_numbers_are_refused(shop):
 def test_an_event_sees_no_other_of_its_own_time():
     items = np.array([[3, 4, 5, 6, 7, 8, 9, 10]])
     tied = np.array([[0, 1, 0, 1, 1, 1, 0, 0]])  # The second run begins inside a basket.
-    arguments = items, np.array([[4]]), NegativeSample(np.array([[0]]), np.ones((1, 1))), tied
-    assert _sasrec_batch(*arguments)["_basket_starts"].tolist() == [[0, 0, 2, 2, 4, 4, 6, 7]]
-    seen = [row[row != 0].tolist() for row in _two_tower_batch(*arguments)["bag0"][:8]]
+    stored = {"items": items, "run": np.array([4]), "tied": tied}
+    assert sequence_entries(stored)["_basket_starts"].tolist() == [0, 0, 2, 2, 4, 4, 6, 7]
+    seen = [row[row != 0].tolist() for row in earlier_items(stored)]
     assert seen == [[], [], [3, 4], [3, 4], [], [], [7, 8], [7, 8, 9]]
 
 

@@ -11,8 +11,8 @@ from journeys import EVENTS, ITEMS, NEXT, journeys, lists_of, log_of, metrics_of
 
 from tensorspan import bridge, jobs
 from tensorspan.bridge._base.spark import dataframe_from_arrow
-from tensorspan.jobs._assembly.targets.negatives import NegativeSample, NegativeSampler
-from tensorspan.jobs._assembly.targets.next_items import _two_tower_batch
+from tensorspan.jobs._assembly.targets.event_batches import earlier_items
+from tensorspan.jobs._assembly.targets.negatives import NegativeSampler
 from tensorspan.jobs._assembly.targets.target import StepContext
 
 JOURNEYS = journeys()
@@ -50,11 +50,8 @@ def test_the_training_rows_hold_every_event_once_and_in_order(on_events, name, e
 
 
 def test_a_two_towers_row_has_only_the_earlier_items_of_its_own_run():
-    batch = _two_tower_batch(
-        np.array([[3, 4, 5, 6, 0]]), np.array([[2]]), NegativeSample(np.array([[4]]), np.ones((1, 1)))
-    )
-    assert batch["ids"].ravel().tolist() == [3, 4, 5, 6, 0, 7] and batch["label"].tolist() == [1, 1, 1, 1, 1, 0]
-    assert batch["bag0"][:4].tolist() == [[0, 0, 0, 0], [3, 0, 0, 0], [0, 0, 0, 0], [5, 0, 0, 0]]
+    histories = earlier_items({"items": np.array([[3, 4, 5, 6, 0]]), "run": np.array([2])})
+    assert histories[:4].tolist() == [[0, 0, 0, 0], [3, 0, 0, 0], [0, 0, 0, 0], [5, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("name", "sets_from_end"), [("valid", 2), ("test", 1)])

@@ -16,16 +16,14 @@ def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone():
     """Those get only earlier items, so no place looks ahead or at another history."""
     model = zoo.sasrec()
     items, catalogue = [3, 7, 5, 9, 4, 7, 0], np.arange(1, 12)
-    batch = {
-        "history": np.array([[*items, *catalogue]]),
-        "_sequences": np.arange(7)[None] // 3,
-        "_expected": np.ones((1, 11)),
-    }
+    ids = np.array([*items, *catalogue])
+    batch = {"ids": ids[:, None], "_item": ids, "_sequences": np.arange(18) // 3, "_expected": np.ones(18)}
+    batch["label"] = np.float32(ids != 0)
     histories = np.array([[0, 0], [3, 0], [3, 7], [0, 0], [9, 0], [9, 4]])
     users, _ = eqx.filter_jit(model.towers)({"ids": np.zeros((6, 1), int), "history": histories})
     logs = log_softmax(np.asarray(users) @ np.asarray(model.fields.embedding.weight)[catalogue].T, axis=1)
     expected = -logs[np.arange(6), np.array(items[:6]) - 1].sum() / 7
-    assert jax.jit(lambda: all_positions_loss(model, batch, None))().item() == pytest.approx(expected, rel=1e-5)
+    assert jax.jit(lambda: all_positions_loss(7, 11, model, batch, None))().mean() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_state_follows_the_formula():

@@ -66,11 +66,12 @@ def test_the_step_lowers_for_cuda_and_tpu_without_a_serial_scatter(name):
 
 def test_so_do_the_steps_with_sampled_negatives_and_the_search():
     ones = np.ones((32, 9), np.int32)
-    histories = {"ids": ones[:, :1], "history": ones, "_sequences": ones[:, :6], "_expected": ones[:, 6:] / 2}
+    histories = {"ids": ones[:, :1], "history": ones[:, :0], "_item": ones[:, 0], "_sequences": ones[:, 0]}
+    histories |= {"_expected": ones[:, 0] / 2, "label": ones[:, 0] / 1}
     rows = zoo.draw() | {"_item": ones[:, 0], "_expected": ones[:, 0] / 2}
     best = jnp.zeros((search.BLOCK_USERS, 3), int), jnp.zeros((search.BLOCK_USERS, 3))
     for text in (
-        lowered_on(zoo.randomized(zoo.sasrec), all_positions_loss, histories),
+        lowered_on(zoo.randomized(zoo.sasrec), functools.partial(all_positions_loss, 3, 1), histories),
         lowered_on(zoo.randomized(zoo.build, "two_tower", bags=[]), functools.partial(sampled_rows_loss, 2), rows),
         lowered(
             search._merge_top_k,
@@ -85,6 +86,7 @@ def test_so_do_the_steps_with_sampled_negatives_and_the_search():
         assert "stablehlo.scatter" in text and not serial_scatters(text)
 
 
+@pytest.mark.extended
 def test_so_does_a_step_on_several_devices():
     code = f"""
         import sys
