@@ -111,6 +111,7 @@ benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
 	$(if $(FRAPPE),$(BIN)/python benchmarks/accuracy.py "$(FRAPPE)",@echo "For the accuracy table, add FRAPPE=FOLDER.")
 	$(if $(TABLES),$(BIN)/python benchmarks/tables.py "$(TABLES)" && $(BIN)/python benchmarks/unseen.py "$(TABLES)/u.data",@echo "For the default jobs' tables, add TABLES=FOLDER.")
 	$(if $(TABLES),$(BIN)/python benchmarks/serve.py "$(TABLES)")
+	$(if $(TABLES),$(BIN)/python benchmarks/shop.py "$(TABLES)")
 	$(if $(TABLES),$(BIN)/python benchmarks/forecast.py "$(TABLES)/ETTh1.csv")
 	$(if $(TABLES),$(BIN)/python benchmarks/recommend.py movielens "$(TABLES)/u.data" && $(BIN)/python benchmarks/recommend.py beauty "$(TABLES)/Beauty.txt")
 

@@ -67,19 +67,29 @@ def als_scores(spark: Any, known: pd.DataFrame, seen: pd.DataFrame, wanted: pd.D
     scores = np.nan_to_num(factors_of(model.userFactors, 1 + known["user"].max()) @ items.T, nan=-np.inf)
     scores[seen["user"], seen["item"]] = -np.inf
     best = np.argsort(-scores, axis=1)[:, :K]
+    coverage = len(np.unique(best[wanted["user"].unique()])) / known["item"].nunique()
+    return ranking_scores(best, wanted) | {"coverage@10": coverage}
+
+
+def ranking_scores(best: Any, wanted: pd.DataFrame) -> dict[str, float]:
+    """Compute the metrics of `best`, which maps each user to their top ten."""
     gains = 1 / np.log2(np.arange(2, K + 2))
     found = []
     for user, own in wanted.groupby("user")["item"]:
         hits = np.isin(best[user], own)
         found.append([hits.sum() / len(own), gains @ hits / gains[: len(own)].sum(), max(hits / np.arange(1, K + 1))])
-    coverage = len(np.unique(best[wanted["user"].unique()])) / known["item"].nunique()
-    return dict(zip(METRICS, [*np.mean(found, axis=0), coverage], strict=True))
+    return dict(zip(METRICS, np.mean(found, axis=0), strict=False))
+
+
+def movielens_log(path: Path) -> pd.DataFrame:
+    """Return the events in order, with ties broken at random, so that every tool splits them alike."""
+    log = pd.read_csv(path, sep="\t", comment="#", names=["user", "item", "rating", "at"])
+    log = log.sample(frac=1, random_state=0).sort_values("at", kind="stable")
+    return log.assign(at=np.arange(len(log))).drop(columns="rating")
 
 
 def movielens(spark: Any, folder: str, path: Path) -> None:
-    log = pd.read_csv(path, sep="\t", comment="#", names=["user", "item", "rating", "at"])
-    log = log.sample(frac=1, random_state=0).sort_values("at", kind="stable")
-    log = log.assign(at=np.arange(len(log))).drop(columns="rating")  # no ties, so that both sides split alike
+    log = movielens_log(path)
     from_end = log.groupby("user").cumcount(ascending=False)
     held = log.groupby("user")["item"].transform("size") // 5
     train, valid, test = (

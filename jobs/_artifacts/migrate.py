@@ -35,7 +35,7 @@ DEFAULTS_1: Json = {
         "batch_size": None, "epochs": 20, "patience": 2, "monitor": None, "seed": 0, "lanes": 8,
         "embedding_updates": "auto", "embedding_l2": 0.0, "unknown_share": None, "sampled_negatives": None,
         "precision": "float32", "portable": False, "plateau_factor": None, "plateau_patience": 1,
-        "refit": False, "relative_weights": False,
+        "refit": False, "relative_weights": False, "horizon": 1,
     },
 }
 RATES_1 = {

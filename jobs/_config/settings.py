@@ -16,6 +16,7 @@ from msgspec import Meta
 from .._base.errors import JobError
 
 DEFAULT_SHARE = 0.1
+MAX_HORIZON = 512
 MAX_HELD_OUT_EVENTS = 1 << 20
 
 Natural = Annotated[int, Meta(ge=0)]
@@ -230,6 +231,7 @@ class Train:
     embedding_l2: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     unknown_share: Annotated[float, Meta(ge=0, le=0.5)] = 0.01
     sampled_negatives: Annotated[int, Meta(ge=1, le=1 << 16)] | None = None
+    horizon: Annotated[float, Meta(ge=1, le=MAX_HORIZON)] | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
     portable: bool | Literal["auto"] = "auto"
     refit: bool = False

@@ -7,23 +7,18 @@ no table is copied for each event.
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-
 from tensorspan import bridge
-from tensorspan.bridge._arrow.lists import nested
-from tensorspan.bridge._base.ship import executor_errors, ship_task
+from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.features import Transform
 from tensorspan.bridge.internal import Feature, columns_of, fit_chunks
 
 from .._artifacts.records import ReadType, Recipe, SetRecord
 from .._artifacts.run import StoredRun
-from .._assembly.event_rows import ROWS_AT_ONCE, side_keys
+from .._assembly.event_rows import side_keys
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
@@ -39,6 +34,7 @@ from .recipe import feature_column_types, new_recipe
 from .sets import DataSplits, TrainingChunks
 from .split import TRAIN, Splitter
 from .splitting import rank
+from .stored_rows import frame_of
 from .summary import print_columns
 
 if TYPE_CHECKING:
@@ -102,7 +98,9 @@ def inherited_side(
 ) -> StoredSide:
     """Keep the parent's rows. The rows of the table that the config names, if any, add to them or replace them."""
     transform = parent.transform._of_columns(columns)
-    rows = _frame_of(spark, parent.dataset(side.set_name), transform)
+    dataset = parent.dataset(side.set_name)
+    keys = [key for key in ("key", "id", *side_keys(transform)) if key in dataset.schema]
+    rows = frame_of(spark, dataset, keys)
     source = getattr(config.data, side.key)
     recipe = parent.record.data
     if source is not None:
@@ -167,29 +165,3 @@ def _store(rows: DataFrame, side: Side, transform: Transform, recipe: Recipe, fo
         spec["id"] = bridge.Tensor(dtype=str)
     dataset = bridge.materialize(rows.orderBy("key"), folder.path(side.set_name), spec, filesystem=folder.fs)
     return StoredSide(transform, recipe, SetRecord(len(dataset), None, dataset.digest), rows.select("key"))
-
-
-def _frame_of(spark: SparkSession, dataset: bridge.Dataset, transform: Transform) -> DataFrame:
-    """Read a stored side table on the executors, in the form that `_encoded` gives."""
-    types = {"key": "bigint", "id": "string"} if "id" in dataset.schema else {"key": "bigint"}
-    for key in side_keys(transform):
-        dtype, shape = dataset.schema[key]
-        item = "int" if dtype.kind == "i" else "float"
-        types[key] = item if len(shape) == 1 else f"array<{item}>"
-    read = functools.partial(_read_rows, dataset, list(types))
-    schema = ", ".join(f"{key} {type}" for key, type in types.items())
-    return spark.range(0, len(dataset), ROWS_AT_ONCE).mapInArrow(ship_task(read), schema)
-
-
-def _read_rows(dataset: bridge.Dataset, keys: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        for start in batch.column(0).to_pylist():
-            rows = dataset[start : start + ROWS_AT_ONCE]
-            yield pa.record_batch([_as_arrow(rows[key]) for key in keys], names=keys)
-
-
-def _as_arrow(array: np.ndarray) -> pa.Array:
-    if array.ndim == 1:
-        return pa.array(array if array.dtype.kind in "if" else array.tolist())
-    values = pa.array(array.ravel())
-    return nested(values, np.full(len(array), array.shape[1])).cast(pa.list_(values.type))

@@ -22,6 +22,8 @@ def check_config(config: Config) -> None:
     task.check_config()
     if config.train.sampled_negatives and not task.target_class.retrieves:
         raise JobError(f"[train] sampled_negatives is for two_tower and sasrec, not {model.name}. Leave it out.")
+    if (config.train.horizon or 1) > 1 and not (data.events and model.name == "sasrec"):
+        raise JobError("[train] horizon is for sasrec on events. Leave it out.")
     if "" in (*data.every_label, data.weight, data.group):
         raise JobError("a label, the weight or the group has an empty name. Name its column.")
     for label in data.every_label.keys() & {data.weight, data.group}:

@@ -32,6 +32,8 @@ def with_data_defaults(config: Config, prepared: Prepared) -> Config:
     tables["train"]["batch_size"] = _batch_size(len(prepared.sets["train"]), config)
     if config.train.sampled_negatives is None:
         tables["train"]["sampled_negatives"] = task.target_class.default_negatives(config, prepared.transform)
+    if config.train.horizon is None:
+        tables["train"]["horizon"] = task.default_horizon(prepared)
     return config.with_defaults(tables)
 
 

@@ -21,6 +21,7 @@ from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, ConfigTables
 from .._config.identity import Identity
+from .._config.settings import MAX_HORIZON
 from .._io.table import DataSource
 from .task import Task
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from .._training.evaluator import Evaluator
 
 MIN_REFIT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of a small log has only a few steps.
+SAMPLED_USERS = 4096
+HORIZON_SHARE = 0.25  # of the number of items that a user is validated on
 
 
 class EventTask(Task):
@@ -61,6 +64,16 @@ class EventTask(Task):
         if events["repeats"] is None:
             events["repeats"] = record.repeats
         return tables
+
+    def default_horizon(self, prepared: Prepared) -> float | None:
+        """Look further ahead where the metrics ask for many of a user's next items, and not for one."""
+        if self.config.model.name != "sasrec":
+            return None
+        if self.config.split.last == 1:
+            return 1
+        offsets = prepared.sets["valid"][:SAMPLED_USERS]["wanted_offsets"]
+        further_items = float(np.diff(offsets).mean()) - 1
+        return min(1 + round(further_items * HORIZON_SHARE), MAX_HORIZON)
 
     def evaluator(self, trainer: models.Trainer, target: Target, prepared: Prepared, console: Console) -> Evaluator:
         from .._training.event_evaluator import EventEvaluator

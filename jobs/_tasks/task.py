@@ -84,6 +84,10 @@ class Task(abc.ABC):
     def tables_with_etl_choices(self, record: PreparedRecord) -> ConfigTables:
         """Return the config's tables, with the values that the ETL chose where the config left them open."""
 
+    def default_horizon(self, prepared: Prepared) -> float | None:
+        """Return the default of `horizon`, if the task has one."""
+        return None
+
     # The metrics.
 
     @abc.abstractmethod

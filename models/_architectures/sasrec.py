@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._nn.attention import CausalBlock, LayerNorm
 from .._nn.layers import apply_dropout, branch_key, matmul
-from .._nn.sampled import sampled_losses
+from .._nn.sampled import sampled_softmax, with_negatives_rows
 from .._nn.types import Batch
 from .body import Body
 from .fields import Fields, FieldSpec, Side
@@ -128,7 +129,7 @@ class SASRec(Body):
             if weights is not None:
                 numbers = Side(numbers=side.numbers)._select(vectors, batch["numbers"])
                 sums[index] += matmul(numbers, weights) / len(side.numbers) ** 0.5
-        return sums[0] * dim**0.5, sums[1]  # A state is that much longer than an embedding.
+        return sums[0], sums[1]
 
     def _states(self, vectors: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
         """Compute each position's state, `(n, length, dim)`, from the earlier items with its id in `sequences`."""
@@ -141,9 +142,18 @@ class SASRec(Body):
 
 
 def all_positions_loss(
-    length: int, count: int, model: SASRec, batch: Mapping[str, jax.Array], key: jax.Array | None
+    length: int,
+    count: int,
+    horizon: float,
+    skips_seen: bool,
+    model: SASRec,
+    batch: Mapping[str, jax.Array],
+    key: jax.Array | None,
 ) -> jax.Array:
     """Compute the sampled softmax loss of predicting each event's item from the earlier ones, weighted by `label`.
+
+    With a `horizon` above 1, the target is a mixture of that item and the later ones of its history, whose shares decay
+    so that their mean distance is `horizon`. With `skips_seen`, a history's earlier items are not among the negatives.
 
     A lane has a row for each event, in sequences of `length`, and then `count` rows that only supply the negatives. The
     batch's history is not read. It has these further entries:
@@ -171,4 +181,28 @@ def all_positions_loss(
 
     of_users, of_items = model._side_vectors(batch)
     users = jax.lax.collapse(states, 0, 2) + of_users[:-count]
-    return sampled_losses(count, users, embedded + of_items, batch)
+    items = embedded + of_items
+    are_equal = batch["_item"][:-count, None] == batch["_item"][-count:]
+    if skips_seen:
+        are_equal = _any_so_far(are_equal.reshape(-1, length, count), by_sequence(batch["_sequences"]))
+    losses = sampled_softmax(users, items[:-count], items[-count:], are_equal, batch["_expected"][-count:])
+    if horizon > 1:  # A later item's loss differs from the next one's only in its logit.
+        later = _mean_ahead(by_sequence(items), by_sequence(batch["_sequences"]), by_sequence(batch["label"]), horizon)
+        losses += (users * (items[:-count] - jax.lax.collapse(later, 0, 2))).sum(axis=1)
+    return with_negatives_rows(losses, count) * batch["label"]
+
+
+def _any_so_far(flags: jax.Array, sequences: jax.Array) -> jax.Array:
+    """Turn booleans `(n, length, m)` into `(n * length, m)`: whether any is set up to each position of its history."""
+    is_so_far = (sequences[:, :, None] == sequences[:, None]) & np.tri(flags.shape[1], dtype=bool)
+    return jax.lax.collapse(matmul(is_so_far.astype(jnp.float32), flags.astype(jnp.float32)), 0, 2) > 0
+
+
+def _mean_ahead(vectors: jax.Array, sequences: jax.Array, weights: jax.Array, horizon: float) -> jax.Array:
+    """Average the vectors `(n, length, dim)` from each position to the end of its history, with decaying shares."""
+    positions = np.arange(vectors.shape[1])
+    steps_ahead = positions - positions[:, None]
+    decay = np.where(steps_ahead >= 0, (1 - 1 / horizon) ** abs(steps_ahead), 0).astype(np.float32)
+    shares = jnp.where(sequences[:, :, None] == sequences[:, None], decay * weights[:, None], 0)
+    totals = shares.sum(axis=2, keepdims=True)
+    return matmul(shares / jnp.where(totals > 0, totals, 1), vectors)

@@ -36,12 +36,11 @@ def sampled_rows_loss(count: int, model: Model, batch: Mapping[str, jax.Array], 
     The batch needs `_item`, the items' ids, and `_expected`, the negatives' expected counts.
     """
     users, items = model.towers(batch, key=key)
-    return sampled_losses(count, users[:-count], items, batch)
-
-
-def sampled_losses(count: int, users: jax.Array, items: jax.Array, batch: Mapping[str, jax.Array]) -> jax.Array:
-    """Compute a loss for each row of a lane. `items` has every row's vector, and `users` lacks the last `count`."""
     are_equal = batch["_item"][:-count, None] == batch["_item"][-count:]
-    losses = sampled_softmax(users, items[:-count], items[-count:], are_equal, batch["_expected"][-count:])
-    # The losses are scaled up because the step's mean also counts the negatives' rows.
-    return jnp.pad(losses * (len(items) / len(losses)), (0, count)) * batch["label"]
+    losses = sampled_softmax(users[:-count], items[:-count], items[-count:], are_equal, batch["_expected"][-count:])
+    return with_negatives_rows(losses, count) * batch["label"]
+
+
+def with_negatives_rows(losses: jax.Array, count: int) -> jax.Array:
+    """Append a loss of 0 for each negative's row, and scale the others up, because the step's mean counts all rows."""
+    return jnp.pad(losses * (1 + count / len(losses)), (0, count))

@@ -146,7 +146,10 @@ class NextItems(Retrieval):
         if not self._is_sasrec:
             return super().loss()
         assert self._negatives is not None
-        return functools.partial(all_positions_loss, events_of(self.config).length + 1, self._negatives.count)
+        events = events_of(self.config)
+        horizon = self.config.train.horizon or 1
+        skips_seen = horizon > 1 and not events.repeats  # For the next item alone, that gains too little for its time.
+        return functools.partial(all_positions_loss, events.length + 1, self._negatives.count, horizon, skips_seen)
 
     def training_batch(self, stored: Arrays, context: StepContext) -> Arrays:
         """Build a batch with a row for each event, and then one for each negative."""

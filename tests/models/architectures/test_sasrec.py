@@ -12,7 +12,8 @@ from tensorspan.models._nn.sampled import sampled_softmax
 from tensorspan.models.internal import all_positions_loss
 
 
-def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone():
+@pytest.mark.parametrize("horizon", [1, 2])
+def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone(horizon):
     """Those get only earlier items, so no place looks ahead or at another history."""
     model = zoo.sasrec()
     items, catalogue = [3, 7, 5, 9, 4, 7, 0], np.arange(1, 12)
@@ -21,9 +22,17 @@ def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone():
     batch["label"] = np.float32(ids != 0)
     histories = np.array([[0, 0], [3, 0], [3, 7], [0, 0], [9, 0], [9, 4]])
     users, _ = eqx.filter_jit(model.towers)({"ids": np.zeros((6, 1), int), "history": histories})
-    logs = log_softmax(np.asarray(users) @ np.asarray(model.fields.embedding.weight)[catalogue].T, axis=1)
-    expected = -logs[np.arange(6), np.array(items[:6]) - 1].sum() / 7
-    assert jax.jit(lambda: all_positions_loss(7, 11, model, batch, None))().mean() == pytest.approx(expected, rel=1e-5)
+    logits = np.asarray(users) @ np.asarray(model.fields.embedding.weight)[catalogue].T
+    if horizon > 1:  # These cases also leave each history's earlier items out.
+        logits[(histories[:, :, None] == catalogue).any(axis=1)] = -np.inf
+    logs = log_softmax(logits, axis=1)
+    expected = 0
+    for place in range(6):
+        ahead = np.array(items[place : 3 if place < 3 else 6])
+        expected -= np.average(logs[place, ahead - 1], weights=(1 - 1 / horizon) ** np.arange(len(ahead))) / 7
+    assert jax.jit(
+        lambda: all_positions_loss(7, 11, horizon, horizon > 1, model, batch, None)
+    )().mean() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_state_follows_the_formula():

@@ -71,7 +71,7 @@ def test_so_do_the_steps_with_sampled_negatives_and_the_search():
     rows = zoo.draw() | {"_item": ones[:, 0], "_expected": ones[:, 0] / 2}
     best = jnp.zeros((search.BLOCK_USERS, 3), int), jnp.zeros((search.BLOCK_USERS, 3))
     for text in (
-        lowered_on(zoo.randomized(zoo.sasrec), functools.partial(all_positions_loss, 3, 1), histories),
+        lowered_on(zoo.randomized(zoo.sasrec), functools.partial(all_positions_loss, 3, 1, 2, True), histories),
         lowered_on(zoo.randomized(zoo.build, "two_tower", bags=[]), functools.partial(sampled_rows_loss, 2), rows),
         lowered(
             search._merge_top_k,
