@@ -69,9 +69,8 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     inputs = Inputs(run.transform)
     name = item_column(run)
     columns = columns_read(run, "item")
-    is_given = items is not None
     if items is None and run.record.data.item_columns:
-        items = pa.table({name: catalogue_by_id(run).values})
+        items = pa.table({name: _ranked_items(run, event_target(run))[0]})
     elif items is None and columns == [name]:
         items = pa.table({name: learned_items(run)[0]})
     if items is None:
@@ -96,7 +95,7 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
     if not len(kept):
         raise JobError(f"the model knows none of the {len(first_rows):,} items. Check how {name!r} is spelled.")
     left_out = len(first_rows) - len(kept)
-    if left_out and is_given:
+    if left_out:
         console.warn(f"{left_out:,} of {len(first_rows):,} items are left out, as the model knows nothing of them.")
     kept = kept[pc.sort_indices(values.take(kept)).to_numpy()]
     plain = values.cast(pa.string()) if pa.types.is_large_string(values.type) else values
@@ -106,12 +105,18 @@ def catalogue_of(run: StoredRun, items: pa.Table | None, console: Console) -> Ca
 def catalogue_by_id(run: StoredRun) -> Catalogue:
     """Build the catalogue for the metrics of a run on events, in the order of the items' table ids."""
     target = event_target(run)
+    values, ids, keys = _ranked_items(run, target)
+    return Catalogue(values, target.rows.of_items(ids, keys))
+
+
+def _ranked_items(run: StoredRun, target: NextItems) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """Return the values, the table ids and the keys of all items that a run on events can rank."""
     name = item_column(run)
     ids, keys = target.ranked_items(len(learned_items(run)[1]))
     texts = run.transform.vocabulary(name)["value"][: len(ids)]
     if len(texts) < len(ids):
         texts = pa.chunked_array([*texts.chunks, target.rows.items.ids().filter(target.rows.is_without_events)])
-    return Catalogue(as_id_type(texts, run.record.data.types[name]).combine_chunks(), target.rows.of_items(ids, keys))
+    return as_id_type(texts, run.record.data.types[name]).combine_chunks(), ids, keys
 
 
 def event_target(run: StoredRun) -> NextItems:
