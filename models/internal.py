@@ -10,6 +10,7 @@ from ._nn.names import map_named, named_arrays
 from ._nn.sampled import sampled_rows_loss
 from ._nn.table_init import lazy_tables, on_host
 from ._nn.types import Array, Batch, Loss, Model, PyTree
+from ._optim.averaging import averaged_params, averaging, restarted_from_average
 from ._optim.optimizers import Rate, change_rates
 from ._optim.rules import RULES
 from ._state.weights import check_alike, views_of, with_arrays
@@ -40,6 +41,8 @@ __all__ = [
     "TopItems",
     "Traces",
     "all_positions_loss",
+    "averaged_params",
+    "averaging",
     "block_rows",
     "body_class",
     "change_rates",
@@ -59,6 +62,7 @@ __all__ = [
     "named_arrays",
     "on_host",
     "ranks_among",
+    "restarted_from_average",
     "sampled_rows_loss",
     "total_log_loss",
     "views_of",

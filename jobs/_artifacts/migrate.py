@@ -45,6 +45,8 @@ RATES_1 = {
 # fmt: on
 EVENT_DEFAULTS_1: Json = {"split": {"last": 1}, "train": {"epochs": 200, "patience": 5}}
 EVENT_OPTIMIZER_1: Json = {"learning_rate": 0.002, "weight_decay": 0.3, "anneal": True}
+# Keys that a stored config may lack, with the values that match what its job did.
+ADDED_KEYS: Json = {"model": {"decays": []}, "optimizer": {"average": False}}
 KEYS_THAT_FIT_NEVER_USED = ("[train] unknown_share", "[train] sampled_negatives")
 
 
@@ -61,7 +63,7 @@ def prepared(body: Json) -> Json:
 
 def run(body: Json) -> Json:
     if body["version"] > 1:
-        return body
+        return body | {"config": _with_added_keys(body["config"])}
     given = body["config"]
     config = _full_config(given, _is_after_first_release(body["data"]))
     checksums = body.get("files_sha256") or {}
@@ -76,7 +78,7 @@ def run(body: Json) -> Json:
 def started(body: Json, prepared_body: Json | None) -> Json:
     """Migrate a `StartedRecord`. `prepared_body` is the stored record of the job's prepared data, if it exists."""
     if body["version"] > 1:
-        return body
+        return body | {"config": _with_added_keys(body["config"])}
     tables: Json = {"features": {}}
     for name, value in body["identity"].items():
         if match := re.fullmatch(r"\[(\w+)\] (.*)", name, re.DOTALL):
@@ -151,7 +153,11 @@ def _fill_config(tables: Json, is_default_optimizer: bool, after_first_release: 
     optimizer["groups"] = {pattern: _fill_rule(rule) for pattern, rule in optimizer["groups"].items()}
     if train["unknown_share"] is None:
         train["unknown_share"] = 0.01 if after_first_release else 0.0
-    return config | {"optimizer": _fill_rule(optimizer)}
+    return _with_added_keys(config | {"optimizer": _fill_rule(optimizer)})
+
+
+def _with_added_keys(config: Json) -> Json:
+    return config | {title: added | config[title] for title, added in ADDED_KEYS.items()}
 
 
 def _fill_rule(rule: Json) -> Json:

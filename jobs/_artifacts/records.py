@@ -97,6 +97,7 @@ class DataRecord(Recipe):
     repeats: bool | None = field(default=None, kw_only=True)
     parent_histories: str | None = field(default=None, kw_only=True)  # the digest of the histories that these continue
     retests_parent: bool = field(default=False, kw_only=True)  # whether the parent held out some of the same events
+    replay_share: float | None = field(default=None, kw_only=True)  # of the parent's users, unless all are trained on
 
 
 @dataclass(frozen=True)

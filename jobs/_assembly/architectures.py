@@ -41,7 +41,9 @@ ARCHITECTURES = {
     "mmoe": Architecture("MMoE", (*DEEP, "experts", "tower_hidden"), takes_tasks=True),
     "din": Architecture("DIN", DEEP, needs_history=True),
     "two_tower": Architecture("TwoTower", (*DEEP, "item", "temperature", "recall_at"), target="retrieval"),
-    "sasrec": Architecture("SASRec", (*EMBEDDED, "dropout", "blocks", "heads", "recall_at"), target="retrieval"),
+    "sasrec": Architecture(
+        "SASRec", (*EMBEDDED, "dropout", "blocks", "heads", "decays", "recall_at"), target="retrieval"
+    ),
 }
 
 

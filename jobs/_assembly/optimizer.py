@@ -8,11 +8,13 @@ import optax
 
 from tensorspan import models
 from tensorspan.bridge._base.errors import suggestion
-from tensorspan.models.internal import RULES
+from tensorspan.models.internal import RULES, averaging
 
 from .._base.errors import JobError
 from .._config.sections import group_title, keys_of, unknown_key
 from .._config.settings import Optimizer, Rule
+
+TYPICAL_EPOCHS = 100  # With this unit, the average fits float32 from the first epoch to the millionth.
 
 
 def check_optimizer(settings: Optimizer) -> None:
@@ -42,12 +44,16 @@ def build_optimizer(settings: Optimizer, epochs: int, steps_per_epoch: int) -> o
         return models.optimizer(rule.name, rate, weight_decay=rule.weight_decay, clip_norm=clip_norm, **rule.options)
 
     try:
-        if not settings.groups:
-            return build(settings, settings.clip_norm)
-        groups = {pattern: build(rule) for pattern, rule in settings.groups.items()}
-        return models.grouped(build(settings), groups, clip_norm=settings.clip_norm)
+        if settings.groups:
+            groups = {pattern: build(rule) for pattern, rule in settings.groups.items()}
+            optimizer = models.grouped(build(settings), groups, clip_norm=settings.clip_norm)
+        else:
+            optimizer = build(settings, settings.clip_norm)
     except ValueError as error:
         raise JobError(f"[optimizer]: {error}") from None
+    if settings.average:
+        return averaging(optimizer, typical_steps=steps_per_epoch * TYPICAL_EPOCHS)
+    return optimizer
 
 
 def schedule(settings: Optimizer, peak: float, total_steps: int) -> optax.Schedule:

@@ -28,7 +28,8 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | None
 ConfigTables = dict[str, dict[str, Any]]  # JSON values, by section and key
 
 NAMED_TABLES = ("labels", "groups")  # The keys of these tables are names that the user chooses.
-ADAM_ON_EVENTS = {"learning_rate": 0.002, "weight_decay": 0.3}
+ADAM_ON_EVENTS = {"learning_rate": 0.006, "weight_decay": 0.3, "anneal": False, "average": True}
+SASREC_ON_EVENTS = {"heads": 1, "dropout": 0.4, "decays": [0.3, 0.7, 0.9, 1.0]}
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,13 @@ def read_config(*layers: ConfigLike, defaults: ConfigTables | None = None) -> Co
 def _event_defaults(events: Events, tables: ConfigTables) -> ConfigTables:
     """Return the defaults that differ for a job on an event log."""
     model = tables["model"].get("name", "sasrec")
-    model_defaults = {"heads": 1, "dropout": 0.3} if model == "sasrec" else {"item": [events.item], "hidden": []}
+    model_defaults = SASREC_ON_EVENTS if model == "sasrec" else {"item": [events.item], "hidden": []}
     is_adam = tables["optimizer"].get("name", "adam") == "adam"
     return {
         "split": {"last": 1},
         "model": {"name": model, "embedding_dim": 64, "recall_at": [10], **model_defaults},
         "optimizer": ADAM_ON_EVENTS if is_adam else {},
-        "train": {"epochs": 200, "patience": 5, "refit": True},
+        "train": {"epochs": 200, "patience": 3, "refit": True},
     }
 
 

@@ -187,6 +187,7 @@ class Model:
     gate_hidden: tuple[Width, ...] = (128,)
     heads: Width = 4
     blocks: Annotated[int, Meta(ge=1, le=64)] = 1
+    decays: Annotated[tuple[Annotated[float, Meta(ge=0, le=1)], ...], Meta(max_length=16)] = ()
     experts: Annotated[int, Meta(ge=1, le=64)] = 4
     tower_hidden: tuple[Width, ...] = (64,)
     user: tuple[str, ...] = ()
@@ -212,6 +213,7 @@ class Optimizer(Rule):
     clip_norm: Annotated[float, Meta(ge=1e-30)] | None = None
     schedule: Literal["constant", "linear", "cosine", "exponential"] = "constant"
     anneal: bool = True
+    average: bool = False
     warmup_steps: Annotated[int, Meta(ge=0, le=2**30)] = 0
     frozen: tuple[str, ...] = ()
     groups: dict[str, Rule] = field(default_factory=dict)

@@ -49,9 +49,12 @@ def store_event_sets(
     events = config.data.events
     assert events is not None
     by_user = _with_ids(histories.by_user, transform, events)
-    by_key = by_user.orderBy("user")
+    all_users = by_user
+    if histories.replay:
+        resting = histories.replay.resting.selectExpr("*", "size(items) AS valid_start")
+        all_users = by_user.select(*resting.columns).unionByName(resting).orderBy("user").localCheckpoint()
     width = events.length + 1
-    buckets = 1 + by_user.count() // USERS_PER_BUCKET
+    buckets = 1 + histories.users // USERS_PER_BUCKET
     run_spec = {"items": Tensor(shape=(width,), pad=0), "run": Tensor()}
     if histories.has_baskets:
         run_spec["tied"] = Tensor(shape=(width,), pad=0)
@@ -65,12 +68,12 @@ def store_event_sets(
         held_out_spec["user"] = Tensor()
     contents = {
         "train": (_packed(by_user, "valid_start", width, buckets), run_spec),
-        "valid": (_held_out(by_key, "valid_start", "test_start", trained_ids, histories.repeats), held_out_spec),
-        "test": (_held_out(by_key, "test_start", "size(items)", trained_ids, histories.repeats), held_out_spec),
+        "valid": (_held_out(by_user, "valid_start", "test_start", trained_ids, histories.repeats), held_out_spec),
+        "test": (_held_out(by_user, "test_start", "size(items)", trained_ids, histories.repeats), held_out_spec),
         REFIT: (_packed(by_user, "size(items)", width, buckets), run_spec),
-        USERS: (by_key, {"key": Tensor("user")}),
-        HISTORIES: (by_key, {"items": RAGGED}),
-        TIMES: (histories.by_user.orderBy("user"), times_spec),
+        USERS: (all_users, {"key": Tensor("user")}),
+        HISTORIES: (all_users, {"items": RAGGED}),
+        TIMES: (all_users, times_spec),
     }
     sets = {}
     for name, (frame, spec) in contents.items():
@@ -80,12 +83,13 @@ def store_event_sets(
 
 
 def _with_ids(by_user: DataFrame, transform: features.Transform, events: Events) -> DataFrame:
-    """Replace the values in the column `items` with their vocabulary ids."""
+    """Replace the values in the column `items` with their vocabulary ids, and sort the users by key."""
     any_length = features.Vocabulary("raw", sequence=True)
     fitted = {"items": transform._fitted[events.item]}
     untruncated = features.Transform({"items": any_length}, frozenset(["items"]), fitted)
-    kept = ["user", "starts", "weights", "valid_start", "test_start"]
-    return untruncated.apply(by_user.withColumnRenamed("items", "raw"), keep=kept).localCheckpoint()
+    kept = ["user", "starts", "times", "weights", "train_start", "valid_start", "test_start"]
+    by_key = by_user.withColumnRenamed("items", "raw").orderBy("user")
+    return untruncated.apply(by_key, keep=kept).localCheckpoint()
 
 
 def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repeats: bool) -> DataFrame:
@@ -104,12 +108,12 @@ def _held_out(by_user: DataFrame, start: str, stop: str, trained_ids: int, repea
 def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFrame:
     """Cut each user's first `count` events into runs of at most `width`, starting from the last event.
 
-    Most runs are short, so runs of equal length are packed together into rows.
+    Runs that end before `train_start` are left out. Most runs are short, so those of equal length are packed into rows.
     """
     query = f"""
         WITH stops AS (
             SELECT user, posexplode(transform(
-                sequence({count}, 1, -{width}),
+                sequence({count}, train_start + 1, -{width}),
                 stop -> transform(
                     sequence(greatest(stop - {width}, 0), stop - 1),
                     place -> struct(
@@ -117,7 +121,7 @@ def _packed(by_user: DataFrame, count: str, width: int, buckets: int) -> DataFra
                     )
                 )
             )) AS (number, events)
-            FROM {{users}}
+            FROM {{users}} WHERE {count} > train_start
         ),
         runs AS (
             SELECT events, size(events) AS run, xxhash64(user, number) AS draw, pmod(user, {buckets}) AS bucket

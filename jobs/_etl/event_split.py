@@ -5,12 +5,14 @@ A basket is all events of one user at one time. They have no order among themsel
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._artifacts.run import StoredRun
 from .._base.errors import JobError
 from .._config.settings import Events
 from .parent_events import HELD_OUT, NEW, TRAINED, with_parents_events
+from .replay import Replay, choose_replay
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -23,12 +25,15 @@ class SplitHistories(NamedTuple):
 
     The arrays `items`, `times` and `weights` are sorted by time, and `starts` has the index at which each event's
     basket begins. The validation events begin at the index `valid_start`, and the test events at `test_start`.
+    Training may skip the events before `train_start`. With a `replay`, its resting users are not in `by_user`.
     """
 
     by_user: DataFrame
+    users: int
     has_baskets: bool
     repeats: bool
     retests_parent: bool
+    replay: Replay | None
     checkpoint: DataFrame  # `by_user` reads this, and Spark Connect drops it when no object refers to it.
 
 
@@ -37,24 +42,15 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
 
     Raises `JobError` if the validation set or the test set would be empty.
     """
-    if parent is None:
-        distinct = log.repartition("user").groupBy("user", "item", "time").max("weight").toDF(*log.columns)
-        distinct = distinct.selectExpr("*", f"{NEW} AS status")
-    else:
-        distinct = with_parents_events(log, parent, events)
-    ordered = _ordered(distinct).localCheckpoint()
-
-    # With too few new events, the parent's held-out events are held out again. Training then starts from the parent's
-    # weights before its refit.
-    is_parent_refitted = parent is not None and parent.record.refit_steps is not None
-    for learned in ("known", "trained") if is_parent_refitted else ("trained",):
-        by_user = _with_cuts(ordered, last, learned)
+    for learned, replay, ordered in _attempts(log, events, parent):
+        by_user = _with_cuts(ordered, last, learned, replay.is_replayed if replay else "true")
         totals = by_user.selectExpr(
             "count_if(valid_start < test_start) AS valid",
             "count_if(test_start < size(items)) AS test",
             "sum(size(items)) AS events",
             "sum(size(array_distinct(items))) AS pairs",
             "sum(size(array_distinct(starts))) AS baskets",
+            "count(*) AS users",
         ).collect()[0]
         if totals.valid and totals.test:
             repeats = events.repeats
@@ -62,9 +58,11 @@ def split_histories(log: DataFrame, events: Events, last: float, parent: StoredR
                 repeats = (totals.events - totals.pairs) / totals.events >= MIN_REPEAT_SHARE
             return SplitHistories(
                 by_user,
+                users=totals.users,
                 has_baskets=totals.baskets < totals.events,
                 repeats=repeats,
                 retests_parent=parent is not None and learned == "trained",
+                replay=replay,
                 checkpoint=ordered,
             )
 
@@ -85,12 +83,31 @@ def too_few_users_error(last: float, valid: int, test: int, advice: str) -> JobE
     )
 
 
+def _attempts(
+    log: DataFrame, events: Events, parent: StoredRun | None
+) -> Iterator[tuple[str, Replay | None, DataFrame]]:
+    """Yield the ways to split, best first: the `learned` of `_with_cuts`, the replay, and the result of `_ordered`."""
+    if parent is None:
+        distinct = log.repartition("user").groupBy("user", "item", "time").max("weight").toDF(*log.columns)
+        yield "trained", None, _ordered(distinct.selectExpr("*", f"{NEW} AS status"))
+        return
+    if replay := choose_replay(log, parent):
+        yield "known", replay, _ordered(with_parents_events(log, parent, events, replay.active_rows))
+    ordered = _ordered(with_parents_events(log, parent, events, rows=None))
+    if parent.record.refit_steps is not None and not replay:
+        yield "known", None, ordered
+    # With too few new events, the parent's held-out events are held out again. Training then starts from the parent's
+    # weights before its refit.
+    yield "trained", None, ordered
+
+
 def _ordered(events: DataFrame) -> DataFrame:
-    """Collect each user's events into arrays that are sorted by time.
+    """Collect each user's events into arrays that are sorted by time, in a checkpointed DataFrame.
 
     `first_end`, `trained` and `known` are the indices after the first basket, after the last basket that the parent
-    trained on, and after the last one that the parent had at all. Within a basket, events are sorted by a hash of the
-    user and the item, so that the model finds no pattern to learn.
+    trained on, and after the last one that the parent had at all. `first_new` is the index of the first basket with an
+    event that the parent lacks. Within a basket, events are sorted by a hash of the user and the item, so that the
+    model finds no pattern to learn.
     """
     query = f"""
         WITH placed AS (
@@ -104,18 +121,19 @@ def _ordered(events: DataFrame) -> DataFrame:
                 )) AS events,
                 min(stop) AS first_end,
                 max(IF(status = {TRAINED}, stop, 0)) AS trained,
-                max(IF(status >= {HELD_OUT}, stop, 0)) AS known
+                max(IF(status >= {HELD_OUT}, stop, 0)) AS known,
+                min(IF(status = {NEW}, start, NULL)) AS first_new
             FROM placed GROUP BY user
         )
         SELECT user, events.item AS items, events.start AS starts, flatten(events.time) AS times,
-            events.weight AS weights, first_end, trained, known
+            events.weight AS weights, first_end, trained, known, first_new
         FROM collected
     """
-    return events.sparkSession.sql(query, events=events)
+    return events.sparkSession.sql(query, events=events).localCheckpoint()
 
 
-def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
-    """Add `valid_start` and `test_start`. No event before the index in the column `learned` is held out.
+def _with_cuts(ordered: DataFrame, last: float, learned: str, is_replayed: str) -> DataFrame:
+    """Add `train_start`, `valid_start` and `test_start`. No event before the index in the column `learned` is held out.
 
     If a user then has only enough events for one set, as is common after one more day of data, a hash chooses whether
     they go to training, validation or test.
@@ -131,7 +149,7 @@ def _with_cuts(ordered: DataFrame, last: float, learned: str) -> DataFrame:
         validated AS (
             SELECT *, get(starts, test - held) AS valid, pmod(xxhash64(user, n), 3) AS draw FROM tested
         )
-        SELECT user, items, starts, times, weights,
+        SELECT user, items, starts, times, weights, IF({is_replayed}, 0, coalesce(first_new, n)) AS train_start,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN valid
                 WHEN draw > 0 THEN greatest(test, earliest) ELSE n END AS valid_start,
             CASE WHEN test IS NULL THEN n WHEN valid >= earliest THEN test

@@ -73,6 +73,8 @@ def prepare_events(
         f"{sets['valid'].rows:,} users to validate on, and {sets['test'].rows:,} to test on; "
         f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
     )
+    if histories.replay:
+        console.say(f"training on the new events, and on the histories of {histories.replay.share:.1%} of the users")
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     record = PreparedRecord(
         classes=None,
@@ -88,6 +90,7 @@ def prepare_events(
         repeats=histories.repeats,
         parent_histories=digest_of_sets(parent.record.data) if parent else None,
         retests_parent=histories.retests_parent,
+        replay_share=histories.replay.share if histories.replay else None,
         config=data_tables(config),
         given=config.given,
     )

@@ -30,11 +30,11 @@ TRAINED = 2
 USERS_PER_BATCH = 1 << 13
 
 
-def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> DataFrame:
+def with_parents_events(log: DataFrame, parent: StoredRun, events: Events, rows: DataFrame | None) -> DataFrame:
     """Return the distinct `user`, `item` and `time` of both sources, each with its `weight` and `status`.
 
-    Items become text. A stored event without a time counts as the same event as the log's first one of that user and
-    item, if there is one.
+    `rows` has the row numbers of the parent's users to read, and by default all are. Items become text. A stored event
+    without a time counts as the same event as the log's first one of that user and item, if there is one.
     """
     query = f"""
         WITH distinct_events AS (
@@ -65,8 +65,9 @@ def with_parents_events(log: DataFrame, parent: StoredRun, events: Events) -> Da
         items=parent.transform.vocabulary(events.item)["value"].combine_chunks(),
         time_width=DOUBLES_PER_TIME * len(events.times),
     )
-    starts = log.sparkSession.range(0, len(reader.users), USERS_PER_BATCH)
-    stored = starts.mapInArrow(
+    if rows is None:
+        rows = log.sparkSession.range(len(reader.users))
+    stored = rows.mapInArrow(
         ship_task(reader), "user bigint, item string, time array<double>, weight float, status int"
     )
     return log.sparkSession.sql(query, log=log, stored=stored)
@@ -84,10 +85,11 @@ class _EventReader:
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            for start in batch.column(0).to_pylist():
-                yield self._events_of(slice(start, start + USERS_PER_BATCH))
+            rows = batch.column(0).to_numpy()
+            for start in range(0, len(rows), USERS_PER_BATCH):
+                yield self._events_of(rows[start : start + USERS_PER_BATCH])
 
-    def _events_of(self, rows: slice) -> pa.RecordBatch:
+    def _events_of(self, rows: np.ndarray) -> pa.RecordBatch:
         histories = self.histories[rows]
         lengths = np.diff(histories["items_offsets"])
         positions = concatenated_ranges(0, lengths)

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorspan import bridge
+from tensorspan.bridge._arrow.schema import is_list
 from tensorspan.bridge._base.ship import executor_errors
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.bridge.features import Transform
+from tensorspan.bridge.features import Transform, Vocabulary
 from tensorspan.bridge.internal import Feature, columns_of, fit_chunks
 
 from .._artifacts.records import ReadType, Recipe, SetRecord
@@ -79,7 +80,7 @@ def new_side(
         profiles = profile(sets, candidates, ingested.counted_rows)
         left_out |= useless_columns(table, profiles, config)
         useful = {name: own for name, own in profiles.items() if name not in left_out}
-        features = choose_features(table, useful, left_out, config)
+        features = _with_summed_lists(choose_features(table, useful, left_out, config), table, config)
         transform = fit_chunks(spark, TrainingChunks(sets, table.fields), features)
     recipe = new_recipe(table, features, left_out, {}, config)
     print_columns(f"columns of the {side.key}", recipe, transform, console)
@@ -111,6 +112,19 @@ def inherited_side(
         new = _encoded(table, side, transform).select(*rows.columns)
         rows = new.unionByName(rows.join(new.select("key"), "key", "left_anti"))
     return _store(rows, side, transform, recipe, folder)
+
+
+def _with_summed_lists(features: dict[str, Feature], table: Table, config: Config) -> dict[str, Feature]:
+    """Pool inferred lists by their sum. The number of an item's genres or tags matters, and a mean would lose it."""
+    summed = dict(features)
+    for name, feature in features.items():
+        if (
+            name not in config.features
+            and isinstance(feature, Vocabulary)
+            and is_list(table.arrow_types[feature.column or name])
+        ):
+            summed[name] = dataclasses.replace(feature, combiner="sum")
+    return summed
 
 
 def _config_of_table(table: Table, side: Side, config: Config) -> Config:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .._training.evaluator import Evaluator
 
 MIN_REFIT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of a small log has only a few steps.
+REPLAY_RATE = 0.1  # At the full rate, a warm start on a sample of the log forgets the rest.
 SAMPLED_USERS = 4096
 HORIZON_SHARE = 0.25  # of the number of items that a user is validated on
 
@@ -94,14 +95,19 @@ class EventTask(Task):
         target.start(rows, lambda: np.zeros(0), None)
         return rows, target
 
-    def refit_epochs(self, best_epoch: int, steps_per_epoch: int) -> int:
-        usual_epochs = super().refit_epochs(best_epoch, steps_per_epoch)
+    def refit_epochs(self, prepared: Prepared, best_epoch: int, steps_per_epoch: int) -> int:
+        usual_epochs = super().refit_epochs(prepared, best_epoch, steps_per_epoch)
+        if prepared.record.replay_share is not None:  # Many epochs on a sample would unlearn the rest of the log.
+            return usual_epochs
         min_epochs = math.ceil(MIN_REFIT_STEPS / steps_per_epoch)
         return min(max(usual_epochs, min_epochs), self.config.train.epochs)
 
     def target_after_refit(self, target: Target) -> Target:
         assert isinstance(target, NextItems)
         return target.with_all_items()
+
+    def warm_start_rate(self, prepared: Prepared) -> float:
+        return 1.0 if prepared.record.replay_share is None else REPLAY_RATE
 
     def fixed_data_settings(self) -> Identity:
         settings = super().fixed_data_settings()

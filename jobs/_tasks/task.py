@@ -107,7 +107,7 @@ class Task(abc.ABC):
     def refit_data(self, prepared: Prepared, target: Target) -> tuple[bridge.Dataset, Target]:
         """Return the training rows together with the held-out ones, and the target to train on them with."""
 
-    def refit_epochs(self, best_epoch: int, steps_per_epoch: int) -> int:
+    def refit_epochs(self, prepared: Prepared, best_epoch: int, steps_per_epoch: int) -> int:
         return math.ceil(best_epoch * REFIT_EPOCHS_SHARE)
 
     def target_after_refit(self, target: Target) -> Target:
@@ -115,6 +115,10 @@ class Task(abc.ABC):
         return target
 
     # Warm starts.
+
+    def warm_start_rate(self, prepared: Prepared) -> float:
+        """Return the factor by which a warm start on this data multiplies the learning rate."""
+        return 1.0
 
     def fixed_data_settings(self) -> Identity:
         """Return the settings of [data] that a warm start can't change."""

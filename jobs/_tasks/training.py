@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorspan import bridge, models
 from tensorspan.bridge._base.storage import Folder
-from tensorspan.models.internal import PyTree, Rate, change_rates, lazy_tables
+from tensorspan.models.internal import PyTree, Rate, change_rates, lazy_tables, restarted_from_average
 
 from .._artifacts.prepared import Prepared, open_prepared
 from .._artifacts.refit import refit_checkpoints
@@ -61,7 +61,7 @@ def train_run(
     def validate(trainer: models.Trainer, params: PyTree, console: Console) -> Scores:
         return task.evaluator(trainer, target, prepared, console).validate(params)
 
-    initial_state = functools.partial(_initial_state, target, parent, console)
+    initial_state = functools.partial(_initial_state, target, parent, task.warm_start_rate(prepared), console)
     job = _training_job(config, target, prepared, rows, initial_state)
     job = dataclasses.replace(job, validate=validate, model_name=config.model.name)
     trainer, best, progress = train_model(job, folder.child(CHECKPOINTS), console, should_stop)
@@ -150,15 +150,18 @@ def _training_job(
 
 
 def _initial_state(
-    target: Target, parent: ParentState | None, console: Console, trainer: models.Trainer
+    target: Target, parent: ParentState | None, rate_scale: float, console: Console, trainer: models.Trainer
 ) -> models.TrainState:
-    """Return the training state of a new model or, in a warm start, the parent's."""
+    """Return the training state of a new model or, in a warm start, the parent's with its rate scaled."""
     with lazy_tables():
         model = build_model(target)
     if parent is None:
         return trainer.init(model)
     checkpoints = Checkpoints(parent.checkpoints, {}, target.config.train, console)
-    return warm_start_state(parent.run, parent.target, checkpoints, parent.steps, trainer, model, target)
+    state = warm_start_state(parent.run, parent.target, checkpoints, parent.steps, trainer, model, target)
+    state = restarted_from_average(state)
+    restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(rate_scale)))
+    return trainer.place(state._replace(optimizer=restarted))
 
 
 def _refit(
@@ -173,12 +176,12 @@ def _refit(
     """Train on all rows, from the best epoch of the main training's `checkpoints`, and write the weights."""
 
     def best_state(trainer: models.Trainer) -> models.TrainState:
-        state = checkpoints.load(trainer, progress.best_steps)
+        state = restarted_from_average(checkpoints.load(trainer, progress.best_steps))
         restarted = change_rates(state.optimizer, lambda rate: Rate(np.int32(0), rate.scale))
         return trainer.place(state._replace(optimizer=restarted))
 
     rows, target = task.refit_data(prepared, target)
-    config = _refit_config(task, progress.best_epoch, len(rows))
+    config = _refit_config(task, prepared, progress.best_epoch, len(rows))
     job = _training_job(config, target, prepared, rows, best_state, earlier_steps=progress.best_steps)
     job = dataclasses.replace(job, epoch_name="refit epoch")
     refit_folder = refit_checkpoints(folder, progress.best_steps)
@@ -188,10 +191,10 @@ def _refit(
     return write_weights(folder, trainer._deferred(state.params)), refit_progress
 
 
-def _refit_config(task: Task, best_epoch: int, rows: int) -> Config:
+def _refit_config(task: Task, prepared: Prepared, best_epoch: int, rows: int) -> Config:
     """Return the config of a training that has no early stopping, no plateaus and no warm-up."""
     config = task.config
     assert config.train.batch_size is not None
-    epochs = task.refit_epochs(best_epoch, steps_per_epoch=math.ceil(rows / config.train.batch_size))
+    epochs = task.refit_epochs(prepared, best_epoch, steps_per_epoch=math.ceil(rows / config.train.batch_size))
     train = dataclasses.replace(config.train, epochs=epochs, patience=0, plateau_factor=None)
     return dataclasses.replace(config, train=train, optimizer=dataclasses.replace(config.optimizer, warmup_steps=0))

@@ -24,6 +24,8 @@ from .evaluator import Evaluator
 from .hardware import devices_of
 from .sharded_map import EVALUATION_ROWS, for_one_batch
 
+USERS_AT_ONCE = 1024
+
 UserVectors = Callable[[ItemLists, np.ndarray], np.ndarray]  # from users' earlier items and their keys
 
 
@@ -81,7 +83,8 @@ class EventEvaluator(Evaluator):
         search = ItemSearch(items, next(device for device in devices if device.process_index == jax.process_index()))
         dataset = self.prepared.sets[name]
         user_count = min(len(dataset), max_users or len(dataset))
-        users_per_worker = EVALUATION_ROWS // self.process_group.size
+        users_at_once = max(USERS_AT_ONCE, config.train.lanes)
+        users_per_worker = users_at_once // self.process_group.size
 
         def observe(stored: Arrays) -> Arrays:
             """Rank for this worker's users. The result is padded to `users_per_worker` rows."""
@@ -96,7 +99,7 @@ class EventEvaluator(Evaluator):
             return observe_rankings(top, ItemLists.of(stored, "wanted", users_per_worker), len(items))
 
         accumulator = Accumulator(self.target.metrics())
-        starts = range(0, user_count, EVALUATION_ROWS)
+        starts = range(0, user_count, users_at_once)
         for done, start in enumerate(starts, 1):
             first = start + self.process_group.rank * users_per_worker
             own = observe(dataset[first : min(first + users_per_worker, user_count)])

@@ -14,7 +14,7 @@ import numpy as np
 from tensorspan import models
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import EpochOrder
-from tensorspan.models.internal import Rate, StepInputs, change_rates
+from tensorspan.models.internal import Rate, StepInputs, averaged_params, change_rates, restarted_from_average
 
 from .._artifacts.checkpoint_files import read_description, saved_steps
 from .._artifacts.run import flat_scores
@@ -40,7 +40,7 @@ CLOCK_STEPS = 32  # With several workers, the first one's clock is consulted onl
 
 
 class Trained(NamedTuple):
-    """The result of a training. `state` is that of the best epoch."""
+    """The result of a training. `state` is that of the best epoch, with the averaged weights if there are any."""
 
     trainer: models.Trainer
     state: models.TrainState
@@ -60,7 +60,7 @@ def load_trained(job: TrainingJob, folder: Folder, console: Console) -> Trained:
     trainer = job.build_trainer(on_cpu=True)
     progress = Progress(**read_description(folder, max(saved_steps(folder)))["progress"])
     checkpoints = Checkpoints(folder, job.identity, job.settings, console)
-    return Trained(trainer, checkpoints.load(trainer, progress.best_steps), progress)
+    return Trained(trainer, restarted_from_average(checkpoints.load(trainer, progress.best_steps)), progress)
 
 
 class _Loop:
@@ -94,11 +94,11 @@ class _Loop:
         if signals:  # The signal was delivered, and the caller's handler let the process live.
             raise KeyboardInterrupt
 
-        if progress.best_steps == progress.steps:
-            return Trained(self.trainer, state, progress)
-        self.console.say(f"keeping the weights of epoch {progress.best_epoch}")
-        del state  # Free this state first, so that memory never holds two.
-        return Trained(self.trainer, self.checkpoints.load(self.trainer, progress.best_steps), progress)
+        if progress.best_steps != progress.steps:
+            self.console.say(f"keeping the weights of epoch {progress.best_epoch}")
+            del state  # Free this state first, so that memory never holds two.
+            state = self.checkpoints.load(self.trainer, progress.best_steps)
+        return Trained(self.trainer, restarted_from_average(state), progress)
 
     def _announce(self) -> None:
         weights = sum(array.size for array in jax.tree.leaves(self.trainer.shapes.params))
@@ -201,7 +201,7 @@ class _Loop:
         scores: Scores = {}
         shown = {}
         if self.job.validate:
-            scores = self.group.first(self.job.validate(self.trainer, state.params, self.console))
+            scores = self.group.first(self.job.validate(self.trainer, averaged_params(state), self.console))
             shown = flat_scores(scores) | {self.job.monitor.metric: self.job.monitor.value(scores)}
         if not all(map(math.isfinite, shown.values())):
             raise divergence_error(f"on the validation rows after epoch {epoch}")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from tensorspan import models
-from tensorspan.models.internal import LazyArray, PyTree, Rate, change_rates, named_arrays, with_arrays
+from tensorspan.models.internal import LazyArray, PyTree, named_arrays, with_arrays
 
 from .._artifacts.run import StoredRun
 from .._assembly.inputs import Inputs
@@ -40,7 +40,7 @@ def warm_start_state(
     model: PyTree,
     target: Target,
 ) -> models.TrainState:
-    """Load the earlier run's state, grow it to the shapes of `model`, and restart the learning-rate schedule.
+    """Load the earlier run's state, and grow it to the shapes of `model`.
 
     Known ids keep their rows and their optimizer state. A new id starts from the row that its value used while it was
     unseen, so the model begins with the earlier one's predictions. `checkpoints` are the earlier run's, and `steps`
@@ -79,8 +79,7 @@ def warm_start_state(
 
     fresh = trainer._unplaced(model)
     state = with_arrays(fresh, {name: carry_over(name, array) for name, array in named_arrays(fresh).items()})
-    restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(1)))
-    return checkpoints.place_loaded(trainer, state._replace(optimizer=restarted), saved)
+    return checkpoints.place_loaded(trainer, state, saved)
 
 
 def _grown(old: AnyArray, shape: tuple[int, ...], mappings: Sequence[RowMapping]) -> LazyArray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._nn.attention import CausalBlock, LayerNorm
+from .._nn.decayed import DecayedSums
 from .._nn.layers import apply_dropout, branch_key, matmul
 from .._nn.sampled import sampled_softmax, with_negatives_rows
 from .._nn.types import Batch
 from .body import Body
 from .fields import Fields, FieldSpec, Side
+
+SUMS_BRANCH = 1 << 16  # folded into the key for the decayed sums; larger than any number of blocks
 
 
 class SASRec(Body):
@@ -35,10 +38,12 @@ class SASRec(Body):
         blocks: The number of transformer blocks.
         heads: The number of attention heads.
         dropout: The dropout rate in training.
+        decays: For each of these factors, from 0 to 1, the state gains a sum of the history's embeddings, in which an
+            item counts that factor times as much as the next one.
 
     Raises:
         ValueError: If the spec lacks those two inputs, has `outputs` or a separate table for the history, or if `heads`
-            doesn't divide its `dim`.
+            doesn't divide its `dim`, or a decay is out of range.
 
     Examples:
         >>> spec = models.FieldSpec(rows=9, ids=1, bags=[models.Bag("history")])
@@ -50,6 +55,7 @@ class SASRec(Body):
     opening: jax.Array
     blocks: tuple[CausalBlock, ...]
     norm: LayerNorm
+    sums: DecayedSums | None
     item_numbers: jax.Array | None
     user_numbers: jax.Array | None
     sides: tuple[Side, Side] = eqx.field(static=True)
@@ -64,18 +70,24 @@ class SASRec(Body):
         blocks: int = 1,
         heads: int = 1,
         dropout: float = 0.0,
+        decays: Sequence[float] = (),
     ) -> None:
         if not (spec.ids and spec.bags) or spec.outputs is not None or spec.bags[0].table:
             raise ValueError("SASRec takes a column of ids and a bag in the same table, and gives one score.")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        if blocks < 1:
+            raise ValueError(f"blocks must be at least 1, not {blocks}.")
         if heads < 1 or spec.dim % heads:
             raise ValueError(f"heads = {heads} must divide the embeddings' width, {spec.dim}.")
+        if not all(0 <= decay <= 1 for decay in decays):
+            raise ValueError(f"decays must be from 0 to 1, not {list(decays)}.")
         fields_key, opening_key, *block_keys = jax.random.split(key, 2 + blocks)
         self.fields = Fields(spec, key=fields_key, linear=False)
         self.opening = spec.scale * jax.random.normal(opening_key, (spec.dim,), jnp.float32)
         self.blocks = tuple(CausalBlock(spec.dim, heads, dropout, key=block_key) for block_key in block_keys)
         self.norm = LayerNorm(spec.dim)
+        self.sums = DecayedSums(spec.dim, decays, dropout) if decays else None
         self.dropout = dropout
 
         item = item or Side()
@@ -105,9 +117,11 @@ class SASRec(Body):
         history = batch[self.fields.spec.bags[0].name]
         # A position's state covers the items before it, so the state after a full history needs one more position.
         vectors = jnp.pad(self.fields.embedding(history), [(0, 0), (0, 1), (0, 0)])
-        states = self._states(vectors, jnp.zeros(vectors.shape[:2], jnp.int32), key)
         is_next = jnp.arange(vectors.shape[1]) == (history != 0).sum(axis=1, keepdims=True)
-        users = jnp.where(is_next[..., None], states, 0).sum(axis=1)
+        x = self._inputs_of_last_block(vectors, jnp.zeros(vectors.shape[:2], jnp.int32), key)
+        users = self.norm(self.blocks[-1].at(x, is_next, key=branch_key(key, len(self.blocks))))
+        if self.sums is not None:
+            users += self.sums.at(vectors, is_next, branch_key(key, SUMS_BRANCH))
         of_users, of_items = self._side_vectors(batch)
         return users + of_users, self.fields.embedding(batch["ids"])[:, 0] + of_items
 
@@ -133,12 +147,20 @@ class SASRec(Body):
 
     def _states(self, vectors: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
         """Compute each position's state, `(n, length, dim)`, from the earlier items with its id in `sequences`."""
+        x = self._inputs_of_last_block(vectors, sequences, key)
+        states = self.norm(self.blocks[-1](x, sequences, key=branch_key(key, len(self.blocks))))
+        if self.sums is not None:
+            states += self.sums(vectors, sequences, branch_key(key, SUMS_BRANCH))
+        return states
+
+    def _inputs_of_last_block(self, vectors: jax.Array, sequences: jax.Array, key: jax.Array | None) -> jax.Array:
+        """Shift the vectors by one position, so that `opening` starts each sequence, and apply the other blocks."""
         is_start = sequences != jnp.pad(sequences[:, :-1], [(0, 0), (1, 0)], constant_values=-1)
         x = jnp.where(is_start[..., None], self.opening, jnp.roll(vectors, 1, axis=1))
         x = apply_dropout(x * self.fields.spec.dim**0.5, self.dropout, branch_key(key, 0))
-        for index, block in enumerate(self.blocks, 1):
+        for index, block in enumerate(self.blocks[:-1], 1):
             x = block(x, sequences, key=branch_key(key, index))
-        return self.norm(x)
+        return x
 
 
 def all_positions_loss(

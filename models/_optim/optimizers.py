@@ -113,7 +113,7 @@ def optimizer(
             updates = jax.tree.map(lambda u, w: u - rate * weight_decay * w, updates, params)
         return updates, State(Rate(optax.safe_increment(steps), scale), rule_state)
 
-    return _clipped(optax.GradientTransformation(init, update), clip_norm)
+    return clipped(optax.GradientTransformation(init, update), clip_norm)
 
 
 def _check_option(name: str, key: str, value: object) -> None:
@@ -166,7 +166,7 @@ def grouped(
         updates, states = zip(*results, strict=True)
         return eqx.combine(*updates), list(states)
 
-    return _clipped(optax.GradientTransformation(init, update), clip_norm)
+    return clipped(optax.GradientTransformation(init, update), clip_norm)
 
 
 def change_rates(state: Tree, change: Callable[[Rate], Rate]) -> Tree:
@@ -185,10 +185,10 @@ class Clipping:
     norm: float
 
     def __call__(self, gradients: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        clipped, _ = optax.clip_by_global_norm(self.norm).update(gradients, optax.EmptyState())
-        return self.inner.update(clipped, state, params)
+        gradients, _ = optax.clip_by_global_norm(self.norm).update(gradients, optax.EmptyState())
+        return self.inner.update(gradients, state, params)
 
 
-def _clipped(inner: optax.GradientTransformation, norm: float | None) -> optax.GradientTransformation:
+def clipped(inner: optax.GradientTransformation, norm: float | None) -> optax.GradientTransformation:
     """Add clipping to an optimizer. Unlike `optax.chain`, this keeps the state's layout, so a warm start can add it."""
     return inner if norm is None else optax.GradientTransformation(inner.init, Clipping(inner, norm))
