@@ -83,22 +83,30 @@ def _spark_schema(columns: Mapping[str, tuple[pa.Array, dict[str, Any]]], vector
 def _arrow_columns(
     arrays: dict[str, np.ndarray], columns: Sequence[str] | None
 ) -> dict[str, tuple[pa.Array, dict[str, Any]]]:
-    """Build each Arrow column and its metadata, in the order of `arrays`, and fold its companion keys into it."""
+    """Build each Arrow column and its metadata, in the order of `arrays`.
+
+    A column's companions, such as `x_lengths` and `x_mask` for `x`, are folded into it. If `columns` is given, it says
+    which keys are columns. Otherwise the tags that `to_numpy` put on its keys do, and an untagged key is a companion if
+    it is named like one.
+    """
     for name in columns or ():
         if name not in arrays:
             raise ConversionError(f"columns has {name!r}, which is not a key of the arrays. {suggestion(name, arrays)}")
     known_columns = {key for key in arrays if isinstance(key, ColumnKey)} if columns is None else set(columns)
+    # Building a column removes it and its companions from `unused`.
     unused = {name: array for name, array in arrays.items() if name not in known_columns}
     untagged_keys = {key for key in unused if not isinstance(key, CompanionKey)} if columns is None else set()
     built = {}
     for name in sorted(arrays, key=len):  # Sorting by length puts a column before its companion keys.
-        if name not in unused and name not in known_columns:
+        was_folded_in = name not in unused and name not in known_columns
+        if was_folded_in:
             continue
         if columns is not None and name not in known_columns:
             raise ConversionError(f"{name!r} is not among columns, and goes with none of them. Add it, or drop it.")
         unused[name] = arrays[name]
         mask = f"{name}_mask"
-        # A ragged column's flat values don't line up with a mask of rows, so they can't be checked.
+        # An untagged mask may be a column of the user's own. Only a ragged column can't be checked for that, since its
+        # flat values don't line up with a mask of rows.
         mask_is_ambiguous = mask in untagged_keys and f"{name}_offsets" not in unused
         built[name] = pop_arrow_column(name, unused)
         if mask_is_ambiguous and mask not in unused:

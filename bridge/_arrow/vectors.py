@@ -24,58 +24,71 @@ VECTOR_TYPE = pa.struct(zip(VECTOR, [pa.int8(), pa.int32(), pa.list_(pa.int32())
 def dense_sizes(array: pa.Array) -> np.ndarray:
     """Return the number of values that each vector or matrix has in dense form."""
     if array.type[1].name == "numRows":
-        return _int_field(array, 1) * _int_field(array, 2)
-    return np.where(_is_sparse(array), _int_field(array, 1), unnested(child(array, 3))[0])
+        return _int_field(array, "numRows") * _int_field(array, "numCols")
+    return np.where(_is_sparse(array), _int_field(array, "size"), unnested(_field(array, "values"))[0])
 
 
 def sparse_vectors(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     """Return the vectors' stored values as lists, the flat int32 indices of those values, and each vector's size."""
-    stored = child(array, 3)
+    stored = _field(array, "values")
     sparse = _is_sparse(array)
     sizes = dense_sizes(array)
     counts = unnested(stored)[0]
     indices = concatenated_ranges(0, counts)
-    indices[np.repeat(sparse, counts)] = _indices(child(array, 2), sparse, counts, sizes)
+    indices[np.repeat(sparse, counts)] = _indices(_field(array, "indices"), sparse, counts, sizes)
     return stored, indices.astype(np.int32), sizes
 
 
 def dense_vectors(array: pa.Array) -> pa.Array:
     if not _is_sparse(array).any():
-        return child(array, 3)
+        return _field(array, "values")
     stored, indices, sizes = sparse_vectors(array)
     return nested(_scattered(stored, indices, sizes), sizes, validity(array))
 
 
 def dense_matrices(array: pa.Array) -> pa.Array:
-    """Return each matrix as a list of dense rows. Spark stores a matrix by column, or by row if `isTransposed`."""
-    rows = _int_field(array, 1)
-    columns = _int_field(array, 2)
-    by_row = _int_field(array, 6) == 1
-    stored = child(array, 5)
-    sparse = _is_sparse(array)
+    """Return each matrix as a list of dense rows.
+
+    Spark stores a matrix line by line, where a line is a column or, if `isTransposed`, a row.
+    """
+    rows = _int_field(array, "numRows")
+    columns = _int_field(array, "numCols")
+    is_by_row = _int_field(array, "isTransposed") == 1
+    stored = _field(array, "values")
     counts = unnested(stored)[0]
-    line_length = np.where(by_row, columns, rows)  # The length of one stored column, or row.
-    major, minor = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line_length, 1), counts))
+    line, within_line = _places_of_values(array, counts, line_length=np.where(is_by_row, columns, rows))
 
-    in_sparse = np.repeat(sparse, counts)
-    pointer_counts, pointers = unnested(child(array, 3).filter(pa.array(sparse)))
-    lines = concatenated_ranges(0, pointer_counts)
-    entries = np.where(lines > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
-    major[in_sparse] = np.repeat(lines - 1, entries)
-    minor[in_sparse] = _indices(child(array, 4), sparse, counts, line_length)
-
-    width = np.repeat(columns, counts)
-    positions = np.where(np.repeat(by_row, counts), major * width + minor, minor * width + major)
-    values = _scattered(stored, positions, rows * columns)
+    row, column = np.where(np.repeat(is_by_row, counts), (line, within_line), (within_line, line))
+    values = _scattered(stored, row * np.repeat(columns, counts) + column, rows * columns)
     return nested(nested(values, np.repeat(columns, rows)), rows, validity(array))
 
 
-def _int_field(array: pa.Array, field: int) -> np.ndarray:
-    return child(array, field).cast(pa.int64()).fill_null(0).to_numpy()
+def _places_of_values(array: pa.Array, counts: np.ndarray, line_length: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the line of every stored value, and its index within that line. Each matrix stores `counts` values."""
+    # A dense matrix stores all values in order.
+    line, within_line = np.divmod(concatenated_ranges(0, counts), np.repeat(np.maximum(line_length, 1), counts))
+
+    # A sparse matrix is in the CSC format: pointer i + 1 minus pointer i is the number of values in line i.
+    sparse = _is_sparse(array)
+    pointer_counts, pointers = unnested(_field(array, "colPtrs").filter(pa.array(sparse)))
+    pointer_indices = concatenated_ranges(0, pointer_counts)
+    values_in_line = np.where(pointer_indices > 0, np.diff(pointers.to_numpy(), prepend=0), 0)
+    is_of_sparse = np.repeat(sparse, counts)
+    line[is_of_sparse] = np.repeat(pointer_indices - 1, values_in_line)
+    within_line[is_of_sparse] = _indices(_field(array, "rowIndices"), sparse, counts, line_length)
+    return line, within_line
+
+
+def _field(array: pa.Array, name: str) -> pa.Array:
+    return child(array, array.type.get_field_index(name))
+
+
+def _int_field(array: pa.Array, name: str) -> np.ndarray:
+    return _field(array, name).cast(pa.int64()).fill_null(0).to_numpy()
 
 
 def _is_sparse(array: pa.Array) -> np.ndarray:
-    return child(array, 0).fill_null(DENSE).to_numpy() == SPARSE
+    return _field(array, "type").fill_null(DENSE).to_numpy() == SPARSE
 
 
 def _indices(lists: pa.Array, sparse: np.ndarray, counts: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -167,6 +167,7 @@ class Layout:
         return keyed
 
     def build(self, output: Output, data: Sequence[Ragged] | Mapping[int, Ragged]) -> np.ndarray:
+        """Build one array of the result. `data` has the decoded columns, by their index."""
         column = self.columns[output.columns[0]]
         ragged = data[output.columns[0]]
         if output.kind == "offsets":

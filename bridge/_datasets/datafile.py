@@ -89,6 +89,7 @@ def _to_arrow(column: Column, ragged: Ragged) -> pa.Array:
 
 
 def _from_arrow(column: Column, array: pa.Array) -> Ragged:
+    """View a stored column's buffers as NumPy arrays. Raises `ValueError` if they don't match the manifest."""
     if array.type != _to_arrow(column, column.no_rows()).type:
         raise ValueError(f"column {column.name!r} has the type {array.type}")
     buffers = array.buffers()

@@ -68,6 +68,11 @@ class EpochOrder:
         return (BatchRows(rows[index * local : (index + 1) * local]) for index in range(len(numbers)))
 
     def _striped(self, numbers: np.ndarray) -> Iterator[BatchRows]:
+        """Yield this shard's rows of the consecutive batches `numbers`.
+
+        The rows are cut into contiguous stripes, each with its own shuffle, and a batch takes an equal part from every
+        stripe. Where a stripe has run out, its places in the batch are padding.
+        """
         rank, world = self.shard
         rank_stripes = self.stripes // world
         part_size = self.batch_size // self.stripes

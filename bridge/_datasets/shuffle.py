@@ -58,6 +58,11 @@ def key_words(*key: object) -> np.ndarray:
 
 
 def _feistel(values: np.ndarray, bits: int, keys: np.ndarray) -> np.ndarray:
+    """Permute integers of `bits` bits by a Feistel network, with one round for each key.
+
+    A round adds a hash of the right half to the left half, and swaps the two. That can be undone whatever the hash is,
+    so no two values collide.
+    """
     left_bits = bits // 2
     right_bits = bits - bits // 2
     left = (values >> right_bits).astype(np.uint32)

@@ -60,6 +60,7 @@ class _Translator:
     tensor_forms: bool
 
     def field(self, name: str, type: Any, metadata: Mapping[str, Any] | None = None) -> pa.Field:
+        """Return the Arrow field in which a column of this Spark type arrives."""
         kind = type.__class__
         if kind in SIMPLE:
             return pa.field(name, SIMPLE[kind])

@@ -30,6 +30,7 @@ def check_fields(inputs: Iterable[Input], fields: Mapping[str, pa.Field]) -> Non
 
 
 def _check_type(input: Input, type: pa.DataType) -> None:
+    """Raise `FeatureError` if a column of this type can't feed the input. For a list, its items' type counts."""
     given = type = plain(type)
     if pa.types.is_null(type) or (input.form == "vector" and ml_kind(type) == "vector"):
         return

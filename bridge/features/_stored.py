@@ -59,6 +59,7 @@ def write(folder: Folder, state: State) -> None:
 
 
 def read(folder: Folder) -> State:
+    """Read a saved transform's state, of any version. Vocabularies have files of their own, and all else is JSON."""
     body = folder.read_json(NAME, FORMAT, VERSION)
     features = {}
     fitted = {}

@@ -72,6 +72,8 @@ class Inputs:
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
         self.features = transform.features
+
+        # The features with ids. One id in each row makes a field, and anything else a bag.
         embedded = _embedded(transform._embedded)
         self.owners = {name: feature.shared or name for name, feature in embedded.items()}
         self._dims = {name: getattr(self.features[owner], "dim", None) for name, owner in self.owners.items()}
@@ -82,6 +84,8 @@ class Inputs:
         }
         self.histories = [name for name in self.bags if name in transform.multi and embedded[name].sequence]
         self.fields = [name for name in embedded if name not in self.bags]
+
+        # All other features lie side by side in the matrix of numbers.
         self.numbers = [name for name in self.features if name not in embedded]
         spec = transform.spec
         widths = [math.prod(filter(None, spec[name].shape or ())) for name in self.numbers]
@@ -91,6 +95,7 @@ class Inputs:
         self.vectors = [name for name in self.numbers if isinstance(self.features[name], Vector)]
         self.pieces = {name: f.pieces for name, f in self.features.items() if isinstance(f, Piecewise)}
 
+        # Each owner of ids gets a range of the main table, unless it has a width, and so a table, of its own.
         in_main_table = list(dict.fromkeys(owner for name, owner in self.owners.items() if not self._dims[name]))
         *starts, rows = itertools.accumulate((transform.sizes[owner] for owner in in_main_table), initial=0)
         self.starts = dict(zip(in_main_table, starts, strict=True))

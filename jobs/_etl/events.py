@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -15,8 +16,9 @@ from tensorspan.bridge.internal import FIRST_ID
 
 from .._artifacts.histories import digest_of_sets
 from .._artifacts.prepared import data_tables
-from .._artifacts.records import CsvOptions, PreparedRecord, ReadType, write_record
+from .._artifacts.records import CsvOptions, PreparedRecord, ReadType, SetRecord, write_record
 from .._artifacts.run import FEATURES, USERS, StoredRun
+from .._assembly.targets.next_items import events_of
 from .._base.console import Console
 from .._config.config import Config, definitions_of
 from .._config.settings import Events
@@ -25,7 +27,7 @@ from .._io.table import DataSource, ReadRequest, Table
 from .event_log import checked_log, is_fractional
 from .event_sets import store_event_sets
 from .event_sides import store_sides
-from .event_split import split_histories, too_few_users_error
+from .event_split import SplitHistories, split_histories, too_few_users_error
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -58,23 +60,8 @@ def prepare_events(
         advice = "The other held-out items are ones that their users have had. Set repeats = true in [data] events."
         raise too_few_users_error(last, sets["valid"].rows, sets["test"].rows, advice)
 
-    accounted_for = {events.user, events.item, *events.times, config.data.weight, *config.data.drop}
-    left_out = {
-        name: "an event has only a user, an item, a time and a weight"
-        for name in table.names
-        if name not in accounted_for
-    }
-    if left_out:
-        console.note(
-            f"only the events' columns are read. To leave out {', '.join(map(repr, left_out))} quietly, drop them."
-        )
-    console.say(
-        f"events: {sets[USERS].rows:,} users and {transform.sizes[events.item] - FIRST_ID:,} items; "
-        f"{sets['valid'].rows:,} users to validate on, and {sets['test'].rows:,} to test on; "
-        f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
-    )
-    if histories.replay:
-        console.say(f"training on the new events, and on the histories of {histories.replay.share:.1%} of the users")
+    left_out = _left_out_columns(table, config, console)
+    _print_summary(histories, sets, transform.sizes[events.item] - FIRST_ID, console)
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     record = PreparedRecord(
         classes=None,
@@ -95,6 +82,32 @@ def prepare_events(
         given=config.given,
     )
     write_record(folder, record)
+
+
+def _left_out_columns(table: Table, config: Config, console: Console) -> dict[str, str]:
+    """Return the reason for each column that the job doesn't read, and tell the user of them."""
+    events = events_of(config)
+    accounted_for = {events.user, events.item, *events.times, config.data.weight, *config.data.drop}
+    left_out = {
+        name: "an event has only a user, an item, a time and a weight"
+        for name in table.names
+        if name not in accounted_for
+    }
+    if left_out:
+        console.note(
+            f"only the events' columns are read. To leave out {', '.join(map(repr, left_out))} quietly, drop them."
+        )
+    return left_out
+
+
+def _print_summary(histories: SplitHistories, sets: Mapping[str, SetRecord], items: int, console: Console) -> None:
+    console.say(
+        f"events: {sets[USERS].rows:,} users and {items:,} items; "
+        f"{sets['valid'].rows:,} users to validate on, and {sets['test'].rows:,} to test on; "
+        f"a user's earlier items {'may come again' if histories.repeats else 'are left out of their lists'}"
+    )
+    if histories.replay:
+        console.say(f"training on the new events, and on the histories of {histories.replay.share:.1%} of the users")
 
 
 def _request(config: Config, events: Events, parent: StoredRun | None, scratch: str, console: Console) -> ReadRequest:

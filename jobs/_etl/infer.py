@@ -109,17 +109,26 @@ def infer(name: str, type: pa.DataType, profile: Profile) -> dict[str, Feature]:
     if not is_number(type) or (profile.whole and _looks_like_id(name, profile)):
         return {name: category}
     # A number also becomes a categorical feature, so that it takes part in the pairwise interactions.
-    skewed = (profile.low or 0) >= 0 and math.log2(1 + (profile.high or 0)) > profile.bits + 7
-    features: dict[str, Feature] = {name: Numeric(name, scale="log" if skewed else "standardized")}
+    features: dict[str, Feature] = {name: Numeric(name, scale="log" if _is_skewed(profile) else "standardized")}
     if profile.distinct > 2 * QUANTILES:
         features[f"{name}.bucket"] = Bucketized(name, quantiles=QUANTILES)
         features[f"{name}.piecewise"] = Piecewise(name)
+    if _has_values_worth_embedding(profile):
+        features[f"{name}.value"] = category
+    return features
+
+
+def _is_skewed(profile: Profile) -> bool:
+    """Return whether the numbers aren't negative, and the largest is over 128 times a typical one."""
+    return (profile.low or 0) >= 0 and math.log2(1 + (profile.high or 0)) > profile.bits + 7
+
+
+def _has_values_worth_embedding(profile: Profile) -> bool:
+    """Return whether a column's numbers are few, or each occur often, or fill their range as codes do."""
     fills_its_range = _span(profile) < 2 * profile.distinct < profile.filled
     is_densely_numbered = profile.whole and profile.distinct > 200 and fills_its_range
     has_levels = profile.distinct <= min(MAX_LEVELS, profile.filled / MIN_ROWS_PER_LEVEL)
-    if profile.distinct <= 2 * QUANTILES or has_levels or is_densely_numbered:
-        features[f"{name}.value"] = category
-    return features
+    return profile.distinct <= 2 * QUANTILES or has_levels or is_densely_numbered
 
 
 def looks_like_date_serials(name: str, profile: Profile) -> bool:

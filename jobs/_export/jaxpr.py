@@ -92,6 +92,11 @@ class Translator:
         return list(map(read, jaxpr.outvars))
 
     def _translate(self, equation: JaxprEqn, operands: list[Operand]) -> list[Operand]:
+        """Add the ONNX nodes for one JAX primitive, and return its results.
+
+        A broadcast only adds axes of size 1, since ONNX's elementwise operators broadcast by themselves. Such an
+        operand is expanded to its full shape when another primitive needs it.
+        """
         name = equation.primitive.name
         if name in CALLS:
             return self._inline(equation.params[CALLS[name]], operands)

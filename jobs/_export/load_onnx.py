@@ -89,6 +89,7 @@ def _is_missing(cell: Any) -> bool:
 
 
 def _value(entry: Mapping[str, Any], cell: Any) -> str | float:
+    """Convert one cell to what the graph's input takes. `entry` is that input's entry in the schema."""
     kind = entry["kind"]
     if _is_missing(cell):
         return entry["missing"] if entry["dtype"] == "string" else math.nan

@@ -68,7 +68,7 @@ def _format_of(file: Path | str) -> str | None:
         return "parquet"
     if head.startswith(b"ORC") and b"\0" in head:
         return "orc"
-    if head.startswith(b"\xd0\xcf\x11\xe0"):
+    if head.startswith(b"\xd0\xcf\x11\xe0"):  # the signature of an .xls file
         raise JobError(f"{file} is an Excel workbook. Save the sheet as CSV.")
     start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # in any of Unicode's encodings
     looks_like_json = re.match(rb'(\[\s*)?\{\s*"', start)

@@ -9,6 +9,7 @@ from .registry import task_of
 
 
 def check_config(config: Config) -> None:
+    """Raise `JobError` for keys that are valid by themselves, but contradict each other."""
     data = config.data
     model = config.model
     last_widths = (*model.hidden[-1:], *model.second_hidden[-1:])

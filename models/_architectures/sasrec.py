@@ -90,15 +90,7 @@ class SASRec(Body):
         self.sums = DecayedSums(spec.dim, decays, dropout) if decays else None
         self.dropout = dropout
 
-        item = item or Side()
-        item._width(spec)  # This checks that the side fits the spec.
-        side_fields = [field for field in range(spec.fields) if field not in (0, spec.ids)]
-        item = Side([field for field in side_fields if field in item.fields], item.numbers)
-        user = Side(
-            [field for field in side_fields if field not in item.fields],
-            [number for number in range(spec.numbers) if number not in item.numbers],
-        )
-        self.sides = user, item
+        self.sides = _user_and_item_sides(spec, item or Side())
         self.user_numbers, self.item_numbers = (
             jnp.zeros((len(side.numbers), spec.dim), jnp.float32) if side.numbers else None for side in self.sides
         )
@@ -161,6 +153,18 @@ class SASRec(Body):
         for index, block in enumerate(self.blocks[:-1], 1):
             x = block(x, sequences, key=branch_key(key, index))
         return x
+
+
+def _user_and_item_sides(spec: FieldSpec, item: Side) -> tuple[Side, Side]:
+    """Divide the side features, all inputs but the item's id and the history, between the user and the item."""
+    item._width(spec)  # This checks that the side fits the spec.
+    id_field, history_field = 0, spec.ids
+    side_fields = [field for field in range(spec.fields) if field not in (id_field, history_field)]
+    user = Side(
+        [field for field in side_fields if field not in item.fields],
+        [number for number in range(spec.numbers) if number not in item.numbers],
+    )
+    return user, Side([field for field in side_fields if field in item.fields], item.numbers)
 
 
 def all_positions_loss(

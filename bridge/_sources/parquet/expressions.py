@@ -131,6 +131,7 @@ def scalar_of(value: Any, type: pa.DataType) -> pa.Scalar:
 
 
 def evaluate(expression: Expression, columns: Mapping[int, pa.Array]) -> pa.Array | pa.Scalar:
+    """Compute an expression with Arrow's kernels, on `columns` by their index in the table."""
     if expression.operation == "column":
         return columns[expression.argument]
     if expression.operation == "constant":

@@ -75,6 +75,7 @@ class Numeric(Feature):
         return True
 
     def _fit(self, statistic: Sample) -> Moments:
+        """Compute the weighted mean, the standard deviation and the range of the sample, whose values are sorted."""
         values, weights = statistic if self.scale == "raw" else without_sentinels(statistic)
         if not len(values):
             return Moments(0.0, 1.0, 0.0, 0.0)

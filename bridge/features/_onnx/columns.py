@@ -104,6 +104,7 @@ class Columns:
         return padded_list(values, lengths, "" if values.dtype == TEXT else np.nan)
 
     def _declare(self, name: str, shape: Shape) -> Value:
+        """Add a column to the graph's inputs, and describe it in the schema that is exported with the graph."""
         kind = self.raw[name].kind
         is_text = kind in ("text", "digits")
         has_zone = name in self._zones and self._zones[name].has_zone

@@ -56,6 +56,10 @@ def conformed_times(seconds: Value, rule: ColumnRule) -> Value:
 
 
 def part_of(seconds: Value, part: str) -> Value:
+    """Compute a calendar part, such as the month, from seconds since 1970.
+
+    The Gregorian calendar repeats every 400 years, so a table of the months' first days in one cycle serves all dates.
+    """
     days = (seconds / DAY).floor()
     if part == "days":
         return days

@@ -85,6 +85,10 @@ class TypeInferrer:
         return self._inferred(column)
 
     def _inferred(self, column: TextColumn) -> str | None:
+        """Return SQL that converts the column to the type of its cells, or None if it stays text.
+
+        If nearly all cells are numbers or times, the others are taken for mistakes, and raise an error.
+        """
         stats = column.stats
         kinds = stats.kinds
         if not kinds:
