@@ -101,7 +101,7 @@ $(VENV)/spark.jsa: $(VENV)/.test | java
 
 # The peers of the extended tests and the benchmarks. The library itself never imports them.
 $(VENV)/.peers: $(VENV)/.test
-	$(BIN)/pip install -q --no-compile grain torchdata torch==2.13.0 catboost lightgbm shap && touch $@
+	$(BIN)/pip install -q --no-compile grain torchdata torch==2.13.0 catboost lightgbm shap implicit lightfm-next && touch $@
 
 # FRAPPE and TABLES name folders with public data; docs/benchmarks.md says where it comes from.
 benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
@@ -113,7 +113,7 @@ benchmarks: $(VENV)/.peers java s3 hadoop benchmark-connectors
 	$(if $(TABLES),$(BIN)/python benchmarks/serve.py "$(TABLES)")
 	$(if $(TABLES),$(BIN)/python benchmarks/shop.py "$(TABLES)")
 	$(if $(TABLES),$(BIN)/python benchmarks/forecast.py "$(TABLES)/ETTh1.csv")
-	$(if $(TABLES),$(BIN)/python benchmarks/recommend.py movielens "$(TABLES)/u.data" && $(BIN)/python benchmarks/recommend.py beauty "$(TABLES)/Beauty.txt")
+	$(if $(TABLES),$(BIN)/python benchmarks/recommend.py "$(TABLES)")
 
 benchmark-connectors: $(VENV)/.test java s3 connectors
 	@scripts/get-jars.sh .tools/jars-4.0 org.apache.hadoop:hadoop-aws:3.4.1 software.amazon.awssdk:bundle:2.24.6

@@ -1,16 +1,14 @@
-"""Recommendations beside Spark's ALS and published figures, and the speed of `recommend`.
+"""Default jobs on events beside EASE and two ALS libraries, and the speed of `recommend`.
 
     python benchmarks/recommend.py speed
-    python benchmarks/recommend.py movielens u.data
-    python benchmarks/recommend.py beauty Beauty.txt
+    python benchmarks/recommend.py FOLDER [LOG ...] [--tools TOOL ...]
 
-docs/benchmarks.md says where the files come from.
+FOLDER has the files that `LOGS` names. docs/benchmarks.md says where they come from.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import time
 import warnings
 from pathlib import Path
@@ -18,109 +16,55 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from _logs import EVENTS, K, latest_log, movielens_log, sequences_log, split
+from _recommenders import Result, ease, implicit_als, spark_als
 from _report import table
 from _tables import race, session
 from pyspark.ml.recommendation import ALS
 
 from tensorspan import jobs
 
-EVENTS = {"user": "user", "item": "item", "time": "at"}
-METRICS = ("recall@10", "ndcg@10", "mrr@10", "coverage@10")
-K = 10
-RANKS = (10, 20, 40)
-PENALTIES = (0.03, 0.1, 0.3)
-ALPHAS = (0.5, 2.0)
+# Each log has its file, its reader and its `[split] last`. No default was chosen on the last two.
+LOGS = {
+    "movielens": ("u.data", movielens_log, 0.2),
+    "beauty": ("Beauty.txt", sequences_log, 1),
+    "lastfm": ("LastFM.txt", sequences_log, 0.2),
+    "latest": ("ratings.csv", latest_log, 0.2),
+    "toys": ("Toys_and_Games.txt", sequences_log, 1),
+}
+TOOLS = ("ours", "ease", "implicit", "spark")
+SEEDS = (0, 1, 2)
 SIDE = 100_000
 WIDTH = 64
 
 
-def line(title: str, scores: dict[str, float]) -> list[str]:
-    return [title, *(f"{scores[name]:.4f}" if name in scores else "" for name in METRICS)]
+def ours(spark: Any, log: pd.DataFrame, last: float, folder: str) -> Result:
+    jobs.prepare(spark.createDataFrame(log), f"{folder}/data", {"data": {"events": EVENTS}, "split": {"last": last}})
+    configs = [{"train": {"seed": seed, "refit": False}} for seed in SEEDS]  # The metrics come before the refit.
+    runs = [jobs.train(f"{folder}/data", f"{folder}/{index}", config) for index, config in enumerate(configs)]
+    return Result({"epochs": runs[0].metrics["best_epoch"]}, [run.metrics["test"]["ndcg@10"] for run in runs])
 
 
-def ours(log: Any, folder: str, last: float, models: list[tuple[str, int]]) -> list[list[str]]:
-    jobs.prepare(log, f"{folder}/data", {"data": {"events": EVENTS}, "split": {"last": last}})
-    lines = []
-    for name, seed in models:
+def accuracy(spark: Any, folder: str, data: Path, name: str, tools: list[str]) -> None:
+    file, read, last = LOGS[name]
+    log = read(data / file)
+    sets = split(log, last)
+    calls = {
+        "ours": lambda: ours(spark, log, last, f"{folder}/{name}"),
+        "ease": lambda: ease(sets),
+        "implicit": lambda: implicit_als(sets, SEEDS),
+        "spark": lambda: spark_als(spark, sets, SEEDS),
+    }
+    rows = []
+    for tool in tools:
         start = time.perf_counter()
-        config = {"model": {"name": name}, "train": {"seed": seed, "refit": False}}  # The metrics come before it.
-        metrics = jobs.train(f"{folder}/data", f"{folder}/{name}-{seed}", config).metrics
-        took = f"epoch {metrics['best_epoch']}, {time.perf_counter() - start:.0f} s"
-        lines.append(line(f"`{name}`, seed {seed} ({took})", metrics["test"]))
-    return [*lines, line("the most popular items", metrics["popular"])]
+        settings, ndcgs = calls[tool]()
+        by_seed = ", ".join(f"{ndcg:.4f}" for ndcg in ndcgs)
+        rows.append([tool, f"{np.mean(ndcgs):.4f}", by_seed, str(settings), time.perf_counter() - start])
+    table([name, "test NDCG@10", "by seed", "settings", "seconds for all fits"], rows)
 
 
-def factors_of(frame: Any, count: int) -> np.ndarray:
-    rows = frame.toPandas()
-    factors = np.full((count, len(rows["features"][0])), np.nan)
-    factors[rows["id"]] = np.stack(rows["features"])
-    return factors
-
-
-def als_scores(spark: Any, known: pd.DataFrame, seen: pd.DataFrame, wanted: pd.DataFrame, *settings: Any) -> Any:
-    """By a plain sort, which shares no code with the product."""
-    rank, penalty, alpha = settings
-    options = {"implicitPrefs": True, "numUserBlocks": 2, "numItemBlocks": 2, "seed": 0}
-    als = ALS(rank=rank, regParam=penalty, alpha=alpha, **options)
-    model = als.fit(spark.createDataFrame(known[["user", "item"]].assign(rating=1.0)))
-    items = factors_of(model.itemFactors, 1 + max(seen["item"].max(), wanted["item"].max()))
-    scores = np.nan_to_num(factors_of(model.userFactors, 1 + known["user"].max()) @ items.T, nan=-np.inf)
-    scores[seen["user"], seen["item"]] = -np.inf
-    best = np.argsort(-scores, axis=1)[:, :K]
-    coverage = len(np.unique(best[wanted["user"].unique()])) / known["item"].nunique()
-    return ranking_scores(best, wanted) | {"coverage@10": coverage}
-
-
-def ranking_scores(best: Any, wanted: pd.DataFrame) -> dict[str, float]:
-    """Compute the metrics of `best`, which maps each user to their top ten."""
-    gains = 1 / np.log2(np.arange(2, K + 2))
-    found = []
-    for user, own in wanted.groupby("user")["item"]:
-        hits = np.isin(best[user], own)
-        found.append([hits.sum() / len(own), gains @ hits / gains[: len(own)].sum(), max(hits / np.arange(1, K + 1))])
-    return dict(zip(METRICS, np.mean(found, axis=0), strict=False))
-
-
-def movielens_log(path: Path) -> pd.DataFrame:
-    """Return the events in order, with ties broken at random, so that every tool splits them alike."""
-    log = pd.read_csv(path, sep="\t", comment="#", names=["user", "item", "rating", "at"])
-    log = log.sample(frac=1, random_state=0).sort_values("at", kind="stable")
-    return log.assign(at=np.arange(len(log))).drop(columns="rating")
-
-
-def movielens(spark: Any, folder: str, path: Path) -> None:
-    log = movielens_log(path)
-    from_end = log.groupby("user").cumcount(ascending=False)
-    held = log.groupby("user")["item"].transform("size") // 5
-    train, valid, test = (
-        log[from_end >= 2 * held],
-        log[(from_end >= held) & (from_end < 2 * held)],
-        log[from_end < held],
-    )
-    grid = list(itertools.product(RANKS, PENALTIES, ALPHAS))
-    best = max(grid, key=lambda settings: als_scores(spark, train, train, valid, *settings)["ndcg@10"])
-    both = pd.concat([train, valid])
-    title = "ALS, rank {}, regParam {}, alpha {}".format(*best)
-    lines = [
-        line(title, als_scores(spark, train, both, test, *best)),
-        line("the same, fitted on the validation rows too", als_scores(spark, both, both, test, *best)),
-    ]
-    models = [("sasrec", 0), ("two_tower", 0)]
-    table(["MovieLens 100k", *METRICS], ours(spark.createDataFrame(log), folder, 0.2, models) + lines)
-
-
-def beauty_log(path: Path) -> pd.DataFrame:
-    histories = [list(map(int, text.split())) for text in path.read_text().splitlines()]
-    events = [(user, item, at) for user, *items in histories for at, item in enumerate(items)]
-    return pd.DataFrame(events, columns=["user", "item", "at"])
-
-
-def beauty(spark: Any, folder: str, path: Path) -> None:
-    lines = ours(spark.createDataFrame(beauty_log(path)), folder, 1, [("sasrec", 0)])
-    table(["Beauty", *METRICS], [*lines, line("SASRec, as published", {"recall@10": 0.0921, "ndcg@10": 0.0531})])
-
-
-def speed(spark: Any, folder: str, _: None) -> None:
+def speed(spark: Any, folder: str) -> None:
     """Every user and item occurs, in a synthetic log. Both sides write all lists to the `noop` sink.
 
     `recommend` leaves each user's earlier items out, which ALS doesn't.
@@ -151,11 +95,15 @@ def speed(spark: Any, folder: str, _: None) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "movielens": movielens, "beauty": beauty}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("path", nargs="?", type=Path)
+    parser.add_argument("folder")
+    parser.add_argument("logs", nargs="*", default=list(LOGS))
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    with session() as (spark, folder):
-        parts[arguments.part](spark, folder, arguments.path)
+    with session() as (spark, scratch):
+        if arguments.folder == "speed":
+            speed(spark, scratch)
+        else:
+            for name in arguments.logs:
+                accuracy(spark, scratch, Path(arguments.folder), name, arguments.tools)

@@ -1,6 +1,6 @@
 """New items, new users and daily warm starts, on MovieLens 100k.
 
-    python benchmarks/shop.py FOLDER [items] [users] [daily] [--seeds N]
+    python benchmarks/shop.py FOLDER [items] [users] [daily] [growth] [--seeds N ...]
 
 FOLDER has u.data, u.item and u.user. docs/benchmarks.md says where they come from.
 """
@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from _logs import EVENTS, K, movielens_log, ndcg_of_lists
 from _report import table
 from _tables import session
-from recommend import EVENTS, K, movielens_log, ranking_scores
+from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
 from tensorspan import jobs
@@ -49,15 +50,20 @@ def mean_auc(scores: pd.DataFrame, events: pd.DataFrame) -> float:
     return float(np.mean([roc_auc_score(scores.columns.isin(own), scores.loc[user]) for user, own in by_user]))
 
 
-def content_scores(known: pd.DataFrame, films: pd.DataFrame, hidden: np.ndarray) -> pd.DataFrame:
-    """Fit a ridge regression for each user, from a film's genres and decade to whether the user has seen it."""
+def lightfm_scores(known: pd.DataFrame, films: pd.DataFrame, hidden: np.ndarray, seed: int) -> pd.DataFrame:
+    """Fit LightFM on the films' genres and years. The loss and the features were chosen on the split of seed 0."""
+    from lightfm import LightFM
+
     films = films.set_index("item")
     genres = films["genres"].str.join("|").str.get_dummies()
     content = pd.concat([genres, pd.get_dummies(films["year"] // 10), pd.get_dummies(films["year"].clip(1992))], axis=1)
     seen = pd.crosstab(known["user"], known["item"])
-    inputs = content.loc[seen.columns].to_numpy(float)
-    weights = np.linalg.solve(inputs.T @ inputs + 10 * np.eye(inputs.shape[1]), inputs.T @ seen.to_numpy(float).T)
-    return pd.DataFrame((content.loc[hidden].to_numpy(float) @ weights).T, seen.index, hidden)
+    model = LightFM(no_components=32, loss="warp", random_state=seed)
+    model.fit(
+        sparse.coo_matrix(seen), item_features=sparse.csr_matrix(content.loc[seen.columns], dtype=float), epochs=15
+    )
+    biases, vectors = model.get_item_representations(sparse.csr_matrix(content.loc[hidden], dtype=np.float32))
+    return pd.DataFrame(model.user_embeddings @ vectors.T + biases, seen.index, hidden)
 
 
 def items(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
@@ -72,7 +78,7 @@ def items(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
     scores = lists.to_pandas().pivot(index="user", columns="item", values="score")
     return {
         "AUC among the hidden films": mean_auc(scores, log[is_hidden]),
-        "the same by content alone": mean_auc(content_scores(log[~is_hidden], films, hidden), log[is_hidden]),
+        "the same by LightFM": mean_auc(lightfm_scores(log[~is_hidden], films, hidden, seed), log[is_hidden]),
         "NDCG@10 on the other films": with_features.metrics["test"]["ndcg@10"],
         "the same without side features": ids_only.metrics["test"]["ndcg@10"],
     }
@@ -90,8 +96,8 @@ def users(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
     ours = run.recommend({"user": hidden}, k=K).to_pandas().groupby("user")["item"].agg(list)
     popular = dict.fromkeys(hidden, log["item"][~is_hidden].value_counts().index[:K])
     return {
-        "NDCG@10 for users without events": ranking_scores(ours, log[is_hidden])["ndcg@10"],
-        "the same by the most popular films": ranking_scores(popular, log[is_hidden])["ndcg@10"],
+        "NDCG@10 for users without events": ndcg_of_lists(ours, log[is_hidden]),
+        "the same by the most popular films": ndcg_of_lists(popular, log[is_hidden]),
     }
 
 
@@ -115,7 +121,7 @@ def daily(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
 
     def ndcg(run: jobs.Run) -> float:
         lists = run.recommend(histories, k=K).to_pandas().groupby("user")["item"].agg(list)
-        return ranking_scores(lists, log[is_test])["ndcg@10"]
+        return ndcg_of_lists(lists, log[is_test])
 
     return {
         "NDCG@10 after seven warm starts": ndcg(run),
@@ -126,18 +132,34 @@ def daily(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
     }
 
 
+def growth(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
+    """Time one epoch, with the ETL and the refit, on two synthetic logs and then on the same day after each."""
+    item = f"pmod(xxhash64(user, {seed}) % 5000 + at * 7, 5000) AS item"
+    config = {"data": {"events": EVENTS}, "train": {"epochs": 1, "seed": seed}}
+    day = spark.range(10_000).selectExpr("id % 2000 AS user", "20 + id DIV 2000 AS at").selectExpr("*", item)
+    seconds = {}
+    for users in (12_500, 125_000):
+        log = spark.range(20 * users).selectExpr("id DIV 20 AS user", "id % 20 AS at").selectExpr("*", item)
+        start = time.perf_counter()
+        parent = jobs.train(log, f"{folder}/{users}", config)
+        middle = time.perf_counter()
+        jobs.train(day, f"{folder}/{users}-day", init_from=parent)
+        seconds[f"seconds for a log of {20 * users:,} events"] = middle - start
+        seconds[f"seconds for 10,000 more after those {20 * users:,}"] = time.perf_counter() - middle
+    return seconds
+
+
 if __name__ == "__main__":
-    parts = {"items": items, "users": users, "daily": daily}
+    parts = {"items": items, "users": users, "daily": daily, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])  # Seed 0 served to choose settings.
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    seeds = range(1, 1 + arguments.seeds)  # The rows that seed 0 hides served to choose settings.
     with session() as (spark, scratch):
         for name in arguments.parts:
-            found = [parts[name](spark, f"{scratch}/{name}-{s}", arguments.data, s) for s in seeds]
+            found = [parts[name](spark, f"{scratch}/{name}-{s}", arguments.data, s) for s in arguments.seeds]
             by_title = {title: [own[title] for own in found] for title in found[0]}
             rows = [
                 [title, f"{np.mean(own):.4g}", ", ".join(f"{v:.4g}" for v in own)] for title, own in by_title.items()

@@ -38,7 +38,7 @@ def build(name, rows=40, bags=BAGS, hidden=(8, 4), dim=4, outputs=None, encoded=
 
 def sasrec():
     spec = models.FieldSpec(12, 1, bags=[models.Bag("history")], dim=8, scale=0.3)
-    return models.SASRec(spec, key=jax.random.key(0), blocks=2, heads=2, dropout=0.1)
+    return models.SASRec(spec, key=jax.random.key(0), blocks=2, heads=2, dropout=0.1, decays=[0.5, 1])
 
 
 def randomized(build, *arguments, **options):

@@ -55,7 +55,7 @@ def _states_by_column(state: State, encoder: Encoder) -> dict[str, list[Any]]:
 
 
 def _raw_column(inputs: list[Input], type: str | None, states: list[Any]) -> RawColumn:
-    """Describe the values that a column must hold, from the `inputs` that read it and their features' fitted `states`."""
+    """Describe what a column must hold, from the `inputs` that read it and their features' fitted `states`."""
     for fitted in states:
         if isinstance(fitted, VectorStatistics):
             return RawColumn("sparse vector" if fitted.moments is None else "vector", False, fitted.size, tuple(inputs))

@@ -130,7 +130,7 @@ class Categorical(Feature):
         return columns
 
     def _encode(self, name: str, encoder: Encoder, arrays: list[pa.Array], start: RowLocation) -> dict[str, Ragged]:
-        """Turn the values into ids, with their weights if there are any. Unknown ids are dropped before lists are cut."""
+        """Turn the values into ids, with any weights. `known_only` drops unknown ids before the lists are cut."""
         offsets: tuple[np.ndarray, ...] = ()
         if name in encoder.multi:
             lengths, arrays[0] = unnested(arrays[0])

@@ -114,7 +114,11 @@ class Numeric(Feature):
         return Moments(*np.array(states).T.copy())
 
     def _scaled(self, numbers: np.ndarray, moments: Moments) -> np.ndarray:
-        """Scale numbers to float32. The moments may be arrays, which broadcast along the last axis."""
+        """Scale numbers to float32. The moments may be arrays, which broadcast along the last axis.
+
+        An infinity becomes the end of the fitted range, and a missing number becomes `default` or else 0. Outliers are
+        clipped, unless the scale is raw.
+        """
         if self.scale != "raw" and ((numbers >= moments.low) & (numbers <= moments.high)).all():  # and so not NaN
             return _as_float32(self._standardized(numbers, moments))
         is_default: np.ndarray | bool = False

@@ -72,7 +72,7 @@ def test_naming_a_default_changes_no_other_key(data):
 @pytest.mark.parametrize("changes", [{"optimizer": {"b1": 0.8}}, {"train": {"plateau_factor": 0.1}}])
 def test_setting_one_key_leaves_the_optimizer_its_other_defaults(changes):
     optimizer = with_static_defaults(read_config({"data": EVENTS}, changes)).optimizer
-    assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.anneal) == (0.002, 0.3, True)
+    assert (optimizer.learning_rate, optimizer.weight_decay, optimizer.average) == (0.006, 0.3, True)
 
 
 def test_another_optimizer_has_its_own_rate_on_events():

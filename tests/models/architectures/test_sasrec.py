@@ -16,6 +16,8 @@ from tensorspan.models.internal import all_positions_loss
 def test_a_row_of_several_histories_has_the_losses_of_each_event_scored_alone(horizon):
     """Those get only earlier items, so no place looks ahead or at another history."""
     model = zoo.sasrec()
+    bias = np.linspace(-1, 1, 24, dtype=np.float32)
+    model = eqx.tree_at(lambda model: model.blocks[-1].into_heads.bias, model, bias)
     items, catalogue = [3, 7, 5, 9, 4, 7, 0], np.arange(1, 12)
     ids = np.array([*items, *catalogue])
     batch = {"ids": ids[:, None], "_item": ids, "_sequences": np.arange(18) // 3, "_expected": np.ones(18)}
@@ -54,7 +56,11 @@ def test_a_state_follows_the_formula():
         x = x + dense(f"{block}.from_heads", np.hstack(attended))
         x = x + dense(f"{block}.narrow", dense(f"{block}.widen", normed(x)).clip(min=0))
     found = eqx.filter_jit(model.towers)({"ids": np.array([[1]]), "history": np.array([[3, 7, 0]])})[0]
-    np.testing.assert_allclose(found[0], normed(x)[-1], rtol=1e-4, atol=1e-5)
+    items = normed(weights["fields.embedding.weight"][[3, 7]])
+    sums = [shares @ items / shares.sum() ** 0.5 for shares in np.array([[0.5, 1], [1, 1]])]
+    np.testing.assert_allclose(
+        found[0], normed(x)[-1] + 0.3 * (sums * weights["sums.gains"]).sum(axis=0), rtol=1e-4, atol=1e-5
+    )
 
 
 def test_a_negative_counts_once_over_how_often_it_is_drawn():
