@@ -46,6 +46,8 @@ def choose_replay(log: DataFrame, parent: StoredRun | None) -> Replay | None:
     """Return None if the job must train on all events, as when the parent has not learned its held-out ones."""
     if parent is None or parent.record.refit_steps is None or TIMES not in parent.record.data.sets:
         return None
+    if not parent.config.optimizer.average:  # Only then can new items learn faster than the others.
+        return None
     users, histories, times = (parent.dataset(name) for name in (USERS, HISTORIES, TIMES))
     # The users are in the order of their hashes, so the first ones are a fair sample.
     mean_length = float(np.diff(histories[:USERS_PER_BATCH]["items_offsets"]).mean())

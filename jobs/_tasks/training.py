@@ -152,13 +152,15 @@ def _training_job(
 def _initial_state(
     target: Target, parent: ParentState | None, rate_scale: float, console: Console, trainer: models.Trainer
 ) -> models.TrainState:
-    """Return the training state of a new model or, in a warm start, the parent's with its rate scaled."""
+    """Return a new model's training state or, in a warm start, the parent's, whose weights get a scaled rate."""
     with lazy_tables():
         model = build_model(target)
     if parent is None:
         return trainer.init(model)
     checkpoints = Checkpoints(parent.checkpoints, {}, target.config.train, console)
-    state = warm_start_state(parent.run, parent.target, checkpoints, parent.steps, trainer, model, target)
+    state = warm_start_state(
+        parent.run, parent.target, checkpoints, parent.steps, trainer, model, target, 1 / rate_scale
+    )
     state = restarted_from_average(state)
     restarted = change_rates(state.optimizer, lambda _: Rate(np.int32(0), np.float32(rate_scale)))
     return trainer.place(state._replace(optimizer=restarted))

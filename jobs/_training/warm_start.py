@@ -39,16 +39,18 @@ def warm_start_state(
     trainer: models.Trainer,
     model: PyTree,
     target: Target,
+    new_id_rate: float,
 ) -> models.TrainState:
     """Load the earlier run's state, and grow it to the shapes of `model`.
 
     Known ids keep their rows and their optimizer state. A new id starts from the row that its value used while it was
     unseen, so the model begins with the earlier one's predictions. `checkpoints` are the earlier run's, and `steps`
-    names the one to load.
+    names the one to load. If the optimizer has `row_rates`, those of new ids become `new_id_rate`, and all others 1.
     """
     inputs = target.inputs
     saved = checkpoints.open(steps)
     parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
+    row_rates = {part.name for part in trainer.shapes.layout() if part.slot == "row_rates"}
 
     def mapping(owner: str, old_start: int, new_start: int) -> RowMapping:
         added = inputs.transform._earlier_ids(owner, parent.transform)
@@ -70,6 +72,8 @@ def warm_start_state(
                 f"{parent.folder.shown} has no state for {name!r}, so it had another optimizer, other groups or "
                 "more frozen layers. Leave [optimizer] as it was, apart from its numbers."
             )
+        if name in row_rates:
+            return _row_rates(new, mappings.get(parameter_of[name] or "", []), new_id_rate)
         saved_array: AnyArray = saved.arrays[name]
         if parameter_of[name] in mappings and len(saved_array) != len(new):
             saved_array = _grown(saved_array, (len(new), *saved_array.shape[1:]), mappings[parameter_of[name] or ""])
@@ -101,6 +105,14 @@ def _grown(old: AnyArray, shape: tuple[int, ...], mappings: Sequence[RowMapping]
         return rows
 
     return LazyArray(shape, np.dtype(old.dtype), read)
+
+
+def _row_rates(like: AnyArray, mappings: Sequence[RowMapping], new_id_rate: float) -> np.ndarray:
+    rates = np.ones(like.shape, like.dtype)
+    for mapping in mappings:
+        first_new = mapping.new_start + mapping.rows
+        rates[first_new : first_new + len(mapping.added)] = new_id_rate
+    return rates
 
 
 def _take_rows(table: AnyArray, rows: np.ndarray) -> np.ndarray:

@@ -22,12 +22,17 @@ POWER = 8
 
 
 class Averaging(NamedTuple):
-    """The state of an optimizer that averages. The average is the weights minus `lead / total`."""
+    """The state of an optimizer that averages. The average is the weights minus `lead / total`.
+
+    `row_rates` multiplies the updates of each row of weights. A warm start raises it for new ids, which have more to
+    learn.
+    """
 
     inner: PyTree
     lead: PyTree
     total: jax.Array
     steps: jax.Array
+    row_rates: PyTree
 
 
 def averaging(inner: optax.GradientTransformation, typical_steps: float) -> optax.GradientTransformation:
@@ -36,14 +41,17 @@ def averaging(inner: optax.GradientTransformation, typical_steps: float) -> opta
         return clipped(averaging(inner.update.inner, typical_steps), inner.update.norm)
 
     def init(params: PyTree) -> Averaging:
-        return Averaging(inner.init(params), jax.tree.map(jnp.zeros_like, params), jnp.float32(0), jnp.int32(0))
+        lead = jax.tree.map(jnp.zeros_like, params)
+        row_rates = jax.tree.map(lambda x: jnp.ones((*x.shape[:-1], 1) if x.ndim else (), x.dtype), params)
+        return Averaging(inner.init(params), lead, jnp.float32(0), jnp.int32(0), row_rates)
 
     def update(gradients: PyTree, state: Averaging, params: PyTree = None) -> tuple[PyTree, Averaging]:
         updates, inner_state = inner.update(gradients, state.inner, params)
+        updates = jax.tree.map(jnp.multiply, updates, state.row_rates)
         lead = jax.tree.map(lambda old, new: old + state.total * new, state.lead, updates)
         steps = optax.safe_increment(state.steps)
         total = (steps.astype(jnp.float32) * (1 / typical_steps)) ** POWER
-        return updates, Averaging(inner_state, lead, total, steps)
+        return updates, Averaging(inner_state, lead, total, steps, state.row_rates)
 
     return optax.GradientTransformation(init, update)
 
@@ -69,5 +77,6 @@ def restarted_from_average(state: TrainState) -> TrainState:
     optimizer = state.optimizer
     if not isinstance(optimizer, Averaging):
         return state
-    emptied = jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), optimizer._replace(inner=None))
-    return TrainState(averaged_params(state), emptied._replace(inner=optimizer.inner), state.step)
+    sums = optimizer.lead, optimizer.total, optimizer.steps
+    lead, total, steps = jax.tree.map(lambda x: jnp.zeros_like(x, device=x.sharding), sums)
+    return TrainState(averaged_params(state), optimizer._replace(lead=lead, total=total, steps=steps), state.step)

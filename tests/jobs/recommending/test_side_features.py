@@ -129,8 +129,10 @@ def test_a_purchase_counts_for_more_than_a_view(spark, tmp_path):
         SELECT id AS user, item, at, IF(item = 2, 20, 1) AS worth
         FROM range(400) LATERAL VIEW posexplode(array(0, IF(id % 4 = 0, 2, 1), 3 + id % 3, 6, 7)) AS at, item
     """)
-    config = {key: CONFIG[key] for key in ("model", "optimizer", "train")} | {
-        "data": {"events": EVENTS, "weight": "worth"}
+    config = {
+        "data": {"events": EVENTS, "weight": "worth"},
+        "model": {"embedding_dim": 16, "dropout": 0},
+        "train": {"epochs": 5, "patience": 0},
     }
     run = jobs.train(log.union(log.selectExpr("user", "item", "at", "0")), tmp_path / "run", config)
     scores = run.predict({"history": [[0], [0]], "item": [2, 1]})

@@ -134,19 +134,20 @@ def test_a_refit_takes_the_same_share_of_held_out_negatives_as_training_had(tmp_
 def test_a_short_day_trains_on_its_own_users_and_a_sample_and_keeps_every_history(on_events, spark, tmp_path):
     """One of the new events comes before all others of its user, and so lies outside that user's last run."""
     busy, *users = sorted(JOURNEYS, key=lambda user: -len(JOURNEYS[user]))[:25]
-    new = {user: [50, 51, 52, 53, 54] for user in users}
+    new = {user: [50 + (step + n) % 8 for step in range(8)] for n, user in enumerate(users)}
     late = pa.table({"user": [busy], "item": [60], "at": [-1]})
     day = dataframe_from_arrow(spark, pa.concat_tables([log_of(new, start=100), late]))
-    run = jobs.train(day, tmp_path / "day", {"train": {"epochs": 3}}, init_from=on_events / "run")
+    run = jobs.train(day, tmp_path / "day", {"train": {"epochs": 10}}, init_from=on_events / "run")
 
     expected = {user: items + new.get(user, []) for user, items in JOURNEYS.items()} | {busy: [60, *JOURNEYS[busy]]}
     assert histories_of(tmp_path / "day", list(JOURNEYS)) == expected
     trained = bridge.open(tmp_path / "day" / "data" / "refit")[:]["items"]
-    assert (trained != 0).sum() < 0.5 * sum(map(len, expected.values()))
+    assert (trained != 0).sum() < 0.6 * sum(map(len, expected.values()))
     values = run.transform.vocabulary("item")["value"].to_pylist()
     assert [(trained == 3 + values.index(item)).sum() for item in ("50", "54", "60")] == [24, 24, 1]
     assert first_checkpoint(on_events / "run", tmp_path / "day" / "data") == "refit"
     assert run.recommend({"history": [[10, 11, 12]]}, k=1)["item"].to_pylist() == [13]
+    assert run.recommend({"history": [[50, 51]]}, k=1)["item"].to_pylist() == [52]
 
     # The times were copied too, so the whole log adds nothing, and the day in other partitions gives the same data.
     jobs.prepare(on_events / "log.csv", tmp_path / "again", init_from=run)
