@@ -38,6 +38,12 @@ def latest_log(path: Path) -> pd.DataFrame:
     return in_order(log.assign(item=pd.factorize(log["item"])[0]))
 
 
+def untimed_log(path: Path) -> pd.DataFrame:
+    """Read ratings that have no times, and give them a random order."""
+    log = pd.read_csv(path, sep=" ", names=["user", "item", "rating"]).drop_duplicates(["user", "item"])
+    return in_order(log.assign(at=0))
+
+
 def sequences_log(path: Path) -> pd.DataFrame:
     """Read a file in which a line has a user, and then their items in order."""
     histories = [list(map(int, text.split())) for text in path.read_text().splitlines()]

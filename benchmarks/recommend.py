@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from _logs import EVENTS, K, latest_log, movielens_log, sequences_log, split
+from _logs import EVENTS, K, latest_log, movielens_log, sequences_log, split, untimed_log
 from _recommenders import Result, ease, implicit_als, spark_als
 from _report import table
 from _tables import race, session
@@ -31,6 +31,7 @@ LOGS = {
     "lastfm": ("LastFM.txt", sequences_log, 0.2),
     "latest": ("ratings.csv", latest_log, 0.2),
     "toys": ("Toys_and_Games.txt", sequences_log, 1),
+    "filmtrust": ("filmtrust.txt", untimed_log, 0.2),
 }
 TOOLS = ("ours", "ease", "implicit", "spark")
 SEEDS = (0, 1, 2)

@@ -21,7 +21,6 @@ from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config, ConfigTables
 from .._config.identity import Identity
-from .._config.settings import MAX_HORIZON
 from .._io.table import DataSource
 from .task import Task
 
@@ -36,6 +35,7 @@ MIN_REFIT_STEPS = 64  # A new item's vector starts from nothing, and an epoch of
 REPLAY_RATE = 0.1  # At the full rate, a warm start on a sample of the log forgets the rest.
 SAMPLED_USERS = 4096
 HORIZON_SHARE = 0.25  # of the number of items that a user is validated on
+MAX_DEFAULT_HORIZON = 3
 
 
 class EventTask(Task):
@@ -74,7 +74,7 @@ class EventTask(Task):
             return 1
         offsets = prepared.sets["valid"][:SAMPLED_USERS]["wanted_offsets"]
         further_items = float(np.diff(offsets).mean()) - 1
-        return min(1 + round(further_items * HORIZON_SHARE), MAX_HORIZON)
+        return min(1 + round(further_items * HORIZON_SHARE), MAX_DEFAULT_HORIZON)
 
     def evaluator(self, trainer: models.Trainer, target: Target, prepared: Prepared, console: Console) -> Evaluator:
         from .._training.event_evaluator import EventEvaluator
