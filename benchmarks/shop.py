@@ -67,14 +67,15 @@ def lightfm_scores(known: pd.DataFrame, films: pd.DataFrame, hidden: np.ndarray,
 
 
 def items(spark: Any, folder: str, data: Path, seed: int) -> dict[str, float]:
-    """Hide all events of a fifth of the films."""
+    """Hide all events of a fifth of the films. Their rows come only after the training, as those of new films do."""
     log = movielens_log(data / "u.data")
     films = films_of(data)
     hidden = a_fifth(log["item"], seed)
     is_hidden = log["item"].isin(hidden)
-    with_features = trained(spark, log[~is_hidden], f"{folder}/features", seed, items=films)
+    is_new = films["item"].isin(hidden)
+    with_features = trained(spark, log[~is_hidden], f"{folder}/features", seed, items=films[~is_new])
     ids_only = trained(spark, log[~is_hidden], f"{folder}/ids", seed)
-    lists = with_features.recommend({"user": log["user"][~is_hidden].unique()}, {"item": hidden}, k=len(hidden))
+    lists = with_features.recommend({"user": log["user"][~is_hidden].unique()}, films[is_new], k=len(hidden))
     scores = lists.to_pandas().pivot(index="user", columns="item", values="score")
     return {
         "AUC among the hidden films": mean_auc(scores, log[is_hidden]),

@@ -71,7 +71,14 @@ def test_a_stored_run_on_events_of_version_2_recommends_what_it_did():
     assert found["score"].to_pylist() == pytest.approx([0.0168835, 0.0122353, 0.0106435, -0.0060721], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["events-1", "events-2"])
+def test_a_stored_run_with_side_tables_and_averaged_weights_recommends_what_it_did():
+    run = jobs.load(FIXTURES / "shop-2")
+    found = run.recommend({"user": [3, 12]}, {"item": [10, 11]}, k=2)  # User 12 and both items have no events.
+    assert found["item"].to_pylist() == [11, 10, 11, 10]
+    assert found["score"].to_pylist() == pytest.approx([-0.049694, -0.0773744, 0.00503179, -0.0545289], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["events-1", "events-2", "shop-2"])
 def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
     stored = FIXTURES / name
     shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("run.json"))
