@@ -14,7 +14,8 @@ from .runtime import compiler_options
 from .step import PRECISIONS
 
 BLOCK_USERS = 256
-BLOCK_USERS_ON_CPU = 32  # A smaller block makes a single user wait less, and costs a CPU little.
+# On a CPU, a small block makes a single user wait less. With many items, it would slow down large requests.
+SMALL_BLOCK_USERS = 32
 MAX_BLOCK_ITEMS = 1 << 14
 GROUP_ITEMS = 32  # see `_merge_top_k`
 MIN_EXCLUDED_SIZE = 1 << 12  # the smallest size that excluded (user, item) pairs are padded to
@@ -36,7 +37,8 @@ class ItemSearch:
 
     def __init__(self, items: np.ndarray, device: jax.Device) -> None:
         self._num_items = len(items)
-        self._block_users = BLOCK_USERS_ON_CPU if device.platform == "cpu" else BLOCK_USERS
+        is_small = device.platform == "cpu" and len(items) <= MAX_BLOCK_ITEMS
+        self._block_users = SMALL_BLOCK_USERS if is_small else BLOCK_USERS
         num_blocks = max(math.ceil(len(items) / MAX_BLOCK_ITEMS), 1)
         groups_per_block = max(math.ceil(len(items) / (num_blocks * GROUP_ITEMS)), 1)
         self._block_items = groups_per_block * GROUP_ITEMS
