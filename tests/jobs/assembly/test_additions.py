@@ -156,7 +156,7 @@ class OutlierTask(TabularTask):
     def applies_to(cls, config):
         return config.data.task == "outliers"
 
-    def refit_epochs(self, best_epoch, steps_per_epoch):
+    def refit_epochs(self, prepared, best_epoch, steps_per_epoch):
         return 2
 
 
