@@ -86,7 +86,11 @@ def too_few_users_error(last: float, valid: int, test: int, advice: str) -> JobE
 def _attempts(
     log: DataFrame, events: Events, parent: StoredRun | None
 ) -> Iterator[tuple[str, Replay | None, DataFrame]]:
-    """Yield the ways to split, best first: the `learned` of `_with_cuts`, the replay, and the result of `_ordered`."""
+    """Yield the ways to split the log, best first. The caller takes the first that leaves events to hold out.
+
+    Each has the name of the column with the first index that may be held out, the replay if only some users are
+    trained on, and those users' sorted events.
+    """
     if parent is None:
         distinct = log.repartition("user").groupBy("user", "item", "time").max("weight").toDF(*log.columns)
         yield "trained", None, _ordered(distinct.selectExpr("*", f"{NEW} AS status"))

@@ -49,8 +49,9 @@ def warm_start_state(
     """
     inputs = target.inputs
     saved = checkpoints.open(steps)
-    parameter_of = {part.name: part.parameter for part in trainer.shapes.layout()}
-    row_rates = {part.name for part in trainer.shapes.layout() if part.slot == "row_rates"}
+    layout = trainer.shapes.layout()
+    parameter_of = {part.name: part.parameter for part in layout}
+    row_rates = {part.name for part in layout if part.slot == "row_rates"}
 
     def mapping(owner: str, old_start: int, new_start: int) -> RowMapping:
         added = inputs.transform._earlier_ids(owner, parent.transform)
