@@ -15,12 +15,14 @@ from .features._coverage import COVERAGE_COUNTS, CoverageCounter
 from .features._fit import check_references, fit_chunks, unfitted_encoder
 from .features._kinds.base import Feature, columns_of
 from .features._kinds.categorical import FIRST_ID, MISSING, UNSEEN, Categorical
+from .features._kinds.label_mean import LABEL_UNITS, LabelSums, category_codes, no_label_sums
 from .features._records import LocalRows, column_batches
 from .features._registry import Definition, from_definition, to_definition
 
 __all__ = [
     "COVERAGE_COUNTS",
     "FIRST_ID",
+    "LABEL_UNITS",
     "MANIFEST",
     "MISSING",
     "UNSEEN",
@@ -31,12 +33,14 @@ __all__ = [
     "Epoch",
     "EpochOrder",
     "Feature",
+    "LabelSums",
     "LocalRows",
     "RankedWriter",
     "Reindexed",
     "Spec",
     "Task",
     "View",
+    "category_codes",
     "check_count",
     "check_references",
     "column_batches",
@@ -46,6 +50,7 @@ __all__ = [
     "fit_chunks",
     "from_definition",
     "map_arrow_batches",
+    "no_label_sums",
     "pad_rows",
     "to_definition",
     "unfitted_encoder",

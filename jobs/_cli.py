@@ -170,7 +170,9 @@ def _add_etl_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--positive", metavar="VALUE", help="the positive one, unless it is 1, true or yes")
     command.add_argument("--weight", metavar="COLUMN", help="how much each row counts, in the loss and the metrics")
     command.add_argument("--group", metavar="COLUMN", help="also report the AUC within this column's groups")
-    command.add_argument("--model", metavar="NAME", help=f"{', '.join(ARCHITECTURES)} (default: deepfm)")
+    command.add_argument(
+        "--model", metavar="NAME", help=f"{', '.join(ARCHITECTURES)} (default: tabm for a small table, else deepfm)"
+    )
     command.add_argument("--drop", action="append", default=[], metavar="COLUMN", help="leave a column out; repeatable")
     command.add_argument("--config", metavar="FILE", help="a TOML file; flags override it")
     command.add_argument("--valid", metavar="DATA", help="validation rows, instead of a share of DATA")

@@ -216,12 +216,15 @@ class Job:
 
     def _store_data_defaults(self, config: Config, data: Prepared, started: StartedRecord) -> Config:
         """Fill in the defaults that depend on the data, and store them for a job that resumes this one."""
-        from ._tasks.defaults import with_data_defaults
+        from ._tasks.defaults import with_chosen_model, with_data_defaults
 
+        if started.may_choose:
+            config = with_chosen_model(config, data, self.console)
         config = with_data_defaults(config, data)
-        tables = started.config | {"train": config.tables["train"]}
-        if tables != started.config:
-            write_record(self.folder, dataclasses.replace(started, config=tables))
+        tables = started.config | {title: config.tables[title] for title in ("model", "optimizer", "train")}
+        settled = dataclasses.replace(started, config=tables, may_choose=False)
+        if settled != started:
+            write_record(self.folder, settled)
         return config
 
     def _prepare(
@@ -310,7 +313,7 @@ def _with_defaults(config: Config, resumed: StartedRecord | None) -> Config:
 def _started_record(data: DataSource | Prepared, config: Config, parent: StoredRun | None) -> StartedRecord:
     parent_sha256 = parent.metrics["weights_sha256"] if parent else None
     files = None if isinstance(data, Prepared) else fingerprint(data, config)
-    return StartedRecord(config.tables, config.given, parent_sha256, files)
+    return StartedRecord(config.tables, config.given, parent_sha256, files, may_choose=parent is None)
 
 
 def _has_same_files(resumed: StartedRecord | None, record: StartedRecord) -> bool:

@@ -18,12 +18,13 @@ from ._architectures.fm import FM
 from ._architectures.lr import LR
 from ._architectures.mmoe import MMoE
 from ._architectures.sasrec import SASRec
+from ._architectures.tabm import TabM
 from ._architectures.two_tower import TwoTower
 from ._architectures.wide_deep import WideDeep
 from ._architectures.xdeepfm import XDeepFM
 from ._nn.embedding import Embedding
 from ._nn.layers import MLP
-from ._nn.losses import binary_loss, in_batch_loss, multiclass_loss, squared_loss
+from ._nn.losses import binary_loss, in_batch_loss, mean_over_members, multiclass_loss, squared_loss
 from ._nn.metrics import auc, group_auc, log_loss, pr_auc, recall_at
 from ._nn.pooling import AttentionPool, pool
 from ._nn.recurrent import Recurrent
@@ -54,6 +55,7 @@ __all__ = [
     "Recurrent",
     "SASRec",
     "Side",
+    "TabM",
     "TrainState",
     "Trainer",
     "TwoTower",
@@ -67,6 +69,7 @@ __all__ = [
     "grouped",
     "in_batch_loss",
     "log_loss",
+    "mean_over_members",
     "multiclass_loss",
     "optimizer",
     "parameters",

@@ -5,6 +5,7 @@ from ._architectures.sasrec import all_positions_loss
 from ._nn.batch_norm import has_batch_norm
 from ._nn.embedding import declared_tables, with_vectors, without_tables
 from ._nn.lazy_array import LazyArray, block_rows, is_one_block
+from ._nn.losses import constant_model, with_logit_l2
 from ._nn.metrics import ScoreCounts, ranks_among, total_log_loss
 from ._nn.names import map_named, named_arrays
 from ._nn.sampled import sampled_rows_loss
@@ -51,6 +52,7 @@ __all__ = [
     "check_lanes",
     "checked_batch",
     "compiler_options",
+    "constant_model",
     "declared_tables",
     "described_processor",
     "has_batch_norm",
@@ -67,6 +69,7 @@ __all__ = [
     "total_log_loss",
     "views_of",
     "with_arrays",
+    "with_logit_l2",
     "with_vectors",
     "without_tables",
 ]

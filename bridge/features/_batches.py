@@ -23,11 +23,15 @@ BATCH_BYTES = 32 << 20  # Bounds the output, since an indicator is far larger th
 
 @dataclass(frozen=True)
 class ArrowEncoder:
-    """Gives an Arrow array for each of `outputs`. Those named in `fixed_size` become fixed-size lists."""
+    """Gives an Arrow array for each of `outputs`. Those named in `fixed_size` become fixed-size lists.
+
+    `only` names the features to compute, if not all of them have outputs here.
+    """
 
     encoder: Encoder
     outputs: Sequence[Column]
     fixed_size: Collection[str] = ()
+    only: Sequence[str] | None = None
 
     def fields(self) -> list[pa.Field]:
         return [pa.field(output.name, self._to_arrow(output.name, output.no_rows()).type) for output in self.outputs]
@@ -44,14 +48,14 @@ class ArrowEncoder:
         The rows in the mask `is_counted`, or else all rows, are added to `coverage`.
         """
         columns = self.encoder.conformed(columns)
-        inputs = {input: read_input(input, columns[input.column]) for input in self.encoder.inputs()}
+        inputs = {input: read_input(input, columns[input.column]) for input in self.encoder.inputs(self.only)}
         count = len(next(iter(inputs.values())))
         row_bytes = sum(4 * math.prod(output.inner) for output in self.outputs)
         step = max(1, BATCH_BYTES // row_bytes)
         for first in range(0, count, step):
             rows = slice(first, min(first + step, count))
             sliced = {input: column.sliced(rows) for input, column in inputs.items()}
-            encoded = self.encoder.encode(sliced, start._replace(row=start.row + first))
+            encoded = self.encoder.encode(sliced, start._replace(row=start.row + first), self.only)
             if coverage is not None:
                 coverage.add(sliced, encoded, None if is_counted is None else is_counted[rows])
             yield rows, [self._to_arrow(output.name, encoded[output.name]) for output in self.outputs]

@@ -17,6 +17,7 @@ from ._floats import float_types
 from ._in_spark import FrameChunks
 from ._inputs import check_fields
 from ._kinds.base import Encoder, Feature, columns_of
+from ._kinds.label_mean import LabelMean
 from ._kinds.vocabulary import Vocabulary
 from ._registry import from_definition
 from ._sample import SampledNumbers
@@ -60,6 +61,12 @@ def fit(frame: DataFrame, features: Mapping[str, Feature | Mapping[str, object]]
     if not is_dataframe(frame):
         raise TypeError(f"features are fitted on a Spark DataFrame, not on a {type(frame).__name__}.")
     named = {name: from_definition(name, feature) for name, feature in features.items()}
+    for name, feature in named.items():
+        if isinstance(feature, LabelMean):
+            raise FeatureError(
+                f"feature {name!r} is a label mean, which would leak each training row's label to that row. "
+                "Name it under [features] for jobs.prepare or jobs.train, which encode those rows without it."
+            )
     check_references(named)
     with spark_progress("fitting", frame.sparkSession):
         return fit_chunks(frame.sparkSession, FrameChunks(frame), named)

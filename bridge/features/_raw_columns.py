@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ._kinds.base import EXACT_INTEGERS, Encoder, Input
+from ._kinds.label_mean import LabelMean
 from ._kinds.numeric import Moments
 from ._kinds.vector import VectorStatistics
 from ._stored import State
@@ -47,9 +48,9 @@ def raw_columns(state: State, encoder: Encoder) -> dict[str, RawColumn]:
 def _states_by_column(state: State, encoder: Encoder) -> dict[str, list[Any]]:
     """Return the fitted states of the features that read each column itself, and not a part of its times."""
     states: dict[str, list[Any]] = {}
-    for name in encoder.features:
+    for name, feature in encoder.features.items():
         input = encoder.inputs_of(name)[0]
-        if not input.part:
+        if not input.part and not isinstance(feature, LabelMean):
             states.setdefault(input.column, []).append(state.fitted.get(encoder.owner(name)))
     return states
 

@@ -11,6 +11,7 @@ from ._kinds.bucketized import Bucketized
 from ._kinds.crossed import Crossed
 from ._kinds.hashed import Hashed
 from ._kinds.identity import Identity
+from ._kinds.label_mean import LabelMean
 from ._kinds.numeric import Numeric
 from ._kinds.piecewise import Piecewise
 from ._kinds.vector import Vector
@@ -26,6 +27,7 @@ KINDS: dict[str, type[Feature]] = {
     "vocabulary": Vocabulary,
     "hashed": Hashed,
     "crossed": Crossed,
+    "labelmean": LabelMean,
 }
 
 Definition = dict[str, object]

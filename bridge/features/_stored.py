@@ -1,4 +1,4 @@
-"""Save and load a transform's files: one JSON file, and an Arrow file for each vocabulary."""
+"""Save and load a transform's files: one JSON file, and an Arrow file for each vocabulary and each label mean."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .._base.storage import Folder, json_sha256
 from ._column_types import ColumnType
 from ._floats import float_types
 from ._kinds.base import Feature, Fitted
+from ._kinds.label_mean import LabelSums
 from ._kinds.vocabulary import Vocabulary
 from ._registry import from_definition, to_definition
 from ._text_rule import TextRule
@@ -59,7 +60,7 @@ def write(folder: Folder, state: State) -> None:
 
 
 def read(folder: Folder) -> State:
-    """Read a saved transform's state, of any version. Vocabularies have files of their own, and all else is JSON."""
+    """Read a saved transform's state, of any version. Tables have files of their own, and all else is JSON."""
     body = folder.read_json(NAME, FORMAT, VERSION)
     features = {}
     fitted = {}
@@ -71,6 +72,9 @@ def read(folder: Folder) -> State:
             fitted[name] = pa.ipc.open_file(data).read_all()
         elif features[name]._owner(name) == name:
             fitted[name] = features[name]._from_json(entry)
+        if "sums_sha256" in entry:
+            data = folder.read_checked(_sums_file(index), entry["sums_sha256"])
+            fitted[name] = fitted[name].with_table(pa.ipc.open_file(data).read_all())
     fitted = {name: state for name, state in fitted.items() if state is not None}
     multi = frozenset(entry["name"] for entry in body["features"] if entry["multi"])
     if body["version"] == 1:
@@ -116,6 +120,10 @@ def _serialized(state: State) -> tuple[dict[str, Any], dict[str, pa.Buffer]]:
             entry["vocabulary_sha256"] = hashlib.sha256(data).hexdigest()
         elif fitted is not None:
             entry |= feature._to_json(fitted)
+        if isinstance(fitted, LabelSums):
+            data = _as_arrow_file(fitted.to_table())
+            files[_sums_file(index)] = data
+            entry["sums_sha256"] = hashlib.sha256(data).hexdigest()
         entries.append(entry)
     return {"format": FORMAT, "version": VERSION, "features": entries}, files
 
@@ -130,3 +138,7 @@ def _as_arrow_file(table: pa.Table) -> pa.Buffer:
 
 def _vocabulary_file(index: int) -> str:
     return f"vocabulary-{index}.arrow"
+
+
+def _sums_file(index: int) -> str:
+    return f"label-sums-{index}.arrow"

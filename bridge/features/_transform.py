@@ -24,6 +24,7 @@ from ._extension import extend_vocabularies, first_changed_feature
 from ._in_spark import FrameChunks, apply_in_spark, check_columns
 from ._kinds.base import Encoder, Feature, Fitted, columns_of
 from ._kinds.categorical import Categorical, ids_of, size_of
+from ._kinds.label_mean import LabelMean
 from ._kinds.vocabulary import KeyIndex
 from ._local import LocalEncoder
 from ._parts import joined, of_columns
@@ -84,6 +85,7 @@ class Transform:
         self.multi = multi
         self.columns = columns_of(features)
         self._fitted = dict(fitted)
+        self._label_means = {name: feature for name, feature in features.items() if isinstance(feature, LabelMean)}
         self._zones = dict(zones or {})
         self._state = State(
             self.features, multi, self._fitted, self._zones, dict(types or {}), text_rule, dict(weight_ranges or {})
@@ -136,7 +138,7 @@ class Transform:
     def extend(self, frame: DataFrame) -> Transform:
         """Append a DataFrame's new values to the counted vocabularies.
 
-        Every known value keeps its id. Scaling, boundaries and the widths of indicators stay as they are.
+        Every known value keeps its id. Scaling, boundaries, label means and the widths of indicators stay as they are.
 
         Args:
             frame: A Spark DataFrame with the columns that those vocabularies read.
@@ -159,6 +161,10 @@ class Transform:
 
     def _extended(self, chunks: Chunks) -> Transform:
         return Transform(*extend_vocabularies(self._state, self._encoder, chunks))
+
+    def _with_fitted(self, states: Mapping[str, Fitted]) -> Transform:
+        """Return the transform in which some features have other fitted states."""
+        return Transform(*self._state._replace(fitted={**self._fitted, **states}))
 
     def _of_columns(self, columns: Collection[str]) -> Transform:
         """Return the transform of those features that read only these columns."""
@@ -255,8 +261,10 @@ class Transform:
             raise FeatureError("keep is for Spark DataFrames. Take other columns from the source itself.")
         return self._applied(source, RowLocation(0))
 
-    def _arrow_encoder(self, fixed_size: Collection[str] = ()) -> ArrowEncoder:
-        return ArrowEncoder(self._encoder, self._layout.columns, fixed_size)
+    def _arrow_encoder(self, fixed_size: Collection[str] = (), only: Sequence[str] | None = None) -> ArrowEncoder:
+        """Return the encoder of all features, or of the single-valued ones in `only`."""
+        outputs = [column for column in self._layout.columns if only is None or column.name in only]
+        return ArrowEncoder(self._encoder, outputs, fixed_size, only)
 
     def _check_columns(self, fields: Mapping[str, pa.Field], session: SparkSession) -> None:
         check_columns(fields, self._encoder, self._zones, session)

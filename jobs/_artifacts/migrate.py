@@ -46,7 +46,11 @@ RATES_1 = {
 EVENT_DEFAULTS_1: Json = {"split": {"last": 1}, "train": {"epochs": 200, "patience": 5}}
 EVENT_OPTIMIZER_1: Json = {"learning_rate": 0.002, "weight_decay": 0.3, "anneal": True}
 # Keys that a stored config may lack, with the values that match what its job did.
-ADDED_KEYS: Json = {"model": {"decays": []}, "optimizer": {"average": False}}
+ADDED_KEYS: Json = {
+    "model": {"decays": [], "members": 8, "ignore": []},
+    "optimizer": {"average": False},
+    "train": {"logit_l2": 0.0},
+}
 KEYS_THAT_FIT_NEVER_USED = ("[train] unknown_share", "[train] sampled_negatives")
 
 

@@ -22,9 +22,9 @@ SCRATCH_PREFIX = ".tensorspan-scratch-"  # hidden from Spark, pyarrow and a shel
 
 ALL_CONTENTS: Layout = {}  # a folder that we gave a random name, which is deleted with all its contents
 DATASET: Layout = {r"manifest\.json": None, r"data-[0-9a-f]{32}": ALL_CONTENTS}
-TRANSFORM: Layout = {r"features\.json|vocabulary-\d+\.arrow": None, TEMPORARY.pattern: None}
+TRANSFORM: Layout = {r"features\.json|(vocabulary|label-sums)-\d+\.arrow": None, TEMPORARY.pattern: None}
 PREPARED: Layout = {
-    rf"prepared\.json|{PREPARING}|{TEMPORARY.pattern}": None,
+    rf"prepared\.json|counted-rows\.bin|{PREPARING}|{TEMPORARY.pattern}": None,
     "train|valid|test|refit|users|histories|times|item_features|user_features": DATASET,
     "features": TRANSFORM,
     rf"{re.escape(SCRATCH_PREFIX)}.*": ALL_CONTENTS,

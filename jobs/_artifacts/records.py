@@ -20,7 +20,7 @@ from . import migrate
 ReadType = Literal["number", "time", "category", "text", "any"]  # what a column of a text file is read as
 Environment = dict[str, str]  # what bit-identical weights depend on, besides the data and the config
 
-ETL_METHOD = 2  # Increase this when a change makes the ETL produce different data from the same input.
+ETL_METHOD = 3  # Increase this when a change makes the ETL produce different data from the same input.
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class DataRecord(Recipe):
     parent_histories: str | None = field(default=None, kw_only=True)  # the digest of the histories that these continue
     retests_parent: bool = field(default=False, kw_only=True)  # whether the parent held out some of the same events
     replay_share: float | None = field(default=None, kw_only=True)  # of the parent's users, unless all are trained on
+    counted_rows_sha256: str | None = field(default=None, kw_only=True)  # if there are label means
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class StartedRecord:
     parent: str | None  # the hash of the weights that a warm start begins with
     files: str | None  # a fingerprint of the local files that the job reads
     environment: Environment | None = None  # None until the workers have reported their environment
+    may_choose: bool = False  # whether the job has yet to choose its model and that model's defaults
 
     @property
     def identity(self) -> Identity:

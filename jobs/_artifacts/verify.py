@@ -7,6 +7,7 @@ from tensorspan.bridge._base.storage import Folder
 
 from .background import BACKGROUND
 from .checkpoint_files import files_of, read_description, saved_steps
+from .counted_rows import COUNTED_ROWS
 from .histories import history_sets
 from .large_files import check_file
 from .own_files import prepared_files
@@ -36,7 +37,7 @@ def verify_run(run: StoredRun) -> list[str]:
         for dataset in open_prepared(folder.child(DATA)).sets.values():
             dataset.verify()
     checksums = run.record.files_sha256
-    present = [name for name in (METRICS, REPORT, REFITTED_ROWS, BACKGROUND) if folder.exists(name)]
+    present = [name for name in (METRICS, REPORT, REFITTED_ROWS, BACKGROUND, COUNTED_ROWS) if folder.exists(name)]
     for name in checksums.keys() & present:
         folder.read_checked(name, checksums[name])
     return [name for name in present if name not in checksums]

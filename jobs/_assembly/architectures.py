@@ -12,9 +12,9 @@ from .._config.settings import Model
 
 EMBEDDED = ("embedding_dim", "embedding_scale", "max_norm")
 DEEP = (*EMBEDDED, "hidden", "dropout", "batch_norm")
-# These keys are not passed to a model's constructor: the embedding keys go into its `FieldSpec`, and the target reads
-# `recall_at`.
-NOT_FOR_THE_CLASS = (*EMBEDDED, "recall_at")
+# These keys are not passed to a model's constructor: the embedding keys go into its `FieldSpec`, the target reads
+# `recall_at`, and `ignore` becomes the inputs that are left.
+NOT_FOR_THE_CLASS = (*EMBEDDED, "recall_at", "ignore")
 # These change no weight's shape, so a warm start may change them.
 SHAPE_NEUTRAL_KEYS = ("dropout", "temperature", "recall_at")
 
@@ -28,6 +28,7 @@ class Architecture:
     target: str | None = None  # the only target that the model supports, if it has just one
     needs_history: bool = False
     takes_tasks: bool = False  # whether the constructor takes `tasks`, the number of outputs of each label
+    has_members: bool = False  # whether the model is an ensemble, each of whose members has a loss of its own
 
 
 ARCHITECTURES = {
@@ -39,6 +40,7 @@ ARCHITECTURES = {
     "xdeepfm": Architecture("XDeepFM", (*DEEP, "cin")),
     "finalmlp": Architecture("FinalMLP", (*DEEP, "second_hidden", "gate_hidden", "heads", "user", "item")),
     "mmoe": Architecture("MMoE", (*DEEP, "experts", "tower_hidden"), takes_tasks=True),
+    "tabm": Architecture("TabM", (*EMBEDDED, "hidden", "dropout", "members", "ignore"), has_members=True),
     "din": Architecture("DIN", DEEP, needs_history=True),
     "two_tower": Architecture("TwoTower", (*DEEP, "item", "temperature", "recall_at"), target="retrieval"),
     "sasrec": Architecture(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorspan.bridge.features import Crossed, Transform
+from tensorspan.bridge.features import Crossed, LabelMean, Transform
 from tensorspan.bridge.internal import COVERAGE_COUNTS
 
 from .._artifacts.records import FeatureCoverage
@@ -43,7 +43,7 @@ def warn_of_drift(run: StoredRun, coverage: Mapping[str, FeatureCoverage], rows:
         column = feature.column or name
         current = coverage[name]
         unseen = current.unseen + current.added
-        if abs(current.missing - trained.missing) >= threshold and not isinstance(feature, Crossed):
+        if abs(current.missing - trained.missing) >= threshold and not isinstance(feature, Crossed | LabelMean):
             finding = f"{column!r} is missing in {current.missing:.0%} of the rows, against {trained.missing:.0%}"
             findings.setdefault((column, "missing"), finding)
         if unseen - trained.unseen >= threshold:

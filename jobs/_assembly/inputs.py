@@ -36,11 +36,21 @@ def resolve_features(features: Mapping[str, Feature], names: Sequence[str], key:
     return [name for name in features if name in names or set(columns[name]) <= set(names)]
 
 
+def ignored_features(model: Model, features: Mapping[str, Feature]) -> list[str]:
+    """Return the features that the model doesn't read. A name in `ignore` is a feature if there is one, or a column."""
+    if not uses_setting(model, "ignore"):
+        return []
+    columns = [name for name in model.ignore if name not in features]
+    return [*(name for name in model.ignore if name in features), *resolve_features(features, columns, "ignore")]
+
+
 def check_suited(model: Model, features: Mapping[str, Feature]) -> None:
     """Reject a model that needs features that are not there. The features need not be fitted yet."""
     for key in ("user", "item"):
         if uses_setting(model, key):
             resolve_features(features, getattr(model, key), key)
+    if features.keys() <= set(ignored_features(model, features)):
+        raise JobError("[model] ignore names every feature, so there is nothing to learn from. Name fewer.")
     histories = [f for f in _embedded(features).values() if f.sequence or f.combiner == "attention"]
     if architecture_of(model).needs_history and not histories:
         raise JobError(
@@ -182,6 +192,12 @@ class Inputs:
                 mixed[key] = stored[key].copy()
                 mixed[key][:, columns] = other[key][:, columns]
         return mixed
+
+    def stored_ids(self, stored: Arrays, name: str) -> np.ndarray:
+        """Return an embedded feature's own ids in some dataset rows."""
+        if name in self.bags:
+            return stored[f"bag{list(self.bags).index(name)}"]
+        return stored["ids"][:, self.fields.index(name)]
 
     def features_by_cell(self) -> dict[str, list[str]]:
         """Name, for each key of a dataset, the feature in each of its columns. A bag has one name for all of them."""

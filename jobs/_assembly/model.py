@@ -5,10 +5,10 @@ from __future__ import annotations
 import jax
 
 from tensorspan import models
-from tensorspan.models.internal import Body, body_class
+from tensorspan.models.internal import Body, Loss, body_class
 
 from .architectures import NOT_FOR_THE_CLASS, architecture_of
-from .inputs import Inputs, check_suited, resolve_features
+from .inputs import Inputs, check_suited, ignored_features, resolve_features
 from .targets.target import Target
 
 
@@ -21,6 +21,8 @@ def build_model(target: Target) -> Body:
     options = {key: getattr(settings, key) for key in architecture.keys if key not in NOT_FOR_THE_CLASS}
     for key in options.keys() & {"user", "item"}:
         options[key] = models.Side(*inputs.places(resolve_features(inputs.features, options[key], key)))
+    if ignored := ignored_features(settings, inputs.features):
+        options["inputs"] = models.Side(*inputs.places([name for name in inputs.features if name not in ignored]))
     options |= target.model_options()
     if architecture.takes_tasks:
         options["tasks"] = [part.outputs or 1 for part in target.parts]
@@ -38,6 +40,13 @@ def build_model(target: Target) -> Body:
     )
     body = body_class(settings.name, architecture.class_name)
     return body(spec, key=jax.random.key(config.train.seed), **options)
+
+
+def build_loss(target: Target) -> Loss:
+    """Return the target's loss or, for an ensemble, the mean of that loss over its members."""
+    if architecture_of(target.config.model).has_members:
+        return models.mean_over_members(target.loss())
+    return target.loss()
 
 
 def _bags(inputs: Inputs, attends: bool) -> list[models.Bag]:

@@ -18,12 +18,19 @@ from .._base.errors import JobError
 DEFAULT_SHARE = 0.1
 MAX_HORIZON = 512
 MAX_HELD_OUT_EVENTS = 1 << 20
+SMALL_TABLE_ROWS = 100_000  # in the training set
+SMALL_TABLE_COLUMNS = 128
+FEW_VALUES = 32  # On a small table, a category with more values gets a label mean.
 
 Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Width = Annotated[int, Meta(ge=1, le=65_536)]
 DeviceKind = Literal["auto", "cpu", "gpu", "tpu"]
 FileFormat = Literal["csv", "json", "parquet", "orc"]
+
+
+def is_small_table(rows: int, columns: int) -> bool:
+    return rows <= SMALL_TABLE_ROWS and columns <= SMALL_TABLE_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -190,6 +197,8 @@ class Model:
     decays: Annotated[tuple[Annotated[float, Meta(ge=0, le=1)], ...], Meta(max_length=16)] = ()
     experts: Annotated[int, Meta(ge=1, le=64)] = 4
     tower_hidden: tuple[Width, ...] = (64,)
+    members: Annotated[int, Meta(ge=1, le=256)] = 8
+    ignore: tuple[str, ...] = ()
     user: tuple[str, ...] = ()
     item: tuple[str, ...] = ()
     temperature: Annotated[float, Meta(ge=1e-6, le=1e6)] = 0.1
@@ -231,6 +240,7 @@ class Train:
     lanes: Annotated[int, Meta(ge=1, le=4096)] = 8
     embedding_updates: Literal["auto", "dense", "sparse"] = "auto"
     embedding_l2: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    logit_l2: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     unknown_share: Annotated[float, Meta(ge=0, le=0.5)] = 0.01
     sampled_negatives: Annotated[int, Meta(ge=1, le=1 << 16)] | None = None
     horizon: Annotated[float, Meta(ge=1, le=MAX_HORIZON)] | None = None

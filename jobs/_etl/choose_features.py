@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tensorspan.bridge.features import Crossed, Numeric
+from tensorspan.bridge._arrow.schema import is_list
+from tensorspan.bridge.features import Crossed, LabelMean, Numeric, Vocabulary
 from tensorspan.bridge.internal import Feature, check_references, columns_of
 
 from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
 from .._io.table import Table
-from . import infer
+from . import infer, small_tables
+from .labels import TargetColumns
 from .profile import Profile
 
 
@@ -77,18 +79,40 @@ def warn_of_columns(profiles: Mapping[str, Profile], config: Config, console: Co
 
 
 def choose_features(
-    table: Table, profiles: Mapping[str, Profile], left_out: Mapping[str, str], config: Config
+    table: Table,
+    profiles: Mapping[str, Profile],
+    left_out: Mapping[str, str],
+    config: Config,
+    targets: TargetColumns | None = None,
 ) -> dict[str, Feature]:
-    """Return the configured and the inferred features, sorted by name so that the columns' order doesn't matter."""
-    configured = _configured_columns(config)
+    """Return the configured and the inferred features, sorted by name so that the columns' order doesn't matter.
+
+    `targets` are given for a small table whose labels a model is to predict. It gets further features.
+    """
     features = dict(config.features)
+
+    def add(key: str, feature: Feature) -> None:
+        while key in features or (key != feature.column and key in table.names):
+            key += "_"
+        features[key] = feature
+
+    named_means = [set(feature.columns) for feature in features.values() if isinstance(feature, LabelMean)]
+    configured = _configured_columns(config)
     for name, profile in profiles.items():
-        if name in configured:
-            continue
-        for key, feature in infer.infer(name, table.arrow_types[name], profile).items():
-            while key in features or (key != name and key in table.names):
-                key += "_"
-            features[key] = feature
+        if name not in features and any(name in columns for columns in named_means):
+            add(name, Vocabulary(name, min_count=2))
+        elif name not in configured:
+            inferred = infer.infer(name, table.arrow_types[name], profile)
+            if targets:
+                inferred |= small_tables.finer_pieces(name, profile, inferred)
+            for key, feature in inferred.items():
+                add(key, feature)
+    if targets:
+        inferred = {key: feature for key, feature in features.items() if key not in config.features}
+        single_valued = {key: f for key, f in inferred.items() if not is_list(table.arrow_types[f.column or key])}
+        for key, label_mean in small_tables.label_means(single_valued, profiles, targets):
+            if set(label_mean.columns) not in named_means:
+                add(key, label_mean)
     if not features:
         reasons = "".join(f"; {name!r}: {reason}" for name, reason in left_out.items())
         raise JobError(f"{table.source} has no column to learn from{reasons}. Name features in the config.")
@@ -97,6 +121,6 @@ def choose_features(
 
 
 def _configured_columns(config: Config) -> set[str]:
-    """Return the columns that get no inferred feature. One that only a cross reads still gets a feature of its own."""
-    not_crossed = {name: feature for name, feature in config.features.items() if not isinstance(feature, Crossed)}
-    return set(columns_of(not_crossed))
+    """Return the columns that get no inferred feature. One that only a cross or a label mean reads still gets one."""
+    direct = {name: f for name, f in config.features.items() if not isinstance(f, Crossed | LabelMean)}
+    return set(columns_of(direct))

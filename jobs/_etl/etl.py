@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 from tensorspan.bridge._base.storage import Folder
 from tensorspan.bridge.internal import columns_of, fit_chunks
 
+from .._artifacts.counted_rows import NO_ROWS, read_counted_rows, write_counted_rows
 from .._artifacts.prepared import data_tables
 from .._artifacts.records import PreparedRecord, ReadType, Recipe, write_record
 from .._artifacts.run import FEATURES, StoredRun
@@ -16,10 +17,12 @@ from .._assembly.inputs import check_suited
 from .._assembly.targets.target import Target
 from .._base.console import Console
 from .._config.config import Config
+from .._config.settings import is_small_table
 from .._io.read import read_table
 from .._io.table import DataSource, ReadRequest, Table
 from .choose_features import candidates_of, choose_features, expected_columns, useless_columns, warn_of_columns
 from .ingest import ingest
+from .label_means import fit_label_means
 from .labels import target_column_types
 from .pieces import engine_for, folder_for_pieces
 from .profile import profile
@@ -46,7 +49,7 @@ def run_etl(
     table = read_table(spark, source, request)
     with folder_for_pieces(spark, folder, scratch) as spill_folder:
         if earlier is None:
-            split, recipe, features = _with_new_recipe(table, config, spill_folder, console)
+            split, recipe, features = _with_new_recipe(table, config, target, spill_folder, console)
         else:
             split, recipe, features = _with_inherited_recipe(table, earlier, config, spill_folder, console)
         sets, counts, config = split
@@ -72,21 +75,35 @@ def run_etl(
             transform = earlier.transform._extended(training_rows)
         for checked in (table, *held_out_tables.values()):
             transform._check_columns(checked.fields, spark)
+        training_means = None
+        counted_rows_sha256 = None
+        if transform._label_means:
+            counted = read_counted_rows(earlier.folder, earlier.record.data) if earlier else NO_ROWS
+            transform, training_means, counted = fit_label_means(transform, sets, split.training_rows, counted)
+            counted_rows_sha256 = write_counted_rows(folder, counted)
         print_summary(recipe, transform, sizes, config.data.every_label, console)
         earlier_transform = earlier.transform if earlier else None
-        stored, coverage = store_sets(sets, sizes, transform, earlier_transform, config, target.label_dtype, folder)
+        stored, coverage = store_sets(
+            sets, sizes, transform, earlier_transform, training_means, config, target.label_dtype, folder
+        )
 
     transform.save(folder.path(FEATURES), filesystem=folder.fs)
     decisions = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
     input_rows = sum(piece.rows for split_table in sets.tables for piece in split_table.table.pieces)
     record = PreparedRecord(
-        **decisions, sets=stored, gaps=coverage, input_rows=input_rows, config=data_tables(config), given=config.given
+        **decisions,
+        sets=stored,
+        gaps=coverage,
+        input_rows=input_rows,
+        counted_rows_sha256=counted_rows_sha256,
+        config=data_tables(config),
+        given=config.given,
     )
     write_record(folder, record)
 
 
 def _with_new_recipe(
-    table: Table, config: Config, folder: Folder, console: Console
+    table: Table, config: Config, target: type[Target], folder: Folder, console: Console
 ) -> tuple[SplitOutcome, Recipe, Features]:
     """Split the table, and choose the features from the training rows alone.
 
@@ -103,7 +120,9 @@ def _with_new_recipe(
         useless = useless_columns(table, profiles, config)
         left_out |= useless
         candidates = [name for name in candidates if name not in useless]
-        features = choose_features(table, {name: profiles[name] for name in candidates}, left_out, config)
+        is_small = is_small_table(split.training_rows, len(candidates)) and not target.retrieves
+        targets = ingested.targets if is_small else None
+        features = choose_features(table, {name: profiles[name] for name in candidates}, left_out, config, targets)
         if list(columns_of(features)) == columns:
             break
         columns = list(columns_of(features))

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tensorspan.bridge._arrow.lists import is_string
 from tensorspan.bridge._arrow.schema import is_list
-from tensorspan.bridge.features import Crossed, Vector
+from tensorspan.bridge.features import Crossed, LabelMean, Vector
 from tensorspan.bridge.internal import Feature, columns_of, from_definition
 
 from .._artifacts.records import AnyClasses, ReadType, Recipe
@@ -53,7 +53,9 @@ def feature_column_types(features: Mapping[str, Feature]) -> dict[str, ReadType]
     """Return the type that each configured feature needs its column of text to be read as."""
     read_types: dict[str, ReadType] = {}
     for name, feature in features.items():
-        if isinstance(feature, Crossed):
+        if isinstance(feature, LabelMean):  # A column without a feature of its own gets a vocabulary.
+            read_types |= {other: "category" for other in feature.columns if other not in (*features, *read_types)}
+        if isinstance(feature, Crossed | LabelMean):
             continue
         column = feature.column or name
         delimited = getattr(feature, "delimiter", None)

@@ -18,6 +18,7 @@ from .._artifacts.records import FeatureCoverage, SetRecord
 from .._assembly.drift import gaps_of
 from .._assembly.inputs import Inputs
 from .._config.config import Config
+from .label_means import TrainingMeans
 from .labels import TargetColumns, target_dtypes
 from .sets import DataSplits, PieceRows, SetSize
 from .split import TEST, TRAIN
@@ -28,13 +29,15 @@ def store_sets(
     sizes: Mapping[str, SetSize],
     transform: Transform,
     earlier: Transform | None,
+    training_means: TrainingMeans | None,
     config: Config,
     label_dtype: str,
     folder: Folder,
 ) -> tuple[dict[str, SetRecord], dict[str, FeatureCoverage]]:
     """Write each set as a dataset. Return the sets' records, and each feature's coverage of the training rows.
 
-    `earlier` is the transform that this one extends, in a warm start.
+    `earlier` is the transform that this one extends, in a warm start. `training_means` encodes the training rows, if
+    there are label means.
     """
     inputs = Inputs(transform)
     dtypes = target_dtypes(config, label_dtype)
@@ -43,7 +46,7 @@ def store_sets(
     aliases = {key: f"{longest}_{key}" for key in dtypes}
     spec = inputs.spec() | {key: bridge.Tensor(aliases[key], dtype=dtype) for key, dtype in dtypes.items()}
 
-    encoder = transform._arrow_encoder(fixed_size=inputs.vectors)
+    encoder = transform._arrow_encoder(fixed_size=[*inputs.vectors, *transform._label_means])
     types = {"label": _label_type(sets.tables[0].targets), "weight": pa.float64(), "group": pa.int64()}
     schema = pa.schema([*encoder.fields(), *(pa.field(aliases[key], types[key]) for key in dtypes)])
 
@@ -52,7 +55,9 @@ def store_sets(
     id_counts = {"ids": [transform.sizes[name] for name in inputs.fields]} if inputs.fields else {}
     writer = RankedWriter(schema, spec, folders, set_rows, _list_bytes(sets, inputs), id_counts)
     earlier_sizes = earlier.sizes if earlier else {}
-    digests, reports = writer.write(sets.pipeline(functools.partial(_encode_piece, encoder, earlier_sizes, writer)))
+    digests, reports = writer.write(
+        sets.pipeline(functools.partial(_encode_piece, encoder, earlier_sizes, training_means, writer))
+    )
     stored = {name: SetRecord(*size, digest) for (name, size), digest in zip(sizes.items(), digests, strict=True)}
     return stored, gaps_of(transform, np.sum(reports["coverage"], axis=0))
 
@@ -72,12 +77,21 @@ def _label_type(targets: TargetColumns) -> pa.DataType:
 
 
 def _encode_piece(
-    encoder: ArrowEncoder, earlier_sizes: Mapping[str, int], writer: RankedWriter, rows: PieceRows
+    encoder: ArrowEncoder,
+    earlier_sizes: Mapping[str, int],
+    means: TrainingMeans | None,
+    writer: RankedWriter,
+    rows: PieceRows,
 ) -> Iterator[StepOutput]:
     """Pack a piece's encoded rows for the writer, and report its training rows' missing and unseen values."""
     ranks = rows.ranks
     coverage = CoverageCounter(encoder.encoder, earlier_sizes)
-    for part, arrays in encoder.encode(rows.columns, rows.piece.start, coverage, rows.sets == TRAIN):
+    is_training = rows.sets == TRAIN
+    stages = means.stages.of(rows) if means and is_training.any() else None
+    for part, arrays in encoder.encode(rows.columns, rows.piece.start, coverage, is_training):
+        if means and stages is not None:
+            by_name = dict(zip((output.name for output in encoder.outputs), arrays, strict=True))
+            arrays = list((by_name | means.replaced(by_name, is_training[part], stages[part])).values())
         arrays += [_target_array(values[part]) for values in rows.targets.values()]
         kept = rows.sets[part] <= TEST
         if not kept.all():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from tensorspan.bridge.features import Transform
+from tensorspan.bridge.internal import columns_of
 
 from .._artifacts.records import AnyClasses, Classes, Recipe
 from .._base.console import Console
@@ -25,12 +26,21 @@ def print_summary(
 
 def print_columns(title: str, recipe: Recipe, transform: Transform, console: Console) -> None:
     uses: dict[str, list[str]] = {}
+    pairs = [name for name, feature in transform._label_means.items() if len(feature.columns) > 1]
     for name, feature in transform.features.items():
-        uses.setdefault(feature.column or name, []).append(transform._described(name))
+        if name not in transform._label_means:
+            uses.setdefault(feature.column or name, []).append(transform._described(name))
+    for name in transform._label_means:
+        if name not in pairs:
+            (column,) = columns_of(transform.features, [name])
+            uses[column].append(transform._described(name))
     used = [[column, " + ".join(descriptions)] for column, descriptions in uses.items()]
     left_out = [[column, f"left out: {reason}"] for column, reason in recipe.left_out.items()]
     console.say(f"{title}:")
     console.table(used + left_out)
+    if pairs:
+        paired = ", ".join(map(repr, columns_of(transform.features, pairs)))
+        console.say(f"label means of {len(pairs):,} pair(s) of {paired}")
     if recipe.left_out and not console.shows:
         reasons = "; ".join(f"{column!r}: {reason}" for column, reason in recipe.left_out.items())
         console.warn(

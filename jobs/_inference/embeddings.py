@@ -12,7 +12,7 @@ from tensorspan.bridge._base.errors import suggestion
 from tensorspan.bridge.features import Crossed, Identity, Vector, Vocabulary
 
 from .._artifacts.run import StoredRun
-from .._assembly.inputs import Inputs
+from .._assembly.inputs import Inputs, ignored_features
 from .._base.errors import JobError
 
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ def embedding_table(run: StoredRun, model: Body, name: str, values: Values | Non
     known = [other for other in inputs.owners if not isinstance(inputs.features[other], Crossed | Vector)]
     if name not in known:
         raise JobError(f"{name!r} is not an embedded feature of one column. {suggestion(name, known)}")
+    if name in ignored_features(run.config.model, inputs.features):
+        raise JobError(
+            f"this run's {run.config.model.name} has learned no embeddings of {name!r}, which is in [model] ignore. "
+            "Train with --model deepfm, or name the feature under [features]."
+        )
     owner = inputs.owners[name]
     values, ids = _values_and_ids(run, name, owner, values)
     table = fields.embedding if owner in inputs.starts else fields.tables[owner].embedding

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tensorspan.bridge.features import LabelMean
+
 from .._assembly.architectures import uses_setting
 from .._base.errors import JobError, is_installed
 from .._config.config import Config
@@ -23,6 +25,13 @@ def check_config(config: Config) -> None:
     task.check_config()
     if config.train.sampled_negatives and not task.target_class.retrieves:
         raise JobError(f"[train] sampled_negatives is for two_tower and sasrec, not {model.name}. Leave it out.")
+    label_means = [name for name, feature in config.features.items() if isinstance(feature, LabelMean)]
+    if label_means and (data.labels or task.target_class.retrieves):
+        raise JobError(
+            f"feature {label_means[0]!r} is a label mean, which needs a job that predicts one label. Leave it out."
+        )
+    if config.train.logit_l2 and task.target_class.retrieves:
+        raise JobError(f"[train] logit_l2 is for labels with classes, not for {model.name}. Leave it out.")
     if (config.train.horizon or 1) > 1 and not (data.events and model.name == "sasrec"):
         raise JobError("[train] horizon is for sasrec on events. Leave it out.")
     if "" in (*data.every_label, data.weight, data.group):

@@ -6,9 +6,11 @@ from .._artifacts.prepared import Prepared
 from .._artifacts.records import PreparedRecord
 from .._assembly.architectures import uses_setting
 from .._assembly.optimizer import rule_defaults
+from .._base.console import Console
 from .._base.errors import JobError
 from .._config.config import Config
 from .._training.job import batch_size_for
+from .model_choice import TABM_BATCH_ROWS, TABM_EPOCH_STEPS, chosen_settings, described_choice, leaves_model_open
 from .registry import task_of
 
 
@@ -21,6 +23,15 @@ def with_static_defaults(config: Config) -> Config:
     optimizer.update(rule_defaults(config.optimizer))
     tables["train"]["monitor"] = config.train.monitor or task_of(config).target_class.default_monitor
     return config.with_defaults(tables)
+
+
+def with_chosen_model(config: Config, prepared: Prepared, console: Console) -> Config:
+    """Return the config with the model, and that model's defaults, that suit the data. Print what is chosen."""
+    chosen = chosen_settings(config, prepared)
+    config = config.with_defaults({title: table | chosen.get(title, {}) for title, table in config.tables.items()})
+    if chosen or leaves_model_open(config):
+        console.say(described_choice(config, prepared))
+    return config
 
 
 def with_data_defaults(config: Config, prepared: Prepared) -> Config:
@@ -47,7 +58,10 @@ def _batch_size(rows: int, config: Config) -> int:
     lanes = config.train.lanes
     uses_batch_norm = config.model.batch_norm and uses_setting(config.model, "batch_norm")
     rows_interact = target.compares_rows or uses_batch_norm
-    batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
+    if config.model.name == "tabm":
+        batch_size = batch_size_for(rows, config.train, rows_interact, TABM_BATCH_ROWS, TABM_EPOCH_STEPS)
+    else:
+        batch_size = batch_size_for(rows, config.train, rows_interact, target.most_batch_rows)
     if rows_interact and batch_size < 2 * lanes:
         raise JobError(f"this model needs two rows or more in each of {lanes} lanes. Raise batch_size.")
     return batch_size

@@ -68,12 +68,14 @@ def _held_out_keys(prepared: Prepared, sizes: np.ndarray, max_rows: int | None =
 
 def _row_keys(stored: Arrays, inputs: Inputs, sizes: np.ndarray) -> np.ndarray:
     """Hash each row's features. Ids beyond `sizes` count as unseen, so a row's key stays when vocabularies grow."""
-    parts = [stored["numbers"].view(np.uint32)] if inputs.numbers else []
+    parts = []
+    if inputs.numbers:
+        numbers = stored["numbers"].view(np.uint32).copy()
+        for name in inputs.transform._label_means:  # They change with each warm start.
+            numbers[:, inputs.spans[name]] = 0
+        parts.append(numbers)
     for (name, owner), size in zip(inputs.owners.items(), sizes, strict=True):
-        if name in inputs.bags:
-            ids = stored[f"bag{list(inputs.bags).index(name)}"]
-        else:
-            ids = stored["ids"][:, inputs.fields.index(name)]
+        ids = inputs.stored_ids(stored, name)
         first_known_id = FIRST_ID + getattr(inputs.features[owner], "oov_buckets", 0)
         parts.append(np.where((first_known_id <= ids) & (ids < size), ids, 0).reshape(len(ids), -1))
     keys = np.zeros(len(parts[0]), np.uint64)

@@ -8,6 +8,7 @@ from tensorspan import bridge
 from tensorspan.bridge._base.storage import Folder
 
 from .._artifacts.background import BACKGROUND, background_file
+from .._artifacts.counted_rows import COUNTED_ROWS, read_counted_rows
 from .._artifacts.prepared import Prepared
 from .._artifacts.records import PreparedRecord
 from .._artifacts.refit import REFITTED_ROWS
@@ -93,13 +94,15 @@ class TabularTask(Task):
         return read_refitted_rows(parent)[-1].share_of_held_out(prepared) > 0
 
     def own_files(self, prepared: Prepared, parent: ParentState | None) -> dict[str, bytes]:
-        """Return the background, and the hashes of the held-out rows of every refit that led to this run's weights."""
+        """Return the background, and the hashes of the rows that label means have counted or a refit has learned."""
         refits = []
         if parent:
             refits = read_refitted_rows(parent.run) if parent.is_after_refit else _refits_of_ancestors(parent.run)
         if self.config.train.refit:
             refits.append(RefittedRows.of(prepared))
         files = {BACKGROUND: background_file(prepared.sets["valid"], Inputs(prepared.transform).spec())}
+        if prepared.record.counted_rows_sha256:
+            files[COUNTED_ROWS] = read_counted_rows(prepared.folder, prepared.record).tobytes()
         if refits:
             files[REFITTED_ROWS] = refitted_rows_file(refits)
         return files

@@ -19,7 +19,7 @@ from .._artifacts.run import CHECKPOINTS, open_run
 from .._assembly.inputs import Arrays, Inputs
 from .._assembly.long_rows import check_long_rows
 from .._assembly.metrics.metric import Scores
-from .._assembly.model import build_model
+from .._assembly.model import build_loss, build_model
 from .._assembly.optimizer import build_optimizer
 from .._assembly.targets.target import StepContext, Target, map_training_sample
 from .._base.console import Console
@@ -135,7 +135,7 @@ def _training_job(
         raise JobError(str(error)) from None
     return TrainingJob(
         model=model_shapes,
-        loss=target.loss(),
+        loss=build_loss(target),
         optimizer=build_optimizer(config.optimizer, settings.epochs, math.ceil(len(rows) / settings.batch_size)),
         dataset=rows,
         batch_size=settings.batch_size,

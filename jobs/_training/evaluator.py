@@ -8,12 +8,14 @@ import math
 from dataclasses import dataclass
 
 from tensorspan import models
+from tensorspan.bridge.features import Transform
 from tensorspan.models.internal import PyTree
 
 from .._artifacts.prepared import Prepared
 from .._artifacts.run import Metrics
 from .._assembly.inputs import Arrays
 from .._assembly.metrics.metric import Scores
+from .._assembly.parent_means import with_means_of
 from .._assembly.targets.target import Target
 from .._base.console import Console
 from .importance import MIN_IMPORTANCE_ROWS, importances
@@ -58,7 +60,9 @@ class Evaluator:
         """
         as_parent = copy.deepcopy(self.target, {id(self.target.inputs): self.target.inputs})
         as_parent.predict_as(parent)
-        scores = as_parent.score(self._observed(as_parent, params, self._last_set), details=True)
+        scores = as_parent.score(
+            self._observed(as_parent, params, self._last_set, parent.inputs.transform), details=True
+        )
         cost = self.target.monitor.cost
         return {"parent": scores, "better_than_parent": cost(metrics[self._last_set]) < cost(scores)}
 
@@ -66,9 +70,17 @@ class Evaluator:
     def _last_set(self) -> str:
         return "test" if "test" in self.prepared.sets else "valid"
 
-    def _observed(self, target: Target, params: PyTree, name: str) -> Arrays:
-        """Run the model on the set `name`, and return the per-row arrays that `target.score` takes."""
-        observe = functools.partial(target.observe, functools.partial(self.trainer.predict, params))
+    def _observed(self, target: Target, params: PyTree, name: str, parent: Transform | None = None) -> Arrays:
+        """Run the model on the set `name`, and return the per-row arrays that `target.score` takes.
+
+        If a `parent` transform is given, the rows get its label means.
+        """
+
+        def observe(stored: Arrays) -> Arrays:
+            if parent is not None:
+                stored = with_means_of(parent, target.inputs, stored)
+            return target.observe(functools.partial(self.trainer.predict, params), stored)
+
         rows = for_each_row(
             observe, self.prepared.sets[name], target.config.train.lanes, self.process_group, self.console
         )

@@ -22,7 +22,8 @@ from .hardware import versions
 from .job import TrainingJob
 
 HASH_DIGITS = 16
-TRAIN_ONLY_KEYS = ("unknown_share", "sampled_negatives", "refit", "relative_weights")  # These mean nothing to `fit`.
+# These mean nothing to `fit`.
+TRAIN_ONLY_KEYS = ("unknown_share", "sampled_negatives", "horizon", "logit_l2", "refit", "relative_weights")
 PORTABLE = "[train] portable"
 VERSIONS = "the versions that traced the code"
 

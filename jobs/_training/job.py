@@ -82,14 +82,14 @@ class TrainingJob:
             raise JobError(str(error)) from None
 
 
-def batch_size_for(rows: int, settings: Train, rows_interact: bool, max_size: int = 4096) -> int:
-    """Return the configured batch size, or else a power of two from 32 to `max_size` that leaves an epoch 128 steps.
+def batch_size_for(rows: int, settings: Train, rows_interact: bool, max_size: int = 4096, steps: int = 128) -> int:
+    """Return the configured batch size, or else a power of two from 32 to `max_size` that leaves an epoch `steps`.
 
     The default is raised if needed, to give each lane one row, or `LANE_ROWS` rows if `rows_interact`.
     """
     if settings.batch_size:
         return settings.batch_size
-    power_of_two = 1 << (max(rows // 128, 1).bit_length() - 1)
+    power_of_two = 1 << (max(rows // steps, 1).bit_length() - 1)
     usual_size = min(max(power_of_two, 32), max_size)
     min_size = settings.lanes * (LANE_ROWS if rows_interact else 1)
     return max(usual_size, min_size)

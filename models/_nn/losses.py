@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from .types import Model
+from .types import Loss, Model
 
 
 def binary_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
@@ -107,3 +107,50 @@ def in_batch_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array |
     log_normalizer = jax.nn.logsumexp(jnp.where(eye | is_negative, logits, -jnp.inf), axis=1)
     losses = log_normalizer - jnp.where(eye, logits, 0).sum(axis=1)
     return losses * batch["label"] if "label" in batch else losses
+
+
+def mean_over_members(loss: Loss) -> Loss:
+    """Make a loss that trains each member of an ensemble by itself, so that the members' errors stay independent.
+
+    Args:
+        loss: The loss of one member's outputs, such as `binary_loss`.
+
+    Returns:
+        A loss for a model whose `model.members(batch, key=key)` returns `(members, n, ...)`, as `TabM`'s does.
+
+    Examples:
+        >>> model = models.TabM(models.FieldSpec(rows=5, ids=1), hidden=[8], key=jax.random.key(0))
+        >>> batch = {"ids": np.array([[3]]), "numbers": np.zeros((1, 0)), "label": np.ones(1)}
+        >>> models.mean_over_members(models.binary_loss)(model, batch, None).shape
+        (1,)
+    """
+
+    def mean_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
+        by_member = jax.vmap(lambda outputs: loss(constant_model(outputs), batch, key))(model.members(batch, key=key))
+        return by_member.mean(axis=0)
+
+    return mean_loss
+
+
+def with_logit_l2(loss: Loss, factor: float) -> Loss:
+    """Add `factor` times the squared distance of each logit from its mean over the rows.
+
+    That keeps a model from growing ever more certain of rows that it already fits. Shifting all logits costs nothing,
+    so the mean probability stays calibrated, however rare a class is.
+    """
+    if not factor:
+        return loss
+
+    def penalized(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
+        outputs = model(batch, key=key)
+        logits = outputs.reshape(len(outputs), -1)
+        is_valid = batch["_valid"][:, None]
+        means = jnp.where(is_valid, logits, 0).sum(axis=0) / jnp.maximum(is_valid.sum(dtype=jnp.float32), 1)
+        return loss(constant_model(outputs), batch, key) + factor * jnp.square(logits - means).sum(axis=1)
+
+    return penalized
+
+
+def constant_model(outputs: jax.Array) -> Model:
+    """Return a stand-in model that returns `outputs`, so that a loss can score outputs that are already computed."""
+    return lambda batch, key: outputs

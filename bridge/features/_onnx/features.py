@@ -16,6 +16,7 @@ from .._kinds.categorical import FIRST_ID, MISSING, UNSEEN, Categorical, size_of
 from .._kinds.crossed import Crossed
 from .._kinds.hashed import Hashed
 from .._kinds.identity import Identity
+from .._kinds.label_mean import ID_BITS, LabelMean, LabelSums
 from .._kinds.numeric import Moments, Numeric
 from .._kinds.piecewise import Piecewise
 from .._kinds.vector import Vector
@@ -42,8 +43,11 @@ def add_features(
     outputs: dict[str, Value] = {}
     stacks = []
     elementwise = []
+    label_means = {}
     for name, feature in encoder.features.items():
-        if isinstance(feature, Vector):
+        if isinstance(feature, LabelMean):
+            label_means[name] = feature
+        elif isinstance(feature, Vector):
             outputs |= builder.vector(name, feature)
         elif not feature._is_elementwise(name, encoder):
             assert isinstance(feature, Categorical)
@@ -55,7 +59,17 @@ def add_features(
     for names in [*stacks, *stackable(encoder, elementwise)]:
         values = graph.concatenate([columns.read(encoder.inputs_of(name)[0]).values for name in names], axis=1)
         outputs.update(zip(names, builder.mapped(names, values).split(len(names), axis=1), strict=True))
+    for name, label_mean in label_means.items():
+        outputs[name] = _label_mean(label_mean, state.fitted[name], [outputs[other] for other in label_mean.columns])
     return outputs, columns.schema
+
+
+def _label_mean(feature: LabelMean, sums: LabelSums, ids: Sequence[Value]) -> Value:
+    """Look up a label mean by the ids `(n, 1)` of its features. The table's last row is for an unknown category."""
+    codes = ids[0] if len(ids) == 1 else ids[0] * (1 << ID_BITS) + ids[1]
+    count = len(sums.codes)
+    rows = codes.squeeze(1).look_up(sums.codes, np.arange(count), default=count)
+    return rows.take_from(feature._outputs(np.pad(sums.totals, [(0, 1), (0, 0)])))
 
 
 def _check_expressible(encoder: Encoder) -> None:

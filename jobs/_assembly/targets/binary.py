@@ -62,8 +62,9 @@ class Binary(Target):
 
     def loss(self) -> Loss:
         from tensorspan import models
+        from tensorspan.models.internal import with_logit_l2
 
-        return models.binary_loss
+        return with_logit_l2(models.binary_loss, self.config.train.logit_l2)
 
     def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
         logits = linear(self.link, outputs.astype(np.float64))

@@ -133,10 +133,12 @@ class MultiTask(Target):
             part.predict_as(parent_part)
 
     def loss(self) -> Loss:
+        from tensorspan.models.internal import constant_model
+
         def loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
             terms = []
             for index, (_, part, part_outputs) in enumerate(self.split_outputs(model(batch, key=key))):
-                losses = part.loss()(_constant_model(part_outputs), {"label": batch["label"][:, index]}, key)
+                losses = part.loss()(constant_model(part_outputs), {**batch, "label": batch["label"][:, index]}, key)
                 terms.append(losses * batch["_label_weights"][:, index])
             return sum(terms[1:], terms[0])
 
@@ -215,8 +217,3 @@ def _monitors(config: Config) -> dict[str, Monitor]:
 
 def _metric_of_label(label: str, metric: str, scores: Scores) -> float:
     return float(scores[label][metric])
-
-
-def _constant_model(outputs: jax.Array) -> Model:
-    """Return a stand-in model that returns `outputs`, so that a label's loss function can score its slice."""
-    return lambda batch, key: outputs

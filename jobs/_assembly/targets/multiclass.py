@@ -97,8 +97,9 @@ class Multiclass(Target):
 
     def loss(self) -> Loss:
         from tensorspan import models
+        from tensorspan.models.internal import with_logit_l2
 
-        return models.multiclass_loss
+        return with_logit_l2(models.multiclass_loss, self.config.train.logit_l2)
 
     def observe_outputs(self, outputs: np.ndarray, stored: Arrays) -> Arrays:
         """Reduce each row's logits to its predicted class, loss and confidence, however many classes there are.

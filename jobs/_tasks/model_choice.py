@@ -1,0 +1,96 @@
+"""Choose the model for a table whose config names none, and the settings of `tabm`, by plain rules on its size."""
+
+from __future__ import annotations
+
+from tensorspan.bridge.features import Piecewise
+
+from .._artifacts.prepared import Prepared
+from .._assembly.inputs import Inputs
+from .._config.config import Config, ConfigTables
+from .._config.settings import FEW_VALUES, is_small_table
+
+MIN_ROWS_PER_ID = 200  # With fewer, a model memorizes an id's rows through its embedding, and a label mean does better.
+DIM = 8
+HIDDEN = (192, 192)
+TABM_BATCH_ROWS = 512  # at most
+TABM_EPOCH_STEPS = 32  # at least
+ADAM = {"learning_rate": 0.01, "weight_decay": 0.15, "b2": 0.99}
+
+# A training may cost this many multiplications in its forward passes, which two cores do in about half a minute.
+BUDGET = 2.4e11
+MEMBERS = (8, 4)  # The second is for a table on which the first would get under `ENOUGH_EPOCHS`.
+ENOUGH_EPOCHS = 50
+MIN_EPOCHS = 8
+MAX_EPOCHS = 100
+PATIENCE_ROWS = 60_000  # Training stops after about this many rows without gain.
+MIN_PATIENCE = 3
+MAX_PATIENCE = 16
+
+
+def chosen_settings(config: Config, prepared: Prepared) -> ConfigTables:
+    """Return the defaults of a job that trains `tabm`, by its config's name or by choice. Others get none."""
+    inputs = Inputs(prepared.transform)
+    rows = len(prepared.sets["train"])
+    if config.model.name != "tabm" and not (leaves_model_open(config) and _suits_tabm(inputs, rows)):
+        return {}
+    ignored = _ignored_features(config, inputs, rows)
+    member_cost = rows * _multiplications(inputs, ignored)
+    members = config.given.get("model", {}).get("members")
+    if members is None:
+        members = MEMBERS[0] if MEMBERS[0] * member_cost * ENOUGH_EPOCHS <= BUDGET else MEMBERS[1]
+    has_classes = config.data.task != "regression" and all(x.task != "regression" for x in config.data.labels.values())
+    return {
+        "model": {
+            "name": "tabm",
+            "members": members,
+            "hidden": list(HIDDEN),
+            "embedding_dim": DIM,
+            "embedding_scale": 0.02,
+            "dropout": 0.1 if has_classes else 0.0,  # Dropout's noise shrinks a predicted number.
+            "ignore": ignored,
+        },
+        "optimizer": {"anneal": False, "average": True, **(ADAM if config.optimizer.name == "adam" else {})},
+        "train": {
+            "epochs": min(max(int(BUDGET / (members * member_cost)), MIN_EPOCHS), MAX_EPOCHS),
+            "patience": min(max(PATIENCE_ROWS // rows, MIN_PATIENCE), MAX_PATIENCE),
+            "logit_l2": 1.2e-3,
+        },
+    }
+
+
+def described_choice(config: Config, prepared: Prepared) -> str:
+    model = config.model
+    train = config.train
+    size = f"{len(prepared.sets['train']):,} rows of {len(prepared.transform.columns):,} columns"
+    members = f" with {model.members} members" if model.name == "tabm" else ""
+    return f"chosen for {size}: {model.name}{members}, up to {train.epochs} epochs, patience {train.patience}"
+
+
+def leaves_model_open(config: Config) -> bool:
+    """Return whether the config says nothing of the model. `groups` and `frozen` name DeepFM's weights."""
+    return not (config.data.events or config.given.get("model") or config.optimizer.groups or config.optimizer.frozen)
+
+
+def _suits_tabm(inputs: Inputs, rows: int) -> bool:
+    return is_small_table(rows, len(inputs.transform.columns)) and not inputs.histories
+
+
+def _ignored_features(config: Config, inputs: Inputs, rows: int) -> list[str]:
+    """Return the inferred categorical features that a piecewise feature or a label mean stands in for."""
+    features = inputs.features
+    piecewise_columns = {f.column or name for name, f in features.items() if isinstance(f, Piecewise)}
+    with_means = {f.columns[0] for f in inputs.transform._label_means.values() if len(f.columns) == 1}
+    most_ids = max(rows // MIN_ROWS_PER_ID, FEW_VALUES)
+    ignored = []
+    for name in inputs.fields:
+        has_pieces = (features[name].column or name) in piecewise_columns
+        has_rare_ids = name in with_means and inputs.transform.sizes[name] > most_ids
+        if name not in config.features and (has_pieces or has_rare_ids):
+            ignored.append(name)
+    return ignored
+
+
+def _multiplications(inputs: Inputs, ignored: list[str]) -> int:
+    """Count the multiplications that one member's hidden layers make for one row."""
+    fields, numbers = inputs.places([name for name in inputs.features if name not in ignored])
+    return (DIM * len(fields) + len(numbers)) * HIDDEN[0] + HIDDEN[0] * HIDDEN[1]
