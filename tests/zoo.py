@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from tensorspan import models
+from tensorspan.models.internal import with_logit_l2
 
-NAMES = ["lr", "fm", "wide_deep", "deepfm", "dcnv2", "xdeepfm", "finalmlp", "din", "mmoe", "two_tower"]
+NAMES = ["lr", "fm", "wide_deep", "deepfm", "dcnv2", "xdeepfm", "finalmlp", "din", "mmoe", "two_tower", "tabm"]
 BAGS = [
     models.Bag("tags", "sqrtn", weights="shares", table=("tags", 30, 3)),
     models.Bag("history", "attention", candidate=1),
@@ -33,6 +34,7 @@ def build(name, rows=40, bags=BAGS, hidden=(8, 4), dim=4, outputs=None, encoded=
         "din": lambda: models.DIN(spec, **deep),
         "mmoe": lambda: models.MMoE(spec, experts=2, tower_hidden=(3,), **deep),
         "two_tower": lambda: models.TwoTower(spec, item=item, temperature=0.5, **deep),
+        "tabm": lambda: models.TabM(spec, members=3, **{k: x for k, x in deep.items() if k != "batch_norm"}),
     }[name]()
 
 
@@ -70,6 +72,8 @@ def check_gradient(function, *arguments):
 
 
 def loss_of(name):
+    if name == "tabm":
+        return models.mean_over_members(with_logit_l2(models.binary_loss, 0.01))
     return models.in_batch_loss if name == "two_tower" else models.binary_loss
 
 

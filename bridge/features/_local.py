@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from .._arrow.dictionary import DictionaryColumn
@@ -17,6 +19,7 @@ from ._column_types import ColumnRule
 from ._coverage import CoverageCounter
 from ._inputs import read_input
 from ._kinds.base import Encoder, Input, columns_of
+from ._kinds.label_mean import LabelMean, category_codes
 from ._known_values import KnownValues
 from ._plan import Plan
 from ._records import LocalRows, Record, array_of, column_batches, few_records
@@ -24,16 +27,32 @@ from ._stored import State
 from ._zones import check_times
 
 
+class MeanTable(NamedTuple):
+    """A label mean's values for each of its ascending `codes`, and last for an unknown one."""
+
+    categories: Sequence[str]
+    codes: np.ndarray
+    values: np.ndarray
+
+    def look_up(self, features: Arrays) -> np.ndarray:
+        codes = category_codes([features[name] for name in self.categories])
+        positions = self.codes.searchsorted(codes)
+        positions[self.codes.take(positions, mode="clip") != codes] = -1
+        return self.values.take(positions, axis=0)
+
+
 class Plans(NamedTuple):
     """What is prepared once for requests of a few records. `whole` serves if some value is not among the known ones.
 
     `others` is the layout of the features that are not elementwise, and `keys` are those of the result.
+    `label_means` are looked up last, by the ids of the other features.
     """
 
     known_values: KnownValues
     beside_known: Plan
     whole: Plan
     others: Layout
+    label_means: dict[str, MeanTable]
     keys: list[str]
 
 
@@ -75,15 +94,24 @@ class LocalEncoder:
         if plan.others:
             encoded = self._encoder.encode(inputs, start, plan.others)
             features |= _assembled(plans.others, [encoded[column.name] for column in plans.others.columns])
+        for name, table in plans.label_means.items():
+            features[name] = table.look_up(features)
         return {key: features[key] for key in plans.keys}
 
     @functools.cached_property
     def _plans(self) -> Plans:
-        encoder = self._encoder
+        label_means = {
+            name: MeanTable(feature.columns, self._fitted[name].codes, feature._table(self._fitted[name]))
+            for name, feature in self._encoder.features.items()
+            if isinstance(feature, LabelMean)
+        }
+        features = {name: feature for name, feature in self._encoder.features.items() if name not in label_means}
+        encoder = dataclasses.replace(self._encoder, features=features)
         known = KnownValues(encoder, self._rules, self._fitted)
         whole = Plan(encoder, self._rules, list(encoder.features))
         beside_known = Plan(encoder, self._rules, [name for name in encoder.features if name not in known.names])
-        return Plans(known, beside_known, whole, _layout_of(encoder, whole.others), list(self.layout.keyed_outputs()))
+        others = _layout_of(encoder, whole.others)
+        return Plans(known, beside_known, whole, others, label_means, list(self.layout.keyed_outputs()))
 
     def _read_records(self, records: Sequence[Record], columns: Sequence[str]) -> dict[Input, DictionaryColumn]:
         return self._read({name: array_of(name, [record[name] for record in records]) for name in columns})

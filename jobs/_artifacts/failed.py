@@ -100,6 +100,8 @@ def discard_other_data(folder: Folder, used: Prepared) -> None:
 
 def _prepares_the_same(before: StartedRecord, new: StartedRecord) -> bool:
     same_files = new.files is not None and new.files == before.files
+    if before.given.get("model") == new.given.get("model"):  # Only the earlier job has chosen its model yet.
+        before = dataclasses.replace(before, config=before.config | {"model": new.config["model"]})
     return same_files and _etl_identity(before.identity) == _etl_identity(new.identity)
 
 

@@ -33,7 +33,7 @@ def label_means(
 
     `inferred` has the features of the columns that hold one value in each row. A column of numbers is in no pair.
     """
-    if targets.several or targets.weight:
+    if targets.several or not targets.labels or targets.weight:
         return
     (label,) = targets.labels
     outputs = len(label.classes) if label.want == "category" else 1

@@ -26,7 +26,7 @@ def check_config(config: Config) -> None:
     if config.train.sampled_negatives and not task.target_class.retrieves:
         raise JobError(f"[train] sampled_negatives is for two_tower and sasrec, not {model.name}. Leave it out.")
     label_means = [name for name, feature in config.features.items() if isinstance(feature, LabelMean)]
-    if label_means and (data.labels or task.target_class.retrieves):
+    if label_means and (data.label is None or task.target_class.retrieves):
         raise JobError(
             f"feature {label_means[0]!r} is a label mean, which needs a job that predicts one label. Leave it out."
         )

@@ -22,8 +22,8 @@ MEMBERS = (8, 4)  # The second is for a table on which the first would get under
 ENOUGH_EPOCHS = 50
 MIN_EPOCHS = 8
 MAX_EPOCHS = 100
-PATIENCE_ROWS = 60_000  # Training stops after about this many rows without gain.
-MIN_PATIENCE = 3
+PATIENCE_ROWS = 200_000  # Training stops after about this many rows without gain.
+MIN_PATIENCE = 4
 MAX_PATIENCE = 16
 
 

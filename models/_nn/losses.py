@@ -136,7 +136,8 @@ def with_logit_l2(loss: Loss, factor: float) -> Loss:
     """Add `factor` times the squared distance of each logit from its mean over the rows.
 
     That keeps a model from growing ever more certain of rows that it already fits. Shifting all logits costs nothing,
-    so the mean probability stays calibrated, however rare a class is.
+    so the mean probability stays calibrated, however rare a class is. The penalty counts in the gradient, but not in
+    the value that is reported.
     """
     if not factor:
         return loss
@@ -146,7 +147,8 @@ def with_logit_l2(loss: Loss, factor: float) -> Loss:
         logits = outputs.reshape(len(outputs), -1)
         is_valid = batch["_valid"][:, None]
         means = jnp.where(is_valid, logits, 0).sum(axis=0) / jnp.maximum(is_valid.sum(dtype=jnp.float32), 1)
-        return loss(constant_model(outputs), batch, key) + factor * jnp.square(logits - means).sum(axis=1)
+        penalty = factor * jnp.square(logits - means).sum(axis=1)
+        return loss(constant_model(outputs), batch, key) + (penalty - jax.lax.stop_gradient(penalty))
 
     return penalized
 

@@ -14,7 +14,6 @@ from ..._base.errors import FeatureError, RowLocation, suggestion
 from ..._convert.layout import Column
 from .base import Encoder, Feature, Input, columns_of
 from .categorical import Categorical, ids_of
-from .crossed import Crossed
 from .numeric import signed_log
 from .options import as_tuple, is_finite, require
 
@@ -85,7 +84,7 @@ class LabelMean(Feature):
         FeatureError: If an option is invalid.
 
     Examples:
-        >>> frame = spark.sql("SELECT id % 50 AS shop, id % 50 < 10 AS clicked FROM range(2000)")
+        >>> frame = spark.sql("SELECT id % 50 AS shop, id % 50 < 10 + id % 17 AS clicked FROM range(2000)")
         >>> config = {"data": {"label": "clicked"}, "features": {"rate": features.LabelMean(columns=["shop"])}}
         >>> jobs.prepare(frame, "shops", config)
         >>> (features.load("shops/features").apply({"shop": [3, 30]})["rate"][:, 0] > 0).tolist()
@@ -115,11 +114,11 @@ class LabelMean(Feature):
         return columns
 
     def _check_references(self, name: str, features: Mapping[str, Feature]) -> None:
-        suitable = [
-            other
-            for other, feature in features.items()
-            if isinstance(feature, Categorical) and not isinstance(feature, Crossed)
-        ]
+        if name in self.columns:
+            raise FeatureError(
+                f"feature {name!r} takes the label's mean by itself. Give it another name than its column."
+            )
+        suitable = [other for other, feature in features.items() if isinstance(feature, Categorical)]
         for other in self.columns:
             if other not in suitable:
                 raise FeatureError(
@@ -128,13 +127,19 @@ class LabelMean(Feature):
                 )
 
     def _inputs(self, name: str, encoder: Encoder) -> list[Input]:
+        inputs = []
         for other in self.columns:
-            if not encoder.features[other]._is_elementwise(other, encoder):
+            feature = encoder.features.get(other)
+            if not isinstance(feature, Categorical):  # A job has yet to make this column's vocabulary.
+                inputs.append(Input(other, "key"))
+            elif feature._is_elementwise(other, encoder):
+                inputs += encoder.inputs_of(other)
+            else:
                 raise FeatureError(
-                    f"feature {name!r} takes the label's mean by {other!r}, which has several values, weights or an "
-                    "indicator. Name features with one id in each row."
+                    f"feature {name!r} takes the label's mean by {other!r}, which is a cross, or has several values, "
+                    "weights or an indicator. Name features with one id in each row."
                 )
-        return [encoder.inputs_of(other)[0] for other in self.columns]
+        return inputs
 
     def _fit(self, statistic: None) -> LabelSums:
         """Return the state without any rows. The job counts them once the other features give ids."""
@@ -159,6 +164,10 @@ class LabelMean(Feature):
         counts = totals[:, -1:].astype(np.float64)
         means = sums / ((counts + self.prior) * LABEL_UNITS)
         return np.concatenate([means, COUNT_SCALE * signed_log(counts)], axis=1).astype(np.float32)
+
+    def _table(self, sums: LabelSums) -> np.ndarray:
+        """Return the feature's values for each of `sums.codes`, and last for an unknown category."""
+        return self._outputs(np.pad(sums.totals, [(0, 1), (0, 0)]))
 
     def _describe(self, name: str, encoder: Encoder) -> str:
         return "label mean"

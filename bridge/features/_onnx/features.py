@@ -65,11 +65,11 @@ def add_features(
 
 
 def _label_mean(feature: LabelMean, sums: LabelSums, ids: Sequence[Value]) -> Value:
-    """Look up a label mean by the ids `(n, 1)` of its features. The table's last row is for an unknown category."""
+    """Look up a label mean by the ids `(n, 1)` of its features."""
     codes = ids[0] if len(ids) == 1 else ids[0] * (1 << ID_BITS) + ids[1]
     count = len(sums.codes)
     rows = codes.squeeze(1).look_up(sums.codes, np.arange(count), default=count)
-    return rows.take_from(feature._outputs(np.pad(sums.totals, [(0, 1), (0, 0)])))
+    return rows.take_from(feature._table(sums))
 
 
 def _check_expressible(encoder: Encoder) -> None:

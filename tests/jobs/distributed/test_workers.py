@@ -159,6 +159,21 @@ def test_a_stuck_one_of_four_workers_with_two_devices_each_restarts_the_job_to_t
 
 @slow
 @pytest.mark.extended
+def test_the_default_job_on_a_small_table_has_the_same_bits_on_one_two_and_four_workers(spark, master, tmp_path):
+    columns = "pmod(hash(id), 300) AS user_id, id % 70 AS shop_id, sqrt(id) AS price, hash(id % 70, id % 3) > 0 AS y"
+    spark.sql(f"SELECT {columns} FROM range(4000)").repartition(3).write.parquet(str(tmp_path / "rows"))
+    alone = jobs.train(tmp_path / "rows", tmp_path / "1", {"data": {"label": "y"}, "train": {"epochs": 2}})
+    assert alone.config["model"]["name"] == "tabm" and "shop_id.user_id.mean" in alone.transform.features
+    for count in (2, 4):
+        with submitted(
+            master, tmp_path, "train", "rows", "--label=y", "--epochs=2", f"--out={count}", f"--workers={count}"
+        ) as process:
+            assert process.wait(600) == 0, (tmp_path / "log").read_text()[-5000:]
+        assert results(jobs.load(tmp_path / str(count))) == results(alone)
+
+
+@slow
+@pytest.mark.extended
 def test_dynamic_allocation_and_predictions_that_the_driver_can_not_see_are_refused(master, trained, tmp_path):
     """/proc/self/cwd is another folder in each process."""
     code = f"""

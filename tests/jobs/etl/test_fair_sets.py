@@ -154,7 +154,7 @@ def test_features_are_chosen_on_the_training_rows_alone(spark, tmp_path):
     columns = {"x": x, "y": NOISE["y"], "later": np.where(x < 800, 0, x), "level": np.where(x < 800, x % 5, x)}
     record, _ = prepared(spark, tmp_path, columns, split={"time": "x", "valid": 800, "test": 900})
     assert record["left_out"] == {"later": "it is constant"}
-    assert set(record["features"]) == {"_x", "level", "level.value"}
+    assert set(record["features"]) == {"_x", "level", "level.piecewise", "level.value"}
 
 
 def test_a_row_of_totals_is_left_out_unless_the_config_keeps_it(spark, tmp_path):

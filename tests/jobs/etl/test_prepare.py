@@ -48,6 +48,7 @@ def test_inference(spark, tmp_path, capsys):
         "income": "log",
         "income.piecewise": "piecewise",
         "income.value": "vocabulary",
+        **dict.fromkeys(["shopId.mean", "age.value.mean", "income.value.mean"], "labelmean"),
         "income.bucket": "bucketized",
         "day.weekday": "identity",
         "day.month": "identity",

@@ -50,7 +50,8 @@ def prepared(session, folder, case, partitions):
 def hash_of_rows(folder, record):
     """Of whole numbers only, which are the same on any processor, and not of the ids of fractions and text."""
     kinds = {name: feature["kind"] for name, feature in record["features"].items()}
-    numbers = [name for name in kinds if kinds[name] in ("numeric", "piecewise")]
+    widths = {"numeric": 1, "piecewise": 1, "labelmean": 2}
+    numbers = [name for name in kinds for _ in range(widths.get(kinds[name], 0))]
     fields = [name for name in kinds if name not in (*numbers, "seen", "tags")]
     pinned = [index for index, name in enumerate(fields) if not name.endswith((".bucket", ".value", "text"))]
     digest = hashlib.sha256()
@@ -95,7 +96,7 @@ def test_tasks_store_the_bytes_that_the_driver_does(spark, tmp_path, request, ca
     assert prepared(spark, tmp_path / "tasks", case, partitions=5) == expected
     assert len(list(tmp_path.glob("tasks/train/*/*.arrow"))) > 2
     left = {path.name for path in (tmp_path / "tasks").iterdir()}
-    assert left == {"features", "prepared.json", "train", "valid", "test"}
+    assert left - {"counted-rows.bin"} == {"features", "prepared.json", "train", "valid", "test"}
 
 
 @pytest.mark.slow

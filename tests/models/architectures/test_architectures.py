@@ -11,6 +11,7 @@ import zoo
 from scipy.special import expit, logsumexp, softmax
 
 from tensorspan import models
+from tensorspan.models.internal import with_logit_l2
 
 
 def mlp(w, name, x):
@@ -98,6 +99,19 @@ def two_tower(w, row):
     return user @ item / np.linalg.norm(user) / np.linalg.norm(item) / 0.5
 
 
+def tabm_member(w, row, member):
+    initial = 2 * np.random.RandomState(0).random_sample((3, 3, 5)).sum(axis=0) - 3  # by member, and field or number
+    x = flat(w, row) * (np.repeat(initial[member], [4, 4, 4, 1, 1]) + w["input_scale"][member, 0])
+    for i in range(2):
+        scale, bias = (w[f"layers.{i}.{name}"][member, 0] for name in ("scale", "bias"))
+        x = np.maximum(x @ w[f"layers.{i}.weight"] * (1 + scale) + bias, 0)
+    return (x @ w["head_weight"][member] + w["head_bias"][member, 0])[0]
+
+
+def tabm(w, row):
+    return np.mean([tabm_member(w, row, member) for member in range(3)])
+
+
 def weights_of(model):
     return {name: np.asarray(array, np.float64) for name, array in models.parameters(model).items()}
 
@@ -155,6 +169,25 @@ def test_each_of_mmoes_tasks_has_its_own_gate_and_tower():
     for task in range(2):
         own = {name: weights[name][:, task] for name in ("fields.linear.weight", "fields.linear_numbers")}
         np.testing.assert_allclose(outputs[:, task], by_formula(mmoe, weights | own, batch, task), rtol=1e-4)
+
+
+def test_each_of_tabms_members_has_a_loss_of_its_own():
+    model, batch = small("tabm"), zoo.draw(4)
+    logits = np.array([by_formula(tabm_member, weights_of(model), batch, member) for member in range(3)])
+    expected = (np.logaddexp(0, logits) - logits * batch["label"]).mean(axis=0)
+    np.testing.assert_allclose(models.mean_over_members(models.binary_loss)(model, batch, None), expected, rtol=1e-4)
+
+
+def test_logit_l2_pulls_the_valid_rows_logits_to_their_mean_and_is_not_reported():
+    logits, batch = jnp.float32([1, 2, 6, 50]), {"label": jnp.zeros(4), "_valid": jnp.arange(4) < 3}
+
+    def total(logits, factor):
+        return with_logit_l2(models.binary_loss, factor)(lambda batch, key: logits, batch, None)[:3].sum()
+
+    assert total(logits, 0.25) == total(logits, 0)
+    np.testing.assert_allclose(
+        jax.grad(total)(logits, 0.25) - jax.grad(total)(logits, 0), [-1, -0.5, 1.5, 0], atol=1e-6
+    )
 
 
 def test_numbers_become_fields_by_projection_and_by_pieces():

@@ -23,7 +23,8 @@ def loss(model, batch, key):
     return (model.left(batch["numbers"]) * model.right(batch["numbers"] + 1))[:, 0]
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "mmoe"])  # which is in the fixture labels-1
+# The other two are in the fixtures labels-1 and means-2.
+@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in ("mmoe", "tabm")])
 def test_weights_stored_under_format_1s_names_give_the_outputs_that_they_gave(name):
     stored = safetensors.numpy.load_file(TESTS / "fixtures" / "models-1.safetensors")
     weights, batch = (
