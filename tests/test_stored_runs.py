@@ -85,3 +85,10 @@ def test_a_stored_run_on_events_that_was_broken_off_resumes(tmp_path, name):
     resumed = jobs.train(stored / "data", tmp_path / "run", jobs.load(stored).config, resume=True)
     assert resumed.recommend({"user": [3]}, k=2)["item"] == jobs.load(stored).recommend({"user": [3]}, k=2)["item"]
     verify_run(resumed._stored)
+
+
+def test_a_stored_tabm_with_label_means_predicts_what_it_did_and_is_a_parent(spark, tmp_path):
+    run = jobs.load(FIXTURES / "means-2")
+    assert run.predict({"shop_id": [3, 99], "kind": ["1", "0"]}) == pytest.approx([20.459006, 22.875898], rel=1e-5)
+    frame = spark.sql("SELECT id % 40 AS shop_id, string(id % 3) AS kind, id % 40 + id % 7 AS y FROM range(600)")
+    verify_run(jobs.train(frame, tmp_path, init_from=run)._stored)

@@ -20,7 +20,6 @@ MAX_HORIZON = 512
 MAX_HELD_OUT_EVENTS = 1 << 20
 SMALL_TABLE_ROWS = 100_000  # in the training set
 SMALL_TABLE_COLUMNS = 128
-FEW_VALUES = 32  # On a small table, a category with more values gets a label mean.
 
 Natural = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]

@@ -33,6 +33,7 @@ from .split import TRAIN
 SAMPLE_ROWS = 1 << 16
 MAX_DEVIATIONS = 1 << 14  # A label is clipped here, so that the sum over `MAX_ROWS` rows fits int64.
 MAX_ROWS = 1 << 25
+MAX_CLASSES = 100
 MAX_CELLS = 1 << 26  # The driver holds this many sums at most, of 8 bytes each.
 STAGES = 2 * FOLDS  # A row's stage is its fold, plus `FOLDS` unless an ancestor has counted it.
 
@@ -118,6 +119,9 @@ def fit_label_means(transform: Transform, sets: DataSplits, training_rows: int, 
     for name, start, stop in zip(features, starts, starts[1:], strict=False):
         after[name] = _with_new_rows(before[name], entries[start:stop])
         earlier[name] = _earlier_totals(before[name], entries[start:stop])
+        # If training has only zeros, as for the column that is split by, a model must never get other values.
+        if not earlier[name].totals.any() and not before[name].totals.any():
+            after[name].totals[:] = 0
     counted = np.unique(np.concatenate([counted, *sets.map(_training_ranks)]))
     return FittedMeans(transform._with_fitted(after), TrainingMeans(features, earlier, stages), counted)
 
@@ -126,6 +130,11 @@ def _label_scale(sets: DataSplits, training_rows: int) -> LabelSums:
     """Return sums without rows, whose centers and deviations are those of a sample of the training labels."""
     sample = merge_samples(sets.map(functools.partial(_sample_labels, SAMPLE_ROWS / training_rows)))
     (label,) = sets.tables[0].targets.labels
+    if len(label.classes) > MAX_CLASSES:
+        raise JobError(
+            f"the label has {len(label.classes):,} classes, and a label mean takes at most {MAX_CLASSES}. "
+            "Leave that feature out."
+        )
     labels = sample["labels"][:, 0]
     columns = (labels == index for index in range(len(label.classes))) if label.want == "category" else [labels]
     centers = []

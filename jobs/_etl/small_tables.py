@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from tensorspan.bridge.features import LabelMean, Numeric, Piecewise, Vocabulary
 from tensorspan.bridge.internal import Feature
 
-from .._config.settings import FEW_VALUES
 from .labels import TargetColumns
 from .profile import Profile
 
 PIECES = 48
+FEW_VALUES = 32  # A category with more values gets a label mean.
 MAX_CLASSES = 8
 MAX_MEANS = 32  # of single columns
 MAX_PAIR_MEANS = 48  # A pair has one for each class.

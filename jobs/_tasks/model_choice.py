@@ -7,9 +7,12 @@ from tensorspan.bridge.features import Piecewise
 from .._artifacts.prepared import Prepared
 from .._assembly.inputs import Inputs
 from .._config.config import Config, ConfigTables
-from .._config.settings import FEW_VALUES, is_small_table
+from .._config.settings import is_small_table
 
-MIN_ROWS_PER_ID = 200  # With fewer, a model memorizes an id's rows through its embedding, and a label mean does better.
+# With under `RARE_ID_ROWS` rows for each id, embeddings only memorize rows, and label means must do instead. Those take
+# many epochs, in which all embeddings with under `COMMON_ID_ROWS` would overfit.
+RARE_ID_ROWS = 25
+COMMON_ID_ROWS = 200
 DIM = 8
 HIDDEN = (192, 192)
 TABM_BATCH_ROWS = 512  # at most
@@ -79,15 +82,18 @@ def _ignored_features(config: Config, inputs: Inputs, rows: int) -> list[str]:
     """Return the inferred categorical features that a piecewise feature or a label mean stands in for."""
     features = inputs.features
     piecewise_columns = {f.column or name for name, f in features.items() if isinstance(f, Piecewise)}
-    with_means = {f.columns[0] for f in inputs.transform._label_means.values() if len(f.columns) == 1}
-    most_ids = max(rows // MIN_ROWS_PER_ID, FEW_VALUES)
-    ignored = []
-    for name in inputs.fields:
-        has_pieces = (features[name].column or name) in piecewise_columns
-        has_rare_ids = name in with_means and inputs.transform.sizes[name] > most_ids
-        if name not in config.features and (has_pieces or has_rare_ids):
-            ignored.append(name)
-    return ignored
+    inferred = [name for name in inputs.fields if name not in config.features]
+    ignored = {name for name in inferred if (features[name].column or name) in piecewise_columns}
+
+    with_means = set()
+    for name, feature in inputs.transform._label_means.items():
+        # A label mean is empty if all training rows have one time. In a split by groups, no embedding would do better.
+        if len(feature.columns) == 1 and (inputs.transform._fitted[name].totals.any() or config.split.by):
+            with_means.add(feature.columns[0])
+    rows_per_id = {name: rows / inputs.transform.sizes[name] for name in with_means.intersection(inferred) - ignored}
+    if min(rows_per_id.values(), default=RARE_ID_ROWS) < RARE_ID_ROWS:
+        ignored |= {name for name, count in rows_per_id.items() if count < COMMON_ID_ROWS}
+    return sorted(ignored)
 
 
 def _multiplications(inputs: Inputs, ignored: list[str]) -> int:

@@ -74,6 +74,14 @@ def test_a_larger_table_gets_deepfm_and_no_further_features(spark, prepared, tmp
     assert small.keys() - large.keys() == {"shop_id.mean", "size.piecewise"}
 
 
+def test_ids_are_embedded_if_they_are_common_or_if_their_label_means_are_empty(spark, tmp_path):
+    jobs.prepare(sales(spark, 8000), tmp_path / "common", LABEL)
+    two_days = sales(spark).selectExpr("*", "int(price > 50) AS day")
+    jobs.prepare(two_days, tmp_path / "one day", LABEL | {"split": {"time": "day", "valid": 1}})
+    for name in ("common", "one day"):
+        assert chosen(tmp_path / name, {}).model.ignore == ("price.bucket", "size.value")
+
+
 def test_probabilities_of_a_rare_class_stay_calibrated(spark, tmp_path):
     """A penalty on the logits themselves would predict several times too many."""
     columns = "id % 10 AS size, sqrt(id) AS price, pmod(hash(id), 1000) < id % 10 AS y"

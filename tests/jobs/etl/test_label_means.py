@@ -81,6 +81,7 @@ def test_in_a_split_by_time_a_training_row_sees_exactly_some_earlier_days(spark,
 def test_a_training_row_sees_no_row_of_its_group_and_no_copy_of_itself(spark, tmp_path):
     jobs.prepare(shops(spark), tmp_path / "groups", config_of(split={"by": "shop", "valid": 0.2}))
     assert not stored(tmp_path / "groups", "train")[1].any()
+    assert not features.load(tmp_path / "groups/features").apply(shops(spark).toPandas())["mean"].any()
 
     unique = shops(spark).selectExpr("row", "row AS shop", "kind", "y")
     jobs.prepare(unique.union(unique), tmp_path / "copies", config_of())
