@@ -56,7 +56,7 @@ def chosen_settings(config: Config, prepared: Prepared) -> ConfigTables:
         "train": {
             "epochs": min(max(int(BUDGET / (members * member_cost)), MIN_EPOCHS), MAX_EPOCHS),
             "patience": min(max(PATIENCE_ROWS // rows, MIN_PATIENCE), MAX_PATIENCE),
-            "logit_l2": 1.2e-3,
+            "logit_l2": 2e-3,
         },
     }
 

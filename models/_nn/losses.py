@@ -10,6 +10,8 @@ import optax
 
 from .types import Loss, Model
 
+FULL_PENALTY_LOSS = 0.1  # Below this mean loss, `with_logit_l2` shrinks its penalty in proportion.
+
 
 def binary_loss(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
     """Compute the binary cross-entropy of a model's logits.
@@ -136,21 +138,27 @@ def with_logit_l2(loss: Loss, factor: float) -> Loss:
     """Add `factor` times the squared distance of each logit from its mean over the rows.
 
     That keeps a model from growing ever more certain of rows that it already fits. Shifting all logits costs nothing,
-    so the mean probability stays calibrated, however rare a class is. The penalty counts in the gradient, but not in
-    the value that is reported.
+    so the mean probability stays calibrated, however rare a class is. The penalty fades with the rows' mean loss, so
+    a label that is all but certain can be predicted so. It counts in the gradient, but not in the reported value.
     """
     if not factor:
         return loss
 
     def penalized(model: Model, batch: Mapping[str, jax.Array], key: jax.Array | None) -> jax.Array:
         outputs = model(batch, key=key)
+        losses = loss(constant_model(outputs), batch, key)
         logits = outputs.reshape(len(outputs), -1)
-        is_valid = batch["_valid"][:, None]
-        means = jnp.where(is_valid, logits, 0).sum(axis=0) / jnp.maximum(is_valid.sum(dtype=jnp.float32), 1)
-        penalty = factor * jnp.square(logits - means).sum(axis=1)
-        return loss(constant_model(outputs), batch, key) + (penalty - jax.lax.stop_gradient(penalty))
+        distances = jnp.square(logits - _mean_of_valid(logits, batch["_valid"])).sum(axis=1)
+        strength = jnp.minimum(_mean_of_valid(losses[:, None], batch["_valid"]) / FULL_PENALTY_LOSS, 1)
+        penalty = factor * jax.lax.stop_gradient(strength) * distances
+        return losses + (penalty - jax.lax.stop_gradient(penalty))
 
     return penalized
+
+
+def _mean_of_valid(values: jax.Array, is_valid: jax.Array) -> jax.Array:
+    """Average `(n, columns)` over the rows that aren't padding."""
+    return jnp.where(is_valid[:, None], values, 0).sum(axis=0) / jnp.maximum(is_valid.sum(dtype=jnp.float32), 1)
 
 
 def constant_model(outputs: jax.Array) -> Model:

@@ -190,6 +190,13 @@ def test_logit_l2_pulls_the_valid_rows_logits_to_their_mean_and_is_not_reported(
     )
 
 
+def test_logit_l2_fades_where_the_loss_is_small():
+    logits, batch = jnp.float32([-5, 5]), {"label": jnp.float32([0, 1]), "_valid": jnp.ones(2, bool)}
+    penalized = with_logit_l2(models.binary_loss, 0.25)
+    gradient = jax.grad(lambda logits: penalized(lambda batch, key: logits, batch, None).sum())(logits)
+    np.testing.assert_allclose(gradient[1], -expit(-5) + np.logaddexp(0, -5) / 0.1 * 0.25 * 2 * 5, rtol=1e-4)
+
+
 def test_numbers_become_fields_by_projection_and_by_pieces():
     spec = models.FieldSpec(5, 1, 5, dim=3, projected=[(1, 3)], piecewise=[(0, 4), (4, 2)])
     fields = zoo.randomized(models.FM, spec, key=jax.random.key(0)).fields
