@@ -23,7 +23,7 @@ SEEDS = (0, 1, 2)
 
 
 def measure(folder: str, later: pd.DataFrame, is_new: pd.Series, share: float | None, seed: int) -> list[float]:
-    config = {"train": {"seed": seed, "unknown_share": share}}
+    config = {"model": {"name": "deepfm"}, "train": {"seed": seed, "unknown_share": share}}
     parent = jobs.train(f"{folder}/first", f"{folder}/parent-{share}-{seed}", config)
     parent_folder = f"{folder}/parent-{share}-{seed}"
     child = jobs.train(f"{folder}/second.parquet", f"{folder}/child-{share}-{seed}", init_from=parent_folder)

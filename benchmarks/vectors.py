@@ -18,7 +18,7 @@ from _tables import race, session, write_parquet
 
 from tensorspan import bridge, jobs
 
-CONFIG = {"data": {"label": "y"}}
+CONFIG = {"data": {"label": "y"}, "model": {"name": "deepfm"}}
 ROWS = 100_000
 WIDTHS = (192, 768)
 
