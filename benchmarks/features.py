@@ -58,7 +58,9 @@ def ten_million_values(spark: Any) -> None:
 
 def one_record(frame: Any, folder: str) -> None:
     run = jobs.train(
-        frame.limit(20_000), folder, {"data": {"label": "label"}, "features": WANTED, "model": {"name": "deepfm"}, "train": {"epochs": 1}}
+        frame.limit(20_000),
+        folder,
+        {"data": {"label": "label"}, "features": WANTED, "model": {"name": "deepfm"}, "train": {"epochs": 1}},
     )
     times = []
     for record in criteo_shaped(1000, np.random.default_rng(99)).to_pylist():

@@ -48,10 +48,10 @@ INSTALLS = {
 Call = tuple[Callable[[Any], object], Sequence[Any]]  # a function, and its argument for each request
 
 
-def train(rows: pd.DataFrame, folder: Path, data: dict[str, Any]) -> None:
-    """Train a default job. Call it in a process of its own, so that no JVM runs while requests are timed."""
+def train(rows: pd.DataFrame, folder: Path, config: dict[str, Any]) -> None:
+    """Train a job. Call it in a process of its own, so that no JVM runs while requests are timed."""
     rows.to_parquet(folder.with_suffix(".parquet"), index=False)
-    jobs.train(folder.with_suffix(".parquet"), folder, {"data": data})
+    jobs.train(folder.with_suffix(".parquet"), folder, config)
 
 
 def bank_rows(data: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -100,7 +100,7 @@ def latency(data: Path, folder: Path) -> None:
     import onnxruntime
 
     rows, requests = bank_rows(data)
-    fresh(train, rows, folder / "run", {"label": "y"})
+    fresh(train, rows, folder / "run", {"data": {"label": "y"}})
     run = jobs.load(folder / "run")
     run.export(folder / "onnx", format="onnx")
     run.warm_up()
@@ -172,7 +172,7 @@ def installed_bytes(requirement: str) -> int:
 
 def recommend(data: Path, folder: Path) -> None:
     log = pd.read_csv(data / "u.data", sep="\t", names=["user", "item", "rating", "at"])
-    fresh(train, log, folder / "events", {"events": {"user": "user", "item": "item", "time": "at"}})
+    fresh(train, log, folder / "events", {"data": {"events": {"user": "user", "item": "item", "time": "at"}}})
     run = jobs.load(folder / "events")
     run.warm_up()
     times = milliseconds({"`recommend`": (run.recommend, [{"user": int(user)} for user in log["user"].unique()])})
@@ -184,7 +184,7 @@ def contributions(data: Path, folder: Path) -> None:
     results = []
     for columns in (SIX_COLUMNS, list(requests)):
         path = folder / f"of-{len(columns)}"
-        fresh(train, rows[[*columns, "y"]], path, {"label": "y"})
+        fresh(train, rows[[*columns, "y"]], path, {"data": {"label": "y"}, "model": {"name": "deepfm"}})
         results += compare_with_shap(path, rows, requests)
     header = ["columns", "error", "rows a second", "shap's samples", "its error", "its rows a second", "speed-up"]
     table(header, results)

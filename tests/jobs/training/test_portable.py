@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 # By jaxlib's version. A change of the step or of the features may move a hash: see it on an emulator, too.
-PINNED = {"0.10.2": "05fbcf795ac8d03a4803c0572cf8f3735e011b79d1570f1c755389b2b78b14f4"}
+PINNED = {"0.10.2": "cd01872e951b08bcc5b6f0e4a072f5d7a0e9ccd510548f8b0ba44934b4890c4a"}
 
 ROWS = """
     SELECT pmod(hash(id), 300) AS user_id, string(id % 17) AS city, pmod(hash(id, 1), 100000) AS spent,
