@@ -19,7 +19,7 @@ TABM_BATCH_ROWS = 512  # at most
 TABM_EPOCH_STEPS = 32  # at least
 ADAM = {"learning_rate": 0.01, "weight_decay": 0.15, "b2": 0.99}
 
-# A training may cost this many multiplications in its forward passes, which two cores do in about half a minute.
+# A training may cost this many multiplications in its forward passes, which two cores do in under a minute.
 BUDGET = 2.4e11
 MEMBERS = (8, 4)  # The second is for a table on which the first would get under `ENOUGH_EPOCHS`.
 ENOUGH_EPOCHS = 50
