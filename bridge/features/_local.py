@@ -19,7 +19,7 @@ from ._column_types import ColumnRule
 from ._coverage import CoverageCounter
 from ._inputs import read_input
 from ._kinds.base import Encoder, Input, columns_of
-from ._kinds.label_mean import LabelMean, category_codes
+from ._kinds.label_mean import LabelMean, LabelSums, category_codes
 from ._known_values import KnownValues
 from ._plan import Plan
 from ._records import LocalRows, Record, array_of, column_batches, few_records
@@ -28,17 +28,15 @@ from ._zones import check_times
 
 
 class MeanTable(NamedTuple):
-    """A label mean's values for each of its ascending `codes`, and last for an unknown one."""
+    """Holds a label mean's values for each code of its `sums`, and last for an unknown code."""
 
     categories: Sequence[str]
-    codes: np.ndarray
+    sums: LabelSums
     values: np.ndarray
 
     def look_up(self, features: Arrays) -> np.ndarray:
         codes = category_codes([features[name] for name in self.categories])
-        positions = self.codes.searchsorted(codes)
-        positions[self.codes.take(positions, mode="clip") != codes] = -1
-        return self.values.take(positions, axis=0)
+        return self.values.take(self.sums.positions_of(codes), axis=0)
 
 
 class Plans(NamedTuple):
@@ -101,7 +99,7 @@ class LocalEncoder:
     @functools.cached_property
     def _plans(self) -> Plans:
         label_means = {
-            name: MeanTable(feature.columns, self._fitted[name].codes, feature._table(self._fitted[name]))
+            name: MeanTable(feature.columns, self._fitted[name], feature._table(self._fitted[name]))
             for name, feature in self._encoder.features.items()
             if isinstance(feature, LabelMean)
         }

@@ -39,7 +39,7 @@ STAGES = 2 * FOLDS  # A row's stage is its fold, plus `FOLDS` unless an ancestor
 
 
 class EarlierTotals(NamedTuple):
-    """What one feature's training rows may see.
+    """Holds, for one feature, the label sums of the stages before each training row's own.
 
     `keys` has `STAGES * position + stage` for each stage in which a category has rows, in ascending order. `position`
     is the category's index in `codes`. `totals` has the `LabelSums.totals` that the rows of that key may see.
@@ -60,7 +60,8 @@ class Stages:
     def of(self, rows: PieceRows) -> np.ndarray:
         is_new = np.ones(rows.piece.rows, bool)
         if len(self.counted):
-            is_new = self.counted.take(self.counted.searchsorted(rows.ranks), mode="clip") != rows.ranks
+            ranks = rows.ranks
+            is_new = self.counted.take(self.counted.searchsorted(ranks), mode="clip") != ranks
         return self.folds.of(rows) + FOLDS * is_new
 
 
@@ -75,7 +76,7 @@ class TrainingMeans:
     def replaced(
         self, encoded: Mapping[str, pa.Array], is_training: np.ndarray, stages: np.ndarray
     ) -> dict[str, pa.Array]:
-        """Return the label means among a transform's outputs, with what the training rows may see in those rows."""
+        """Return the label means in `encoded`, with each training row's computed from the stages before its own."""
         replaced = {}
         for name, feature in self.features.items():
             earlier = self.earlier[name]
@@ -162,7 +163,7 @@ def _check_size(transform: Transform, before: Mapping[str, LabelSums], rows: int
         raise JobError(
             f"the label means would count {rows + counted_rows:,} rows into up to {cells:,} sums, and the limits are "
             f"{MAX_ROWS:,} and {MAX_CELLS:,}. Name fewer under [features] or, if they are an earlier run's, train "
-            "without --init-from. Embeddings learn as much from so many rows."
+            "without --init-from."
         )
 
 
@@ -231,7 +232,7 @@ def _with_new_rows(before: LabelSums, entries: np.ndarray) -> LabelSums:
 
 
 def _earlier_totals(before: LabelSums, entries: np.ndarray) -> EarlierTotals:
-    """Compute what the rows of each of one feature's sorted entries may see."""
+    """For each of one feature's sorted entries, sum the totals of its category's earlier stages."""
     codes, positions = np.unique(entries["code"], return_inverse=True)
     keys = STAGES * positions + entries["stage"]
     is_new = entries["stage"] >= FOLDS

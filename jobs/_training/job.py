@@ -83,7 +83,7 @@ class TrainingJob:
 
 
 def batch_size_for(rows: int, settings: Train, rows_interact: bool, max_size: int = 4096, steps: int = 128) -> int:
-    """Return the configured batch size, or else a power of two from 32 to `max_size` that leaves an epoch `steps`.
+    """Return the configured batch size, or a power of two from 32 to `max_size` that gives an epoch `steps` steps.
 
     The default is raised if needed, to give each lane one row, or `LANE_ROWS` rows if `rows_interact`.
     """

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._nn.layers import apply_dropout, branch_key, matmul
+from .._nn.layers import apply_dropout, branch_key, check_dropout, matmul
 from .._nn.types import Batch
 from .body import Body
 from .fields import Fields, FieldSpec, Side
@@ -82,8 +82,7 @@ class TabM(Body):
         widths = [self.inputs._width(spec), *hidden]
         if members < 1 or not hidden or not widths[0]:
             raise ValueError("TabM needs a member, a layer in hidden, and an input.")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        check_dropout(dropout)
         self.dropout = dropout
         keys = iter(jax.random.split(key, 2 + len(hidden)))
         self.fields = Fields(spec, key=next(keys), linear=False)

@@ -83,8 +83,7 @@ class MLP(eqx.Module):
         dropout: float = 0.0,
         batch_norm: bool = False,
     ) -> None:
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        check_dropout(dropout)
         widths = [inputs, *hidden] if outputs is None else [inputs, *hidden, outputs]
         layers = [Dense(a, b, key=jax.random.fold_in(key, i)) for i, (a, b) in enumerate(pairwise(widths))]
         self.layers = tuple(layers[: len(hidden)])
@@ -110,6 +109,11 @@ class MLP(eqx.Module):
                 x = self.norms[i](x, training=key is not None)
             x = apply_dropout(jax.nn.relu(x), self.dropout, branch_key(key, i))
         return x if self.head is None else self.head(x)
+
+
+def check_dropout(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, not {rate}.")
 
 
 def apply_dropout(x: jax.Array, rate: float, key: jax.Array | None) -> jax.Array:

@@ -23,7 +23,7 @@ COUNT_SCALE = 0.3  # It brings the logarithm of a count to the size of a standar
 
 
 class LabelSums(NamedTuple):
-    """The training rows of each category, or pair of categories, that has any.
+    """Holds the label sum and the row count of each category, or pair of categories, that training has seen.
 
     Attributes:
         centers: The value `(labels,)` that is subtracted from each label. A class counts as a label of 0 or 1.
@@ -38,12 +38,18 @@ class LabelSums(NamedTuple):
     codes: np.ndarray
     totals: np.ndarray
 
+    def positions_of(self, codes: np.ndarray) -> np.ndarray:
+        """Return each code's index in `self.codes`, which must not be empty, or -1 if it isn't there."""
+        positions = self.codes.searchsorted(codes)
+        positions[self.codes.take(positions, mode="clip") != codes] = -1
+        return positions
+
     def totals_of(self, codes: np.ndarray) -> np.ndarray:
         """Look up the `totals` of some codes. Those of an unknown code are 0."""
         if not len(self.codes):
             return np.zeros((len(codes), self.totals.shape[1]), np.int64)
-        positions = np.minimum(self.codes.searchsorted(codes), len(self.codes) - 1)
-        return self.totals.take(positions, axis=0) * (self.codes.take(positions) == codes)[:, None]
+        positions = self.positions_of(codes)
+        return self.totals.take(positions, axis=0) * (positions >= 0)[:, None]
 
     def to_table(self) -> pa.Table:
         totals = pa.FixedSizeListArray.from_arrays(self.totals.ravel(), self.totals.shape[1])

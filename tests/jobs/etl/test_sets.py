@@ -96,7 +96,8 @@ def test_tasks_store_the_bytes_that_the_driver_does(spark, tmp_path, request, ca
     assert prepared(spark, tmp_path / "tasks", case, partitions=5) == expected
     assert len(list(tmp_path.glob("tasks/train/*/*.arrow"))) > 2
     left = {path.name for path in (tmp_path / "tasks").iterdir()}
-    assert left - {"counted-rows.bin"} == {"features", "prepared.json", "train", "valid", "test"}
+    of_label_means = set() if "weight" in CASES[case][0] else {"counted-rows.bin"}
+    assert left == {"features", "prepared.json", "train", "valid", "test"} | of_label_means
 
 
 @pytest.mark.slow
